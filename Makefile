@@ -1,0 +1,37 @@
+# Every target sets up what it needs in .venv, and again only when the requirements change.
+PYTHON ?= python3
+BIN := .venv/bin
+# On PyPI for Linux this version is the CUDA build. For the small one, point pip at PyTorch's CPU
+# index: PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu make test
+TORCH ?= torch==2.13.0
+
+export OMP_NUM_THREADS ?= 1
+export HF_HUB_DISABLE_TELEMETRY = 1
+
+.PHONY: test test-engines lint demo bench torture fuzz
+
+test: .venv/ready
+	$(BIN)/pytest -q -m "not engines" $(ARGS)
+
+test-engines: .venv/engines
+	$(BIN)/pytest -q -m engines $(ARGS)
+
+lint: .venv/engines
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: .venv/ready
+	$(BIN)/python examples/demo.py $(ARGS)
+
+.venv/ready: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q "$(TORCH)"
+	$(BIN)/pip install -q "$(TORCH)" -r requirements-dev.txt -e .
+	touch $@
+
+.venv/engines: .venv/ready requirements-engines.txt
+	$(BIN)/pip install -q setuptools wheel ninja
+	DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/pip install -q --no-build-isolation "$(TORCH)" -r requirements-engines.txt
+	touch $@

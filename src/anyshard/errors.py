@@ -1,0 +1,27 @@
+"""The errors that anyshard raises."""
+
+from collections.abc import Iterable
+
+
+class CheckpointError(Exception):
+    """A checkpoint could not be saved or loaded."""
+
+
+class CorruptCheckpointError(CheckpointError):
+    """A checkpoint is damaged or incomplete."""
+
+
+class StateMismatchError(CheckpointError):
+    """The live state does not fit the checkpoint, or the ranks' states do not fit each other."""
+
+
+def printable(text: object) -> str:
+    """Text from a user or a file, with control characters spelled out."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def some(items: Iterable[object], limit: int = 5) -> str:
+    """The first few items, for a message."""
+    listed = list(items)
+    shown = ", ".join(printable(item) for item in listed[:limit])
+    return shown if len(listed) <= limit else f"{shown} and {len(listed) - limit} more"

@@ -1,0 +1,1 @@
+"""What is in a checkpoint's files, as `docs/format.md` specifies it."""

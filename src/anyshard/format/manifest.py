@@ -1,0 +1,174 @@
+"""The manifest, `anyshard.json`: what a checkpoint holds. Writing it commits the checkpoint."""
+
+import re
+from typing import Annotated, Literal, TypeVar
+
+import msgspec
+
+from anyshard.errors import CheckpointError, printable
+from anyshard.format.dtypes import DTYPES
+from anyshard.format.schema import (
+    Count,
+    Digest,
+    Dims,
+    check_size,
+    damaged,
+    digest,
+    is_inside,
+    parse,
+    plausible,
+)
+
+MANIFEST = "anyshard.json"
+VERSION = 1
+
+# Every version starts like this, so that any release can tell a newer file from a damaged one.
+_ENVELOPE = re.compile(rb'\{"format":"anyshard","version":(\d{1,9}),"checksum":"([0-9a-f]{16})",')
+_BLANK = b"0" * 16
+
+Token = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{12}\Z")]
+Role = Literal["parameter", "buffer", "state"]
+S = TypeVar("S", bound="Summary")
+
+
+class Blob(msgspec.Struct, frozen=True, gc=False):
+    """Bytes that are checked as a whole."""
+
+    size: Count
+    checksum: Digest
+
+    @staticmethod
+    def of(data: bytes) -> "Blob":
+        return Blob(len(data), digest(data))
+
+
+class DataFile(msgspec.Struct, frozen=True, gc=False):
+    path: str
+    size: Count
+    header: Blob
+    sidecar: Blob
+
+    @property
+    def sidecar_path(self) -> str:
+        return sidecar_path(self.path)
+
+
+class CutPiece(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    file: Count
+    offset: Dims
+    shape: Dims
+
+
+class Tensor(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    dtype: str
+    shape: Dims
+    role: Role = "state"
+    origin: str = ""  # what to build when the live state has nothing to load into
+    cut: Count | None = None  # index into `cuts`
+    key: str | None = None  # its name in a model file
+    ranks: Count | None = None  # index into `rank_sets`: these ranks each stored their own copy
+    alias: str | None = None  # tied to the tensor of that name, and not stored again
+
+
+class Summary(msgspec.Struct, kw_only=True):
+    """The part of a manifest that listing and pruning need."""
+
+    step: Count
+    sequence: Count
+    token: Token
+    created: str
+    world_size: Annotated[int, msgspec.Meta(ge=1, le=1 << 24)]
+    metrics: dict[str, float | None] = {}
+    layout: str = ""
+    weights: str | None = None
+    lossy: list[str] = []
+    frozen: str | None = None  # a hash of everything in the files of frozen weights
+    damaged: list[Token] = []  # saves in the same root that a restore found damaged
+    files: list[DataFile]  # first one state file a rank, in rank order
+    extras: dict[str, Blob] = {}
+    copies: dict[str, Count] = {}  # second names of data files, for readers that need a fixed one
+
+    @property
+    def untokened(self) -> list[str]:
+        """The files whose names stay the same from save to save."""
+        return [*self.extras, *self.copies]
+
+    def sizes(self) -> dict[str, int]:
+        """The files that a load may need."""
+        data = {file.path: file.size for file in self.files}
+        return data | {file.sidecar_path: file.sidecar.size for file in self.files}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.sizes().values()) + sum(blob.size for blob in self.extras.values())
+
+
+class Manifest(Summary, kw_only=True):
+    cuts: list[list[CutPiece]]
+    rank_sets: list[list[Count]]
+    tensors: dict[str, Tensor]
+
+
+def sidecar_path(path: str) -> str:
+    return f"state/{path.rpartition('/')[2].removesuffix('.safetensors')}.sums.json"
+
+
+def seal(body: bytes) -> bytes:
+    """Put a JSON object's members in the envelope."""
+    head = b'{"format":"anyshard","version":%d,"checksum":"' % VERSION
+    tail = b'",' + body[1:] + b"\n"
+    return head + digest(head + _BLANK + tail).encode() + tail
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    return seal(msgspec.json.encode(manifest))
+
+
+def _unseal(data: bytes, kind: type[S], path: str) -> S:
+    check_size(len(data), path)
+    found = _ENVELOPE.match(data)
+    if found is None:
+        raise damaged(path, "it does not start as a manifest does")
+    version = int(found[1])
+    newer = f"has format version {version}, and this anyshard reads version {VERSION}"
+    if digest(data[: found.start(2)] + _BLANK + data[found.end(2) :]) != found[2].decode():
+        raise damaged(path, "it fails its checksum" + (f"; it {newer}" * (version != VERSION)))
+    if version != VERSION:
+        raise CheckpointError(f"{printable(path)} {newer}. Upgrade anyshard")
+    summary = parse(data, kind, path)
+    paths = [file.path for file in summary.files]
+    for name in (*paths, *summary.untokened):
+        if not is_inside(name):
+            raise damaged(path, f"it names a file outside its folder: {name}")
+    if len(paths) < summary.world_size or len(summary.sizes()) != 2 * len(paths):
+        raise damaged(path, "it lacks a rank's file, or lists a file twice")
+    if any(index >= len(paths) for index in summary.copies.values()):
+        raise damaged(path, "it names a copy of a file that is not listed")
+    for file in summary.files:
+        check_size(max(file.header.size, file.sidecar.size), path)
+    return summary
+
+
+def decode_summary(data: bytes, path: str) -> Summary:
+    return _unseal(data, Summary, path)
+
+
+def decode_manifest(data: bytes, path: str) -> Manifest:
+    manifest = _unseal(data, Manifest, path)
+    if any(piece.file >= len(manifest.files) for cut in manifest.cuts for piece in cut):
+        raise damaged(path, "a piece lies in a file that is not listed")
+    if any(not ranks or max(ranks) >= manifest.world_size for ranks in manifest.rank_sets):
+        raise damaged(path, "it lists a rank that did not take part")
+    for name, tensor in manifest.tensors.items():
+        if tensor.alias is not None:
+            target = manifest.tensors.get(tensor.alias)
+            valid = target is not None and target.alias is None
+        else:
+            valid = (
+                (tensor.cut is not None or tensor.ranks is not None)
+                and (tensor.cut is None or tensor.cut < len(manifest.cuts))
+                and (tensor.ranks is None or tensor.ranks < len(manifest.rank_sets))
+            )
+        if not valid or tensor.dtype not in DTYPES or not plausible(tensor.shape):
+            raise damaged(path, f"its entry for {name} is impossible")
+    return manifest

@@ -1,0 +1,38 @@
+"""Names of what a checkpoint holds: keys joined with `/`.
+
+`%`, `/` and `@` are escaped inside keys, which leaves segments that start with `@` for our own use.
+"""
+
+MASTER = "master"
+GROUP = "@group"
+SCHEDULE = "@schedule"
+EXTRA = "@extra"
+SHARD = "@shard"
+
+
+def escape(key: object) -> str:
+    if not isinstance(key, str):
+        return "@" + escape(repr(key))
+    return key.replace("%", "%25").replace("/", "%2F").replace("@", "%40")
+
+
+def unescape(segment: str) -> str:
+    return segment.replace("%40", "@").replace("%2F", "/").replace("%25", "%")
+
+
+def join(prefix: str, key: object) -> str:
+    return f"{prefix}/{escape(key)}"
+
+
+def top(name: str) -> str:
+    """The top-level state key that a name belongs to, still escaped."""
+    return name.partition("/")[0]
+
+
+def is_under(name: str, prefix: str) -> bool:
+    return name == prefix or name.startswith(prefix + "/")
+
+
+def piece_key(name: str, offset: tuple[int, ...]) -> str:
+    """The key, within a state file, of the piece of a tensor that starts at `offset`."""
+    return f"{name}@{','.join(map(str, offset))}"

@@ -1,0 +1,63 @@
+"""A data file's sidecar: where each piece lies in the file, and the checksum of each block."""
+
+from collections.abc import Mapping
+from math import prod
+
+import msgspec
+
+from anyshard.format.dtypes import DTYPES
+from anyshard.format.schema import Count, Dims, damaged, parse, plausible
+
+BLOCK_BYTES = 1 << 20
+
+
+class Chunk(msgspec.Struct, omit_defaults=True, gc=False):
+    """One piece in a data file. Each block holds `BLOCK_BYTES` of its elements, or the rest."""
+
+    dtype: str
+    shape: Dims
+    start: Count  # from the end of the header
+    checksums: str = ""  # 16 hex digits a block
+    codec: str | None = None
+    lengths: list[Count] | None = None  # with a codec: each block's size in the file
+
+    @property
+    def plain_bytes(self) -> int:
+        return prod(self.shape) * DTYPES[self.dtype].size
+
+    @property
+    def nbytes(self) -> int:
+        return self.plain_bytes if self.lengths is None else sum(self.lengths)
+
+    def block_sizes(self) -> list[int]:
+        if self.lengths is not None:
+            return self.lengths
+        full, rest = divmod(self.plain_bytes, BLOCK_BYTES)
+        return [BLOCK_BYTES] * full + [rest] * (rest > 0)
+
+
+def encode_sidecar(chunks: Mapping[str, Chunk]) -> bytes:
+    return msgspec.json.encode(chunks)
+
+
+def decode_sidecar(data: bytes, data_bytes: int, path: str) -> dict[str, Chunk]:
+    """The pieces of a file that has `data_bytes` after its header, checked to fill it exactly."""
+    chunks = parse(data, dict[str, Chunk], path)
+    end = 0
+    for key, chunk in chunks.items():
+        if chunk.dtype not in DTYPES or not plausible(chunk.shape) or chunk.start != end:
+            raise damaged(path, f"{key} has an impossible dtype, shape or position")
+        blocks = -(-chunk.plain_bytes // BLOCK_BYTES)
+        lengths = chunk.lengths
+        if (
+            len(chunk.checksums) != 16 * blocks
+            or chunk.checksums.strip("0123456789abcdef")
+            or (chunk.codec is None) != (lengths is None)
+            or (lengths is not None and len(lengths) != blocks)
+            or (lengths and not 0 < min(lengths) <= max(lengths) <= 2 * BLOCK_BYTES)
+        ):
+            raise damaged(path, f"the blocks of {key} do not fit its shape")
+        end += chunk.nbytes
+    if end != data_bytes:
+        raise damaged(path, f"it describes {end} bytes of data, the manifest {data_bytes}")
+    return chunks

@@ -1,0 +1,103 @@
+"""The protocol that every kind of storage implements.
+
+Paths are relative to the store and use `/`. Failures are `OSError`s; what is absent raises
+`FileNotFoundError`, and nothing else does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, closing
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from anyshard.format.dtypes import Array
+from anyshard.format.schema import check_size
+
+
+class Item(NamedTuple):
+    size: int
+    is_folder: bool
+    stamp: str = ""  # changes when the file is replaced, and differs between its copies
+
+
+class Reader(Protocol):
+    size: int
+
+    def read_into(self, offset: int, buffers: Sequence[Array]) -> None:
+        """Fill the byte arrays, in order, from `offset` on. `EOFError` if the file ends first."""
+
+    def close(self) -> None: ...
+
+
+class Writer(Protocol):
+    def write(self, data: Array) -> None:
+        """Append bytes. The caller may reuse them afterwards."""
+
+    def finish(self) -> None:
+        """Make the contents durable. The name is durable once its folder is synced."""
+
+    def close(self) -> None:
+        """Release everything, finished or not."""
+
+
+class Store(Protocol):
+    location: str  # for messages and reports
+    readers: int  # how many reads are worth having in flight
+
+    @property
+    def remote(self) -> bool:
+        """Whether reading costs more than passing data between ranks."""
+
+    def child(self, path: str) -> Store: ...
+
+    def list(self, path: str = "") -> dict[str, Item]:
+        """What is directly in a folder; nothing if there is no such folder."""
+
+    def open(self, path: str) -> Reader: ...
+
+    def create(self, path: str, size: int) -> Writer:
+        """Start a new file of `size` bytes, and the folders above it."""
+
+    def put(self, path: str, data: bytes) -> None:
+        """Write or replace a file atomically and durably."""
+
+    def copy(self, source: str, path: str) -> None:
+        """Like `put`, with another file's contents, which need not be written again."""
+
+    def sync(self, path: str = "") -> None:
+        """Make the names in a folder durable."""
+
+    def delete(self, path: str) -> None:
+        """Remove a file, or a folder if it is empty. What is absent or not empty is no error."""
+
+    def claim(self, path: str, text: str) -> str | None:
+        """Create a file unless another process did first, and return the winner's text.
+
+        None means that whoever uses this location sees the same files, and nothing was created.
+        """
+
+    def lock(self, timeout: float) -> AbstractContextManager[Callable[[], None]]:
+        """Keep other jobs from writing here. A killed holder frees the lock.
+
+        Gives a function that raises if the lock has been lost.
+        """
+
+
+def locate(store: Store, path: str) -> str:
+    return f"{store.location.rstrip('/')}/{path}" if path else store.location
+
+
+def read_range(reader: Reader, offset: int, size: int) -> bytes:
+    buffer = np.empty(size, np.uint8)
+    if size:
+        reader.read_into(offset, [buffer])
+    return buffer.tobytes()
+
+
+def read_metadata(store: Store, path: str) -> bytes:
+    """A whole file that ought to be small."""
+    with closing(store.open(path)) as reader:
+        check_size(reader.size, locate(store, path))
+        return read_range(reader, 0, reader.size)

@@ -1,0 +1,177 @@
+"""A folder on a mounted file system."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import secrets
+import shutil
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from functools import cached_property
+
+from anyshard.errors import CheckpointError, CorruptCheckpointError, printable
+from anyshard.storage.base import Item
+from anyshard.storage.files import FileReader, FileWriter
+from anyshard.storage.lock import lock_folder
+
+TEMPORARY = ".anyshard-tmp-"
+
+_NETWORK = re.compile(r"nfs|lustre|gpfs|cifs|smb|ceph|beegfs|weka|fuse\.|9p")
+_UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
+_CLAIM_SECONDS = 90  # longer than NFS caches a name's absence
+
+
+class LocalStore:
+    readers = 4
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+
+    @cached_property
+    def _file_system(self) -> str:
+        path, kind, longest = os.path.realpath(self.location) + "/", "", -1
+        with suppress(OSError), open("/proc/self/mounts", errors="replace") as mounts:
+            for _, point, name, *_ in map(str.split, mounts):
+                if path.startswith(point.rstrip("/") + "/") and len(point) >= longest:
+                    kind, longest = name, len(point)
+        return kind
+
+    @property
+    def remote(self) -> bool:
+        return _NETWORK.match(self._file_system) is not None
+
+    def _path(self, path: str) -> str:
+        return os.path.join(self.location, path) if path else self.location
+
+    def child(self, path: str) -> LocalStore:
+        return LocalStore(self._path(path))
+
+    def list(self, path: str = "") -> dict[str, Item]:
+        items = {}
+        with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self._path(path)) as found:
+            for entry in found:
+                with suppress(FileNotFoundError):  # removed meanwhile, or a dangling link
+                    info = entry.stat()
+                    stamp = f"{info.st_ino}-{info.st_mtime_ns}-{info.st_ctime_ns}"
+                    items[entry.name] = Item(info.st_size, entry.is_dir(), stamp)
+        return items
+
+    def _leads_out(self, path: str) -> bool:
+        root = os.path.realpath(self.location)
+        return os.path.commonpath([root, os.path.realpath(self._path(path))]) != root
+
+    def open(self, path: str) -> FileReader:
+        if self._leads_out(path) and not self._is_hub_blob(path):
+            raise CorruptCheckpointError(
+                f"{printable(self._path(path))} is a link that leads out of the checkpoint. "
+                "Replace it with the file itself"
+            )
+        return FileReader(self._path(path))
+
+    def _is_hub_blob(self, path: str) -> bool:
+        """The Hugging Face cache links `<repo>/snapshots/<commit>/...` to `<repo>/blobs/`."""
+        repo, found, _ = os.path.realpath(self.location).rpartition("/snapshots/")
+        return (
+            bool(found) and os.path.dirname(os.path.realpath(self._path(path))) == f"{repo}/blobs"
+        )
+
+    def _make_folder(self, folder: str) -> None:
+        if os.path.isdir(folder):
+            return
+        self._make_folder(os.path.dirname(folder))
+        try:
+            os.mkdir(folder)
+        except FileExistsError:
+            if os.path.isfile(folder):
+                raise NotADirectoryError(errno.ENOTDIR, "a file is in the way", folder) from None
+        _sync_folder(os.path.dirname(folder))
+
+    def create(self, path: str, size: int) -> FileWriter:
+        full = self._path(path)
+        self._make_folder(os.path.dirname(full))
+        return FileWriter(full, size, direct=self._file_system != "tmpfs")
+
+    def _publish(self, path: str, fill: Callable[[str], None]) -> None:
+        full = self._path(path)
+        folder = os.path.dirname(full)
+        self._make_folder(folder)
+        temporary = os.path.join(folder, TEMPORARY + secrets.token_hex(6))
+        try:
+            fill(temporary)
+            try:
+                os.replace(temporary, full)
+            except OSError as error:
+                if error.errno not in (*_UNSUPPORTED, errno.EPERM, errno.EXDEV):
+                    raise
+                raise CheckpointError(
+                    f"files cannot be renamed in {printable(folder)} ({error.strerror}), so no "
+                    "commit there is atomic. Use another disk, or a mounted bucket's own URL"
+                ) from error
+        finally:
+            with suppress(FileNotFoundError):
+                os.unlink(temporary)
+        _sync_folder(folder)
+
+    def put(self, path: str, data: bytes) -> None:
+        def fill(temporary: str) -> None:
+            with open(temporary, "xb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+
+        self._publish(path, fill)
+
+    def copy(self, source: str, path: str) -> None:
+        def fill(temporary: str) -> None:
+            try:
+                os.link(self._path(source), temporary)
+            except OSError:  # the mount has no hard links
+                shutil.copyfile(self._path(source), temporary)
+            with open(temporary, "rb") as file:
+                os.fsync(file.fileno())
+
+        self._publish(path, fill)
+
+    def sync(self, path: str = "") -> None:
+        _sync_folder(self._path(path))
+
+    def delete(self, path: str) -> None:
+        full = self._path(path)
+        if self._leads_out(os.path.dirname(path)):
+            return
+        try:
+            (os.rmdir if os.path.isdir(full) and not os.path.islink(full) else os.unlink)(full)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST, errno.EBUSY):
+                raise
+
+    def claim(self, path: str, text: str) -> str:
+        # An exclusive create is decided by the file server, whatever a client has cached.
+        self._make_folder(self.location)
+        with suppress(FileExistsError), open(self._path(path), "x") as file:
+            file.write(text + "\n")
+        deadline = time.monotonic() + _CLAIM_SECONDS
+        while time.monotonic() < deadline:
+            with suppress(FileNotFoundError), open(self._path(path)) as file:
+                if (winner := file.read()).endswith("\n"):
+                    return winner[:-1]
+            time.sleep(0.002)
+        raise TimeoutError(errno.ETIMEDOUT, "another rank's file never appeared", self._path(path))
+
+    def lock(self, timeout: float) -> AbstractContextManager[Callable[[], None]]:
+        self._make_folder(self.location)
+        return lock_folder(self.location, timeout)
+
+
+def _sync_folder(folder: str) -> None:
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:  # some mounts have nothing to sync, and say so
+            raise
+    finally:
+        os.close(fd)
