@@ -1,0 +1,195 @@
+"""The one order in which a checkpoint becomes real, on one disk or on a disk for each node.
+
+Marker, data, sync, extras, manifest, and only then the deletion of anything older. Each disk has
+one keeper, the only rank that commits or deletes there.
+"""
+
+import logging
+import secrets
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import NamedTuple
+
+from anyshard.engine import folder as folders
+from anyshard.engine.catalog import Catalog, Found, Save, join, report
+from anyshard.engine.team import Team
+from anyshard.errors import CheckpointError, printable, some
+from anyshard.format.manifest import DataFile, Manifest, encode_manifest
+from anyshard.storage import Store
+
+log = logging.getLogger("anyshard")
+
+_PROBE = f"{folders.SCRATCH}probe-"
+
+
+class Begun(NamedTuple):
+    """A save that may now write its files."""
+
+    folder: Store
+    token: str
+    older: list[Save]  # what the root held before, newest first
+
+    @property
+    def sequence(self) -> int:
+        return 1 + max((save.sequence for save in self.older), default=0)
+
+
+class Content(NamedTuple):
+    """What a keeper publishes. An extra is its bytes, or the data file that it is a copy of."""
+
+    manifest: Manifest
+    extras: Mapping[str, bytes | str]
+
+
+class Root:
+    """A place that the team commits checkpoints to."""
+
+    def __init__(self, team: Team, catalog: Catalog) -> None:
+        self.team, self.catalog, self.store = team, catalog, catalog.root
+        self.keepers: list[int] = []  # for each rank, the keeper of the disk that it sees
+
+    @property
+    def is_keeper(self) -> bool:
+        return self.keepers[self.team.rank] == self.team.rank
+
+    def probe(self) -> None:
+        """Collective: find out which ranks see the same disk, whatever their paths or hosts."""
+        team = self.team
+        if self.keepers or team.size == 1:
+            self.keepers = self.keepers or [0]
+            return
+        path = _PROBE + _new_token(team)
+        winner = None
+        try:
+            winner = team.call(lambda: self.store.claim(path, str(team.rank)), self._at("probing"))
+            disks = team.gather(winner or self.store.location, str)
+        finally:
+            if winner == str(team.rank) and team.watch.failure is None:
+                team.call(lambda: self.store.delete(path), self._at("probing"))
+        lowest: dict[str, int] = {}
+        self.keepers = [lowest.setdefault(disk, rank) for rank, disk in enumerate(disks)]
+
+    def commit(
+        self,
+        name: str,
+        extras: Collection[str],
+        write: Callable[[Begun], list[DataFile]],
+        describe: Callable[[Begun, list[DataFile]], Content],
+        *,
+        token: str | None = None,
+        doomed: Callable[[list[Save]], Collection[str]] = lambda _: (),
+    ) -> None:
+        """Collective. Every rank `write`s; keepers `describe` the result and prune the `doomed`."""
+        team = self.team
+        self.probe()
+        token = token or _new_token(team)
+        folder, keeper = self.store.child(name), self.is_keeper
+        with ExitStack() as stack:
+            published = False
+            check_lock: Callable[[], None] | None = None
+
+            def begin() -> list[Save]:
+                nonlocal check_lock
+                check_lock = stack.enter_context(self.store.lock(team.watch.timeout * 0.7))
+                found = self.catalog.scan()
+                self._clear_debris(found)
+                replaced = next((f.summary for f in found if f.name == name), None)
+                folders.begin(folder, token, extras, replaced)
+                return report(found)
+
+            def publish(content: Content) -> None:
+                nonlocal published
+                assert check_lock is not None
+                folder.sync("state")
+                folder.sync()
+                check_lock()
+                team.watch.tick()
+                published = True
+                folders.publish(folder, content.extras, encode_manifest(content.manifest))
+
+            try:
+                with team.together():
+                    seen = team.call(begin, self._at("preparing")) if keeper else []
+                    begun = Begun(folder, token, team.decide(seen, list[Save], join, list[Save]))
+                    written = team.gather(write(begun), list[DataFile], to=set(self.keepers))
+                    if keeper:
+                        content = describe(begun, [file for files in written for file in files])
+                        team.call(lambda: publish(content), self._at("committing to"))
+            except CheckpointError:
+                # With several disks, another one may have committed, and it needs our files.
+                if team.watch.failure is None and not team.any(published) and check_lock:
+                    with suppress(OSError):
+                        team.call(lambda: folders.abandon(folder, token), self._at("cleaning"))
+                raise
+            self._tidy(name, doomed)
+
+    def prune(self, doomed: Callable[[list[Save]], Collection[str]]) -> None:
+        """Collective: clear debris and remove the doomed, outside a save."""
+        self.probe()
+        with ExitStack() as stack:
+            if self.is_keeper:
+                lock = self.store.lock(self.team.watch.timeout * 0.7)
+                self.team.call(lambda: stack.enter_context(lock), self._at("locking"))
+            self._tidy(None, doomed)
+
+    def _at(self, doing: str) -> str:
+        return f"{doing} {printable(self.store.location)}"
+
+    def _tidy(self, fresh: str | None, doomed: Callable[[list[Save]], Collection[str]]) -> None:
+        """The checkpoint is safe by now, so what goes wrong here is only a warning."""
+        team, found = self.team, []
+        if self.is_keeper:
+            with _warning(self._at("listing")):
+                found = team.call(self.catalog.scan, self._at("listing"))
+
+        def judge(reports: list[list[Save]]) -> tuple[list[str], list[str]]:
+            saves = join(reports)
+            return list(doomed(saves)), [save.name for save in saves]
+
+        names, committed = team.decide(
+            report(found), list[Save], judge, tuple[list[str], list[str]]
+        )
+
+        def delete() -> None:
+            for item in found:
+                folder = self.store.child(item.name)
+                with _warning(f"removing files of {printable(folder.location)}"):
+                    if item.summary is not None and item.name in names:
+                        folders.remove(folder, item.summary)
+                    elif item.summary is not None and item.name == fresh:
+                        folders.clean(folder, item.summary)
+                    elif item.status == "debris" and item.unfinished:
+                        if item.name in names or item.name not in committed:
+                            folders.clean(folder, None)
+                team.watch.tick()
+            for path in self.store.list() if fresh else ():
+                if path.startswith(_PROBE):  # a killed job's
+                    self.store.delete(path)
+
+        if found:
+            with _warning(self._at("pruning")):
+                team.call(delete, self._at("pruning"))
+
+    def _clear_debris(self, found: Sequence[Found]) -> None:
+        """Before a save, so that debris cannot keep the disk full for ever.
+
+        With several disks, a folder without a manifest may be part of a save that another disk has
+        committed. That is left to `_tidy`, which knows.
+        """
+        if len(set(self.keepers)) == 1:
+            debris = [f.name for f in found if f.status == "debris" and f.unfinished]
+            with _warning(f"clearing {some(debris)}"):
+                for name in debris:
+                    folders.clean(self.store.child(name), None)
+
+
+def _new_token(team: Team) -> str:
+    return team.decide(None, None, lambda _: secrets.token_hex(6), str)
+
+
+@contextmanager
+def _warning(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        log.warning("%s failed: %s", doing, printable(error))

@@ -1,0 +1,95 @@
+"""Runs work on threads that can be given up on, and notices when nothing moves."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from anyshard.errors import CheckpointError
+
+T = TypeVar("T")
+
+
+class Stalled(Exception):
+    """Nothing has moved for the whole timeout."""
+
+
+class Watch:
+    """Counts progress. A thread stuck in a system call cannot be stopped, only left behind."""
+
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self.ticks = 0
+        self.activity = "working"
+        self.failure: CheckpointError | None = None
+        self._on_peers: set[int | None] = set()
+
+    def tick(self, activity: str | None = None) -> None:
+        """Note progress, and stop a worker that has been given up on."""
+        if self.failure is not None:
+            raise self.failure
+        self.ticks += 1
+        self.activity = activity or self.activity
+
+    @contextmanager
+    def on_peers(self) -> Iterator[None]:
+        """While inside, the other ranks' progress counts as this thread's."""
+        self._on_peers.add(threading.get_ident())
+        try:
+            yield
+        finally:
+            self._on_peers.discard(threading.get_ident())
+        self.tick()
+
+    def run(self, tasks: Sequence[Callable[[], T]], peers_moved: Callable[[], bool]) -> list[T]:
+        """Run the tasks side by side until all have ended, then raise the first one's error."""
+        results: list[Any] = [None] * len(tasks)
+        errors: list[BaseException] = []
+
+        def work(index: int) -> None:
+            try:
+                results[index] = tasks[index]()
+            except BaseException as error:
+                errors.append(error)
+
+        threads = [
+            threading.Thread(target=work, args=(i,), name="anyshard-worker", daemon=True)
+            for i in range(len(tasks))
+        ]
+        for thread in threads:
+            thread.start()
+        seen, since = self.ticks, time.monotonic()
+        while alive := [thread for thread in threads if thread.is_alive()]:
+            alive[0].join(min(self.timeout / 50, 0.25))
+            if not any(thread.is_alive() for thread in alive):
+                break
+            waiting = all(thread.ident in self._on_peers for thread in alive)
+            if (peers_moved() and waiting) or self.ticks != seen:
+                seen, since = self.ticks, time.monotonic()
+            # A stalled rank gives up first, so that the others learn the cause from it.
+            elif time.monotonic() - since > self.timeout * (0.95 if waiting else 0.8):
+                raise Stalled("waiting for data from other ranks" if waiting else self.activity)
+        if errors:
+            raise errors.pop(0)
+        return results
+
+
+def share_out(
+    work: Callable[[T], None], items: Iterable[T], threads: int
+) -> list[Callable[[], None]]:
+    """Tasks that take items from one queue, in order, until it is empty or one of them fails."""
+    queue = list(items)[::-1]
+
+    def task() -> None:
+        try:
+            while True:
+                try:
+                    item = queue.pop()
+                except IndexError:
+                    return
+                work(item)
+        finally:
+            queue.clear()
+
+    return [task] * min(threads, len(queue))
