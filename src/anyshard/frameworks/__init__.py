@@ -1,0 +1,1 @@
+"""Turns live state into named boxes and back. One front end for each framework."""

@@ -1,0 +1,59 @@
+"""The names that a checkpoint's entries have after `rename`."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+
+from anyshard.errors import StateMismatchError, printable, some
+from anyshard.format.names import MASTER
+
+Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
+
+
+class Renamer:
+    """Optimizer state and master weights follow their parameter, and are dropped with it."""
+
+    def __init__(self, rename: Rename) -> None:
+        self._function = rename if callable(rename) else None
+        try:
+            rules = {} if rename is None or callable(rename) else rename
+            self._rules = [(re.compile(pattern), new) for pattern, new in rules.items()]
+        except re.error as error:
+            raise ValueError(f"`rename` has a bad regular expression: {error}") from None
+        self._unused = {pattern.pattern for pattern, _ in self._rules}
+
+    def __call__(self, name: str) -> str | None:
+        if self._function is not None:
+            return self._function(name)
+        for pattern, replacement in self._rules:
+            if pattern.search(name):
+                self._unused.discard(pattern.pattern)
+                if replacement is None:
+                    return None
+                name = pattern.sub(replacement, name)
+        return name
+
+    def apply(self, names: Iterable[str], records: Mapping[str, list[str]]) -> dict[str, str]:
+        """Old names by new. `records` are the optimizers' group records, with their parameters."""
+        owners: dict[str, str | None] = {}
+        for record, parameters in records.items():
+            old, new = (name and name.rsplit("/", 2)[0] for name in (record, self(record)))
+            for parameter in parameters:
+                renamed = self(parameter)
+                owners[f"{old}/{parameter}"] = new and renamed and f"{new}/{renamed}"
+                owners[f"{MASTER}/{parameter}"] = renamed and f"{MASTER}/{renamed}"
+        result: dict[str, str] = {}
+        for name in names:
+            owner = name
+            while owner and owner not in owners:
+                owner = owner.rpartition("/")[0]
+            new = self(name) if not owner else (to := owners[owner]) and to + name[len(owner) :]
+            if new and result.setdefault(new, name) != name:
+                raise StateMismatchError(
+                    f"`rename` turns both {some([result[new], name])} into {printable(new)}"
+                )
+        if self._unused:
+            raise StateMismatchError(
+                f"`rename` has patterns that match nothing: {some(sorted(self._unused))}. "
+                f"They are searched for in names such as {some(result, 3)}"
+            )
+        return result

@@ -1,0 +1,5 @@
+"""The PyTorch front end."""
+
+from anyshard.frameworks.torch.framework import Torch
+
+FRAMEWORK = Torch()

@@ -1,0 +1,82 @@
+"""Copies between accelerators and host memory."""
+
+import logging
+import weakref
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from anyshard.engine.protocols import Device
+from anyshard.format.dtypes import Array
+from anyshard.storage.pages import address, allocate
+
+log = logging.getLogger("anyshard")
+
+# Signed, because not every device has kernels for the unsigned types.
+RAW = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+
+
+def _as_tensor(array: Array) -> torch.Tensor:
+    return torch.from_numpy(
+        array if array.itemsize == 16 else array.view(f"int{8 * array.itemsize}")
+    )
+
+
+class Accelerator(Device):
+    """Any device, with plain blocking copies."""
+
+    def download(self, view: Any, into: Array) -> None:
+        _as_tensor(into).copy_(view)
+
+    def upload(self, data: Array, view: Any) -> None:
+        view.copy_(_as_tensor(np.require(data, requirements=["C", "A", "W"])))
+
+    def zero(self, view: Any) -> None:
+        view.zero_()
+
+
+class Cuda(Accelerator):
+    """Copies on a side stream, so that they overlap with training and with NCCL."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+    def begin(self) -> None:
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+
+    def allocate(self, size: int) -> Array:
+        # Registered in place: torch's pinned allocator rounds up to a power of two, and keeps it.
+        memory = allocate(size)
+        runtime: Any = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+        with torch.cuda.device(self._device):
+            status = int(runtime.cudaHostRegister(address(memory), size, 1))  # 1: for all devices
+        if status == 0:
+            weakref.finalize(
+                memory.base, runtime.cudaHostUnregister, address(memory)
+            ).atexit = False
+        else:
+            log.warning("could not pin %d bytes (CUDA error %d); copies are slower", size, status)
+        return memory
+
+    def download(self, view: Any, into: Array) -> None:
+        with torch.cuda.stream(self._stream):
+            _as_tensor(into).copy_(view, non_blocking=True)
+
+    def upload(self, data: Array, view: Any) -> None:
+        with torch.cuda.stream(self._stream):
+            super().upload(data, view)
+
+    def zero(self, view: Any) -> None:
+        with torch.cuda.stream(self._stream):
+            view.zero_()
+
+    def wait(self) -> None:
+        self._stream.synchronize()
+
+
+@cache
+def device_for(device: torch.device) -> Device:
+    return Cuda(device) if device.type == "cuda" else Accelerator()

@@ -1,0 +1,143 @@
+"""Sorts PyTorch's objects, and hands each to the code that knows it."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.optim.lr_scheduler import LRScheduler
+
+from anyshard.engine.held import Local
+from anyshard.engine.protocols import Communicator
+from anyshard.format.values import Packed
+from anyshard.frameworks.base import (
+    Framework,
+    Generator,
+    ModuleView,
+    OptimizerView,
+    SchedulerView,
+    Sort,
+    Stateful,
+)
+from anyshard.frameworks.torch import private, tensors
+from anyshard.frameworks.torch.communicator import TorchCommunicator, process_group
+from anyshard.frameworks.torch.modules import TorchModule, traits
+from anyshard.frameworks.torch.optimizers import TorchOptimizer
+from anyshard.layout import Shape
+
+_PER_GROUP = frozenset(
+    {"base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums"}
+)
+
+
+def _distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def _generator(get: Any, assign: Any, seed: Any) -> Generator:
+    return Generator(
+        lambda: get().numpy().tobytes(),
+        lambda state: assign(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
+        seed,
+    )
+
+
+class Torch(Framework):
+    name = "torch"
+
+    def sort(self, kind: type) -> Sort | None:
+        if issubclass(kind, torch.Tensor):
+            return "tensor"
+        if issubclass(kind, torch.nn.Module) or traits(kind).wrapped:
+            return "module"
+        if issubclass(kind, torch.optim.Optimizer):
+            return "optimizer"
+        if issubclass(kind, LRScheduler):
+            return "scheduler"
+        return "generator" if issubclass(kind, torch.Generator) else None
+
+    def local(self, tensor: Any, name: str) -> Local:
+        return tensors.local_of(tensor, name)
+
+    def origin(self, tensor: Any) -> str:
+        return "torch" if tensor.is_cpu else f"torch:{tensor.device.type}"
+
+    def is_dense(self, tensor: Any) -> bool:
+        return not tensor.is_sparse
+
+    def empty(self, dtype: str, shape: Shape, origin: str, like: Any = None) -> Any:
+        if like is not None:
+            return tensors.empty_like(like, dtype, shape)
+        on_gpu = origin == "torch:cuda" and torch.cuda.is_available()
+        return tensors.empty(dtype, shape, "cuda" if on_gpu else "cpu")
+
+    def version(self, tensor: Any) -> Hashable:
+        data = private.local_tensor(tensor) if tensors.is_dtensor(type(tensor)) else tensor
+        return private.version(tensor), private.version(data)
+
+    def written(self, tensor: Any) -> None:
+        tensors.written(tensor)
+
+    def pack(self, value: Any) -> Packed | None:
+        if isinstance(value, torch.dtype | torch.device):
+            return Packed("torch", type(value).__name__, str(value).removeprefix("torch."))
+        if isinstance(value, torch.Size):
+            return Packed("torch", "size", list(value))
+        if isinstance(value, torch.Tensor) and value.is_sparse:
+            parts = [*private.sparse_parts(value), list(value.shape), value.is_coalesced()]
+            return Packed("torch", "sparse", parts)
+        if isinstance(value, torch.Tensor) and not tensors.is_dtensor(type(value)):
+            # Within an optimizer's settings or a scheduler's state, such as a learning rate.
+            local = tensors.local_of(value.detach().cpu(), "a setting")
+            return Packed("torch", "tensor", [local.dtype, list(value.shape), local.data.tobytes()])
+        return None
+
+    def unpack(self, packed: Packed) -> Any:
+        _, kind, content = packed
+        if kind == "dtype":
+            return tensors.torch_dtype(content)
+        if kind == "device":
+            return torch.device(content)
+        if kind == "size":
+            return torch.Size(content)
+        if kind == "sparse":
+            *parts, coalesced = content
+            return torch.sparse_coo_tensor(*parts, is_coalesced=coalesced, check_invariants=True)
+        if kind == "tensor":
+            dtype, shape, data = content
+            raw = torch.from_numpy(np.frombuffer(data, np.uint8).copy())
+            return raw.view(tensors.torch_dtype(dtype)).reshape(shape)
+        return super().unpack(packed)
+
+    def generator(self, value: Any) -> Generator:
+        return _generator(value.get_state, value.set_state, value.manual_seed)
+
+    def generators(self) -> dict[str, Generator]:
+        found = {"torch": self.generator(torch.default_generator)}
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            cuda = torch.cuda
+            found["cuda"] = _generator(cuda.get_rng_state, cuda.set_rng_state, cuda.manual_seed)
+        return found
+
+    def module(self, value: Any, name: str) -> ModuleView:
+        return TorchModule(value, name)
+
+    def optimizer(self, value: Any) -> OptimizerView:
+        return TorchOptimizer(value)
+
+    def scheduler(self, value: Any) -> SchedulerView:
+        groups = self.optimizer(value.optimizer).groups()
+        return SchedulerView(Stateful(value.state_dict, value.load_state_dict), groups, _PER_GROUP)
+
+    def communicator(self, group: Any) -> Communicator | None:
+        return TorchCommunicator(group) if _distributed() else None
+
+    def all_gather(self, value: Any, group: Any) -> tuple[int, list[Any]]:
+        if not _distributed():
+            return 0, [value]
+        group = process_group(group)
+        gathered = [None] * dist.get_world_size(group)
+        with torch.device("cpu"):  # models are often built under the meta device
+            dist.all_gather_object(gathered, value, group)
+        return dist.get_rank(group), gathered

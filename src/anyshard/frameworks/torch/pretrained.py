@@ -1,0 +1,98 @@
+"""Makes a checkpoint of a transformers model a folder that `from_pretrained` opens."""
+
+import copy
+import json
+import logging
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+
+from anyshard.errors import some
+from anyshard.frameworks.base import Export, Member
+from anyshard.frameworks.torch import private
+from anyshard.layout import Shape
+
+log = logging.getLogger("anyshard")
+
+
+class _Known(NamedTuple):
+    signature: object
+    export: Export
+
+
+_known: WeakKeyDictionary[nn.Module, _Known] = WeakKeyDictionary()
+
+
+def _is_pretrained(module: nn.Module) -> bool:
+    return private.derives(type(module), "transformers.modeling_utils", "PreTrainedModel")
+
+
+def export(model: Any, members: Sequence[Member]) -> Export:
+    if not _is_pretrained(model):
+        return Export()
+    shapes = {member.path: member.local.layout.shape for member in members}
+    floats = (m.local.dtype for m in members if m.is_parameter and "float" in m.local.dtype)
+    dtype = next(floats, None)
+    generation = getattr(model, "generation_config", None)
+    signature = (repr(vars(model.config)), generation and repr(vars(generation)), dtype, shapes)
+    if model not in _known or _known[model].signature != signature:
+        _known[model] = _Known(signature, _describe(model, shapes, dtype))
+    return _known[model].export
+
+
+def _describe(model: Any, shapes: dict[str, Shape], dtype: str | None) -> Export:
+    # FSDP2 and `replicate` swap the class for a subclass of their own.
+    kind = next(k for k in type(model).__mro__ if not k.__module__.startswith("torch."))
+    config = copy.deepcopy(model.config)
+    vars(config).pop("distributed_config", None)  # the reader chooses its own parallelism
+    expected, tied = _blueprint(kind, config) or (
+        shapes,
+        getattr(model, "all_tied_weights_keys", {}),
+    )
+    strange = [path for path, shape in shapes.items() if expected.get(path) != shape]
+    if strange:
+        log.warning("no config.json is saved, since it does not describe %s", some(strange))
+        return Export()
+    config.architectures = [kind.__name__]
+    settings = json.loads(config.to_json_string(use_diff=True))
+    settings |= {"dtype": dtype} if dtype else {}
+    files = {"config.json": json.dumps(settings, indent=2, sort_keys=True).encode() + b"\n"}
+    if getattr(model, "generation_config", None) is not None:
+        files["generation_config.json"] = model.generation_config.to_json_string().encode()
+    return Export(tied=dict(tied), files=files, requires=frozenset(expected.keys() - tied.keys()))
+
+
+def _blueprint(kind: Any, config: Any) -> tuple[dict[str, Shape], dict[str, str]] | None:
+    """The tensors and ties of the model that a reader would build from the config."""
+    try:
+        with torch.random.fork_rng(devices=[]), torch.device("meta"):
+            model = kind(copy.deepcopy(config))
+    except Exception:  # a subclass may take more arguments
+        return None
+    state = model.state_dict()
+    shapes = {k: tuple(t.shape) for k, t in state.items() if isinstance(t, torch.Tensor)}
+    return shapes, getattr(model, "all_tied_weights_keys", {})
+
+
+def fill_transient_buffers(model: Any, owners: Sequence[nn.Module]) -> None:
+    """No checkpoint has buffers such as rotary frequencies, and `to_empty` leaves them as noise.
+
+    transformers marks the modules that it has initialised, which those built on meta are not.
+    """
+    if not owners:
+        return
+    wanted = {id(owner) for owner in owners if not private.parameters(owner)}
+
+    def visit(module: Any, initialiser: Any) -> None:
+        initialiser = module._init_weights if _is_pretrained(module) else initialiser
+        if id(module) in wanted and initialiser and not vars(module).get("_is_hf_initialized"):
+            if private.buffers(module).keys() <= private.transient_buffers(module):
+                with torch.no_grad():
+                    initialiser(module)
+        for child in module.children():
+            visit(child, initialiser)
+
+    visit(model, None)

@@ -1,0 +1,1 @@
+"""One-line adoption in other training libraries. Each module needs the extra of its name."""

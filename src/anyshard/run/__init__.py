@@ -1,0 +1,1 @@
+"""What users call: saving, loading, and the checkpoints of a run."""

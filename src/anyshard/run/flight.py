@@ -1,0 +1,46 @@
+"""Work that goes on in the background, and its outcome."""
+
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from anyshard.run.logs import log
+
+
+class Flight(Future[str]):
+    """A future that knows whether anyone has seen its error."""
+
+    def __init__(self, work: Callable[[], str]) -> None:
+        super().__init__()
+        self.noticed = False
+        self.set_running_or_notify_cancel()
+        # Not a daemon and not a pool's thread: the interpreter must wait for the last save.
+        self._thread = threading.Thread(target=self._run, args=(work,), name="anyshard-save")
+        self._thread.daemon = False
+        self._thread.start()
+
+    def _run(self, work: Callable[[], str]) -> None:
+        try:
+            path = work()
+        except BaseException as error:
+            log.error("%s", error)  # the program may never ask
+            traceback.clear_frames(error.__traceback__)
+            self.set_exception(error)
+        else:
+            self.set_result(path)
+
+    def result(self, timeout: float | None = None) -> str:
+        self.exception(timeout)
+        return super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self.noticed = True
+        return error
+
+    def land(self) -> BaseException | None:
+        """Wait for the end. Unlike `exception`, this does not count as noticing."""
+        if threading.current_thread() is not self._thread:  # a callback may call us
+            self._thread.join()
+        return super().exception()

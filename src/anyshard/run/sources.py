@@ -1,0 +1,86 @@
+"""Finds out what a path is: one of our checkpoints, a run's root, or another tool's."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from anyshard.engine.catalog import Catalog, Survey, survey
+from anyshard.engine.checkpoint import Checkpoint, open_checkpoint
+from anyshard.engine.folder import has_marker, list_files, token_of
+from anyshard.engine.source import Source
+from anyshard.engine.team import Team
+from anyshard.errors import CheckpointError, CorruptCheckpointError, printable, some
+from anyshard.foreign import open_foreign
+from anyshard.format.manifest import MANIFEST
+from anyshard.storage import Location, Store, locate, open_store, split_location
+
+
+class Candidate(NamedTuple):
+    """A checkpoint that has not been opened yet. Opening is collective."""
+
+    path: str
+    open: Callable[[], Source]
+    token: str | None = None
+
+
+def candidates(team: Team, roots: Sequence[Store], found: Survey) -> Iterator[Candidate]:
+    """A run's checkpoints, newest first. One whose manifest is unreadable may be the newest."""
+
+    def fail(reason: str) -> Source:
+        raise CorruptCheckpointError(reason)
+
+    def whole(name: str, token: str) -> Checkpoint:
+        checkpoint = open_checkpoint(team, [root.child(name) for root in roots], token)
+        checkpoint.require_all_files()
+        return checkpoint
+
+    for name, reason in found.unreadable.items():
+        yield Candidate(locate(roots[0], name), partial(fail, reason))
+    for save in found.saves:
+        yield Candidate(
+            locate(roots[0], save.name), partial(whole, save.name, save.token), save.token
+        )
+
+
+def resolve(team: Team, location: Location) -> list[Candidate]:
+    """Collective: what a path stands for. More than one if it is the root of a run."""
+    store = open_store(location)
+    parent, name = split_location(location)
+    where = printable(store.location)
+
+    def look() -> tuple[dict[str, int], bool]:
+        files = list_files(store)
+        item = None if files or not name else open_store(parent).list().get(name)
+        return files, item is not None and not item.is_folder
+
+    files, is_file = team.call(look, f"listing {where}")
+    if is_file and name == MANIFEST:
+        return resolve(team, parent)
+    if team.any(MANIFEST in files):
+        return [Candidate(store.location, partial(open_checkpoint, team, [store]))]
+    if team.any(any(map(token_of, files)) or has_marker(files)):
+        cause = "its save never finished" if has_marker(files) else f"{MANIFEST} is missing"
+        raise CorruptCheckpointError(f"{where} is incomplete: {cause}. Use an older checkpoint")
+    found = survey(team, [Catalog(store)])
+    if found.saves or found.unreadable:
+        return list(candidates(team, [store], found))
+    opener = partial(open_foreign, team, *((open_store(parent), name) if is_file else (store,)))
+    source = team.call(opener, f"reading {where}")
+    if source is not None:
+        return [Candidate(source.path, lambda: source)]
+    contents = team.call(store.list, f"listing {where}")
+    if not contents and not is_file:
+        raise CheckpointError(f"there is no checkpoint at {where}: it is empty or does not exist")
+    raise CheckpointError(
+        f"{where} is no kind of checkpoint that anyshard knows"
+        + (f"; it holds {some(sorted(contents))}" if contents else "")
+        + (f". Did you mean {some(found.foreign, 3)}?" if found.foreign else "")
+    )
+
+
+def open_source(location: Location, timeout: float = 600) -> Source:
+    """What a path stands for, in this process alone. A root stands for its newest checkpoint."""
+    team = Team(timeout=timeout)
+    with team.together("open"):
+        found = resolve(team, location)
+        return next((c for c in found if c.token is not None), found[0]).open()

@@ -1,0 +1,28 @@
+"""Forms the team that a call acts for."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from anyshard.engine.team import Team
+from anyshard.frameworks import registry
+
+
+def check_timeout(timeout: float) -> float:
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout > 0:
+        raise ValueError(f"`timeout` must be a positive number of seconds, not {timeout!r}")
+    return min(timeout, 10**8)
+
+
+def form_team(group: Any, timeout: float) -> Team:
+    return Team(registry.communicator(group), check_timeout(timeout))
+
+
+@contextmanager
+def operation(team: Team, task: str) -> Iterator[None]:
+    """One whole call: after it, any rank may exit without stranding the others."""
+    try:
+        with team.together(task):
+            yield
+    finally:
+        team.settle()

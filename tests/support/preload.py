@@ -1,0 +1,15 @@
+"""Imported once by the fork server, so that a rank starts in a tenth of a second."""
+
+import gc
+
+import pytest  # noqa: F401
+import torch._dynamo
+import torch.distributed.fsdp
+import torch.distributed.optim
+import torch.distributed.pipelining
+import torch.distributed.tensor.parallel  # noqa: F401
+from transformers import AutoModelForCausalLM, LlamaForCausalLM  # noqa: F401
+
+import anyshard.frameworks.torch  # noqa: F401
+
+gc.freeze()
