@@ -35,6 +35,17 @@ def _distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+def _accelerated(kind: type, what: str) -> bool:
+    return private.derives(kind, f"accelerate.{what}", f"Accelerated{what.title()}")
+
+
+def _bare(value: Any, what: str) -> Any:
+    """The optimizer or scheduler within Accelerate's wrappers."""
+    while _accelerated(type(value), what):
+        value = getattr(value, what)
+    return value
+
+
 def _generator(get: Any, assign: Any, seed: Any) -> Generator:
     return Generator(
         lambda: get().numpy().tobytes(),
@@ -53,7 +64,7 @@ class Torch(Framework):
             return "module"
         if issubclass(kind, torch.optim.Optimizer):
             return "optimizer"
-        if issubclass(kind, LRScheduler):
+        if issubclass(kind, LRScheduler) or _accelerated(kind, "scheduler"):
             return "scheduler"
         return "generator" if issubclass(kind, torch.Generator) else None
 
@@ -124,9 +135,10 @@ class Torch(Framework):
         return TorchModule(value, name)
 
     def optimizer(self, value: Any) -> OptimizerView:
-        return TorchOptimizer(value)
+        return TorchOptimizer(_bare(value, "optimizer"))
 
     def scheduler(self, value: Any) -> SchedulerView:
+        value = _bare(value, "scheduler")
         groups = self.optimizer(value.optimizer).groups()
         return SchedulerView(Stateful(value.state_dict, value.load_state_dict), groups, _PER_GROUP)
 
