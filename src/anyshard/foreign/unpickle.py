@@ -1,0 +1,168 @@
+"""Reads pickles without running them.
+
+A name in a pickle is never imported. It is looked up in a table of constructors for plain data,
+and any other name is refused.
+"""
+
+import datetime
+import io
+import pickle
+from argparse import Namespace
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from math import prod
+from pathlib import PurePosixPath
+from typing import IO, Any
+
+import numpy as np
+
+from anyshard.errors import CheckpointError, printable
+from anyshard.format.schema import damaged
+from anyshard.format.values import MAX_DEPTH
+
+_MAX_ITEMS = 1 << 26  # after shared references are written out
+
+
+@dataclass(eq=False)
+class Record:
+    """Stands in for an instance of another tool's class: its arguments and its state."""
+
+    kind: str
+    args: tuple[Any, ...]
+    state: Any = None
+
+
+def records(*names: str) -> dict[str, Callable[..., Record]]:
+    """Entries for `allowed` that turn instances of these classes into `Record`s."""
+
+    def maker(name: str) -> Callable[..., Record]:
+        return lambda *args: Record(name.rpartition(".")[2], args)
+
+    return {name: maker(name) for name in names}
+
+
+def _numpy_dtype(record: Record) -> np.dtype[Any]:
+    dtype = np.dtype("" + record.args[0])
+    if dtype.kind not in "biufcSU" or not dtype.itemsize or record.state[1] == ">":
+        raise ValueError(f"it holds a NumPy array of the unsupported type {dtype}")
+    return dtype
+
+
+def _fill_array(array: Any, state: tuple[Any, ...]) -> None:
+    _, shape, record, fortran, data = state
+    dtype = _numpy_dtype(record)
+    if type(data) is not bytes or len(data) != prod(shape) * dtype.itemsize:
+        raise ValueError("a NumPy array does not fit its shape")
+    array.__setstate__((1, shape, dtype, bool(fortran), data))
+
+
+def _from_buffer(data: bytes, dtype: Record, shape: Any, order: Any) -> Any:
+    return np.frombuffer(data, _numpy_dtype(dtype)).reshape(shape, order=order).copy()
+
+
+_NUMPY = {
+    "multiarray._reconstruct": lambda *_: np.empty(0),
+    "multiarray.scalar": lambda dtype, data: np.frombuffer(data, _numpy_dtype(dtype))[0],
+    "numeric._frombuffer": _from_buffer,
+}
+_TYPES = (
+    *(bool, int, float, complex, str, list, tuple, dict, set, frozenset),
+    *(OrderedDict, Counter, defaultdict, deque, Decimal),
+    *(datetime.datetime, datetime.date, datetime.time, datetime.timedelta, datetime.timezone),
+)
+_PLAIN: dict[str, Any] = {
+    **{f"{kind.__module__}.{kind.__name__}": kind for kind in _TYPES},
+    "builtins.long": int,
+    "builtins.unicode": str,
+    # Given a number, the real ones would allocate that many bytes.
+    "builtins.bytes": lambda data=b"": b"" + data,
+    "builtins.bytearray": lambda data=b"": bytearray(b"" + data),
+    "_codecs.encode": lambda text, _: str.encode(text, "latin1"),
+    "argparse.Namespace": lambda: Namespace(),
+    "pathlib.PosixPath": PurePosixPath,
+    "pathlib._local.PosixPath": PurePosixPath,
+    "numpy.ndarray": "ndarray",
+    **records("numpy.dtype"),
+    **{f"numpy.{core}.{n}": make for core in ("core", "_core") for n, make in _NUMPY.items()},
+}
+
+
+def _build(self: Any) -> None:
+    state, target = self.stack.pop(), self.stack[-1]
+    if type(target) is Record:
+        target.state = state
+    elif type(target) is Namespace:
+        vars(target).update(state)
+    elif type(target) is np.ndarray:
+        _fill_array(target, state)
+    elif type(target) not in (dict, OrderedDict):  # a state dict's attributes are version numbers
+        raise ValueError(f"it sets attributes of a {type(target).__name__}")
+
+
+def _bytearray(self: Any) -> None:
+    self.append(bytearray(self.read(int.from_bytes(self.read(8), "little"))))
+
+
+# The C unpickler cannot be kept from setting attributes, on the table's entries too, and it
+# allocates whatever a damaged index asks for.
+class _Unpickler(pickle._Unpickler):
+    dispatch = {  # noqa: RUF012
+        code: step
+        for code, step in pickle._Unpickler.dispatch.items()
+        if bytes([code]) not in (pickle.EXT1, pickle.EXT2, pickle.EXT4, pickle.NEWOBJ_EX)
+    } | {
+        pickle.BUILD[0]: _build,
+        pickle.NEWOBJ[0]: pickle._Unpickler.dispatch[pickle.REDUCE[0]],
+        pickle.BYTEARRAY8[0]: _bytearray,
+    }
+    allowed: Mapping[str, Any]
+    where: str
+
+    def find_class(self, module: str, name: str) -> Any:
+        full = f"{'builtins' if module == '__builtin__' else module}.{name}"
+        for table in (self.allowed, _PLAIN):
+            if full in table:
+                return table[full]
+        raise CheckpointError(
+            f"{printable(self.where)} holds a pickled {printable(full)[:200]}, and anyshard does "
+            "not run code to read a checkpoint. If you trust the file, load it with the tool that "
+            "wrote it, and save it again as whole tensors and plain values"
+        )
+
+
+def _count(value: Any, known: dict[int, int], depth: int = 0) -> int:
+    """How many items a walk would visit. A small pickle can describe very many, or a cycle."""
+    if isinstance(value, Namespace):
+        value = vars(value)
+    if not isinstance(value, dict | list | tuple | set | frozenset | deque):
+        return 1
+    if id(value) not in known:
+        if depth >= MAX_DEPTH:
+            raise ValueError(f"it contains itself or is nested more than {MAX_DEPTH} deep")
+        items = (*value, *value.values()) if isinstance(value, dict) else value
+        known[id(value)] = 1 + sum(_count(item, known, depth + 1) for item in items)
+    return known[id(value)]
+
+
+def unpickle(
+    data: bytes | IO[bytes],
+    where: str,
+    allowed: Mapping[str, Any] | None = None,
+    persistent: Callable[[Any], Any] | None = None,
+) -> Any:
+    """The next pickle's value. `allowed` says what further dotted names stand for."""
+    unpickler = _Unpickler(io.BytesIO(data) if isinstance(data, bytes) else data, encoding="utf-8")
+    unpickler.allowed, unpickler.where = allowed or {}, where
+    if persistent is not None:
+        unpickler.persistent_load = persistent  # type: ignore[method-assign,assignment]
+    try:
+        value = unpickler.load()
+        if _count(value, {}) > _MAX_ITEMS:
+            raise ValueError(f"it describes more than {_MAX_ITEMS} values")
+    except (CheckpointError, OSError):
+        raise
+    except Exception as error:  # whatever the constructors make of bad input
+        raise damaged(where, f"its pickle cannot be read ({error!r})") from error
+    return value
