@@ -1,10 +1,14 @@
 """How hand-written parallelism spreads a module's parameters and children."""
 
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, NamedTuple, cast
+
+import numpy as np
 
 from anyshard.errors import StateMismatchError, printable
+from anyshard.frameworks.base import Framework
 from anyshard.frameworks.registry import classify
 from anyshard.layout import Layout, Shape, Span
 
@@ -38,11 +42,23 @@ class Numbered:
     numbers: Sequence[int]
 
 
-def declare(module: Any, /, **layouts: Split | Numbered) -> None:
+class _Terms(NamedTuple):
+    """What the ranks of a split must agree on."""
+
+    dim: int
+    parts: list[int | list[int]] | None
+    replicas: int | list[int]
+    size: int | None
+
+    def __repr__(self) -> str:
+        return f"Split({self.dim}, parts={self.parts}, replicas={self.replicas}, size={self.size})"
+
+
+def declare(module: Any, /, **layouts: Split | Sequence[Split] | Numbered) -> None:
     """Say how a module's parameters, buffers or lists of children are spread over the ranks.
 
     Call it before wrapping the module. With a `Split`, every rank of its group must make the call,
-    since they compare their local shapes.
+    since they compare their local shapes. Several splits of one tensor go in the order of cutting.
     """
     front_end, sort = classify(type(module))
     if front_end is None or sort != "module":
@@ -52,20 +68,19 @@ def declare(module: Any, /, **layouts: Split | Numbered) -> None:
         for parent in parents:
             owner = getattr(owner, parent, None)
         target: Any = getattr(owner, attribute, None)
-        where = f"{type(module).__name__}.{path}"
+        where = printable(f"{type(module).__name__}.{path}")
         found = classify(type(target))[1]
+        splits = layout if isinstance(layout, Sequence) else [layout]
         if isinstance(layout, Numbered) and found == "module":
-            numbers = [int(number) for number in layout.numbers]
-            count = len(list(target.children()))
-            if len(set(numbers)) != count or len(numbers) != count or min(numbers, default=0) < 0:
-                raise ValueError(f"{where} needs {count} distinct numbers, not {numbers}")
-            vars(target)[_NUMBERS] = tuple(numbers)
-        elif isinstance(layout, Split) and found == "tensor":
-            rank, shapes = front_end.all_gather(tuple(target.shape), layout.group)
-            try:
-                vars(owner).setdefault(_LAYOUTS, {})[attribute] = _layout(layout, rank, shapes)
-            except ValueError as error:
-                raise ValueError(f"cannot split {where}: {error}") from None
+            vars(target)[_NUMBERS] = _numbers(layout, target, where)
+        elif found == "tensor" and splits and all(isinstance(split, Split) for split in splits):
+            joined = Layout.whole(tuple(target.shape))
+            for split in reversed(cast("Sequence[Split]", splits)):
+                try:
+                    joined = _join(front_end, split, joined.shape).then(joined)
+                except ValueError as error:
+                    raise ValueError(f"cannot split {where}: {error}") from None
+            vars(owner).setdefault(_LAYOUTS, {})[attribute] = joined
         else:
             raise TypeError(
                 f"{where} must be a tensor with a Split, or a list of modules with Numbered"
@@ -100,13 +115,46 @@ def compose(declared: Layout | None, inner: Layout, name: str) -> Layout:
     return declared.then(inner)
 
 
-def _layout(split: Split, rank: int, shapes: list[Shape]) -> Layout:
+def _numbers(layout: Numbered, target: Any, where: str) -> tuple[int, ...]:
+    numbers = tuple(map(operator.index, layout.numbers))
+    count = len(list(target.children()))
+    if len(numbers) != count:
+        raise ValueError(f"{where} has {count} child modules, but {len(numbers)} numbers")
+    if len(set(numbers)) != count or min(numbers, default=0) < 0:
+        raise ValueError(f"{where} needs distinct numbers of 0 or more, not {list(numbers)}")
+    return numbers
+
+
+def _join(front_end: Framework, split: Split, local: Shape) -> Layout:
+    """Collective over the split's group, whose ranks all see the same facts and so fail alike."""
+    terms = _Terms(
+        operator.index(split.dim),
+        None if split.parts is None else [_ints(part) for part in split.parts],
+        _ints(split.replicas),
+        None if split.size is None else operator.index(split.size),
+    )
+    rank, everyone = front_end.all_gather((local, terms), split.group)
+    if rank < 0:
+        raise ValueError("this rank is not a member of `group`")
+    for other, (_, theirs) in enumerate(everyone):
+        if theirs != everyone[0][1]:
+            raise ValueError(f"the group's ranks 0 and {other} say {everyone[0][1]} and {theirs}")
+    return _layout(terms, rank, [shape for shape, _ in everyone])
+
+
+def _ints(value: Any) -> int | list[int]:
+    return [*map(operator.index, value)] if isinstance(value, Iterable) else operator.index(value)
+
+
+def _layout(split: _Terms, rank: int, shapes: list[Shape]) -> Layout:
     local = shapes[rank]
-    if not -len(local) <= split.dim < len(local):
-        raise ValueError(f"a tensor of {local} has no dimension {split.dim}")
+    if not all(-len(shape) <= split.dim < len(shape) for shape in shapes):
+        raise ValueError(f"a tensor of {min(shapes, key=len)} has no dimension {split.dim}")
     dim = split.dim % len(local)
     if len({(len(shape), shape[:dim], shape[dim + 1 :]) for shape in shapes}) > 1:
         raise ValueError(f"the ranks' shapes {shapes} differ outside dimension {dim}")
+    if split.parts == [] or any(np.min(part, initial=0) < 0 for part in split.parts or ()):
+        raise ValueError(f"`parts` must be one or more sizes, not {split.parts}")
     count = 1 if split.parts is None else len(split.parts)
     replicas = [split.replicas] * count if isinstance(split.replicas, int) else list(split.replicas)
     if len(replicas) != count or any(r < 1 or len(shapes) % r for r in replicas):

@@ -14,16 +14,28 @@ class Renamer:
 
     def __init__(self, rename: Rename) -> None:
         self._function = rename if callable(rename) else None
+        rules = {} if rename is None or callable(rename) else rename
+        if not isinstance(rules, Mapping) or not all(
+            isinstance(pattern, str | re.Pattern) and isinstance(new, str | None)
+            for pattern, new in rules.items()
+        ):
+            raise TypeError("`rename` is a function, or a dict from patterns to new text or None")
         try:
-            rules = {} if rename is None or callable(rename) else rename
             self._rules = [(re.compile(pattern), new) for pattern, new in rules.items()]
-        except re.error as error:
+            for pattern, new in self._rules:
+                pattern.sub(new or "", "")  # checks the references to groups
+        except (re.error, IndexError) as error:
             raise ValueError(f"`rename` has a bad regular expression: {error}") from None
         self._unused = {pattern.pattern for pattern, _ in self._rules}
 
     def __call__(self, name: str) -> str | None:
         if self._function is not None:
-            return self._function(name)
+            new = self._function(name)
+            if not isinstance(new, str | None):
+                raise StateMismatchError(
+                    f"`rename` must return a name or None, not {printable(repr(new))}"
+                )
+            return new
         for pattern, replacement in self._rules:
             if pattern.search(name):
                 self._unused.discard(pattern.pattern)

@@ -4,6 +4,7 @@ import copy
 import json
 import logging
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -12,7 +13,7 @@ from torch import nn
 
 from anyshard.errors import some
 from anyshard.frameworks.base import Export, Member
-from anyshard.frameworks.torch import private
+from anyshard.frameworks.torch import adapters, private
 from anyshard.layout import Shape
 
 log = logging.getLogger("anyshard")
@@ -31,15 +32,22 @@ def _is_pretrained(module: nn.Module) -> bool:
 
 
 def export(model: Any, members: Sequence[Member]) -> Export:
-    if not _is_pretrained(model):
+    wrapped = private.derives(type(model), "peft.peft_model", "PeftModel")
+    if not wrapped and not _is_pretrained(model):
         return Export()
     shapes = {member.path: member.local.layout.shape for member in members}
-    floats = (m.local.dtype for m in members if m.is_parameter and "float" in m.local.dtype)
-    dtype = next(floats, None)
-    generation = getattr(model, "generation_config", None)
-    signature = (repr(vars(model.config)), generation and repr(vars(generation)), dtype, shapes)
+    if wrapped or vars(model).get("peft_config"):
+        trainable = [member.trainable for member in members]
+        signature: object = (repr(model.peft_config), adapters.active(model), shapes, trainable)
+        describe = partial(adapters.describe, model, members, wrapped)
+    else:
+        floats = (m.local.dtype for m in members if m.is_parameter and "float" in m.local.dtype)
+        dtype = next(floats, None)
+        generation = getattr(model, "generation_config", None)
+        signature = (repr(vars(model.config)), generation and repr(vars(generation)), dtype, shapes)
+        describe = partial(_describe, model, shapes, dtype)
     if model not in _known or _known[model].signature != signature:
-        _known[model] = _Known(signature, _describe(model, shapes, dtype))
+        _known[model] = _Known(signature, describe())
     return _known[model].export
 
 

@@ -1,0 +1,193 @@
+"""A position in a data set that means the same on any number of ranks."""
+
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from itertools import chain, islice, zip_longest
+from typing import Any, TypeVar, overload
+
+import numpy as np
+
+from anyshard.errors import StateMismatchError
+from anyshard.frameworks import registry
+from anyshard.run.logs import log
+
+Batch = TypeVar("Batch")
+
+_USE = "DataLoader(dataset, batch_sampler=sampler)"
+_END: Any = object()
+
+
+class Sampler:
+    """Batches of indices that serve each sample once per epoch, also across a change of ranks.
+
+    Give it to a loader as `batch_sampler`, put it in the state, and loop over
+    `sampler.batches(loader)`. Each rank of `group`, by default all ranks, gets other samples: with
+    tensor or pipeline parallelism pass the data-parallel group, or `rank` and `replicas`.
+    """
+
+    def __init__(
+        self,
+        data: int | Sized,
+        batch_size: int,
+        *,
+        seed: int = 0,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        group: Any = None,
+        rank: int | None = None,
+        replicas: int | None = None,
+    ) -> None:
+        self._size = _at_least(1, len(data) if isinstance(data, Sized) else data, "the data's size")
+        self._batch_size = _at_least(1, batch_size, "`batch_size`")
+        self._seed = _at_least(0, seed, "`seed`") if shuffle else None
+        self._drop_last, self._group = drop_last, group
+        self._place: tuple[int, int] | None = None
+        if rank is not None or replicas is not None:
+            if group is not None or rank is None or replicas is None:
+                raise ValueError("give a Sampler either `group`, or both `rank` and `replicas`")
+            rank = _at_least(0, rank, "`rank`")
+            self._place = rank, _at_least(rank + 1, replicas, "`replicas`")
+        self._epoch = 0
+        self._position = 0  # how much of the epoch's order all ranks together have been handed
+        self._starting = self._asked = False
+
+    @property
+    def epoch(self) -> int:
+        """From 0. It goes up when a loop over `batches` runs to its end."""
+        return self._epoch
+
+    def __len__(self) -> int:
+        """The number of batches in a whole epoch, which is the same on every rank."""
+        full, rest = divmod(self._size, self._batch_size * self._where()[1])
+        return full + (rest > 0 and not self._drop_last)
+
+    @overload
+    def batches(self, loader: None = None) -> Iterator[list[int]]: ...
+    @overload
+    def batches(self, loader: Iterable[Batch]) -> Iterator[Batch]: ...
+    def batches(self, loader: Iterable[Any] | None = None) -> Iterator[Any]:
+        """The rest of this epoch: the loader's batches, or without one, lists of indices.
+
+        A batch counts as served when it leaves here, however far ahead the loader has read.
+        """
+        loader = self if loader is None else loader
+        self._check(loader)
+        rolled_back = True
+        while rolled_back:
+            steps, rolled_back = self._steps(self._position), False
+            for step, batch in zip_longest(steps, self._start(loader), fillvalue=_END):
+                if step is _END or batch is _END:
+                    raise ValueError(f"the loader must give the sampler's batches; use {_USE}")
+                self._position = step[1]
+                before = self.state_dict()
+                yield batch
+                if rolled_back := self.state_dict() != before:  # by a restore inside the loop
+                    break
+        self._epoch, self._position = self._epoch + 1, 0
+
+    def __iter__(self) -> Iterator[list[int]]:
+        if not self._starting:
+            raise RuntimeError(
+                "loop over sampler.batches(loader), not over the loader or the sampler: a loader "
+                "reads ahead, so the sampler could not tell which samples have been trained on"
+            )
+        self._asked = True
+        return self._indices(self._seed, self._epoch, self._position)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The same on all ranks that have taken the same number of batches."""
+        return {
+            "size": self._size,
+            "seed": self._seed,
+            "epoch": self._epoch,
+            "position": self._position,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The saved order carries on, whatever `seed` and `shuffle` this sampler was built with."""
+        if state.keys() != self.state_dict().keys():
+            raise StateMismatchError("what was saved in a Sampler's place is not a Sampler's state")
+        if state["size"] != self._size and state["position"]:
+            raise StateMismatchError(
+                f"the Sampler was part of the way through {state['size']} samples, and now has "
+                f"{self._size}. Use the same data, or leave it out of the state to start afresh"
+            )
+        self._seed, self._epoch, self._position = state["seed"], state["epoch"], state["position"]
+
+    def load_rank_state_dicts(self, states: Sequence[Mapping[str, Any]]) -> None:
+        """Ranks that never took a batch, such as a pipeline's middle stages, do not count."""
+        started = [s for s in states if s.get("epoch") or s.get("position")] or states
+        if any(state != started[0] for state in started):
+            raise StateMismatchError(
+                "the ranks' Samplers had different seeds, sizes or positions, so they cannot be "
+                "divided anew. Resume on as many ranks, or leave the Sampler out of the state"
+            )
+        self.load_state_dict(started[0])
+
+    def _where(self) -> tuple[int, int]:
+        """Looked up late, since a sampler may be built before the process group."""
+        if self._place is None and (found := registry.communicator(self._group)) is not None:
+            self._place = found.rank, found.size
+        return self._place or (0, 1)
+
+    def _steps(self, start: int) -> Iterator[tuple[int, int]]:
+        """The stretches of the order that the ranks share, one for each step."""
+        replicas = self._where()[1]
+        full = self._batch_size * replicas
+        while (left := self._size - start) >= (full if self._drop_last else 1):
+            take = min(full, left)
+            if 0 < left - take < replicas <= left - replicas:
+                take = left - replicas  # so that the last step has a sample for every rank
+            yield start, start + take
+            start += take
+
+    def _indices(self, seed: int | None, epoch: int, position: int) -> Iterator[list[int]]:
+        rank, replicas = self._where()
+        order: Any = range(self._size)
+        if seed is not None:
+            # Unlike `Generator`, `RandomState` gives the same order in every version of NumPy.
+            words = [*divmod(seed % (1 << 64), 1 << 32), epoch]
+            order = np.random.RandomState(words).permutation(self._size)
+        for start, stop in self._steps(position):
+            if stop - start < replicas and rank == 0:
+                log.warning(
+                    "epoch %d ends with %d samples for %d ranks, so some are served twice; "
+                    "drop_last=True would leave them out",
+                    epoch, stop - start, replicas,
+                )  # fmt: skip
+            mine = order[start + rank : stop : replicas]
+            yield [int(i) for i in mine] or [int(order[(start + rank) % self._size])]
+
+    def _check(self, loader: Iterable[Any]) -> None:
+        if len(self) == 0:
+            raise ValueError(f"with drop_last=True, {self._size} samples do not fill one step")
+        if getattr(loader, "in_order", True) is False:
+            raise ValueError("a Sampler needs its batches in order; drop in_order=False")
+        if isinstance(loader, Sized) and len(loader) != len(self):
+            raise ValueError(
+                f"the loader has {len(loader)} batches and the sampler {len(self)}. Build it as "
+                f"{_USE}, and let nothing else shard it"
+            )
+
+    def _start(self, loader: Iterable[Batch]) -> Iterator[Batch]:
+        # Starting a loader draws a seed, which an unbroken run would not do at this point.
+        resumed = self._position or (self._epoch and getattr(loader, "persistent_workers", False))
+        generators = [g for f in registry.in_use() if resumed for g in f.generators().values()]
+        states = [generator.get() for generator in generators]
+        self._starting, self._asked = True, False
+        try:
+            source = iter(loader)
+            for generator, state in zip(generators, states, strict=True):
+                generator.set(state)
+            first = list(islice(source, 1))  # some loaders only now turn to their sampler
+        finally:
+            self._starting = False
+        if not self._asked:
+            raise ValueError(f"the loader does not use this sampler; build it as {_USE}")
+        return chain(first, source)
+
+
+def _at_least(least: int, value: Any, what: str) -> int:
+    if not hasattr(value, "__index__") or operator.index(value) < least:
+        raise ValueError(f"{what} must be a whole number of at least {least}, not {value!r}")
+    return operator.index(value)
