@@ -1,1 +1,7 @@
 """The command line."""
+
+
+def main() -> None:
+    from anyshard.cli.commands import app
+
+    app(prog_name="anyshard")
