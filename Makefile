@@ -13,7 +13,7 @@ export HF_HUB_DISABLE_TELEMETRY = 1
 test: .venv/ready
 	$(BIN)/pytest -q -m "not engines" $(ARGS)
 
-test-engines: .venv/engines
+test-engines: .venv/engines .venv-paddle/ready .venv-paddlenlp/ready
 	$(BIN)/pytest -q -m engines $(ARGS)
 
 lint: .venv/engines
@@ -25,6 +25,12 @@ lint: .venv/engines
 demo: .venv/ready
 	$(BIN)/python examples/demo.py $(ARGS)
 
+torture: .venv/ready
+	$(BIN)/python tests/torture/run.py $(ARGS)
+
+fuzz: .venv/ready
+	$(BIN)/python tests/torture/fuzz.py $(ARGS)
+
 .venv/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q "$(TORCH)"
@@ -34,4 +40,15 @@ demo: .venv/ready
 .venv/engines: .venv/ready requirements-engines.txt
 	$(BIN)/pip install -q setuptools wheel ninja
 	DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/pip install -q --no-build-isolation "$(TORCH)" -r requirements-engines.txt
+	touch $@
+
+# Paddle is tested without torch, and PaddleNLP needs old versions of several packages.
+.venv-paddle/ready: pyproject.toml requirements-paddle.txt
+	$(PYTHON) -m venv .venv-paddle
+	.venv-paddle/bin/pip install -q -r requirements-paddle.txt -e .
+	touch $@
+
+.venv-paddlenlp/ready: requirements-paddlenlp.txt
+	$(PYTHON) -m venv .venv-paddlenlp
+	.venv-paddlenlp/bin/pip install -q -r requirements-paddlenlp.txt
 	touch $@

@@ -10,6 +10,7 @@ import torch.distributed.pipelining
 import torch.distributed.tensor.parallel  # noqa: F401
 from transformers import AutoModelForCausalLM, LlamaForCausalLM  # noqa: F401
 
-import anyshard.frameworks.torch  # noqa: F401
+import anyshard.frameworks.torch
+import anyshard.run.checkpointer  # noqa: F401
 
 gc.freeze()

@@ -47,6 +47,7 @@ class Save(NamedTuple):
     step: int
     metrics: dict[str, float | None]
     damaged: list[str]
+    frozen: str | None
     total: int  # of its files and sidecars
     present: bytes  # a bit for each of them
 
@@ -116,7 +117,7 @@ class Catalog:
 def report(found: Sequence[Found]) -> list[Save]:
     return [
         Save(
-            f.name, s.token, s.sequence, s.step, s.metrics, s.damaged,
+            f.name, s.token, s.sequence, s.step, s.metrics, s.damaged, s.frozen,
             2 * len(s.files), presence(s, f.files),
         )
         for f in found

@@ -69,7 +69,7 @@ def describe(structure: Structure) -> tuple[Outline, dict[str, Sheet]]:
         alike[layout.shape, layout.boxes].append(spec)
     outline, sheets = {}, {}
     for (shape, boxes), specs in alike.items():
-        sheet = Sheet(shape, sorted(specs))
+        sheet = Sheet(shape, sorted(specs, key=lambda spec: spec.name))
         key = xxhash.xxh3_128_hexdigest(msgpack.encode(sheet))
         outline[key], sheets[key] = boxes, sheet
     return outline, sheets

@@ -4,7 +4,7 @@ import socket
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 
 import numpy as np
@@ -17,11 +17,12 @@ from anyshard.engine.folder import list_files
 from anyshard.engine.source import Entry, Query, Source, Stored, check_cover
 from anyshard.engine.team import Team
 from anyshard.errors import CorruptCheckpointError, printable, some
-from anyshard.format.dtypes import VALUE
+from anyshard.format import codecs
+from anyshard.format.dtypes import DTYPES, VALUE, Array, convert
 from anyshard.format.manifest import MANIFEST, Manifest, decode_manifest
 from anyshard.format.names import piece_key
 from anyshard.format.schema import damaged, digest
-from anyshard.format.sidecar import Chunk, decode_sidecar
+from anyshard.format.sidecar import BLOCK_BYTES, Chunk, decode_sidecar
 from anyshard.layout import Box, BoxIndex, Shape
 from anyshard.storage import Store, locate, read_metadata
 
@@ -66,7 +67,8 @@ class Checkpoint(Source):
 
     def _places(self, query: Query) -> list[tuple[int, str, Box | None]]:
         """The file, key and box of each piece that the query needs."""
-        name, tensor = query.name, self.manifest.tensors[query.name]
+        name = self.manifest.tensors[query.name].rounded or query.name
+        tensor = self.manifest.tensors[name]
         if tensor.ranks is not None:
             assert query.rank is not None
             return [(query.rank, name, None)]
@@ -106,13 +108,32 @@ class Checkpoint(Source):
 
     def _stored(self, name: str, number: int, key: str, box: Box | None) -> Stored:
         file, chunk = self.manifest.files[number], self._chunks[number].get(key)
-        dtype = self.entries[name].dtype
+        tensor = self.manifest.tensors[name]
+        dtype, where = (
+            self.entries[tensor.rounded or name].dtype,
+            locate(self.files.folder, file.path),
+        )
         if chunk is not None and (box is None or dtype == VALUE):
             box, dtype = Box.whole(chunk.shape), chunk.dtype
         if chunk is None or box is None or (chunk.dtype, chunk.shape) != (dtype, box.shape):
-            where = locate(self.files.folder, file.path)
             raise damaged(where, f"it does not hold {name} as the manifest describes it")
-        return Stored(box, dtype, file.path, file.header.size + chunk.start, chunk.checksums)
+        stored = Stored(box, dtype, file.path, file.header.size + chunk.start, chunk.checksums)
+        if chunk.codec is not None or tensor.rounded is not None:
+            stored.dtype = tensor.dtype if tensor.rounded else dtype
+            stored.block_bytes = BLOCK_BYTES // DTYPES[dtype].size * DTYPES[stored.dtype].size
+            stored.lengths = chunk.block_sizes()
+            stored.decode = partial(_decode, chunk, stored.dtype, where)
+        return stored
+
+
+def _decode(chunk: Chunk, dtype: str, where: str, data: Array, number: int) -> Array:
+    if chunk.codec is not None:
+        size = min(BLOCK_BYTES, chunk.plain_bytes - number * BLOCK_BYTES)
+        try:
+            data = codecs.decode(chunk.codec, chunk.dtype, data, size)
+        except ValueError as error:
+            raise damaged(where, error) from error
+    return convert(data.view(DTYPES[chunk.dtype].raw), chunk.dtype, dtype)
 
 
 def open_checkpoint(team: Team, folders: Sequence[Store], token: str | None = None) -> Checkpoint:

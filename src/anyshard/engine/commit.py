@@ -12,9 +12,11 @@ from typing import NamedTuple
 
 from anyshard.engine import folder as folders
 from anyshard.engine.catalog import Catalog, Found, Save, join, report
+from anyshard.engine.copy import copy_files
+from anyshard.engine.fetch import Files
 from anyshard.engine.team import Team
 from anyshard.errors import CheckpointError, printable, some
-from anyshard.format.manifest import DataFile, Manifest, encode_manifest
+from anyshard.format.manifest import DataFile, Manifest
 from anyshard.storage import Store
 
 log = logging.getLogger("anyshard")
@@ -25,6 +27,7 @@ _PROBE = f"{folders.SCRATCH}probe-"
 class Begun(NamedTuple):
     """A save that may now write its files."""
 
+    name: str
     folder: Store
     token: str
     older: list[Save]  # what the root held before, newest first
@@ -35,16 +38,20 @@ class Begun(NamedTuple):
 
 
 class Content(NamedTuple):
-    """What a keeper publishes. An extra is its bytes, or the data file that it is a copy of."""
+    """What a keeper publishes."""
 
     manifest: Manifest
-    extras: Mapping[str, bytes | str]
+    extras: Mapping[str, bytes]
 
 
 class Root:
     """A place that the team commits checkpoints to."""
 
-    def __init__(self, team: Team, catalog: Catalog) -> None:
+    def __init__(
+        self, team: Team, catalog: Catalog, replicas: int = 1, quiet: bool = False
+    ) -> None:
+        """`quiet`: having fewer disks than `replicas` is to be expected."""
+        self._replicas, self._quiet = replicas, quiet
         self.team, self.catalog, self.store = team, catalog, catalog.root
         self.keepers: list[int] = []  # for each rank, the keeper of the disk that it sees
 
@@ -55,9 +62,17 @@ class Root:
     def probe(self) -> None:
         """Collective: find out which ranks see the same disk, whatever their paths or hosts."""
         team = self.team
-        if self.keepers or team.size == 1:
-            self.keepers = self.keepers or [0]
-            return
+        if not self.keepers:
+            self.keepers = self._find_keepers() if team.size > 1 else [0]
+            disks = len(set(self.keepers))
+            if disks < self._replicas and team.rank == 0 and not self._quiet:
+                where = printable(self.store.location)
+                log.warning(
+                    "%s is on %d disk(s), too few for %d replicas", where, disks, self._replicas
+                )
+
+    def _find_keepers(self) -> list[int]:
+        team = self.team
         path = _PROBE + _new_token(team)
         winner = None
         try:
@@ -67,7 +82,7 @@ class Root:
             if winner == str(team.rank) and team.watch.failure is None:
                 team.call(lambda: self.store.delete(path), self._at("probing"))
         lowest: dict[str, int] = {}
-        self.keepers = [lowest.setdefault(disk, rank) for rank, disk in enumerate(disks)]
+        return [lowest.setdefault(disk, rank) for rank, disk in enumerate(disks)]
 
     def commit(
         self,
@@ -105,13 +120,17 @@ class Root:
                 check_lock()
                 team.watch.tick()
                 published = True
-                folders.publish(folder, content.extras, encode_manifest(content.manifest))
+                folders.publish(folder, content.extras, content.manifest)
 
             try:
                 with team.together():
                     seen = team.call(begin, self._at("preparing")) if keeper else []
-                    begun = Begun(folder, token, team.decide(seen, list[Save], join, list[Save]))
-                    written = team.gather(write(begun), list[DataFile], to=set(self.keepers))
+                    begun = Begun(
+                        name, folder, token, team.decide(seen, list[Save], join, list[Save])
+                    )
+                    mine = write(begun)
+                    self._replicate(folder, mine)
+                    written = team.gather(mine, list[DataFile], to=set(self.keepers))
                     if keeper:
                         content = describe(begun, [file for files in written for file in files])
                         team.call(lambda: publish(content), self._at("committing to"))
@@ -132,6 +151,32 @@ class Root:
                 self.team.call(lambda: stack.enter_context(lock), self._at("locking"))
             self._tidy(None, doomed)
 
+    def _replicate(self, folder: Store, mine: list[DataFile]) -> None:
+        """Ranks on the next disks in the ring fetch this rank's files."""
+        team, disks = self.team, sorted(set(self.keepers))
+        if min(self._replicas, len(disks)) == 1:
+            return
+        ranks: dict[int, list[int]] = {keeper: [] for keeper in disks}
+        for rank, keeper in enumerate(self.keepers):
+            ranks[keeper].append(rank)
+        home = self.keepers[team.rank]
+        others = [disks[(disks.index(home) + i) % len(disks)] for i in range(1, len(disks))]
+        place = ranks[home].index(team.rank)
+        partners = [ranks[d][place % len(ranks[d])] for d in others[: self._replicas - 1]]
+        theirs = team.mail(dict.fromkeys(partners, mine), list[DataFile])
+        owner = {
+            p: rank
+            for rank, files in theirs.items()
+            for f in files
+            for p in (f.path, f.sidecar_path)
+        }
+        copies = {p: [folder] for f in mine for p in (f.path, f.sidecar_path)} | {
+            p: [] for p in owner
+        }
+        files = Files(team, folder, copies, lambda path: [owner[path]])
+        files.share_reads = False
+        copy_files(files, [file for found in theirs.values() for file in found], folder)
+
     def _at(self, doing: str) -> str:
         return f"{doing} {printable(self.store.location)}"
 
@@ -142,12 +187,12 @@ class Root:
             with _warning(self._at("listing")):
                 found = team.call(self.catalog.scan, self._at("listing"))
 
-        def judge(reports: list[list[Save]]) -> tuple[list[str], list[str]]:
+        def judge(reports: list[list[Save]]) -> tuple[list[str], dict[str, str]]:
             saves = join(reports)
-            return list(doomed(saves)), [save.name for save in saves]
+            return list(doomed(saves)), {save.name: save.token for save in reversed(saves)}
 
         names, committed = team.decide(
-            report(found), list[Save], judge, tuple[list[str], list[str]]
+            report(found), list[Save], judge, tuple[list[str], dict[str, str]]
         )
 
         def delete() -> None:
@@ -158,6 +203,10 @@ class Root:
                         folders.remove(folder, item.summary)
                     elif item.summary is not None and item.name == fresh:
                         folders.clean(folder, item.summary)
+                    elif item.summary is not None and item.unfinished:
+                        newest = committed[item.name] == item.summary.token
+                        if newest and folders.untouched(folder, item.summary):
+                            folders.clean(folder, item.summary)
                     elif item.status == "debris" and item.unfinished:
                         if item.name in names or item.name not in committed:
                             folders.clean(folder, None)

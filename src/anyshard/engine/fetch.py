@@ -64,6 +64,9 @@ class Files:
     def _read(self, blocks: Sequence[Block]) -> None:
         def read(batch: slice) -> None:
             self.copies.load(blocks[batch])
+            for block in blocks[batch]:  # or a store that is down is retried for every batch
+                if isinstance(block.problem, OSError) and not self._peers(block.extent.path):
+                    raise self._failure(block)
             self.team.watch.tick()
             self.on_progress(sum(block.extent.size for block in blocks[batch]))
 

@@ -12,7 +12,14 @@ from contextlib import suppress
 import msgspec
 
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable, some
-from anyshard.format.manifest import MANIFEST, Summary, decode_summary
+from anyshard.format.manifest import (
+    MANIFEST,
+    Blob,
+    Manifest,
+    Summary,
+    decode_summary,
+    encode_manifest,
+)
 from anyshard.format.schema import is_inside, parse
 from anyshard.storage import Store, locate, read_metadata
 
@@ -93,14 +100,24 @@ def begin(folder: Store, token: str, extras: Collection[str], replaced: Summary 
     folder.put(marker(token), msgspec.json.encode(sorted(owned.union(extras))))
 
 
-def publish(folder: Store, extras: Mapping[str, bytes | str], manifest: bytes) -> None:
-    """Commit, once all data is synced. An extra is its contents, or the file to copy."""
+def publish(folder: Store, extras: Mapping[str, bytes], manifest: Manifest) -> None:
+    """Commit, once all data is synced."""
     for path, content in extras.items():
-        if isinstance(content, str):
-            folder.copy(content, path)
-        else:
-            folder.put(path, content)
-    folder.put(MANIFEST, manifest)
+        folder.put(path, content)
+    for path, index in manifest.copies.items():
+        source = manifest.files[index].path
+        if source in folder.list():  # else it is on another node's disk
+            folder.copy(source, path)
+    folder.put(MANIFEST, encode_manifest(manifest))
+
+
+def untouched(folder: Store, committed: Summary) -> bool:
+    """Whether a killed replacement ended before it had published any of its extras."""
+    try:
+        found = {path: Blob.of(read_metadata(folder, path)) for path in committed.extras}
+    except (FileNotFoundError, CorruptCheckpointError):
+        return False
+    return found == committed.extras and not committed.copies
 
 
 def clean(folder: Store, committed: Summary | None) -> None:

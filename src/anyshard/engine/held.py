@@ -68,6 +68,8 @@ class Spec(NamedTuple):
     key: str | None = None  # set for the weights: its name in a model file
     frozen: bool = False
     alias: str | None = None  # tied to the tensor of that name, which is stored for both
+    rounded: bool = False  # not tied to `alias`, but equal to it once that is cast to `dtype`
+    moment: str | None = None  # "first" or "second": one of Adam's, which may be quantized
 
 
 class Held(NamedTuple):
@@ -84,6 +86,7 @@ class Holdings:
     weights: str | None = None
     model_extras: Mapping[str, bytes] = field(default_factory=dict)  # describe the weights, and
     requires: frozenset[str] = frozenset()  # are written only if the model files have these keys
+    flavour: str = "pt"  # the `format` that readers expect in a safetensors header
     single_file: str | None = None  # the weights must be in one file, also known by this name
     layout: str = ""  # for people
     lossy: list[str] = field(default_factory=list)

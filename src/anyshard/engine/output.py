@@ -54,14 +54,19 @@ def write_whole(store: Store, path: str, data: bytes) -> None:
 
 
 def write_file(
-    store: Store, path: str, chunks: Mapping[str, Chunk], data: Iterable[Array], watch: Watch
+    store: Store,
+    path: str,
+    chunks: Mapping[str, Chunk],
+    data: Iterable[Array],
+    watch: Watch,
+    flavour: str,
 ) -> DataFile:
     """`data` is the chunks' bytes in order. Their positions and checksums are filled in."""
     size = 0
     for chunk in chunks.values():
         chunk.start = size
         size += chunk.nbytes
-    header = encode_header(chunks)
+    header = encode_header(chunks, flavour)
     blocks = [chunk.block_sizes() for chunk in chunks.values()]
     hasher = BlockHasher(size for sizes in blocks for size in sizes)
     activity = f"writing {locate(store, path)}"

@@ -30,6 +30,7 @@ class Piece(NamedTuple):
     name: str
     dtype: str
     box: Box | None
+    moment: str | None = None
 
 
 class Weight(NamedTuple):
@@ -66,6 +67,7 @@ class File:
 @dataclass
 class Plan:
     rank: int
+    world_size: int
     files: list[File]
     cuts: list[list[CutPiece]] = field(default_factory=list)
     rank_sets: list[list[int]] = field(default_factory=list)
@@ -87,10 +89,14 @@ class Plan:
 
 
 def make_plan(
-    census: Census, per_rank: Collection[str], rank: int, single_file: bool = False
+    census: Census,
+    per_rank: Collection[str],
+    rank: int,
+    single_file: bool = False,
+    file_bytes: int | None = None,
 ) -> Plan:
     planner = _Planner(census, per_rank, rank)
-    planner.place_weights(single_file)
+    planner.place_weights(single_file, file_bytes or MODEL_FILE_BYTES)
     planner.place_state()
     return planner.finish()
 
@@ -98,7 +104,11 @@ def make_plan(
 class _Planner:
     def __init__(self, census: Census, per_rank: Collection[str], rank: int) -> None:
         self.census, self.per_rank = census, per_rank
-        self.plan = Plan(rank, [File(f"state/rank-{r:05d}", r) for r in range(census.world_size)])
+        self.plan = Plan(
+            rank,
+            census.world_size,
+            [File(f"state/rank-{r:05d}", r) for r in range(census.world_size)],
+        )
         self.load = np.zeros(census.world_size, np.int64)
         self.cut_of: dict[str, int] = {}
         self.frozen_files: dict[int, int] = {}
@@ -113,7 +123,7 @@ class _Planner:
         self.plan.cuts.append(cut)
         return len(self.plan.cuts) - 1
 
-    def place_weights(self, single_file: bool) -> None:
+    def place_weights(self, single_file: bool, file_bytes: int) -> None:
         """Give each weight to the least loaded of its holders, who needs the least from others."""
         shares: dict[tuple[bool, int], list[Weight]] = defaultdict(list)
         holders = {id(f): np.array(f.ranks) for f in self.census.families}
@@ -125,7 +135,7 @@ class _Planner:
                 shares[self._frozen(weight.spec) and not single_file, writer].append(weight)
         files = []
         for (frozen, writer), weights in sorted(shares.items()):
-            for group in [weights] if single_file else _pack(weights):
+            for group in [weights] if single_file else _pack(weights, file_bytes):
                 # Widest first, so that every tensor is aligned.
                 group.sort(key=lambda w: (-DTYPES[w.spec.dtype].size, w.spec.name))
                 files.append(File("", writer, frozen, weights=group))
@@ -159,7 +169,7 @@ class _Planner:
             self.cut_of[spec.name], mine = chosen[choice]
             for file, box in mine:
                 file.pieces.append(
-                    Piece(piece_key(spec.name, box.offset), spec.name, spec.dtype, box)
+                    Piece(piece_key(spec.name, box.offset), spec.name, spec.dtype, box, spec.moment)
                 )
 
     def _cut(
@@ -182,7 +192,9 @@ class _Planner:
             if own:
                 plan.rank_sets.append(family.ranks)
             if plan.rank in family.ranks:
-                plan.files[plan.rank].pieces += [Piece(s.name, s.name, s.dtype, None) for s in own]
+                plan.files[plan.rank].pieces += [
+                    Piece(s.name, s.name, s.dtype, None, s.moment) for s in own
+                ]
             for spec in family.specs:
                 plan.tensors[spec.name] = Tensor(
                     spec.dtype,
@@ -193,8 +205,13 @@ class _Planner:
                     spec.key,
                     len(plan.rank_sets) - 1 if spec.name in self.per_rank else None,
                 )
-        for spec in self.census.aliases:
+        for spec in sorted(self.census.aliases, key=lambda spec: not spec.rounded):
             target = plan.tensors[spec.alias or ""]
+            if spec.rounded:
+                plan.tensors[spec.name] = Tensor(
+                    spec.dtype, target.shape, target.role, spec.origin, rounded=spec.alias
+                )
+                continue
             plan.tensors[spec.name] = Tensor(
                 target.dtype, target.shape, target.role, target.origin, alias=spec.alias
             )
@@ -202,14 +219,14 @@ class _Planner:
         return plan
 
 
-def _pack(weights: list[Weight]) -> list[list[Weight]]:
+def _pack(weights: list[Weight], limit: int) -> list[list[Weight]]:
     """One writer's weights, largest first, in files of even size below the limit."""
-    count = max(1, -(-sum(w.nbytes for w in weights) // MODEL_FILE_BYTES))
+    count = max(1, -(-sum(w.nbytes for w in weights) // limit))
     groups: list[list[Weight]] = [[] for _ in range(count)]
     sizes = [0] * count
     for weight in weights:
         at = sizes.index(min(sizes))
-        if groups[at] and sizes[at] + weight.nbytes > MODEL_FILE_BYTES:
+        if groups[at] and sizes[at] + weight.nbytes > limit:
             at = len(groups)
             groups.append([])
             sizes.append(0)

@@ -34,6 +34,7 @@ def relay(team: Team, copies: Copies, asks: Mapping[int, Sequence[Block]]) -> No
     promised = team.mail(counts, list[int])
     queues = {peer: iter(blocks) for peer, blocks in asks.items()}
     errors: list[Exception] = []
+    down: list[OSError] = []  # once the store has failed, it is not tried for every other batch
 
     def receive(peer: int, count: int, own: Array | None) -> None:
         blocks = [next(queues[peer]) for _ in range(count)]
@@ -73,8 +74,11 @@ def relay(team: Team, copies: Copies, asks: Mapping[int, Sequence[Block]]) -> No
         def read(batch: Sequence[Extent], into: dict[Extent, Array | None] = coming) -> None:
             buffers = [np.empty(extent.size, np.uint8) for extent in batch]
             try:
-                if copies.read(batch[0], buffers) is None:
+                problem = down[0] if down else copies.read(batch[0], buffers)
+                if problem is None:
                     into.update(zip(batch, buffers, strict=True))
+                elif isinstance(problem, OSError):
+                    down.append(problem)
             except Exception as error:
                 errors.append(error)
             team.watch.tick()

@@ -40,8 +40,13 @@ class Replicas:
         self._saves = 0
         self._differed: set[str] = set()
 
-    def per_rank(self, team: Team, live: Mapping[str, Local]) -> frozenset[str]:
-        """The names that each rank must store for itself. Raises where that is no answer."""
+    def per_rank(
+        self, team: Team, live: Mapping[str, Local], complete: bool = True
+    ) -> frozenset[str]:
+        """The names that each rank must store for itself. Raises where that is no answer.
+
+        If `live` is not `complete`, what it lacks is taken to be equal.
+        """
         if not self._needed:
             return frozenset(self._own)
         prints = {}
@@ -67,7 +72,7 @@ class Replicas:
                 "why. If they are shards or experts, describe them with anyshard.declare; if they "
                 "are replicas, they have drifted apart. Nothing was saved"
             )
-        self._saves += 1
+        self._saves += complete
         self._differed.update(differing)
         return frozenset(self._own | differing.keys())
 
@@ -87,7 +92,7 @@ class Replicas:
         large = box.size > _SMALL
         for spec in family.specs:
             hashes.append(bytes(8))
-            if spec.name in self._own:
+            if spec.name in self._own or spec.name not in live:
                 continue
             local = live[spec.name]
             view = local.view(box)

@@ -1,7 +1,7 @@
 """A save from end to end: agree on a plan and copy, then write and commit."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from threading import Event
 from typing import NamedTuple
@@ -16,10 +16,13 @@ from anyshard.engine.folder import INDEX
 from anyshard.engine.held import Holdings, Local
 from anyshard.engine.plan import Plan, make_plan
 from anyshard.engine.replicas import Replicas
+from anyshard.engine.reuse import content_hash, take_over
 from anyshard.engine.snapshot import Arena, Snapshot
 from anyshard.engine.team import Team
 from anyshard.engine.write import write_files
 from anyshard.errors import CheckpointError, printable
+from anyshard.format.codecs import Compress
+from anyshard.format.dtypes import VALUE
 from anyshard.format.manifest import Blob, DataFile, Manifest
 
 
@@ -37,7 +40,8 @@ class Prepared:
     per_rank: frozenset[str]
     plan: Plan
     snapshot: Snapshot
-    rounds: list[Round] | None = None
+    # By whether the frozen files are among those written: the rounds, and if any rank sends.
+    exchanges: dict[bool, tuple[list[Round], bool]] = field(default_factory=dict)
 
 
 @dataclass
@@ -48,37 +52,73 @@ class Label:
     step: int
     metrics: Mapping[str, float | None]
     damaged: Collection[str] = ()
+    above: int = 0  # a sequence in another root that this save must exceed
+
+
+class Written(NamedTuple):
+    size: int  # known to rank 0
+    sequence: int
+    writers: list[int]  # of the manifest's files
 
 
 class Saver:
-    def __init__(self, team: Team, budget: int | None = None) -> None:
+    def __init__(
+        self, team: Team, budget: int | None = None, compress: Compress | None = None
+    ) -> None:
         self.team = team
         self.arena = Arena()
-        self._budget = budget
+        self._budget, self._compress = budget, compress
         self._structure: tuple[Structure, object] | None = None
         self._counted: tuple[Census, Replicas] | None = None
         self._prepared: Prepared | None = None
 
+    @property
+    def has_plan(self) -> bool:
+        return self._prepared is not None
+
     def capture(self, holdings: Holdings) -> Snapshot:
-        """Collective, on the training thread. The plan is made again only if it has to be."""
-        team, items = self.team, holdings.items
-        live: dict[str, Local] = {spec.name: local for spec, local in items}
+        """Collective, on the training thread."""
+        live: dict[str, Local] = {spec.name: local for spec, local in holdings.items}
         for device in {local.device for local in live.values()}:
             device.begin()
-        structure = [(spec, local.layout) for spec, local in items]
-        signature = structure, [(local.timing, local.device) for _, local in items]
+        snapshot = self._prepare(self.team, holdings, live, live)
+        snapshot.take(live)
+        return snapshot
+
+    def rehearse(self, team: Team, holdings: Holdings) -> None:
+        """Collective, beside training: all that `capture` does without reading a tensor."""
+        live = {spec.name: local for spec, local in holdings.items}
+        values = {name: local for name, local in live.items() if local.dtype == VALUE}
+        self._prepare(team, holdings, live, values)
+        self.arena.touch()
+
+    def adopt(self, plan: Plan, live: Mapping[str, Local]) -> Snapshot:
+        """In place of `capture`, for a process that writes the files of all ranks."""
+        self._prepared = Prepared(frozenset(), plan, Snapshot(plan, live, self.arena, self._budget))
+        self._prepared.snapshot.take(live)
+        return self._prepared.snapshot
+
+    def _prepare(
+        self,
+        team: Team,
+        holdings: Holdings,
+        live: Mapping[str, Local],
+        readable: Mapping[str, Local],
+    ) -> Snapshot:
+        """The plan is made again only if it has to be."""
+        structure = [(spec, local.layout) for spec, local in holdings.items]
+        signature = structure, [(local.timing, local.device) for _, local in holdings.items]
         if team.any(signature != self._structure) or self._counted is None:
-            self._structure = self._counted = self._prepared = None
+            self.forget()
             census = take_census(team, structure)
             self._structure, self._counted = signature, (census, Replicas(census, team.rank))
         census, replicas = self._counted
-        per_rank = replicas.per_rank(team, live)
+        per_rank = replicas.per_rank(team, readable, complete=readable is live)
         if self._prepared is None or self._prepared.per_rank != per_rank:
             self._prepared = None
             plan = make_plan(census, per_rank, team.rank, team.any(bool(holdings.single_file)))
             snapshot = Snapshot(plan, live, self.arena, self._budget)
             self._prepared = Prepared(per_rank, plan, snapshot)
-        self._prepared.snapshot.take(live)
         return self._prepared.snapshot
 
     def forget(self) -> None:
@@ -91,36 +131,42 @@ class Saver:
         holdings: Holdings,
         label: Label,
         doomed: Callable[[list[Save]], Collection[str]],
-    ) -> int:
-        """Collective, in the background: make the snapshot a checkpoint. Rank 0 learns its size."""
+    ) -> Written:
+        """Collective, in the background: make the snapshot a checkpoint."""
         team, prepared = self.team, self._prepared
         assert prepared is not None
         plan, snapshot = prepared.plan, prepared.snapshot
-        team.call(snapshot.take_rest, "copying the state")
-        for check in holdings.checks:
-            if (name := check()) is not None:
-                raise CheckpointError(
-                    f"{printable(name)} changed before it was copied, so nothing was saved. With "
-                    "overlap=True only the optimizer's step may change it; use overlap=False"
-                )
-        snapshot.copied.set()
-        if prepared.rounds is None:
-            prepared.rounds = schedule(plan.files, team.rank)
-        rounds = prepared.rounds
-        if needs_transport(plan.files):
-            team.transport()
+        self._finish_copying(snapshot, holdings)
+        root.probe()
         model_files = [file for file in plan.files if file.weights]
         described = holdings.requires <= {w.spec.key for file in model_files for w in file.weights}
         mine = {**(holdings.model_extras if described else {}), **holdings.extras}
-        root.probe()
         extras = team.pool(mine, mine.__getitem__, bytes, to=set(root.keepers))
-        single = team.decide(holdings.single_file, str | None, _first, str | None)
-        created = team.decide(None, None, lambda _: _now(), str)
-        size = 0
+        single, lossy, created = team.decide(
+            (holdings.single_file, holdings.lossy),
+            tuple[str | None, list[str]],
+            _common_facts,
+            tuple[str | None, list[str], str],
+        )
+        frozen = [file for file in plan.files if file.frozen]
+        content = content_hash(team, frozen, snapshot) if frozen else None
+        size = sequence = 0
 
         def write(begun: Begun) -> list[DataFile]:
+            nonlocal sequence
+            sequence = max(begun.sequence, label.above + 1)
             try:
-                return write_files(team, begun.folder, begun.token, plan.files, rounds, snapshot)
+                kept = take_over(root, begun, frozen, content) if content else None
+                files = [file for file in plan.files if kept is None or not file.frozen]
+                if (key := kept is None) not in prepared.exchanges:
+                    prepared.exchanges[key] = schedule(files, team.rank), needs_transport(files)
+                rounds, sending = prepared.exchanges[key]
+                if sending:
+                    team.transport()
+                written = write_files(
+                    team, begun, files, rounds, snapshot, self._compress, holdings.flavour
+                )
+                return [*written, *(kept or ())]
             finally:
                 snapshot.let_go()
 
@@ -128,45 +174,51 @@ class Saver:
             nonlocal size
             records = {record.path: record for record in written}
             contents = dict(extras)
-            copies: dict[str, str] = {}
             if model_files and single is None:
                 contents[INDEX] = _index(plan, begun.token)
-            elif single is not None and root.keepers[model_files[0].writer] == team.rank:
-                copies[single] = model_files[0].path(begun.token)
             known = {save.token for save in begun.older}
             damaged = {*label.damaged, *(t for save in begun.older for t in save.damaged)}
             manifest = Manifest(
                 step=label.step,
-                sequence=begun.sequence,
+                sequence=sequence,
                 token=begun.token,
                 created=created,
-                world_size=team.size,
+                world_size=plan.world_size,
                 metrics=dict(label.metrics),
                 layout=holdings.layout,
                 weights=holdings.weights if model_files else None,
-                lossy=holdings.lossy,
-                damaged=sorted(damaged & known),
+                lossy=lossy,
+                frozen=content,
+                damaged=sorted({*label.damaged, *damaged & known}),
                 files=[records[file.path(begun.token)] for file in plan.files],
                 extras={path: Blob.of(data) for path, data in contents.items()},
-                copies={single: team.size} if single and model_files else {},
+                copies={single: plan.world_size} if single and model_files else {},
                 cuts=plan.cuts,
                 rank_sets=plan.rank_sets,
                 tensors=plan.tensors,
             )
             size = manifest.nbytes
-            return Content(manifest, {**contents, **copies})
+            return Content(manifest, contents)
 
         names = [*extras, *([single or INDEX] if model_files else [])]
         root.commit(label.name, names, write, describe, doomed=doomed)
-        return size
+        return Written(size, sequence, [file.writer for file in plan.files])
+
+    def _finish_copying(self, snapshot: Snapshot, holdings: Holdings) -> None:
+        self.team.call(snapshot.take_rest, "copying the state")
+        for check in holdings.checks:
+            if (name := check()) is not None:
+                raise CheckpointError(
+                    f"{printable(name)} changed before it was copied, so nothing was saved. With "
+                    "overlap=True only the optimizer's step may change it; use overlap=False"
+                )
+        snapshot.copied.set()
 
 
-def _now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
-
-
-def _first(values: list[str | None]) -> str | None:
-    return next(filter(None, values), None)
+def _common_facts(facts: list[tuple[str | None, list[str]]]) -> tuple[str | None, list[str], str]:
+    single = next((name for name, _ in facts if name), None)
+    lossy = sorted({choice for _, choices in facts for choice in choices})
+    return single, lossy, datetime.now(UTC).isoformat(timespec="seconds")
 
 
 def _index(plan: Plan, token: str) -> bytes:

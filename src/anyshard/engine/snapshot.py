@@ -43,6 +43,9 @@ class Arena:
             self._device, self._memory = device, device.allocate(size + (4 << 20))
         return self._memory
 
+    def touch(self) -> None:
+        self._memory[::PAGE] = 0
+
     def release(self) -> None:
         self._device, self._memory = None, np.empty(0, np.uint8)
 

@@ -61,6 +61,8 @@ class Destination(NamedTuple):
     modules: Sequence[str]
     shapes: Mapping[str, Shape]  # of the modules' tensors, by name
     groups: Mapping[str, list[list[tuple[str, bool]]]]  # by optimizer: names, and if trainable
+    schedulers: Sequence[str] = ()
+    renaming: bool = False  # `rename` was given, and expects the names that `open` shows
 
 
 class Source(ABC):
@@ -79,7 +81,7 @@ class Source(ABC):
         """Collective: for each query, pieces that cover it once."""
 
     def fit(self, destination: Callable[[], Destination]) -> "Source":
-        """This source with the names that the live state would have given it."""
+        """Collective: this source with the names that the live state would have given it."""
         return self
 
 

@@ -47,8 +47,11 @@ class Team:
         self._round = 0
 
     @contextmanager
-    def together(self, task: str | None = None) -> Iterator[None]:
-        """A block that succeeds on all ranks, or raises the same error on all of them."""
+    def together(self, task: str | None = None, meet_at_end: bool = True) -> Iterator[None]:
+        """A block that succeeds on all ranks, or raises the same error on all of them.
+
+        Without `meet_at_end`, ranks leave at once, and learn of a late error in their next round.
+        """
         self.task = task or self.task
         try:
             yield
@@ -59,7 +62,8 @@ class Team:
         except BaseException as error:
             self.give_up(f"rank {self.rank} was interrupted by {type(error).__name__}")
             raise
-        self.barrier()
+        if meet_at_end:
+            self.barrier()
 
     def decide(
         self,
@@ -87,6 +91,16 @@ class Team:
 
     def barrier(self) -> None:
         self._meet(_Message(self.task))
+
+    def summoned(self, asking: bool) -> bool:
+        """Whether any rank has asked for the next round. Waits for nobody."""
+        board, name = self._board, f"{self._round + 1}/asked"
+        if board is None:
+            return asking
+        with self._or_break():
+            if asking:
+                board.post(name, b"")
+            return asking or board.has(name)
 
     def pool(
         self,

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 
 from anyshard.errors import CheckpointError, printable
-from anyshard.format.dtypes import DTYPES
+from anyshard.format.dtypes import DTYPES, convertible
 from anyshard.format.schema import (
     Count,
     Digest,
@@ -68,6 +68,7 @@ class Tensor(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     key: str | None = None  # its name in a model file
     ranks: Count | None = None  # index into `rank_sets`: these ranks each stored their own copy
     alias: str | None = None  # tied to the tensor of that name, and not stored again
+    rounded: str | None = None  # not stored: it is the tensor of that name, cast to `dtype`
 
 
 class Summary(msgspec.Struct, kw_only=True):
@@ -163,6 +164,18 @@ def decode_manifest(data: bytes, path: str) -> Manifest:
         if tensor.alias is not None:
             target = manifest.tensors.get(tensor.alias)
             valid = target is not None and target.alias is None
+        elif tensor.rounded is not None:
+            target = manifest.tensors.get(tensor.rounded)
+            valid = (
+                target is not None
+                and (target.shape, target.alias, target.rounded) == (tensor.shape, None, None)
+                and target.ranks is None
+                and tensor.ranks is None
+                and all(
+                    dtype in DTYPES and "float" in dtype for dtype in (target.dtype, tensor.dtype)
+                )
+                and convertible(target.dtype, tensor.dtype)
+            )
         else:
             valid = (
                 (tensor.cut is not None or tensor.ranks is not None)

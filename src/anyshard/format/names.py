@@ -7,6 +7,7 @@ MASTER = "master"
 GROUP = "@group"
 SCHEDULE = "@schedule"
 EXTRA = "@extra"
+ENGINE = "@engine"
 SHARD = "@shard"
 
 

@@ -28,6 +28,7 @@ class Member:
     declared: Layout | None = None  # what `declare` said; already part of `local.layout`
     volatile: bool = False  # a forward or backward pass may change or move it
     master: Local | None = None  # a wider copy that an optimizer updates in its place
+    owner: Any = None  # the module that holds it
 
 
 class Generator(NamedTuple):
@@ -50,6 +51,7 @@ class Export:
     files: Mapping[str, bytes] = field(default_factory=dict)
     requires: frozenset[str] = frozenset()  # `files` are written only if all these keys are
     single_file: str | None = None
+    flavour: str = "pt"  # the `format` that it expects in a safetensors header
 
 
 class ModuleView(ABC):
@@ -81,6 +83,24 @@ class OptimizerView(ABC):
     algorithm: str  # optimizers with the same one can take each other's state
     label: str = ""
     extra: Stateful | None = None  # state that belongs to no parameter
+    engine: Stateful | None = None  # plain values, such as a loss scale, that other layouts lack
+
+    def adopt(self, members: Mapping[Hashable, Member]) -> None:  # noqa: B027
+        """Set `master` on the members, given by identity, that this optimizer has masters of."""
+
+    def keeps(self, member: Member) -> bool:
+        """Whether this rank has anything to do with the parameter's state."""
+        return True
+
+    def shard(self, member: Member) -> Any:
+        """A plain value that tells this rank's part of the parameter from others. None: all of it.
+
+        State of unknown layout returns only to a rank that gives the same answer.
+        """
+        layout = member.local.layout
+        if layout.is_whole:
+            return None
+        return [list(layout.local_shape), *([list(b.offset), list(b.shape)] for b in layout.boxes)]
 
     @abstractmethod
     def groups(self) -> list[Group]: ...
@@ -103,6 +123,10 @@ class OptimizerView(ABC):
         self, states: Mapping[Member, dict[str, Any]], settings: Sequence[dict[str, Any] | None]
     ) -> None:
         """Replace these parameters' whole state, and update each group's settings."""
+
+    def after_step(self, callback: Callable[[], None]) -> Callable[[], None] | None:
+        """Call back after each step, if that can be done. Returns the function that stops it."""
+        return None
 
     @abstractmethod
     def hold(self, gates: Gates) -> None:
@@ -151,6 +175,9 @@ class Framework(ABC):
 
     def written(self, tensor: Any) -> None:  # noqa: B027
         """The tensor's memory was changed behind the framework's back."""
+
+    def check_object(self, value: Any, name: str) -> None:  # noqa: B027
+        """Raise if an object has `state_dict`, but that would not restore it."""
 
     def pack(self, value: Any) -> Packed | None:
         """One of the framework's objects as plain values and dense tensors."""

@@ -14,7 +14,7 @@ from anyshard.frameworks import registry
 from anyshard.frameworks.base import Generator, Member, Stateful
 from anyshard.frameworks.bind_optimizer import bind_optimizers
 from anyshard.frameworks.binding import Binding, Thunk, written
-from anyshard.frameworks.collect import Only, selector
+from anyshard.frameworks.contents import Only, selector
 from anyshard.frameworks.live import Live, Node, front_end_of
 from anyshard.frameworks.schedules import regroup
 from anyshard.frameworks.ties import Tie

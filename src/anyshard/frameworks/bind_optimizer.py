@@ -6,11 +6,11 @@ from typing import Any
 from anyshard.errors import printable, some
 from anyshard.format import values
 from anyshard.format.dtypes import VALUE
-from anyshard.format.names import EXTRA, GROUP, SHARD, unescape
+from anyshard.format.names import ENGINE, EXTRA, GROUP, SHARD, unescape
 from anyshard.frameworks import registry
 from anyshard.frameworks.base import Member, OptimizerView
 from anyshard.frameworks.binding import Binding, Thunk
-from anyshard.frameworks.collect import record_name, shard_of
+from anyshard.frameworks.collect import record_name
 from anyshard.frameworks.live import Live
 
 Record = dict[str, Any]
@@ -58,7 +58,8 @@ def _bind(
                 found.setdefault(id(record), (known[0], record))
             # Stages that each held a copy of a tied parameter each kept its state.
             with_state = [name for name in known if saved.children(f"{prefix}/{name}")] or known
-            states[member] = _fields(binding, f"{prefix}/{with_state[0]}", view, member)
+            slot = f"{prefix}/{with_state[0]}"
+            states[member] = _fields(binding, slot, view, member) if view.keeps(member) else {}
             for name in with_state[1:]:
                 for entry in saved.below(f"{prefix}/{name}"):
                     saved.use(entry)
@@ -73,7 +74,12 @@ def _bind(
     elif view.extra is not None and saved.children(f"{prefix}/{EXTRA}"):
         binding.missing.append(extra)
 
+    # Either side may lack it, which is how a run moves to or from an engine such as DeepSpeed.
+    engine = binding.rebuild(f"{prefix}/{ENGINE}") if f"{prefix}/{ENGINE}" in saved else None
+
     def install() -> None:
+        if view.engine is not None and engine is not None:
+            view.engine.load_state_dict(engine())
         if view.extra is not None and rebuilt is not None:
             view.extra.load_state_dict(rebuilt())
         ready = {m: {key: get() for key, get in fields.items()} for m, fields in states.items()}
@@ -111,7 +117,7 @@ def _fields(binding: Binding, slot: str, view: OptimizerView, member: Member) ->
     names = [name for name in saved.children(slot) if name != shard]
     if shard in saved:
         mine = saved.is_mine(shard) and saved.raw_value(shard, saved.rank)
-        if mine != values.encode(shard_of(member), shard):
+        if mine != values.encode(view.shard(member), shard):
             own = [n for n in names if any(saved.entry(e).ranks for e in saved.below(n))]
             binding.problems.append(
                 f"{some(own)} was kept for one shard of its parameter, in a form that cannot be "
@@ -123,7 +129,7 @@ def _fields(binding: Binding, slot: str, view: OptimizerView, member: Member) ->
         field, rank = unescape(name.rpartition("/")[2]), saved.copy(name)
         dtype, shape = saved.form(name, rank)
         if dtype == VALUE:
-            sharded = not member.local.layout.is_whole and shard not in saved
+            sharded = shard not in saved and view.shard(member) is not None
             if sharded and any(saved.entry(entry).shape for entry in saved.below(name)):
                 binding.problems.append(_cannot_cut(name, member))
             fields[field] = binding.rebuild(name)

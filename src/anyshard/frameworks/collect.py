@@ -1,37 +1,29 @@
 """The saving direction: live state as the engine's holdings."""
 
-import re
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
 from anyshard.engine.held import Held, Holdings, Kind, Local, Spec, Timing
 from anyshard.errors import CheckpointError, StateMismatchError, printable
 from anyshard.format import values
-from anyshard.format.names import EXTRA, GROUP, MASTER, SCHEDULE, SHARD, escape, join
+from anyshard.format.names import ENGINE, EXTRA, GROUP, MASTER, SCHEDULE, SHARD, escape, join
 from anyshard.format.schema import digest
 from anyshard.frameworks import registry
-from anyshard.frameworks.base import Export, Member, ModuleView, OptimizerView, SchedulerView
+from anyshard.frameworks.base import (
+    Export,
+    Member,
+    ModuleView,
+    OptimizerView,
+    SchedulerView,
+    Stateful,
+)
+from anyshard.frameworks.contents import Contents, selector
 from anyshard.frameworks.live import Live, Node, front_end_of, items_of, sort_of
 from anyshard.frameworks.schedules import group_names
 
-Only = str | Sequence[str] | Callable[[str], bool] | None
-
-
-def selector(only: Only) -> Callable[[str, Member], bool]:
-    """Which of the modules' tensors take part."""
-    if only is None:
-        return lambda name, member: True
-    if only == "trainable":  # buffers change in training too
-        return lambda name, member: member.trainable or not member.is_parameter
-    if callable(only):
-        return lambda name, member: bool(only(name))
-    try:
-        patterns = [re.compile(pattern) for pattern in ([only] if isinstance(only, str) else only)]
-    except re.error as error:
-        raise ValueError(f"`only` has a bad regular expression: {error}") from None
-    return lambda name, member: any(pattern.search(name) for pattern in patterns)
+_MOMENTS = {"exp_avg": "first", "exp_avg_sq": "second", "max_exp_avg_sq": "second"}
 
 
 def record_name(prefix: str, kind: str, names: Sequence[str]) -> str:
@@ -40,9 +32,10 @@ def record_name(prefix: str, kind: str, names: Sequence[str]) -> str:
 
 
 class Collector:
-    def __init__(
-        self, live: Live, weights: str | None, only: Only = None, overlap: bool = False
-    ) -> None:
+    def __init__(self, live: Live, contents: Contents, rehearsal: bool = False) -> None:
+        """A rehearsal calls no object's `state_dict`, which could have effects, and guesses."""
+        weights, only, overlap = contents.weights, contents.only, contents.overlap
+        self._contents, self._rehearsal = contents, rehearsal
         self.live = live
         self.holdings = Holdings()
         self.selected = 0  # parameters
@@ -79,6 +72,10 @@ class Collector:
                 "Give them keys of their own"
             )
 
+    def _lossy(self, choice: str) -> None:
+        if choice not in self.holdings.lossy:
+            self.holdings.lossy.append(choice)
+
     def _value(self, name: str, value: Any, kind: Kind = "state") -> None:
         encoded = values.encode(value, name, registry.pack)
         self._hold(Spec(name, "value", kind), Local.of_value(encoded))
@@ -105,13 +102,16 @@ class Collector:
                 for key, generator in front_end.generators().items():
                     self._value(join(name, key), generator.get())
         elif sort == "stateful":
-            self._data(name, value.state_dict())
+            self._object(name, value)
         elif sort == "branch":
             self._value(name, _skeleton(value))
             for child in children.values():
                 self._node(child)
         elif sort != "module":
             self._data(name, value)
+
+    def _object(self, name: str, stateful: Stateful) -> None:
+        self._data(name, None if self._rehearsal else stateful.state_dict())
 
     def _data(self, name: str, value: Any, kind: Kind = "state") -> None:
         """Tensors and plain values, nested in any way."""
@@ -148,11 +148,11 @@ class Collector:
                 if self.live.members[name] is member and self._select(name, member):
                     self._member(name, member, export, stepped)
             for path, stateful in view.objects.items():
-                self._data(join(prefix, path), stateful.state_dict())
+                self._object(join(prefix, path), stateful)
 
     def _export(self, prefix: str, export: Export) -> None:
         holdings = self.holdings
-        holdings.weights = prefix
+        holdings.weights, holdings.flavour = prefix, export.flavour
         holdings.single_file = holdings.single_file or export.single_file
         holdings.model_extras = holdings.model_extras or export.files
         holdings.requires |= export.requires
@@ -178,11 +178,14 @@ class Collector:
         empty = 0
         for view in views:
             everything = []
-            for group in view.groups():
+            for position, group in enumerate(view.groups()):
                 found = self.live.parameters(group, prefix)
                 named = [(self._stored.get(m.identity, names[0]), m) for names, m in found]
                 names = sorted(name for name, _ in named)
                 record = {"algorithm": view.algorithm, "params": names, "settings": group.settings}
+                # Only for exporting to formats that go by position.
+                place = {name: i for i, name in enumerate(names)}
+                record |= {"position": position, "order": [place[name] for name, _ in named]}
                 if names:
                     self._value(record_name(prefix, GROUP, names), record)
                 else:
@@ -190,28 +193,37 @@ class Collector:
                     empty += 1
                 everything += names
                 for name, member in named:
-                    self._slot(f"{prefix}/{name}", member, view.state(member))
-                    if member.master is not None:
+                    if view.keeps(member):
+                        self._slot(f"{prefix}/{name}", member, view)
+                    if member.master is not None and self._contents.omit == "masters":
+                        self._lossy("master weights left out")
+                    elif member.master is not None:
                         master = member.master
                         self._hold(Spec(f"{MASTER}/{name}", master.dtype, "parameter"), master)
             if view.extra is not None:
-                self._data(record_name(prefix, EXTRA, sorted(everything)), view.extra.state_dict())
+                self._object(record_name(prefix, EXTRA, sorted(everything)), view.extra)
+            if view.engine is not None:
+                self._value(f"{prefix}/{ENGINE}", view.engine.state_dict())
 
-    def _slot(self, prefix: str, member: Member, state: Mapping[str, Any]) -> None:
+    def _slot(self, prefix: str, member: Member, view: OptimizerView) -> None:
         own = False
-        for field, value in state.items():
+        quantize = self._contents.compress in ("int8", "int4") and "Adam" in view.algorithm
+        for field, value in view.state(member).items():
             name = join(prefix, field)
             if type(value) is Local:
                 later = self._overlap and not member.volatile
                 local = self._later(name, value) if later else value
-                self._hold(Spec(name, value.dtype, "moment"), local)
-            elif member.local.layout.is_whole or not _has_extent(value):
+                moment = _MOMENTS.get(field) if quantize else None
+                if moment is not None:
+                    self._lossy(f"Adam's moments in {self._contents.compress}")
+                self._hold(Spec(name, value.dtype, "moment", moment=moment), local)
+            elif not _has_extent(value) or view.shard(member) is None:
                 self._data(name, value)
             else:  # nothing says how this relates to the other shards' state
                 self._data(name, value, "own")
                 own = True
         if own:
-            self._value(f"{prefix}/{SHARD}", shard_of(member), "own")
+            self._value(f"{prefix}/{SHARD}", view.shard(member), "own")
 
     def _schedulers(self, prefix: str, views: list[SchedulerView]) -> None:
         for view in views:
@@ -222,10 +234,6 @@ class Collector:
             ]
             name = record_name(prefix, SCHEDULE, sorted(n for group in groups for n in group))
             self._value(name, {"groups": groups, "state": view.scheduler.state_dict()})
-
-
-def shard_of(member: Member) -> list[list[list[int]]]:
-    return [[list(box.offset), list(box.shape)] for box in member.local.layout.boxes]
 
 
 def _has_extent(value: Any) -> bool:

@@ -1,7 +1,7 @@
 """One walk over a state dict, which sorts its values and names its parameters."""
 
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from anyshard.engine.source import Destination
@@ -75,9 +75,16 @@ class Live:
         self.names: dict[Hashable, list[str]] = defaultdict(list)  # the first is the stored one
         self.modules: dict[str, list[ModuleView]] = {}
         self.optimizers: dict[str, list[OptimizerView]] = {}
+        self.schedulers: list[str] = []
         self._bare: dict[Hashable, tuple[str, Any]] = {}
+        self._deferred: list[Callable[[], None]] = []
         keys = sorted(state, key=lambda key: key != first)
         self.nodes = {key: self._scan(escape(key), state[key]) for key in keys}
+        for make_views in self._deferred:
+            make_views()
+        firsts = {identity: self.members[names[0]] for identity, names in self.names.items()}
+        for view in (view for views in self.optimizers.values() for view in views):
+            view.adopt(firsts)
 
     def _scan(self, name: str, value: Any) -> Node:
         sort, stages = sort_of(value), [value]
@@ -91,14 +98,21 @@ class Live:
                 for member in view.members:
                     self._add(join(name, member.path), member)
             return Node(name, sort, self.modules[name])
-        if sort == "optimizer":
-            self.optimizers[name] = [front_end_of(s).optimizer(s) for s in stages]
-            return Node(name, sort, self.optimizers[name])
-        if sort == "scheduler":
-            return Node(name, sort, [front_end_of(s).scheduler(s) for s in stages])
+        if sort in ("optimizer", "scheduler"):
+            # After all modules, since an engine tells what has become of its optimizer's groups.
+            views: list[Any] = []
+            made = (getattr(front_end_of(s), sort)(s) for s in stages)
+            self._deferred.append(lambda: views.extend(made))
+            if sort == "optimizer":
+                self.optimizers[name] = views
+            else:
+                self.schedulers.append(name)
+            return Node(name, sort, views)
         if sort == "branch":
             children = {k: self._scan(f"{name}/{s}", child) for k, s, child in items_of(value)}
             return Node(name, sort, value, children)
+        if sort == "stateful" and (front_end := classify(type(value))[0]) is not None:
+            front_end.check_object(value, name)
         if sort in ("tensor", "piece"):
             tensor = value.tensor if sort == "piece" else value
             self._bare.setdefault(front_end_of(tensor).identity(tensor), (name, value))
@@ -143,6 +157,7 @@ class Live:
         return Destination(
             keys=[node.name for node in self.nodes.values()],
             modules=list(self.modules),
+            schedulers=self.schedulers,
             shapes={name: member.local.layout.shape for name, member in self.members.items()},
             groups={
                 key: [

@@ -8,28 +8,33 @@ from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, Self
 
-from anyshard.engine.catalog import Catalog, folder_name, survey
-from anyshard.engine.commit import Root
+from anyshard.engine.catalog import Catalog, folder_name, step_of
 from anyshard.engine.save import Label, Saver
 from anyshard.engine.team import Team
-from anyshard.errors import CheckpointError, printable, some
-from anyshard.frameworks.collect import Only
-from anyshard.frameworks.renaming import Rename, Renamer
+from anyshard.errors import CheckpointError, printable
+from anyshard.format.codecs import Compress
+from anyshard.frameworks.contents import Contents, Omit, Only
+from anyshard.frameworks.crossing import Transpose
+from anyshard.frameworks.renaming import Rename
+from anyshard.run.assets import Assets
+from anyshard.run.due import Due
 from anyshard.run.flight import Flight
-from anyshard.run.loading import LoadOptions, LoadReport, State, load_newest
+from anyshard.run.loading import LoadOptions, LoadReport, State
 from anyshard.run.logs import log
-from anyshard.run.retention import Keep, as_policy, doomed
-from anyshard.run.saving import Contents, capture, log_save, persist
-from anyshard.run.sources import candidates
-from anyshard.run.teams import check_timeout, form_team, operation
+from anyshard.run.retention import Keep, as_policy, check_count
+from anyshard.run.saving import capture, log_save
+from anyshard.run.session import Placement, Session
+from anyshard.run.teams import check_seconds, form_team
+from anyshard.run.tiers import FastTier
+from anyshard.run.warmup import Warmup
 from anyshard.storage import Location, locate, open_store
 
 
 class Checkpointer:
     """Saves a run to `root/checkpoint-<step>` in the background, and restores it.
 
-    Every rank of `group` makes the same calls to `save` and `restore`, in the same order.
-    `docs/api.md` explains the options.
+    Every rank of `group` makes the same calls to `save`, `save_if_due` and `restore`, in the same
+    order. `docs/api.md` explains the options.
     """
 
     def __init__(
@@ -37,25 +42,36 @@ class Checkpointer:
         root: Location,
         *,
         keep: int | Keep | None = None,
+        fast: FastTier | None = None,
+        replicas: int = 1,
         weights: str | None = "model",
         only: Only = None,
+        omit: Omit = None,
+        compress: Compress | None = None,
         assets: Any = None,
         overlap: bool = False,
         memory: int | None = None,
         group: Any = None,
         timeout: float = 600,
     ) -> None:
-        if memory is not None and (not isinstance(memory, int) or memory < 0):
-            raise ValueError(f"`memory` is a number of bytes or None, not {memory!r}")
-        self._store = open_store(root)
-        self._keep = as_policy(keep)
-        self._contents = Contents.of(weights, only, assets)
-        self._overlap, self._memory = overlap, memory
-        self._group, self._timeout = group, check_timeout(timeout)
-        self._engine: tuple[Saver, Root] | None = None
+        if fast is not None and not isinstance(fast, FastTier):
+            raise TypeError(f"`fast` is an anyshard.FastTier or None, not {type(fast).__name__}")
+        check_count("replicas", replicas)
+        check_count("memory", 0 if memory is None else memory, least=0)
+        self._group, self._timeout = group, check_seconds("timeout", timeout)
+        stores = [
+            open_store(place, self._timeout) for place in ([fast.root, root] if fast else [root])
+        ]
+        self._placement = Placement(stores, as_policy(keep), fast, replicas)
+        if len({store.location for store in stores}) < len(stores):
+            raise ValueError("the fast tier needs a root of its own")
+        self._contents = Contents(weights, only, omit, compress, overlap)
+        self._assets, self._memory = Assets(assets), memory
+        self._session: Session | None = None
         self._flight: Flight | None = None
-        self._damaged: set[str] = set()
-        self._closed = False
+        self._warmup: Warmup | None = None
+        self._due: Due | None = None
+        self._closed = self._preempted = False
 
     def __enter__(self) -> Self:
         return self
@@ -69,40 +85,46 @@ class Checkpointer:
             if kind is None:  # else it is logged, and must not hide the program's own error
                 raise
 
+    @property
+    def preempted(self) -> bool:
+        """Whether `save_if_due` has answered a signal with a durable save. The loop should stop."""
+        return self._preempted
+
     def save(
-        self, step: int, state: Mapping[Any, Any], *, metrics: Mapping[str, Any] | None = None
+        self,
+        step: int,
+        state: Mapping[Any, Any],
+        *,
+        metrics: Mapping[str, Any] | None = None,
+        durable: bool = False,
     ) -> Future[str]:
         """Snapshot `state` now and write it in the background. Returns a future of its path.
 
         It first waits for the previous save. If that failed and nobody has seen the error, this
-        call raises it and saves nothing; the next call works again.
+        call raises it and saves nothing; the next call works again. With a fast tier, `durable`
+        sends this save on to the root, whether or not it is its turn.
         """
         began = time.monotonic()
         unseen = self._land()
-        saver, root = self._connect()
-        team = saver.team
+        session = self._connect()
+        team, saver, shown = session.team, session.saver, printable(step)[:40]
+        self._end_warmup(wait=True)
         try:
-            with team.together(f"save(step={printable(step)[:40]})"):
+            with team.together(f"save(step={shown})", meet_at_end=False):
                 if unseen is not None:
                     raise CheckpointError(
-                        f"step {printable(step)} was not saved, because the previous save had "
-                        f"failed: {unseen}"
+                        f"step {shown} was not saved, because the save before it failed: {unseen}"
                     ) from unseen
-                label = Label(
-                    folder_name(_step(step)), _step(step), _metrics(metrics), self._damaged
-                )
-                captured = capture(saver, state, self._contents, self._overlap)
+                label = Label(folder_name(_step(step)), _step(step), _metrics(metrics))
+                captured = capture(saver, state, self._contents, self._assets)
         except BaseException:
             saver.forget()
             team.settle()
             raise
-        path, blocked = locate(self._store, label.name), time.monotonic() - began
+        path, blocked = locate(session.root.store, label.name), time.monotonic() - began
 
         def write() -> str:
-            with operation(team, team.task):
-                size = persist(
-                    saver, root, captured, label, lambda s: doomed(self._keep, s, self._damaged)
-                )
+            size = session.write(captured, label, durable)
             if team.rank == 0:
                 log_save(path, size, blocked, time.monotonic() - began)
             return path
@@ -111,7 +133,41 @@ class Checkpointer:
         if captured.snapshot.over_budget:
             captured.snapshot.drained.wait()
             blocked = time.monotonic() - began
+        if self._due is not None:
+            self._due.saved()
         return self._flight
+
+    def save_if_due(
+        self,
+        step: int,
+        state: Mapping[Any, Any],
+        *,
+        every: int | None = None,
+        seconds: float | None = None,
+        metrics: Mapping[str, Any] | None = None,
+    ) -> Future[str] | None:
+        """Call it after each step. It saves if `step` is a multiple of `every`, or `seconds` have
+        passed since the last save, or any rank has received SIGTERM or SIGUSR1.
+
+        After a signal it also waits until the save is durable, and sets `preempted`.
+        """
+        check_count("every", 1 if every is None else every)
+        if self._due is None or self._closed:
+            self._connect()
+            self._due = Due(self._new_team())
+        verdict = self._due.check(None if seconds is None else check_seconds("seconds", seconds))
+        if verdict is None and (every is None or _step(step) % every):
+            return None
+        stop = verdict is not None and verdict.stop
+        if stop:
+            self._land()  # an earlier failure has been logged, and must not cost the last chance
+        future = self.save(step, state, metrics=metrics, durable=stop)
+        if stop:
+            self.wait()
+            self._preempted = True
+            if self._connect().team.rank == 0:
+                log.warning("a signal asked the job to stop; step %d is saved", step)
+        return future
 
     def restore(
         self,
@@ -121,6 +177,7 @@ class Checkpointer:
         strict: bool = True,
         cast: bool = False,
         rename: Rename = None,
+        transpose: Transpose = None,
         share_reads: bool | None = None,
     ) -> LoadReport:
         """Load the newest whole checkpoint, or that of `step`, into `state` in place.
@@ -129,68 +186,69 @@ class Checkpointer:
         """
         if self._flight is not None:
             self._flight.land()
-        Renamer(rename)
-        saver, root = self._connect()
-        team, where = saver.team, printable(self._store.location)
-        options = LoadOptions(strict, cast, rename, share_reads, self._contents.only)
-        with operation(team, "restore" if step is None else f"restore(step={printable(step)})"):
-            found = survey(team, [root.catalog])
-            choices = list(candidates(team, [self._store], found))
-            if step is not None:
-                path = locate(self._store, folder_name(_step(step)))
-                choices = [choice for choice in choices if choice.path == path]
-                if not choices:
-                    steps = some(sorted(save.step for save in found.saves), 20) or "none"
-                    raise CheckpointError(f"{where} has no step {step}; it has {steps}")
-            if found.foreign and not choices:
-                raise CheckpointError(
-                    f"{where} holds checkpoints that this run did not write "
-                    f"({some(found.foreign)}), so it is not a fresh run. Choose an empty root, and "
-                    "call anyshard.load(path, state) to continue from one of them"
-                )
-            if found.foreign and team.rank == 0:
-                log.warning("ignoring what other tools left in %s: %s", where, some(found.foreign))
-            report = load_newest(team, choices, state, options) if choices else LoadReport()
-            self._damaged.update(c.token for c in choices[: len(report.skipped)] if c.token)
-            return report
+        session = self._connect()
+        self._end_warmup(wait=False)
+        options = LoadOptions(strict, cast, rename, transpose, share_reads, self._contents.only)
+        report = session.restore(state, None if step is None else _step(step), options)
+        self._warmup = Warmup(self._new_team(), session.saver, state, self._contents)
+        return report
 
     def steps(self) -> list[int]:
-        """The committed steps that this rank sees, in ascending order."""
+        """The committed steps that this rank sees in any tier, in ascending order."""
         team = Team(timeout=self._timeout)
         with team.together("steps"):
-            found = team.call(Catalog(self._store).scan, f"listing {self._store.location}")
-        return [int(item.name.rpartition("-")[2]) for item in found if item.summary is not None]
+            found = [
+                item
+                for store in self._placement.stores
+                for item in team.call(Catalog(store).scan, f"listing {printable(store.location)}")
+            ]
+        return sorted({step_of(item.name) or 0 for item in found if item.summary is not None})
 
     def wait(self) -> None:
         """Block until the last save is durable, and raise its error if it failed."""
-        if self._flight is not None:
-            error = self._flight.land()
-            self._flight = None
-            if error is not None:
-                raise error
+        error = None if self._flight is None else self._flight.land()
+        self._flight = None
+        self._raise_first(error)
 
     def close(self) -> None:
         """Wait, raise an error that nobody has seen yet, and release everything."""
-        unseen = self._land()
-        self._closed, self._engine = True, None
-        if unseen is not None:
-            raise unseen
+        try:
+            self._raise_first(self._land())
+        finally:
+            self._end_warmup(wait=False)
+            if self._due is not None:
+                self._due.close()
+            self._closed, self._session, self._due = True, None, None
+
+    def _raise_first(self, error: BaseException | None) -> None:
+        copying = None if self._session is None else self._session.land_copy()
+        if (first := error or copying) is not None:
+            raise first
 
     def _land(self) -> BaseException | None:
+        """Wait for the save in flight. Returns its error if nobody has seen that."""
         flight = self._flight
         error = None if flight is None else flight.land()
         self._flight = None
         return None if flight is None or flight.noticed else error
 
-    def _connect(self) -> tuple[Saver, Root]:
-        if self._engine is None and not self._closed:
-            team = form_team(self._group, self._timeout)
-            self._engine = Saver(team, self._memory), Root(team, Catalog(self._store))
-        if self._engine is None:
+    def _end_warmup(self, wait: bool) -> None:
+        if self._warmup is not None:
+            self._warmup.end(wait)
+            self._warmup = None
+
+    def _new_team(self) -> Team:
+        return form_team(self._group, self._timeout)
+
+    def _connect(self) -> Session:
+        if self._closed:
             raise CheckpointError("this Checkpointer is closed; make a new one")
-        if (failure := self._engine[0].team.watch.failure) is not None:
+        if self._session is None:
+            saver = Saver(self._new_team(), self._memory, self._contents.compress)
+            self._session = Session(self._new_team, self._placement, saver)
+        if (failure := self._session.team.watch.failure) is not None:
             raise CheckpointError(f"this Checkpointer is closed; make a new one. Cause: {failure}")
-        return self._engine
+        return self._session
 
 
 def _step(step: Any) -> int:
@@ -207,7 +265,8 @@ def _metrics(metrics: Mapping[str, Any] | None) -> dict[str, float | None]:
     """A value that is not finite is recorded as none, and so is never the best."""
     try:
         numbers = {
-            "" + k: float(v.item() if hasattr(v, "item") else v) for k, v in (metrics or {}).items()
+            "" + key: float(value.item() if hasattr(value, "item") else value)
+            for key, value in (metrics or {}).items()
         }
     except (TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise CheckpointError(f"`metrics` must map names to numbers: {printable(error)}") from error

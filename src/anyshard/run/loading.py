@@ -14,9 +14,10 @@ from anyshard.errors import CorruptCheckpointError, StateMismatchError, printabl
 from anyshard.format.names import top
 from anyshard.frameworks.bind import Binder, dividers, generator_prints
 from anyshard.frameworks.binding import Binding
-from anyshard.frameworks.collect import Only
+from anyshard.frameworks.contents import Only
+from anyshard.frameworks.crossing import Transpose, cross
 from anyshard.frameworks.live import Live
-from anyshard.frameworks.renaming import Rename, Renamer
+from anyshard.frameworks.renaming import Rename
 from anyshard.frameworks.saved import Saved
 from anyshard.frameworks.ties import check_ties
 from anyshard.run.logs import log, size_text
@@ -42,6 +43,7 @@ class LoadOptions(NamedTuple):
     strict: bool = True
     cast: bool = False
     rename: Rename = None
+    transpose: Transpose = None
     share_reads: bool | None = None
     only: Only = None
 
@@ -63,6 +65,7 @@ def load(
     strict: bool = True,
     cast: bool = False,
     rename: Rename = None,
+    transpose: Transpose = None,
     share_reads: bool | None = None,
     group: Any = None,
     timeout: float = 600,
@@ -71,8 +74,10 @@ def load(
 
     `path` may also be a run's root, or another tool's checkpoint.
     """
-    team, options = form_team(group, timeout), LoadOptions(strict, cast, rename, share_reads)
-    Renamer(rename)
+    team, options = (
+        form_team(group, timeout),
+        LoadOptions(strict, cast, rename, transpose, share_reads),
+    )
     with operation(team, "load"):
         return load_newest(team, resolve(team, path), state, options)
 
@@ -82,7 +87,7 @@ def load_newest(
 ) -> LoadReport:
     """Collective: load the first candidate that is whole. All ranks fall back together."""
     began = time.monotonic()
-    skipped: dict[str, CorruptCheckpointError] = {}
+    skipped: list[tuple[str, CorruptCheckpointError]] = []
     touched: set[str] = set()
     for candidate in candidates:
         try:
@@ -90,11 +95,11 @@ def load_newest(
                 source = candidate.open()
                 report, size = _load(team, source, state, options, touched)
         except CorruptCheckpointError as error:
-            skipped[candidate.path] = error
+            skipped.append((candidate.path, error))
             continue
         total = team.decide(size, int, sum, int)
         if team.rank == 0:
-            for path, reason in skipped.items():
+            for path, reason in skipped:
                 log.warning("passed over %s: %s", printable(path), reason)
             log.info(
                 "loaded %s (step %d): %s in %.2f s%s",
@@ -104,8 +109,8 @@ def load_newest(
                 time.monotonic() - began,
                 f"; lossy: {some(source.lossy)}" if source.lossy else "",
             )
-        return replace(report, skipped=list(skipped))
-    reasons = "; ".join(map(str, list(skipped.values())[:5]))
+        return replace(report, skipped=[path for path, _ in skipped])
+    reasons = "; ".join(str(error) for _, error in skipped[:5])
     many = f"none of the {len(skipped)} checkpoints is whole: " if len(skipped) > 1 else ""
     partly = (
         ". The state is partly overwritten; do not train on it" if team.any(bool(touched)) else ""
@@ -117,7 +122,8 @@ def _load(
     team: Team, source: Source, state: State, options: LoadOptions, touched: set[str]
 ) -> tuple[LoadReport, int]:
     live = Live(state)
-    source = source.fit(live.destination)
+    source = source.fit(lambda: live.destination()._replace(renaming=options.rename is not None))
+    source = cross(source, live, options.rename, options.transpose)
     if options.share_reads is not None:
         source.files.share_reads = options.share_reads
     keys = {node.name for node in live.nodes.values()}

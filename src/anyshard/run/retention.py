@@ -23,18 +23,21 @@ class Keep:
 
     def __post_init__(self) -> None:
         for name in ("last", "top", *(["every"] if self.every is not None else [])):
-            value = getattr(self, name)
-            if isinstance(value, bool) or not isinstance(value, int) or value < 1:
-                raise ValueError(
-                    f"Keep's `{name}` must be a whole number from 1, not {value!r}. "
-                    "keep=None keeps everything"
-                )
+            check_count(name, getattr(self, name))
         if self.mode not in ("min", "max"):
             raise ValueError(f"Keep's `mode` must be 'min' or 'max', not {self.mode!r}")
 
 
 def as_policy(keep: int | Keep | None) -> Keep | None:
-    return keep if keep is None or isinstance(keep, Keep) else Keep(last=keep)
+    if keep is None or isinstance(keep, Keep):
+        return keep
+    check_count("keep", keep)
+    return Keep(last=keep)
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise ValueError(f"`{name}` must be a whole number from {least}, not {value!r}")
 
 
 def doomed(keep: Keep | None, saves: Sequence[Save], damaged: Collection[str] = ()) -> list[str]:

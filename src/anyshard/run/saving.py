@@ -7,32 +7,18 @@ from typing import Any, NamedTuple
 from anyshard.engine.catalog import Catalog, Save, step_of
 from anyshard.engine.commit import Root
 from anyshard.engine.held import Holdings, Timing
-from anyshard.engine.save import Gates, Label, Saver
+from anyshard.engine.save import Gates, Label, Saver, Written
 from anyshard.engine.snapshot import Snapshot
 from anyshard.errors import printable
-from anyshard.frameworks.collect import Collector, Only, require_selection, selector
+from anyshard.format.codecs import Compress
+from anyshard.frameworks.collect import Collector, require_selection
+from anyshard.frameworks.contents import Contents, Omit, Only
 from anyshard.frameworks.live import Live
+from anyshard.frameworks.rounding import omit_rounded_weights
 from anyshard.run.assets import Assets
 from anyshard.run.logs import log, size_text
 from anyshard.run.teams import form_team, operation
 from anyshard.storage import Location, locate, open_store, split_location
-
-
-class Contents(NamedTuple):
-    """The options that say what goes into a checkpoint."""
-
-    weights: str | None
-    only: Only
-    assets: Assets
-
-    @staticmethod
-    def of(weights: str | None, only: Only, assets: Any) -> "Contents":
-        if weights is not None and not isinstance(weights, str):
-            raise TypeError(
-                f"`weights` is a key of the state or None, not {type(weights).__name__}"
-            )
-        selector(only)
-        return Contents(weights, only, Assets(assets))
 
 
 class Captured(NamedTuple):
@@ -40,18 +26,18 @@ class Captured(NamedTuple):
     snapshot: Snapshot
 
 
-def capture(
-    saver: Saver, state: Mapping[Any, Any], contents: Contents, overlap: bool = False
-) -> Captured:
+def capture(saver: Saver, state: Mapping[Any, Any], contents: Contents, assets: Assets) -> Captured:
     """Collective, on the training thread."""
     team = saver.team
     live = Live(state, contents.weights)
-    collector = Collector(live, contents.weights, contents.only, overlap)
+    collector = Collector(live, contents)
     holdings = collector.holdings
     if contents.only is not None:
         team.decide(collector.selected, int, require_selection, None)
+    if contents.omit == "weights":
+        omit_rounded_weights(team, holdings)
     if team.rank == 0:
-        holdings.extras = contents.assets.read()
+        holdings.extras = assets.read()
     snapshot = saver.capture(holdings)
     if any(local.timing is not Timing.NOW for _, local in holdings.items):
         for view in (view for views in live.optimizers.values() for view in views):
@@ -66,8 +52,8 @@ def persist(
     captured: Captured,
     label: Label,
     doomed: Callable[[list[Save]], Collection[str]] = lambda _: (),
-) -> int:
-    """Collective. Returns, on rank 0, the checkpoint's size."""
+) -> Written:
+    """Collective."""
     try:
         return saver.persist(root, captured.holdings, label, doomed)
     finally:
@@ -85,23 +71,26 @@ def save(
     *,
     weights: str | None = "model",
     only: Only = None,
+    omit: Omit = None,
+    compress: Compress | None = None,
     assets: Any = None,
     group: Any = None,
     timeout: float = 600,
 ) -> str:
     """Save `state` to the folder `path`, and return that once it is durable. All ranks call it."""
     began = time.monotonic()
-    contents, team = Contents.of(weights, only, assets), form_team(group, timeout)
+    contents, files = Contents(weights, only, omit, compress), Assets(assets)
+    team = form_team(group, timeout)
     parent, name = split_location(path)
     step = step_of(name)
     if step is None:
-        root, name = Root(team, Catalog(open_store(path), [""])), ""
+        root, name = Root(team, Catalog(open_store(path, timeout), [""])), ""
     else:  # it joins the run that its name puts it in
-        root = Root(team, Catalog(open_store(parent)))
-    saver = Saver(team, budget=0)  # the caller waits anyway, so nothing needs copying
+        root = Root(team, Catalog(open_store(parent, timeout)))
+    saver = Saver(team, 0, compress)  # the caller waits anyway, so nothing needs copying
     with operation(team, f"save({name})"):
-        captured = capture(saver, state, contents)
-        size = persist(saver, root, captured, Label(name, step or 0, {}))
+        captured = capture(saver, state, contents, files)
+        size = persist(saver, root, captured, Label(name, step or 0, {})).size
     if team.rank == 0:
         elapsed = time.monotonic() - began
         log_save(locate(root.store, name), size, elapsed, elapsed)

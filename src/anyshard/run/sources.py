@@ -44,13 +44,13 @@ def candidates(team: Team, roots: Sequence[Store], found: Survey) -> Iterator[Ca
 
 def resolve(team: Team, location: Location) -> list[Candidate]:
     """Collective: what a path stands for. More than one if it is the root of a run."""
-    store = open_store(location)
     parent, name = split_location(location)
+    store, above = (open_store(place, team.watch.timeout) for place in (location, parent))
     where = printable(store.location)
 
     def look() -> tuple[dict[str, int], bool]:
         files = list_files(store)
-        item = None if files or not name else open_store(parent).list().get(name)
+        item = None if files or not name else above.list().get(name)
         return files, item is not None and not item.is_folder
 
     files, is_file = team.call(look, f"listing {where}")
@@ -64,7 +64,7 @@ def resolve(team: Team, location: Location) -> list[Candidate]:
     found = survey(team, [Catalog(store)])
     if found.saves or found.unreadable:
         return list(candidates(team, [store], found))
-    opener = partial(open_foreign, team, *((open_store(parent), name) if is_file else (store,)))
+    opener = partial(open_foreign, team, *((above, name) if is_file else (store,)))
     source = team.call(opener, f"reading {where}")
     if source is not None:
         return [Candidate(source.path, lambda: source)]

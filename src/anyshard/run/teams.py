@@ -8,14 +8,14 @@ from anyshard.engine.team import Team
 from anyshard.frameworks import registry
 
 
-def check_timeout(timeout: float) -> float:
-    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout > 0:
-        raise ValueError(f"`timeout` must be a positive number of seconds, not {timeout!r}")
-    return min(timeout, 10**8)
+def check_seconds(name: str, value: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
+        raise ValueError(f"`{name}` must be a positive number of seconds, not {value!r}")
+    return min(value, 10**8)
 
 
 def form_team(group: Any, timeout: float) -> Team:
-    return Team(registry.communicator(group), check_timeout(timeout))
+    return Team(registry.communicator(group), check_seconds("timeout", timeout))
 
 
 @contextmanager

@@ -1,0 +1,71 @@
+"""A fast place that takes every save, in front of the run's durable root."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import KW_ONLY, dataclass
+
+from anyshard.engine.catalog import Save, survey
+from anyshard.engine.commit import Root
+from anyshard.engine.mirror import mirror
+from anyshard.errors import printable
+from anyshard.run.flight import Flight
+from anyshard.run.logs import log
+from anyshard.run.retention import Keep, as_policy, check_count
+from anyshard.run.teams import operation
+from anyshard.storage import Location, Store, locate
+
+
+@dataclass(frozen=True)
+class FastTier:
+    """A local disk or tmpfs that takes every save and keeps `keep` of them.
+
+    Every `durable_every`-th save is then copied to the Checkpointer's root in the background.
+    """
+
+    root: Location
+    _: KW_ONLY
+    durable_every: int = 1
+    keep: int | Keep = 2
+
+    def __post_init__(self) -> None:
+        check_count("durable_every", self.durable_every)
+        as_policy(self.keep)
+
+
+class Promoter:
+    """Copies checkpoints to the durable root, one at a time, while later saves go on."""
+
+    def __init__(self, fast: Store, durable: Root) -> None:
+        """Collective. `durable` has a team of its own."""
+        self._fast, self._durable = fast, durable
+        self._name: str | None = None
+        self.flight: Flight | None = None
+        with operation(durable.team, "listing the durable root"):
+            saves = survey(durable.team, [durable.catalog]).saves
+        self.highest_sequence = max((save.sequence for save in saves), default=0)
+
+    def in_use(self) -> str | None:
+        """The fast tier's folder that is being copied."""
+        return None if self.flight is None or self.flight.done() else self._name
+
+    def land(self, name: str | None = None) -> None:
+        """Wait for the copy in flight; given a name, only if it is that folder's."""
+        if self.flight is not None and name in (None, self._name):
+            self.flight.land()
+
+    def start(
+        self, name: str, writers: Sequence[int], doomed: Callable[[list[Save]], Collection[str]]
+    ) -> BaseException | None:
+        """Returns the error of the copy before this one, if it failed."""
+        team, path = self._durable.team, locate(self._durable.store, name)
+
+        def copy() -> str:
+            with operation(team, f"copying {name} to the durable root"):
+                mirror(self._fast, self._durable, name, writers, doomed)
+            if team.rank == 0:
+                log.info("copied %s to %s", name, printable(path))
+            return path
+
+        error = None if self.flight is None else self.flight.land()
+        self._name = name
+        self.flight = Flight(copy)
+        return error
