@@ -1,9 +1,12 @@
 """Where checkpoints live: one small protocol, with local files and object stores behind it."""
 
 import os
+import re
 
 from anyshard.errors import CheckpointError, printable
+from anyshard.format.schema import is_inside
 from anyshard.storage.base import Item, Reader, Store, Writer, locate, read_metadata, read_range
+from anyshard.storage.credentials import SCHEMES
 from anyshard.storage.local import LocalStore
 
 __all__ = [
@@ -21,20 +24,43 @@ __all__ = [
 
 Location = str | os.PathLike[str]
 
+_URL = re.compile(r"([A-Za-z][\w+.-]*)://([^/]*)(?:/(.*))?", re.DOTALL)
+
 
 def _normalize(location: Location) -> str:
     text = os.fspath(location).removeprefix("file://")
     if not text:
         raise CheckpointError("the path is empty; give a folder or a URL")
-    return text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text))
+    if url := _URL.fullmatch(text):
+        return text.rstrip("/") if url[2] else text
+    if text.startswith(tuple(f"{scheme}:/" for scheme in SCHEMES)):
+        raise CheckpointError(
+            f"{printable(text)} has lost a slash, as a URL does in a pathlib.Path. Pass a string"
+        )
+    return os.path.abspath(os.path.expanduser(text))
 
 
-def open_store(location: Location) -> Store:
-    """The store for a folder or a URL. Nothing is touched yet."""
+def open_store(location: Location, timeout: float = 600) -> Store:
+    """The store for a folder or a URL. Nothing is touched yet. Retries end within `timeout`."""
     text = _normalize(location)
-    if "://" in text:
-        raise CheckpointError(f"{printable(text)} is not a kind of storage that anyshard knows")
-    return LocalStore(text)
+    if (url := _URL.fullmatch(text)) is None:
+        return LocalStore(text)
+    scheme, bucket, prefix = url.groups("")
+    if scheme not in SCHEMES:
+        raise CheckpointError(
+            f"{printable(text)} is not a kind of storage that anyshard knows; give a folder, or a "
+            "URL that starts with s3://, gs:// or az://"
+        )
+    if not re.fullmatch(r"[\w.-]+", bucket) or (prefix and not is_inside(prefix)):
+        raise CheckpointError(f"{printable(text)} is not of the form {scheme}://bucket/some/folder")
+    try:
+        from anyshard.storage.bucket import Bucket
+        from anyshard.storage.objects import ObjectStore
+    except ModuleNotFoundError as error:
+        raise CheckpointError(
+            f"{printable(text)} needs obstore; install it with: pip install 'anyshard[cloud]'"
+        ) from error
+    return ObjectStore(Bucket(scheme, bucket, timeout), prefix)
 
 
 def split_location(location: Location) -> tuple[str, str]:

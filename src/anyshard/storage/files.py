@@ -106,7 +106,10 @@ class FileWriter:
         self._flush()
         if padding:
             os.ftruncate(self._fd, self._size)
-        os.fsync(self._fd)
+        try:
+            os.fsync(self._fd)
+        except OSError as error:  # where NFS reports a full disk
+            raise OSError(error.errno, error.strerror, self._path) from None
 
     def close(self) -> None:
         os.close(self._fd)

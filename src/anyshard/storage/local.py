@@ -9,8 +9,10 @@ import secrets
 import shutil
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from functools import cached_property
+
+import numpy as np
 
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable
 from anyshard.storage.base import Item
@@ -21,6 +23,7 @@ TEMPORARY = ".anyshard-tmp-"
 
 _NETWORK = re.compile(r"nfs|lustre|gpfs|cifs|smb|ceph|beegfs|weka|fuse\.|9p")
 _UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
+_GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)  # removed meanwhile, or a link to nowhere
 _CLAIM_SECONDS = 90  # longer than NFS caches a name's absence
 
 
@@ -53,10 +56,14 @@ class LocalStore:
         items = {}
         with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self._path(path)) as found:
             for entry in found:
-                with suppress(FileNotFoundError):  # removed meanwhile, or a dangling link
+                try:
                     info = entry.stat()
-                    stamp = f"{info.st_ino}-{info.st_mtime_ns}-{info.st_ctime_ns}"
-                    items[entry.name] = Item(info.st_size, entry.is_dir(), stamp)
+                except OSError as error:
+                    if error.errno not in _GONE:
+                        raise
+                    continue
+                stamp = f"{info.st_ino}-{info.st_mtime_ns}-{info.st_ctime_ns}"
+                items[entry.name] = Item(info.st_size, entry.is_dir(), stamp)
         return items
 
     def _leads_out(self, path: str) -> bool:
@@ -69,7 +76,12 @@ class LocalStore:
                 f"{printable(self._path(path))} is a link that leads out of the checkpoint. "
                 "Replace it with the file itself"
             )
-        return FileReader(self._path(path))
+        try:
+            return FileReader(self._path(path))
+        except OSError as error:
+            if error.errno in _GONE:
+                raise FileNotFoundError(errno.ENOENT, error.strerror, error.filename) from None
+            raise
 
     def _is_hub_blob(self, path: str) -> bool:
         """The Hugging Face cache links `<repo>/snapshots/<commit>/...` to `<repo>/blobs/`."""
@@ -117,10 +129,9 @@ class LocalStore:
 
     def put(self, path: str, data: bytes) -> None:
         def fill(temporary: str) -> None:
-            with open(temporary, "xb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
+            with closing(FileWriter(temporary, len(data), direct=False)) as writer:
+                writer.write(np.frombuffer(data, np.uint8))
+                writer.finish()
 
         self._publish(path, fill)
 
@@ -172,6 +183,6 @@ def _sync_folder(folder: str) -> None:
         os.fsync(fd)
     except OSError as error:
         if error.errno not in _UNSUPPORTED:  # some mounts have nothing to sync, and say so
-            raise
+            raise OSError(error.errno, error.strerror, folder) from None
     finally:
         os.close(fd)

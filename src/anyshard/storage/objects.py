@@ -1,0 +1,101 @@
+"""A prefix in an object store. Writes are atomic and durable there, and folders are only names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+
+import numpy as np
+
+from anyshard.storage.base import Item
+from anyshard.storage.bucket import Bucket
+from anyshard.storage.lease import Lease
+from anyshard.storage.lock import LOCK
+from anyshard.storage.transfers import ObjectReader, ObjectWriter
+
+_COPY_BYTES = 5 << 30  # the most that S3 copies in one request
+_STEP_BYTES = 16 << 20
+
+
+class ObjectStore:
+    readers = 8
+    remote = True
+
+    def __init__(self, bucket: Bucket, prefix: str, leases: set[Lease] | None = None) -> None:
+        self.location = bucket.url(prefix)
+        self._bucket, self._prefix = bucket, prefix
+        self._leases = set() if leases is None else leases  # shared with the children
+
+    def _key(self, path: str) -> str:
+        return "/".join(filter(None, (self._prefix, path)))
+
+    def _fence(self) -> None:
+        """A job that was paused for so long that another took over must change nothing more."""
+        for lease in tuple(self._leases):
+            lease.check()
+
+    def child(self, path: str) -> ObjectStore:
+        return ObjectStore(self._bucket, self._key(path), self._leases)
+
+    def list(self, path: str = "") -> dict[str, Item]:
+        key = self._key(path)
+        with self._bucket.request(key) as client:
+            found = client.list_with_delimiter(key or None)  # follows the pages
+        start = len(key) + 1 if key else 0
+        items = {
+            meta["path"][start:]: Item(
+                meta["size"], False, f"{meta['e_tag']}-{meta['last_modified'].timestamp()}"
+            )
+            for meta in found["objects"]
+        }
+        items.update((prefix[start:], Item(0, True)) for prefix in found["common_prefixes"])
+        items.pop("", None)  # consoles make an empty object to stand for a folder
+        return items
+
+    def open(self, path: str) -> ObjectReader:
+        return ObjectReader(self._bucket, self._key(path))
+
+    def create(self, path: str, size: int) -> ObjectWriter:
+        return ObjectWriter(self._bucket, self._key(path), size)
+
+    def put(self, path: str, data: bytes) -> None:
+        with closing(self.create(path, len(data))) as writer:
+            writer.write(np.frombuffer(data, np.uint8))
+            self._fence()
+            writer.finish()
+
+    def copy(self, source: str, path: str) -> None:
+        with closing(self.open(source)) as reader:
+            if reader.size <= _COPY_BYTES:
+                self._fence()
+                with self._bucket.request(self._key(path), bulky=True) as client:
+                    client.copy(self._key(source), self._key(path))
+                return
+            buffer = np.empty(_STEP_BYTES, np.uint8)
+            with closing(self.create(path, reader.size)) as writer:
+                for at in range(0, reader.size, _STEP_BYTES):
+                    reader.read_into(at, [buffer[: reader.size - at]])
+                    writer.write(buffer[: reader.size - at])
+                self._fence()
+                writer.finish()
+
+    def sync(self, path: str = "") -> None:
+        pass
+
+    def delete(self, path: str) -> None:
+        if key := self._key(path):
+            self._fence()
+            with suppress(FileNotFoundError), self._bucket.request(key, absent=True) as client:
+                client.delete(key)
+
+    def claim(self, path: str, text: str) -> None:
+        return None
+
+    @contextmanager
+    def lock(self, timeout: float) -> Iterator[Callable[[], None]]:
+        with Lease(self._bucket, self._key(LOCK), timeout) as lease:
+            self._leases.add(lease)
+            try:
+                yield lease.check
+            finally:
+                self._leases.discard(lease)

@@ -1,0 +1,149 @@
+"""Reading and writing one object."""
+
+import errno
+import threading
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from anyshard.format.dtypes import Array
+from anyshard.storage.bucket import Bucket
+
+_MIB = 1 << 20
+_PART_BYTES = 8 * _MIB
+_MAX_PARTS = 10_000  # S3's limit, and the lowest of the three stores
+_IN_FLIGHT_BYTES = 48 * _MIB
+_RANGE_BYTES = 16 * _MIB
+
+
+def part_size(size: int) -> int:
+    return max(_PART_BYTES, -(-size // (_MAX_PARTS * _MIB)) * _MIB)
+
+
+class ObjectReader:
+    """Reads the version of an object that was there when it was opened, or fails."""
+
+    def __init__(self, bucket: Bucket, key: str) -> None:
+        self._bucket, self._key = bucket, key
+        with bucket.request(key, absent=True) as client:
+            meta = client.head(key)
+        self.size: int = meta["size"]
+        self._same = {"if_match": meta["e_tag"]} if meta["e_tag"] else {}
+
+    def read_into(self, offset: int, buffers: Sequence[Array]) -> None:
+        end = offset + sum(map(len, buffers))
+        if end > max(self.size, offset):
+            raise EOFError(f"the file ends at byte {self.size}")
+        data: Array = np.empty(0, np.uint8)
+        for buffer in buffers:
+            while len(buffer):
+                if not len(data):
+                    data = self._get(offset, min(end, offset + _RANGE_BYTES))
+                    offset += len(data)
+                count = min(len(buffer), len(data))
+                buffer[:count] = data[:count]
+                buffer, data = buffer[count:], data[count:]
+
+    def _get(self, start: int, end: int) -> Array:
+        with self._bucket.request(self._key, bulky=True, absent=True) as client:
+            data = client.get(self._key, options={"range": (start, end), **self._same}).buffer()
+        if len(data) != end - start:
+            text = f"{len(data)} bytes came for a range of {end - start}"
+            raise OSError(errno.EIO, text, self._bucket.url(self._key))
+        return np.frombuffer(data, np.uint8)
+
+    def close(self) -> None:
+        pass
+
+
+class _Abandoned(Exception):
+    """Raised into obstore, which then aborts the upload."""
+
+
+class ObjectWriter:
+    """Streams to an object, which appears whole at `finish` or not at all.
+
+    obstore aborts a multipart upload only when it pulls the parts itself, so a thread lets it.
+    """
+
+    def __init__(self, bucket: Bucket, key: str, size: int) -> None:
+        self._bucket, self._key = bucket, key
+        self._part_bytes = part_size(size)
+        self._part: Array = np.empty(max(1, min(size, self._part_bytes)), np.uint8)
+        self._filled = 0
+        self._thread: threading.Thread | None = None
+        self._changed = threading.Condition()
+        self._offered: Array | None = None
+        self._complete = self._closed = self._ended = False
+        self._error: BaseException | None = None
+
+    def write(self, data: Array) -> None:
+        while len(data):
+            if self._filled == len(self._part):
+                self._offer(self._part)
+                self._part, self._filled = np.empty(self._part_bytes, np.uint8), 0
+            count = min(len(data), len(self._part) - self._filled)
+            self._part[self._filled : self._filled + count] = data[:count]
+            self._filled += count
+            data = data[count:]
+
+    def finish(self) -> None:
+        rest = self._part[: self._filled]
+        if self._thread is None:
+            with self._bucket.request(self._key, bulky=True) as client:
+                client.put(self._key, rest.data, use_multipart=False)
+            return
+        self._offer(rest)
+        with self._changed:
+            self._complete = True
+            self._changed.notify_all()
+        self._thread.join()
+        if self._error is not None:
+            raise self._error
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        if self._thread is not None:
+            self._thread.join()
+
+    def _offer(self, part: Array) -> None:
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._send, name="anyshard-upload", daemon=True)
+            self._thread.start()
+        with self._changed:
+            self._offered = part
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._offered is None or self._ended)
+        if self._error is not None:
+            raise self._error
+
+    def _parts(self) -> Iterator[memoryview]:
+        while True:
+            with self._changed:
+                self._changed.wait_for(
+                    lambda: self._offered is not None or self._complete or self._closed
+                )
+                part, self._offered = self._offered, None
+                self._changed.notify_all()
+            if self._closed:
+                raise _Abandoned
+            if part is None:
+                return
+            yield part.data
+
+    def _send(self) -> None:
+        try:
+            with self._bucket.request(self._key, bulky=True) as client:
+                client.put(
+                    self._key,
+                    self._parts(),
+                    chunk_size=self._part_bytes,
+                    max_concurrency=max(2, _IN_FLIGHT_BYTES // self._part_bytes),
+                )
+        except BaseException as error:
+            self._error = error
+        with self._changed:
+            self._ended = True
+            self._changed.notify_all()
