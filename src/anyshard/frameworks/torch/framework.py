@@ -1,5 +1,6 @@
 """Sorts PyTorch's objects, and hands each to the code that knows it."""
 
+import os
 from collections.abc import Hashable
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from anyshard.engine.held import Local
 from anyshard.engine.protocols import Communicator
+from anyshard.errors import CheckpointError, printable
 from anyshard.format.values import Packed
 from anyshard.frameworks.base import (
     Framework,
@@ -20,30 +22,60 @@ from anyshard.frameworks.base import (
     Sort,
     Stateful,
 )
-from anyshard.frameworks.torch import private, tensors
+from anyshard.frameworks.torch import composite, deepspeed, fsdp1, private, tensors
+from anyshard.frameworks.torch import offload as offloading
 from anyshard.frameworks.torch.communicator import TorchCommunicator, process_group
+from anyshard.frameworks.torch.flat import FlatOptimizer
 from anyshard.frameworks.torch.modules import TorchModule, traits
 from anyshard.frameworks.torch.optimizers import TorchOptimizer
+from anyshard.frameworks.torch.redundancy import RedundancyOptimizer, local_optimizer
 from anyshard.layout import Shape
 
 _PER_GROUP = frozenset(
     {"base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums"}
 )
+# Each keeps what it wraps in the attribute that is the key here.
+_WRAPPERS = {
+    "optimizer": [
+        ("accelerate.optimizer", "AcceleratedOptimizer"),
+        ("lightning.pytorch.core.optimizer", "LightningOptimizer"),
+        ("pytorch_lightning.core.optimizer", "LightningOptimizer"),
+    ],
+    "scheduler": [("accelerate.scheduler", "AcceleratedScheduler")],
+}
 
 
 def _distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def _accelerated(kind: type, what: str) -> bool:
-    return private.derives(kind, f"accelerate.{what}", f"Accelerated{what.title()}")
+def _is_composite(value: Any) -> bool:
+    return not tensors.is_dtensor(type(value)) and tensors.is_composite(value)
+
+
+def _wraps(kind: type, what: str) -> bool:
+    return any(private.derives(kind, module, name) for module, name in _WRAPPERS[what])
 
 
 def _bare(value: Any, what: str) -> Any:
-    """The optimizer or scheduler within Accelerate's wrappers."""
-    while _accelerated(type(value), what):
+    """The optimizer or scheduler within a trainer's wrappers."""
+    while _wraps(type(value), what):
         value = getattr(value, what)
     return value
+
+
+def _stepper(value: Any) -> Any:
+    """The optimizer that computes this rank's steps."""
+    optimizer = _bare(value, "optimizer")
+    return deepspeed.wrapper_of(optimizer) or local_optimizer(optimizer) or optimizer
+
+
+def _optimizer_view(optimizer: Any) -> OptimizerView:
+    if (local := local_optimizer(optimizer)) is not None:
+        return RedundancyOptimizer(optimizer, _optimizer_view(local))
+    view = offloading.view(optimizer, TorchOptimizer(optimizer))
+    contents = fsdp1.contents(optimizer)
+    return view if contents is None else FlatOptimizer(view, contents)
 
 
 def _generator(get: Any, assign: Any, seed: Any) -> Generator:
@@ -62,9 +94,9 @@ class Torch(Framework):
             return "tensor"
         if issubclass(kind, torch.nn.Module) or traits(kind).wrapped:
             return "module"
-        if issubclass(kind, torch.optim.Optimizer):
+        if issubclass(kind, torch.optim.Optimizer) or deepspeed.is_optimizer(kind):
             return "optimizer"
-        if issubclass(kind, LRScheduler) or _accelerated(kind, "scheduler"):
+        if issubclass(kind, LRScheduler) or _wraps(kind, "scheduler"):
             return "scheduler"
         return "generator" if issubclass(kind, torch.Generator) else None
 
@@ -75,7 +107,7 @@ class Torch(Framework):
         return "torch" if tensor.is_cpu else f"torch:{tensor.device.type}"
 
     def is_dense(self, tensor: Any) -> bool:
-        return not tensor.is_sparse
+        return not (tensor.is_sparse or _is_composite(tensor))
 
     def empty(self, dtype: str, shape: Shape, origin: str, like: Any = None) -> Any:
         if like is not None:
@@ -98,6 +130,8 @@ class Torch(Framework):
         if isinstance(value, torch.Tensor) and value.is_sparse:
             parts = [*private.sparse_parts(value), list(value.shape), value.is_coalesced()]
             return Packed("torch", "sparse", parts)
+        if isinstance(value, torch.Tensor) and _is_composite(value):
+            return Packed("torch", "composite", composite.take_apart(value))
         if isinstance(value, torch.Tensor) and not tensors.is_dtensor(type(value)):
             # Within an optimizer's settings or a scheduler's state, such as a learning rate.
             local = tensors.local_of(value.detach().cpu(), "a setting")
@@ -115,6 +149,8 @@ class Torch(Framework):
         if kind == "sparse":
             *parts, coalesced = content
             return torch.sparse_coo_tensor(*parts, is_coalesced=coalesced, check_invariants=True)
+        if kind == "composite":
+            return composite.put_together(content)
         if kind == "tensor":
             dtype, shape, data = content
             raw = torch.from_numpy(np.frombuffer(data, np.uint8).copy())
@@ -131,11 +167,30 @@ class Torch(Framework):
             found["cuda"] = _generator(cuda.get_rng_state, cuda.set_rng_state, cuda.manual_seed)
         return found
 
+    def check_object(self, value: Any, name: str) -> None:
+        prepared = type(value).__module__ == "accelerate.data_loader"
+        if prepared and not getattr(value, "use_stateful_dataloader", True):
+            raise CheckpointError(
+                f"{printable(name)} is a prepared loader that does not know its position. Prepare "
+                "it with anyshard.integrations.accelerate.Accelerator, which replaces Accelerate's "
+                "own"
+            )
+
     def module(self, value: Any, name: str) -> ModuleView:
         return TorchModule(value, name)
 
     def optimizer(self, value: Any) -> OptimizerView:
-        return TorchOptimizer(_bare(value, "optimizer"))
+        optimizer = _bare(value, "optimizer")
+        zero = deepspeed.wrapper_of(optimizer)
+        view = _optimizer_view(optimizer) if zero is None else deepspeed.ZeroOptimizer(zero)
+        view.engine = deepspeed.progress(zero or optimizer)
+        return view
+
+    def offload(self, optimizer: Any, to: str | os.PathLike[str], master_weights: bool) -> None:
+        offloading.offload(_stepper(optimizer), to, master_weights)
+
+    def reload(self, optimizer: Any) -> None:
+        offloading.reload(_stepper(optimizer))
 
     def scheduler(self, value: Any) -> SchedulerView:
         value = _bare(value, "scheduler")

@@ -1,15 +1,20 @@
 """A torch module's tensors, under the names that they have without wrappers."""
 
+from collections import defaultdict
+from dataclasses import fields
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from anyshard.engine.held import Local
 from anyshard.frameworks.base import Export, Member, ModuleView, Stateful
 from anyshard.frameworks.declarations import child_names, compose, declared_layouts
 from anyshard.frameworks.memo import per_class
-from anyshard.frameworks.torch import pretrained, private, tensors
+from anyshard.frameworks.torch import deepspeed, fsdp1, offload, pretrained, private, tensors
+from anyshard.frameworks.torch.flat import PackedMember, Window
+from anyshard.layout import Layout
 
 
 class _Traits(NamedTuple):
@@ -22,7 +27,7 @@ class _Traits(NamedTuple):
 
 @per_class
 def traits(kind: type[Any]) -> _Traits:
-    found = [(n, a) for (m, n), a in private.WRAPPERS.items() if private.derives(kind, m, n)]
+    found = [(n, a) for (m, n), a in _WRAPPERS.items() if private.derives(kind, m, n)]
     if found:
         name, attribute = found[0]
         return _Traits(attribute, _LABELS.get(name), False, False, False)
@@ -35,7 +40,13 @@ def traits(kind: type[Any]) -> _Traits:
     )
 
 
-_LABELS = {"DistributedDataParallel": "DDP", "_PipelineStageBase": "pipeline"}
+_WRAPPERS = {**private.WRAPPERS, deepspeed.ENGINE: "module"}
+_LABELS = {
+    "DistributedDataParallel": "DDP",
+    "_PipelineStageBase": "pipeline",
+    "FullyShardedDataParallel": "FSDP1",
+    "DeepSpeedEngine": "DeepSpeed",
+}
 
 
 def unwrap(module: Any) -> nn.Module:
@@ -52,11 +63,20 @@ class TorchModule(ModuleView):
         self._root = unwrap(module)
         self._transient: list[nn.Module] = []
         self._meshes: dict[int, Any] = {}
+        self._units: list[Any] = []  # FSDP1's
+        self._fragments: dict[int, dict[str, fsdp1.Fragment]] = defaultdict(dict)  # by owner
+        self._engines = deepspeed.Engines()
         self._walk(module, "", customised=False)
         self.labels.update(map(_mesh_label, self._meshes.values()))
 
     def _walk(self, module: Any, prefix: str, customised: bool) -> None:
         wrapped, label, fsdp, extra_state, own_saving = traits(type(module))
+        if label == "DeepSpeed":
+            label = self._engines.enter(module)
+        elif label == "FSDP1":
+            self._units.append(module)
+            for fragment in fsdp1.fragments(module, self._name):
+                self._fragments[id(fragment.owner)][fragment.attribute] = fragment
         if label is not None:
             self.labels.add(label)
         if wrapped is not None:
@@ -64,9 +84,13 @@ class TorchModule(ModuleView):
             return
         if fsdp:
             module.reshard()  # after a forward pass it holds gathered copies, not its shards
+        first, fragments = len(self.members), self._fragments.get(id(module), {})
+        for attribute, fragment in fragments.items():
+            self._add_fragment(prefix + attribute, fragment)
         for attribute, tensor in private.parameters(module).items():
-            if tensor is not None:
-                self._add(module, prefix, attribute, tensor, is_parameter=True)
+            if tensor is not None and attribute not in fragments:
+                if not (self._units and attribute == private.FLAT_PARAMETER):
+                    self._add(module, prefix, attribute, tensor, is_parameter=True)
         if buffers := private.buffers(module):
             transient = private.transient_buffers(module)
             self._transient += [module] if transient else []
@@ -83,9 +107,11 @@ class TorchModule(ModuleView):
             for name, child in zip(names, children.values(), strict=True):
                 if child is not None:
                     self._walk(child, f"{prefix}{name}.", customised or custom)
-        if custom and _custom_state(module):
-            load = partial(_load_custom_state, module)
-            self.objects[f"{prefix}_custom_state"] = Stateful(partial(_custom_state, module), load)
+        if custom:
+            paths = {member.path.removeprefix(prefix) for member in self.members[first:]}
+            if (state := partial(_custom_state, module, paths))():
+                load = partial(_load_custom_state, module)
+                self.objects[f"{prefix}_custom_state"] = Stateful(state, load)
 
     def _add(
         self,
@@ -97,19 +123,68 @@ class TorchModule(ModuleView):
     ) -> None:
         path = prefix + attribute
         name = f"{self._name}/{path}"
+        declared, marks = self._declared(owner, attribute), vars(tensor)
+        if private.FLATTENED in marks:
+            raise tensors.refuse(name, "FSDP1 has flattened it; put that wrapper in the state")
+        if id(tensor) in self._engines.slices or deepspeed.is_managed(marks):
+            self._add_deepspeed(owner, path, tensor, declared)
+            return
         local = tensors.local_of(tensor, name)
-        declared = declared_layouts(owner).get(attribute)
         if declared is not None:
             local = local._replace(layout=compose(declared, local.layout, name))
-            self.labels.add("declared")
         if tensors.is_dtensor(type(tensor)):
             mesh = private.dtensor_spec(tensor).mesh
             self._meshes[id(mesh)] = mesh
         volatile = vars(owner).get("max_norm") is not None  # such embeddings renormalise in forward
         trainable = is_parameter and tensor.requires_grad
-        self.members.append(
-            Member(path, id(tensor), tensor, local, is_parameter, trainable, declared, volatile)
+        member = Member(
+            path, id(tensor), tensor, local, is_parameter, trainable, declared, volatile
         )
+        member.master = _master(tensor, local.layout) if is_parameter else None
+        self._append(member, owner)
+
+    def _declared(self, owner: nn.Module, attribute: str) -> Layout | None:
+        declared = declared_layouts(owner).get(attribute)
+        if declared is not None:
+            self.labels.add("declared")
+        return declared
+
+    def _append(self, member: Member, owner: nn.Module, window: Window | None = None) -> None:
+        member.owner = owner
+        if window is not None:
+            values = (getattr(member, field.name) for field in fields(member))
+            member = PackedMember(*values, window=window)
+            window.buffer.members.append(member)
+        self.members.append(member)
+
+    def _add_fragment(self, path: str, fragment: fsdp1.Fragment) -> None:
+        owner, attribute, identity, parameter, buffer, described, _ = fragment
+        name, declared = f"{self._name}/{path}", self._declared(owner, attribute)
+        window = Window(buffer, described.start, compose(declared, fragment.layout(name), name))
+        local = window.cut(buffer.local(name))
+        trainable = parameter.requires_grad
+        member = Member(path, identity, parameter, local, True, trainable, declared, volatile=True)
+        if described.original is not None:
+            member.master = _master(parameter, local.layout)
+        elif (master := offload.master_of(parameter)) is not None:
+            member.master = window.cut(master)
+        self._append(member, owner, window)
+
+    def _add_deepspeed(
+        self, owner: nn.Module, path: str, tensor: torch.Tensor, declared: Layout | None
+    ) -> None:
+        name = f"{self._name}/{path}"
+        data, layout = self._engines.held(tensor, name)
+        local = tensors.local_of(data, name)
+        local = local._replace(layout=compose(declared, layout or local.layout, name))
+        trainable, window = tensor.requires_grad, None
+        member = Member(path, id(tensor), tensor, local, True, trainable, declared, volatile=True)
+        if (stepped := self._engines.slices.get(id(tensor))) is not None:
+            window = Window(
+                stepped.buffer, stepped.start, compose(declared, stepped.layout(), name)
+            )
+            member.master = window.cut(stepped.buffer.local(name)) if stepped.is_master else None
+        self._append(member, owner, window)
 
     def export(self) -> Export:
         return pretrained.export(self._root, self.members)
@@ -117,7 +192,15 @@ class TorchModule(ModuleView):
     def loaded(self) -> None:
         for member in self.members:
             tensors.written(member.tensor)
+        for unit in self._units:
+            private.drop_gathered(unit)
+        self._engines.loaded()
         pretrained.fill_transient_buffers(self._root, self._transient)
+
+
+def _master(parameter: torch.Tensor, layout: Layout) -> Local | None:
+    master = offload.master_of(parameter)
+    return None if master is None else master._replace(layout=layout)
 
 
 def _mesh_label(mesh: Any) -> str:
@@ -126,7 +209,7 @@ def _mesh_label(mesh: Any) -> str:
     return f"mesh({', '.join(sizes)})"
 
 
-def _custom_state(module: nn.Module) -> dict[str, Any]:
+def _custom_state(module: nn.Module, paths: set[str]) -> dict[str, Any]:
     """What a module's own saving code adds to its parameters and buffers."""
     known = dict(
         (
@@ -138,7 +221,8 @@ def _custom_state(module: nn.Module) -> dict[str, Any]:
     return {
         key: value
         for key, value in module.state_dict(keep_vars=True).items()
-        if id(value) not in identities and key not in known and not key.endswith("_extra_state")
+        if id(value) not in identities and not key.endswith("_extra_state")
+        if key not in known and key not in paths
     }
 
 

@@ -1,6 +1,7 @@
 """A `torch.optim` optimizer's state, by parameter."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from math import prod
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,13 +12,14 @@ from anyshard.engine.held import Local
 from anyshard.engine.save import Gates
 from anyshard.frameworks.base import Allocation, Group, Member, OptimizerView, Stateful
 from anyshard.frameworks.declarations import compose
-from anyshard.frameworks.torch import tensors
+from anyshard.frameworks.torch import private, tensors
 from anyshard.layout import Shape
 
 SCALARS = frozenset({"step", "mu_product", "eta", "mu"})  # even when the parameter is a scalar too
 _POSITIONAL = ("params", "param_names")
 # How the step is computed on this machine, and no part of the training's state.
 _KERNEL = ("foreach", "fused", "capturable", "differentiable")
+_PLACED = "local shard"  # the key of a composite tensor that was within a DTensor
 
 _gates: WeakKeyDictionary[Any, list[Gates]] = WeakKeyDictionary()
 
@@ -31,6 +33,33 @@ def algorithm_of(optimizer: Any) -> str:
 
 def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in _POSITIONAL + _KERNEL}
+
+
+def groups_of(optimizer: Any) -> list[Group]:
+    return [
+        Group(settings_of(group), [id(parameter) for parameter in group["params"]])
+        for group in optimizer.param_groups
+    ]
+
+
+def is_entangled(algorithm: str, state: Mapping[str, Any], flat: bool) -> bool:
+    """Whether state that is shaped like a shard may still make sense for that shard alone."""
+    if flat and algorithm == "Adafactor":  # it takes a flat run for a vector, and does not factor
+        return True
+    others = [v for key, v in state.items() if type(v) is not Local and key not in SCALARS]
+    if flat and any(
+        not isinstance(v, int | float | None) and getattr(v, "ndim", 1) for v in others
+    ):
+        return True
+    # Codes mean nothing without their scales, and even a single scale belongs to one shard.
+    dtypes = (v.dtype for v in state.values() if type(v) is Local)
+    return bool(others) and any("int" in dtype or "float8" in dtype for dtype in dtypes)
+
+
+def call_after_step(optimizer: Any, callback: Callable[[], None]) -> Callable[[], None]:
+    hook = torch.compiler.disable(lambda *_: callback())
+    remove: Callable[[], None] = optimizer.register_step_post_hook(hook).remove
+    return remove
 
 
 def update_settings(group: dict[str, Any], saved: Mapping[str, Any] | None) -> None:
@@ -57,6 +86,8 @@ def _wait(optimizer: Any, *_: Any) -> None:
 
 
 class TorchOptimizer(OptimizerView):
+    empty_like = staticmethod(tensors.empty_like)  # offloading replaces it
+
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
         self.algorithm = algorithm_of(optimizer)
@@ -79,10 +110,13 @@ class TorchOptimizer(OptimizerView):
         self.optimizer.state.update(shared)
 
     def groups(self) -> list[Group]:
-        return [
-            Group(settings_of(group), [id(parameter) for parameter in group["params"]])
-            for group in self.optimizer.param_groups
-        ]
+        return groups_of(self.optimizer)
+
+    def keeps(self, member: Member) -> bool:
+        # FSDP1 gives no gradient to a parameter that lies wholly on other ranks.
+        layout = member.local.layout
+        absent = layout.local_shape == (0,) and prod(layout.shape)
+        return not absent or private.FLATTENED not in vars(member.tensor)
 
     def _local(self, member: Member, field: str, value: Any) -> Local | None:
         """The tensor with its global layout, if that is known."""
@@ -104,7 +138,15 @@ class TorchOptimizer(OptimizerView):
 
     def state(self, member: Member) -> Mapping[str, Any]:
         state = self.optimizer.state.get(member.tensor) or {}
-        return {key: self._local(member, key, value) or value for key, value in state.items()}
+        found = {key: self._local(member, key, v) or v for key, v in state.items()}
+        layout = member.local.layout
+        flat = len(layout.local_shape) != len(layout.shape)
+        if not layout.is_whole and is_entangled(self.algorithm, found, flat):
+            return {key: _unplaced(value, member) for key, value in state.items()}
+        return {
+            key: _unplaced(value, member) if tensors.is_composite(value) else value
+            for key, value in found.items()
+        }
 
     def allocate(
         self, member: Member, field: str, dtype: str, shape: Shape, own: bool
@@ -119,15 +161,21 @@ class TorchOptimizer(OptimizerView):
         value = self.optimizer.state.get(parameter, {}).get(field)
         if not self._reusable(value, dtype, wanted, placed):
             if like_parameter or placed:
-                value = tensors.empty_like(parameter, dtype, wanted)
+                value = self.empty_like(parameter, dtype, wanted)
+            elif shape:
+                sharded = tensors.is_dtensor(type(parameter))
+                plain = private.local_tensor(parameter) if sharded else parameter
+                value = self.empty_like(plain, dtype, shape)
             else:
-                group = self._group_of[id(parameter)]
-                on_host = field in ("step", "mu_product") and not shape
-                on_host = on_host and not (group.get("capturable") or group.get("fused"))
-                on_host = on_host and self.algorithm != "ASGD"
-                value = tensors.empty(dtype, shape, "cpu" if on_host else parameter.device)
+                value = tensors.empty(dtype, shape, self._scalar_device(parameter, field))
         local = self._local(member, field, value) if like_parameter else None
         return Allocation(value, local or tensors.local_of(value, f"{field} of {member.path}"))
+
+    def _scalar_device(self, parameter: torch.Tensor, field: str) -> Any:
+        # Between its steps, ZeRO-3 leaves the groups empty.
+        group = self._group_of.get(id(parameter), self.optimizer.param_groups[0])
+        on_device = group.get("capturable") or group.get("fused") or self.algorithm == "ASGD"
+        return "cpu" if field in ("step", "mu_product") and not on_device else parameter.device
 
     @staticmethod
     def _reusable(value: Any, dtype: str, shape: Shape, placed: bool) -> bool:
@@ -146,11 +194,42 @@ class TorchOptimizer(OptimizerView):
     ) -> None:
         for member, state in states.items():
             if state:
-                self.optimizer.state[member.tensor] = state
+                ready = {key: self._adapt(member.tensor, key, v) for key, v in state.items()}
+                self.optimizer.state[member.tensor] = ready
             else:
                 self.optimizer.state.pop(member.tensor, None)
         for group, saved in zip(self.optimizer.param_groups, settings, strict=True):
             update_settings(group, saved)
 
+    def _adapt(self, parameter: torch.Tensor, field: str, value: Any) -> Any:
+        if type(value) is dict and value.keys() == {_PLACED}:
+            local = value[_PLACED]
+            sharded = tensors.is_dtensor(type(parameter))
+            return tensors.placed_like(parameter, local) if sharded else local
+        if field == "step":  # a tensor for torch's optimizers, and an int for the fused kernels
+            home = type(self.optimizer).step.__module__
+            if home.startswith("torch.optim.") and self.algorithm != "SparseAdam":
+                if type(value) is int:
+                    return torch.tensor(float(value), device=self._scalar_device(parameter, field))
+            elif home.startswith(("deepspeed.", "apex.")) and isinstance(value, torch.Tensor):
+                return int(value)
+        return value
+
+    def after_step(self, callback: Callable[[], None]) -> Callable[[], None]:
+        return call_after_step(self.optimizer, callback)
+
     def hold(self, gates: Gates) -> None:
         hold_step(self.optimizer, gates)
+
+
+def _unplaced(value: Any, member: Member) -> Any:
+    """A DTensor that cannot be cut anew is kept as each rank's local tensor."""
+    if not tensors.is_dtensor(type(value)):
+        return value
+    parameter = member.tensor
+    if value.shape != parameter.shape or value.placements != getattr(parameter, "placements", ()):
+        raise tensors.refuse(
+            f"the optimizer state of {member.path}",
+            "it has quantized DTensors that are not sharded like the parameter",
+        )
+    return {_PLACED: private.local_tensor(value)}

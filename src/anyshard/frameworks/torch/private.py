@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,7 +18,10 @@ WRAPPERS = {
         "ActivationWrapper",
     ): "_checkpoint_wrapped_module",
     ("torch.distributed.pipelining.stage", "_PipelineStageBase"): "submod",
+    ("torch.distributed.fsdp", "FullyShardedDataParallel"): "_fsdp_wrapped_module",
 }
+FLAT_PARAMETER = "_flat_param"  # the name under which FSDP1 registers one
+FLATTENED = "_fsdp_flattened"  # set on every parameter that FSDP1 manages
 
 
 def derives(kind: type, module: str, name: str) -> bool:
@@ -87,3 +90,56 @@ def has_state_dict_hooks(module: nn.Module) -> bool:
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Without coalescing, which would change how later sums round."""
     return tensor._indices(), tensor._values()
+
+
+def overlaps_with_ddp(zero_redundancy_optimizer: Any) -> bool:
+    return bool(zero_redundancy_optimizer._overlap_with_ddp)
+
+
+class Flattened(NamedTuple):
+    """One of the parameters in an FSDP1 flat parameter."""
+
+    places: list[tuple[nn.Module, str]]  # the modules and attributes that had it
+    original: torch.Tensor | None  # with `use_orig_params`
+    shape: tuple[int, ...]
+    contiguous: bool
+    spec: Any  # if it was a DTensor
+    start: int  # this rank's part begins here in its shard of the flat parameter,
+    first: int  # and here in the parameter
+    length: int
+
+
+def fsdp1_handle(unit: Any) -> Any:
+    """None for a wrapper without parameters of its own."""
+    return unit._handle
+
+
+def is_flat(parameter: torch.Tensor) -> bool:
+    return "_param_infos" in vars(parameter)
+
+
+def flat_shard(flat: torch.Tensor) -> torch.Tensor:
+    """The flat parameter itself may point at a gathered or a narrower copy."""
+    shard: torch.Tensor = getattr(flat, "_local_shard", flat)
+    return shard
+
+
+def flattened(flat: Any) -> list[Flattened]:
+    found = []
+    places = {(id(i.module), i.param_name): [(i.module, i.param_name)] for i in flat._param_infos}
+    for tied in flat._shared_param_infos:
+        places[id(tied.prim_module), tied.prim_param_name].append((tied.module, tied.param_name))
+    for i, (where, part) in enumerate(zip(places.values(), flat._shard_param_infos, strict=True)):
+        original = None if flat._params is None else flat._params[i]
+        form = tuple(flat._shapes[i]), flat._contiguities[i], flat._param_extensions[i]
+        run = part.offset_in_shard, part.intra_param_start_idx, part.numel_in_shard
+        found.append(Flattened(where, original, *form, *(run if part.in_shard else (0, 0, 0))))
+    return found
+
+
+def drop_gathered(unit: Any) -> None:
+    """After a forward pass FSDP1 may keep a gathered copy, and would use it again."""
+    handle = unit._handle
+    if handle is not None and hasattr(handle.flat_param, "_local_shard"):  # else it has never run
+        handle.reshard(handle.uses_sharded_strategy)
+        handle._prefetched = False

@@ -56,7 +56,7 @@ class _Memory:
         }
 
 
-def _refuse(name: str, reason: object) -> StateMismatchError:
+def refuse(name: str, reason: object) -> StateMismatchError:
     return StateMismatchError(f"{printable(name)} cannot be saved or loaded: {reason}")
 
 
@@ -70,7 +70,7 @@ def _layout(tensor: Any, shape: Shape, name: str) -> Layout:
     try:
         layout = dtensor.layout_of(spec, shape)
     except ValueError as error:
-        raise _refuse(name, error) from None
+        raise refuse(name, error) from None
     _layouts[key] = spec.placements, layout, weakref.ref(spec, lambda _: _layouts.pop(key, None))
     return layout
 
@@ -83,15 +83,15 @@ def local_of(tensor: torch.Tensor, name: str) -> Local:
     shape, dtype = tuple(data.shape), NAMES.get(data.dtype)
     layout = _layout(tensor, shape, name) if sharded else Layout.whole(shape)
     if dtype is None or data.layout is not torch.strided:
-        raise _refuse(name, f"it is a {data.layout} tensor of {data.dtype}; make it a dense one")
+        raise refuse(name, f"it is a {data.layout} tensor of {data.dtype}; make it a dense one")
     if data.is_meta:
-        raise _refuse(name, "it is on the meta device; call to_empty(device=...) first")
+        raise refuse(name, "it is on the meta device; call to_empty(device=...) first")
     if data.is_conj() or data.is_neg():
-        raise _refuse(name, "it is a lazy view; call resolve_conj() and resolve_neg() on it")
+        raise refuse(name, "it is a lazy view; call resolve_conj() and resolve_neg() on it")
     if not layout.parts:
         return Local(np.empty(shape, DTYPES[dtype].raw), dtype, layout, owner=tensor)
     if data.untyped_storage().nbytes() == 0:
-        raise _refuse(name, "its memory has been freed")
+        raise refuse(name, "its memory has been freed")
     if data.is_cpu:
         array: Array = np.asarray(_Memory(data, shape, dtype))
         return Local(array, dtype, layout, HOST, owner=tensor)
@@ -102,11 +102,11 @@ def local_of(tensor: torch.Tensor, name: str) -> Local:
 def _plain(tensor: Any, name: str) -> torch.Tensor:
     """The ordinary tensor within a subclass."""
     if torch.nn.parameter.is_lazy(tensor):
-        raise _refuse(name, "it belongs to a lazy module; run one forward pass first")
+        raise refuse(name, "it belongs to a lazy module; run one forward pass first")
     if hasattr(tensor, "trigger_wait"):  # the result of a collective
         return _plain(tensor.trigger_wait(), name)
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise _refuse(name, f"it is a {type(tensor).__name__}, whose memory is not its values")
+        raise refuse(name, f"it is a {type(tensor).__name__}, whose memory is not its values")
     plain: torch.Tensor = tensor
     return plain
 
@@ -125,6 +125,13 @@ def empty_like(like: torch.Tensor, dtype: str, shape: Shape) -> torch.Tensor:
 def written(tensor: torch.Tensor) -> None:
     if not tensor.is_inference():
         torch.autograd.graph.increment_version(tensor)
+
+
+def placed_like(like: Any, local: torch.Tensor) -> Any:
+    """`local` as this rank's shard of a tensor that is sharded as the DTensor `like` is."""
+    return type(like).from_local(
+        local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+    )
 
 
 def is_composite(tensor: Any) -> bool:
