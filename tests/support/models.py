@@ -65,11 +65,11 @@ def shard(model, layout):
     return _fully_shard(_tensor_parallel(model, mesh["tp"]), mesh["dp"])
 
 
-def build(layout="single", seed=0, optimizer=torch.optim.AdamW):
+def build(layout="single", seed=0):
     """A whole training state."""
     torch.manual_seed(seed)
     model = shard(Net(), layout)
-    stepper = optimizer(model.parameters(), lr=0.01, foreach=False)
+    stepper = torch.optim.AdamW(model.parameters(), lr=0.01, foreach=False)
     scheduler = torch.optim.lr_scheduler.MultiStepLR(stepper, [2, 4])
     return {"model": model, "optimizer": stepper, "scheduler": scheduler, "rng": anyshard.RNG()}
 

@@ -2,12 +2,14 @@
 
 import gc
 
+import peft  # noqa: F401
 import pytest  # noqa: F401
 import torch._dynamo
 import torch.distributed.fsdp
 import torch.distributed.optim
 import torch.distributed.pipelining
 import torch.distributed.tensor.parallel  # noqa: F401
+import torchdata.stateful_dataloader  # noqa: F401
 from transformers import AutoModelForCausalLM, LlamaForCausalLM  # noqa: F401
 
 import anyshard.frameworks.torch

@@ -62,7 +62,7 @@ class Destination(NamedTuple):
     shapes: Mapping[str, Shape]  # of the modules' tensors, by name
     groups: Mapping[str, list[list[tuple[str, bool]]]]  # by optimizer: names, and if trainable
     schedulers: Sequence[str] = ()
-    renaming: bool = False  # `rename` was given, and expects the names that `open` shows
+    rename: Callable[[str], str | None] | None = None  # what the load will do to the names
 
 
 class Source(ABC):

@@ -34,6 +34,11 @@ def dividers(live: Live) -> list[str]:
     return [node.name for node in nodes if node.sort == "stateful" and hasattr(node.value, _DIVIDE)]
 
 
+def _counts_batches(loader: object) -> bool:
+    """torchdata's state is alike on all ranks, yet means other samples on another number."""
+    return any(kind.__module__.startswith("torchdata.") for kind in type(loader).__mro__)
+
+
 def _generators(node: Node) -> dict[str, Generator]:
     if node.sort == "generator":
         return {node.name: front_end_of(node.value).generator(node.value)}
@@ -181,6 +186,11 @@ class Binder:
             ranks = saved.entry(name).ranks or range(saved.source.world_size)
             states = [binding.rebuild(name, as_rank=rank) for rank in ranks]
             self._objects.append(lambda: divide([state() for state in states]))
+        elif not saved.same_world and _counts_batches(target):
+            binding.problems.append(
+                f"{printable(name)} counts the batches of one of {saved.source.world_size} ranks "
+                "(resume on as many ranks, leave it out of the state, or use anyshard.Sampler)"
+            )
         else:
             state = binding.rebuild(name, target.state_dict())
             binding.touched.add(name)

@@ -121,7 +121,13 @@ class Live:
     def _add(self, name: str, member: Member) -> None:
         other = self.members.setdefault(name, member)
         if other is member:
-            self.names[member.identity].append(name)
+            tied = self.names[member.identity]
+            if tied and self.members[tied[0]].declared != member.declared:
+                raise StateMismatchError(
+                    f"{printable(tied[0])} and {printable(name)} are tied but declared "
+                    "differently. Declare the same layout on both modules"
+                )
+            tied.append(name)
         elif other.identity != member.identity:
             raise StateMismatchError(
                 f"two stages have different tensors named {printable(name)}. Keep each layer's "

@@ -107,6 +107,8 @@ def _whole(shape: Shape) -> Layout:
 
 @lru_cache(maxsize=4096)
 def _compose(outer: Layout, inner: Layout) -> Layout:
+    if inner == _whole(outer.local_shape):
+        return outer
     if inner.shape != outer.local_shape or any(part.run for part in outer.parts):
         raise ValueError(f"cannot shard a local tensor of {outer.local_shape} as {inner.shape}")
     parts = []

@@ -17,7 +17,7 @@ from anyshard.frameworks.binding import Binding
 from anyshard.frameworks.contents import Only
 from anyshard.frameworks.crossing import Transpose, cross
 from anyshard.frameworks.live import Live
-from anyshard.frameworks.renaming import Rename
+from anyshard.frameworks.renaming import Rename, Renamer
 from anyshard.frameworks.saved import Saved
 from anyshard.frameworks.ties import check_ties
 from anyshard.run.logs import log, size_text
@@ -122,7 +122,8 @@ def _load(
     team: Team, source: Source, state: State, options: LoadOptions, touched: set[str]
 ) -> tuple[LoadReport, int]:
     live = Live(state)
-    source = source.fit(lambda: live.destination()._replace(renaming=options.rename is not None))
+    rename = None if options.rename is None else Renamer(options.rename)
+    source = source.fit(lambda: live.destination()._replace(rename=rename))
     source = cross(source, live, options.rename, options.transpose)
     if options.share_reads is not None:
         source.files.share_reads = options.share_reads

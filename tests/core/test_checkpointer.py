@@ -1,0 +1,242 @@
+"""A run's saves over time: snapshots, damage, retention, and the end of the program."""
+
+import errno
+import gc
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+import anyshard
+from anyshard.storage.files import FileWriter
+from anyshard.storage.local import LocalStore
+from support.models import build, train
+from support.oracle import assert_same, gathered
+from support.ranks import run
+
+
+def numbers(step):
+    return {"x": np.full(3000, float(step)), "step": step}
+
+
+def save_steps(root, steps, metrics=None, **options):
+    with anyshard.Checkpointer(root, **options) as checkpoints:
+        for step in steps:
+            checkpoints.save(step, numbers(step), metrics=metrics and {"loss": metrics[step]})
+    return checkpoints.steps()
+
+
+def restore(root, **options):
+    state = numbers(-1)
+    with anyshard.Checkpointer(root) as checkpoints:
+        report = checkpoints.restore(state, **options)
+    assert_same(state, numbers(report.step if report.path else -1))
+    return report
+
+
+def flip(folder):
+    (path,) = folder.glob("state/*.safetensors")
+    data = bytearray(path.read_bytes())
+    data[5000] ^= 1
+    path.write_bytes(data)
+
+
+def test_each_save_is_of_its_own_moment(tmp_path, monkeypatch):
+    gate, write = threading.Semaphore(0), LocalStore.lock
+    monkeypatch.setattr(LocalStore, "lock", lambda *args: gate.acquire() and write(*args))
+    state, expected = {**build(), "log": {"losses": []}}, {}
+    with anyshard.Checkpointer(tmp_path) as checkpoints:
+        for step in range(3):
+            expected[step] = gathered(state["model"], state["optimizer"])
+            future = checkpoints.save(step, state)
+            state["log"]["losses"] += train(state)
+            state["model"].scale = state["model"].scale + 1
+            assert not future.done()
+            gate.release()
+        for step in range(3):
+            checkpoints.restore(state, step=step)
+            assert_same(gathered(state["model"], state["optimizer"]), expected[step])
+            assert len(state["log"]["losses"]) == step
+
+
+def test_retention_over_restarts_and_a_rollback(tmp_path):
+    (tmp_path / "checkpoint-3-mine").mkdir()
+    (tmp_path / "checkpoint-4").mkdir()
+    (tmp_path / "checkpoint-4/optimizer.pt").write_text("theirs")
+    keep = anyshard.Keep(last=2, every=50, best="loss")
+    losses = {10: 3, 20: 1, 50: 2, 60: float("nan"), 70: 4, 80: 5, 55: 6}
+    assert save_steps(tmp_path, [10, 20, 50, 60], losses, keep=keep) == [20, 50, 60]
+    (tmp_path / "checkpoint-60/notes.txt").write_text("mine")
+    for age, path in enumerate(sorted(tmp_path.rglob("*"), reverse=True)):
+        os.utime(path, (age, age))
+    assert save_steps(tmp_path, [70, 80, 55], losses, keep=keep) == [20, 50, 55, 80]
+    assert restore(tmp_path).step == 55
+    assert [path.name for path in (tmp_path / "checkpoint-60").iterdir()] == ["notes.txt"]
+    assert (tmp_path / "checkpoint-4/optimizer.pt").exists()
+    assert (tmp_path / "checkpoint-3-mine").exists()
+
+
+@pytest.mark.parametrize("damage", ["flip", "file", "manifest"])
+def test_a_damaged_checkpoint_is_passed_over_and_not_counted(damage, tmp_path, caplog):
+    save_steps(tmp_path, [1, 2])
+    newest = tmp_path / "checkpoint-2"
+    if damage == "flip":
+        flip(newest)
+    else:
+        next(newest.glob("state/*.safetensors" if damage == "file" else "anyshard.json")).unlink()
+    with pytest.raises(anyshard.CorruptCheckpointError, match="checkpoint-2"):
+        restore(tmp_path, step=2)
+    with anyshard.Checkpointer(tmp_path, keep=3) as checkpoints:
+        report = checkpoints.restore(numbers(0))
+        assert (report.step, report.skipped) == (1, [str(newest)])
+        assert "passed over" in caplog.text
+        checkpoints.save(3, numbers(3))
+    assert 1 in save_steps(tmp_path, [4], keep=3)
+
+
+def test_a_fallback_must_cover_what_was_overwritten(tmp_path):
+    anyshard.save(tmp_path / "checkpoint-1", {"step": 1})
+    save_steps(tmp_path, [2])
+    flip(tmp_path / "checkpoint-2")
+    with pytest.raises(anyshard.CorruptCheckpointError, match=r"lacks x.*partly overwritten"):
+        restore(tmp_path, strict=False)
+
+
+@pytest.mark.parametrize(
+    "name", ["checkpoint-5/optimizer.pt", "step_5/.metadata", "last.ckpt", "a/global_step1/x.pt"]
+)
+def test_another_tools_root_is_no_fresh_run(name, tmp_path):
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / name).write_text("theirs")
+    with pytest.raises(anyshard.CheckpointError, match="not a fresh run"):
+        restore(tmp_path)
+
+
+def test_logs_are_no_checkpoint_and_damage_is_no_fresh_run(tmp_path):
+    (tmp_path / "train.log").write_text("hello")
+    assert restore(tmp_path).path is None
+    save_steps(tmp_path, [1])
+    (tmp_path / "checkpoint-1/anyshard.json").unlink()
+    with pytest.raises(anyshard.CorruptCheckpointError, match=r"anyshard\.json is missing"):
+        restore(tmp_path)
+
+
+def test_usual_mistakes(tmp_path):
+    (tmp_path / "hf").mkdir()
+    (tmp_path / "hf/model.safetensors").write_text("theirs")
+    with pytest.raises(anyshard.CheckpointError, match="did not write"):
+        anyshard.save(tmp_path / "hf", numbers(1))
+    assert [path.name for path in (tmp_path / "hf").iterdir()] == ["model.safetensors"]
+    with pytest.raises(anyshard.CheckpointError, match="does not exist"):
+        anyshard.load(tmp_path / "typo", numbers(1))
+    with pytest.raises(ValueError, match="`keep` must be"):
+        anyshard.Checkpointer(tmp_path, keep=0)
+    with anyshard.Checkpointer(tmp_path / "run") as checkpoints:
+        with pytest.raises(anyshard.CheckpointError, match=r"save\(step, state\)"):
+            checkpoints.save(numbers(1), 1)
+        with pytest.raises(anyshard.CheckpointError, match="must be a dict"):
+            checkpoints.save(1, torch.nn.Linear(1, 1))
+        with pytest.raises(anyshard.CheckpointError, match="no step 7"):
+            checkpoints.restore(numbers(1), step=7)
+    with pytest.raises(anyshard.CheckpointError, match="closed"):
+        checkpoints.save(1, numbers(1))
+
+
+def test_a_failure_is_raised_once_by_whatever_comes_next(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    checkpoints = anyshard.Checkpointer(tmp_path)
+    monkeypatch.setattr(FileWriter, "finish", full)
+    assert "No space" in str(checkpoints.save(1, numbers(1)).exception())
+    checkpoints.save(2, numbers(2))
+    with pytest.raises(anyshard.CheckpointError, match=r"step 3 was not saved.*No space"):
+        checkpoints.save(3, numbers(3))
+    checkpoints.save(4, numbers(4))
+    with pytest.raises(anyshard.CheckpointError, match="No space"):
+        checkpoints.close()
+    assert not list(tmp_path.iterdir())
+
+
+def _die_at(root, name):
+    put = LocalStore.put
+
+    def dying(self, path, data):
+        if path == name:
+            os.kill(os.getpid(), signal.SIGKILL)
+        put(self, path, data)
+
+    LocalStore.put = dying
+    anyshard.save(root / "checkpoint-1", {**numbers(9), "model": torch.nn.Linear(1, 1)})
+
+
+@pytest.mark.parametrize("name", ["model.safetensors.index.json", "anyshard.json"])
+def test_a_kill_while_saving_or_replacing(name, tmp_path):
+    run(1, _die_at, tmp_path, name, may_die=True)
+    assert restore(tmp_path).path is None
+    save_steps(tmp_path, [1])
+    clean = sorted(tmp_path.rglob("*"))
+    run(1, _die_at, tmp_path, name, may_die=True)
+    assert restore(tmp_path).step == 1
+    save_steps(tmp_path, [2])
+    shutil.rmtree(tmp_path / "checkpoint-2")
+    assert sorted(tmp_path.rglob("*")) == clean
+
+
+SCRIPT = """
+import sys, torch, torch.distributed as dist, anyshard
+dist.init_process_group("gloo")
+model = torch.nn.Linear(1000, 1000)
+anyshard.declare(model, weight=anyshard.Split(0), bias=anyshard.Split(0))
+first, second = (anyshard.Checkpointer(sys.argv[1] + name) for name in ("/a", "/b"))
+first.save(1, {"model": model})
+second.save(1, {"model": model})
+dist.destroy_process_group()
+if sys.argv[2] == "1":
+    raise RuntimeError("the script's own")
+"""
+
+
+def test_a_script_that_ends_right_after_save(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        env = {**os.environ, "WORLD_SIZE": "2", "MASTER_PORT": str(free.getsockname()[1])}
+    ranks = [
+        subprocess.Popen([sys.executable, "-c", SCRIPT, tmp_path, rank], env={**env, "RANK": rank})
+        for rank in "01"
+    ]
+    try:
+        assert [rank.wait(120) for rank in ranks] == [0, 1]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    for name in "ab":
+        assert anyshard.open(tmp_path / name)["model/weight"].shape == (2000, 1000)
+
+
+def _many_saves(root):
+    gc.disable()
+    state, process, marks = {**build("fsdp2"), "big": torch.ones(1 << 20)}, psutil.Process(), []
+    with anyshard.Checkpointer(root, keep=1) as checkpoints:
+        for step in range(31):
+            state["big"] = state["big"] + 1
+            checkpoints.save(step, state)
+            checkpoints.wait()
+            anyshard.save(root / "copy", state)
+            if step in (5, 30):
+                marks.append((process.memory_info().rss, process.num_fds(), process.num_threads()))
+    return np.subtract(marks[1], marks[0]).tolist()
+
+
+def test_many_saves_with_the_collector_off(tmp_path):
+    for memory, descriptors, threads in run(2, _many_saves, tmp_path):
+        assert memory < 30 << 20
+        assert descriptors <= 1
+        assert threads <= 1
