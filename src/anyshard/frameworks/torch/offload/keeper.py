@@ -1,0 +1,182 @@
+"""Where one optimizer's state and master weights live."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyshard.errors import CheckpointError
+from anyshard.frameworks.scratch import Readers, Scratch, Space
+from anyshard.frameworks.torch import private
+from anyshard.frameworks.torch.offload import algorithms, stepping, stored
+from anyshard.frameworks.torch.offload.buckets import Bucket, Job, buckets, can_be_local
+from anyshard.frameworks.torch.offload.conveyor import Bounces, Torn
+from anyshard.frameworks.torch.offload.private import UNSCALES
+
+NARROW = (torch.bfloat16, torch.float16)
+
+
+def parameters(optimizer: Any) -> Iterator[Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
+def _version(parameter: Tensor) -> tuple[int, int]:
+    return private.version(parameter), private.version(stored.local(parameter))
+
+
+class Keeper:
+    """The state stays in `optimizer.state`, as host tensors over the space's memory.
+
+    So `state_dict`, and whatever else looks at it, sees true values. The keeper never refers to
+    its optimizer, so that both end when the program drops the optimizer.
+    """
+
+    def __init__(self) -> None:
+        self.readers = Readers()
+        self.space: Space | None = None  # None: with the parameters
+        self.wants_masters = False
+        self.masters: dict[Tensor, Tensor] = {}
+        self.torn = False
+        self.unscales = False  # for GradScaler, which leaves fp16 gradients to the optimizer
+        self._versions: dict[Tensor, tuple[int, int]] = {}  # when the master last matched
+        self._bounces: Bounces = {}
+
+    def room(self, parameter: Tensor, like: Tensor, dtype: torch.dtype) -> Tensor:
+        return stored.room(self.space, like, dtype, stored.local(parameter).device)
+
+    def needs_master(self, parameter: Tensor) -> bool:
+        wanted = self.wants_masters and parameter.requires_grad and parameter.dtype in NARROW
+        return wanted and not stored.local(parameter).is_meta
+
+    def state_dtype(self, parameter: Tensor, dtype: torch.dtype) -> torch.dtype:
+        wide = parameter in self.masters or self.needs_master(parameter)
+        return torch.float32 if wide and dtype in NARROW else dtype
+
+    def replace_masters(self, masters: dict[Tensor, Tensor]) -> None:
+        """The weights that go with them may be loaded later. `settle` makes the missing ones."""
+        self.masters = masters
+        self._versions = {parameter: _version(parameter) for parameter in masters}
+
+    def require_whole(self) -> None:
+        if self.torn:
+            raise CheckpointError(
+                "the offload folder failed in the middle of a step, so the optimizer's state is "
+                "partly updated. Restore a checkpoint"
+            )
+
+    @torch.no_grad()
+    def settle(self, optimizer: Any) -> None:
+        """Move in what is elsewhere, and make missing masters. If room runs out, nothing moves."""
+        moves: list[tuple[dict[Any, Tensor], Any, Tensor, torch.dtype]] = []
+        for parameter in parameters(optimizer):
+            master = self.masters.get(parameter)
+            if master is not None and (
+                parameter.dtype not in NARROW
+                or stored.local(master).shape != stored.local(parameter).shape
+            ):
+                del self.masters[parameter]  # the parameter has been converted or sharded since
+            if parameter in self.masters:
+                if self._misplaced(parameter, self.masters[parameter]):
+                    moves.append((self.masters, parameter, parameter, torch.float32))
+            elif self.needs_master(parameter):
+                moves.append((self.masters, parameter, parameter, torch.float32))
+            state = optimizer.state.get(parameter, {})
+            for field, value in state.items():
+                if isinstance(value, Tensor) and value.layout is torch.strided:
+                    dtype = self.state_dtype(parameter, value.dtype)
+                    if dtype != value.dtype or self._misplaced(parameter, value):
+                        moves.append((state, field, parameter, dtype))
+        # Room in files takes no memory, so all is claimed first. Otherwise each old tensor is
+        # dropped before the next is made.
+        rooms: Any = (self.room(p, owner.get(key, p), dtype) for owner, key, p, dtype in moves)
+        if isinstance(self.space, Scratch):
+            rooms = list(rooms)
+        for (owner, key, parameter, _), room in zip(moves, rooms, strict=True):
+            if key not in owner:
+                self._versions[parameter] = _version(parameter)
+            owner[key] = stored.copy(owner.get(key, parameter), room)
+        if not getattr(optimizer, UNSCALES, False):
+            self.unscales = any(parameter.dtype is torch.float16 for parameter in self.masters)
+            if self.unscales:
+                setattr(optimizer, UNSCALES, True)
+
+    def _misplaced(self, parameter: Tensor, value: Tensor) -> bool:
+        if not stored.is_bulk(value):
+            return False
+        if stored.space_of(value) is not self.space:
+            return True
+        return self.space is None and stored.local(value).device != stored.local(parameter).device
+
+    @torch.no_grad()
+    def current_master(self, parameter: Tensor) -> Tensor:
+        """The master, in line with whatever was written to the parameter since the last step."""
+        master = self.masters[parameter]
+        same_shape = stored.local(master).shape == stored.local(parameter).shape
+        if same_shape and self._versions.get(parameter) != _version(parameter):
+            for weight, run in stored.runs(parameter, master):
+                values = stored.read(run).to("cpu", copy=True)
+                if stepping.follow(values, weight.cpu()):
+                    self.readers.wait()
+                    stored.write(values, run)
+            self._versions[parameter] = _version(parameter)
+        return master
+
+    @torch.no_grad()
+    def step(self, optimizer: Any) -> None:
+        self.require_whole()
+        unscale = None
+        if self.unscales and (overflow := getattr(optimizer, "found_inf", None)) is not None:
+            if overflow.item():
+                return
+            if optimizer.grad_scale is not None:
+                unscale = optimizer.grad_scale.double().reciprocal().float()
+        self.readers.wait()
+        self.settle(optimizer)
+        plan = [bucket for g in optimizer.param_groups for bucket in self._plan(optimizer, g)]
+        try:
+            stepping.run(optimizer, plan, self._bounces, unscale)
+        except Torn as error:
+            self.torn = True
+            raise CheckpointError(
+                f"{error}. The step was cut short, so restore a checkpoint before you train on"
+            ) from error.__cause__
+        stepped = [unit.job for bucket in plan for unit in bucket.units]
+        self._versions.update(
+            (job.parameter, _version(job.parameter)) for job in stepped if job.master is not None
+        )
+        if not all(job.state for job in stepped):  # new factored state has no room yet
+            with suppress(CheckpointError):  # the next step reports it, before it changes anything
+                self.settle(optimizer)
+        if isinstance(self.space, Scratch):
+            self.space.trim()
+
+    def _plan(self, optimizer: Any, group: dict[str, Any]) -> list[Bucket]:
+        """Room for a first step's state is made here, before any parameter changes."""
+        stepped = [parameter for parameter in group["params"] if parameter.grad is not None]
+        if not stepped:
+            return []
+        weights = [self._weight(parameter) for parameter in stepped]
+        new = [w for p, w in zip(stepped, weights, strict=True) if not optimizer.state.get(p)]
+        settings = algorithms.settings(optimizer, group, weights, new)
+        by_element, jobs = algorithms.by_element(optimizer), []
+        known: dict[Any, dict[str, torch.dtype]] = {}
+        for parameter, weight in zip(stepped, weights, strict=True):
+            state, grad = dict(optimizer.state.get(parameter, {})), parameter.grad
+            local = by_element and can_be_local(parameter, grad, state)
+            jobs.append(Job(parameter, grad, state, self.masters.get(parameter), local))
+            if not any(map(stored.is_bulk, state.values())) and stored.is_bulk(parameter):
+                kind = weight.dim(), weight.dtype, weight.device, grad.is_sparse
+                if kind not in known:
+                    known[kind] = algorithms.new_fields(optimizer, settings, weight, grad.is_sparse)
+                for field, dtype in known[kind].items():
+                    jobs[-1].spare[field] = self.room(parameter, parameter, dtype)
+        return buckets(settings, jobs)
+
+    def _weight(self, parameter: Tensor) -> Tensor:
+        """Something with the dtype, device and dimensions of what the optimizer will update."""
+        if parameter not in self.masters:
+            return parameter
+        device = stored.local(parameter).device
+        return torch.empty((), dtype=torch.float32, device=device).expand(parameter.shape)

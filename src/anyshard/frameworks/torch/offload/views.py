@@ -1,0 +1,75 @@
+"""Offloaded state as a save or a load sees it: read and written where it lives."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from anyshard.engine.held import Local, Timing
+from anyshard.engine.save import Gates
+from anyshard.frameworks.base import Allocation, Group, Member, OptimizerView
+from anyshard.frameworks.scratch import Scratch
+from anyshard.frameworks.torch import tensors
+from anyshard.frameworks.torch.offload.keeper import Keeper
+from anyshard.layout import Shape
+
+
+def streamed(keeper: Keeper, local: Local) -> Local:
+    space, data = keeper.space, local.data
+    if space is None or not isinstance(data, np.ndarray) or not data.ndim or not data.size:
+        return local
+    if isinstance(space, Scratch) and not space.holds(data):
+        return local
+    return local._replace(device=space, timing=Timing.STREAM)
+
+
+class OffloadedView(OptimizerView):
+    def __init__(self, optimizer: Any, keeper: Keeper, inner: OptimizerView) -> None:
+        self._optimizer, self._keeper, self._inner = optimizer, keeper, inner
+        self.algorithm, self.label, self.extra = inner.algorithm, inner.label, inner.extra
+        inner.empty_like = self._empty_like  # type: ignore[attr-defined]
+
+    def _empty_like(self, like: Tensor, dtype: str, shape: Shape) -> Tensor:
+        # Other shapes are small, as factored state is, or sharded in ways that only torch knows.
+        model = like if tuple(like.shape) == shape else tensors.empty_like(like, dtype, shape)
+        return self._keeper.room(like, model.detach(), tensors.torch_dtype(dtype))
+
+    def groups(self) -> list[Group]:
+        return self._inner.groups()
+
+    def keeps(self, member: Member) -> bool:
+        return self._inner.keeps(member)
+
+    def shard(self, member: Member) -> Any:
+        return self._inner.shard(member)
+
+    def after_step(self, callback: Callable[[], None]) -> Callable[[], None] | None:
+        return self._inner.after_step(callback)
+
+    def state(self, member: Member) -> Mapping[str, Any]:
+        self._keeper.require_whole()
+        fields = dict(self._inner.state(member))
+        for field, value in fields.items():
+            if type(value) is Local:
+                fields[field] = streamed(self._keeper, value)
+        return fields
+
+    def allocate(
+        self, member: Member, field: str, dtype: str, shape: Shape, own: bool
+    ) -> Allocation | None:
+        dtype = tensors.NAMES[self._keeper.state_dtype(member.tensor, tensors.torch_dtype(dtype))]
+        room = self._inner.allocate(member, field, dtype, shape, own)
+        if room is None or room.local is None:
+            return room
+        return room._replace(local=streamed(self._keeper, room.local))
+
+    def install(
+        self, states: Mapping[Member, dict[str, Any]], settings: Sequence[dict[str, Any] | None]
+    ) -> None:
+        self._inner.install(states, settings)
+        self._keeper.torn = False
+
+    def hold(self, gates: Gates) -> None:
+        self._keeper.readers.add(gates)
+        self._inner.hold(gates)
