@@ -1,9 +1,26 @@
-"""Other tools' checkpoints, each presented to the engine as stored boxes."""
+"""Other tools' checkpoints, each presented to the engine as stored boxes.
+
+A reader turns its tool's files into `Contents`: nested plain values, and tensors that are still on
+disk. `Foreign` gives those the names that our own checkpoint of the same state would have.
+"""
 
 from anyshard.engine.source import Source
 from anyshard.engine.team import Team
-from anyshard.foreign.huggingface import open_huggingface
+from anyshard.foreign import colossalai, dcp, deepspeed, huggingface
+from anyshard.foreign.contents import Contents, step_in
+from anyshard.foreign.files import Folder, expecting
+from anyshard.foreign.paddlenlp import open_paddlenlp
+from anyshard.foreign.shards import INDEX_SUFFIX, recognise
+from anyshard.foreign.source import Foreign
 from anyshard.storage import Store
+
+_READERS = (
+    (dcp.NAME, dcp.read_dcp),
+    (colossalai.NAME, colossalai.read_optimizer_folder),
+    (deepspeed.NAME, huggingface.read_around_deepspeed),
+    (huggingface.NAME, huggingface.read_huggingface),
+    (colossalai.NAME, colossalai.read_parent),
+)
 
 
 def open_foreign(team: Team, folder: Store, file: str | None = None) -> Source | None:
@@ -11,4 +28,31 @@ def open_foreign(team: Team, folder: Store, file: str | None = None) -> Source |
 
     Not collective: every rank must see the files.
     """
-    return open_huggingface(team, folder, file)
+    if (source := open_paddlenlp(team, folder, file)) is not None:
+        return source
+    top = Folder(team, folder)
+    if (
+        file is not None
+        and file != dcp.METADATA
+        and file != "latest"
+        and not deepspeed.is_part(file)
+    ):
+        with expecting("its tool", top.where(file)):
+            contents = _read_file(top, file)
+        return contents and Foreign(top, top.where(file), contents)
+    for tool, read in _READERS:
+        with expecting(tool, top.where()):
+            if (contents := read(top)) is not None:
+                return Foreign(top, top.where(), contents)
+    return None
+
+
+def _read_file(folder: Folder, name: str) -> Contents | None:
+    if colossalai.is_optimizer_index(name):
+        return colossalai.read_optimizer_index(folder, name)
+    if name.endswith(INDEX_SUFFIX) or name in huggingface.MODELS:
+        return huggingface.read_model_file(folder, name)
+    if (loaded := recognise(folder, name)) is None:
+        return None
+    format = "torch.save" if loaded.metadata is None else "safetensors"
+    return Contents(format, loaded.value, ordered=loaded.ordered, step=step_in(loaded.value))

@@ -11,7 +11,6 @@ from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from decimal import Decimal
 from math import prod
 from pathlib import PurePosixPath
 from typing import IO, Any
@@ -69,7 +68,7 @@ _NUMPY = {
 }
 _TYPES = (
     *(bool, int, float, complex, str, list, tuple, dict, set, frozenset),
-    *(OrderedDict, Counter, defaultdict, deque, Decimal),
+    *(OrderedDict, Counter, defaultdict, deque),
     *(datetime.datetime, datetime.date, datetime.time, datetime.timedelta, datetime.timezone),
 )
 _PLAIN: dict[str, Any] = {
@@ -108,7 +107,7 @@ def _bytearray(self: Any) -> None:
 # The C unpickler cannot be kept from setting attributes, on the table's entries too, and it
 # allocates whatever a damaged index asks for.
 class _Unpickler(pickle._Unpickler):
-    dispatch = {  # noqa: RUF012
+    dispatch = {
         code: step
         for code, step in pickle._Unpickler.dispatch.items()
         if bytes([code]) not in (pickle.EXT1, pickle.EXT2, pickle.EXT4, pickle.NEWOBJ_EX)
