@@ -53,10 +53,10 @@ class Replicas:
         for f, c in self._mine:
             data = self._fingerprints(self._families[f], c, live)
             prints[f"{f} {c} {xxhash.xxh3_128_hexdigest(data)}"] = data
-        disputed = team.decide(list(prints), list[str], _disputed, dict[str, int])
+        contested = team.decide(list(prints), list[str], disputed, dict[str, int])
         differing: dict[str, tuple[Family, Spec]] = {}
-        if disputed:
-            mine = {key: prints[key] for key, rank in disputed.items() if rank == team.rank}
+        if contested:
+            mine = {key: prints[key] for key, rank in contested.items() if rank == team.rank}
             for f, i in team.decide(mine, dict[str, bytes], _differences, list[tuple[int, int]]):
                 spec = self._families[f].specs[i]
                 differing[spec.name] = self._families[f], spec
@@ -131,7 +131,7 @@ def _sample(view: Any, turn: int) -> Any:
     return view[tuple(index[::-1])]
 
 
-def _disputed(all_keys: list[list[str]]) -> dict[str, int]:
+def disputed(all_keys: list[list[str]]) -> dict[str, int]:
     """For each cell with several hashes, the first rank that has each of them."""
     cells: dict[str, dict[str, int]] = defaultdict(dict)
     for rank, keys in enumerate(all_keys):

@@ -1,0 +1,199 @@
+"""The real planner and manifest code for simulated ranks: Llama-70B with Adam under FSDP x TP.
+
+No data moves. Each figure is the work of one rank, for the busiest of a few that are tried; what
+the other ranks would send is made beforehand, and its decoding is counted.
+"""
+
+import argparse
+import time
+
+import numpy as np
+from harness import row
+from msgspec import msgpack
+
+from anyshard.engine.census import Outline, describe, tally
+from anyshard.engine.checkpoint import Checkpoint
+from anyshard.engine.exchange import needs_transport, schedule
+from anyshard.engine.fetch import Files
+from anyshard.engine.held import Spec
+from anyshard.engine.plan import make_plan
+from anyshard.engine.read import Reading, Target, Want
+from anyshard.engine.replicas import Replicas, disputed
+from anyshard.engine.team import Team
+from anyshard.format import manifest as manifests
+from anyshard.format.sidecar import Chunk, decode_sidecar, encode_sidecar
+from anyshard.layout import Box, Layout
+from anyshard.storage import open_store
+
+WIDTH, HIDDEN, VOCABULARY, LAYERS = 8192, 28672, 128256, 80
+LAYER = {  # each weight's shape, and the dimension that TP cuts
+    "q": ((WIDTH, WIDTH), 0),
+    "k": ((1024, WIDTH), 0),
+    "v": ((1024, WIDTH), 0),
+    "o": ((WIDTH, WIDTH), 1),
+    "gate": ((HIDDEN, WIDTH), 0),
+    "up": ((HIDDEN, WIDTH), 0),
+    "down": ((WIDTH, HIDDEN), 1),
+    "input_norm": ((WIDTH,), None),
+    "post_attention_norm": ((WIDTH,), None),
+}
+WEIGHTS = {f"model.layers.{i}.{k}_proj.weight": v for i in range(LAYERS) for k, v in LAYER.items()}
+WEIGHTS |= dict.fromkeys(["embed.weight", "head.weight"], ((VOCABULARY, WIDTH), 0))
+WEIGHTS["norm.weight"] = ((WIDTH,), None)
+
+
+def layout(shape, dim, rank, world, tp):
+    offset, size = [0] * len(shape), list(shape)
+    for along, count, index in ((dim, tp, rank % tp), (0, world // tp, rank // tp)):
+        if along is not None:
+            step = -(-size[along] // count)
+            offset[along] += index * step
+            size[along] = max(0, min(step, size[along] - index * step))
+    return Layout.box(shape, Box(tuple(offset), tuple(size)))
+
+
+def structure(rank, world, tp):
+    layouts = {form: layout(*form, rank, world, tp) for form in set(WEIGHTS.values())}
+    found = [(Spec("rng/torch", "value", "own"), Layout.whole(()))]
+    for name, form in WEIGHTS.items():
+        found.append((Spec(f"model/{name}", "float32", "parameter", "torch", name), layouts[form]))
+        for field in ("exp_avg", "exp_avg_sq"):
+            found.append(
+                (Spec(f"optimizer/model/{name}/{field}", "float32", "moment"), layouts[form])
+            )
+        found.append((Spec(f"optimizer/model/{name}/step", "float32", "state"), Layout.whole(())))
+    return found
+
+
+def sidecar(plan, file):
+    pieces = [(p.key, p.dtype, p.box.shape if p.box else (99,)) for p in file.pieces]
+    pieces += [(w.spec.key, w.spec.dtype, w.family.shape) for w in file.weights]
+    chunks, end = {}, 0
+    for key, dtype, shape in pieces:
+        chunk = chunks[key] = Chunk(dtype, shape, end)
+        chunk.checksums, end = "0" * 16 * len(chunk.block_sizes()), end + chunk.nbytes
+    return encode_sidecar(chunks), end
+
+
+class Simulated(Checkpoint):
+    """Decodes the sidecars that a rank would fetch. Making them is taken off the clock."""
+
+    def __init__(self, manifest, census, own):
+        super().__init__(manifest, Files(Team(), open_store("nowhere")))
+        self.census, self.own, self.made, self.fetched, self.idle = census, own, {}, 0, 0.0
+        self.common = make_plan(census, own, 0)
+
+    def read_details(self, files):
+        for number in set(files) - self._chunks.keys():
+            began = time.perf_counter()
+            plan = (
+                make_plan(self.census, self.own, number)
+                if number < self.world_size
+                else self.common
+            )
+            data, size = sidecar(plan, plan.files[number])
+            self.idle += time.perf_counter() - began
+            self._chunks[number] = decode_sidecar(data, size, "sidecar")
+            self.fetched += len(data)
+        return []
+
+
+def clock(work):
+    began = time.perf_counter()
+    return work(), time.perf_counter() - began
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks", type=int, default=4096)
+    world, tp, own = parser.parse_args().ranks, 8, frozenset({"rng/torch"})
+    outlines, sheets, known = [], {}, {}
+    for rank in range(world):
+        # Ranks whose boxes are empty alike have the same sheets, so only their boxes are worked out.
+        layouts = {
+            form: layout(*form, rank, world, tp) for form in sorted(set(WEIGHTS.values()), key=str)
+        }
+        boxes = [(one.shape, one.boxes) for one in layouts.values()]
+        pattern = tuple(boxes.index(one) for one in boxes)
+        if pattern not in known:
+            outline, theirs = describe(structure(rank, world, tp))
+            sheets |= theirs
+            place = {(s.shape, outline[k]): k for k, s in theirs.items()}
+            known[pattern] = outline, [place[one] for one in boxes]
+        first, keys = known[pattern]
+        outlines.append(first | {key: one[1] for key, one in zip(keys, boxes, strict=True)})
+    message = msgpack.encode(outlines)
+
+    def first_plan(rank):
+        describe(structure(rank, world, tp))
+        census = tally(msgpack.decode(message, type=list[Outline]), sheets)
+        plan = make_plan(census, own, rank)
+        list(plan.supplies()), needs_transport(plan.files)
+        return census, plan, Replicas(census, rank), schedule(plan.files, rank)
+
+    tried = [clock(lambda rank=rank: first_plan(rank)) for rank in (0, 9, world - 1)]
+    (census, plan, _, rounds), _ = tried[0]
+    print("| Measure | Figures | Result | Target | |\n" + "| --- " * 5 + "|")
+    row("First plan", f"{len(plan.tensors)} tensors", max(t for _, t in tried), "<=", 10, " s")
+
+    shared = [
+        (f, family) for f, family in enumerate(census.families) if family.writers.shape[1] > 1
+    ]
+    votes = [
+        msgpack.encode([f"{f} {c} {'0' * 32}" for f, x in shared for c in x.cells_of(r)])
+        for r in range(world)
+    ]
+    before, now = structure(0, world, tp), structure(0, world, tp)
+    _, later = clock(
+        lambda: (before == now, disputed([msgpack.decode(v, type=list[str]) for v in votes]))
+    )
+    row(
+        "A later save's planning",
+        "on rank 0, which judges the votes",
+        1000 * later,
+        "<=",
+        50,
+        " ms",
+    )
+
+    blob = manifests.Blob(4096, "0" * 16)
+    files = [manifests.DataFile(file.path("0" * 12), 10**9, blob, blob) for file in plan.files]
+    data = manifests.encode_manifest(
+        manifests.Manifest(
+            step=1, sequence=1, token="0" * 12, created="", world_size=world, files=files,
+            cuts=plan.cuts, rank_sets=plan.rank_sets, tensors=plan.tensors,
+        )
+    )  # fmt: skip
+    row("Manifest", f"{len(files)} files", len(data) / 1e6, "<=", 16, " MB")
+
+    for name, new_world, new_tp in (
+        ("the same layout", world, tp),
+        ("half the ranks, TP 4", world // 2, 4),
+    ):
+        manifest, seconds = clock(lambda: manifests.decode_manifest(data, "manifest"))
+        source = Simulated(manifest, census, own)
+        wants = [
+            Want(spec.name, [Target(box, spec.dtype, print) for box in held.boxes])
+            for spec, held in structure(77, new_world, new_tp)[1:]
+        ]
+        _, more = clock(lambda source=source, wants=wants: Reading(source).want(wants))
+        figures = f"{len(source._chunks)} sidecars, {source.fetched / 1e6:.1f} MB"
+        row(f"A rank's load plan, {name}", figures, seconds + more - source.idle, "<=", 2, " s")
+
+    def traffic(side):
+        moves = [m for r in rounds for peer, m in getattr(r, side).items() if peer != 0]
+        return (
+            f"{len(moves)} messages, {sum(move.nbytes for m in moves for move in m) / 1e6:.0f} MB"
+        )
+
+    print(
+        f"\nCensus: each rank sends {np.mean([len(msgpack.encode(o)) for o in outlines]):.0f} bytes",
+        end=" ",
+    )
+    print(f"and receives {(len(message) + len(msgpack.encode(sheets))) / 1e6:.1f} MB, once.")
+    print(f"Each save: a vote of {len(votes[0])} bytes from each rank.")
+    print(f"Weights, rank 0: sends {traffic('outgoing')}; receives {traffic('incoming')}.")
+
+
+if __name__ == "__main__":
+    main()

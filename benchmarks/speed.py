@@ -1,0 +1,191 @@
+"""Saving and loading SmolLM2-135M with AdamW, beside the floors and the peers, in one run."""
+
+import argparse
+import os
+import tempfile
+import time
+from collections import defaultdict
+from contextlib import closing
+from pathlib import Path
+from statistics import median
+
+import harness
+import peers
+import scenarios
+from harness import across_ranks, row, run
+
+SAVERS = {
+    "plain copy": peers.Copy,
+    "raw write": peers.RawWrite,
+    "anyshard": peers.Anyshard,
+    "DCP": peers.Dcp,
+    "DCP tuned": peers.DcpTuned,
+    "DCP + consolidation": peers.DcpConsolidated,
+    "torch_checkpointing": peers.TorchCheckpointing,
+    "torch.save": peers.TorchSave,
+}
+OVERLAPPING = {
+    "anyshard": peers.AnyshardOverlap,
+    "DCP tuned": peers.DcpOverlap,
+    "torch_checkpointing": peers.TorchCheckpointingOverlap,
+}
+PEERS = list(SAVERS)[3:]
+IDLE_STEP = 1.0  # seconds for which a GPU's forward and backward pass leave the CPU idle
+
+
+def time_saves(options, folder, kinds, idle=0.0):
+    """Medians of interleaved saves, after one that is not counted."""
+    state, samples = harness.with_adamw(harness.llama(options)), defaultdict(list)
+    contenders = {
+        name: kind(state, folder / str(i)) for i, (name, kind) in enumerate(kinds.items())
+    }
+    for _ in range(options.repeats + 1):
+        for name, contender in contenders.items():
+            cpu, began = harness.cpu_seconds(), harness.start_clock()
+            contender.begin()
+            time.sleep(idle)
+            contender.hold()
+            blocked = time.perf_counter() - began - idle
+            contender.end()
+            durable, cpu = time.perf_counter() - began, harness.cpu_seconds() - cpu
+            samples[name].append(
+                (across_ranks(blocked), across_ranks(durable), across_ranks(cpu, sum))
+            )
+            harness.discard(contender.path)
+    for contender in contenders.values():
+        contender.close()
+    return {
+        name: [median(c) for c in zip(*found[1:], strict=True)] for name, found in samples.items()
+    }
+
+
+def write_sources(options, folder):
+    state = harness.with_adamw(harness.llama(options))
+    for kind in (peers.Anyshard, peers.Dcp):
+        with closing(kind(state, folder / kind.__name__)) as contender:
+            contender.begin()
+            contender.end()
+
+
+def time_loads(options, folder, layout, warm):
+    state, samples = harness.with_adamw(harness.llama(options, layout)), defaultdict(list)
+    for _ in range(options.repeats + 1):
+        for kind in (peers.Anyshard, peers.Dcp):
+            path = folder / kind.__name__ / "checkpoint-1"
+            harness.set_cache(path, warm)
+            samples[kind].append(harness.timed(lambda: kind.load(path, state)))  # noqa: B023
+    return [median(found[1:]) for found in samples.values()]
+
+
+def saves(options, folder):
+    disk = run(2, time_saves, options, folder, SAVERS)
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as memory:
+        tmpfs = run(2, time_saves, options, Path(memory), SAVERS)
+    overlap = run(2, time_saves, options, folder, OVERLAPPING, IDLE_STEP)
+    (blocked, durable, cpu), copy, raw = (
+        disk["anyshard"],
+        disk["plain copy"][0],
+        disk["raw write"][1],
+    )
+    best = min(disk[name][0] for name in PEERS)
+    ours, theirs = overlap["anyshard"][0], min(overlap[name][0] for name in list(overlap)[1:])
+    row("Blocked, over a plain copy", f"{blocked:.3f} s, {copy:.3f} s", blocked / copy, "<=", 1.3)
+    row("Blocked, best peer over ours", f"{best:.3f} s", best / blocked, ">=", 2)
+    row(
+        "Blocked with overlap, best peer over ours",
+        f"{ours:.4f} s, {best:.3f} s",
+        best / ours,
+        ">=",
+        10,
+    )
+    row("The same, if peers copy in the background too", f"{theirs:.4f} s", theirs / ours, ">=", 10)
+    row(
+        "Durable on disk, over a raw write",
+        f"{durable:.2f} s, {raw:.2f} s",
+        durable / raw,
+        "<=",
+        1.4,
+    )
+    row("Durable on disk, over raw write + copy", "", durable / (raw + copy), "<=", 1.15)
+    ours, theirs = tmpfs["anyshard"][1], tmpfs["DCP"][1]
+    row(
+        "Durable on tmpfs, DCP over ours", f"{ours:.2f} s, {theirs:.2f} s", theirs / ours, ">=", 2.5
+    )
+    theirs = disk["DCP"][2]
+    row(
+        "CPU time of a save to disk, DCP over ours",
+        f"{cpu:.2f} s, {theirs:.2f} s",
+        theirs / cpu,
+        ">=",
+        3,
+    )
+    return lambda: show(disk, tmpfs)
+
+
+def loads(options, folder):
+    run(2, write_sources, options, folder)
+    for name, world, layout, warm, target in (
+        ("same layout, warm", 2, "fsdp2", True, 5),
+        ("same layout, cold", 2, "fsdp2", False, 3),
+        ("into FSDP2 on 3 ranks", 3, "fsdp2", True, 3),
+        ("into TP on 3 ranks", 3, "tp", True, 3),
+    ):
+        ours, theirs = run(world, time_loads, options, folder, layout, warm)
+        row(
+            f"Load, {name}, DCP over ours",
+            f"{ours:.2f} s, {theirs:.2f} s",
+            theirs / ours,
+            ">=",
+            target,
+        )
+
+
+def show(disk, tmpfs):
+    from matplotlib.figure import Figure
+
+    print(
+        "\n| Seconds | Blocked | Durable, disk | Durable, tmpfs | CPU, disk |\n"
+        + "| --- " * 5
+        + "|"
+    )
+    for name, (blocked, durable, cpu) in disk.items():
+        print(f"| {name} | {blocked:.3f} | {durable:.2f} | {tmpfs[name][1]:.2f} | {cpu:.2f} |")
+    figure = Figure(figsize=(11, 3), layout="constrained")
+    panels = [
+        ("Training blocked", "plain copy", disk, 0),
+        ("Durable on disk", "raw write", disk, 1),
+        ("Durable on tmpfs", "raw write", tmpfs, 1),
+    ]
+    colours = ["#b0b0b0", "#1f77b4", *["#e0a060"] * len(PEERS)]
+    for axes, (title, floor, table, column) in zip(
+        figure.subplots(1, 3, sharey=True), panels, strict=True
+    ):
+        values = [table[name][column] for name in (floor, "anyshard", *PEERS)]
+        axes.bar_label(axes.barh(["floor", "anyshard", *PEERS], values, color=colours), fmt=" %.2f")
+        axes.set(title=title, xlabel="seconds", xlim=(0, 1.2 * max(values)))
+    axes.invert_yaxis()
+    figure.savefig(harness.RUNS / "performance.png", dpi=90)
+
+
+def main():
+    parts = {"saves": saves, "loads": loads, **scenarios.PARTS}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; all by default")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--folder", type=Path, default=harness.RUNS, help="on the disk to measure")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--quick", action="store_true", help="a tiny model, to see that it runs")
+    options = parser.parse_args()
+    afterwards = []
+    os.makedirs(options.folder, exist_ok=True)
+    os.makedirs(harness.RUNS, exist_ok=True)
+    print("| Measure | Figures | Result | Target | |\n" + "| --- " * 5 + "|")
+    for name in options.parts or parts:
+        with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+            afterwards.append(parts[name](options, Path(folder)))
+    for finish in filter(None, afterwards):
+        finish()
+
+
+if __name__ == "__main__":
+    main()
