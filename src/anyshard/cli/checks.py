@@ -33,7 +33,7 @@ def verify(out: Terminal, path: str) -> int:
     if verdict.interrupted:
         out.line(
             "anyshard loads this checkpoint as it was saved, but other tools would read the "
-            "replacement's files. Save the step again, or convert it"
+            "replacement's files. Save the step again"
         )
     amount = f"{plural(verdict.files, 'file')}, {size_text(verdict.nbytes)}"
     if not verdict.ok:

@@ -156,6 +156,13 @@ def convert(
         str | None,
         typer.Option(metavar="KEY", help="The state's key that holds the weights, such as ema."),
     ] = None,
+    transpose: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="REGEX",
+            help="Between Paddle and PyTorch: the weights of linear layers. May be repeated.",
+        ),
+    ] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a checkpoint that is at DST.")
     ] = False,
@@ -167,7 +174,7 @@ def convert(
     """
     from anyshard.cli import conversion, terminal
 
-    options = (to.value, dtype, max_shard_size, weights, overwrite)
+    options = (to.value, dtype, max_shard_size, weights, transpose, overwrite)
     terminal.run(json, lambda out: conversion.convert(out, source, destination, *options))
 
 

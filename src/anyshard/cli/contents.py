@@ -13,7 +13,7 @@ from anyshard.engine.checkpoint import Checkpoint
 from anyshard.errors import CheckpointError
 from anyshard.format.dtypes import VALUE
 from anyshard.format.names import top
-from anyshard.run.describe import ROLES, Item, Stats, gather_stats, items_of
+from anyshard.run.describe import ROLES, Item, Stats, gather_stats, items_of, natural
 from anyshard.run.logs import size_text
 from anyshard.run.scan import Scanner, open_newest, record_kind
 
@@ -95,10 +95,6 @@ def _fields(item: Item, stats: Stats | None) -> dict[str, Any]:
     return fields | ({"stats": asdict(stats)} if stats else {})
 
 
-def _natural(name: str) -> list[tuple[int, str]]:
-    return [(len(p), p) if p.isdecimal() else (0, p) for p in re.split(r"(\d+)", name)]
-
-
 def _label(item: Item) -> str:
     """What a name has in common with those that share its line."""
     rest = item.name.partition("/")[2]
@@ -113,7 +109,7 @@ def _tree(
     out: Terminal, scanner: Scanner, items: Sequence[Item], stats: Mapping[str, Stats], every: bool
 ) -> None:
     keys: dict[str, list[Item]] = defaultdict(list)
-    for item in sorted(items, key=lambda item: _natural(item.name)):
+    for item in sorted(items, key=lambda item: natural(item.name)):
         keys[top(item.name)].append(item)
     rows, styles = [], {}
     for key, below in sorted(keys.items(), key=lambda pair: -sum(i.nbytes for i in pair[1])):
@@ -130,8 +126,7 @@ def _tree(
                 label = item.name.partition("/")[2] if every else _label(item)
                 lines[label, item.dtype, item.tied_to is None].append(item)
         branches = [
-            [same[0].name.partition("/")[2] if _alone(same) else label]
-            + _cells(scanner, same, stats)
+            [_title(label, same), *_cells(scanner, same, stats)]
             for (label, *_), same in list(lines.items())[: None if every else _LINES]
         ]
         if len(branches) < len(lines):
@@ -141,8 +136,9 @@ def _tree(
     out.table(rows, right=(1,), styles=styles)
 
 
-def _alone(same: Sequence[Item]) -> bool:
-    return len(same) == 1 and record_kind(same[0].name) is None
+def _title(label: str, same: Sequence[Item]) -> str:
+    alone = len(same) == 1 and record_kind(same[0].name) is None
+    return same[0].name.partition("/")[2] if alone else label
 
 
 def _cells(scanner: Scanner, same: Sequence[Item], stats: Mapping[str, Stats]) -> list[str]:

@@ -28,6 +28,7 @@ class Terminal:
 
     def __init__(self, as_json: bool) -> None:
         self.as_json = as_json
+        self.warnings: list[str] = []
         self._out = Console(soft_wrap=True)
         self._err = Console(soft_wrap=True, stderr=True)
 
@@ -100,6 +101,7 @@ class _Notes(logging.Handler):
         self._out = out
 
     def emit(self, record: logging.LogRecord) -> None:
+        self._out.warnings.append(record.getMessage())
         self._out.note(f"warning: {record.getMessage()}")
 
 

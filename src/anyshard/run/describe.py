@@ -1,5 +1,6 @@
 """What a checkpoint holds, by role, and the range of its numbers."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from math import prod
@@ -43,6 +44,11 @@ class Stats:
         if other.min is not None and other.max is not None:
             self.min = other.min if self.min is None else min(self.min, other.min)
             self.max = other.max if self.max is None else max(self.max, other.max)
+
+
+def natural(name: str) -> list[tuple[int, str]]:
+    """A sort key that puts layer 2 before layer 10."""
+    return [(len(part) * part.isdecimal(), part) for part in re.split(r"(\d+)", name)]
 
 
 def items_of(source: Source) -> list[Item]:
