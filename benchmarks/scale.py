@@ -7,7 +7,6 @@ the other ranks would send is made beforehand, and its decoding is counted.
 import argparse
 import time
 
-import numpy as np
 from harness import row
 from msgspec import msgpack
 
@@ -109,7 +108,7 @@ def main():
     world, tp, own = parser.parse_args().ranks, 8, frozenset({"rng/torch"})
     outlines, sheets, known = [], {}, {}
     for rank in range(world):
-        # Ranks whose boxes are empty alike have the same sheets, so only their boxes are worked out.
+        # Ranks whose boxes coincide alike have the same sheets, so only the boxes are worked out.
         layouts = {
             form: layout(*form, rank, world, tp) for form in sorted(set(WEIGHTS.values()), key=str)
         }
@@ -186,10 +185,7 @@ def main():
             f"{len(moves)} messages, {sum(move.nbytes for m in moves for move in m) / 1e6:.0f} MB"
         )
 
-    print(
-        f"\nCensus: each rank sends {np.mean([len(msgpack.encode(o)) for o in outlines]):.0f} bytes",
-        end=" ",
-    )
+    print(f"\nCensus: each rank sends {len(message) // world} bytes", end=" ")
     print(f"and receives {(len(message) + len(msgpack.encode(sheets))) / 1e6:.1f} MB, once.")
     print(f"Each save: a vote of {len(votes[0])} bytes from each rank.")
     print(f"Weights, rank 0: sends {traffic('outgoing')}; receives {traffic('incoming')}.")

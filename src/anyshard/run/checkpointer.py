@@ -131,7 +131,11 @@ class Checkpointer:
 
         self._flight = Flight(write)
         if captured.snapshot.over_budget:
-            captured.snapshot.drained.wait()
+            try:
+                captured.snapshot.drained.wait()
+            except BaseException as error:  # the state may change now, which would tear the save
+                team.give_up(f"rank {team.rank} was interrupted by {type(error).__name__}")
+                raise
             blocked = time.monotonic() - began
         if self._due is not None:
             self._due.saved()

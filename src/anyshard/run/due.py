@@ -40,6 +40,7 @@ class Due:
         self._previous: dict[int, Any] = {}
         team.task = "agreeing on a step to save"
         team.barrier()
+        team.settle()
         if threading.current_thread() is threading.main_thread():
             self._previous = {number: signal.signal(number, self._on_signal) for number in _SIGNALS}
         self._thread = threading.Thread(target=self._watch, name="anyshard-due", daemon=True)

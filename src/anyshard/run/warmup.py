@@ -29,6 +29,7 @@ class Warmup:
         self._cued = False
         team.task = "preparing the first save"
         team.barrier()
+        team.settle()
         self._unhook = None
         with suppress(Exception):
             optimizers = [view for views in Live(state).optimizers.values() for view in views]

@@ -1,0 +1,59 @@
+"""Every code block of the manual runs, and every link leads somewhere."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.ranks import run
+
+REPOSITORY = Path(__file__).parents[1]
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+HEAVY = {"lightning.md", "deepspeed.md", "transformers.md"}
+ELSEWHERE = {"paddle.md"}  # run by tests/paddle, in an environment that has Paddle
+
+
+def blocks(page):
+    return re.findall(r"^```(python|console)\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+def _run_page(page, folder):
+    os.chdir(folder)
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
+        del os.environ[name]
+    namespace = {"__name__": "__main__"}
+    for language, code in blocks(page):
+        if language == "python":
+            exec(compile(code, str(page), "exec"), namespace)
+            continue
+        for line in re.findall(r"^\$ anyshard (.*)", code, re.M):
+            command = [sys.executable, "-m", "anyshard", *shlex.split(line, comments=True)]
+            done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+            assert done.returncode == 0, f"{line}: {done.stderr}"
+    return len(blocks(page))
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.engines] * (page.name in HEAVY))
+        for page in PAGES
+        if blocks(page) and page.name not in ELSEWHERE
+    ],
+)
+def test_code_blocks_run(page, tmp_path):
+    assert run(1, _run_page, page, tmp_path, backend=None) == [len(blocks(page))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
