@@ -4,7 +4,7 @@
     os.environ.update(server.environment())    # or hand it to a rank or a subprocess
     anyshard.save(server.url(), state)         # s3://bucket/<a fresh prefix>
 
-    with s3.Proxy(server) as proxy:            # proxy.environment() leads through it
+    with s3.Proxy(server.port) as proxy:            # proxy.environment() leads through it
         proxy.inject(503, "PUT .*safetensors", times=2)
 
 Nothing here imports torch.
@@ -249,10 +249,10 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class Proxy:
-    """Passes requests on to a server, except those that a fault matches."""
+    """Passes requests on to the server at `port`, except those that a fault matches."""
 
-    def __init__(self, server):
-        self.target = server.port
+    def __init__(self, port):
+        self.target = port
         self.page_size = None  # if set, listings come in pages of this many keys
         self.requests = []  # "METHOD /path?query", in order
         self.healed = threading.Event()

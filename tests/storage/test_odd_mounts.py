@@ -1,0 +1,149 @@
+"""File systems that are late or lack features, and roots that two jobs share."""
+
+import errno
+import fcntl
+import os
+import stat
+import time
+from contextlib import nullcontext
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+from torture import job
+
+import anyshard
+from anyshard.run.verify import verify
+from anyshard.storage import open_store
+from support import faults
+from support.ranks import Ranks, run
+
+
+def _without(*operations, code=errno.EOPNOTSUPP):
+    return faults.After(0, operations, faults.failing(code))
+
+
+def test_a_mount_without_links_chmod_locks_or_folder_sync_commits(tmp_path):
+    def around(name, path, proceed):
+        if name == "link" or (name == "fsync" and os.path.isdir(path)):
+            faults.failing(errno.EOPNOTSUPP)(path)
+        return proceed()
+
+    refusal = OSError(errno.ENOSYS, "not implemented")
+    with (
+        faults.intercept(tmp_path, around),
+        mock.patch.object(os, "chmod", side_effect=refusal),
+        mock.patch.object(fcntl, "lockf", side_effect=refusal),
+        mock.patch.object(fcntl, "fcntl", side_effect=refusal),  # no direct I/O
+    ):
+        with anyshard.Checkpointer(tmp_path, keep=1) as checkpoints:
+            for version, step in enumerate([1, 2, 2], 1):
+                checkpoints.save(step, job.state_of(version, 100_000))
+        store = open_store(tmp_path)
+        store.copy("checkpoint-2/anyshard.json", "copy")
+    assert (tmp_path / "copy").read_bytes() == (
+        tmp_path / "checkpoint-2/anyshard.json"
+    ).read_bytes()
+    assert job.audit(tmp_path, 3, 3, 100_000) == []
+    assert job.litter(tmp_path) == ["copy"]
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.EPERM])
+def test_a_mount_without_rename_is_refused_before_any_data_is_written(tmp_path, code):
+    created, trap = [], _without("replace", code=code)
+
+    def around(name, path, proceed):
+        created.extend([path] * (name == "create"))
+        return trap(name, path, proceed)
+
+    refused = pytest.raises(anyshard.CheckpointError, match=r"cannot be renamed.*another disk")
+    with faults.intercept(tmp_path, around), refused:
+        anyshard.save(tmp_path / "checkpoint-1", job.state_of(1))
+    assert created
+    assert not [path for path in created if "safetensors" in path]
+    assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize("umask", [0o002, 0o077])
+def test_modes_follow_the_umask(tmp_path, umask):
+    before = os.umask(umask)
+    try:
+        anyshard.save(tmp_path / "run" / "checkpoint-1", job.state_of(1), assets=job.ASSETS)
+    finally:
+        os.umask(before)
+    for path in tmp_path.rglob("*"):
+        assert stat.S_IMODE(path.stat().st_mode) == (0o777 if path.is_dir() else 0o666) & ~umask
+
+
+class _LateClient:
+    """For `faults.intercept`: like NFS, shows what others created only after a while."""
+
+    def __init__(self, root, delay):
+        self.root, self.delay, self.changes, self._own = str(root), delay, [], set()
+
+    def _hidden(self, path):
+        if path in self._own or path == self.root or not os.path.exists(path):
+            return False
+        return time.time() - os.stat(path).st_mtime < self.delay
+
+    def __call__(self, name, path, proceed):
+        if name in ("open", "scandir") and self._hidden(path):
+            faults.failing(errno.ENOENT)(path)
+        result = proceed()
+        if name in ("create", "mkdir"):
+            self._own.update([path, os.path.dirname(path)])
+        if name in ("replace", "unlink", "rmdir") and "probe" not in path:
+            self.changes.append(path)
+        if name != "scandir":
+            return result
+        with result:
+            return nullcontext([entry for entry in result if not self._hidden(entry.path)])
+
+
+def _run_on_nfs(root, late_rank, delay):
+    client = _LateClient(root, delay if dist.get_rank() == late_rank else 0)
+    state, steps = job.state_of(0), []
+    with faults.intercept(root, client), anyshard.Checkpointer(root, keep=1) as checkpoints:
+        for version in (1, 2, 3):
+            checkpoints.save(version, job.become(state, version)).result()
+            report = anyshard.Checkpointer(root).restore(job.become(state, 0))
+            steps.append((report.step, state["version"], job.is_exact(state), report.skipped))
+    return steps, bool(client.changes)
+
+
+@pytest.mark.parametrize(("late_rank", "delay"), [(1, 1000), (2, 0.05), (0, 1000)])
+def test_files_that_show_late_leave_one_committer_and_one_choice(tmp_path, late_rank, delay):
+    results = run(3, _run_on_nfs, tmp_path, late_rank, delay)
+    for steps, _ in results:
+        assert steps == [(version, version, True, []) for version in (1, 2, 3)]
+    assert [changed for _, changed in results] == [True, False, False]
+    assert job.audit(tmp_path, 3, 3) == []
+
+
+def _rival(environment, root, first):
+    os.environ.update(environment)
+    state = job.state_of(0)
+    with anyshard.Checkpointer(root, keep=2, assets=job.ASSETS) as checkpoints:
+        for i, step in enumerate([1, 2, 2, 3, 4]):
+            checkpoints.save(step, job.become(state, first + i)).result()
+
+
+@pytest.mark.parametrize("kind", ["disk", "s3"])
+def test_a_second_job_on_the_same_root_corrupts_nothing(tmp_path, kind, request):
+    server = request.getfixturevalue("server") if kind == "s3" else None
+    environment, root = (server.environment(), server.url()) if server else ({}, tmp_path)
+    with (
+        Ranks(2, _rival, (environment, root, 10)) as one,
+        Ranks(1, _rival, (environment, root, 20)) as other,
+    ):
+        one.results()
+        other.results()
+    checkpoints, state = anyshard.Checkpointer(root), job.state_of(0)
+    assert checkpoints.restore(state).step == 4
+    assert state["version"] in (14, 24)
+    assert len(checkpoints.steps()) == 2
+    for step in checkpoints.steps():
+        assert checkpoints.restore(job.become(state, 0), step=step).skipped == []
+        assert state["version"] > 0
+        assert job.is_exact(state)
+        assert verify(f"{root}/checkpoint-{step}").ok
