@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from anyshard.engine.held import Local
+from anyshard.errors import StateMismatchError, printable
 from anyshard.frameworks.registry import classify
 from anyshard.layout import Box, Layout
 
@@ -32,8 +33,10 @@ class Piece:
     ) -> None:
         if classify(type(tensor))[1] != "tensor":
             raise TypeError(f"a Piece takes a tensor or an array, not {type(tensor).__name__}")
-        self.tensor = tensor
+        self.tensor, self._flat = tensor, start is not None
         whole, local = tuple(map(int, shape)), tuple(tensor.shape)
+        if min(whole, default=0) < 0:
+            raise ValueError(f"a Piece's `shape` cannot be {whole}")
         if offset is not None and start is None:
             box = Box(tuple(map(int, offset)), local)
             fits = len(box.offset) == len(local) == len(whole)
@@ -51,4 +54,11 @@ class Piece:
         front_end, _ = classify(type(self.tensor))
         assert front_end is not None
         local = front_end.local(self.tensor, name)
+        if local.layout.is_whole and local.layout.shape == self._layout.local_shape:
+            return local._replace(layout=self._layout)
+        if local.layout.shape != self._layout.local_shape or self._flat:
+            raise StateMismatchError(
+                f"the tensor in {printable(name)} was resized, or is a flat run that is sharded "
+                "again. Make the Piece from the tensor as this rank now holds it"
+            )
         return local._replace(layout=self._layout.then(local.layout))

@@ -25,13 +25,16 @@ def regroup(
     live: Live, view: SchedulerView, records: Sequence[dict[str, Any]], prefix: str
 ) -> dict[str, Any] | None:
     """The state for this scheduler's own groups, or None if no record knows its parameters."""
+    groups = group_names(live, view, prefix)
+    # Ranks with different experts share some parameters, but each has a record of its own.
+    ours = [{name for names in group for name in names} for group in groups]
+    records = [r for r in records if any(ours) and list(map(set, r["groups"])) == ours] or records
     everywhere = [(record, i) for record in records for i in range(len(record["groups"]))]
     by_name: dict[str, list[Place]] = {}
     for record, i in everywhere:
         for name in record["groups"][i]:
             by_name.setdefault(name, []).append((record, i))
     nameless = iter([(record, i) for record, i in everywhere if not record["groups"][i]])
-    groups = group_names(live, view, prefix)
     places: list[list[Place]] = []
     for group in groups:
         found = {

@@ -136,7 +136,7 @@ class Sampler:
         full = self._batch_size * replicas
         while (left := self._size - start) >= (full if self._drop_last else 1):
             take = min(full, left)
-            if 0 < left - take < replicas <= left - replicas:
+            if 0 < left - take < replicas <= left - replicas and not self._drop_last:
                 take = left - replicas  # so that the last step has a sample for every rank
             yield start, start + take
             start += take
