@@ -1,5 +1,12 @@
 """DeepSpeed's engines, against state that DeepSpeed gathered."""
 
+import re
+import socket
+import subprocess
+import sys
+from itertools import pairwise
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -98,7 +105,7 @@ def test_a_run_moves_to_fsdp2_and_back_on_other_numbers_of_ranks(layout, run, tm
             assert resumed == pytest.approx(losses, rel=1e-4)
 
 
-@pytest.mark.parametrize(("source", "target"), zip(NARROW, NARROW[1:] + NARROW[:1], strict=True))
+@pytest.mark.parametrize(("source", "target"), list(pairwise([*NARROW, NARROW[0]])))
 def test_masters_move_between_stages_and_into_an_fp32_model(source, target, run, tmp_path):
     saved, _ = run(3, _save, source, tmp_path)[0]
     assert_same(run(2, _load, target, tmp_path)[0][0], saved)
@@ -235,6 +242,19 @@ def test_an_optimizer_and_a_scheduler_from_the_config_resume(run, tmp_path):
     run(2, _from_config, tmp_path)
 
 
+def _inspect(path):
+    state, resumed = build("deepspeed-2"), build("deepspeed-2", seed=1)
+    train(state, range(2))
+    anyshard.save(path, state)
+    anyshard.load(path, resumed)
+    moment = engines.deepspeed().utils.safe_get_full_optimizer_state
+    assert_same(*(moment(s["model"].gate.weight, "exp_avg") for s in (resumed, state)))
+
+
+def test_deepspeeds_accessors_see_the_loaded_state(run, tmp_path):
+    run(2, _inspect, tmp_path)
+
+
 def _forward_only(path):
     saved = build("single")
     anyshard.save(path / "plain", {"model": saved["model"]})
@@ -322,3 +342,25 @@ def _declared(root):
 
 def test_declarations_compose_with_zero(tmp_path):
     run_once(4, _declared, tmp_path)
+
+
+def test_the_example_changes_its_stage_and_its_number_of_ranks(tmp_path):
+    def launch(world, stage, steps):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        command = [
+            *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={world}"),
+            *("--master-addr=127.0.0.1", f"--master-port={port}"),
+            *(Path(__file__).parents[2] / "examples/deepspeed_zero.py", tmp_path),
+            *(f"--stage={stage}", f"--steps={steps}"),
+        ]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    first, second = launch(2, 3, 10), launch(1, 1, 40)
+    assert "ZeRO-3 on 2 ranks, from step 0" in first
+    assert "ZeRO-1 on 1 ranks, from step 10" in second
+    losses = [float(loss) for loss in re.findall(r"step \d+: loss (.*)", first + second)]
+    assert losses[-1] < losses[0] / 2
+    assert anyshard.open(tmp_path)["optimizer/model/0.weight/step"] == 40

@@ -154,6 +154,9 @@ def _from_deepspeed(engine):
         masters = {name: stepped[p] for name, p in trained.items()}
         moments = {name: optimizer.state.get(m, {}) for name, m in masters.items()}
     else:
+        if engine.zero_optimization_stage() < 3:  # it links them when only one group has stepped
+            optimizer._hp_optimizer_states_linked = False
+            optimizer._lazy_init_hp_params_optimizer_state()
         # A flat buffer has one step for all its parameters, and here all buffers step together.
         sample = next(iter(optimizer.optimizer.state.values()), {})
         masters = {name: package.utils.safe_get_full_fp32_param(p) for name, p in trained.items()}

@@ -25,7 +25,7 @@ LOSS_SCALE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 _STAGE_3 = "DeepSpeedZeroOptimizer_Stage3"
 _UNFUSED = "FP16_UnfusedOptimizer"
 # Optimizers that flatten each group: its parameters, their flat copy, and what is stepped.
-_FLATTENING = {
+FLATTENING = {
     "DeepSpeedZeroOptimizer": (
         "bit16_groups",
         "bit16_groups_flat",
@@ -73,7 +73,7 @@ def _unsupported(mode: str) -> StateMismatchError:
 
 def _check_optimizer(optimizer: Any) -> None:
     kind = type(optimizer).__name__
-    if kind not in (*_FLATTENING, _STAGE_3, _UNFUSED):
+    if kind not in (*FLATTENING, _STAGE_3, _UNFUSED):
         raise _unsupported(kind)
     if type(optimizer.optimizer).__name__ == "MuonWithAuxAdam":
         raise _unsupported("Muon optimizer")
@@ -105,7 +105,7 @@ def _slices(optimizer: Any) -> Iterator[Slice]:
             for parameter, master in zip(parameters, optimizer.fp32_groups[group], strict=True):
                 yield Slice(parameter, group, Buffer(master), 0, 0, parameter.numel())
     else:
-        lists = (getattr(optimizer, attribute) for attribute in _FLATTENING[kind])
+        lists = (getattr(optimizer, attribute) for attribute in FLATTENING[kind])
         ranks = getattr(optimizer, "real_dp_process_group", None)
         for group, (parameters, flat, stepped) in enumerate(zip(*lists, strict=True)):
             low = dist.get_rank(ranks[group]) * stepped.numel() if ranks else 0

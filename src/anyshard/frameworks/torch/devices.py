@@ -2,6 +2,8 @@
 
 import logging
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -44,6 +46,13 @@ class Cuda(Accelerator):
         self._device = device
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        # The device first: a new thread starts on GPU 0, and restoring that one's stream would
+        # give every rank a context there.
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            yield
+
     def begin(self) -> None:
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
 
@@ -54,23 +63,30 @@ class Cuda(Accelerator):
         with torch.cuda.device(self._device):
             status = int(runtime.cudaHostRegister(address(memory), size, 1))  # 1: for all devices
         if status == 0:
-            weakref.finalize(
-                memory.base, runtime.cudaHostUnregister, address(memory)
-            ).atexit = False
+            weakref.finalize(memory.base, self._unpin, address(memory)).atexit = False
         else:
+            # CUDA reports the failure again at the next launch, which must not be the training's.
+            with suppress(RuntimeError):
+                torch.ones(1, device=self._device)
             log.warning("could not pin %d bytes (CUDA error %d); copies are slower", size, status)
         return memory
 
+    def _unpin(self, start: int) -> None:
+        runtime: Any = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+        with torch.cuda.device(self._device):
+            runtime.cudaHostUnregister(start)
+
     def download(self, view: Any, into: Array) -> None:
-        with torch.cuda.stream(self._stream):
+        with self._aside():
             _as_tensor(into).copy_(view, non_blocking=True)
+            view.record_stream(self._stream)  # training may free the tensor before the copy ends
 
     def upload(self, data: Array, view: Any) -> None:
-        with torch.cuda.stream(self._stream):
+        with self._aside():
             super().upload(data, view)
 
     def zero(self, view: Any) -> None:
-        with torch.cuda.stream(self._stream):
+        with self._aside():
             view.zero_()
 
     def wait(self) -> None:

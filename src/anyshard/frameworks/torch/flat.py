@@ -18,7 +18,7 @@ from anyshard.engine.save import Gates
 from anyshard.errors import some
 from anyshard.frameworks.base import Allocation, Group, Member, OptimizerView
 from anyshard.frameworks.torch import tensors
-from anyshard.frameworks.torch.optimizers import SCALARS, is_entangled
+from anyshard.frameworks.torch.optimizers import SCALARS, CodeWatch, is_entangled
 from anyshard.layout import Layout, Shape
 
 log = logging.getLogger("anyshard")
@@ -86,6 +86,7 @@ class FlatOptimizer(OptimizerView):
         self._direct = {identity for group in groups for identity in group.parameters}
         self._states: dict[Buffer, Mapping[str, Any]] = {}
         self._rooms: dict[tuple[Buffer, str], _Room] = {}
+        self._watch = CodeWatch()
 
     def groups(self) -> list[Group]:
         return self._groups
@@ -134,7 +135,10 @@ class FlatOptimizer(OptimizerView):
         if window is None:
             return self._inner.allocate(member, field, dtype, shape, own)
         whole = window.buffer.member
-        if own or (not shape and (field in SCALARS or window.layout.shape)):
+        scalar = not shape and (field in SCALARS or bool(window.layout.shape))
+        if not own and self._watch.sees(member, field, dtype, not scalar):
+            return None
+        if own or scalar:
             return self._inner.allocate(whole, field, dtype, shape, own)
         if shape != window.layout.shape:
             return None
@@ -170,8 +174,6 @@ class FlatOptimizer(OptimizerView):
 def _join(contents: list[tuple[str, Window, dict[str, Any]]]) -> dict[str, Any]:
     """One state for a buffer, as if its parameters had always been stepped together."""
     joined: dict[str, Any] = {}
-    behind: dict[str, Window] = {}
-    windowed = any(type(v) is _Room for _, _, state in contents for v in state.values())
     furthest = max((state for _, _, state in contents), key=_progress)
     for key in dict.fromkeys(key for _, _, state in contents for key in state):
         having = [(window, state[key]) for _, window, state in contents if key in state]
@@ -181,17 +183,25 @@ def _join(contents: list[tuple[str, Window, dict[str, Any]]]) -> dict[str, Any]:
         else:
             _clear_around(room.local, [w for w, value in having if type(value) is _Room])
             joined[key] = room.value
-    for path, window, state in contents if windowed else ():
-        if _progress(state) != _progress(furthest):
-            behind[path] = window
-    # Said once, by the rank that has the first element of such a parameter.
-    if any(not any(box.offset) for window in behind.values() for box in window.layout.boxes):
-        log.warning(
-            "%s had taken fewer optimizer steps than the parameters that share a flat buffer with "
-            "them here, and now count as many",
-            some(behind),
-        )
+    if any(type(value) is _Room for value in furthest.values()):
+        behind = {path: w for path, w, state in contents if _shared(state) != _shared(furthest)}
+        # Said once, by the rank that has the first element of such a parameter.
+        if any(not any(box.offset) for window in behind.values() for box in window.layout.boxes):
+            log.warning(
+                "%s had other step counts or scalars than the parameters that share a flat buffer "
+                "with them here, and take those of the one that has stepped most",
+                some(behind),
+            )
     return joined
+
+
+def _shared(state: dict[str, Any]) -> dict[str, Any]:
+    """What a buffer has only one of."""
+    return {
+        key: value.tolist() if isinstance(value, torch.Tensor) else value
+        for key, value in state.items()
+        if type(value) is not _Room
+    }
 
 
 def _progress(state: dict[str, Any]) -> tuple[bool, float]:

@@ -153,6 +153,8 @@ class Torch(Framework):
             return composite.put_together(content)
         if kind == "tensor":
             dtype, shape, data = content
+            if not data:
+                return torch.empty(0, dtype=tensors.torch_dtype(dtype)).reshape(shape)
             raw = torch.from_numpy(np.frombuffer(data, np.uint8).copy())
             return raw.view(tensors.torch_dtype(dtype)).reshape(shape)
         return super().unpack(packed)

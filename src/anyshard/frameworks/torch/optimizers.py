@@ -12,14 +12,14 @@ from anyshard.engine.held import Local
 from anyshard.engine.save import Gates
 from anyshard.frameworks.base import Allocation, Group, Member, OptimizerView, Stateful
 from anyshard.frameworks.declarations import compose
-from anyshard.frameworks.torch import private, tensors
+from anyshard.frameworks.torch import composite, private, tensors
 from anyshard.layout import Shape
 
 SCALARS = frozenset({"step", "mu_product", "eta", "mu"})  # even when the parameter is a scalar too
 _POSITIONAL = ("params", "param_names")
 # How the step is computed on this machine, and no part of the training's state.
 _KERNEL = ("foreach", "fused", "capturable", "differentiable")
-_PLACED = "local shard"  # the key of a composite tensor that was within a DTensor
+_PLACED = "local shard"  # the key of a tensor that was taken out of its DTensor
 
 _gates: WeakKeyDictionary[Any, list[Gates]] = WeakKeyDictionary()
 
@@ -52,8 +52,26 @@ def is_entangled(algorithm: str, state: Mapping[str, Any], flat: bool) -> bool:
     ):
         return True
     # Codes mean nothing without their scales, and even a single scale belongs to one shard.
-    dtypes = (v.dtype for v in state.values() if type(v) is Local)
-    return bool(others) and any("int" in dtype or "float8" in dtype for dtype in dtypes)
+    return bool(others) and any(type(v) is Local and _is_code(v.dtype) for v in state.values())
+
+
+def _is_code(dtype: str) -> bool:
+    return "int" in dtype or "float8" in dtype
+
+
+class CodeWatch:
+    """Notices that a parameter's saved state is codes and their scales, which cannot be cut."""
+
+    def __init__(self) -> None:
+        self._codes: set[Member] = set()
+        self._scales: set[Member] = set()
+
+    def sees(self, member: Member, field: str, dtype: str, like_parameter: bool) -> bool:
+        if like_parameter and _is_code(dtype):
+            self._codes.add(member)
+        elif not like_parameter and field not in SCALARS:
+            self._scales.add(member)
+        return member in self._codes and member in self._scales
 
 
 def call_after_step(optimizer: Any, callback: Callable[[], None]) -> Callable[[], None]:
@@ -92,6 +110,7 @@ class TorchOptimizer(OptimizerView):
         self.optimizer = optimizer
         self.algorithm = algorithm_of(optimizer)
         self._group_of = {id(p): group for group in optimizer.param_groups for p in group["params"]}
+        self._watch = CodeWatch()
         overridden = type(optimizer).state_dict is not Optimizer.state_dict
         if (overridden or any(isinstance(key, str) for key in optimizer.state)) and self._extra():
             self.extra = Stateful(self._extra, self._load_extra)
@@ -118,6 +137,10 @@ class TorchOptimizer(OptimizerView):
         absent = layout.local_shape == (0,) and prod(layout.shape)
         return not absent or private.FLATTENED not in vars(member.tensor)
 
+    def shard(self, member: Member) -> Any:
+        # A tensor with fewer rows than ranks may be whole on one of them. They must all agree.
+        return super().shard(member) or ("first" if _is_cut(member) else None)
+
     def _local(self, member: Member, field: str, value: Any) -> Local | None:
         """The tensor with its global layout, if that is known."""
         if not isinstance(value, torch.Tensor) or (field in SCALARS and not value.dim()):
@@ -141,7 +164,7 @@ class TorchOptimizer(OptimizerView):
         found = {key: self._local(member, key, v) or v for key, v in state.items()}
         layout = member.local.layout
         flat = len(layout.local_shape) != len(layout.shape)
-        if not layout.is_whole and is_entangled(self.algorithm, found, flat):
+        if is_entangled(self.algorithm, found, flat) and _is_cut(member):
             return {key: _unplaced(value, member) for key, value in state.items()}
         return {
             key: _unplaced(value, member) if tensors.is_composite(value) else value
@@ -153,6 +176,8 @@ class TorchOptimizer(OptimizerView):
     ) -> Allocation | None:
         parameter, layout = member.tensor, member.local.layout
         like_parameter = shape == layout.shape and not own and (bool(shape) or field not in SCALARS)
+        if not own and self._watch.sees(member, field, dtype, like_parameter) and _is_cut(member):
+            return None
         wanted = tuple(parameter.shape) if like_parameter else shape
         placed = tensors.is_dtensor(type(parameter)) and not own and (like_parameter or bool(shape))
         cut_for_us = layout.is_whole or (placed and member.declared is None)
@@ -204,6 +229,7 @@ class TorchOptimizer(OptimizerView):
     def _adapt(self, parameter: torch.Tensor, field: str, value: Any) -> Any:
         if type(value) is dict and value.keys() == {_PLACED}:
             local = value[_PLACED]
+            local = composite.put_together(local) if type(local) is dict else local
             sharded = tensors.is_dtensor(type(parameter))
             return tensors.placed_like(parameter, local) if sharded else local
         if field == "step":  # a tensor for torch's optimizers, and an int for the fused kernels
@@ -222,6 +248,16 @@ class TorchOptimizer(OptimizerView):
         hold_step(self.optimizer, gates)
 
 
+def _is_cut(member: Member) -> bool:
+    if not member.local.layout.is_whole:
+        return True
+    tensor = member.tensor
+    return tensors.is_dtensor(type(tensor)) and any(
+        size > 1 and not placement.is_replicate()
+        for size, placement in zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+    )
+
+
 def _unplaced(value: Any, member: Member) -> Any:
     """A DTensor that cannot be cut anew is kept as each rank's local tensor."""
     if not tensors.is_dtensor(type(value)):
@@ -232,4 +268,5 @@ def _unplaced(value: Any, member: Member) -> Any:
             f"the optimizer state of {member.path}",
             "it has quantized DTensors that are not sharded like the parameter",
         )
-    return {_PLACED: private.local_tensor(value)}
+    local = private.local_tensor(value)
+    return {_PLACED: composite.take_apart(local) if tensors.is_composite(local) else local}

@@ -1,0 +1,138 @@
+"""Fails, by name, when a private part of PyTorch or DeepSpeed that we use has moved."""
+
+import ast
+import inspect
+from importlib import import_module
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.placement_types import _StridedShard
+
+from anyshard.frameworks.torch import deepspeed, private
+from support import engines
+from support.ranks import run
+
+
+@pytest.mark.parametrize(("module", "name"), list(private.WRAPPERS))
+def test_each_wrapper_is_a_class_that_sets_its_attribute(module, name):
+    kind = getattr(import_module(module), name)
+    assert private.derives(kind, module, name)
+    assert f"self.{private.WRAPPERS[module, name]} = " in inspect.getsource(kind)
+
+
+def test_a_modules_registers():
+    class Saving(nn.Module):
+        def _save_to_state_dict(self, *_):
+            pass
+
+    child = nn.Linear(2, 2, bias=False)
+    module = nn.Sequential(child, child)
+    module.register_buffer("kept", torch.ones(1))
+    module.register_buffer("passing", torch.ones(1), persistent=False)
+    assert list(private.parameters(child)) == ["weight", "bias"]
+    assert list(private.buffers(module)) == ["kept", "passing"]
+    assert private.transient_buffers(module) == {"passing"}
+    assert dict(private.children(module)) == {"0": child, "1": child}
+    assert private.overrides_saving(Saving)
+    assert not private.overrides_saving(nn.Linear)
+    assert not private.has_state_dict_hooks(module)
+    module.register_state_dict_post_hook(lambda *_: None)
+    assert private.has_state_dict_hooks(module)
+
+
+def test_a_tensors_version_and_sparse_parts():
+    tensor = torch.zeros(2)
+    before = private.version(tensor)
+    assert private.version(tensor.add_(1)) > before
+    sparse = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (2,), check_invariants=True)
+    assert [part.tolist() for part in private.sparse_parts(sparse)] == [[[1, 1]], [2.0, 3.0]]
+
+
+def _distributed():
+    rank = dist.get_rank()
+    assert isinstance(private.default_store(), dist.Store)
+    mesh = init_device_mesh("cpu", (1, 2))
+    tensor = distribute_tensor(torch.arange(4.0), mesh, [Replicate(), Shard(0)])
+    assert private.local_tensor(tensor).tolist() == [2 * rank, 2 * rank + 1]
+    spec = private.dtensor_spec(tensor)
+    assert (spec.mesh, spec.placements, spec.shape) == (mesh, tensor.placements, (4,))
+    assert private.shard_order(spec) == {0: (1,)}
+    assert private.split_factor(_StridedShard(0, split_factor=3)) == 3
+    assert not private.overlaps_with_ddp(
+        engines.wrap(nn.Linear(3, 3), "zero-redundancy")["optimizer"]
+    )
+
+    first, second = nn.Linear(3, 3), nn.Linear(3, 3, bias=False)
+    second.weight = first.weight
+    unit = engines.wrap(nn.Sequential(first, second), "fsdp1-full")["model"]
+    flat = private.fsdp1_handle(unit).flat_param
+    assert private.parameters(unit.module)[private.FLAT_PARAMETER] is flat
+    assert private.is_flat(flat)
+    assert private.FLATTENED in vars(flat)
+    assert private.fsdp1_handle(unit).uses_sharded_strategy
+    places = [(first, "weight"), (second, "weight")]
+    weight, bias = [((0, 0, 6), (0, 0, 0)), ((0, 6, 3), (3, 0, 3))][rank]
+    assert private.flattened(flat) == [
+        (places, None, (3, 3), True, None, *weight),
+        ([(first, "bias")], None, (3,), True, None, *bias),
+    ]
+    with torch.no_grad():
+        assert unit(torch.ones(3)).any()
+        assert private.flat_shard(flat) is not flat
+        private.flat_shard(flat).zero_()
+        private.drop_gathered(unit)
+        assert not unit(torch.ones(3)).any()
+
+
+def test_dtensors_fsdp1_and_the_zero_optimizer():
+    run(2, _distributed)
+
+
+# What is looked up with a default, and whose loss no other test would notice.
+_SETS = {
+    "runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3": (
+        "swap_optimizer backup_optimizer offloaded_states torch_autocast_gradscaler loss_scaler "
+        "parameter_offload _z3_optimizer ds_secondary_tensor checkpoint_event_epilogue"
+    ),
+    "runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer": (
+        "zenflow offloaded_states torch_autocast_gradscaler loss_scaler real_dp_process_group "
+        "_hp_optimizer_states_linked _lazy_init_hp_params_optimizer_state _hp_mapping"
+    ),
+    "runtime.bf16_optimizer:BF16_Optimizer": "real_dp_process_group _hp_optimizer_states_linked",
+    "runtime.fp16.fused_optimizer:FP16_Optimizer": "loss_scale_config",
+    "runtime.fp16.unfused_optimizer:FP16_UnfusedOptimizer": "loss_scale_config fp32_groups",
+    "runtime.fp16.loss_scaler:DynamicLossScaler": " ".join(("dynamic", *deepspeed.LOSS_SCALE[1:])),
+    "runtime.fp16.loss_scaler:LossScaleConfig": " ".join(
+        ("dynamic_loss_scale", *deepspeed.LOSS_SCALE)
+    ),
+    "runtime.zero.parameter_offload:DeepSpeedZeRoOffload": "partition_all_parameters",
+    "runtime.zero.partition_parameters:Init": "ds_tensor ds_shape ds_process_group final_location",
+    "runtime.zero.muon.muon_optimizer:MuonWithAuxAdam": "step",
+    "runtime.engine:DeepSpeedEngine": " ".join(
+        ("micro_steps torch_autocast_z0_gradscaler basic_optimizer", *deepspeed.COUNTERS)
+    ),
+}
+
+
+def _deepspeed():
+    package = engines.deepspeed()
+    for place, wanted in _SETS.items():
+        module, name = place.split(":")
+        kind = getattr(import_module(f"deepspeed.{module}"), name)
+        tree = ast.parse(inspect.getsource(kind))
+        found = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+        missing = {*wanted.split(), *deepspeed.FLATTENING.get(name, ())} - found - set(dir(kind))
+        assert not missing, f"{place} no longer has {missing}"
+        assert deepspeed.is_optimizer(kind) == ("Optimizer" in name)
+    assert private.derives(package.DeepSpeedEngine, *deepspeed.ENGINE)
+    assert package.runtime.zero.utils.QUANT_SCALE_ATTR == "ds_quant_scale"
+    assert package.runtime.zero.offload_config.OffloadDeviceEnum.nvme == "nvme"
+
+
+@pytest.mark.engines
+def test_deepspeeds_attributes():
+    run(1, _deepspeed, backend=None)
