@@ -1,1 +1,1 @@
-"""One-line adoption in other training libraries. Each module needs the extra of its name."""
+"""Replacements for the classes that people train with. Each module needs the extra of its name."""

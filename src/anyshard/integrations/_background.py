@@ -1,0 +1,134 @@
+"""Background saves for trainers, which name and prune their checkpoints themselves."""
+
+import os
+import shutil
+import time
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+from anyshard.engine import folder as folders
+from anyshard.engine.catalog import Catalog, Found, Save, step_of
+from anyshard.engine.commit import Root
+from anyshard.engine.save import Label, Saver
+from anyshard.frameworks.contents import Contents, Only
+from anyshard.run.assets import Assets
+from anyshard.run.flight import Flight
+from anyshard.run.loading import LoadOptions, State, load_newest
+from anyshard.run.saving import capture, log_save, persist
+from anyshard.run.sources import resolve
+from anyshard.run.teams import form_team, operation
+from anyshard.storage import open_store, split_location
+
+TIMEOUT = 600
+
+
+class Background:
+    """Like a `Checkpointer`, it has one save in flight and reuses its buffers."""
+
+    def __init__(self) -> None:
+        self._saver: Saver | None = None
+        self._last: tuple[Flight, Root] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Background, ()  # trainers are sent to the processes that they spawn
+
+    def save(
+        self,
+        path: str,
+        step: int,
+        state: Mapping[str, Any],
+        *,
+        only: Only = None,
+        assets: Any = None,
+        doomed: Callable[[list[Save]], Collection[str]] = lambda _: (),
+    ) -> None:
+        began = time.monotonic()
+        self.wait()
+        if self._saver is None or self._saver.team.watch.failure is not None:
+            self._saver = Saver(form_team(None, TIMEOUT))
+        saver, team = self._saver, self._saver.team
+        parent, name = split_location(path)
+        if step_of(name) is None:
+            root, name = Root(team, Catalog(open_store(path), [""])), ""
+        else:
+            root = Root(team, Catalog(open_store(parent)))
+        try:
+            with team.together(f"save(step={step})", meet_at_end=False):
+                captured = capture(saver, state, Contents(only=only), Assets(assets))
+        except BaseException:
+            saver.forget()
+            team.settle()
+            raise
+        blocked = time.monotonic() - began
+
+        def write() -> str:
+            with operation(team, team.task):
+                size = persist(saver, root, captured, Label(name, step, {}), doomed).size
+            if team.rank == 0:
+                log_save(path, size, blocked, time.monotonic() - began)
+            return path
+
+        self._last = Flight(write), root
+        if captured.snapshot.over_budget:
+            captured.snapshot.drained.wait()
+
+    def then(self, action: Callable[[], object]) -> bool:
+        """Do it once the last save is durable, on one rank of each disk. False if there is none."""
+        if self._last is None:
+            return False
+        flight, root = self._last
+
+        def run(done: Future[str]) -> None:
+            if done.exception() is None and root.is_keeper:
+                action()
+
+        flight.add_done_callback(run)
+        return True
+
+    def wait(self) -> None:
+        """Block until the last save is durable, and raise its error if it failed."""
+        if self._last is not None and (error := self._last[0].land()) is not None:
+            self._last = None
+            raise error
+
+    def close(self) -> None:
+        try:
+            self.wait()
+        finally:
+            self._saver = self._last = None
+
+
+def load_selection(
+    path: str, state: State, only: Only, *, strict: bool = True, cast: bool = False
+) -> None:
+    """Like `load`, but tensors that `only` does not select may be absent from the checkpoint."""
+    team = form_team(None, TIMEOUT)
+    with operation(team, "load"):
+        options = LoadOptions(strict=strict, cast=cast, only=only)
+        load_newest(team, resolve(team, path), state, options)
+
+
+def look(path: str) -> Found:
+    """What this rank sees at a path. A plain file is another tool's checkpoint."""
+    if os.path.isfile(path):
+        return Found("", "foreign")
+    return Catalog(open_store(path), [""]).look("")
+
+
+def remove(path: str) -> None:
+    """Delete a checkpoint, ours or a trainer's own, with whatever callbacks have put in it."""
+    if os.path.islink(path) or os.path.isfile(path):
+        os.remove(path)
+        return
+    if (summary := look(path).summary) is not None:
+        folders.remove(open_store(path), summary)
+    shutil.rmtree(path, ignore_errors=True)
+
+
+def set_aside(path: str) -> str:
+    """Make room for a save, and keep what the trainer would have overwritten until that commits."""
+    aside = str(Path(path).with_name(f"replaced-{Path(path).name}.{time.time_ns()}"))
+    os.rename(path, aside)
+    return aside

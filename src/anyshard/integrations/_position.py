@@ -1,0 +1,94 @@
+"""A data loader's place in its epoch, for loaders that do not record it."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from anyshard.frameworks import registry
+from anyshard.frameworks.base import Generator
+from anyshard.run.logs import log
+
+States = dict[str, Any]
+
+
+def global_generators() -> dict[str, Generator]:
+    return {k: g for front_end in registry.in_use() for k, g in front_end.generators().items()}
+
+
+def states_of(generators: Mapping[str, Generator]) -> States:
+    return {key: generator.get() for key, generator in generators.items()}
+
+
+def assign(generators: Mapping[str, Generator], states: States) -> None:
+    for key in generators.keys() & states.keys():
+        generators[key].set(states[key])
+
+
+def sampler_of(loader: Any) -> Any:
+    """The sampler of single indices, under any batching and sharding."""
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    while True:
+        inner = getattr(sampler, "batch_sampler", getattr(sampler, "sampler", None))
+        if inner is None:
+            return sampler
+        sampler = inner
+
+
+class Position:
+    """Counts batches, and remembers enough randomness to get to the same place again.
+
+    The generators' states at the start of the epoch give the same order. Their states before the
+    latest batch give the same random transforms to a batch that the loader had fetched ahead.
+    """
+
+    def __init__(self, loader: Any, width: int) -> None:
+        """`width` is the number of samples that all ranks together take for one batch each."""
+        self.width, self.batches, self.resuming = width, 0, False
+        self._start: States = {}
+        self._latest: States = {}
+        owners = {"loader": loader, "sampler": sampler_of(loader)}
+        self._own = {
+            key: registry.framework("torch").generator(owner.generator)
+            for key, owner in owners.items()
+            if isinstance(getattr(owner, "generator", None), torch.Generator)
+        }
+
+    def follow(self, batches_from: Callable[[int], Iterable[Any]]) -> Iterator[Any]:
+        """One epoch, or the rest of it. `batches_from(n)` passes over n batches."""
+        shared = {key: g for key, g in global_generators().items() if key != "cuda"}
+        self.batches, self.resuming = self.batches * self.resuming, False
+        live = states_of(shared)
+        if not (self.batches and self._start):
+            self._start = live | states_of(self._own)
+        assign(shared | self._own, self._start)
+        iterator = iter(batches_from(max(self.batches - 2, 0)))
+        if self.batches:
+            if self.batches > 1:
+                next(iterator, None)
+                assign(shared, self._latest)
+            next(iterator, None)
+            assign(shared, live)
+        before = states_of(shared)
+        for batch in iterator:
+            self.batches, self._latest = self.batches + 1, before
+            yield batch
+            before = states_of(shared)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "batches": self.batches,
+            "width": self.width,
+            "start": self._start,
+            "latest": self._latest,
+            "now": states_of(self._own),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.batches, self.resuming = state["batches"], True
+        self._start, self._latest = state["start"], state["latest"]
+        assign(self._own, state["now"])
+        if state["width"] != self.width:
+            self.batches, again = divmod(self.batches * state["width"], self.width)
+            if again:
+                log.warning("the batch size changed, so %d samples will be seen again", again)
