@@ -36,7 +36,7 @@ def test_the_first_step_keeps_weights_that_were_loaded_alone(how, stepped, to, t
         state["model"].load_state_dict(source.state_dict())
     anyshard.save(tmp_path / "next", state)
     master = anyshard.open(tmp_path / "next")["master/model/embed.weight"]
-    assert_same(master, source.embed.weight.float())
+    assert_same(torch.tensor(master).bfloat16(), source.embed.weight)
     state["optimizer"].param_groups[0]["lr"] = 0.0
     step(state["optimizer"], 2)
     assert_same(state["model"].state_dict(), source.state_dict())

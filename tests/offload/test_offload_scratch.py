@@ -8,9 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 
 import anyshard
-from anyshard.frameworks.scratch import Readers, Scratch
+from anyshard.frameworks.scratch import Readers, Scratch, Space
+from anyshard.frameworks.torch.offload import conveyor
 from support.offloading import OPTIMIZERS, assert_alike, make, scratch_bytes, step
 from support.ranks import run
 
@@ -142,3 +144,17 @@ def test_a_disk_that_fails_in_a_step_blocks_saves_until_a_restore(tmp_path, monk
     step(ours, 2)
     step(plain, 1, 2)
     assert_alike(ours, plain)
+
+
+@pytest.mark.parametrize("in_files", [False, True])
+def test_the_route_to_an_accelerator_with_a_host_tensor_in_its_place(
+    in_files, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(conveyor, "_BOUNCE", 1000)
+    space = Scratch(Readers(), tmp_path) if in_files else Space(Readers())
+    there, bounces = space.reserve(3500), {}
+    sent = torch.randint(100, (3500,), dtype=torch.int8)
+    received = torch.zeros_like(sent)
+    conveyor.move_across(space, there, sent, False, bounces)
+    conveyor.move_across(space, there, received, True, bounces)
+    assert np.array_equal(there, sent) and torch.equal(received, sent)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from anyshard.errors import CheckpointError
 from anyshard.format.dtypes import Array
-from anyshard.frameworks.scratch import Scratch
+from anyshard.frameworks.scratch import Scratch, Space
 from anyshard.frameworks.torch.devices import device_for
 from anyshard.frameworks.torch.offload import stored
 
@@ -83,25 +83,29 @@ def _move(loads: Sequence[Load], inbound: bool, bounces: Bounces) -> None:
     for home, staged in loads:
         space, there = stored.space_of(home), stored.raw(home)
         assert space is not None
-        if staged.is_cpu:
-            if inbound:
-                space.download(there, stored.raw(staged))
-            else:
-                space.upload(stored.raw(staged), there)
-            continue
-        device, here = device_for(staged.device), staged.view(torch.int8)
-        if isinstance(space, Scratch) and staged.device not in bounces:
-            bounces[staged.device] = device.allocate(_BOUNCE)
-        step = _BOUNCE if isinstance(space, Scratch) else len(there)
-        for at in range(0, len(there), step):
-            far, near = there[at : at + step], here[at : at + step]
-            host = bounces[staged.device][: len(far)] if isinstance(space, Scratch) else far
-            if inbound:
-                if host is not far:
-                    space.download(far, host)
-                device.upload(host, near)
-            else:
-                device.download(near, host)
-                device.wait()
-                if host is not far:
-                    space.upload(host, far)
+        if not staged.is_cpu:
+            move_across(space, there, staged.view(torch.int8), inbound, bounces)
+        elif inbound:
+            space.download(there, stored.raw(staged))
+        else:
+            space.upload(stored.raw(staged), there)
+
+
+def move_across(space: Space, there: Array, here: Tensor, inbound: bool, bounces: Bounces) -> None:
+    """Copy bytes between a space and an accelerator."""
+    device, direct = device_for(here.device), not isinstance(space, Scratch)
+    if not direct and here.device not in bounces:
+        bounces[here.device] = device.allocate(_BOUNCE)
+    step = len(there) if direct else _BOUNCE
+    for at in range(0, len(there), step):
+        far, near = there[at : at + step], here[at : at + step]
+        host = far if direct else bounces[here.device][: len(far)]
+        if inbound:
+            if not direct:
+                space.download(far, host)
+            device.upload(host, near)
+        else:
+            device.download(near, host)
+            device.wait()
+            if not direct:
+                space.upload(host, far)

@@ -15,7 +15,7 @@ def dtensor_like(like: Any, local: torch.Tensor) -> Any:
     """Unlike `from_local`, this leaves `local` on its device."""
     spec = copy.copy(like._spec)
     spec.tensor_meta = spec.tensor_meta._replace(dtype=local.dtype)
-    return type(like.detach())(local, spec, requires_grad=False)
+    return type(like)(local, spec, requires_grad=False)
 
 
 def defaults_to_foreach(parameters: Sequence[torch.Tensor]) -> bool:
