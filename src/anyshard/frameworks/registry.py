@@ -16,6 +16,7 @@ _PACKAGES = {
     "torch": "torch",
     "deepspeed": "torch",
     "accelerate": "torch",
+    "paddle": "paddle",
     "numpy": "numpy",
     "random": "numpy",
 }

@@ -1,0 +1,5 @@
+"""The PaddlePaddle front end."""
+
+from anyshard.frameworks.paddle.framework import Paddle
+
+FRAMEWORK = Paddle()

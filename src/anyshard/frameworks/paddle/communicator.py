@@ -1,0 +1,152 @@
+"""Reaches the other ranks through Paddle's TCP stores, apart from the training's collectives.
+
+Paddle's process groups would not do for the background: their sends block, share one sequence of
+tags, and cannot be aborted. So each rank also serves a store of its own, as a mailbox.
+"""
+
+import os
+import socket
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import paddle.distributed as dist
+
+from anyshard.errors import CheckpointError
+from anyshard.format.dtypes import Array
+from anyshard.format.schema import digest
+from anyshard.frameworks.paddle import private
+
+_CONNECT_SECONDS = 60
+_PART_BYTES = 1 << 20  # the store copies a value several times, which is cheap within the cache
+_PORTS_TRIED = 5
+
+
+class _Store:
+    """One connection, for any thread. Paddle can neither look for a key nor delete one."""
+
+    def __init__(self, address: str, serve: bool = False) -> None:
+        host, _, port = address.rpartition(":")
+        self._store = private.tcp_store(host, int(port), serve, _CONNECT_SECONDS)
+        self._lock = threading.Lock()
+
+    def set(self, key: str, value: bytes) -> None:
+        with self._lock:
+            self._store.set(key, value)
+
+    def get(self, key: str) -> bytes:
+        with self._lock:
+            return bytes(self._store.get(key))
+
+    def add(self, key: str, amount: int) -> int:
+        with self._lock:
+            return int(self._store.add(key, amount))
+
+
+_connect = cache(_Store)
+
+
+@cache
+def _mailbox() -> tuple[str, _Store]:
+    host = os.environ["PADDLE_CURRENT_ENDPOINT"].rpartition(":")[0]
+    for _ in range(_PORTS_TRIED):
+        with socket.socket() as probe:  # the store cannot tell which port it was given
+            probe.bind((host, 0))
+            address = f"{host}:{probe.getsockname()[1]}"
+        try:
+            return address, _Store(address, serve=True)
+        except (OSError, RuntimeError, ValueError) as error:
+            problem = error
+    raise CheckpointError(f"cannot open a port on {host} for the other ranks: {problem}")
+
+
+class MailTransport:
+    """A send is delivered at once. It ends when the peer expects it, which bounds the backlog."""
+
+    def __init__(self, comm: "PaddleCommunicator", name: str) -> None:
+        self._comm, self._name = comm, f"{comm.prefix}/{name}"
+        address, self._mailbox = _mailbox()
+        comm.put(f"mailbox/{name}/{comm.rank}", address.encode())
+        self._directory = f"mailbox/{name}"
+        self._peers: dict[int, _Store] = {}
+        self._sent: Counter[int] = Counter()
+        self._expected: Counter[int] = Counter()
+        self._aborted = False
+
+    def _until(self, ready: Callable[[], bool]) -> None:
+        began = time.monotonic()
+        while not ready():
+            if self._aborted:
+                raise CheckpointError("a transfer between ranks was abandoned")
+            time.sleep(min(0.01, 0.0001 + (time.monotonic() - began) / 20))
+
+    def _peer(self, peer: int) -> _Store:
+        if peer not in self._peers:
+            key = f"{self._directory}/{peer}"
+            self._until(lambda: self._comm.has(key))
+            self._peers[peer] = _connect(self._comm.get([key])[0].decode())
+        return self._peers[peer]
+
+    def send(self, peer: int, data: Array) -> Callable[[], object]:
+        self._sent[peer] += 1
+        mailbox, key, number = self._peer(peer), f"{self._name}/{self._comm.rank}", self._sent[peer]
+        for at in range(0, len(data), _PART_BYTES):
+            mailbox.set(f"{key}/{number}/{at}", data[at : at + _PART_BYTES].tobytes())
+        mailbox.add(f"{key}/sent", 1)
+        return lambda: self._until(lambda: mailbox.add(f"{key}/expected", 0) >= number)
+
+    def receive(self, peer: int, into: Array) -> Callable[[], object]:
+        self._expected[peer] += 1
+        mailbox, key, number = self._mailbox, f"{self._name}/{peer}", self._expected[peer]
+        mailbox.add(f"{key}/expected", 1)
+
+        def wait() -> None:
+            self._until(lambda: mailbox.add(f"{key}/sent", 0) >= number)
+            for at in range(0, len(into), _PART_BYTES):
+                part = f"{key}/{number}/{at}"
+                into[at : at + _PART_BYTES] = np.frombuffer(mailbox.get(part), np.uint8)
+                mailbox.set(part, b"0")
+
+        return wait
+
+    def abort(self) -> None:
+        self._aborted = True
+
+
+class PaddleCommunicator:
+    def __init__(self, group: Any) -> None:
+        if group is None:
+            ranks = list(range(dist.get_world_size()))
+        else:
+            ranks = list(group.process_ids if hasattr(group, "process_ids") else group.ranks)
+        if dist.get_rank() not in ranks:
+            raise CheckpointError(f"rank {dist.get_rank()} is not a member of `group`")
+        self.rank, self.size = ranks.index(dist.get_rank()), len(ranks)
+        self.prefix = f"anyshard/{digest(repr(ranks).encode())}"
+        # A connection of our own: Paddle's is not safe to share between threads.
+        endpoints = os.getenv("PADDLE_MASTER") or os.environ["PADDLE_TRAINER_ENDPOINTS"]
+        self._store = _connect(endpoints.split(",")[0])
+
+    def put(self, key: str, value: bytes) -> None:
+        self._store.set(f"{self.prefix}/{key}", value)
+        self._store.add(f"{self.prefix}/{key}?", 1)
+
+    def has(self, key: str) -> bool:
+        return self._store.add(f"{self.prefix}/{key}?", 0) > 0
+
+    def get(self, keys: Sequence[str]) -> list[bytes]:
+        return [self._store.get(f"{self.prefix}/{key}") for key in keys]
+
+    def add(self, key: str, amount: int) -> int:
+        return self._store.add(f"{self.prefix}/{key}", amount)
+
+    def delete(self, key: str) -> None:
+        self._store.set(f"{self.prefix}/{key}?", b"0")
+        self._store.set(f"{self.prefix}/{key}", b"0")
+
+    def connect(self, name: str, timeout: float) -> MailTransport:
+        return MailTransport(self, name)

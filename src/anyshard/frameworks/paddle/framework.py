@@ -1,0 +1,114 @@
+"""Sorts Paddle's objects, and hands each to the code that knows it."""
+
+import os
+from collections.abc import Hashable
+from typing import Any
+
+import paddle
+import paddle.distributed as dist
+from paddle.optimizer.lr import LRScheduler
+
+from anyshard.engine.held import Local
+from anyshard.engine.protocols import Communicator
+from anyshard.frameworks.base import (
+    Framework,
+    Generator,
+    Group,
+    ModuleView,
+    OptimizerView,
+    SchedulerView,
+    Sort,
+    Stateful,
+)
+from anyshard.frameworks.paddle import offload, private, tensors
+from anyshard.frameworks.paddle.communicator import PaddleCommunicator
+from anyshard.frameworks.paddle.layers import PaddleLayer
+from anyshard.frameworks.paddle.optimizers import UNSUPPORTED, PaddleOptimizer
+from anyshard.layout import Shape
+
+
+def _distributed() -> bool:
+    return bool(dist.is_initialized() and dist.get_world_size() > 1)
+
+
+def _tracked(tracker: Any, name: str) -> Generator:
+    def seed(number: int) -> None:
+        with tracker.rng_state(name):
+            *_, generator = private.default_generators().values()
+            generator.manual_seed(number)
+
+    return Generator(
+        lambda: [private.generator_state(s) for s in tracker.get_states_tracker()[name]],
+        lambda states: tracker.set_states_tracker(
+            {name: [private.as_generator_state(state) for state in states]}
+        ),
+        seed,
+    )
+
+
+class Paddle(Framework):
+    name = "paddle"
+
+    def sort(self, kind: type) -> Sort | None:
+        if issubclass(kind, paddle.Tensor):
+            return "tensor"
+        if issubclass(kind, paddle.nn.Layer):
+            return "module"
+        if issubclass(kind, LRScheduler):
+            return "scheduler"
+        known = {"Optimizer", *private.OPTIMIZER_WRAPPERS, *UNSUPPORTED}
+        if known.intersection(private.lineage(kind)):
+            return "optimizer"
+        return "generator" if "Generator" in private.lineage(kind) else None
+
+    def local(self, tensor: Any, name: str) -> Local:
+        return tensors.local_of(tensor, name)
+
+    def empty(self, dtype: str, shape: Shape, origin: str, like: Any = None) -> Any:
+        return (
+            tensors.empty(dtype, shape) if like is None else tensors.empty_like(like, dtype, shape)
+        )
+
+    def version(self, tensor: Any) -> Hashable:
+        return None if tensor.is_dist() else int(tensor.inplace_version)
+
+    def generator(self, value: Any) -> Generator:
+        return Generator(
+            lambda: private.generator_state(value.get_state()),
+            lambda state: value.set_state(private.as_generator_state(state)),
+            value.manual_seed,
+        )
+
+    def generators(self) -> dict[str, Generator]:
+        found = {name: self.generator(g) for name, g in private.default_generators().items()}
+        tracker = private.rng_tracker()
+        for name in tracker.states_ if tracker else ():
+            found[f"fleet-{name}"] = _tracked(tracker, name)
+        return found
+
+    def module(self, value: Any, name: str) -> ModuleView:
+        return PaddleLayer(value, name)
+
+    def optimizer(self, value: Any) -> OptimizerView:
+        return PaddleOptimizer(value)
+
+    def scheduler(self, value: Any) -> SchedulerView:
+        # It gives one rate, and knows nothing of parameters.
+        stateful = Stateful(value.state_dict, value.set_state_dict)
+        return SchedulerView(stateful, [Group({}, [])], frozenset())
+
+    def offload(self, optimizer: Any, to: str | os.PathLike[str], master_weights: bool) -> None:
+        offload.offload(PaddleOptimizer(optimizer).inner, to, master_weights)
+
+    def reload(self, optimizer: Any) -> None:
+        offload.reload(PaddleOptimizer(optimizer).inner)
+
+    def communicator(self, group: Any) -> Communicator | None:
+        return PaddleCommunicator(group) if _distributed() else None
+
+    def all_gather(self, value: Any, group: Any) -> tuple[int, list[Any]]:
+        if not _distributed() or (group is not None and group.nranks == 1):
+            return 0, [value]
+        gathered: list[Any] = []
+        dist.all_gather_object(gathered, value, group)
+        return dist.get_rank(group), gathered

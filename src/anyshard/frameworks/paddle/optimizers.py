@@ -1,0 +1,212 @@
+"""A Paddle optimizer's state, by parameter."""
+
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.optimizer.lr import LRScheduler
+
+from anyshard.engine.held import Local
+from anyshard.engine.save import Gates
+from anyshard.errors import StateMismatchError
+from anyshard.frameworks.base import Allocation, Group, Member, OptimizerView
+from anyshard.frameworks.paddle import private, tensors
+from anyshard.frameworks.paddle.offload import Offload, home_of
+from anyshard.layout import Layout, Shape
+
+# Adam's moments have one name in checkpoints, whichever framework or tool wrote them.
+_ADAM = {"moment1": "exp_avg", "moment2": "exp_avg_sq", "moment2_max": "max_exp_avg_sq"}
+_POWERS = ("beta1_pow_acc", "beta2_pow_acc")  # one number, even if the parameter's shard is too
+UNSUPPORTED = {
+    "DygraphShardingOptimizerV2": "fleet sharding with split_param",
+    "GroupShardedOptimizerStage2": "group_sharded_parallel",
+    "_OptimizerWrapper": "group_sharded_parallel",
+    "LBFGS": "LBFGS",
+    "LookAhead": "LookAhead",
+    "ModelAverage": "ModelAverage",
+    "DistributedFusedLamb": "DistributedFusedLamb",
+}
+_GATES = "_anyshard_gates"
+
+
+def _unsupported(what: str) -> StateMismatchError:
+    return StateMismatchError(
+        f"the state of {what} cannot be saved or loaded. Use plain fleet sharding or "
+        "shard_optimizer around one of paddle.optimizer's, or leave the optimizer out of the state"
+    )
+
+
+class PaddleOptimizer(OptimizerView):
+    def __init__(self, optimizer: Any) -> None:
+        self._place_state, everyones = None, None
+        while True:
+            names = private.lineage(type(optimizer))
+            if what := next((UNSUPPORTED[name] for name in names if name in UNSUPPORTED), None):
+                raise _unsupported(what)
+            wrapper = next((name for name in names if name in private.OPTIMIZER_WRAPPERS), None)
+            if wrapper is None:
+                break
+            if wrapper == "DygraphShardingOptimizer":
+                everyones, fused = private.sharding_of(optimizer)
+                self.label = "fleet sharding"
+                if fused:
+                    raise _unsupported("fleet sharding with tensor_fusion or comm_overlap")
+            elif wrapper == "_ShardOptimizer":
+                self._place_state = private.shard_function(optimizer)
+                if optimizer.enable_tensor_fusion:
+                    raise _unsupported("shard_optimizer with tensor fusion")
+            optimizer = getattr(optimizer, private.OPTIMIZER_WRAPPERS[wrapper])
+        self.inner = inner = private.Inner(optimizer)
+        inner.take_in_pending()
+        own = (k for k in type(optimizer).__mro__ if k.__module__.startswith("paddle.optimizer."))
+        kind = next((k for k in own if k is not paddle.optimizer.Optimizer), type(optimizer))
+        self.algorithm = "Adam" if kind.__name__ == "AdamW" else kind.__name__
+        self._names = _ADAM if self.algorithm == "Adam" else {}
+        self._fields = {saved: field for field, saved in self._names.items()}
+        self._kept = set(map(id, inner.parameters()))
+        self._groups = inner.groups() or [{"params": everyones or inner.parameters()}]
+        self._masters: dict[Member, Any] = {}
+        self._offload = Offload.of(inner)
+
+    def groups(self) -> list[Group]:
+        return [Group(self._settings(g), [id(p) for p in g["params"]]) for g in self._groups]
+
+    def _settings(self, group: Mapping[str, Any]) -> dict[str, Any]:
+        rate, scale = self.inner.rate, float(group.get("learning_rate", 1.0))
+        settings = {key: group.get(key, value) for key, value in self.inner.defaults().items()}
+        if "beta1" in settings and "beta2" in settings:
+            settings["betas"] = settings.pop("beta1"), settings.pop("beta2")
+        if "epsilon" in settings:
+            settings["eps"] = settings.pop("epsilon")
+        scheduled = isinstance(rate, LRScheduler)
+        settings |= {"schedule": rate.state_dict()} if scheduled else {"base_lr": rate}
+        return settings | {"lr": float(rate() if scheduled else rate) * scale, "lr_scale": scale}
+
+    def _update(self, group: dict[str, Any], saved: Mapping[str, Any]) -> None:
+        inner, grouped = self.inner, self.inner.groups() is not None
+        given = dict(zip(("beta1", "beta2"), saved.get("betas", ()), strict=False))
+        given |= {"epsilon" if key == "eps" else key: value for key, value in saved.items()}
+        for key in inner.defaults().keys() & given.keys():
+            if grouped:
+                group[key] = given[key]
+            else:
+                inner.set_default(key, given[key])
+        scale = saved.get("lr_scale")
+        if isinstance(inner.rate, LRScheduler):
+            if "schedule" in saved:
+                inner.rate.set_state_dict(saved["schedule"])
+        elif "lr" in saved and not grouped:
+            inner.optimizer.set_lr(saved["lr"])
+        elif "base_lr" in saved:
+            inner.optimizer.set_lr(saved["base_lr"])
+        elif "lr" in saved and inner.rate:
+            scale = saved["lr"] / inner.rate
+        # A parameter's own multiplier stays, unless its group's has changed.
+        if grouped and scale is not None and scale != group.get("learning_rate", 1.0):
+            group["learning_rate"] = scale
+            for parameter in group["params"]:
+                parameter.optimize_attr["learning_rate"] = scale
+
+    def adopt(self, members: Mapping[Hashable, Member]) -> None:
+        if not self.inner.multi_precision:
+            return
+        for parameter in (p for group in self._groups for p in group["params"]):
+            member = members.get(id(parameter))
+            if member is None or parameter.dtype not in tensors.HALF:
+                continue
+            master = self.inner.master(parameter)
+            if master is None and not member.trainable:
+                continue
+            if id(parameter) not in self._kept:
+                nothing = Layout(member.local.layout.shape, (0,), ())
+                member.master = Local(np.empty(0, np.uint32), "float32", nothing)
+                continue
+            if master is None:  # as the first step would make it; kept only if a load succeeds
+                master = parameter.detach().astype("float32")
+                if self._offload is not None:
+                    master = self._offload.move_out(master)
+                self._masters[member] = master
+            member.master = self._local(member, "master", master)
+
+    def _local(self, member: Member, field: str, tensor: Any) -> Local | None:
+        """The tensor with its global layout, if that is known."""
+        local = home_of(tensor) or tensors.local_of(tensor, f"{field} of {member.path}")
+        shape, layout = local.layout.shape, member.local.layout
+        if field in _POWERS or (member.tensor.is_dist() and shape == layout.shape):
+            return local
+        if shape == layout.local_shape:
+            return local._replace(layout=layout)
+        return local if shape == (1,) else None
+
+    def state(self, member: Member) -> Mapping[str, Any]:
+        return {
+            self._names.get(field, field): self._local(member, field, tensor) or tensor
+            for field, tensor in self.inner.state(member.tensor).items()
+        }
+
+    def allocate(
+        self, member: Member, field: str, dtype: str, shape: Shape, own: bool
+    ) -> Allocation | None:
+        parameter, layout = member.tensor, member.local.layout
+        field = self._fields.get(field, field)
+        like_parameter = shape == layout.shape and not own and field not in _POWERS
+        if not (like_parameter or own or layout.is_whole or shape == (1,)):
+            return None
+        if id(parameter) not in self._kept:
+            return Allocation(None, None)
+        wanted = tuple(parameter.shape) if like_parameter else shape
+        if self.algorithm == "Adam" and not self.inner.low_precision_moments:
+            # Paddle's kernels take no 16-bit moments, which PyTorch keeps for 16-bit weights.
+            dtype = "float32" if dtype in ("float16", "bfloat16") else dtype
+            dtype = "float64" if parameter.dtype == paddle.float64 else dtype
+        tensor = self.inner.state(parameter).get(field)
+        if tensor is None or (tensors.NAMES[tensor.dtype], tuple(tensor.shape)) != (dtype, wanted):
+            tensor = self._empty(parameter, field, dtype, wanted)
+        local = self._local(member, field, tensor) if like_parameter else None
+        return Allocation(tensor, local or tensors.local_of(tensor, f"{field} of {member.path}"))
+
+    def _empty(self, parameter: Any, field: str, dtype: str, shape: Shape) -> Any:
+        if field in _POWERS and not parameter.is_dist():
+            return tensors.empty(dtype, shape, "cpu")
+        if self._offload is not None:
+            return self._offload.empty(dtype, shape)
+        if self._place_state is not None:
+            return self._place_state(field, parameter, tensors.empty(dtype, shape))
+        if field in _POWERS:
+            return tensors.replicated(parameter, dtype, shape)
+        return tensors.empty_like(parameter, dtype, shape)
+
+    def install(
+        self, states: Mapping[Member, dict[str, Any]], settings: Sequence[dict[str, Any] | None]
+    ) -> None:
+        for member, state in states.items():
+            if id(member.tensor) in self._kept:
+                if member in self._masters:
+                    self.inner.set_master(member.tensor, self._masters[member])
+                fields = {self._fields.get(key, key): tensor for key, tensor in state.items()}
+                self.inner.set_state(member.tensor, fields)
+        self.inner.forget_caches()
+        for group, saved in zip(self._groups, settings, strict=True):
+            self._update(group, saved or {})
+
+    def hold(self, gates: Gates) -> None:
+        if self._offload is not None:
+            self._offload.readers.add(gates)
+        attributes = vars(self.inner.optimizer)
+        if _GATES not in attributes:
+            self.inner.before_update(lambda: [g.copied.wait() for g in attributes[_GATES]])
+        attributes[_GATES] = [g for g in attributes.get(_GATES, ()) if not g.copied.is_set()]
+        attributes[_GATES].append(gates)
+
+
+def refresh_masters(optimizer: Any, parameters: Collection[int]) -> None:
+    """Make the masters of these parameters, given by identity, equal to them."""
+    if not private.has_masters(optimizer):
+        return
+    inner = private.Inner(optimizer)
+    offload = Offload.of(inner)
+    for parameter in inner.parameters():
+        if id(parameter) in parameters and inner.master(parameter) is not None:
+            master = parameter.detach().astype("float32")
+            inner.set_master(parameter, master if offload is None else offload.move_out(master))

@@ -1,0 +1,109 @@
+"""A Paddle tensor's memory and layout, as the engine takes them."""
+
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+
+from anyshard.engine.held import Local
+from anyshard.engine.protocols import HOST
+from anyshard.errors import CheckpointError, StateMismatchError, printable
+from anyshard.format.dtypes import DTYPES
+from anyshard.frameworks.paddle import private
+from anyshard.frameworks.paddle.devices import ACCELERATOR, Region
+from anyshard.layout import Box, Layout, Shape
+
+NAMES = {
+    getattr(paddle, name): name
+    for name in DTYPES
+    if isinstance(getattr(paddle, name, 0), paddle.dtype) and name != "uint16"
+}
+HALF = (paddle.float16, paddle.bfloat16)
+
+
+class _Memory:
+    """Lends a tensor's memory to NumPy. `Tensor.numpy` would copy it."""
+
+    __slots__ = ("__array_interface__", "keeper")
+
+    def __init__(self, tensor: Any, shape: Shape, dtype: str) -> None:
+        kind = DTYPES[dtype]
+        self.keeper = private.keep_memory(tensor)
+        strides = None if tensor.is_contiguous() else tuple(s * kind.size for s in tensor.strides)
+        self.__array_interface__ = {
+            "data": (tensor.data_ptr(), False),
+            "shape": shape,
+            "strides": strides,
+            "typestr": kind.raw.str,
+            "version": 3,
+        }
+
+
+def refuse(name: str, reason: object) -> StateMismatchError:
+    return StateMismatchError(f"{printable(name)} cannot be saved or loaded: {reason}")
+
+
+def _box(tensor: Any, name: str) -> Box | None:
+    """What this rank holds of a tensor on a mesh. None if it is not on that mesh."""
+    mesh = tensor.process_mesh
+    if dist.get_rank() not in mesh.process_ids:
+        return None
+    place = np.unravel_index(mesh.process_ids.index(dist.get_rank()), mesh.shape)
+    offset, shape, cut = [0] * tensor.ndim, list(tensor.shape), set()
+    for placement, count, index in zip(tensor.placements, mesh.shape, place, strict=True):
+        if placement.is_replicated() or count == 1:
+            continue
+        if not placement.is_shard():
+            raise refuse(name, f"it is placed as {placement}; reshard it to Shard or Replicate")
+        dim = placement.get_dim()
+        if dim in cut or placement.get_split_factor() > 1:
+            raise refuse(name, "co-sharding and split factors are not supported; reshard it")
+        cut.add(dim)
+        step = -(-shape[dim] // count)
+        offset[dim] = min(int(index) * step, shape[dim])
+        shape[dim] = min(step, shape[dim] - offset[dim])
+    return Box(tuple(offset), tuple(shape))
+
+
+def local_of(tensor: Any, name: str) -> Local:
+    shape, dtype, data = tuple(tensor.shape), NAMES.get(tensor.dtype), tensor
+    if dtype is None or not (tensor.is_dense() or tensor.is_dist()):
+        raise refuse(name, f"it is not a dense tensor of numbers ({tensor.dtype})")
+    layout = Layout.whole(shape)
+    if tensor.is_dist():
+        box = _box(tensor, name)
+        layout = Layout(shape, (0,), ()) if box is None else Layout.box(shape, box)
+        data = private.local_tensor(tensor) if layout.parts else None
+    if not layout.parts:
+        return Local(np.empty(layout.local_shape, DTYPES[dtype].raw), dtype, layout, owner=tensor)
+    if not private.has_memory(data):
+        raise refuse(name, "it has no memory; if it was built under LazyGuard, call initialize()")
+    if tuple(data.shape) != layout.local_shape:
+        raise refuse(name, f"its placements give this rank {layout.local_shape}, not {data.shape}")
+    if data.place.is_cpu_place():
+        array = np.asarray(_Memory(data, layout.local_shape, dtype))
+        return Local(array, dtype, layout, HOST, owner=tensor)
+    return Local(Region.of(data, dtype), dtype, layout, ACCELERATOR, owner=tensor)
+
+
+def empty(dtype: str, shape: Shape, place: Any = None) -> Any:
+    kind = getattr(paddle, dtype, None)
+    if kind not in NAMES or NAMES[kind] != dtype:
+        raise CheckpointError(f"Paddle has no dtype {dtype}; leave that value out of the state")
+    return paddle.empty(list(shape), kind, device=place)
+
+
+def empty_like(like: Any, dtype: str, shape: Shape) -> Any:
+    """Where `like` is, and on a mesh placed as it is if it has that shape."""
+    if not like.is_dist():
+        return empty(dtype, shape, like.place)
+    if tuple(like.shape) != shape:
+        return replicated(like, dtype, shape)
+    return dist.shard_tensor(empty(dtype, shape), like.process_mesh, like.placements)
+
+
+def replicated(like: Any, dtype: str, shape: Shape) -> Any:
+    """Whole on every rank of the mesh that `like` is on."""
+    mesh = like.process_mesh
+    return dist.shard_tensor(empty(dtype, shape), mesh, [dist.Replicate()] * mesh.ndim)
