@@ -197,13 +197,17 @@ class TorchCheckpointing(Contender):
 
     def __init__(self, state, folder):
         import torch_checkpointing as tc
+        from torch_checkpointing.checkpoint_process import CheckpointProcessConfig
         from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
 
         super().__init__(state, folder)
         staging = tc.CheckpointStagerConfig(use_async_staging=self.background)
         writer = tc.CheckpointWriterConfig(file_write_max_threads=2)
+        process = CheckpointProcessConfig(subprocess_init_timeout_secs=300)
         self.manager = tc.CheckpointManager.Config(
-            save=tc.AsyncCheckpointSaverConfig(staging_config=staging, writer_config=writer),
+            save=tc.AsyncCheckpointSaverConfig(
+                staging_config=staging, writer_config=writer, process_config=process
+            ),
             storage_config=LocalFileSystemStorageConfig(use_direct_io=self.cuda),
             default=tc.ItemSpec(resharder=None),
         ).build()

@@ -5,6 +5,7 @@ import operator
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future
+from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
@@ -22,12 +23,12 @@ from anyshard.run.flight import Flight
 from anyshard.run.loading import LoadOptions, LoadReport, State
 from anyshard.run.logs import log
 from anyshard.run.retention import Keep, as_policy, check_count
-from anyshard.run.saving import capture, log_save
+from anyshard.run.saving import Captured, capture, launch
 from anyshard.run.session import Placement, Session
 from anyshard.run.teams import check_seconds, form_team
 from anyshard.run.tiers import FastTier
 from anyshard.run.warmup import Warmup
-from anyshard.storage import Location, locate, open_store
+from anyshard.storage import Location, open_store
 
 
 class Checkpointer:
@@ -107,36 +108,19 @@ class Checkpointer:
         began = time.monotonic()
         unseen = self._land()
         session = self._connect()
-        team, saver, shown = session.team, session.saver, printable(step)[:40]
+        shown = printable(step)[:40]
         self._end_warmup(wait=True)
-        try:
-            with team.together(f"save(step={shown})", meet_at_end=False):
-                if unseen is not None:
-                    raise CheckpointError(
-                        f"step {shown} was not saved, because the save before it failed: {unseen}"
-                    ) from unseen
-                label = Label(folder_name(_step(step)), _step(step), _metrics(metrics))
-                captured = capture(saver, state, self._contents, self._assets)
-        except BaseException:
-            saver.forget()
-            team.settle()
-            raise
-        path, blocked = locate(session.root.store, label.name), time.monotonic() - began
 
-        def write() -> str:
-            size = session.write(captured, label, durable)
-            if team.rank == 0:
-                log_save(path, size, blocked, time.monotonic() - began)
-            return path
+        def prepare() -> tuple[Captured, Label]:
+            if unseen is not None:
+                raise CheckpointError(
+                    f"step {shown} was not saved, because the save before it failed: {unseen}"
+                ) from unseen
+            label = Label(folder_name(_step(step)), _step(step), _metrics(metrics))
+            return capture(session.saver, state, self._contents, self._assets), label
 
-        self._flight = Flight(write)
-        if captured.snapshot.over_budget:
-            try:
-                captured.snapshot.drained.wait()
-            except BaseException as error:  # the state may change now, which would tear the save
-                team.give_up(f"rank {team.rank} was interrupted by {type(error).__name__}")
-                raise
-            blocked = time.monotonic() - began
+        write = partial(session.write, durable=durable)
+        self._flight = launch(session.saver, session.root, shown, prepare, write, began)
         if self._due is not None:
             self._due.saved()
         return self._flight

@@ -9,6 +9,7 @@ from anyshard.engine.commit import Root
 from anyshard.engine.held import Holdings, Timing
 from anyshard.engine.save import Gates, Label, Saver, Written
 from anyshard.engine.snapshot import Snapshot
+from anyshard.engine.team import Team
 from anyshard.errors import printable
 from anyshard.format.codecs import Compress
 from anyshard.frameworks.collect import Collector, require_selection
@@ -16,6 +17,7 @@ from anyshard.frameworks.contents import Contents, Omit, Only
 from anyshard.frameworks.live import Live
 from anyshard.frameworks.rounding import omit_rounded_weights
 from anyshard.run.assets import Assets
+from anyshard.run.flight import Flight
 from anyshard.run.logs import log, size_text
 from anyshard.run.teams import form_team, operation
 from anyshard.storage import Location, locate, open_store, split_location
@@ -60,6 +62,50 @@ def persist(
         captured.snapshot.let_go()
 
 
+def launch(
+    saver: Saver,
+    root: Root,
+    step: object,
+    prepare: Callable[[], tuple[Captured, Label]],
+    write: Callable[[Captured, Label], int],
+    began: float,
+) -> Flight:
+    """Collective: `prepare` now, and `write` in the background, which tells rank 0 the size."""
+    team = saver.team
+    try:
+        with team.together(f"save(step={step})", meet_at_end=False):
+            captured, label = prepare()
+    except BaseException:
+        saver.forget()
+        team.settle()
+        raise
+    path, blocked = locate(root.store, label.name), time.monotonic() - began
+
+    def work() -> str:
+        size = write(captured, label)
+        if team.rank == 0:
+            log_save(path, size, blocked, time.monotonic() - began)
+        return path
+
+    flight = Flight(work)
+    if captured.snapshot.over_budget:
+        try:
+            captured.snapshot.drained.wait()
+        except BaseException as error:  # the state may change now, which would tear the save
+            team.give_up(f"rank {team.rank} was interrupted by {type(error).__name__}")
+            raise
+        blocked = time.monotonic() - began
+    return flight
+
+
+def root_of(team: Team, path: Location) -> tuple[Root, str]:
+    """The root and the name that a path is committed under. `checkpoint-<step>` joins its run."""
+    parent, name = split_location(path)
+    if step_of(name) is None:
+        return Root(team, Catalog(open_store(path, team.watch.timeout), [""])), ""
+    return Root(team, Catalog(open_store(parent, team.watch.timeout))), name
+
+
 def log_save(path: str, size: int, blocked: float, durable: float) -> None:
     text = "saved %s: %s, blocked for %.3f s, durable after %.3f s"
     log.info(text, printable(path), size_text(size), blocked, durable)
@@ -81,16 +127,11 @@ def save(
     began = time.monotonic()
     contents, files = Contents(weights, only, omit, compress), Assets(assets)
     team = form_team(group, timeout)
-    parent, name = split_location(path)
-    step = step_of(name)
-    if step is None:
-        root, name = Root(team, Catalog(open_store(path, timeout), [""])), ""
-    else:  # it joins the run that its name puts it in
-        root = Root(team, Catalog(open_store(parent, timeout)))
+    root, name = root_of(team, path)
     saver = Saver(team, 0, compress)  # the caller waits anyway, so nothing needs copying
     with operation(team, f"save({name})"):
         captured = capture(saver, state, contents, files)
-        size = persist(saver, root, captured, Label(name, step or 0, {})).size
+        size = persist(saver, root, captured, Label(name, step_of(name) or 0, {})).size
     if team.rank == 0:
         elapsed = time.monotonic() - began
         log_save(locate(root.store, name), size, elapsed, elapsed)
