@@ -82,23 +82,24 @@ class Catalog:
 
     def look(self, name: str) -> Found:
         folder = self.root.child(name)
-        files = folders.list_files(folder)
+        top = folder.list()
+        files = folders.list_files(folder, top)
         unfinished = folders.has_marker(files)
         if MANIFEST in files:
             try:
-                stamp = folder.list()[MANIFEST].stamp
+                stamp = top[MANIFEST].stamp
                 if not stamp or self._known.get(name, ("",))[0] != stamp:
                     self._known[name] = stamp, folders.read_summary(folder)
                 return Found(name, "committed", self._known[name][1], "", unfinished, files)
             except CorruptCheckpointError as error:
                 return Found(name, "damaged", problem=str(error))
-            except (FileNotFoundError, KeyError):  # pruned while we looked
+            except FileNotFoundError:  # pruned while we looked
                 return Found(name, "debris", unfinished=True)
         if not unfinished and any(map(folders.token_of, files)):
             return Found(
                 name, "damaged", problem=f"{printable(locate(folder, MANIFEST))} is missing"
             )
-        others = [n for n in folder.list() if not n.startswith(folders.SCRATCH)]
+        others = [n for n in top if not n.startswith(folders.SCRATCH)]
         if not unfinished and any(
             folder.list(n) or folders.looks_like_checkpoint(n) for n in others
         ):

@@ -156,8 +156,9 @@ def open_checkpoint(team: Team, folders: Sequence[Store], token: str | None = No
                         manifests[manifest.token] = data, manifest
             except CorruptCheckpointError as error:
                 problems.append(error)
-            stamps.extend(item.stamp for _, item in sorted(folder.list().items()))
-        return [list_files(folder) for folder in folders]
+        tops = [folder.list() for folder in folders]
+        stamps.extend(item.stamp for top in tops for _, item in sorted(top.items()))
+        return [list_files(folder, top) for folder, top in zip(folders, tops, strict=True)]
 
     listings = team.call(look, f"reading {printable(where)}")
     mine = [(manifest.sequence, key) for key, (_, manifest) in manifests.items()]

@@ -210,7 +210,6 @@ class Root:
                     elif item.status == "debris" and item.unfinished:
                         if item.name in names or item.name not in committed:
                             folders.clean(folder, None)
-                team.watch.tick()
             for path in self.store.list() if fresh else ():
                 if path.startswith(_PROBE):  # a killed job's
                     self.store.delete(path)

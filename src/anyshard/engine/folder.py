@@ -11,6 +11,7 @@ from contextlib import suppress
 
 import msgspec
 
+from anyshard.engine.watch import note_progress
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable, some
 from anyshard.format.manifest import (
     MANIFEST,
@@ -21,7 +22,7 @@ from anyshard.format.manifest import (
     encode_manifest,
 )
 from anyshard.format.schema import is_inside, parse
-from anyshard.storage import Store, locate, read_metadata
+from anyshard.storage import Item, Store, locate, read_metadata
 
 INDEX = "model.safetensors.index.json"
 SCRATCH = ".anyshard-"  # markers, probes, locks and half-written files all start so
@@ -51,9 +52,10 @@ def looks_like_checkpoint(name: str) -> bool:
     return _OTHERS.fullmatch(name) is not None and token_of(name) is None
 
 
-def list_files(folder: Store) -> dict[str, int]:
-    """Sizes of the files at the two levels where we keep data."""
-    top = folder.list()
+def list_files(folder: Store, top: Mapping[str, Item] | None = None) -> dict[str, int]:
+    """Sizes of the files at the two levels where we keep data. `top` saves listing it again."""
+    top = dict(folder.list() if top is None else top)
+    note_progress()
     below = folder.list("state") if "state" in top else {}
     items = top | {f"state/{name}": item for name, item in below.items()}
     return {path: item.size for path, item in items.items() if not item.is_folder}
@@ -129,6 +131,7 @@ def clean(folder: Store, committed: Summary | None) -> None:
     doomed = [p for p in files if token_of(p) not in (None, token) or f"{SCRATCH}tmp-" in p]
     for path in (*doomed, *owned - {MANIFEST}):
         folder.delete(path)
+        note_progress()
     for path in sorted({p[:i] for p in owned for i, c in enumerate(p) if c == "/"}, reverse=True):
         folder.delete(path)
     if committed is None:
@@ -157,4 +160,5 @@ def abandon(folder: Store, token: str) -> None:
     for path in files:
         if token_of(path) == token:
             folder.delete(path)
+            note_progress()
     folder.delete(marker(token))

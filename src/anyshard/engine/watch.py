@@ -11,6 +11,15 @@ from anyshard.errors import CheckpointError
 T = TypeVar("T")
 
 
+_worker = threading.local()
+
+
+def note_progress() -> None:
+    """For long loops that may run on a watched thread, and need not know whose."""
+    if (watch := getattr(_worker, "watch", None)) is not None:
+        watch.tick()
+
+
 class Stalled(Exception):
     """Nothing has moved for the whole timeout."""
 
@@ -48,6 +57,7 @@ class Watch:
         errors: list[BaseException] = []
 
         def work(index: int) -> None:
+            _worker.watch = self
             try:
                 results[index] = tasks[index]()
             except BaseException as error:
