@@ -1,6 +1,7 @@
 import codecs
 import collections
 import errno
+import fractions
 import itertools
 import json
 import os
@@ -431,3 +432,37 @@ def test_bad_options(trained, tmp_path):
     ):
         assert options[0] in error("convert", trained[0], tmp_path / "out", *options)
     assert os.listdir(tmp_path) == []
+
+
+def test_from_dcp_with_an_object_that_is_not_read(tmp_path):
+    state = grouped("single")
+    models.train(state, 2)
+    model, optimizer = get_state_dict(state["model"], state["optimizer"])
+    saved = {"model": model, "optimizer": optimizer, "args": fractions.Fraction(1, 3)}
+    dcp.save(saved, checkpoint_id=tmp_path / "src")
+    cli("verify", tmp_path / "src")
+    cli("inspect", tmp_path / "src", "--stats")
+    for to in ("anyshard", "torch"):
+        assert "args" in cli("convert", tmp_path / "src", tmp_path / to, "--to", to).stderr
+        found = report("diff", tmp_path / "src", tmp_path / to, status=1)["differences"]
+        assert [(d["name"], d["kind"]) for d in found] == [("args", "only in A")]
+        other = grouped("single", seed=5)
+        del other["scheduler"]
+        anyshard.load(tmp_path / to, other)
+        expected = oracle.gathered(state["model"], state["optimizer"])
+        oracle.assert_same(oracle.gathered(other["model"], other["optimizer"]), expected)
+    (same,) = report("diff", tmp_path / "src", tmp_path / "src", status=1)["differences"]
+    assert same["kind"] == "unreadable"
+
+
+def test_state_that_was_kept_for_each_shard_is_never_dropped(tmp_path):
+    ranks.run(2, save_factored, tmp_path / "src")
+    cli("convert", tmp_path / "src", tmp_path / "again")
+    cli("diff", tmp_path / "src", tmp_path / "again")
+    assert "its own optimizer/" in error("convert", tmp_path / "src", tmp_path / "x", "--to", "dcp")
+
+
+def save_factored(path):
+    state = models.build("fsdp2")
+    state["optimizer"].state[state["model"].embed.weight] = {"scales": torch.ones(3)}
+    anyshard.save(path, state)

@@ -90,6 +90,7 @@ _TITLES = {
     "dtype": "different dtypes",
     "elements": "different elements, the largest first",
     "value": "different values",
+    "unreadable": "not compared, since only running a pickle would give them",
     "ranks": "stored by different ranks",
 }
 

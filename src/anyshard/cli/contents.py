@@ -111,7 +111,8 @@ def _tree(
     keys: dict[str, list[Item]] = defaultdict(list)
     for item in sorted(items, key=lambda item: natural(item.name)):
         keys[top(item.name)].append(item)
-    rows, styles = [], {}
+    rows: list[list[str]] = []
+    styles = {}
     for key, below in sorted(keys.items(), key=lambda pair: -sum(i.nbytes for i in pair[1])):
         styles[len(rows)] = "bold"
         if [item.name for item in below] == [key]:

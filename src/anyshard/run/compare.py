@@ -2,8 +2,8 @@
 
 import reprlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -14,7 +14,9 @@ from anyshard.format.dtypes import DTYPES, VALUE, Array, as_bytes, convertible
 from anyshard.format.names import GROUP, SCHEDULE, join
 from anyshard.run.scan import QUIET, Copy, Progress, Scanner, record_kind
 
-Kind = Literal["only in A", "only in B", "shape", "dtype", "elements", "value", "ranks"]
+Kind = Literal[
+    "only in A", "only in B", "shape", "dtype", "elements", "value", "ranks", "unreadable"
+]
 
 _STEP = 1 << 18  # elements widened at once
 _SHORT = reprlib.Repr()
@@ -42,12 +44,18 @@ class Comparison:
 def compare(a: Source, b: Source, progress: Progress = QUIET) -> Comparison:
     left, right = Scanner(a, progress), Scanner(b)
     ours, theirs = _names(left), _names(right)
+    parents = [_parents(side) for side in (ours, theirs)]
     result = Comparison()
     found = result.differences
     work: list[tuple[str, Copy, Copy]] = []
     for name in sorted(ours.keys() | theirs.keys()):
         if name not in ours or name not in theirs:
-            found.append(Difference(name, "only in A" if name in ours else "only in B"))
+            # What was saved as a module has no entry of its own, and as a dict of tensors has one.
+            if not (name in parents[0] and name in parents[1]):
+                found.append(Difference(name, "only in A" if name in ours else "only in B"))
+            continue
+        if name in left.refused or name in right.refused:
+            found.append(Difference(name, "unreadable"))
             continue
         result.compared += 1
         mine, other = ours[name], theirs[name]
@@ -66,9 +74,13 @@ def compare(a: Source, b: Source, progress: Progress = QUIET) -> Comparison:
             done[x, y] = _compare(left, x, right, y)
         if (difference := done[x, y]) is not None:
             rank = y.rank if x.rank is None else x.rank
-            found.append(Difference(**vars(difference) | {"name": name, "rank": rank}))
+            found.append(replace(difference, name=name, rank=rank))
     found.sort(key=lambda difference: difference.name)
     return result
+
+
+def _parents(names: Iterable[str]) -> set[str]:
+    return {name[:i] for name in names for i, c in enumerate(name) if c == "/"}
 
 
 def _names(scanner: Scanner) -> dict[str, list[Copy] | frozenset[bytes]]:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from anyshard.engine.catalog import step_of
 from anyshard.engine.read import Reading, Want, array_target, read_whole
 from anyshard.engine.source import Query, Source
 from anyshard.engine.team import Team
-from anyshard.errors import CorruptCheckpointError, printable
+from anyshard.errors import CheckpointError, CorruptCheckpointError, printable
 from anyshard.format import values
 from anyshard.format.dtypes import DTYPES, VALUE, Array
 from anyshard.format.names import GROUP, SCHEDULE
@@ -90,10 +91,26 @@ class Scanner:
                 ]
             return self._copies[name]
 
+    @cached_property
+    def refused(self) -> frozenset[str]:
+        """Another tool's values that only running their pickles would give."""
+        names = set()
+        for name, entry in () if self.source.format == "anyshard" else self.source.entries.items():
+            if entry.dtype == VALUE and entry.ranks is None and record_kind(name) is None:
+                try:
+                    self.source.locate([Query(name)])
+                except CorruptCheckpointError:
+                    raise
+                except CheckpointError as error:
+                    if isinstance(error.__cause__, OSError):
+                        raise
+                    names.add(name)
+        return frozenset(names)
+
     def stored(self) -> list[Copy]:
-        """Every tensor and value once."""
+        """Every tensor and readable value once."""
         names = [name for name, entry in self.source.entries.items() if entry.alias is None]
-        return [copy for name in names for copy in self.copies(name)]
+        return [copy for name in names if name not in self.refused for copy in self.copies(name)]
 
     def read(self, copy: Copy, box: Box | None = None) -> Array:
         """A box of a tensor, by default all of it, as a new raw array."""

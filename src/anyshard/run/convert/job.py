@@ -75,6 +75,11 @@ class Job:
                 "and will not load into an optimizer. To resume, give the source to anyshard.load"
             )
 
+    def note_refused(self) -> None:
+        """For targets that take the whole state."""
+        if names := sorted(self.scanner.refused):
+            self.note(f"left out, since only running a pickle would give them: {some(names)}")
+
     def assets(self) -> dict[str, bytes]:
         """The source's config, tokenizer and such. The config states the dtype asked for."""
         files = {**read_assets(self.source), **(self.replaced or {})}

@@ -88,7 +88,8 @@ class _Save:
             lossy=list(source.lossy),
         )
         for name in source.entries:
-            self._hold(name)
+            if name not in job.scanner.refused:
+                self._hold(name)
 
     def _local(self, name: str, copy: Copy) -> Local:
         if copy.dtype == VALUE:
@@ -123,7 +124,7 @@ class _Save:
     def plan(self) -> Plan:
         job, source = self.job, self.job.source
         outline, sheets = describe([(spec, local.layout) for spec, local in self.holdings.items])
-        # Loading tells by the number of ranks whether generators and loaders may go on as they were.
+        # Loading tells by the number of ranks whether generators and loaders can go on.
         ranks = source.world_size if self.own or isinstance(source, Checkpoint) else 1
         census = tally([outline], sheets)._replace(world_size=ranks)
         single = self.holdings.single_file is not None
@@ -154,6 +155,7 @@ def write(job: Job) -> None:
     plan = save.plan()
     job.expect(save.outputs)
     job.note_positional()
+    job.note_refused()
     step = step_of(job.name)
     if step is not None and source.step not in (0, step):
         job.note(f"step {source.step} becomes step {step}, as {printable(job.name)} says")

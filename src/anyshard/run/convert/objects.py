@@ -47,7 +47,9 @@ class StateBuilder:
         job = self.job
         stored = (copy for copy in job.scanner.stored() if copy.dtype != VALUE)
         job.expect(job.output(copy.name, copy.rank) for copy in stored)
-        state = {_key(name): self._node(name, None) for name in self._children[""]}
+        job.note_refused()
+        keys = [name for name in self._children[""] if name not in job.scanner.refused]
+        state = {_key(name): self._node(name, None) for name in keys}
         for sentence, names in self._notes.items():
             job.note(f"{sentence}: {some(names)}")
         return state
@@ -72,6 +74,8 @@ class StateBuilder:
 
     def _node(self, name: str, rank: int | None) -> Any:
         children = self._children.get(name, {})
+        if name in self.job.scanner.refused:
+            return None
         if f"{name}/{GROUP}" in children:
             return self._optimizer(name)
         if f"{name}/{SCHEDULE}" in children:
@@ -173,7 +177,7 @@ class StateBuilder:
         count = 0
         for i, record in enumerate(records):
             settings = _kernel(record.get("algorithm")) | record["settings"]
-            # Stages' groups are one group of the whole model. Apart, a positional load fails loudly.
+            # Stages' groups are one of the whole model. Left apart, a load by position refuses.
             same = (record.get("position"), _encoded(settings)) if self.by_name else i
             group = groups.setdefault(same, {**settings, "params": []})
             for parameter in _in_order(record, name):
