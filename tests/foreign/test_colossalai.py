@@ -133,6 +133,6 @@ def test_optimizer_in_the_flat_form_of_asynchronous_saves(tmp_path):
 def test_any_missing_file_is_named(name, tmp_path):
     shutil.copytree(PARENT, tmp_path, dirs_exist_ok=True)
     (tmp_path / name).unlink()
-    with pytest.raises(anyshard.CorruptCheckpointError, match="it has .* but lacks") as error:
+    with pytest.raises(anyshard.CorruptCheckpointError, match=r"it has .* but lacks") as error:
         anyshard.open(tmp_path)
     assert name.partition("/")[2] in str(error.value).partition("but lacks")[2]

@@ -6,7 +6,7 @@ from fractions import Fraction
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 import anyshard
 from support.models import build, train
@@ -66,6 +66,29 @@ def test_other_usual_shapes(saved, form):
     anyshard.load(root / form, state)
     assert_same(gathered(**state), tensors)
     assert state["optimizer"].param_groups[0]["lr"] == pytest.approx(0.001)
+
+
+class App:
+    """One object for everything, as in DCP's tutorial."""
+
+    def __init__(self, state):
+        self.pair = state["model"], state["optimizer"]
+
+    def state_dict(self):
+        return dict(zip(("model", "optim"), get_state_dict(*self.pair), strict=True))
+
+    def load_state_dict(self, state):
+        set_state_dict(*self.pair, model_state_dict=state["model"], optim_state_dict=state["optim"])
+
+
+def _load_app(path):
+    app = App(build("fsdp2", seed=1))
+    anyshard.load(path, {"app": app})
+    return gathered(*app.pair)
+
+
+def test_the_object_that_was_saved_loads_it_too(saved):
+    assert_same(run(3, _load_app, saved[0] / "app")[0], saved[1])
 
 
 def test_open_gives_what_our_own_checkpoint_does(saved):

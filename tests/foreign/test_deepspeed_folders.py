@@ -83,6 +83,21 @@ def test_latest_may_be_edited_but_cannot_lead_out(tmp_path):
         anyshard.open(tmp_path)
 
 
+def test_the_model_file_gives_the_weights_without_the_optimizer_files(tmp_path):
+    path = shutil.copy(
+        DATA / SAMPLES[0] / "checkpoint/global_step4/mp_rank_00_model_states.pt", tmp_path
+    )
+    weights = {name: t for name, t in expected(SAMPLES[0]).items() if name.startswith("model/")}
+    assert_same(dict(anyshard.open(path)), weights)
+
+
+def test_deepspeeds_own_scheduler_is_not_put_into_another(tmp_path):
+    torch.save({"lr_scheduler": {"last_batch_iteration": 7}}, tmp_path / "state.pt")
+    scheduler = torch.optim.lr_scheduler.StepLR(state_for(SAMPLES[0])["optimizer"], 2)
+    with pytest.raises(anyshard.StateMismatchError, match="DeepSpeed's own"):
+        anyshard.load(tmp_path / "state.pt", {"scheduler": scheduler})
+
+
 def test_model_parallel_folders_are_refused(tmp_path):
     shutil.copytree(DATA / SAMPLES[0] / "checkpoint/global_step4", tmp_path, dirs_exist_ok=True)
     shutil.copy(tmp_path / "mp_rank_00_model_states.pt", tmp_path / "mp_rank_01_model_states.pt")
@@ -118,6 +133,11 @@ def _train_with_deepspeed(path, config):
         engine.backward(engine(inputs).float().square().mean())
         engine.step()
     engine.save_checkpoint(path, client_state={"epoch": 3})
+    if config["zero_optimization"].pop("round_robin_gradients", False):
+        # DeepSpeed's getters ignore the shuffle, so the same training without it is the oracle.
+        return _train_with_deepspeed(f"{path}/unshuffled", config)
+    if relink := getattr(engine.optimizer, "_relink_hp_params_optimizer_state", None):
+        relink()  # DeepSpeed's getters otherwise see only the first group's moments
     tensors = {"model/scale": model.scale.float()}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         with deepspeed.zero.GatheredParameters([parameter]):

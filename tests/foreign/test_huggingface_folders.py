@@ -35,7 +35,11 @@ KINDS = {
     "phimoe": {"num_local_experts": 3},
     "gpt_neox": {},
 }
-NEEDS = {}
+NEEDS = {  # what the default configs leave open
+    "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "hunyuan_v1_moe": {"head_dim": 128},
+    "lfm2_moe": {"layer_types": ["full_attention"] * 32},
+}
 INDEX = "model.safetensors.index.json"
 
 
@@ -55,8 +59,28 @@ def test_names_and_experts_are_as_in_memory(kind, tmp_path):
     make(kind).save_pretrained(tmp_path, max_shard_size="4KB")
     assert_loads(tmp_path, kind)
     assert_same(dict(anyshard.open(tmp_path)), gathered(make(kind)))
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe"])
+def test_experts_are_recognised_without_a_config(kind, tmp_path):
+    make(kind).save_pretrained(tmp_path, max_shard_size="4KB")
     (tmp_path / "config.json").unlink()
     assert_loads(tmp_path / INDEX, kind)
+
+
+def test_a_model_with_a_head_and_one_without_load_each_other(tmp_path):
+    make().model.save_pretrained(tmp_path / "base")
+    assert_loads(tmp_path / "base")
+    make().save_pretrained(tmp_path / "whole")
+    base = make(seed=1).model
+    anyshard.load(tmp_path / "whole", {"model": base})
+    assert_same(gathered(base), gathered(make().model))
+
+
+def test_weights_load_after_deepspeeds_folder_was_deleted(tmp_path):
+    make().save_pretrained(tmp_path)
+    (tmp_path / "latest").write_text("global_step3")
+    assert_loads(tmp_path)
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "llama"])
@@ -195,6 +219,31 @@ def test_a_stock_trainer_checkpoint(tmp_path):
     (tmp_path / "checkpoint-3" / "trainer_state.json").unlink()
     with pytest.raises(anyshard.CorruptCheckpointError, match=r"lacks trainer_state\.json"):
         anyshard.open(tmp_path / "checkpoint-3")
+
+
+def _save_with_accelerate(path, kind):
+    from accelerate import Accelerator, FullyShardedDataParallelPlugin
+    from accelerate.utils import save_fsdp_model, save_fsdp_optimizer
+
+    model = fully_shard(make())
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.arange(6)[None]).logits.sum().backward()
+    optimizer.step()
+    plugin = FullyShardedDataParallelPlugin(fsdp_version=2, state_dict_type=kind)
+    accelerator = Accelerator(cpu=True)
+    save_fsdp_model(plugin, accelerator, model, str(path))
+    save_fsdp_optimizer(plugin, accelerator, optimizer, model, str(path))
+    return gathered(model, optimizer)
+
+
+@pytest.mark.engines
+@pytest.mark.parametrize("kind", ["SHARDED_STATE_DICT", "FULL_STATE_DICT"])
+def test_what_the_trainer_writes_under_fsdp(kind, tmp_path):
+    tensors = run(2, _save_with_accelerate, tmp_path, kind)[0]
+    model = make(seed=1)
+    optimizer = torch.optim.AdamW(model.parameters())
+    anyshard.load(tmp_path, {"model": model, "optimizer": optimizer})
+    assert_same(gathered(model, optimizer), tensors)
 
 
 @pytest.mark.parametrize("name", ["default", "task"])

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+import torch.utils.serialization
 
 import anyshard
 from anyshard.foreign import tensors
@@ -59,7 +60,18 @@ def test_each_rank_gets_its_box_of_a_transposed_tensor(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "dtype", "bool uint8 int64 uint16 float16 bfloat16 float8_e4m3fn complex64 complex128".split()
+    "dtype",
+    [
+        "bool",
+        "uint8",
+        "int64",
+        "uint16",
+        "float16",
+        "bfloat16",
+        "float8_e4m3fn",
+        "complex64",
+        "complex128",
+    ],
 )
 def test_dtypes(dtype, tmp_path):
     tensor = (torch.rand(3, 4) * 9).to(getattr(torch, dtype)).T
@@ -217,6 +229,12 @@ def test_damage_never_escapes_as_another_error(zipped, tmp_path):
         except anyshard.CheckpointError:
             refused += 1
     assert refused > 20
+
+
+def test_a_file_without_checksums(tmp_path):
+    with torch.utils.serialization.config.patch("save.compute_crc32", False):
+        path = write(tmp_path, {"w": torch.ones(9)})
+    assert_same(anyshard.open(path)["model/w"], torch.ones(9))
 
 
 def test_a_recompressed_archive_is_refused(tmp_path):

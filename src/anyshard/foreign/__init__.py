@@ -31,15 +31,10 @@ def open_foreign(team: Team, folder: Store, file: str | None = None) -> Source |
     if (source := open_paddlenlp(team, folder, file)) is not None:
         return source
     top = Folder(team, folder)
-    if (
-        file is not None
-        and file != dcp.METADATA
-        and file != "latest"
-        and not deepspeed.is_part(file)
-    ):
+    if file is not None and not _stands_for_its_folder(file):
         with expecting("its tool", top.where(file)):
             contents = _read_file(top, file)
-        return contents and Foreign(top, top.where(file), contents)
+        return None if contents is None else Foreign(top, top.where(file), contents)
     for tool, read in _READERS:
         with expecting(tool, top.where()):
             if (contents := read(top)) is not None:
@@ -47,7 +42,15 @@ def open_foreign(team: Team, folder: Store, file: str | None = None) -> Source |
     return None
 
 
+def _stands_for_its_folder(name: str) -> bool:
+    return name in (dcp.METADATA, "latest") or (
+        deepspeed.is_part(name) and name != deepspeed.WEIGHTS
+    )
+
+
 def _read_file(folder: Folder, name: str) -> Contents | None:
+    if name == deepspeed.WEIGHTS:
+        return deepspeed.read_weights(folder)
     if colossalai.is_optimizer_index(name):
         return colossalai.read_optimizer_index(folder, name)
     if name.endswith(INDEX_SUFFIX) or name in huggingface.MODELS:
@@ -55,4 +58,5 @@ def _read_file(folder: Folder, name: str) -> Contents | None:
     if (loaded := recognise(folder, name)) is None:
         return None
     format = "torch.save" if loaded.metadata is None else "safetensors"
-    return Contents(format, loaded.value, ordered=loaded.ordered, step=step_in(loaded.value))
+    step = step_in(loaded.value)
+    return Contents(format, loaded.value, ordered=loaded.ordered, origin=loaded.origin, step=step)

@@ -3,11 +3,12 @@
 import json
 import re
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 from anyshard.errors import CheckpointError, printable, some
 from anyshard.foreign.contents import Contents, step_in
-from anyshard.foreign.files import Folder
+from anyshard.foreign.files import Folder, read_text
 from anyshard.foreign.huggingface import read_model
 from anyshard.foreign.shards import Index, Loaded, read_file, read_shards
 from anyshard.foreign.source import small_tensor
@@ -95,11 +96,18 @@ def read_parent(folder: Folder) -> Contents | None:
     if "optimizer" in children and not optimizers:
         raise children["optimizer"].incomplete(NAME, ["pytorch_optim.bin.index.json"])
     contents = _together(next(iter(models.values()), None), next(iter(optimizers.values()), None))
+    for name in models:
+        contents.assets = partial(_descriptions, children[name])
     if "lr_scheduler" in folder.files:
         contents.tree["scheduler"] = read_file(folder, "lr_scheduler").value
     if "running_states.json" in folder.files:
         contents.step = step_in(folder.json("running_states.json", dict[str, Any]))
     return contents
+
+
+def _descriptions(folder: Folder) -> dict[str, bytes]:
+    names = [name for name in ("config.json", "generation_config.json") if name in folder.files]
+    return {name: read_text(folder.store, folder.path(name)).encode() for name in names}
 
 
 def _together(model: Contents | None, optimizer: Contents | None) -> Contents:

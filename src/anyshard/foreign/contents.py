@@ -29,6 +29,8 @@ class Contents:
     tree: Any  # plain values and `Tensor`s, nested as the tool had them
     keyed: bool = True  # False: we chose the keys "model", "optimizer" and "scheduler"
     ordered: bool = True  # the weights are listed in the model's own order
+    origin: str = "torch"
+    assets: Callable[[], dict[str, bytes]] | None = None  # if they are not at the top
     step: int = 0
     world_size: int = 1
     layout: str = ""

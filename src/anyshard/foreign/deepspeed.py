@@ -15,6 +15,7 @@ from anyshard.foreign.unpickle import Record, records
 from anyshard.layout import Shape
 
 NAME = "DeepSpeed"
+WEIGHTS = "mp_rank_00_model_states.pt"
 
 _MODEL = re.compile(r"(zero_pp_rank_\d+_)?mp_rank_(\d+)_model_states\.pt")
 _OPTIMIZER = re.compile(r"((?:\w+_)?zero_pp_rank_)\d+_mp_rank_(\d+)_optim_states\.pt")
@@ -43,18 +44,27 @@ def is_part(name: str) -> bool:
     return bool(_MODEL.fullmatch(name) or _OPTIMIZER.fullmatch(name))
 
 
-def read_deepspeed(folder: Folder) -> Contents | None:
-    """A tag's folder, or the one above it with the file `latest`."""
+def read_deepspeed(folder: Folder, optional: bool) -> Contents | None:
+    """A tag's folder, or the one above it with the file `latest`.
+
+    `optional` says that the folder has weights of its own, so that the tag may have been deleted.
+    """
     if any(map(is_part, folder.files)):
         return _read_tag(folder)
     if "latest" in folder.files:
         tag = read_text(folder.store, folder.path("latest")).strip()
-        if not any(map(is_part, folder.child(tag).files)):
+        if any(map(is_part, folder.child(tag).files)):
+            return _read_tag(folder.child(tag))
+        if not optional:
             raise folder.incomplete(NAME, [f"the files of {tag}, which `latest` names"])
-        return _read_tag(folder.child(tag))
-    if tags := list(filter(_TAG.fullmatch, folder.folders)):
+    elif not optional and (tags := list(filter(_TAG.fullmatch, folder.folders))):
         raise folder.incomplete(NAME, [f"`latest` (or give the path of {tags[-1]})"])
     return None
+
+
+def read_weights(folder: Folder) -> Contents:
+    """Below ZeRO-3 the model's file is whole without the optimizer's."""
+    return _read_tag(folder, with_optimizer=False)
 
 
 def _unsupported(folder: Folder, what: str) -> CheckpointError:
@@ -64,7 +74,7 @@ def _unsupported(folder: Folder, what: str) -> CheckpointError:
     )
 
 
-def _read_tag(folder: Folder) -> Contents:
+def _read_tag(folder: Folder, with_optimizer: bool = True) -> Contents:
     def read(name: str) -> Any:
         return read_torch(folder.store, folder.path(name), _ALLOWED)
 
@@ -76,7 +86,7 @@ def _read_tag(folder: Folder) -> Contents:
     if split:
         raise _unsupported(folder, f"tensor, pipeline or expert parallelism ({some(split, 1)})")
     stage3 = any(found[1] for found in models)
-    first = ("zero_pp_rank_0_" if stage3 else "") + "mp_rank_00_model_states.pt"
+    first = f"zero_pp_rank_0_{WEIGHTS}" if stage3 else WEIGHTS
     folder.require(NAME, [first])
     model = read(first)
     if model.get("mp_world_size", 1) != 1:
@@ -89,7 +99,7 @@ def _read_tag(folder: Folder) -> Contents:
     contents.world_size, contents.buffers = world, model.get("buffer_names") or ()
     if not 0 < world <= 1 << 20:
         raise ValueError(f"it claims {world} ranks")
-    if not model.get("param_shapes") and not stage3:
+    if not stage3 and not (with_optimizer and model.get("param_shapes")):
         if is_optimizer(model.get("optimizer")):
             tree["optimizer"] = model["optimizer"]
         return contents

@@ -129,6 +129,8 @@ def as_in_memory(
         return _in_memory(family_of(config), tensors)
     if all(name in live for name in tensors):
         return dict(tensors)
-    families = [Family(), family_of(config), *_TABLE.values()]
+    families = [Family(), family_of(config)]
+    if any(map(_EXPERT.fullmatch, tensors)):  # a lone file, or a model that the table lacks
+        families += [family for family in _TABLE.values() if family.stacks]
     forms = (_in_memory(family, tensors) for family in families)
     return max(forms, key=lambda form: sum(name in live for name in form))

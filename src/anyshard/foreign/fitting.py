@@ -66,7 +66,7 @@ class Fit:
     def __init__(self, contents: Contents, stages: Sequence[Destination]) -> None:
         self.contents, self.stages = contents, stages
         self.live = merged(stages) if stages else None
-        self.rename = getattr(self.live, "rename", None)
+        self.rename = self.live.rename if self.live else None
         self.guide = self.live if self.rename is None else None
         self._keyed = contents.keyed
         self._tree = self._top_level(contents.tree)

@@ -50,7 +50,7 @@ def read_model_file(folder: Folder, name: str) -> Contents:
     else:
         loaded = read_file(folder, name)
     contents = Contents(tool, {"model": loaded.value}, keyed=False, ordered=loaded.ordered)
-    contents.adapter = name.startswith("adapter_model.")
+    contents.origin, contents.adapter = loaded.origin, name.startswith("adapter_model.")
     if not contents.adapter and "config.json" in folder.files:
         contents.config = folder.json("config.json", dict[str, Any])
     return contents
@@ -80,8 +80,8 @@ def read_huggingface(folder: Folder) -> Contents | None:
 
 def read_around_deepspeed(folder: Folder) -> Contents | None:
     """DeepSpeed's files, with the Trainer's if it wrote them. Its copy of the weights is left."""
-    contents = read_deepspeed(folder)
-    return contents and _with_training(folder, contents)
+    contents = read_deepspeed(folder, optional=folder.first(*MODELS) is not None)
+    return None if contents is None else _with_training(folder, contents)
 
 
 def _with_training(folder: Folder, contents: Contents) -> Contents:

@@ -187,8 +187,15 @@ def _misfit(state: Mapping[str, Any], shape: Shape) -> str | None:
     return f"has {wrong[0]} of shape {shapes[wrong[0]]}" if wrong else None
 
 
-def schedule_record(state: Any, optimizers: list[list[list[str]]]) -> dict[str, Any] | None:
+def schedule_record(
+    name: str, state: Any, optimizers: list[list[list[str]]]
+) -> dict[str, Any] | None:
     """A scheduler's state with the names of its groups, if only one optimizer can be its own."""
+    if "last_batch_iteration" in state:  # torch's would take it, and start from the beginning
+        raise StateMismatchError(
+            f"{printable(name)} was one of DeepSpeed's own schedulers, whose state means nothing "
+            "to this one. Leave it out of the state, and advance it to the report's step"
+        )
     rates = state.get("base_lrs", state.get("_last_lr"))
     if len(optimizers) != 1 or not isinstance(rates, list) or len(rates) != len(optimizers[0]):
         return None

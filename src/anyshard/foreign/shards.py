@@ -14,6 +14,7 @@ from anyshard.storage import read_range
 
 INDEX_SUFFIX = ".index.json"
 
+_ORIGINS = {"np": "numpy", "pd": "paddle", "paddle": "paddle"}
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 
 
@@ -30,6 +31,11 @@ class Loaded(NamedTuple):
     def ordered(self) -> bool:
         """Whether the keys are in the order in which they were given. Safetensors sorts them."""
         return self.metadata is None
+
+    @property
+    def origin(self) -> str:
+        """The framework that wrote it, which decides how its matrices lie."""
+        return _ORIGINS.get(str((self.metadata or {}).get("format")), "torch")
 
 
 def read_file(folder: Folder, name: str) -> Loaded:
@@ -87,4 +93,4 @@ def read_indexed(folder: Folder, tool: str, index: Index) -> Loaded:
         for key, value in shards[name].value.items()
         if index.weight_map.get(key) == name
     }
-    return Loaded(tensors, None if all(shard.ordered for shard in shards.values()) else {})
+    return Loaded(tensors, next((s.metadata for s in shards.values() if not s.ordered), None))

@@ -44,6 +44,11 @@ class Foreign(Source):
         with expecting(self.format, path):
             self._arrange(Fit(contents, live))
 
+    @property
+    def assets(self) -> dict[str, bytes] | None:
+        """What describes the weights, if it does not lie in the checkpoint's own folder."""
+        return None if self._contents.assets is None else self._contents.assets()
+
     def fit(self, destination: Callable[[], Destination]) -> Source:
         """Collective."""
         live = destinations(self.files.team, destination())
@@ -64,7 +69,7 @@ class Foreign(Source):
             if sort == "optimizer":
                 groups += self._add_optimizer(name, value, list(models.values()), fit)
         for name, (sort, value) in parts.items():
-            record = schedule_record(value, groups) if sort == "scheduler" else None
+            record = schedule_record(name, value, groups) if sort == "scheduler" else None
             if record is not None:
                 names = sorted(name for group in record["groups"] for name in group)
                 self._add_value(record_name(name, SCHEDULE, names), record)
@@ -80,9 +85,8 @@ class Foreign(Source):
         for name, value in weights.tensors.items():
             role: Role = "buffer" if name in weights.buffers else "parameter"
             if name in weights.ties:
-                self._enter(
-                    name, Entry(value.dtype, value.shape, role, "torch", weights.ties[name])
-                )
+                origin, first = self._contents.origin, weights.ties[name]
+                self._enter(name, Entry(value.dtype, value.shape, role, origin, first))
             else:
                 self._add(name, value, role)
         for name, master in weights.masters.items():
@@ -118,7 +122,7 @@ class Foreign(Source):
 
     def _add(self, name: str, value: Any, role: Role = "state") -> None:
         """Tensors and plain values, nested in any way."""
-        origin = "torch"
+        origin = self._contents.origin
         if _is_array(value):
             value, origin = Tensor.of_array(value, BY_NUMPY[value.dtype].name), "numpy"
         if isinstance(value, Tensor):

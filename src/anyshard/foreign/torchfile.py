@@ -3,6 +3,7 @@
 import io
 import struct
 import zipfile
+import zlib
 from collections.abc import Callable, Mapping
 from functools import cache, partial
 from math import prod
@@ -141,13 +142,10 @@ def read_torch_range(
     allowed: Mapping[str, Any] | None = None,
 ) -> Any:
     where, names = locate(store, path), {**TORCH_NAMES, **allowed} if allowed else TORCH_NAMES
-    file: IO[bytes] = (
-        io.BytesIO(read_range(reader, start, size))
-        if size <= _SMALL
-        else io.BufferedReader(_Window(reader, start, size), _SMALL)
-    )
-    head = file.read(32)
-    file.seek(0)
+    head = read_range(reader, start, min(size, _SMALL))
+    file: IO[bytes] = io.BytesIO(head)
+    if size > _SMALL:
+        file = io.BufferedReader(_Window(reader, start, size), _SMALL)
     if not is_torch_file(head):
         raise damaged(where, "it is not a file that torch.save wrote")
     with expecting("torch.save", where):
@@ -155,8 +153,8 @@ def read_torch_range(
             return _read_legacy(file, path, where, start, size, names)
 
         def fetch(offset: int, count: int) -> bytes:
-            if isinstance(file, io.BytesIO):
-                return bytes(file.getbuffer()[offset : offset + count])
+            if offset + count <= len(head):
+                return head[offset : offset + count]
             with opened(store, path) as again:
                 return read_range(again, start + offset, count)
 
@@ -168,7 +166,7 @@ def read_torch_range(
             return start + offset
 
         try:
-            return _read_zip(file, path, where, size, names, data_start)
+            return _read_zip(file, path, where, start, size, names, data_start)
         except (zipfile.BadZipFile, NotImplementedError, struct.error) as error:
             raise damaged(where, f"it is cut short, or its archive is broken ({error})") from None
 
@@ -177,12 +175,12 @@ def _read_zip(
     file: IO[bytes],
     path: str,
     where: str,
+    start: int,
     size: int,
     names: Mapping[str, Any],
     data_start: Callable[[int, int], int],
 ) -> Any:
-    archive = zipfile.ZipFile(file)
-    records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+    records = {info.filename.partition("/")[2]: info for info in zipfile.ZipFile(file).infolist()}
     if "data.pkl" not in records or "constants.pkl" in records:
         raise CheckpointError(
             f"{printable(where)} is a zip archive that torch.save did not write. Unpack it; or, "
@@ -201,14 +199,19 @@ def _read_zip(
         return info
 
     def read(name: str) -> bytes:
-        check_size(record(name).file_size, where)
-        return archive.read(records[name])
+        info = record(name)
+        check_size(info.file_size, where)
+        file.seek(data_start(info.header_offset, info.file_size) - start)
+        data = file.read(info.file_size)
+        if info.CRC not in (0, zlib.crc32(data)):  # torch can be told to leave it at 0
+            raise damaged(where, f"its {name} fails its checksum")
+        return data
 
     @cache
     def storage(key: str) -> Storage:
         info = record(f"data/{key}")
-        start = cache(partial(data_start, info.header_offset, info.file_size))
-        return Storage(path, info.file_size, start)
+        find = cache(partial(data_start, info.header_offset, info.file_size))
+        return Storage(path, info.file_size, find)
 
     if "byteorder" in records and read("byteorder") != b"little":
         raise _big_endian(where)

@@ -43,7 +43,7 @@ def records(*names: str) -> dict[str, Callable[..., Record]]:
 
 
 def _numpy_dtype(record: Record) -> np.dtype[Any]:
-    dtype = np.dtype("" + record.args[0])
+    dtype: np.dtype[Any] = np.dtype("" + record.args[0])
     if dtype.kind not in "biufcSU" or not dtype.itemsize or record.state[1] == ">":
         raise ValueError(f"it holds a NumPy array of the unsupported type {dtype}")
     return dtype

@@ -1,6 +1,7 @@
 """A foreign state dict, under the names that the model's tensors have in our checkpoints."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -52,6 +53,8 @@ def weights_of(prefix: str, saved: Mapping[Any, Any], fit: Fit) -> Weights:
         tensors = _with_adapter_name(tensors, live)
     else:
         tensors = as_in_memory(contents.config if main else {}, tensors, live)
+    if main and "model_type" in contents.config and live:
+        tensors = _with_base_prefix(tensors, live)
     if main and (embedding := _tied_embedding(contents.config, tensors)):
         tensors[_HEAD] = tensors[embedding]
 
@@ -77,6 +80,23 @@ def _plain_paths(keys: Collection[Any], live: Collection[str] | None) -> dict[An
             break
         paths = {key: path.removeprefix(_DDP) for key, path in paths.items()}
     return paths
+
+
+def _with_base_prefix(tensors: dict[str, Any], live: Collection[str]) -> dict[str, Any]:
+    """A transformers model with a head and the one without differ by a prefix, such as `bert.`."""
+    if any(path in live for path in tensors):
+        return tensors
+    forms = [{f"{base}.{path}": value for path, value in tensors.items()} for base in _bases(live)]
+    for base in _bases(tensors):
+        forms.append({path.removeprefix(f"{base}."): value for path, value in tensors.items()})
+    fitting = [f for f in forms if len(f) == len(tensors) and 2 * len(f.keys() & live) > len(live)]
+    return fitting[0] if len(fitting) == 1 else tensors
+
+
+def _bases(paths: Collection[str]) -> list[str]:
+    """The first segment of most paths, if there is one."""
+    counts = Counter(path.partition(".")[0] for path in paths)
+    return [base for base, count in counts.items() if 2 * count > len(paths)]
 
 
 def _tied_embedding(config: Mapping[str, Any], tensors: Collection[str]) -> str | None:
