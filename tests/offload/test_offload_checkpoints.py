@@ -112,3 +112,24 @@ def test_a_failed_load_leaves_the_state_alone(to, tmp_path):
     with pytest.raises(anyshard.StateMismatchError):
         anyshard.load(tmp_path / "other", {**ours, "absent": torch.ones(1)})
     assert_alike(ours["optimizer"], plain["optimizer"])
+
+
+def test_a_group_added_after_offload_restores_its_masters(to, tmp_path):
+    def grown(seed):
+        state = build(seed, torch.bfloat16, to, masters=True)
+        state["head"] = torch.nn.Linear(30, 40, dtype=torch.bfloat16)
+        state["optimizer"].add_param_group({"params": state["head"].parameters()})
+        return state
+
+    first, second = grown(0), grown(1)
+    step(first["optimizer"], 1, 2)
+    anyshard.load(anyshard.save(tmp_path / "saved", first), second)
+    assert_alike(second["optimizer"], first["optimizer"])
+
+
+@pytest.mark.parametrize("options", [{"compress": "lossless"}, {"omit": "weights"}], ids=str)
+def test_exact_small_checkpoints_of_offloaded_state(options, to, tmp_path):
+    first, second = (build(seed, torch.bfloat16, to, masters=True) for seed in (0, 1))
+    step(first["optimizer"], 1, 2)
+    anyshard.load(anyshard.save(tmp_path / "saved", first, **options), second)
+    assert_alike(second["optimizer"], first["optimizer"])

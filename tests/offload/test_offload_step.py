@@ -287,3 +287,14 @@ def test_refusals(tmp_path):
     for place in ("cuda", "cuda:1", "", "s3://bucket/folder", None, torch.device("meta")):
         with pytest.raises((TypeError, ValueError), match="or a local folder"):
             anyshard.offload(pair()[0], to=place)
+
+
+@pytest.mark.engines
+def test_a_compiled_step(to):
+    ours, plain = pair()
+    compiled = torch.compile(anyshard.offload(ours, to=to).step, backend="eager")
+    for seed in (1, 2, 4):
+        give_gradients(parameters_of(ours), seed)
+        compiled()
+        step(plain, seed)
+    assert_alike(ours, plain)

@@ -72,10 +72,9 @@ def master_of(parameter: Any) -> Local | None:
     """Laid out as the parameter's own memory is."""
     for optimizer, hooks in _attached.items() if _attached else ():
         keeper = hooks.keeper
-        if parameter not in keeper.masters and keeper.needs_master(parameter):
-            if any(parameter is known for known in parameters(optimizer)):  # added since a step
-                keeper.readers.wait()
-                keeper.settle(optimizer)
+        if keeper.lacks_master(optimizer, parameter):
+            keeper.readers.wait()
+            keeper.settle(optimizer)
         if parameter in keeper.masters:
             master = keeper.current_master(parameter)
             return streamed(keeper, tensors.local_of(master, "a master weight"))

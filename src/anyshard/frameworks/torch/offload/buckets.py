@@ -29,7 +29,7 @@ class Job:
     spare: dict[str, Tensor] = field(default_factory=dict)  # room for what a first step makes
 
     def homes(self) -> list[Tensor]:
-        found = (*self.state.values(), *self.spare.values(), self.master)
+        found: tuple[Any, ...] = (*self.state.values(), *self.spare.values(), self.master)
         return [stored.local(value) for value in found if stored.is_bulk(value)]
 
 

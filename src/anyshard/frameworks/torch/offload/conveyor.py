@@ -50,7 +50,7 @@ class Conveyor:
         if key not in self._buffers or len(self._buffers[key]) < sum(sizes):
             self._buffers.pop(key, None)
             self._buffers[key] = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
-        parts = self._buffers[key][: sum(sizes)].split(sizes)
+        parts = torch.split(self._buffers[key][: sum(sizes)], sizes)
         return [parts[i][: home.nbytes].view(home.dtype) for i, home in enumerate(homes)]
 
     def start(self, loads: Sequence[Load], inbound: bool) -> None:

@@ -42,6 +42,7 @@ class Keeper:
         self.unscales = False  # for GradScaler, which leaves fp16 gradients to the optimizer
         self._versions: dict[Tensor, tuple[int, int]] = {}  # when the master last matched
         self._bounces: Bounces = {}
+        self._known: tuple[int, set[int]] = 0, set()  # how many parameters it had, and which
 
     def room(self, parameter: Tensor, like: Tensor, dtype: torch.dtype) -> Tensor:
         return stored.room(self.space, like, dtype, stored.local(parameter).device)
@@ -53,6 +54,15 @@ class Keeper:
     def state_dtype(self, parameter: Tensor, dtype: torch.dtype) -> torch.dtype:
         wide = parameter in self.masters or self.needs_master(parameter)
         return torch.float32 if wide and dtype in NARROW else dtype
+
+    def lacks_master(self, optimizer: Any, parameter: Tensor) -> bool:
+        """Whether it is the optimizer's, and has been added or unfrozen since the last step."""
+        if parameter in self.masters or not self.needs_master(parameter):
+            return False
+        count = sum(len(group["params"]) for group in optimizer.param_groups)
+        if count != self._known[0]:
+            self._known = count, set(map(id, parameters(optimizer)))
+        return id(parameter) in self._known[1]
 
     def replace_masters(self, masters: dict[Tensor, Tensor]) -> None:
         """The weights that go with them may be loaded later. `settle` makes the missing ones."""
@@ -71,12 +81,6 @@ class Keeper:
         """Move in what is elsewhere, and make missing masters. If room runs out, nothing moves."""
         moves: list[tuple[dict[Any, Tensor], Any, Tensor, torch.dtype]] = []
         for parameter in parameters(optimizer):
-            master = self.masters.get(parameter)
-            if master is not None and (
-                parameter.dtype not in NARROW
-                or stored.local(master).shape != stored.local(parameter).shape
-            ):
-                del self.masters[parameter]  # the parameter has been converted or sharded since
             if parameter in self.masters:
                 if self._misplaced(parameter, self.masters[parameter]):
                     moves.append((self.masters, parameter, parameter, torch.float32))
@@ -133,6 +137,11 @@ class Keeper:
             if optimizer.grad_scale is not None:
                 unscale = optimizer.grad_scale.double().reciprocal().float()
         self.readers.wait()
+        # Only a step is sure to see each parameter as it trains, and not gathered for a while.
+        for parameter, master in list(self.masters.items()):
+            reshaped = stored.local(master).shape != stored.local(parameter).shape
+            if reshaped or parameter.dtype not in NARROW:
+                del self.masters[parameter]
         self.settle(optimizer)
         plan = [bucket for g in optimizer.param_groups for bucket in self._plan(optimizer, g)]
         try:

@@ -98,7 +98,7 @@ def runs(source: Tensor, target: Tensor) -> list[tuple[Tensor, Tensor]]:
     """Short flat runs of a tensor and of the dense `target`, which correspond."""
     into = local(target).detach()
     data = ordered_as(into, local(source).detach())
-    return list(zip(flat(data).split(CHUNK), flat(into).split(CHUNK), strict=True))
+    return list(zip(torch.split(flat(data), CHUNK), torch.split(flat(into), CHUNK), strict=True))
 
 
 def copy(source: Tensor, target: Tensor) -> Tensor:
