@@ -72,6 +72,7 @@ def _distributed():
     flat = private.fsdp1_handle(unit).flat_param
     assert private.parameters(unit.module)[private.FLAT_PARAMETER] is flat
     assert private.is_flat(flat)
+    assert private.is_flat_view(first.weight)
     assert private.FLATTENED in vars(flat)
     assert private.fsdp1_handle(unit).uses_sharded_strategy
     places = [(first, "weight"), (second, "weight")]

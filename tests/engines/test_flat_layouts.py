@@ -52,7 +52,16 @@ def _there_and_back(layout, root, plain):
     return at_five
 
 
-@pytest.mark.parametrize(("layout", "world"), TORCH_LAYOUTS.items())
+_QUICK = ("fsdp1-full", "fsdp1-gradop-orig", "zero-redundancy")
+
+
+@pytest.mark.parametrize(
+    ("layout", "world"),
+    [
+        pytest.param(layout, world, marks=() if layout in _QUICK else pytest.mark.engines)
+        for layout, world in TORCH_LAYOUTS.items()
+    ],
+)
 def test_a_plain_run_moves_in_resumes_exactly_and_moves_out(layout, world, plain, tmp_path):
     expected = run(world, _there_and_back, layout, tmp_path, plain)[0]
     state = build("single", seed=3)
@@ -187,6 +196,7 @@ def _refused(path):
     for layout in ("fsdp1-full", "fsdp1-full-orig"):
         model = build(layout)["model"]
         refused({"model": model.module}, "put that wrapper in the state")
+        refused({"model": model.module.gate}, "model/weight .* put that wrapper in the state")
         with model.summon_full_params(model):
             refused({"model": model}, "summon_full_params")
     turned = torch.nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last)

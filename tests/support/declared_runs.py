@@ -9,7 +9,7 @@ from support import engines
 from support.oracle import assert_same
 
 _COLUMNS = [[0, 1, 2, 6], [3, 4, 5, 7]]  # fused parts of 6 and 2, on each of two ranks
-_EXPERTS = [[2, 0], [1]]
+_EXPERTS = [[2, 0], [1, 3]]
 
 
 class _Cut(nn.Module):
@@ -18,7 +18,7 @@ class _Cut(nn.Module):
     def __init__(self, seed, group=None):
         super().__init__()
         torch.manual_seed(seed)
-        fused, experts = torch.randn(5, 8), [nn.Linear(3, 3) for _ in range(3)]
+        fused, experts = torch.randn(5, 8), [nn.Linear(3, 3) for _ in range(4)]
         if group is not None:
             rank = dist.get_rank(group)
             fused, experts = fused[:, _COLUMNS[rank]], [experts[i] for i in _EXPERTS[rank]]

@@ -12,8 +12,8 @@ def _name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
-def _subclasses(kind: type) -> Iterator[Any]:
-    for subclass in type.__subclasses__(kind):
+def _subclasses(kind: Any) -> Iterator[Any]:
+    for subclass in kind.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)
 

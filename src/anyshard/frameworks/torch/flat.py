@@ -124,7 +124,7 @@ class FlatOptimizer(OptimizerView):
             if member.identity != buffer.members[0].identity:
                 return {}
             return {key: v.owner if type(v) is Local else v for key, v in state.items()}
-        if not window.layout.parts and prod(window.layout.shape):
+        if not window.layout.parts and 0 not in window.layout.shape:
             return {}
         return {key: window.cut(v) if type(v) is Local else v for key, v in state.items()}
 

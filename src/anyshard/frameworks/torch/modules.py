@@ -40,6 +40,7 @@ def traits(kind: type[Any]) -> _Traits:
     )
 
 
+_UNWRAPPED = "FSDP1 has flattened it; put that wrapper in the state"
 _WRAPPERS = {**private.WRAPPERS, deepspeed.ENGINE: "module"}
 _LABELS = {
     "DistributedDataParallel": "DDP",
@@ -85,6 +86,8 @@ class TorchModule(ModuleView):
         if fsdp:
             module.reshard()  # after a forward pass it holds gathered copies, not its shards
         first, fragments = len(self.members), self._fragments.get(id(module), {})
+        if not self._units and private.is_flat_view(vars(module).get("weight")):
+            raise tensors.refuse(f"{self._name}/{prefix}weight", _UNWRAPPED)
         for attribute, fragment in fragments.items():
             self._add_fragment(prefix + attribute, fragment)
         for attribute, tensor in private.parameters(module).items():
@@ -125,7 +128,7 @@ class TorchModule(ModuleView):
         name = f"{self._name}/{path}"
         declared, marks = self._declared(owner, attribute), vars(tensor)
         if private.FLATTENED in marks:
-            raise tensors.refuse(name, "FSDP1 has flattened it; put that wrapper in the state")
+            raise tensors.refuse(name, _UNWRAPPED)
         if id(tensor) in self._engines.slices or deepspeed.is_managed(marks):
             self._add_deepspeed(owner, path, tensor, declared)
             return

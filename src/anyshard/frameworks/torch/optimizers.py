@@ -1,7 +1,7 @@
 """A `torch.optim` optimizer's state, by parameter."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from math import prod
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -20,6 +20,7 @@ _POSITIONAL = ("params", "param_names")
 # How the step is computed on this machine, and no part of the training's state.
 _KERNEL = ("foreach", "fused", "capturable", "differentiable")
 _PLACED = "local shard"  # the key of a tensor that was taken out of its DTensor
+_PLAIN = "plain fields"  # those of a DTensor's state that the optimizer keeps as local tensors
 
 _gates: WeakKeyDictionary[Any, list[Gates]] = WeakKeyDictionary()
 
@@ -42,40 +43,38 @@ def groups_of(optimizer: Any) -> list[Group]:
     ]
 
 
-def is_entangled(algorithm: str, state: Mapping[str, Any], flat: bool) -> bool:
-    """Whether state that is shaped like a shard may still make sense for that shard alone."""
-    if flat and algorithm == "Adafactor":  # it takes a flat run for a vector, and does not factor
-        return True
-    others = [v for key, v in state.items() if type(v) is not Local and key not in SCALARS]
-    if flat and any(
-        not isinstance(v, int | float | None) and getattr(v, "ndim", 1) for v in others
-    ):
-        return True
-    # Codes mean nothing without their scales, and even a single scale belongs to one shard.
-    return bool(others) and any(type(v) is Local and _is_code(v.dtype) for v in state.values())
+class CodeWatch:
+    """Notices that a parameter's state is codes, which mean nothing without their scales.
+
+    It goes by dtypes alone, since a tiny shard's scales may well have the shard's own shape.
+    """
+
+    def __init__(self) -> None:
+        self._seen: dict[Member, set[bool]] = defaultdict(set)
+
+    def sees(self, member: Member, field: str, dtype: str, like_parameter: bool) -> bool:
+        if like_parameter or field not in SCALARS:
+            self._seen[member].add(like_parameter and _is_code(dtype))
+        return len(self._seen[member]) > 1
 
 
 def _is_code(dtype: str) -> bool:
     return "int" in dtype or "float8" in dtype
 
 
-class CodeWatch:
-    """Notices that a parameter's saved state is codes and their scales, which cannot be cut."""
-
-    def __init__(self) -> None:
-        self._codes: set[Member] = set()
-        self._scales: set[Member] = set()
-
-    def sees(self, member: Member, field: str, dtype: str, like_parameter: bool) -> bool:
-        if like_parameter and _is_code(dtype):
-            self._codes.add(member)
-        elif not like_parameter and field not in SCALARS:
-            self._scales.add(member)
-        return member in self._codes and member in self._scales
+def is_entangled(algorithm: str, state: Mapping[str, Any], flat: bool) -> bool:
+    """Whether state that is shaped like a shard may still make sense for that shard alone."""
+    if flat and algorithm == "Adafactor":  # it takes a flat run for a vector, and does not factor
+        return True
+    fields = [value for key, value in state.items() if key not in SCALARS]
+    known = Local | int | float | None
+    if flat and any(not isinstance(v, known) and getattr(v, "ndim", 1) for v in fields):
+        return True
+    return len({type(value) is Local and _is_code(value.dtype) for value in fields}) > 1
 
 
 def call_after_step(optimizer: Any, callback: Callable[[], None]) -> Callable[[], None]:
-    hook = torch.compiler.disable(lambda *_: callback())
+    hook = torch.compiler.disable(lambda *_: callback())  # type: ignore[no-untyped-call]
     remove: Callable[[], None] = optimizer.register_step_post_hook(hook).remove
     return remove
 
@@ -134,7 +133,7 @@ class TorchOptimizer(OptimizerView):
     def keeps(self, member: Member) -> bool:
         # FSDP1 gives no gradient to a parameter that lies wholly on other ranks.
         layout = member.local.layout
-        absent = layout.local_shape == (0,) and prod(layout.shape)
+        absent = layout.local_shape == (0,) and 0 not in layout.shape
         return not absent or private.FLATTENED not in vars(member.tensor)
 
     def shard(self, member: Member) -> Any:
@@ -166,6 +165,10 @@ class TorchOptimizer(OptimizerView):
         flat = len(layout.local_shape) != len(layout.shape)
         if is_entangled(self.algorithm, found, flat) and _is_cut(member):
             return {key: _unplaced(value, member) for key, value in state.items()}
+        if tensors.is_dtensor(type(member.tensor)):
+            shaped = (key for key, value in found.items() if type(value) is Local)
+            if plain := [key for key in shaped if not tensors.is_dtensor(type(state[key]))]:
+                found[_PLAIN] = plain
         return {
             key: _unplaced(value, member) if tensors.is_composite(value) else value
             for key, value in found.items()
@@ -220,6 +223,9 @@ class TorchOptimizer(OptimizerView):
         for member, state in states.items():
             if state:
                 ready = {key: self._adapt(member.tensor, key, v) for key, v in state.items()}
+                for key in ready.pop(_PLAIN, ()):
+                    if tensors.is_dtensor(type(ready.get(key))):
+                        ready[key] = private.local_tensor(ready[key])
                 self.optimizer.state[member.tensor] = ready
             else:
                 self.optimizer.state.pop(member.tensor, None)
@@ -227,11 +233,8 @@ class TorchOptimizer(OptimizerView):
             update_settings(group, saved)
 
     def _adapt(self, parameter: torch.Tensor, field: str, value: Any) -> Any:
-        if type(value) is dict and value.keys() == {_PLACED}:
-            local = value[_PLACED]
-            local = composite.put_together(local) if type(local) is dict else local
-            sharded = tensors.is_dtensor(type(parameter))
-            return tensors.placed_like(parameter, local) if sharded else local
+        if type(value) is dict and _PLACED in value:
+            return _placed(value, parameter)
         if field == "step":  # a tensor for torch's optimizers, and an int for the fused kernels
             home = type(self.optimizer).step.__module__
             if home.startswith("torch.optim.") and self.algorithm != "SparseAdam":
@@ -262,11 +265,26 @@ def _unplaced(value: Any, member: Member) -> Any:
     """A DTensor that cannot be cut anew is kept as each rank's local tensor."""
     if not tensors.is_dtensor(type(value)):
         return value
-    parameter = member.tensor
-    if value.shape != parameter.shape or value.placements != getattr(parameter, "placements", ()):
+    local, parameter = private.local_tensor(value), member.tensor
+    own = getattr(parameter, "placements", ())
+    if value.device_mesh != getattr(parameter, "device_mesh", None) or not all(
+        theirs == ours or theirs.is_replicate()
+        for theirs, ours in zip(value.placements, own, strict=True)
+    ):
         raise tensors.refuse(
             f"the optimizer state of {member.path}",
-            "it has quantized DTensors that are not sharded like the parameter",
+            "it is quantized, and sharded in another way than its parameter",
         )
-    local = private.local_tensor(value)
-    return {_PLACED: composite.take_apart(local) if tensors.is_composite(local) else local}
+    return {
+        _PLACED: composite.take_apart(local) if tensors.is_composite(local) else local,
+        "shape": list(value.shape),
+        "replicated": [placement.is_replicate() for placement in value.placements],
+    }
+
+
+def _placed(saved: dict[str, Any], parameter: torch.Tensor) -> Any:
+    local = saved[_PLACED]
+    local = composite.put_together(local) if type(local) is dict else local
+    if not tensors.is_dtensor(type(parameter)):
+        return local
+    return tensors.placed_like(parameter, local, tuple(saved["shape"]), saved["replicated"])

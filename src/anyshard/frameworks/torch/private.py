@@ -118,6 +118,11 @@ def is_flat(parameter: torch.Tensor) -> bool:
     return "_param_infos" in vars(parameter)
 
 
+def is_flat_view(value: Any) -> bool:
+    """Without `use_orig_params`, a module is left with such views in place of its parameters."""
+    return isinstance(value, torch.Tensor) and value._base is not None and is_flat(value._base)
+
+
 def flat_shard(flat: torch.Tensor) -> torch.Tensor:
     """The flat parameter itself may point at a gathered or a narrower copy."""
     shard: torch.Tensor = getattr(flat, "_local_shard", flat)

@@ -1,6 +1,7 @@
 """A torch tensor's memory and layout, as the engine takes them."""
 
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -127,10 +128,15 @@ def written(tensor: torch.Tensor) -> None:
         torch.autograd.graph.increment_version(tensor)
 
 
-def placed_like(like: Any, local: torch.Tensor) -> Any:
-    """`local` as this rank's shard of a tensor that is sharded as the DTensor `like` is."""
+def placed_like(like: Any, local: torch.Tensor, shape: Shape, replicated: Sequence[bool]) -> Any:
+    """A DTensor that is sharded as `like` is, except along the mesh dimensions in `replicated`."""
+    from torch.distributed.tensor import Replicate  # not above, where it would slow every import
+
+    pairs = zip(replicated, like.placements, strict=True)
+    placements = [Replicate() if whole else placement for whole, placement in pairs]
+    stride = like.stride() if shape == like.shape else torch.empty(shape, device="meta").stride()
     return type(like).from_local(
-        local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+        local, like.device_mesh, placements, shape=torch.Size(shape), stride=stride
     )
 
 
