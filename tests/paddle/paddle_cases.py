@@ -150,7 +150,7 @@ def scaler_tensors_and_generators():
     state |= {"scaler": scaler(2.0), "view": paddle.zeros([4, 3], "int32"), "lazy": None}
     anyshard.load("saved", state)
     same([*draw(), state["view"], state["lazy"][0]], [*drawn, table.T, table[1]])
-    assert (float(state["scaler"]._scale), state["scaler"]._incr_count) == (8.0, 8)
+    assert (state["scaler"]._scale.item(), state["scaler"]._incr_count) == (8.0, 8)
 
 
 def masters():

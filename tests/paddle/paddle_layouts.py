@@ -18,7 +18,7 @@ WIDTH, HIDDEN, WORDS = 8, 12, 10
 
 
 class Block(nn.Layer):
-    def __init__(self, parallel=False, experts=range(4)):
+    def __init__(self, parallel=False, experts=range(2)):
         super().__init__()
         if parallel:
             self.up = meta_parallel.ColumnParallelLinear(WIDTH, HIDDEN, has_bias=True)
@@ -33,7 +33,7 @@ class Block(nn.Layer):
         return x + self.down(self.up(x).tanh()) + sum(expert(x) for expert in self.experts) / 8
 
 
-def _makers(parallel=False, experts=range(4)):
+def _makers(parallel=False, experts=range(2)):
     embedding = meta_parallel.VocabParallelEmbedding if parallel else nn.Embedding
     return [
         (embedding, WORDS, WIDTH),
@@ -100,7 +100,7 @@ class Job:
                 seg_method="layer:Block",
                 num_virtual_pipeline_stages=2 if self.layout == "interleaved" else 1,
             )
-        experts = range(dist.get_rank(), 4, world) if self.layout == "experts" else range(4)
+        experts = [1 - dist.get_rank()] if self.layout == "experts" else range(2)
         makers = _makers(self.layout.startswith("tensor"), experts)
         return nn.Sequential(*[kind(*args) for kind, *args in makers])
 
@@ -173,10 +173,10 @@ class Job:
 
 def _local(values, tensor):
     """Paddle's own idea of this rank's part."""
-    values = paddle.to_tensor(values)
     if not tensor.is_dist():
         return values
-    return dist.shard_tensor(values, tensor.process_mesh, tensor.placements)._local_value()
+    placed = dist.shard_tensor(paddle.to_tensor(values), tensor.process_mesh, tensor.placements)
+    return placed._local_value().numpy()
 
 
 def _data(tensor):
@@ -190,8 +190,9 @@ def save_known(layout, path, half):
     with paddle.no_grad():
         holder._create_accumulators(block, job.inner._parameter_list)
     for name, parameter, tensor in job.tensors():
-        values = _local(job.expected(name, parameter, tensor), tensor).numpy()
-        _data(tensor).get_tensor().set(values, paddle.CPUPlace())
+        values = _local(job.expected(name, parameter, tensor), tensor)
+        data = _data(tensor)
+        data.get_tensor().set(np.ascontiguousarray(values), paddle.CPUPlace())
     job.scheduler.step(7)
     with anyshard.Checkpointer(path) as checkpoints:
         checkpoints.save(7, job.state)
@@ -209,7 +210,7 @@ def load_known(layout, paths, half):
         job.scheduler.step(0)
         assert anyshard.load(path, job.state).step == job.scheduler.last_epoch == 7
         for name, parameter, tensor in job.tensors():
-            expected = _local(job.expected(name, parameter, tensor), tensor).numpy()
+            expected = _local(job.expected(name, parameter, tensor), tensor)
             np.testing.assert_array_equal(_data(tensor).numpy(), expected, f"{name} from {path}")
         checked.append([name for name, _, _ in job.tensors()])
     return checked

@@ -69,7 +69,7 @@ def _free_addresses(count):
 
 
 def _separate_gloo_groups():
-    """Paddle's gloo groups all meet under the same keys, so a later one may read stale addresses."""
+    """Paddle's gloo groups all meet under the same keys, so one may read stale addresses."""
     from paddle.base import core
     from paddle.distributed import collective
 

@@ -1,4 +1,4 @@
-"""The Paddle front end's features one by one, and a plain model that crosses to PyTorch and back."""
+"""The Paddle front end's features, and a plain model that crosses to PyTorch and back."""
 
 import re
 

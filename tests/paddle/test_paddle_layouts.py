@@ -1,5 +1,7 @@
 """Every Paddle layout into every other, in an environment without PyTorch."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 from paddle_ranks import run
@@ -21,22 +23,32 @@ LAYOUTS = [
 ]
 
 
-@pytest.fixture(scope="module", params=[False, True], ids=["fp32", "bf16"])
-def saved(request, tmp_path_factory):
-    half, root = request.param, tmp_path_factory.mktemp("layouts")
-    paths = [str(root / f"{layout}-{world}") for layout, world in LAYOUTS]
-    names = [
-        set().union(*run(world, "paddle_layouts.save_known", layout, path, half))
-        for (layout, world), path in zip(LAYOUTS, paths, strict=True)
-    ]
-    assert all(found == names[0] for found in names)
-    assert len(names[0]) == 51 * (6 if half else 5)
-    return half, paths, names[0]
+# With masters. Paddle cannot cut a bf16 tensor over a mesh on a CPU.
+HALF = [("one", 1), ("tensor+sharding", 4), ("pipeline", 2), ("mesh-zero", 2)]
 
 
-@pytest.mark.parametrize(("layout", "world"), LAYOUTS)
-def test_every_layout_loads_every_other(saved, layout, world):
-    half, paths, names = saved
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    @cache
+    def save_all(half):
+        layouts, root = HALF if half else LAYOUTS, tmp_path_factory.mktemp("layouts")
+        paths = [str(root / f"{layout}-{world}") for layout, world in layouts]
+        names = [
+            set().union(*run(world, "paddle_layouts.save_known", layout, path, half))
+            for (layout, world), path in zip(layouts, paths, strict=True)
+        ]
+        assert all(found == names[0] for found in names)
+        assert len(names[0]) == 35 * (6 if half else 5)
+        return paths, names[0]
+
+    return save_all
+
+
+@pytest.mark.parametrize(
+    ("layout", "world", "half"), [*((*x, False) for x in LAYOUTS), *((*x, True) for x in HALF)]
+)
+def test_every_layout_loads_every_other(saved, layout, world, half):
+    paths, names = saved(half)
     checked = run(world, "paddle_layouts.load_known", layout, paths, half)
     for by_rank in zip(*checked, strict=True):
         assert set().union(*by_rank) == names

@@ -13,7 +13,9 @@ from anyshard.format.schema import damaged
 
 NAME = "PaddleNLP"
 INDEX = ".safetensors.index.json"
-_OWN_FILE = re.compile(r"(peft_model|optimizer|master_weights)(-\d{5}-of-\d{5})\.safetensors")
+_OWN_FILE = re.compile(
+    r"(peft_model|optimizer|master_weights)(-\d{5}-of-\d{5}|\.(tp|pp|shard|moe)\d\w*)\.safetensors"
+)
 _AXES = {"tp": "tensor", "pp": "pipeline", "shard": "sharding", "moe": "data"}
 
 
@@ -101,7 +103,8 @@ def _unmerged(
             if experts.setdefault(key, place.get("moe", 0)) != place.get("moe", 0):
                 raise CheckpointError(
                     f"several ranks' experts are named {printable(key)} in {folder.where()}, and "
-                    "nothing records their global numbers. Resume in PaddleNLP, and save with anyshard"
+                    "nothing records their global numbers. Resume in PaddleNLP, declare the "
+                    "experts, and save with anyshard"
                 )
             # Pipeline stages that share a parameter each keep the same state for it.
             slices.setdefault(key, {}).setdefault(place.get("tp", 0), tensor)

@@ -1,4 +1,4 @@
-"""What PaddleNLP's Trainer leaves beside the tensors: arguments, progress and signs of completion."""
+"""What the Trainer leaves beside the tensors: arguments, progress and signs of completion."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping

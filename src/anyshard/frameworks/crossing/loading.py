@@ -115,7 +115,8 @@ class _Crossing:
         source = Recast(self.source)
         views = [view for views in self.live.optimizers.values() for view in views]
         betas = (g.settings["betas"] for v in views for g in v.groups() if "betas" in g.settings)
-        known = self.team.merge({"": [*map(float, b)] for b in betas}, list[float]).get("")
+        mine = [float(beta) for beta in next(betas, ())]
+        known = next(filter(None, self.team.gather(mine, list[float])), None)
         adam.translate_optimizers(source, self.to_paddle, self._wanted, known)
         nodes = {n.name: n for n in _walk(self.live.nodes.values()) if n.sort == "scheduler"}
         for name in sorted(self.team.merge(dict.fromkeys(nodes, 0), int)):

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from anyshard.engine.source import Entry, Source
 from anyshard.errors import StateMismatchError, printable, some
@@ -31,7 +31,9 @@ def saved_modules(source: Source) -> dict[str, SavedModule]:
             prefix, _, segment = name.rpartition("/")
             stored = source.entries[entry.alias] if entry.alias else entry
             if prefix not in modules:
-                modules[prefix] = SavedModule(prefix, stored.origin.partition(":")[0], {}, set())
+                modules[prefix] = SavedModule(
+                    prefix, (entry.origin or stored.origin).partition(":")[0], {}, set()
+                )
             modules[prefix].shapes[unescape(segment)] = stored.shape
             if entry.alias:
                 modules[prefix].aliases.add(unescape(segment))
@@ -112,10 +114,15 @@ def recast(source: Source, prefix: str, by_path: Mapping[str, Recipe], origin: s
             else:  # such as a step, which all parts share
                 result.add_alike(before + name + after, theirs[recipe.sources[0]])
     for name, record in records.items():
-        renamed = (new for saved in record["params"] for new in becomes.get(saved, [saved]))
         if any(saved in becomes for saved in record["params"]):
-            result.add_value(name, {**record, "params": sorted(set(renamed))})
+            result.add_value(name, _regrouped(record, becomes))
     return result
+
+
+def _regrouped(record: dict[str, Any], becomes: Mapping[str, list[str]]) -> dict[str, Any]:
+    """The saved order goes, since positions mean nothing to the other framework's model."""
+    renamed = {new for saved in record["params"] for new in becomes.get(saved, [saved])}
+    return {k: v for k, v in record.items() if k != "order"} | {"params": sorted(renamed)}
 
 
 def _like(entry: Entry, entries: Mapping[str, Entry], parameter: str) -> bool:

@@ -1,6 +1,6 @@
 """A Paddle optimizer's state, by parameter."""
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,7 +39,7 @@ def _unsupported(what: str) -> StateMismatchError:
 
 class PaddleOptimizer(OptimizerView):
     def __init__(self, optimizer: Any) -> None:
-        self._place_state, everyones = None, None
+        self._outer, self._place_state, everyones = optimizer, None, None
         while True:
             names = private.lineage(type(optimizer))
             if what := next((UNSUPPORTED[name] for name in names if name in UNSUPPORTED), None):
@@ -139,6 +139,9 @@ class PaddleOptimizer(OptimizerView):
             return local._replace(layout=layout)
         return local if shape == (1,) else None
 
+    def keeps(self, member: Member) -> bool:
+        return id(member.tensor) in self._kept
+
     def state(self, member: Member) -> Mapping[str, Any]:
         return {
             self._names.get(field, field): self._local(member, field, tensor) or tensor
@@ -189,6 +192,26 @@ class PaddleOptimizer(OptimizerView):
         self.inner.forget_caches()
         for group, saved in zip(self._groups, settings, strict=True):
             self._update(group, saved or {})
+
+    def after_step(self, callback: Callable[[], None]) -> Callable[[], None]:
+        # Through `vars`, since a wrapper may pass new attributes on to what it wraps.
+        attributes, original, pending = vars(self._outer), self._outer.step, [callback]
+        before = {"step": original} if "step" in attributes else {}
+
+        def step(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            for call in pending:
+                call()
+            return result
+
+        def stop() -> None:
+            pending.clear()
+            if attributes.get("step") is step:
+                del attributes["step"]
+                attributes.update(before)
+
+        attributes["step"] = step
+        return stop
 
     def hold(self, gates: Gates) -> None:
         if self._offload is not None:
