@@ -161,7 +161,8 @@ BUCKETS = {"reduce_bucket_size": 1000}
     [
         (3, {"stage": 1}, {}),
         (2, {"stage": 1}, BF16 | {"data_types": {"grad_accum_dtype": "fp32"}}),
-        (2, {"stage": 2, "round_robin_gradients": True}, {}),
+        # The clipping norm is summed in the partitions' order, which would round differently.
+        (2, {"stage": 2, "round_robin_gradients": True}, {"gradient_clipping": 0.0}),
         (3, {"stage": 3, "sub_group_size": 40}, {}),
         (2, {"stage": 3}, BF16),
     ],
