@@ -277,7 +277,7 @@ def test_pipeline_stages_are_never_matched_by_a_guessed_position(tmp_path):
         for name, p in stage.named_parameters():
             oracle.assert_same(whole.state[model.get_parameter(name)], optimizer.state[p])
     cli("convert", tmp_path / "src", tmp_path / "dcp", "--to", "dcp")
-    loaded = {"optimizer": get_state_dict(model, torch.optim.Adam(model.parameters()))[1]}
+    loaded = {"optimizer": get_state_dict(model, torch.optim.Adam(model.named_parameters()))[1]}
     dcp.load(loaded, checkpoint_id=tmp_path / "dcp")
     (group,) = loaded["optimizer"]["param_groups"]
     assert group["lr"] == 0.5 and set(group["params"]) == model.state_dict().keys()

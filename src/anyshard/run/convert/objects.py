@@ -184,7 +184,7 @@ class StateBuilder:
                 key = count if numbered else label(parameter)
                 count += 1
                 group["params"].append(key)
-                if numbered:
+                if numbered or self.by_name:  # DCP insists on them if the live optimizer has them
                     group.setdefault("param_names", []).append(label(parameter))
                 if fields := self._children.get(f"{name}/{parameter}"):
                     state[key] = {_key(field): self._node(field, None) for field in fields}
