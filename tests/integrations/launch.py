@@ -15,7 +15,6 @@ def as_if_launched():
     else:
         for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
             os.environ.pop(name, None)
-    os.environ.update(ACCELERATE_USE_CPU="true", WANDB_MODE="disabled")
 
 
 def backend_for(world):

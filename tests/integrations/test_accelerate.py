@@ -24,6 +24,7 @@ def _train(root, stop, seed, fsdp=False, stream=False, workers=0, stock=False, *
 
     as_if_launched()
     accelerator = (accelerate.Accelerator if stock else Accelerator)(
+        cpu=True,
         gradient_accumulation_steps=2,
         dataloader_config=accelerate.DataLoaderConfiguration(**options),
     )
@@ -34,7 +35,13 @@ def _train(root, stop, seed, fsdp=False, stream=False, workers=0, stock=False, *
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 4, 0.8)
     data = Stream() if stream else Numbers(noise=0 if workers else 0.1)
-    loader = DataLoader(data, batch_size=2, shuffle=not stream, num_workers=workers)
+    loader = DataLoader(
+        data,
+        batch_size=2,
+        shuffle=not stream,
+        num_workers=workers,
+        persistent_workers=bool(workers),
+    )
     model, optimizer, scheduler, loader = accelerator.prepare(model, optimizer, scheduler, loader)
     assert is_sharded(model) == fsdp
     torch.manual_seed(seed + accelerator.process_index)
@@ -111,7 +118,7 @@ def _save_a_stock_loader(path):
     from accelerate import Accelerator
 
     as_if_launched()
-    loader = Accelerator().prepare(DataLoader(Numbers()))
+    loader = Accelerator(cpu=True).prepare(DataLoader(Numbers()))
     with pytest.raises(anyshard.CheckpointError, match=r"integrations\.accelerate\.Accelerator"):
         anyshard.save(path, {"data": loader})
 

@@ -93,17 +93,19 @@ def build(root, layout="single", stock=False, saving=None, callbacks=(), **optio
     return (lightning.Trainer if stock else Trainer)(**settings | options)
 
 
-def loaders():
-    return DataLoader(Numbers(), 2, shuffle=True), DataLoader(Numbers(6, noise=0), 2)
+def loaders(workers=0):
+    options = {"num_workers": workers, "persistent_workers": bool(workers)}
+    training = DataLoader(Numbers(noise=0 if workers else 0.1), 2, shuffle=True, **options)
+    return training, DataLoader(Numbers(6, noise=0), 2)
 
 
-def _fit(root, resume=None, layout="single", stop=None, seed=0, kind=None, **options):
+def _fit(root, resume=None, layout="single", stop=None, seed=0, kind=None, workers=0, **options):
     trainer = build(root, layout, **options)
     torch.manual_seed(seed)
     module = (kind or module_class())(layout, stop, setting=threading.Lock)
     torch.manual_seed(seed + (layout != "tp") * trainer.global_rank)
     try:
-        trainer.fit(module, *loaders(), ckpt_path=resume, weights_only=False)
+        trainer.fit(module, *loaders(workers), ckpt_path=resume, weights_only=False)
     except Stopped:
         assert stop is not None
     assert is_sharded(module) == (layout in ("fsdp", "tp"))
@@ -156,6 +158,7 @@ def _from_every_checkpoint(root, layout, saving, **options):
     [
         pytest.param(1, "single", {"every_n_train_steps": 6}, {}, id="last-batch"),
         pytest.param(1, "single", {}, {}, id="epoch-end"),
+        pytest.param(1, "single", {"every_n_train_steps": 8}, {"workers": 1}, id="workers"),
         pytest.param(1, "single", {}, {"val_check_interval": 7}, id="half-accumulated"),
         pytest.param(2, "ddp", {}, {"val_check_interval": 7}, id="half-accumulated-ddp"),
     ],

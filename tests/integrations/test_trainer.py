@@ -179,16 +179,30 @@ def test_a_stock_checkpoint_resumes_sharded(tmp_path):
     assert_same(resumed[0]["restored"], stopped["state"])
 
 
+def flip_a_bit(checkpoint):
+    weights = min(checkpoint.glob("model-*.safetensors"))
+    data = bytearray(weights.read_bytes())
+    data[-1] ^= 1
+    weights.write_bytes(data)
+
+
+@engines
+@pytest.mark.parametrize("fsdp", [False, True])
+def test_ranks_fall_back_together_from_a_damaged_checkpoint(fsdp, tmp_path):
+    unbroken = train(2, tmp_path, stop=9, fsdp=fsdp)
+    flip_a_bit(tmp_path / "checkpoint-8")
+    resumed = train(2, tmp_path, True, seed=5, stop=9, fsdp=fsdp)
+    assert [result["start"] for result in resumed] == [4, 4]
+    assert_same(resumed[0]["state"], unbroken[0]["state"])
+
+
 def _unfinished(root):
     _train(root, stop=12)
     # The newest lost its manifest to a kill, the next has a flipped bit, and a stock save was cut.
     (root / "checkpoint-12/anyshard.json").rename(
         root / "checkpoint-12/.anyshard-unfinished-0123456789ab"
     )
-    (weights,) = (root / "checkpoint-8").glob("model-*.safetensors")
-    data = bytearray(weights.read_bytes())
-    data[-1] ^= 1
-    weights.write_bytes(data)
+    flip_a_bit(root / "checkpoint-8")
     (root / "checkpoint-16").mkdir()
     (root / "checkpoint-16/model.safetensors").touch()
     with pytest.raises(anyshard.CorruptCheckpointError, match="never finished"):
@@ -247,6 +261,9 @@ def _only_the_model(root):
     assert AutoTokenizer.from_pretrained(path).encode("a") == trainer.processing_class.encode("a")
     assert json.loads((path / "trainer_state.json").read_text())["global_step"] == 4
     assert_same(_train(root, True, seed=5, stop=5)["restored"], gathered(trainer.model))
+    other = build(root, seed=5)
+    other._load_from_checkpoint(path)  # private, but scripts call it
+    assert_same(gathered(other.model), gathered(trainer.model))
 
 
 def test_save_only_model_leaves_a_folder_that_transformers_opens(tmp_path):
@@ -327,3 +344,23 @@ def _pushing(root):
 @engines
 def test_pushing_uploads_the_model_under_its_usual_name(tmp_path):
     alone(_pushing, tmp_path)
+
+
+def _with_deepspeed(root, stage, resume, **options):
+    from support.engines import deepspeed
+    from support.engines import gathered as from_engine
+
+    deepspeed()
+    config = {"zero_optimization": {"stage": stage}, "zero_allow_untested_optimizer": True}
+    config |= {"train_micro_batch_size_per_gpu": "auto", "gradient_accumulation_steps": "auto"}
+    trainer = build(root, deepspeed=config, use_cpu=False, optim="adamw_torch", **options)
+    trainer.train(resume)
+    assert trainer.model_wrapped.zero_optimization_stage() == stage
+    return from_engine({"model": trainer.model_wrapped, "optimizer": None})
+
+
+@engines
+def test_deepspeed_resumes_exactly(tmp_path):
+    unbroken = run(2, _with_deepspeed, tmp_path, 2, None, stop=10)
+    resumed = run(2, _with_deepspeed, tmp_path, 2, True, seed=5, stop=10)
+    assert_same(resumed, unbroken)

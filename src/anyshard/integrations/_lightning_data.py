@@ -32,7 +32,7 @@ class _Training(_Loader):  # type: ignore[misc]
         yield from self.position.follow(self._batches_from)
 
     def _batches_from(self, count: int) -> Iterable[Any]:
-        loader = self
+        loader: Any = self
         if count:
             key = "sampler" if self.batch_sampler is None else "batch_sampler"
             loader = copy.copy(self)
@@ -80,10 +80,11 @@ def adapt(loader: Any, trainer: Any) -> Any:
     if trainer.training and isinstance(loader.dataset, IterableDataset):
         return loader
     ours: Any = copy.copy(loader)
-    ours.__class__ = _mixed(_Training if trainer.training else _Validation, type(loader))
+    kind: type = type(loader)
+    ours.__class__ = _mixed(_Training if trainer.training else _Validation, kind)
     if trainer.training:
         size = getattr(loader.batch_sampler, "batch_size", None) or 1
-        ours.position = Position(loader, size * getattr(sampler_of(loader), "num_replicas", 1))
+        ours.position = Position(ours, size * getattr(sampler_of(loader), "num_replicas", 1))
         ours.progress = batch_progress(trainer)
     return ours
 
@@ -113,6 +114,9 @@ def resume(trainer: Any, saved: Sequence[Mapping[str, Any] | None], whole_steps:
     """
     loaders, progress = _loaders(trainer), batch_progress(trainer)
     ours = [loader for loader in loaders if isinstance(loader, _Training)]
+    if any(loader.position.batches for loader in ours):  # beside a stream, Lightning fetches ahead
+        log.warning("loaders that are combined with an IterableDataset start their epoch over")
+        return
     states = [state for state in saved if state is not None]
     done = now = progress.current.ready
     known = bool(ours) and len(states) == len(ours)

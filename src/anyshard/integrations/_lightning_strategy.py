@@ -54,7 +54,7 @@ class _Resume:
     shown: dict[str, Any] = field(default_factory=dict)  # the weights that hooks were given
     changed: dict[str, Any] = field(default_factory=dict)  # those that they replaced
     generators: States = field(default_factory=dict)
-    has_gradients: bool = False
+    gradients: list[tuple[Any, Any]] = field(default_factory=list)  # each with its parameter
 
 
 class Checkpointing(_Strategy):  # type: ignore[misc]
@@ -84,7 +84,7 @@ class Checkpointing(_Strategy):  # type: ignore[misc]
         record = dict(checkpoint)
         weights, shown, self._shown = record.pop("state_dict", {}), self._shown, {}
         left_out = _frozen(module, shown.keys() - weights.keys())
-        notes = {"left_out": left_out, "edits": _replaced(weights, shown)}
+        notes: dict[str, Any] = {"left_out": left_out, "edits": _replaced(weights, shown)}
         state: dict[str, Any] = {"model": module, "lightning": _Record(record)}
         if "optimizer_states" in record:
             counts = len(record.pop("optimizer_states")), len(record.pop("lr_schedulers", ()))
@@ -182,15 +182,13 @@ class Checkpointing(_Strategy):  # type: ignore[misc]
             super().load_optimizer_state_dict(checkpoint)
             return
         counts = len(checkpoint["optimizer_states"]), len(checkpoint["lr_schedulers"])
-        state, gradients = self._training_state(*counts), {}
+        state = self._training_state(*counts)
         if resume.notes["gradients"] and resume.notes["layout"] == self._layout():
             members = Live({"model": module}).members
             parameters = {name: members[name].tensor for name in resume.notes["gradients"]}
-            gradients = {name: torch.zeros_like(tensor) for name, tensor in parameters.items()}
-            state["gradients"], resume.has_gradients = gradients, True
+            state["gradients"] = {name: torch.zeros_like(p) for name, p in parameters.items()}
+            resume.gradients = [(parameters[n], grad) for n, grad in state["gradients"].items()]
         self._load(state)
-        for name, gradient in gradients.items():
-            parameters[name].grad = gradient
         if resume.changed:
             module.load_state_dict(resume.changed, strict=False)
         resume.generators = states_of(global_generators())
@@ -203,7 +201,9 @@ class Checkpointing(_Strategy):  # type: ignore[misc]
         super().on_train_start()
         trainer, resume, self._resume = self.lightning_module.trainer, self._resume, None
         if resume is not None:
-            data.resume(trainer, resume.notes.get("positions", ()), not resume.has_gradients)
+            data.resume(trainer, resume.notes.get("positions", ()), not resume.gradients)
+            for parameter, gradient in resume.gradients:  # Lightning has just cleared them
+                parameter.grad = gradient
             assign(global_generators(), resume.generators)
         elif trainer.ckpt_path is not None:
             data.resume(trainer, (), whole_steps=False)
@@ -228,7 +228,8 @@ def _blank(kind: type) -> Any:
 def adopt(strategy: Any) -> None:
     """In place, since Lightning has built it from many settings and others refer to it."""
     if not isinstance(strategy, Checkpointing):
-        strategy.__class__ = _mixed(type(strategy))
+        kind: type = type(strategy)
+        strategy.__class__ = _mixed(kind)
         strategy._background = Background()
 
 

@@ -47,6 +47,11 @@ class Position:
         self.width, self.batches, self.resuming = width, 0, False
         self._start: States = {}
         self._latest: States = {}
+        base = getattr(loader, "base_dataloader", loader)
+        if base.persistent_workers:
+            # Their seed is drawn in a process's first epoch only, which a resume would shift.
+            seed = (base.generator or torch.default_generator).initial_seed()
+            base.generator = torch.Generator().manual_seed(seed)
         owners = {"loader": loader, "sampler": sampler_of(loader)}
         self._own = {
             key: registry.framework("torch").generator(owner.generator)

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
-from accelerate import PartialState, skip_first_batches
-from accelerate.data_loader import (
+from accelerate import PartialState, skip_first_batches  # type: ignore[import-untyped]
+from accelerate.data_loader import (  # type: ignore[import-untyped]
     BatchSamplerShard,
     DataLoaderDispatcher,
     DataLoaderShard,

@@ -5,7 +5,7 @@ from typing import Any
 from anyshard.integrations._packages import extra
 
 with extra("accelerate"):
-    import accelerate
+    import accelerate  # type: ignore[import-untyped]
     import torch
     from torch.utils.data import RandomSampler
 

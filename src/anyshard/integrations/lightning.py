@@ -39,7 +39,8 @@ _SUPPORTED = (
 class Trainer(lightning.Trainer):
     """Replaces `lightning.Trainer`, and takes the same arguments."""
 
-    @wraps(lightning.Trainer.__init__)  # LightningCLI reads the signature
+    # LightningCLI reads the signature.
+    @wraps(lightning.Trainer.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         strategy = self.strategy

@@ -5,7 +5,7 @@ import json
 import os
 import tempfile
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from anyshard.engine.catalog import Save, folder_name
@@ -64,13 +64,16 @@ class _Run:
     assets: dict[str, bytes] | None = None
     loader: Resumable | None = None
     contents: list[str] | None = None  # the keys in the checkpoint resumed from, if it is ours
+    deferred: bool = False  # that checkpoint is loaded whole, once everything is wrapped
     generators: States = dataclasses.field(default_factory=dict)  # loaded, and not yet in use
 
 
 class Trainer(_Stock):  # type: ignore[misc]
     """Replaces `transformers.Trainer`. As a mixin: `class Mine(SFTTrainer, Trainer): pass`."""
 
-    _anyshard: _Run
+    @cached_property
+    def _anyshard(self) -> _Run:
+        return _Run()
 
     def train(
         self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any
@@ -96,11 +99,12 @@ class Trainer(_Stock):  # type: ignore[misc]
 
     def _train_from(self, path: str | None, args: Any, kwargs: Any) -> Any:
         run = self._anyshard = _Run()
-        if path is not None and look(path).status != "foreign":
-            run.contents = _resuming(_contents, path)
         try:
+            if path is not None and look(path).status != "foreign":
+                run.contents, run.deferred = _resuming(_contents, path), True
             return super().train(path, *args, **kwargs)
         finally:
+            del self._anyshard
             run.background.close()
 
     def _checkpointed_state(self) -> dict[str, Any]:
@@ -132,10 +136,15 @@ class Trainer(_Stock):  # type: ignore[misc]
             leftovers.extend(os.path.join(root, name) for name in names)  # callbacks add files
             return names
 
+        def tidy() -> None:
+            for folder in leftovers:
+                remove(folder)
+
         only, assets = _selection(self.model), self._checkpointed_files()
         run.background.save(path, step, state, only=only, assets=assets, doomed=doomed)
-        run.background.then(lambda: [remove(folder) for folder in leftovers])
-        if self.control.should_training_stop or any(map(_reads, self.callback_handler.callbacks)):
+        run.background.then(tidy)
+        ending = self.control.should_training_stop or not self.is_in_train
+        if ending or any(map(_reads, self.callback_handler.callbacks)):
             run.background.wait()
         if args.push_to_hub and args.hub_strategy.value == "every_save":
             # Our file names differ at each save, and would pile up in the repository.
@@ -164,8 +173,11 @@ class Trainer(_Stock):  # type: ignore[misc]
         return run.assets | {TRAINER_STATE: text.encode()}
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if self._anyshard.contents is None:  # ours are loaded whole, once everything is wrapped
+        if look(resume_from_checkpoint).status == "foreign":
             super()._load_from_checkpoint(resume_from_checkpoint, model)
+        elif not self._anyshard.deferred:
+            state = {"model": self.model_wrapped if model is None else model}
+            load_selection(resume_from_checkpoint, state, _selection(self.model))
 
     def _prepare_for_training(
         self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None
@@ -176,6 +188,7 @@ class Trainer(_Stock):  # type: ignore[misc]
         reshard = unsharded and (self.is_fsdp_enabled or self.is_deepspeed_enabled)
         stock = None if reshard or run.contents is not None else path
         model, loader = super()._prepare_for_training(max_steps, train_dataloader, stock)
+        run.deferred = False
         make_resumable(loader)
         run.loader = loader if isinstance(loader, Resumable) else None
         if path is None or stock is not None:
@@ -222,7 +235,7 @@ class Trainer(_Stock):  # type: ignore[misc]
         if look(path).status == "foreign":
             super()._load_best_model()
         else:
-            load_selection(path, {"model": self.model_wrapped}, _selection(self.model))
+            self._load_from_checkpoint(path)
 
 
 class _Damaged(CorruptCheckpointError):
