@@ -23,6 +23,8 @@ def test_state_is_exact_on_its_own_layout_and_never_wrong_on_another(optimizer, 
     outcomes = run(2, every_pair, optimizer, layouts, tmp_path)[0]
     assert {outcomes[a, b] for a in WHOLE for b in WHOLE} == {"loaded"}
     assert outcomes["fsdp1-full", "ddp"] == outcomes["ddp", "fsdp1-full-orig"] == "refused"
+    if optimizer is Factored:
+        assert outcomes["fsdp2", "ddp"] == outcomes["ddp", "fsdp2"] == "loaded"
 
 
 class OnShards(torch.optim.Optimizer):

@@ -30,8 +30,9 @@ class Codes(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
-        if function in (torch.ops.aten.view.default, torch.ops.aten.detach.default):
-            return Codes(args[0].codes, args[0].scales, args[0].block)
+        aten = torch.ops.aten  # DTensor and DeepSpeed take views, which nothing here reads
+        if function in (aten.view.default, aten.detach.default, aten.slice.Tensor):
+            return Codes(function(args[0].codes, *args[1:]), args[0].scales, args[0].block)
         raise NotImplementedError(function)
 
 
