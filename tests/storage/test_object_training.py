@@ -99,7 +99,7 @@ def _save_through_faults(environment, url, victim, fault, timeout):
     [
         (1, (503, "PUT", 2), None),
         (1, (503, ""), "Injected503"),
-        (0, (500, "checkpoint-2/.*safetensors"), "Injected500"),
+        (0, (500, "PUT .*checkpoint-2/.*safetensors"), "Injected500"),
         (1, ("stall", "PUT"), "timed out"),
     ],
 )

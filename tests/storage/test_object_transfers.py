@@ -13,6 +13,7 @@ import pytest
 import anyshard
 from anyshard import CheckpointError
 from anyshard.storage import credentials, objects, open_store, read_metadata, read_range, transfers
+from anyshard.storage.bucket import Bucket
 from support import s3
 
 MIB = 1 << 20
@@ -195,3 +196,16 @@ def test_without_obstore_the_error_names_the_extra(monkeypatch):
     monkeypatch.delitem(sys.modules, "anyshard.storage.bucket")
     with pytest.raises(CheckpointError, match=r"pip install 'anyshard\[cloud\]'"):
         open_store("s3://bucket/run")
+
+
+def test_clients_of_the_other_clouds_are_built_from_the_environment(monkeypatch):
+    """No request is made."""
+    endpoint = f"http://{s3.HOST}:1/account"
+    text = f"AccountName=account;AccountKey=a2V5cw==;BlobEndpoint={endpoint};"
+    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", text)
+    monkeypatch.setenv("GOOGLE_SKIP_SIGNATURE", "true")
+    with Bucket("az", "runs", 600).request("") as client:
+        assert (client.config["container_name"], client.config["endpoint"]) == ("runs", endpoint)
+        assert client.config["account_key"] == "a2V5cw=="
+    with Bucket("gs", "runs", 600).request("") as client:
+        assert (type(client).__name__, client.config["bucket"]) == ("GCSStore", "runs")

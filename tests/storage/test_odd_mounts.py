@@ -4,8 +4,9 @@ import errno
 import fcntl
 import os
 import stat
+import threading
 import time
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from unittest import mock
 
 import pytest
@@ -75,6 +76,26 @@ def test_modes_follow_the_umask(tmp_path, umask):
         assert stat.S_IMODE(path.stat().st_mode) == (0o777 if path.is_dir() else 0o666) & ~umask
 
 
+def test_a_stalled_commit_that_wakes_up_later_changes_nothing(tmp_path):
+    healed, stuck = threading.Event(), []
+
+    def stall(name, path, proceed):
+        if name == "replace" and not stuck and list(tmp_path.glob("*/model-*")):
+            stuck.append(threading.current_thread())
+            result = proceed()  # the index, so the manifest comes next
+            healed.wait()
+            return result
+        return proceed()
+
+    with faults.intercept(tmp_path, stall):
+        with pytest.raises(anyshard.CheckpointError, match="no progress"):
+            anyshard.save(tmp_path / "checkpoint-1", job.state_of(1), timeout=1.5)
+        anyshard.save(tmp_path / "checkpoint-1", job.state_of(2))
+        healed.set()
+        stuck[0].join()
+    assert job.audit(tmp_path, 2, 2) == []
+
+
 class _LateClient:
     """For `faults.intercept`: like NFS, shows what others created only after a while."""
 
@@ -82,16 +103,18 @@ class _LateClient:
         self.root, self.delay, self.changes, self._own = str(root), delay, [], set()
 
     def _hidden(self, path):
-        if path in self._own or path == self.root or not os.path.exists(path):
-            return False
-        return time.time() - os.stat(path).st_mtime < self.delay
+        with suppress(FileNotFoundError):
+            info = os.stat(path)
+            theirs = path != self.root and info.st_ino not in self._own
+            return theirs and time.time() - info.st_mtime < self.delay
+        return False
 
     def __call__(self, name, path, proceed):
         if name in ("open", "scandir") and self._hidden(path):
             faults.failing(errno.ENOENT)(path)
         result = proceed()
         if name in ("create", "mkdir"):
-            self._own.update([path, os.path.dirname(path)])
+            self._own.update(os.stat(p).st_ino for p in (path, os.path.dirname(path)))
         if name in ("replace", "unlink", "rmdir") and "probe" not in path:
             self.changes.append(path)
         if name != "scandir":

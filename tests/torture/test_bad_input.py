@@ -57,7 +57,7 @@ def test_oversized_metadata_is_refused_unread(tmp_path, manifest):
     size = schema.MAX_METADATA_BYTES + 1
     bare = tmp_path / "bare" / "model.safetensors"
     bare.parent.mkdir()
-    bare.write_bytes(size.to_bytes(8, "little"))
+    bare.write_bytes(size.to_bytes(8, "little") + b"{")
     for path in (manifest, bare):
         os.truncate(path, 1 << 40)  # sparse, and far more than could be read
         with pytest.raises(

@@ -8,8 +8,9 @@ import errno
 import secrets
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
@@ -41,7 +42,7 @@ class Lease:
         self._released = threading.Event()
         self._thread = threading.Thread(target=self._keep, name="anyshard-lease", daemon=True)
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> Callable[[], None]:
         began = since = time.monotonic()
         last = None
         while True:
@@ -51,7 +52,7 @@ class Lease:
                 last, since = seen, time.monotonic()
             if (seen is None or asked - since > seen.holder.term) and self._write(seen):
                 self._thread.start()
-                return self
+                return self.check
             if asked - began > self._timeout:
                 raise self._busy()
             time.sleep(min(1.0, 0.02 + (asked - began) / 10))

@@ -17,7 +17,7 @@ import numpy as np
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable
 from anyshard.storage.base import Item
 from anyshard.storage.files import FileReader, FileWriter
-from anyshard.storage.lock import lock_folder
+from anyshard.storage.lock import Fence, lock_folder
 
 TEMPORARY = ".anyshard-tmp-"
 
@@ -30,8 +30,9 @@ _CLAIM_SECONDS = 90  # longer than NFS caches a name's absence
 class LocalStore:
     readers = 4
 
-    def __init__(self, location: str) -> None:
+    def __init__(self, location: str, fence: Fence | None = None) -> None:
         self.location = location
+        self._fence = fence or Fence()
 
     @cached_property
     def _file_system(self) -> str:
@@ -50,7 +51,7 @@ class LocalStore:
         return os.path.join(self.location, path) if path else self.location
 
     def child(self, path: str) -> LocalStore:
-        return LocalStore(self._path(path))
+        return LocalStore(self._path(path), self._fence)
 
     def list(self, path: str = "") -> dict[str, Item]:
         items = {}
@@ -113,6 +114,7 @@ class LocalStore:
         temporary = os.path.join(folder, TEMPORARY + secrets.token_hex(6))
         try:
             fill(temporary)
+            self._fence.check()
             try:
                 os.replace(temporary, full)
             except OSError as error:
@@ -153,6 +155,7 @@ class LocalStore:
         full = self._path(path)
         if self._leads_out(os.path.dirname(path)):
             return
+        self._fence.check()
         try:
             (os.rmdir if os.path.isdir(full) and not os.path.islink(full) else os.unlink)(full)
         except OSError as error:
@@ -174,7 +177,7 @@ class LocalStore:
 
     def lock(self, timeout: float) -> AbstractContextManager[Callable[[], None]]:
         self._make_folder(self.location)
-        return lock_folder(self.location, timeout)
+        return self._fence.behind(lock_folder(self.location, timeout))
 
 
 def _sync_folder(folder: str) -> None:

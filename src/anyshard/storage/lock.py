@@ -1,4 +1,4 @@
-"""A lock on a local folder that dies with its holder."""
+"""A lock on a local folder that dies with its holder, and the fence that any lock puts up."""
 
 import errno
 import fcntl
@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 from anyshard.errors import CheckpointError, printable
 
@@ -36,17 +36,26 @@ def _try_lock(path: str) -> int | None:
     with _guard:
         if path in _held:
             return None
+        _held.add(path)
+    fd, mine = None, False
+    try:
         fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         try:
             fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             mine = _is_current(fd, path)  # the last holder may have removed it meanwhile
         except OSError as error:
             mine = error.errno not in (errno.EACCES, errno.EAGAIN)  # else the mount has no locks
+    finally:
         if not mine:
+            _let_go(fd, path)
+    return fd if mine else None
+
+
+def _let_go(fd: int | None, path: str) -> None:
+    if fd is not None:
+        with suppress(OSError):
             os.close(fd)
-            return None
-        _held.add(path)
-        return fd
+    _held.discard(path)
 
 
 @contextmanager
@@ -62,12 +71,43 @@ def lock_folder(folder: str, timeout: float) -> Iterator[Callable[[], None]]:
         if not _is_current(fd, path):
             raise busy(folder)
 
+    def release() -> None:
+        with suppress(OSError):
+            if _is_current(fd, path):
+                os.unlink(path)
+        _let_go(fd, path)
+
     try:
         yield check
     finally:
-        with _guard:
-            with suppress(OSError):
-                if _is_current(fd, path):
-                    os.unlink(path)
-            os.close(fd)
-            _held.discard(path)
+        # A stalled disk may be why we are leaving, and must not keep the error from the caller.
+        thread = threading.Thread(target=release, name="anyshard-unlock", daemon=True)
+        thread.start()
+        thread.join(timeout / 10 or None)
+
+
+class Fence:
+    """Stops the renames and deletions of a store and its children once they lack the lock.
+
+    That happens to a job that was paused until another took over, and to a thread that was given
+    up on while it was stalled, and wakes when a later save is under way.
+    """
+
+    def __init__(self) -> None:
+        self.check: Callable[[], None] = lambda: None
+
+    @contextmanager
+    def behind(
+        self, lock: AbstractContextManager[Callable[[], None]]
+    ) -> Iterator[Callable[[], None]]:
+        with lock as self.check:
+            try:
+                yield self.check
+            except BaseException:
+                self.check = _refuse
+                raise
+            self.check = lambda: None
+
+
+def _refuse() -> None:
+    raise OSError(errno.ECANCELED, "the save that this change belongs to has failed")

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing, suppress
 
 import numpy as np
 
 from anyshard.storage.base import Item
 from anyshard.storage.bucket import Bucket
 from anyshard.storage.lease import Lease
-from anyshard.storage.lock import LOCK
+from anyshard.storage.lock import LOCK, Fence
 from anyshard.storage.transfers import ObjectReader, ObjectWriter
 
 _COPY_BYTES = 5 << 30  # the most that S3 copies in one request
@@ -21,21 +21,16 @@ class ObjectStore:
     readers = 8
     remote = True
 
-    def __init__(self, bucket: Bucket, prefix: str, leases: set[Lease] | None = None) -> None:
+    def __init__(self, bucket: Bucket, prefix: str, fence: Fence | None = None) -> None:
         self.location = bucket.url(prefix)
         self._bucket, self._prefix = bucket, prefix
-        self._leases = set() if leases is None else leases  # shared with the children
+        self._fence = fence or Fence()
 
     def _key(self, path: str) -> str:
         return "/".join(filter(None, (self._prefix, path)))
 
-    def _fence(self) -> None:
-        """A job that was paused for so long that another took over must change nothing more."""
-        for lease in tuple(self._leases):
-            lease.check()
-
     def child(self, path: str) -> ObjectStore:
-        return ObjectStore(self._bucket, self._key(path), self._leases)
+        return ObjectStore(self._bucket, self._key(path), self._fence)
 
     def list(self, path: str = "") -> dict[str, Item]:
         key = self._key(path)
@@ -61,13 +56,13 @@ class ObjectStore:
     def put(self, path: str, data: bytes) -> None:
         with closing(self.create(path, len(data))) as writer:
             writer.write(np.frombuffer(data, np.uint8))
-            self._fence()
+            self._fence.check()
             writer.finish()
 
     def copy(self, source: str, path: str) -> None:
         with closing(self.open(source)) as reader:
             if reader.size <= _COPY_BYTES:
-                self._fence()
+                self._fence.check()
                 with self._bucket.request(self._key(path), bulky=True) as client:
                     client.copy(self._key(source), self._key(path))
                 return
@@ -76,7 +71,7 @@ class ObjectStore:
                 for at in range(0, reader.size, _STEP_BYTES):
                     reader.read_into(at, [buffer[: reader.size - at]])
                     writer.write(buffer[: reader.size - at])
-                self._fence()
+                self._fence.check()
                 writer.finish()
 
     def sync(self, path: str = "") -> None:
@@ -84,18 +79,12 @@ class ObjectStore:
 
     def delete(self, path: str) -> None:
         if key := self._key(path):
-            self._fence()
+            self._fence.check()
             with suppress(FileNotFoundError), self._bucket.request(key, absent=True) as client:
                 client.delete(key)
 
     def claim(self, path: str, text: str) -> None:
         return None
 
-    @contextmanager
-    def lock(self, timeout: float) -> Iterator[Callable[[], None]]:
-        with Lease(self._bucket, self._key(LOCK), timeout) as lease:
-            self._leases.add(lease)
-            try:
-                yield lease.check
-            finally:
-                self._leases.discard(lease)
+    def lock(self, timeout: float) -> AbstractContextManager[Callable[[], None]]:
+        return self._fence.behind(Lease(self._bucket, self._key(LOCK), timeout))

@@ -1,6 +1,7 @@
 """Page-aligned memory, as direct I/O and pinning need."""
 
 import mmap
+import sys
 from contextlib import suppress
 
 import numpy as np
@@ -9,15 +10,17 @@ from anyshard.format.dtypes import Array
 
 PAGE = 4096
 
+_HUGEPAGE, _WIPEONFORK = 14, 18  # the mmap module lacks the second
+
 
 def allocate(size: int) -> Array:
     """Bytes that go back to the system when dropped, and cost nothing until they are touched."""
     memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     # Huge pages make the first touch several times cheaper. Left in a forked DataLoader worker,
     # the buffer would be copied page by page at the next save.
-    for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
-        with suppress(AttributeError, OSError):
-            memory.madvise(getattr(mmap, advice))
+    for advice in (_HUGEPAGE, _WIPEONFORK) if sys.platform == "linux" else ():
+        with suppress(OSError):
+            memory.madvise(advice)
     return np.frombuffer(memory, np.uint8)[:size]
 
 
