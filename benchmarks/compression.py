@@ -30,7 +30,8 @@ SIZES = {
     "int8": {"compress": "int8"},
     "int4 without masters": {"compress": "int4", "omit": "masters"},
 }
-LOSS_TARGETS = {"int8": 0.2, "int4": 1.0, "dropped moments": None}
+# Training amplifies any change. "last bit" shows how far the smallest possible one takes it.
+LOSS_TARGETS = {"int8": 0.2, "int4": 1.0, "dropped moments": None, "last bit": None}
 
 
 def fit(state, tokens, steps, batch=12):
@@ -76,11 +77,10 @@ def measure_sizes(args, root):
             saved = time.perf_counter()
         size = sum(file.stat().st_size for file in Path(path).rglob("*") if file.is_file())
         exact = exact or size
-        # Into a state of its own would double the memory; the exact load puts this one right.
         loading = time.perf_counter()
         anyshard.load(path, state)
         seconds = saved - began, time.perf_counter() - loading
-        if name.startswith("int"):
+        if name == "int8":  # or the next save would start from rounded moments
             anyshard.load(root / "exact", state)
         speeds = " | ".join(f"{s:.1f} s, {exact / s / 1e6:.0f} MB/s" for s in seconds)
         shrunk = f"{1 - size / exact:.1%} ({exact / size:.2f}x)"
@@ -101,6 +101,8 @@ def measure_losses(args, root):
         anyshard.load(root / (name if name.startswith("int") else "exact"), state)
         if name == "dropped moments":
             state["optimizer"].state.clear()
+        for fields in state["optimizer"].state.values() if name == "last bit" else ():
+            fields["exp_avg"].nextafter_(torch.tensor(0.0))
         curves[name] = fit(state, tokens, steps)
     gaps = {
         name: [100 * (a / b - 1) for a, b in zip(curves[name], curves["exact"], strict=True)]
@@ -114,9 +116,14 @@ def measure_losses(args, root):
         print(
             f"| {name} | {statistics.fmean(gap):+.3f}% | {size:.3f}% | {max(gap, key=abs):+.2f}% |"
         )
-        if LOSS_TARGETS[name] is not None:
-            about = f"mean size of the gap over {count} steps"
-            rows.append((f"Loss after resuming {name}", about, size, "<=", LOSS_TARGETS[name], "%"))
+        if (target := LOSS_TARGETS[name]) is not None:
+            means = statistics.fmean(curves[name]) / statistics.fmean(curves["exact"])
+            readings = {
+                "gap of the mean losses": 100 * abs(means - 1),
+                "mean size of the gap": size,
+            }
+            for about, value in readings.items():
+                rows.append((f"Loss, {count} steps, {name}", about, value, "<=", target, "%"))
     return rows
 
 
@@ -124,12 +131,13 @@ def plot(steps, curves, gaps, path):
     figure = matplotlib.figure.Figure(figsize=(8, 5.5), layout="constrained")
     above, below = figure.subplots(2, sharex=True)
     colors = {"exact": "black", "int8": "#0072b2", "int4": "#009e73", "dropped moments": "#d55e00"}
+    colors["last bit"] = "#999999"
     for name, color in reversed(colors.items()):
         above.plot(steps, curves[name], color=color, linewidth=0.9, label=name)
         if name in gaps:
             below.plot(steps, gaps[name], color=color, linewidth=0.9)
     above.set(ylabel="training loss", title="The demo's model after a resume")
-    above.legend(frameon=False, ncols=4, reverse=True)
+    above.legend(frameon=False, ncols=3, reverse=True)
     below.set_yscale("symlog", linthresh=1)
     below.yaxis.set_major_formatter("{x:g}%")
     below.set(xlabel="step", ylabel="gap to the exact resume\n(linear within 1%)")

@@ -99,15 +99,15 @@ def step(optimizer: Any, group: dict[str, Any], states: dict[Tensor, dict[str, A
     _step_of(optimizer)(double)
 
 
-def new_fields(
+def first_state(
     optimizer: Any, group: dict[str, Any], weight: Tensor, sparse: bool
-) -> dict[str, torch.dtype]:
-    """The state shaped like its weight that a first step makes, found by stepping a tiny one."""
+) -> dict[str, Tensor]:
+    """The scalars and the tensors shaped like the weight that a first step makes for a tiny one."""
     tiny = _tiny(weight.dim(), weight.dtype, weight.device, sparse)
     state: dict[str, Any] = {}
     step(optimizer, group, {tiny: state})
     return {
-        field: value.dtype
+        field: value
         for field, value in state.items()
-        if isinstance(value, Tensor) and value.shape == tiny.shape and not value.is_sparse
+        if isinstance(value, Tensor) and value.shape in (tiny.shape, ()) and not value.is_sparse
     }

@@ -170,7 +170,7 @@ class Keeper:
         new = [w for p, w in zip(stepped, weights, strict=True) if not optimizer.state.get(p)]
         settings = algorithms.settings(optimizer, group, weights, new)
         by_element, jobs = algorithms.by_element(optimizer), []
-        known: dict[Any, dict[str, torch.dtype]] = {}
+        known: dict[Any, dict[str, Tensor]] = {}
         for parameter, weight in zip(stepped, weights, strict=True):
             state, grad = dict(optimizer.state.get(parameter, {})), parameter.grad
             local = by_element and can_be_local(parameter, grad, state)
@@ -178,9 +178,15 @@ class Keeper:
             if not any(map(stored.is_bulk, state.values())) and stored.is_bulk(parameter):
                 kind = weight.dim(), weight.dtype, weight.device, grad.is_sparse
                 if kind not in known:
-                    known[kind] = algorithms.new_fields(optimizer, settings, weight, grad.is_sparse)
-                for field, dtype in known[kind].items():
-                    jobs[-1].spare[field] = self.room(parameter, parameter, dtype)
+                    known[kind] = algorithms.first_state(optimizer, settings, weight, kind[-1])
+                for field, value in known[kind].items():
+                    # Scalars too: made among a bucket's temporaries, they would keep the heap
+                    # from reusing that room, which then grows by a third of the state.
+                    jobs[-1].spare[field] = (
+                        self.room(parameter, parameter, value.dtype)
+                        if value.dim()
+                        else torch.empty_like(value)
+                    )
         return buckets(settings, jobs)
 
     def _weight(self, parameter: Tensor) -> Tensor:

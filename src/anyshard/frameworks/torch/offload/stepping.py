@@ -85,7 +85,11 @@ class _Part:
             stored.local(self.present(job.parameter)).copy_(stored.local(weight))
             homes.append(job.master)
         for field, value in state.items():
-            if not isinstance(value, Tensor) or not value.dim():
+            if not isinstance(value, Tensor):
+                continue
+            if not value.dim():
+                if self.last and type(value) is Tensor and field in job.spare:
+                    state[field] = job.spare[field].copy_(value)
                 continue
             home = job.spare.get(field, job.state.get(field))
             if home is not None and self._keep(stored.local(value), home):
