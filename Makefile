@@ -8,7 +8,7 @@ TORCH ?= torch==2.13.0
 export OMP_NUM_THREADS ?= 1
 export HF_HUB_DISABLE_TELEMETRY = 1
 
-.PHONY: test test-engines lint demo bench torture fuzz
+.PHONY: test test-engines lint demo bench bench-all torture fuzz
 
 test: .venv/ready
 	$(BIN)/pytest -q -m "not engines" $(ARGS)
@@ -25,6 +25,13 @@ lint: .venv/engines
 demo: .venv/ready
 	$(BIN)/python examples/demo.py $(ARGS)
 
+bench: .venv/bench
+	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+bench-all: bench .venv-paddle/ready
+	for name in scale shared_reads offload compression convert; do $(BIN)/python benchmarks/$$name.py || exit; done
+	.venv-paddle/bin/python benchmarks/paddle_speed.py
+
 torture: .venv/ready
 	$(BIN)/python tests/torture/run.py $(ARGS)
 
@@ -40,6 +47,10 @@ fuzz: .venv/ready
 .venv/engines: .venv/ready requirements-engines.txt
 	$(BIN)/pip install -q setuptools wheel ninja
 	DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/pip install -q --no-build-isolation "$(TORCH)" -r requirements-engines.txt
+	touch $@
+
+.venv/bench: .venv/ready requirements-bench.txt
+	$(BIN)/pip install -q "$(TORCH)" -r requirements-bench.txt
 	touch $@
 
 # Paddle is tested without torch, and PaddleNLP needs old versions of several packages.
