@@ -8,7 +8,7 @@ from anyshard.format.names import GROUP, SCHEDULE, top
 from anyshard.run import verify as verifier
 from anyshard.run.compare import Difference, compare
 from anyshard.run.logs import size_text
-from anyshard.run.scan import open_newest
+from anyshard.run.sources import open_source
 
 _SHOWN = 10  # of each kind of difference
 
@@ -51,7 +51,7 @@ def verify(out: Terminal, path: str) -> int:
 
 
 def diff(out: Terminal, a: str, b: str, every: bool) -> int:
-    left, right = open_newest(a), open_newest(b)
+    left, right = open_source(a), open_source(b)
     with out.progress("comparing") as progress:
         result = compare(left, right, progress)
     found = result.differences

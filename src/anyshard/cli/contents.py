@@ -15,7 +15,8 @@ from anyshard.format.dtypes import VALUE
 from anyshard.format.names import top
 from anyshard.run.describe import ROLES, Item, Stats, gather_stats, items_of, natural
 from anyshard.run.logs import size_text
-from anyshard.run.scan import Scanner, open_newest, record_kind
+from anyshard.run.scan import Scanner, record_kind
+from anyshard.run.sources import open_source
 
 _NUMBER = re.compile(r"(?<![^./@])\d+(?![^./])")  # a whole segment, such as a layer's number
 _LINES = 40  # under each key
@@ -24,7 +25,7 @@ _SHORT.maxstring = _SHORT.maxother = 40
 
 
 def inspect(out: Terminal, path: str, with_stats: bool, every: bool) -> int:
-    source = open_newest(path)
+    source = open_source(path)
     manifest = source.manifest if isinstance(source, Checkpoint) else None
     items, stats = items_of(source), {}
     if with_stats:

@@ -1,21 +1,18 @@
 """Goes through a whole checkpoint in one process, a window at a time."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
 
-from anyshard.engine.catalog import step_of
 from anyshard.engine.read import Reading, Want, array_target, read_whole
 from anyshard.engine.source import Query, Source
-from anyshard.engine.team import Team
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable
 from anyshard.format import values
 from anyshard.format.dtypes import DTYPES, VALUE, Array
 from anyshard.format.names import GROUP, SCHEDULE
 from anyshard.layout import Box, Shape
-from anyshard.run.sources import Candidate, resolve
 
 WINDOW = 8 << 20  # elements
 
@@ -49,23 +46,6 @@ class Copy(NamedTuple):
     @property
     def nbytes(self) -> int:
         return prod(self.shape) * DTYPES[self.dtype].size
-
-
-def newest(found: Sequence[Candidate]) -> Candidate:
-    """What a root stands for. Only its step can tell if an unreadable checkpoint is the newest."""
-
-    def step(candidate: Candidate) -> int:
-        return step_of(candidate.path.rpartition("/")[2]) or 0
-
-    readable = [candidate for candidate in found if candidate.token is not None]
-    return max([*readable[:1], *(c for c in found if c.token is None)], key=step)
-
-
-def open_newest(location: str) -> Source:
-    """What a path stands for. A damaged newest checkpoint is an error, not one to pass over."""
-    team = Team()
-    with team.together("open"):
-        return newest(resolve(team, location)).open()
 
 
 class Scanner:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from anyshard.engine.catalog import Catalog, Survey, survey
+from anyshard.engine.catalog import Catalog, Survey, step_of, survey
 from anyshard.engine.checkpoint import Checkpoint, open_checkpoint
 from anyshard.engine.folder import has_marker, list_files, token_of
 from anyshard.engine.source import Source
@@ -78,9 +78,18 @@ def resolve(team: Team, location: Location) -> list[Candidate]:
     )
 
 
-def open_source(location: Location, timeout: float = 600) -> Source:
-    """What a path stands for, in this process alone. A root stands for its newest checkpoint."""
-    team = Team(timeout=timeout)
+def newest(found: Sequence[Candidate]) -> Candidate:
+    """What a root stands for. Only its step can tell if an unreadable checkpoint is the newest."""
+
+    def step(candidate: Candidate) -> int:
+        return step_of(candidate.path.rpartition("/")[2]) or 0
+
+    readable = [candidate for candidate in found if candidate.token is not None]
+    return max([*readable[:1], *(c for c in found if c.token is None)], key=step)
+
+
+def open_source(location: Location) -> Source:
+    """What a path stands for, in this process alone. A damaged newest checkpoint is an error."""
+    team = Team()
     with team.together("open"):
-        found = resolve(team, location)
-        return next((c for c in found if c.token is not None), found[0]).open()
+        return newest(resolve(team, location)).open()

@@ -20,8 +20,8 @@ from anyshard.format.header import decode_header, slot_of
 from anyshard.format.manifest import MANIFEST, Blob, DataFile, Manifest, decode_manifest
 from anyshard.format.schema import damaged, digest
 from anyshard.format.sidecar import Chunk, decode_sidecar
-from anyshard.run.scan import QUIET, Progress, Scanner, newest
-from anyshard.run.sources import resolve
+from anyshard.run.scan import QUIET, Progress, Scanner
+from anyshard.run.sources import newest, resolve
 from anyshard.storage import Location, Store, locate, open_store, read_metadata, read_range
 
 _FILES_AT_ONCE = 16

@@ -8,7 +8,8 @@ from anyshard.errors import CheckpointError, printable
 from anyshard.format.names import escape, is_under
 from anyshard.run.convert.job import Job
 from anyshard.run.convert.staging import Destination
-from anyshard.run.scan import QUIET, Progress, open_newest
+from anyshard.run.scan import QUIET, Progress
+from anyshard.run.sources import open_source
 
 
 class Target(NamedTuple):
@@ -48,7 +49,7 @@ def convert(
     target = TARGETS[to]
     if max_shard_size is not None and not target.sharded:
         raise CheckpointError(f"--max-shard-size has no meaning for --to {to}. Leave it out")
-    opened = open_newest(source)
+    opened = open_source(source)
     place = Destination(destination, target.is_file, overwrite)
     by_commit = to == "anyshard" and place.takes_commit()
     place.check(opened.path, by_commit)
