@@ -7,6 +7,7 @@ import stat
 import threading
 import time
 from contextlib import nullcontext, suppress
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -141,6 +142,26 @@ def test_files_that_show_late_leave_one_committer_and_one_choice(tmp_path, late_
         assert steps == [(version, version, True, []) for version in (1, 2, 3)]
     assert [changed for _, changed in results] == [True, False, False]
     assert job.audit(tmp_path, 3, 3) == []
+
+
+def test_a_folder_that_exists_but_does_not_show_yet_is_waited_for(tmp_path, monkeypatch):
+    folder, misses = tmp_path / "checkpoint-1", [False] * 6
+    folder.mkdir()
+
+    def late(real):
+        return lambda path: misses.pop() if path == str(folder) and misses else real(path)
+
+    for name in ("isdir", "lexists"):
+        monkeypatch.setattr(os.path, name, late(getattr(os.path, name)))
+    open_store(folder).put("file", b"contents")
+    assert (misses, (folder / "file").read_bytes()) == ([], b"contents")
+
+
+@pytest.mark.parametrize("make", [Path.touch, lambda path: path.symlink_to("nowhere")])
+def test_a_root_that_is_no_folder_is_refused(tmp_path, make):
+    make(tmp_path / "root")
+    with pytest.raises(anyshard.CheckpointError, match=r"a file is in the way|is a file"):
+        anyshard.save(tmp_path / "root" / "checkpoint-1", {"n": 1})
 
 
 def _rival(environment, root, first):

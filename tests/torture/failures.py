@@ -135,7 +135,8 @@ def _stop(fault, victim, call, share, timeout, slack):
         living = [result for result in results if not isinstance(result, ranks.Died)]
         errors = [error for error, _ in living]
         if not (folder / "struck").exists():
-            return job.Tally(Counter(["jobs starved of CPU"]))
+            assert len(living) == _WORLD, f"a rank died by itself: {results}"
+            return job.Tally(Counter(["calls that ended before their fault"]))
         tally.slowest = (
             max(at for _, at in living) - float((folder / "struck").read_text())
         ) / timeout

@@ -196,6 +196,8 @@ def _try(label, call, tally, wrapped=OSError):
         if type(error) is anyshard.CheckpointError and f"{type(cause).__name__}: " in str(error):
             if not isinstance(cause, wrapped):
                 tally.broken.append(("escaped", f"{label}: {error} {_where(cause)}"))
+        if isinstance(cause, MemoryError):
+            tally.broken.append(("greedy", f"{label}: {error} {_where(cause)}"))
         if not str(error).isprintable():
             tally.broken.append(("escaped", f"{label}: control characters in {str(error)!r}"))
     except Exception as error:

@@ -24,7 +24,7 @@ TEMPORARY = ".anyshard-tmp-"
 _NETWORK = re.compile(r"nfs|lustre|gpfs|cifs|smb|ceph|beegfs|weka|fuse\.|9p")
 _UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
 _GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)  # removed meanwhile, or a link to nowhere
-_CLAIM_SECONDS = 90  # longer than NFS caches a name's absence
+_LATE_SECONDS = 90  # longer than NFS caches a name's absence
 
 
 class LocalStore:
@@ -92,15 +92,21 @@ class LocalStore:
         )
 
     def _make_folder(self, folder: str) -> None:
-        if os.path.isdir(folder):
-            return
-        self._make_folder(os.path.dirname(folder))
-        try:
-            os.mkdir(folder)
-        except FileExistsError:
-            if os.path.isfile(folder):
-                raise NotADirectoryError(errno.ENOTDIR, "a file is in the way", folder) from None
-        _sync_folder(os.path.dirname(folder))
+        deadline = time.monotonic() + _LATE_SECONDS
+        while not os.path.isdir(folder):
+            self._make_folder(os.path.dirname(folder))
+            try:
+                os.mkdir(folder)
+            except FileExistsError:  # another rank made it, and syncs it; NFS may show it late
+                if os.path.lexists(folder) and not os.path.isdir(folder):
+                    raise NotADirectoryError(
+                        errno.ENOTDIR, "a file is in the way", folder
+                    ) from None
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.002)
+            else:
+                _sync_folder(os.path.dirname(folder))
 
     def create(self, path: str, size: int) -> FileWriter:
         full = self._path(path)
@@ -111,7 +117,7 @@ class LocalStore:
         full = self._path(path)
         folder = os.path.dirname(full)
         self._make_folder(folder)
-        temporary = os.path.join(folder, TEMPORARY + secrets.token_hex(6))
+        temporary = self._path(TEMPORARY + secrets.token_hex(6))  # at the top, where cleaning looks
         try:
             fill(temporary)
             self._fence.check()
@@ -167,7 +173,7 @@ class LocalStore:
         self._make_folder(self.location)
         with suppress(FileExistsError), open(self._path(path), "x") as file:
             file.write(text + "\n")
-        deadline = time.monotonic() + _CLAIM_SECONDS
+        deadline = time.monotonic() + _LATE_SECONDS
         while time.monotonic() < deadline:
             with suppress(FileNotFoundError), open(self._path(path)) as file:
                 if (winner := file.read()).endswith("\n"):
