@@ -5,6 +5,8 @@
 Every tool saves the same model and AdamW state to the same disk, and is durable only once its
 files and their folder are synced. Paddle's own calls do not sync, so that is done for them after
 they return, and does not count as blocked. Loads are from a warm cache, into live state.
+`save_state_dict(async_save=True)` is absent because it fails on a CPU. `load_state_dict` moves
+tensors to a GPU whether there is one or not; here that move is free.
 """
 
 import argparse
@@ -19,6 +21,7 @@ import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from unittest.mock import patch
 
 MEASURES = ("blocked", "durable", "load")
 
@@ -59,7 +62,6 @@ def tools(model, optimizer, root, stack):
     """For each: a save that returns a wait for durability, and a load."""
     import paddle
     import paddle.distributed as dist
-    from paddle.distributed.flex_checkpoint.dcp.save_state_dict import clear_async_save_task_queue
 
     import anyshard
 
@@ -83,20 +85,20 @@ def tools(model, optimizer, root, stack):
     def plain_load(folder):
         saved = paddle.load(str(folder / f"{rank}.pdparams"), return_numpy=True)
         for key, tensor in local().items():
-            tensor.get_tensor().set(saved[key], tensor.place)
+            tensor.get_tensor().set(saved[key], paddle.CPUPlace())
 
-    def distributed(step, folder, in_background=False):
-        dist.save_state_dict(flat(), str(folder), async_save=in_background)
-        return lambda: (clear_async_save_task_queue(), sync(folder, rank))
+    def distributed(step, folder):
+        dist.save_state_dict(flat(), str(folder))
+        return lambda: sync(folder, rank)
 
     def distributed_load(folder):
-        dist.load_state_dict(flat(), str(folder))
+        with patch.object(paddle.Tensor, "cuda", lambda tensor: tensor):
+            dist.load_state_dict(flat(), str(folder))
 
     return {
         "anyshard": (ours, lambda _: checkpoints.restore(state)),
         "paddle.save": (plain, plain_load),
         "save_state_dict": (distributed, distributed_load),
-        "save_state_dict, async": (lambda *a: distributed(*a, True), distributed_load),
     }
 
 

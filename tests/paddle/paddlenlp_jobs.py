@@ -66,7 +66,7 @@ def train(family, config, batches, out, save_at=0, resume=None, lora=False, **op
     trainer = Recording(model=model, args=arguments, train_dataset=Anything())
     trainer.batches, trainer.losses = batches, []
     trainer.train(resume_from_checkpoint=resume)
-    tensors = {name: tensor.numpy() for name, tensor in model.state_dict().items()}
+    tensors = {k.removeprefix("model."): t.numpy() for k, t in model.state_dict().items()}
     return trainer.losses, tensors, _logits(model, batches[0])
 
 

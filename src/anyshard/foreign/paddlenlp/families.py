@@ -23,7 +23,7 @@ class Family(NamedTuple):
     """For each key, its whole tensor or its slices in the order of the tensor-parallel ranks."""
 
     slices: dict[str, list[Stored]]
-    index: dict[str, Any]
+    settings: dict[str, Any]  # its index file
 
 
 def is_unified(folder: Folder) -> bool:

@@ -45,7 +45,7 @@ class Unified(Listed):
         weights = model or masters  # with skip_save_model_weight, the masters stand in
         if weights is None:
             raise folder.incomplete(NAME, [f"model{INDEX}"])
-        if optimizer and optimizer.index.get("master_weights") and masters is None:
+        if optimizer and optimizer.settings.get("master_weights") and masters is None:
             if any(slices[0].dtype != "float32" for slices in weights.slices.values()):
                 raise folder.incomplete(NAME, [f"master_weights{INDEX}"])
         self._shapes = {p: s[0].box.shape for p, s in weights.slices.items() if len(s) == 1}

@@ -22,7 +22,7 @@ from anyshard.format.schema import digest
 from anyshard.frameworks.paddle import private
 
 _CONNECT_SECONDS = 60
-_PART_BYTES = 1 << 20  # the store copies a value several times, which is cheap within the cache
+_PART_BYTES = 256 << 10  # the store copies a value several times, which is cheap within the cache
 _PORTS_TRIED = 5
 
 

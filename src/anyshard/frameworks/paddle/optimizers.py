@@ -156,8 +156,6 @@ class PaddleOptimizer(OptimizerView):
         like_parameter = shape == layout.shape and not own and field not in _POWERS
         if not (like_parameter or own or layout.is_whole or shape == (1,)):
             return None
-        if id(parameter) not in self._kept:
-            return Allocation(None, None)
         wanted = tuple(parameter.shape) if like_parameter else shape
         if self.algorithm == "Adam" and not self.inner.low_precision_moments:
             # Paddle's kernels take no 16-bit moments, which PyTorch keeps for 16-bit weights.

@@ -22,8 +22,10 @@ OPTIMIZER_WRAPPERS = {
     "MixPrecisionOptimizer": "_inner_opt",
     "_ShardOptimizer": "_inner_opt",
 }
-_MULTI_TENSOR = ("param", "moment1", "moment2", "moment2_max", "beta1_pow_acc", "beta2_pow_acc")
-_MULTI_TENSOR += ("velocity", "master_weight", "regularization_method", "regularization_coeff")
+_MULTI_TENSOR = (
+    *("param", "moment1", "moment2", "moment2_max", "beta1_pow_acc", "beta2_pow_acc"),
+    *("velocity", "master_weight", "regularization_method", "regularization_coeff"),
+)
 _DECAYS = "_apply_decay_param_fun"
 _SETTINGS = ("beta1", "beta2", "epsilon", "momentum", "rho")
 
