@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from anyshard.engine import folder as folders
-from anyshard.engine.catalog import Catalog, Found, Save, step_of
+from anyshard.engine.catalog import Catalog, Found, Save
 from anyshard.engine.commit import Root
 from anyshard.engine.save import Label, Saver
 from anyshard.frameworks.contents import Contents, Only
 from anyshard.run.assets import Assets
 from anyshard.run.flight import Flight
 from anyshard.run.loading import LoadOptions, State, load_newest
-from anyshard.run.saving import capture, log_save, persist
+from anyshard.run.saving import Captured, capture, launch, persist, root_of
 from anyshard.run.sources import resolve
 from anyshard.run.teams import form_team, operation
-from anyshard.storage import open_store, split_location
+from anyshard.storage import open_store
 
 TIMEOUT = 600
 
@@ -49,30 +49,16 @@ class Background:
         if self._saver is None or self._saver.team.watch.failure is not None:
             self._saver = Saver(form_team(None, TIMEOUT))
         saver, team = self._saver, self._saver.team
-        parent, name = split_location(path)
-        if step_of(name) is None:
-            root, name = Root(team, Catalog(open_store(path), [""])), ""
-        else:
-            root = Root(team, Catalog(open_store(parent)))
-        try:
-            with team.together(f"save(step={step})", meet_at_end=False):
-                captured = capture(saver, state, Contents(only=only), Assets(assets))
-        except BaseException:
-            saver.forget()
-            team.settle()
-            raise
-        blocked = time.monotonic() - began
+        root, name = root_of(team, path)
 
-        def write() -> str:
+        def prepare() -> tuple[Captured, Label]:
+            return capture(saver, state, Contents(only=only), Assets(assets)), Label(name, step, {})
+
+        def write(captured: Captured, label: Label) -> int:
             with operation(team, team.task):
-                size = persist(saver, root, captured, Label(name, step, {}), doomed).size
-            if team.rank == 0:
-                log_save(path, size, blocked, time.monotonic() - began)
-            return path
+                return persist(saver, root, captured, label, doomed).size
 
-        self._last = Flight(write), root
-        if captured.snapshot.over_budget:
-            captured.snapshot.drained.wait()
+        self._last = launch(saver, root, step, prepare, write, began), root
 
     def then(self, action: Callable[[], object]) -> bool:
         """Do it once the last save is durable, on one rank of each disk. False if there is none."""
