@@ -13,7 +13,7 @@ from support.ranks import run
 
 REPOSITORY = Path(__file__).parents[1]
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
-HEAVY = {"lightning.md", "deepspeed.md", "transformers.md"}
+HEAVY = {"lightning.md", "deepspeed.md", "transformers.md", "accelerate.md"}
 ELSEWHERE = {"paddle.md"}  # run by tests/paddle, in an environment that has Paddle
 
 

@@ -240,3 +240,23 @@ def test_many_saves_with_the_collector_off(tmp_path):
         assert memory < 30 << 20
         assert descriptors <= 1
         assert threads <= 1
+
+
+def test_links_and_a_users_files_are_never_deleted(tmp_path):
+    save_steps(tmp_path / "old", [1])
+    (tmp_path / "new").mkdir()
+    (tmp_path / "new/checkpoint-1").symlink_to(tmp_path / "old/checkpoint-1")
+    assert restore(tmp_path / "new").step == 1
+    assert save_steps(tmp_path / "new", [2, 3], keep=1) == [1, 3]
+    with pytest.raises(anyshard.CheckpointError, match="is a link"):
+        save_steps(tmp_path / "new", [1])
+    assert restore(tmp_path / "old").step == 1
+    (tmp_path / "scratch").mkdir()
+    (tmp_path / "out").symlink_to(tmp_path / "scratch")
+    anyshard.save(tmp_path / "out", numbers(1))
+    assert (tmp_path / "scratch/anyshard.json").exists()
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/state").write_text("mine")
+    with pytest.raises(anyshard.CheckpointError, match="in the way"):
+        anyshard.save(tmp_path / "mine", numbers(1))
+    assert (tmp_path / "mine/state").read_text() == "mine"

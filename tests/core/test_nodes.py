@@ -114,3 +114,11 @@ def test_a_failed_copy_is_raised(tmp_path, monkeypatch):
     checkpoints.save(1, {"x": 1}).result()
     with pytest.raises(anyshard.CheckpointError, match=r"to the durable root.*gone"):
         checkpoints.close()
+
+
+def test_a_fast_tier_serves_one_run(tmp_path):
+    tier = anyshard.FastTier(tmp_path / "fast")
+    with anyshard.Checkpointer(tmp_path / "first", fast=tier) as checkpoints:
+        checkpoints.save(7, {"x": 1})
+    with pytest.raises(anyshard.CheckpointError, match=r"fast tier of the run in .*first"):
+        anyshard.Checkpointer(tmp_path / "second", fast=tier).restore({"x": 0})

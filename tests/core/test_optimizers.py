@@ -271,3 +271,63 @@ def _after_forward(root):
 
 def test_fsdp_after_a_forward_with_no_backward(tmp_path):
     run(2, _after_forward, tmp_path)
+
+
+class Wrapping(optim.Optimizer):
+    """Keeps an inner optimizer out of sight, and a counter that appears at the first step."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+        self.inner = optim.Adam(self.param_groups[0]["params"])
+        self.load_state_dict = self.inner.load_state_dict
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def step(self, closure):
+        self.state["k"] = self.state.get("k", 0) + 1
+        self.inner.step(closure)
+
+
+def test_state_that_an_optimizer_keeps_elsewhere(tmp_path):
+    first, second = small(0), small(1)
+    unbroken, resumed = Wrapping(first.parameters()), Wrapping(second.parameters())
+    step(first, unbroken, 2)
+    anyshard.save(tmp_path, {"model": first, "optimizer": unbroken})
+    anyshard.load(tmp_path, {"model": second, "optimizer": resumed})
+    step(first, unbroken)
+    step(second, resumed)
+    assert_same([second.state_dict(), resumed.state["k"]], [first.state_dict(), 3])
+
+
+def test_another_kind_of_scheduler_is_refused(tmp_path):
+    state = build()
+    anyshard.save(tmp_path, state)
+    state["scheduler"] = SCHEDULERS["lambda"](state["optimizer"])
+    with pytest.raises(anyshard.StateMismatchError, match=r"another kind of scheduler.*milestones"):
+        anyshard.load(tmp_path, state)
+
+
+def test_two_names_for_one_memory_cannot_overwrite_each_other(tmp_path):
+    model = small(0)
+    anyshard.save(tmp_path / "same", {"model": model, "best": model.state_dict()})
+    anyshard.save(tmp_path / "other", {"model": model, "best": small(1).state_dict()})
+    target = small(2)
+    with pytest.raises(
+        anyshard.StateMismatchError, match=r"model/0.weight, best/0.weight are tied"
+    ):
+        anyshard.load(tmp_path / "other", {"model": target, "best": target.state_dict()})
+    anyshard.load(tmp_path / "same", {"model": target, "best": target.state_dict()})
+    assert_same(target.state_dict(), model.state_dict())
+
+
+def test_load_hooks_run_and_observers_take_their_shape(tmp_path):
+    from torch.ao.quantization import PerChannelMinMaxObserver
+
+    saved, loaded = (nn.Sequential(nn.Linear(4, 4), PerChannelMinMaxObserver()) for _ in range(2))
+    saved(torch.randn(3, 4))
+    seen = []
+    loaded[0].register_load_state_dict_post_hook(lambda m, _: seen.append(m.bias.clone()))
+    anyshard.save(tmp_path, {"model": saved})
+    anyshard.load(tmp_path, {"model": loaded})
+    assert_same([loaded.state_dict(), seen], [saved.state_dict(), [saved[0].bias]])

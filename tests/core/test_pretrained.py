@@ -134,3 +134,20 @@ def test_assets_are_committed_and_pruned_with_the_checkpoint(tmp_path):
 def test_an_asset_cannot_take_any_name(name, tmp_path):
     with pytest.raises(anyshard.CheckpointError, match="cannot be named"):
         anyshard.Checkpointer(tmp_path, assets={name: b""})
+
+
+def test_filling_transient_buffers_leaves_the_loaded_weights_alone(tmp_path):
+    from transformers import CLIPVisionConfig, CLIPVisionModel
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 4}
+    config = CLIPVisionConfig(**sizes, num_attention_heads=2, patch_size=2)
+    saved = CLIPVisionModel(config)
+    anyshard.save(tmp_path, {"model": saved})
+    with torch.device("meta"):
+        loaded = CLIPVisionModel(config)
+    for buffer in loaded.to_empty(device="cpu").buffers():
+        buffer.fill_(-1)
+    anyshard.load(tmp_path, {"model": loaded})
+    assert_same(
+        [loaded.state_dict(), list(loaded.buffers())], [saved.state_dict(), list(saved.buffers())]
+    )

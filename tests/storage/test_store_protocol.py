@@ -57,7 +57,8 @@ def test_listing_replacing_copying_and_deleting(location):
     store.copy(odd, "step-10/file")
     for path in (odd, odd, "step-1", "step-1/state"):  # absent or not empty is no error
         store.delete(path)
-    store.child("step-1").delete("")
+        store.remove_folder(path)
+    store.child("step-1").remove_folder()
     assert read_metadata(store, "step-10/file") == b"newer"
     assert read_metadata(store, "step-1/state/file") == b"1"
     for path in (odd, "step-1"):

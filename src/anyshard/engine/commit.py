@@ -80,7 +80,8 @@ class Root:
             disks = team.gather(winner or self.store.location, str)
         finally:
             if winner == str(team.rank) and team.watch.failure is None:
-                team.call(lambda: self.store.delete(path), self._at("probing"))
+                with suppress(OSError, CheckpointError):  # the next save clears it
+                    team.call(lambda: self.store.delete(path), self._at("probing"))
         lowest: dict[str, int] = {}
         return [lowest.setdefault(disk, rank) for rank, disk in enumerate(disks)]
 
@@ -106,9 +107,14 @@ class Root:
             def begin() -> list[Save]:
                 nonlocal check_lock
                 check_lock = stack.enter_context(self.store.lock(team.watch.timeout * 0.7))
-                found = self.catalog.scan()
-                self._clear_debris(found)
+                found, links = self.catalog.scan(), self._links()
+                self._clear_debris([f for f in found if f.name not in links])
                 replaced = next((f.summary for f in found if f.name == name), None)
+                if replaced is not None and name in links:
+                    raise CheckpointError(
+                        f"{printable(folder.location)} is a link to a checkpoint elsewhere, which "
+                        "this save would replace. Remove the link, or save another step"
+                    )
                 folders.begin(folder, token, extras, replaced)
                 return report(found)
 
@@ -137,7 +143,7 @@ class Root:
             except CheckpointError:
                 # With several disks, another one may have committed, and it needs our files.
                 if team.watch.failure is None and not team.any(published) and check_lock:
-                    with suppress(OSError):
+                    with suppress(OSError, CheckpointError):
                         team.call(lambda: folders.abandon(folder, token), self._at("cleaning"))
                 raise
             self._tidy(name, doomed)
@@ -170,12 +176,16 @@ class Root:
             for f in files
             for p in (f.path, f.sidecar_path)
         }
-        copies = {p: [folder] for f in mine for p in (f.path, f.sidecar_path)} | {
-            p: [] for p in owner
-        }
+        copies: dict[str, list[Store]] = {
+            p: [folder] for f in mine for p in (f.path, f.sidecar_path)
+        } | {p: [] for p in owner}
         files = Files(team, folder, copies, lambda path: [owner[path]])
         files.share_reads = False
         copy_files(files, [file for found in theirs.values() for file in found], folder)
+
+    def _links(self) -> set[str]:
+        """Folders that lead elsewhere, perhaps into another run, and are not ours to delete."""
+        return {name for name, item in self.store.list().items() if item.is_link and item.is_folder}
 
     def _at(self, doing: str) -> str:
         return f"{doing} {printable(self.store.location)}"
@@ -189,14 +199,17 @@ class Root:
 
         def judge(reports: list[list[Save]]) -> tuple[list[str], dict[str, str]]:
             saves = join(reports)
-            return list(doomed(saves)), {save.name: save.token for save in reversed(saves)}
+            return list(doomed(saves)), {
+                save.name: save.token if save.whole else "" for save in reversed(saves)
+            }
 
         names, committed = team.decide(
             report(found), list[Save], judge, tuple[list[str], dict[str, str]]
         )
 
         def delete() -> None:
-            for item in found:
+            links = self._links()
+            for item in (f for f in found if f.name == fresh or f.name not in links):
                 folder = self.store.child(item.name)
                 with _warning(f"removing files of {printable(folder.location)}"):
                     if item.summary is not None and item.name in names:

@@ -133,15 +133,15 @@ def clean(folder: Store, committed: Summary | None) -> None:
         folder.delete(path)
         note_progress()
     for path in sorted({p[:i] for p in owned for i, c in enumerate(p) if c == "/"}, reverse=True):
-        folder.delete(path)
+        folder.remove_folder(path)
     if committed is None:
-        folder.delete("state")
+        folder.remove_folder("state")
         with suppress(FileNotFoundError):
             folder.sync()  # or a power cut could bring back the data without its marker
     for unfinished in markers:
         folder.delete(marker(unfinished))
     if committed is None:
-        folder.delete("")
+        folder.remove_folder()
 
 
 def remove(folder: Store, committed: Summary) -> None:

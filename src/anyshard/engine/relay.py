@@ -16,6 +16,7 @@ from anyshard.format.dtypes import Array
 
 _READ_BYTES = 32 << 20
 _SEND_BYTES = 64 << 20
+_ABSENT, _READ, _FAILING = range(3)  # a failing store is no proof of damage
 
 
 def relay(team: Team, copies: Copies, asks: Mapping[int, Sequence[Block]]) -> None:
@@ -42,10 +43,11 @@ def relay(team: Team, copies: Copies, asks: Mapping[int, Sequence[Block]]) -> No
         if own is None:
             team.finish([transport.receive(peer, message)])
         at = 0
-        for block, readable in zip(blocks, message[-count:].tolist(), strict=True):
-            block.problem = f"rank {peer} cannot read it"
+        for block, status in zip(blocks, message[-count:].tolist(), strict=True):
+            failed = f"rank {peer} cannot read it"
+            block.problem = OSError(f"{failed} now") if status == _FAILING else failed
             try:
-                if readable:
+                if status == _READ:
                     block.accept(message[at : at + block.extent.size])
             except Exception as error:  # peers still depend on our part in the later rounds
                 errors.append(error)
@@ -57,7 +59,7 @@ def relay(team: Team, copies: Copies, asks: Mapping[int, Sequence[Block]]) -> No
             for extent in data:
                 for client in clients[extent]:
                     parts[client].append(extent)
-            packed = {key: _pack(key, data) for key in set(map(tuple, parts.values()))}
+            packed = {key: _pack(key, data, bool(down)) for key in set(map(tuple, parts.values()))}
             messages = {client: packed[tuple(extents)] for client, extents in parts.items()}
             sends = [transport.send(p, m) for p, m in messages.items() if p != team.rank]
             for peer, schedule in promised.items():
@@ -105,10 +107,11 @@ def _rounds(clients: Mapping[Extent, list[int]]) -> list[list[Extent]]:
     return rounds
 
 
-def _pack(extents: Sequence[Extent], data: Mapping[Extent, Array | None]) -> Array:
-    """The blocks, then a byte for each that says whether it could be read."""
+def _pack(extents: Sequence[Extent], data: Mapping[Extent, Array | None], down: bool) -> Array:
+    """The blocks, then the status of each."""
     found = [data[extent] for extent in extents]
     blocks = [
         np.zeros(e.size, np.uint8) if d is None else d for e, d in zip(extents, found, strict=True)
     ]
-    return np.concatenate([*blocks, np.array([d is not None for d in found], np.uint8)])
+    statuses = [_READ if d is not None else _FAILING if down else _ABSENT for d in found]
+    return np.concatenate([*blocks, np.array(statuses, np.uint8)])

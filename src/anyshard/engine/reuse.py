@@ -82,6 +82,7 @@ def take_over(
                 team.watch.tick()
 
     team.call(link, f"linking in {printable(begun.folder.location)}")
+    team.barrier()  # a rank that has failed must not be waited for in the exchange
     return [
         msgspec.structs.replace(r, path=f.path(begun.token)) for f, r in zip(mine, old, strict=True)
     ]

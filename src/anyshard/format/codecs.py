@@ -82,6 +82,6 @@ def decode(codec: str, dtype: str, data: Array, size: int) -> Array:
     except IndexError as error:
         raise ValueError(str(error)) from error
     if dtype != "float32":  # a rounded scale must not overflow a narrow type
-        largest = float(ml_dtypes.finfo(kind.numpy).max)
+        largest = float(ml_dtypes.finfo(kind.numpy).max)  # type: ignore[no-untyped-call]
         values = np.where(np.isfinite(values), np.clip(values, -largest, largest), values)
     return as_bytes(convert(values.view(np.uint32), "float32", dtype))

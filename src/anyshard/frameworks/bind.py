@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from anyshard.engine.read import Want
-from anyshard.errors import printable
+from anyshard.errors import printable, some
 from anyshard.format import values
 from anyshard.format.dtypes import VALUE, widens
 from anyshard.format.names import MASTER, SCHEDULE, join
@@ -17,7 +17,6 @@ from anyshard.frameworks.binding import Binding, Thunk, written
 from anyshard.frameworks.contents import Only, selector
 from anyshard.frameworks.live import Live, Node, front_end_of
 from anyshard.frameworks.schedules import regroup
-from anyshard.frameworks.ties import Tie
 
 _DIVIDE = "load_rank_state_dicts"
 
@@ -39,6 +38,15 @@ def _counts_batches(loader: object) -> bool:
     return any(kind.__module__.startswith("torchdata.") for kind in type(loader).__mro__)
 
 
+def _unlike(saved: Any, live: Any) -> list[str] | None:
+    """The saved settings of a scheduler of another kind. Versions of one kind only gain some."""
+    theirs, ours = ({str(key) for key in state if str(key)[:1] != "_"} for state in (saved, live))
+    inner = saved.get("_schedulers", ()), live.get("_schedulers", ())
+    if (theirs - ours and ours - theirs) or len(inner[0]) != len(inner[1]):
+        return sorted(theirs - ours) or [f"{len(inner[0])} inner schedulers"]
+    return next(filter(None, map(_unlike, *inner)), None)
+
+
 def _generators(node: Node) -> dict[str, Generator]:
     if node.sort == "generator":
         return {node.name: front_end_of(node.value).generator(node.value)}
@@ -58,7 +66,6 @@ class Binder:
     def __init__(self, live: Live, binding: Binding, only: Only, apart: Collection[str]) -> None:
         """`apart` are the generators that ought to differ between ranks, though saved alike."""
         self.live, self.binding, self.saved = live, binding, binding.saved
-        self.ties: list[Tie] = []
         self._select, self._apart = selector(only), apart
         self._first: list[Thunk] = []
         self._objects: list[Thunk] = []
@@ -168,7 +175,7 @@ class Binder:
             if len({saved.entry(n).shape for n in present}) > 1:
                 binding.problems.append(f"{printable(name)} is tied to a tensor of another shape")
             wants = [Want(old, [], self._copy(new, member)) for old, new in stored.items()]
-            self.ties.append((member.local, wants))
+            binding.ties.append((member.local, wants))
 
     def _copy(self, name: str, member: Member) -> int | None:
         ranks = self.saved.entry(name).ranks
@@ -209,6 +216,11 @@ class Binder:
             if state is None:
                 self.binding.missing.append(node.name)
                 continue
+            if (keys := _unlike(state, view.scheduler.state_dict())) is not None:
+                self.binding.problems.append(
+                    f"{printable(node.name)} is another kind of scheduler in the checkpoint, with "
+                    f"{some(keys)} (leave it out of the state to start it afresh)"
+                )
             encoded = values.encode(state, node.name, registry.pack)
             state = values.decode(encoded, node.name, unpack=registry.unpack)
             self._objects.append(partial(view.scheduler.load_state_dict, state))

@@ -71,7 +71,7 @@ def _bind(
     rebuilt = None
     if view.extra is not None and extra in saved:
         rebuilt = binding.rebuild(extra, view.extra.state_dict())
-    elif view.extra is not None and saved.children(f"{prefix}/{EXTRA}"):
+    elif view.extra is not None and saved.children(f"{prefix}/{EXTRA}") and view.extra.state_dict():
         binding.missing.append(extra)
 
     # Either side may lack it, which is how a run moves to or from an engine such as DeepSpeed.

@@ -14,6 +14,7 @@ from anyshard.format.dtypes import VALUE, convertible, widens
 from anyshard.frameworks import registry
 from anyshard.frameworks.live import front_end_of, items_of, sort_of
 from anyshard.frameworks.saved import Saved
+from anyshard.frameworks.ties import Tie
 
 Thunk = Callable[[], Any]  # gives a value once the tensors have been read
 
@@ -28,7 +29,8 @@ class Binding:
         self.warnings: dict[str, list[str]] = {}  # a sentence, and the names it is true of
         self.touched: set[str] = set()  # live memory that is written to, by what it belongs to
         self.devices: set[Device] = set()
-        self._claimed: set[int] = set()
+        self.ties: list[Tie] = []
+        self._claimed: dict[int, tuple[Local, Want]] = {}
 
     def warn(self, sentence: str, name: str) -> None:
         self.warnings.setdefault(sentence, []).append(name)
@@ -51,12 +53,19 @@ class Binding:
             )
         elif local.device is HOST and not local.data.flags.writeable:
             self.problems.append(f"{shown} is read-only")
-        else:
-            self.wants.append(Want(stored, targets_of(local), rank))
+        elif local.layout.parts:
+            want = Want(stored, targets_of(local), rank)
+            other, first = self._claimed.setdefault(_address(local), (local, want))
+            if first is not want and _form(other) == _form(local):  # one memory, two names
+                self.ties.append((local, [first, want]))
+                return
+            self.wants.append(want)
             self.devices.add(local.device)
-            self._claimed.add(_address(local))
             if local.layout.padded:
                 self.padded.append(local)
+        elif local.layout.padded:
+            self.devices.add(local.device)
+            self.padded.append(local)
 
     def rebuild(self, name: str, live: Any = None, as_rank: int | None = None) -> Thunk:
         """The saved value, in whatever form it had. Tensors in `live` say where they belong."""
@@ -98,6 +107,11 @@ class Binding:
         tensor = front_end.empty(dtype, shape, origin, live)
         self.fill(name, front_end.local(tensor, name), rank)
         return lambda: tensor
+
+
+def _form(local: Local) -> object:
+    data = local.data
+    return local.dtype, local.layout, data.stride() if hasattr(data, "stride") else data.strides
 
 
 def _address(local: Local) -> int:

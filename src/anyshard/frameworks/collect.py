@@ -182,7 +182,11 @@ class Collector:
                 found = self.live.parameters(group, prefix)
                 named = [(self._stored.get(m.identity, names[0]), m) for names, m in found]
                 names = sorted(name for name, _ in named)
-                record = {"algorithm": view.algorithm, "params": names, "settings": group.settings}
+                record: dict[str, Any] = {
+                    "algorithm": view.algorithm,
+                    "params": names,
+                    "settings": group.settings,
+                }
                 # Only for exporting to formats that go by position.
                 place = {name: i for i, name in enumerate(names)}
                 record |= {"position": position, "order": [place[name] for name, _ in named]}
@@ -200,8 +204,12 @@ class Collector:
                     elif member.master is not None:
                         master = member.master
                         self._hold(Spec(f"{MASTER}/{name}", master.dtype, "parameter"), master)
-            if view.extra is not None:
-                self._object(record_name(prefix, EXTRA, sorted(everything)), view.extra)
+            if (
+                view.extra is not None
+                and not self._rehearsal
+                and (extra := view.extra.state_dict())
+            ):
+                self._data(record_name(prefix, EXTRA, sorted(everything)), extra)
             if view.engine is not None:
                 self._value(f"{prefix}/{ENGINE}", view.engine.state_dict())
 

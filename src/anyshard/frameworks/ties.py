@@ -58,5 +58,5 @@ def check_ties(source: Source, ties: Sequence[Tie]) -> None:
         if len({mark.value for mark in marks}) > 1:
             raise StateMismatchError(
                 f"{some(want.name for want in wants)} are tied here but differ in the checkpoint. "
-                "Untie them, or drop one with `rename`. Nothing was loaded"
+                "Give each memory of its own, or drop one with `rename`. Nothing was loaded"
             )

@@ -9,7 +9,6 @@ import os
 import signal
 import threading
 import time
-from contextlib import suppress
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from anyshard.engine.team import Team
 from anyshard.errors import CheckpointError
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+_CLOSED = "a rank has closed its Checkpointer"
 
 
 class Verdict(NamedTuple):
@@ -32,6 +32,7 @@ class Due:
         self._last_save = time.monotonic()
         self._signalled = False
         self._calls = 0
+        self._failure: CheckpointError | None = None
         self._verdict: Verdict | None = None
         self._changed = threading.Condition()
         self._frozen = self._ended = False
@@ -68,6 +69,8 @@ class Due:
             while not self._ended and (self._frozen or (self._signalled and not self._verdict)):
                 self._wake.set()
                 self._changed.wait(0.1)
+            if self._failure is not None:  # or timed saves would stop, and signals be swallowed
+                raise self._failure
             self._calls += 1
             verdict = self._verdict
             if verdict is None or self._calls <= verdict.after:
@@ -81,12 +84,14 @@ class Due:
 
     def _watch(self) -> None:
         team = self._team
-        with suppress(CheckpointError):  # a peer has closed or died; the next save will say which
+        try:
             while not self._ended:
                 self._wake.wait(0.05 + team.size / 4000)
                 self._wake.clear()
                 if self._verdict is None and team.summoned(self._asking()):
                     self._agree()
+        except CheckpointError as error:
+            self._failure = None if str(error) == _CLOSED else error
         with self._changed:
             self._ended = True
             self._changed.notify_all()
@@ -106,7 +111,7 @@ class Due:
     def close(self) -> None:
         self._ended = True
         self._wake.set()
-        self._team.give_up("a rank has closed its Checkpointer")
+        self._team.give_up(_CLOSED)
         if self._thread.is_alive():
             self._thread.join()
         if threading.current_thread() is threading.main_thread():

@@ -140,7 +140,7 @@ def _load(
             f"{printable(source.path)} lacks {some(stale)}, which a damaged one has overwritten"
         )
     report = _agree(team, source, binding, keys, options.strict)
-    check_ties(source, binder.ties)
+    check_ties(source, binding.ties)
     reading = Reading(source).want(binding.wants)
     team.barrier()  # nothing is touched before every rank has found everything
     touched |= binding.touched

@@ -1,17 +1,20 @@
 """A fast place that takes every save, in front of the run's durable root."""
 
+import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from anyshard.engine.catalog import Save, survey
 from anyshard.engine.commit import Root
 from anyshard.engine.mirror import mirror
-from anyshard.errors import printable
+from anyshard.errors import CheckpointError, printable
 from anyshard.run.flight import Flight
 from anyshard.run.logs import log
 from anyshard.run.retention import Keep, as_policy, check_count
 from anyshard.run.teams import operation
-from anyshard.storage import Location, Store, locate
+from anyshard.storage import Location, Store, locate, read_metadata
+
+_OWNER = ".anyshard-tier"
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,25 @@ class Promoter:
         self._name: str | None = None
         self.flight: Flight | None = None
         with operation(durable.team, "listing the durable root"):
+            durable.team.call(self._claim, f"reading {printable(fast.location)}")
             saves = survey(durable.team, [durable.catalog]).saves
         self.highest_sequence = max((save.sequence for save in saves), default=0)
+
+    def _claim(self) -> None:
+        """Scratch disks outlive runs, and a new run must not resume an old one's checkpoints."""
+        location = self._durable.store.location
+        ours = os.fsencode(location if "://" in location else os.path.realpath(location))
+        try:
+            owner = read_metadata(self._fast, _OWNER)
+        except FileNotFoundError:
+            self._fast.put(_OWNER, ours)
+            return
+        if owner != ours:
+            raise CheckpointError(
+                f"{printable(self._fast.location)} is the fast tier of the run in "
+                f"{printable(os.fsdecode(owner))}. Give this run a folder of its own; or, if it is "
+                f"that run and its root has moved, delete {_OWNER} there"
+            )
 
     def in_use(self) -> str | None:
         """The fast tier's folder that is being copied."""

@@ -20,6 +20,7 @@ class Item(NamedTuple):
     size: int
     is_folder: bool
     stamp: str = ""  # changes when the file is replaced, and differs between its copies
+    is_link: bool = False
 
 
 class Reader(Protocol):
@@ -70,7 +71,10 @@ class Store(Protocol):
         """Make the names in a folder durable."""
 
     def delete(self, path: str) -> None:
-        """Remove a file, or a folder if it is empty. What is absent or not empty is no error."""
+        """Remove a file. What is absent, or is a folder, is no error."""
+
+    def remove_folder(self, path: str = "") -> None:
+        """Remove a folder if it is empty. Anything else stays, and is no error."""
 
     def claim(self, path: str, text: str) -> str | None:
         """Create a file unless another process did first, and return the winner's text.

@@ -64,7 +64,7 @@ class LocalStore:
                         raise
                     continue
                 stamp = f"{info.st_ino}-{info.st_mtime_ns}-{info.st_ctime_ns}"
-                items[entry.name] = Item(info.st_size, entry.is_dir(), stamp)
+                items[entry.name] = Item(info.st_size, entry.is_dir(), stamp, entry.is_symlink())
         return items
 
     def _leads_out(self, path: str) -> bool:
@@ -158,14 +158,19 @@ class LocalStore:
         _sync_folder(self._path(path))
 
     def delete(self, path: str) -> None:
-        full = self._path(path)
+        self._remove(os.unlink, path, (errno.EISDIR,))
+
+    def remove_folder(self, path: str = "") -> None:
+        self._remove(os.rmdir, path, (errno.ENOTEMPTY, errno.EEXIST))
+
+    def _remove(self, remove: Callable[[str], None], path: str, harmless: tuple[int, ...]) -> None:
         if self._leads_out(os.path.dirname(path)):
             return
         self._fence.check()
         try:
-            (os.rmdir if os.path.isdir(full) and not os.path.islink(full) else os.unlink)(full)
+            remove(self._path(path))
         except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST, errno.EBUSY):
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.EBUSY, *harmless):
                 raise
 
     def claim(self, path: str, text: str) -> str:

@@ -83,6 +83,9 @@ class ObjectStore:
             with suppress(FileNotFoundError), self._bucket.request(key, absent=True) as client:
                 client.delete(key)
 
+    def remove_folder(self, path: str = "") -> None:
+        pass
+
     def claim(self, path: str, text: str) -> None:
         return None
 

@@ -81,7 +81,7 @@ def _optimizer_view(optimizer: Any) -> OptimizerView:
 def _generator(get: Any, assign: Any, seed: Any) -> Generator:
     return Generator(
         lambda: get().numpy().tobytes(),
-        lambda state: assign(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
+        lambda state: assign(torch.frombuffer(bytearray(memoryview(state)), dtype=torch.uint8)),
         seed,
     )
 
@@ -165,8 +165,10 @@ class Torch(Framework):
     def generators(self) -> dict[str, Generator]:
         found = {"torch": self.generator(torch.default_generator)}
         if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-            cuda = torch.cuda
-            found["cuda"] = _generator(cuda.get_rng_state, cuda.set_rng_state, cuda.manual_seed)
+            # Counted from the rank's own device, whose number may be another one after a restart.
+            all_, own = torch.cuda.default_generators, torch.cuda.current_device()
+            for i, generator in enumerate([*all_[own:], *all_[:own]]):
+                found[f"cuda+{i}" if i else "cuda"] = self.generator(generator)
         return found
 
     def check_object(self, value: Any, name: str) -> None:

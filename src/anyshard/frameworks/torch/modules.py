@@ -63,6 +63,7 @@ class TorchModule(ModuleView):
         self._name = name
         self._root = unwrap(module)
         self._transient: list[nn.Module] = []
+        self._hooks: list[tuple[Any, nn.Module]] = []
         self._meshes: dict[int, Any] = {}
         self._units: list[Any] = []  # FSDP1's
         self._fragments: dict[int, dict[str, fsdp1.Fragment]] = defaultdict(dict)  # by owner
@@ -83,6 +84,12 @@ class TorchModule(ModuleView):
         if wrapped is not None:
             self._walk(getattr(module, wrapped), prefix, customised)
             return
+        if private.resizes_on_load(type(module)):
+            whole = Stateful(module.state_dict, module.load_state_dict)
+            self.objects[f"{prefix}_custom_state"] = whole
+            return
+        if hooks := private.load_hooks(module):
+            self._hooks += [(hook, module) for hook in hooks]
         if fsdp:
             module.reshard()  # after a forward pass it holds gathered copies, not its shards
         first, fragments = len(self.members), self._fragments.get(id(module), {})
@@ -199,6 +206,8 @@ class TorchModule(ModuleView):
             private.drop_gathered(unit)
         self._engines.loaded()
         pretrained.fill_transient_buffers(self._root, self._transient)
+        for hook, module in reversed(self._hooks):  # children first, as in `load_state_dict`
+            private.run_load_hook(hook, module)
 
 
 def _master(parameter: torch.Tensor, layout: Layout) -> Local | None:
@@ -221,9 +230,13 @@ def _custom_state(module: nn.Module, paths: set[str]) -> dict[str, Any]:
         )
     )
     identities = set(map(id, known.values()))
+    try:
+        state = module.state_dict(keep_vars=True)
+    except TypeError:  # an override that takes no arguments
+        state = module.state_dict()
     return {
         key: value
-        for key, value in module.state_dict(keep_vars=True).items()
+        for key, value in state.items()
         if id(value) not in identities and not key.endswith("_extra_state")
         if key not in known and key not in paths
     }

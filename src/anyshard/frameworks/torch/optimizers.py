@@ -19,6 +19,7 @@ SCALARS = frozenset({"step", "mu_product", "eta", "mu"})  # even when the parame
 _POSITIONAL = ("params", "param_names")
 # How the step is computed on this machine, and no part of the training's state.
 _KERNEL = ("foreach", "fused", "capturable", "differentiable")
+_HIDDEN = "whole state dict"
 _PLACED = "local shard"  # the key of a tensor that was taken out of its DTensor
 _PLAIN = "plain fields"  # those of a DTensor's state that the optimizer keeps as local tensors
 
@@ -30,6 +31,10 @@ def algorithm_of(optimizer: Any) -> str:
     kind = next((k for k in kinds if k is not Optimizer), type(optimizer))
     name = kind.__name__.removeprefix("Fused").removeprefix("DeepSpeedCPU")
     return "Adam" if name == "AdamW" else name  # the saved settings tell them apart
+
+
+def _field_count(state: Mapping[Any, Any]) -> int:
+    return sum(len(fields) for fields in state.values() if isinstance(fields, dict))
 
 
 def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
@@ -110,20 +115,25 @@ class TorchOptimizer(OptimizerView):
         self.algorithm = algorithm_of(optimizer)
         self._group_of = {id(p): group for group in optimizer.param_groups for p in group["params"]}
         self._watch = CodeWatch()
-        overridden = type(optimizer).state_dict is not Optimizer.state_dict
-        if (overridden or any(isinstance(key, str) for key in optimizer.state)) and self._extra():
-            self.extra = Stateful(self._extra, self._load_extra)
+        self.extra = Stateful(self._extra, self._load_extra)
 
     def _extra(self) -> dict[str, Any]:
         """What an optimizer of someone's own keeps outside its parameters' state."""
-        saved = self.optimizer.state_dict()
-        extra = {key: value for key, value in saved.items() if key not in ("state", "param_groups")}
-        shared = {key: value for key, value in self.optimizer.state.items() if isinstance(key, str)}
+        optimizer, extra = self.optimizer, {}
+        if type(optimizer).state_dict is not Optimizer.state_dict:
+            saved = optimizer.state_dict()
+            extra = {k: v for k, v in saved.items() if k not in ("state", "param_groups")}
+            # A wrapper gives out an inner optimizer's state, which only it can put back.
+            if _field_count(saved.get("state", {})) > _field_count(optimizer.state):
+                extra = {_HIDDEN: saved}
+        shared = {key: value for key, value in optimizer.state.items() if isinstance(key, str)}
         return {**extra, "state": shared} if extra or shared else {}
 
     def _load_extra(self, saved: dict[str, Any]) -> None:
         shared = saved.pop("state")
-        if saved:
+        if _HIDDEN in saved:
+            self.optimizer.load_state_dict(saved[_HIDDEN])
+        elif saved:
             self.optimizer.load_state_dict({**self.optimizer.state_dict(), **saved})
         self.optimizer.state.update(shared)
 

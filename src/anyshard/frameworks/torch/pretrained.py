@@ -3,7 +3,8 @@
 import copy
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 
 from anyshard.errors import some
+from anyshard.frameworks import registry
 from anyshard.frameworks.base import Export, Member
 from anyshard.frameworks.torch import adapters, private
 from anyshard.layout import Shape
@@ -73,10 +75,23 @@ def _describe(model: Any, shapes: dict[str, Shape], dtype: str | None) -> Export
     return Export(tied=dict(tied), files=files, requires=frozenset(expected.keys() - tied.keys()))
 
 
+@contextmanager
+def _generators_kept() -> Iterator[None]:
+    """A model's own code may draw random numbers, which training must not notice."""
+    kept = [
+        (g, g.get()) for front_end in registry.in_use() for g in front_end.generators().values()
+    ]
+    try:
+        yield
+    finally:
+        for generator, state in kept:
+            generator.set(state)
+
+
 def _blueprint(kind: Any, config: Any) -> tuple[dict[str, Shape], dict[str, str]] | None:
     """The tensors and ties of the model that a reader would build from the config."""
     try:
-        with torch.random.fork_rng(devices=[]), torch.device("meta"):
+        with _generators_kept(), torch.device("meta"):
             model = kind(copy.deepcopy(config))
     except Exception:  # a subclass may take more arguments
         return None
@@ -92,14 +107,13 @@ def fill_transient_buffers(model: Any, owners: Sequence[nn.Module]) -> None:
     """
     if not owners:
         return
-    wanted = {id(owner) for owner in owners if not private.parameters(owner)}
+    wanted = {id(owner) for owner in owners}
 
     def visit(module: Any, initialiser: Any) -> None:
         initialiser = module._init_weights if _is_pretrained(module) else initialiser
         if id(module) in wanted and initialiser and not vars(module).get("_is_hf_initialized"):
-            if private.buffers(module).keys() <= private.transient_buffers(module):
-                with torch.no_grad():
-                    initialiser(module)
+            with torch.no_grad(), _generators_kept(), private.state_hidden(module):
+                initialiser(module)
         for child in module.children():
             visit(child, initialiser)
 

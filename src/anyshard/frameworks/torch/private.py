@@ -1,7 +1,8 @@
 """Every use of PyTorch's private interface. `tests/test_private_api.py` fails when one moves."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -71,6 +72,25 @@ def transient_buffers(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 
 
+@contextmanager
+def state_hidden(module: nn.Module) -> Iterator[None]:
+    """Meanwhile, all below it but the transient buffers are stand-ins on the meta device."""
+    hidden: list[tuple[Any, str, torch.Tensor]] = [
+        (table, name, tensor)
+        for inner in module.modules()
+        for table in (inner._parameters, inner._buffers)
+        for name, tensor in table.items()
+        if tensor is not None and name not in inner._non_persistent_buffers_set
+    ]
+    try:
+        for table, name, tensor in hidden:
+            table[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        yield
+    finally:
+        for table, name, tensor in hidden:
+            table[name] = tensor
+
+
 def children(module: nn.Module) -> Mapping[str, nn.Module | None]:
     """Unlike `named_children`, this lists a module that is used twice under both names."""
     return module._modules
@@ -81,6 +101,26 @@ def overrides_saving(kind: type[nn.Module]) -> bool:
         kind._save_to_state_dict is not nn.Module._save_to_state_dict
         or kind.state_dict is not nn.Module.state_dict
     )
+
+
+def resizes_on_load(kind: type[nn.Module]) -> bool:
+    """Quantization's observers take their buffers' shapes from what they load."""
+    loader = kind._load_from_state_dict
+    return loader.__module__.startswith("torch.ao.quantization.")
+
+
+def load_hooks(module: nn.Module) -> list[Any]:
+    """The user's hooks that follow `load_state_dict`. FSDP's own are for tensors it replaced."""
+    hooks = module._load_state_dict_post_hooks
+    return (
+        [h for h in hooks.values() if not str(getattr(h, "__module__", "")).startswith("torch.")]
+        if hooks
+        else []
+    )
+
+
+def run_load_hook(hook: Any, module: nn.Module) -> None:
+    hook(module, nn.modules.module._IncompatibleKeys([], []))
 
 
 def has_state_dict_hooks(module: nn.Module) -> bool:
