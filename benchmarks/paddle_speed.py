@@ -52,6 +52,7 @@ def build(arguments):
 def sync(folder, rank):
     """A rank's own files, and the folders that name them."""
     files = [path for path in folder.iterdir() if path.name.startswith((f"{rank}_", f"{rank}."))]
+    files = [path for path in files if path.suffix != ".lock"]
     for path in (*files, folder, folder.parent):
         descriptor = os.open(path, os.O_RDONLY)
         os.fsync(descriptor)

@@ -286,6 +286,13 @@ def transfers():
     comm.delete(key)
     assert not comm.has(key)
 
+    waits = []  # a low quantile, so that a busy machine does not matter
+    for _ in range(50):
+        began = time.monotonic()
+        comm.has(key)
+        waits.append(time.monotonic() - began)
+    assert sorted(waits)[10] < 0.03, "Nagle's algorithm is on"
+
     transport = comm.connect("test", 60)
     sent = [np.random.default_rng(r).integers(0, 256, (3 << 20) + 5, np.uint8) for r in (0, 1)]
     into = np.empty_like(sent[0])

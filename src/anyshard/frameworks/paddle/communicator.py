@@ -10,6 +10,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -26,6 +27,21 @@ _PART_BYTES = 256 << 10  # the store copies a value several times, which is chea
 _PORTS_TRIED = 5
 
 
+def _send_at_once(port: int) -> None:
+    """Paddle's client writes a request in pieces with Nagle's algorithm on, which makes each call
+    wait 40 ms for an acknowledgement. It does not give its socket away, so we look for it.
+    """
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with suppress(OSError):  # closed meanwhile, no socket, or not connected
+            # Said to be non-blocking so that Python leaves its mode alone.
+            found = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=descriptor)
+            try:
+                if found.getpeername()[1:2] == (port,):
+                    found.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            finally:
+                found.detach()
+
+
 class _Store:
     """One connection, for any thread. Paddle can neither look for a key nor delete one."""
 
@@ -33,6 +49,7 @@ class _Store:
         host, _, port = address.rpartition(":")
         self._store = private.tcp_store(host, int(port), serve, _CONNECT_SECONDS)
         self._lock = threading.Lock()
+        _send_at_once(int(port))
 
     def set(self, key: str, value: bytes) -> None:
         with self._lock:
