@@ -13,7 +13,7 @@ from support.ranks import run
 
 REPOSITORY = Path(__file__).parents[1]
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
-HEAVY = {"lightning.md", "deepspeed.md", "transformers.md", "accelerate.md"}
+HEAVY = {"lightning.md", "deepspeed.md", "transformers.md", "accelerate.md", "cli.md"}
 ELSEWHERE = {"paddle.md"}  # run by tests/paddle, in an environment that has Paddle
 
 
@@ -51,7 +51,8 @@ def test_code_blocks_run(page, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:

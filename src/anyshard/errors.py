@@ -17,7 +17,10 @@ class StateMismatchError(CheckpointError):
 
 def printable(text: object) -> str:
     """Text from a user or a file, with control characters spelled out."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+    shown = str(text)
+    if shown.isprintable():
+        return shown
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in shown)
 
 
 def some(items: Iterable[object], limit: int = 5) -> str:

@@ -180,7 +180,9 @@ def test_an_adapter_stays_an_adapter(tmp_path):
         "adapter_config.json",
         "adapter_model.safetensors",
     ]
-    for folder in ("again", "hf"):
+    for to in ("hf", "anyshard"):
+        cli("convert", tmp_path / "theirs", tmp_path / f"theirs-{to}", "--to", to)
+    for folder in ("again", "hf", "theirs-hf", "theirs-anyshard"):
         found = load_file(tmp_path / folder / "adapter_model.safetensors")
         oracle.assert_same(found, tensors_in(tmp_path / "theirs"))
 

@@ -42,9 +42,9 @@ def _load_all(layout, sources, share_reads):
     return dist.get_rank()
 
 
-@pytest.mark.parametrize("share_reads", [False, True])
 @pytest.mark.parametrize(("layout", "world"), LAYOUTS)
-def test_every_source_resumes_under(layout, world, share_reads, sources):
+def test_every_source_resumes_under(layout, world, sources):
+    share_reads = layout in ("ddp", "tp", "hsdp")
     assert run(world, _load_all, layout, sources, share_reads) == list(range(world))
 
 

@@ -48,6 +48,7 @@ class Checkpoint(Source):
             for name, t in manifest.tensors.items()
         }
         self._chunks: dict[int, dict[str, Chunk]] = {}
+        self._answers: dict[tuple[object, ...], list[int]] = {}
         self._indices: dict[tuple[int, Shape], BoxIndex] = {}
 
     def require_all_files(self) -> None:
@@ -80,7 +81,10 @@ class Checkpoint(Source):
             self._indices[key] = BoxIndex(boxes)
         index = self._indices[key]
         wanted = [Box.whole(tensor.shape)] if query.boxes is None else query.boxes
-        needed = sorted({i for box in wanted for i, _ in index.meeting(box)})
+        question = (key, *wanted)  # tensors that are cut alike are mostly wanted alike
+        if question not in self._answers:
+            self._answers[question] = sorted({i for box in wanted for i, _ in index.meeting(box)})
+        needed = self._answers[question]
         return [
             (cut[i].file, tensor.key or piece_key(name, cut[i].offset), index.boxes[i])
             for i in needed

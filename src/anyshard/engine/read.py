@@ -75,6 +75,8 @@ class Reading:
         return self
 
     def add(self, name: str, pieces: Sequence[Stored], targets: Sequence[Target]) -> None:
+        if len(pieces) == len(targets) == 1 and self._add_whole(name, pieces[0], targets[0]):
+            return
         index = BoxIndex([piece.region for piece in pieces])
         for target in targets:
             met = index.meeting(target.box)
@@ -91,6 +93,24 @@ class Reading:
         for deliver in self._computed:
             deliver()
         self._source.files.fetch(self._blocks.values())
+
+    def _add_whole(self, name: str, stored: Stored, target: Target) -> bool:
+        """The usual case without the arithmetic: a piece goes into memory that is just like it."""
+        memory = target.memory
+        if memory is None or (stored.box, stored.dtype) != target[:2] or not stored.is_plain:
+            return False
+        if not memory.flags.c_contiguous:
+            return False
+        flat, step, checksums = as_bytes(memory), stored.block_bytes, stored.checksums
+        for number, at in enumerate(range(0, len(flat), step)):
+            into = flat[at : at + step]
+            extent = Extent(stored.path, stored.offset + at, len(into))
+            checksum = checksums and checksums[16 * number : 16 * number + 16]
+            block = self._blocks.setdefault(extent, Block(extent, checksum, name, into))
+            if block.into is not into:
+                block.uses.append(partial(_take, into, 0))
+        self.nbytes += len(flat)
+        return True
 
     def _add_copy(self, name: str, stored: Stored, target: Target, common: Box) -> None:
         width = DTYPES[stored.dtype].size

@@ -24,6 +24,7 @@ class Slot:
     dtype: str
     nbytes: int
     timing: Timing
+    is_all: bool  # of the local tensor
     start: int = -1  # in the buffer; pieces that are streamed have no place there
     copy: Any = None
     live: Local | None = None  # while a save still has to read it
@@ -65,7 +66,8 @@ class Snapshot:
         for file, piece in plan.supplies():
             local = live[piece.name]
             box, size = piece.box or Box.whole(local.layout.shape), DTYPES[local.dtype].size
-            slot = Slot(piece, box, local.dtype, box.size * size, local.timing)
+            is_all = box.shape == local.layout.local_shape
+            slot = Slot(piece, box, local.dtype, box.size * size, local.timing, is_all)
             files[file.stem] = file
             self.by_file.setdefault(file.stem, []).append(slot)
             if file.weights:
@@ -75,6 +77,7 @@ class Snapshot:
             # Widest first, so that every tensor is aligned. Values vary in length and come last.
             slots.sort(key=lambda s: (s.dtype == VALUE, -DTYPES[s.dtype].size, s.piece.name))
         self._fit(budget)
+        self._timed = {t: [slot for slot in self.slots if slot.timing is t] for t in Timing}
         end = 0
         for stem, slots in self.by_file.items():
             end += 0 if files[stem].weights else -end % PAGE
@@ -113,10 +116,11 @@ class Snapshot:
 
     def _copy(self, timing: Timing) -> None:
         devices = set()
-        for slot in self.slots:
-            if slot.timing is timing and (local := slot.live) is not None:
+        for slot in self._timed[timing]:
+            if (local := slot.live) is not None:
                 if slot.nbytes:
-                    local.device.download(local.view(slot.box), slot.copy)
+                    view = local.data if slot.is_all else local.view(slot.box)
+                    local.device.download(view, slot.copy)
                 devices.add(local.device)
                 slot.live = None
         for device in devices:

@@ -50,6 +50,11 @@ class Stored:
     data: Array | None = None  # the box's bytes, for what is computed and in no file
 
     @property
+    def is_plain(self) -> bool:
+        """Whether the file holds just the box's elements, in row-major order."""
+        return self.decode is self.axes is self.window is self.data is self.lengths is None
+
+    @property
     def region(self) -> Box:
         return self.window or self.box
 

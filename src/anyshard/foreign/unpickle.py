@@ -50,6 +50,8 @@ def _numpy_dtype(record: Record) -> np.dtype[Any]:
 
 
 def _fill_array(array: Any, state: tuple[Any, ...]) -> None:
+    if array.size:  # it would free memory that views of it still use
+        raise ValueError("it fills a NumPy array twice")
     _, shape, record, fortran, data = state
     dtype = _numpy_dtype(record)
     if type(data) is not bytes or len(data) != prod(shape) * dtype.itemsize:

@@ -59,6 +59,7 @@ def as_bytes(array: Array) -> Array:
     return array.reshape(-1).view(np.uint8)
 
 
+@cache
 def convertible(source: str, target: str) -> bool:
     """Whether a cast, lossy or not, exists."""
     known = all(

@@ -14,6 +14,8 @@ SHARD = "@shard"
 def escape(key: object) -> str:
     if not isinstance(key, str):
         return "@" + escape(repr(key))
+    if "%" not in key and "/" not in key and "@" not in key:
+        return key
     return key.replace("%", "%25").replace("/", "%2F").replace("@", "%40")
 
 

@@ -15,7 +15,7 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
-from anyshard.errors import CheckpointError
+from anyshard.errors import CheckpointError, some
 from anyshard.format import values
 from anyshard.frameworks import registry
 from anyshard.frameworks.live import Live
@@ -168,6 +168,13 @@ class Checkpointing(_Strategy):  # type: ignore[misc]
         if resume is None:
             super().load_model_state_dict(checkpoint, strict)
             return
+        parameters = self.lightning_module.named_parameters(remove_duplicate=False)
+        frozen = {name for name, parameter in parameters if not parameter.requires_grad}
+        if gone := sorted(resume.shown.keys() - weights.keys() - frozen):
+            raise CheckpointError(
+                f"on_load_checkpoint removed {some(gone)}, which is already loaded. "
+                "Assign new values instead"
+            )
         if replaced := _replaced(weights, resume.shown):
             self.lightning_module.load_state_dict(replaced, strict=False)
         resume.changed, resume.shown = _replaced(replaced, resume.notes["edits"]), {}

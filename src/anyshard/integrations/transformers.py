@@ -39,6 +39,7 @@ require_methods(
         "_prepare_for_training": ["max_steps", "train_dataloader", "resume_from_checkpoint"],
         "_load_from_checkpoint": ["resume_from_checkpoint", "model"],
         "_load_rng_state": ["checkpoint"],
+        "_load_scaler": ["checkpoint"],
         "_load_best_model": [],
         "_finalize_training": ["trial", "num_train_samples", "start_time"],
         "get_resumed_dataloader": ["dataloader", "num_batches"],
@@ -196,6 +197,8 @@ class Trainer(_Stock):  # type: ignore[misc]
         keys = run.contents or ["model", "optimizer", "scheduler"]
         state = {key: value for key, value in self._checkpointed_state().items() if key in keys}
         _resuming(partial(load_selection, state=state, only=_selection(self.model)), path)
+        if run.contents is None and self.accelerator.scaler is not None:
+            self._load_scaler(path)
         if "optimizer" not in state:
             log.warning("%s holds only the model, so the optimizer starts afresh", printable(path))
         if "rng" in state:

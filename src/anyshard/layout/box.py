@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from math import prod
+from operator import sub
 from types import EllipsisType
 from typing import NamedTuple
 
@@ -25,6 +26,8 @@ class Box(NamedTuple):
 
     def intersect(self, other: Box) -> Box | None:
         """The elements in both boxes, or None if there are none."""
+        if self == other:
+            return None if 0 in self.shape else self
         offset, shape = [], []
         for a, m, b, n in zip(self.offset, self.shape, other.offset, other.shape, strict=True):
             low, high = max(a, b), min(a + m, b + n)
@@ -39,7 +42,7 @@ class Box(NamedTuple):
 
     def within(self, outer: Box) -> Box:
         """This box, counted from the corner of `outer`."""
-        return Box(tuple(a - b for a, b in zip(self.offset, outer.offset, strict=True)), self.shape)
+        return Box(tuple(map(sub, self.offset, outer.offset)), self.shape)
 
     def permute(self, axes: Sequence[int]) -> Box:
         return Box(tuple(self.offset[a] for a in axes), tuple(self.shape[a] for a in axes))

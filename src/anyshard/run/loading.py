@@ -21,6 +21,7 @@ from anyshard.frameworks.renaming import Rename, Renamer
 from anyshard.frameworks.saved import Saved
 from anyshard.frameworks.ties import check_ties
 from anyshard.run.logs import log, size_text
+from anyshard.run.pauses import collector_paused
 from anyshard.run.sources import Candidate, resolve
 from anyshard.run.teams import form_team, operation
 from anyshard.storage import Location
@@ -118,6 +119,7 @@ def load_newest(
     raise CorruptCheckpointError(many + reasons + partly)
 
 
+@collector_paused()
 def _load(
     team: Team, source: Source, state: State, options: LoadOptions, touched: set[str]
 ) -> tuple[LoadReport, int]:

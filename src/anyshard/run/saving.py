@@ -19,6 +19,7 @@ from anyshard.frameworks.rounding import omit_rounded_weights
 from anyshard.run.assets import Assets
 from anyshard.run.flight import Flight
 from anyshard.run.logs import log, size_text
+from anyshard.run.pauses import collector_paused
 from anyshard.run.teams import form_team, operation
 from anyshard.storage import Location, locate, open_store, split_location
 
@@ -28,6 +29,7 @@ class Captured(NamedTuple):
     snapshot: Snapshot
 
 
+@collector_paused()
 def capture(saver: Saver, state: Mapping[Any, Any], contents: Contents, assets: Assets) -> Captured:
     """Collective, on the training thread."""
     team = saver.team

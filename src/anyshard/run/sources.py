@@ -12,6 +12,7 @@ from anyshard.engine.team import Team
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable, some
 from anyshard.foreign import open_foreign
 from anyshard.format.manifest import MANIFEST
+from anyshard.run.logs import log
 from anyshard.storage import Location, Store, locate, open_store, split_location
 
 
@@ -63,6 +64,10 @@ def resolve(team: Team, location: Location) -> list[Candidate]:
         raise CorruptCheckpointError(f"{where} is incomplete: {cause}. Use an older checkpoint")
     found = survey(team, [Catalog(store)])
     if found.saves or found.unreadable:
+        last = found.saves[0].step if found.saves else 0
+        later = [name for name in found.foreign if (step_of(name) or 0) > last]
+        if later and team.rank == 0:
+            log.warning("passed over %s, which another tool wrote; give its own path", some(later))
         return list(candidates(team, [store], found))
     opener = partial(open_foreign, team, *((above, name) if is_file else (store,)))
     source = team.call(opener, f"reading {where}")

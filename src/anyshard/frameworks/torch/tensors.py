@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from anyshard.engine.held import Local
+from anyshard.engine.held import Local, Timing
 from anyshard.engine.protocols import HOST
 from anyshard.errors import CheckpointError, StateMismatchError, printable
 from anyshard.format.dtypes import DTYPES, Array
@@ -43,15 +43,14 @@ class _Memory:
 
     __slots__ = ("__array_interface__", "storage")
 
-    def __init__(self, tensor: torch.Tensor, shape: Shape, dtype: str) -> None:
-        width = DTYPES[dtype].size
-        self.storage = tensor.untyped_storage()
+    def __init__(self, tensor: torch.Tensor, storage: object, shape: Shape, dtype: str) -> None:
+        self.storage = storage
         self.__array_interface__ = {
             "data": (tensor.data_ptr(), False),
             "shape": shape,
             "strides": None
             if tensor.is_contiguous()
-            else tuple(s * width for s in tensor.stride()),
+            else tuple(s * DTYPES[dtype].size for s in tensor.stride()),
             "typestr": _TYPESTR[dtype],
             "version": 3,
         }
@@ -91,11 +90,12 @@ def local_of(tensor: torch.Tensor, name: str) -> Local:
         raise refuse(name, "it is a lazy view; call resolve_conj() and resolve_neg() on it")
     if not layout.parts:
         return Local(np.empty(shape, DTYPES[dtype].raw), dtype, layout, owner=tensor)
-    if data.untyped_storage().nbytes() == 0:
+    storage = data.untyped_storage()
+    if storage.nbytes() == 0:
         raise refuse(name, "its memory has been freed")
     if data.is_cpu:
-        array: Array = np.asarray(_Memory(data, shape, dtype))
-        return Local(array, dtype, layout, HOST, owner=tensor)
+        array: Array = np.asarray(_Memory(data, storage, shape, dtype))
+        return Local(array, dtype, layout, HOST, Timing.NOW, tensor)
     raw = data.detach().view(RAW[data.element_size()])
     return Local(raw, dtype, layout, device_for(data.device), owner=tensor)
 
@@ -143,4 +143,9 @@ def placed_like(like: Any, local: torch.Tensor, shape: Shape, replicated: Sequen
 def is_composite(tensor: Any) -> bool:
     """Whether it is a subclass made of inner tensors, as 8-bit optimizer state is."""
     data = private.local_tensor(tensor) if is_dtensor(type(tensor)) else tensor
-    return hasattr(data, "__tensor_flatten__") and not hasattr(data, "trigger_wait")
+    return _has_inner_tensors(type(data))
+
+
+@per_class
+def _has_inner_tensors(kind: type) -> bool:
+    return hasattr(kind, "__tensor_flatten__") and not hasattr(kind, "trigger_wait")

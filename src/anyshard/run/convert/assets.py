@@ -4,6 +4,7 @@ import codecs
 import json
 import re
 from collections.abc import Mapping
+from itertools import accumulate
 from typing import Any
 
 from anyshard.engine.checkpoint import Checkpoint
@@ -60,7 +61,9 @@ def _beside(folder: Store) -> dict[str, bytes]:
         if not item.is_folder and is_inside(path) and not _DATA.fullmatch(path)
         if path == "trainer_state.json" or not looks_like_checkpoint(path)
     }
-    if large := [path for path, size in sizes.items() if size > _LARGEST]:
+    order = sorted(sizes, key=sizes.__getitem__)  # all are held at once, so the limit is for all
+    totals = accumulate(sizes[path] for path in order)
+    if large := [path for path, total in zip(order, totals, strict=True) if total > _LARGEST]:
         log.warning("too large to be copied as assets: %s", some(large))
     files = {path: read_metadata(folder, path) for path in sizes if path not in large}
     # transformers cannot read past the mark that some editors put first.

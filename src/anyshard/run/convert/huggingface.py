@@ -24,6 +24,8 @@ def write(job: Job) -> None:
     if "config.json" not in assets and single is None:
         job.note("there is no config.json for these weights; from_pretrained needs one added")
         keys |= ties  # nothing would tell a reader of them
+    elif single is None and parse_config(assets["config.json"]).get("tie_word_embeddings") is False:
+        keys |= ties  # tied by hand
     if own := [name for name in keys if entries[entries[name].alias or name].ranks]:
         job.note(f"buffers that differed between ranks take the lowest rank's copy: {some(own)}")
     below = (name for name in entries if name.startswith(f"{job.weights}/"))

@@ -1,5 +1,6 @@
 """Which of a source's tensors go into model files, and under which keys."""
 
+import re
 from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,6 +15,10 @@ from anyshard.run.convert.assets import DESCRIPTIONS
 from anyshard.run.convert.job import Job
 
 _ADAPTER = "adapter_model.safetensors"
+# The reader gives an adapter's tensors their names in a live model; its file has them without this.
+_ADAPTER_NAME = re.compile(
+    r"(?<=magnitude_vector)\.default\.weight$|(\.modules_to_save)?\.default(?![^.])"
+)
 
 
 class Model(NamedTuple):
@@ -57,6 +62,8 @@ def model_of(job: Job) -> Model:
             f"two things in the model files would be named {some(clashes)}. Choose other --weights"
         )
     adapter = "adapter_config.json" in assets and "config.json" not in assets
+    if adapter and not isinstance(source, Checkpoint):
+        keys = {name: _ADAPTER_NAME.sub("", key) for name, key in keys.items()}
     ties = {name: key for name, key in keys.items() if source.entries[name].alias in keys}
     keys = {name: key for name, key in keys.items() if name not in ties}
     return Model(keys, ties, assets, _ADAPTER if adapter else None)
