@@ -65,13 +65,13 @@ class Copies:
     def __init__(self, stores: Mapping[str, Sequence[Store]]) -> None:
         self.stores = stores
         self.bytes_read = 0
-        self._idle: dict[tuple[str, int], list[Reader]] = {}
+        self._idle: dict[tuple[str, int, int], list[Reader]] = {}
         self._lock = threading.Lock()
         self._scratch = threading.local()
 
     def read(self, first: Extent, buffers: Sequence[Array], copy: int = 0) -> str | OSError | None:
         """Fill the buffers from the start of `first` on, or say what went wrong."""
-        key = first.path, copy
+        key = first.path, copy, threading.get_ident()  # reading ahead is per descriptor
         try:
             with self._lock:
                 reader = self._idle[key].pop() if self._idle.get(key) else None

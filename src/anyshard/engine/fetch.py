@@ -14,6 +14,7 @@ from anyshard.storage import Store, locate
 
 _COHORT = 32  # ranks that share reads, so that no rank's bookkeeping grows with the job
 _PEERS_TRIED = 3
+_LOCAL_BATCH_BYTES = 2 << 20
 
 
 class Files:
@@ -70,7 +71,21 @@ class Files:
             self.team.watch.tick()
             self.on_progress(sum(block.extent.size for block in blocks[batch]))
 
-        tasks = share_out(read, batches([block.extent for block in blocks]), self.folder.readers)
+        # Locally, a batch should still be in the processor's cache when it is hashed.
+        limit = BATCH_BYTES if self.folder.remote else _LOCAL_BATCH_BYTES
+        todo, threads = (
+            list(batches([block.extent for block in blocks], limit)),
+            self.folder.readers,
+        )
+        # Each thread takes long stretches, since the kernel reads ahead only for those.
+        step = len(todo) // (2 * threads) + 1
+        stretches = [todo[at : at + step] for at in range(0, len(todo), step)]
+
+        def read_all(stretch: list[slice]) -> None:
+            for batch in stretch:
+                read(batch)
+
+        tasks = share_out(read_all, stretches, threads)
         self.team.run(tasks, f"reading {printable(self.folder.location)}")
 
     def _share(self, blocks: Sequence[Block]) -> None:
