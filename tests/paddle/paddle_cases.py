@@ -1,5 +1,7 @@
 """Cases for the Paddle front end. Each runs on the ranks, in .venv-paddle, and checks itself."""
 
+import logging.handlers
+import mmap
 import re
 import threading
 import time
@@ -48,13 +50,22 @@ def step(model, optimizer, count=1):
         optimizer.clear_grad()
 
 
-def load_by_shapes(path, shapes):
+def by_shapes(shapes):
     model = nn.Layer()
     for name, shape in shapes.items():
         owner, (*parents, leaf) = model, name.split(".")
         for parent in parents:
             owner = owner._sub_layers.setdefault(parent, nn.Layer())
         owner.add_parameter(leaf, paddle.create_parameter(list(shape), "float32"))
+    return model
+
+
+def save_by_shapes(path, **models):
+    anyshard.save(path, {key: by_shapes(shapes) for key, shapes in models.items()})
+
+
+def load_by_shapes(path, shapes):
+    model = by_shapes(shapes)
     optimizer = paddle.optimizer.AdamW(parameters=model.parameters())
     anyshard.load(path, {"model": model, "optimizer": optimizer})
     state = optimizer.state_dict()
@@ -122,6 +133,91 @@ def state_that_set_state_dict_put_aside():
             anyshard.save(str(seed), {"model": model, "optimizer": optimizer})
     name = "optimizer/model/0.weight/exp_avg"
     assert np.array_equal(anyshard.open("0")[name], anyshard.open("1")[name])
+
+
+def state_put_aside_under_other_names():
+    runs = [(m, paddle.optimizer.Adam(parameters=m.parameters())) for m in (net(0), net(1))]
+    step(*runs[0])
+    model, optimizer = runs[1]
+    optimizer.set_state_dict(runs[0][1].state_dict())
+    with raises(anyshard.StateMismatchError, "set_state_dict.*linear_0"):
+        anyshard.save("saved", {"model": model, "optimizer": optimizer})
+    assert optimizer.state_dict().keys() == runs[0][1].state_dict().keys()
+
+
+def warm_restarts():
+    def build(factor):
+        model, schedule = net(0), paddle.optimizer.lr.CosineAnnealingWarmRestarts(0.1, 3, factor)
+        optimizer = paddle.optimizer.SGD(schedule, parameters=model.parameters())
+        return schedule, [{"scheduler": schedule}, {"model": model, "optimizer": optimizer}]
+
+    def rates(schedule, count):
+        return [(schedule.step(), schedule())[1] for _ in range(count)]
+
+    for factor, steps, way in [(1, 7, 0), (2, 2, 1), (2, 9, 0), (3, 14, 1)]:
+        (first, saved), (second, loaded) = build(factor), build(factor)
+        rates(first, steps)
+        anyshard.save("saved", saved[way])
+        anyshard.load("saved", loaded[way])
+        assert rates(second, 40) == rates(first, 40)
+
+
+def masters_that_a_multi_tensor_step_has_listed():
+    """Paddle has no bf16 Adam for a CPU, so only its lists are made."""
+    model = net(0, half=True)
+    optimizer = paddle.optimizer.Adam(
+        parameters=model.parameters(), multi_precision=True, use_multi_tensor=True
+    )
+    block = paddle.static.default_main_program().global_block()
+    optimizer._multi_tensor_init(block, model.parameters(), 0)
+    assert len(optimizer._master_weight_dict["FP16_DenseTensor"][0]) == 4
+    anyshard.save("saved", {"model": net(1, half=True)})
+    anyshard.load("saved", {"model": model})
+    assert not any(optimizer._param_dict["FP16_DenseTensor"])  # so the next step lists anew
+    optimizer._multi_tensor_init(block, model.parameters(), 0)
+    listed = optimizer._master_weight_dict["FP16_DenseTensor"][0]
+    same(listed, [p.astype("float32") for p in net(1, half=True).parameters()])
+
+
+def a_bare_numpy_file(path, weight):
+    model = nn.Linear(3, 3, bias_attr=False)
+    anyshard.load(path, {"model": model})
+    assert np.array_equal(model.weight.numpy(), weight)
+
+
+def shared_layers():
+    parallel, topology = fleet.meta_parallel, start(pp=2).topology()
+    dist.ParallelEnv._device_id = 0  # which it asks for, and a CPU build does not set
+
+    def build(virtual):
+        def head(layer, x):
+            return x @ layer.weight.T
+
+        layers = [
+            parallel.SharedLayerDesc("words", nn.Embedding, None, "weight", 5, 4),
+            *[parallel.LayerDesc(nn.Linear, 4, 4) for _ in range(4)],
+            parallel.SharedLayerDesc("words", nn.Embedding, head, "weight", 5, 4),
+        ]
+        model = parallel.PipelineLayer(
+            layers,
+            topology=topology,
+            seg_method="layer:Linear",
+            num_virtual_pipeline_stages=virtual,
+        )
+        return {"model": model, "optimizer": paddle.optimizer.Adam(parameters=model.parameters())}
+
+    def words(state):
+        weight = state["model"].shared_layers["words"].weight
+        return [weight, state["optimizer"].state_dict()[f"{weight.name}_moment1_0"]]
+
+    for saving, loading in [(1, 2), (2, 1)]:
+        first, second = build(saving), build(loading)
+        step(*first.values())
+        anyshard.save("saved", first)
+        anyshard.load("saved", second)
+        same(words(second), words(first))
+        names = {name for name in anyshard.open("saved") if re.fullmatch("model/.*weight", name)}
+        assert names == {f"model/{n}.weight" for n in (*range(1, 5), "shared_layers.words")}
 
 
 def scaler_tensors_and_generators():
@@ -306,6 +402,25 @@ def transfers():
         transport.receive(1 - rank, into)()
 
 
+def the_stores_reuse_their_memory():
+    from anyshard.frameworks.paddle.communicator import PaddleCommunicator
+
+    dist.init_parallel_env()
+    rank, comm, resident = dist.get_rank(), PaddleCommunicator(None), []
+    sent, into = np.empty(4 << 20, np.uint8), np.empty(4 << 20, np.uint8)
+    for number in range(25):
+        transport, key = comm.connect(f"team-{number}", 60), f"{number}/{rank}"
+        sent[:] = 2 * number + rank
+        sending = transport.send(1 - rank, sent)
+        transport.receive(1 - rank, into)()
+        sending()
+        comm.put(key, sent.tobytes())
+        assert (into == 2 * number + 1 - rank).all() and comm.get([key]) == [sent.tobytes()]
+        comm.delete(key)
+        resident.append(int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE)
+    assert resident[-1] - resident[4] < 8 * sent.nbytes, resident  # 20 messages came meanwhile
+
+
 def private_api():
     """What the other cases cannot reach on a CPU is at least still there, under these names."""
     import inspect
@@ -360,6 +475,18 @@ def train_crossing(load, save, steps):
         losses.append(float(loss))
     anyshard.save(save, state)
     return losses
+
+
+def warnings_without_a_scheduler(path):
+    model, found = crossing_net(), logging.handlers.BufferingHandler(100)
+    logging.getLogger("anyshard").addHandler(found)
+    schedule = paddle.optimizer.lr.ExponentialDecay(0.05, 0.8)
+    optimizer = paddle.optimizer.AdamW(schedule, parameters=model.parameters())
+    state, counts = {"model": model, "optimizer": optimizer}, []
+    for more in ({"scheduler": schedule}, {}):
+        anyshard.load(path, state | more)
+        counts.append(sum("schedule is not restored" in r.getMessage() for r in found.buffer))
+    return counts
 
 
 def documentation(blocks):

@@ -106,3 +106,21 @@ def resume_bf16(config, path):
         name: (parameter.astype("float32").numpy(), masters[parameter.name].numpy())
         for name, parameter in model.named_parameters()
     }
+
+
+def fused_under_tensor_parallelism(whole, path):
+    """Saves a fused matrix that PaddleNLP has cut, and returns this rank's slice."""
+    from paddle.distributed.fleet.meta_parallel import ColumnParallelLinear
+    from paddle_layouts import start
+    from paddlenlp.transformers.conversion_utils import naive_fuse_split_tp
+
+    mine = naive_fuse_split_tp(whole, 2, start(mp=2).get_model_parallel_rank())
+    first, second = (
+        paddle.nn.LayerDict({"gate_up_fused_proj": ColumnParallelLinear(*whole.shape)})
+        for _ in range(2)
+    )
+    first["gate_up_fused_proj"].weight.set_value(mine)
+    anyshard.save(path, {"model": first})
+    anyshard.load(path, {"model": second})
+    assert np.array_equal(second["gate_up_fused_proj"].weight.numpy(), mine)
+    return mine

@@ -1,13 +1,16 @@
 """The Paddle front end's features, and a plain model that crosses to PyTorch and back."""
 
+import json
 import re
 
 import numpy as np
 import pytest
 import torch
 from paddle_ranks import ROOT, run
+from safetensors.numpy import save_file
 
 import anyshard
+from anyshard.run.convert import convert
 
 pytestmark = pytest.mark.engines
 
@@ -18,13 +21,18 @@ pytestmark = pytest.mark.engines
         ("every_optimizer", 1),
         ("groups_follow_names", 1),
         ("state_that_set_state_dict_put_aside", 1),
+        ("state_put_aside_under_other_names", 1),
+        ("warm_restarts", 1),
+        ("masters_that_a_multi_tensor_step_has_listed", 1),
         ("scaler_tensors_and_generators", 1),
         ("masters", 1),
         ("refusals", 1),
         ("the_accelerator_path", 1),
         ("private_api", 1),
         ("ranks_that_differ", 2),
+        ("shared_layers", 2),
         ("transfers", 2),
+        ("the_stores_reuse_their_memory", 2),
     ],
 )
 def test_case(case, world):
@@ -73,3 +81,51 @@ def test_other_optimizers_do_not_cross(tmp_path):
     anyshard.save(tmp_path / "a", state)
     with pytest.raises(AssertionError, match="only the state of Adam and AdamW crosses"):
         run(1, "paddle_cases.train_crossing", str(tmp_path / "a"), "unused", 1)
+
+
+def test_groups_with_different_rates_do_not_cross(tmp_path):
+    def grouped(parameters, lr):
+        first, *others = parameters
+        return torch.optim.AdamW([{"params": [first], "lr": lr / 10}, {"params": others}], lr=lr)
+
+    state, path = torch_state(0, grouped), str(tmp_path / "a")
+    train(state, 1)
+    anyshard.save(path, state)
+    with pytest.raises(AssertionError, match="groups different rates"):
+        run(1, "paddle_cases.train_crossing", path, "unused", 1)
+    with pytest.raises(anyshard.CheckpointError, match="different learning rates"):
+        convert(path, str(tmp_path / "b"), "paddlenlp", transpose=[r"[13]\.weight"])
+
+
+def test_a_schedule_that_stays_behind_is_warned_of(tmp_path):
+    state = torch_state(0)
+    train(state, 1)
+    anyshard.save(tmp_path / "a", state)
+    assert run(1, "paddle_cases.warnings_without_a_scheduler", str(tmp_path / "a")) == [[0, 1]]
+
+
+def test_a_bare_numpy_file_is_not_transposed(tmp_path):
+    weight, path = np.arange(9, dtype=np.float32).reshape(3, 3), str(tmp_path / "a.safetensors")
+    save_file({"weight": weight}, path, {"format": "np"})
+    run(1, "paddle_cases.a_bare_numpy_file", path, weight)
+
+
+def test_a_second_model_is_not_split_by_the_config_of_the_first(tmp_path, caplog):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    def config(width, heads, groups):
+        return {"hidden_size": width, "num_attention_heads": heads, "num_key_value_heads": groups}
+
+    path, name = tmp_path / "a", "llama.layers.0.self_attn.qkv_proj.weight"
+    run(1, "paddle_cases.save_by_shapes", str(path), model={name: (32, 64)}, draft={name: (48, 64)})
+    (path / "config.json").write_text(json.dumps(config(32, 4, 2)))
+    with pytest.raises(anyshard.StateMismatchError, match="another model's"):
+        anyshard.load(path, {"draft": torch.nn.Linear(1, 1)}, strict=False)
+    convert(str(path), str(tmp_path / "b"), "torch")
+    assert "draft is left out" in caplog.text
+
+    sizes = {"vocab_size": 4, "intermediate_size": 4, "num_hidden_layers": 1}
+    draft = LlamaForCausalLM(LlamaConfig(**config(48, 6, 1), **sizes))
+    anyshard.load(path, {"draft": draft}, strict=False)
+    keys = draft.model.layers[0].self_attn.k_proj.weight.detach()
+    assert np.array_equal(keys, anyshard.open(path)[f"draft/{name}"][:, 48:56].T)

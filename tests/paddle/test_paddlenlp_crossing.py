@@ -8,7 +8,7 @@ import paddle_ranks
 import pytest
 import torch
 from paddle_ranks import SAMPLES
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 import anyshard
 from anyshard.run.convert import convert
@@ -125,6 +125,20 @@ def test_an_fsdp2_run_continues_in_paddlenlp(family, tied, tmp_path):
     back = anyshard.open(tmp_path / "back")
     moments = [name for name in before if name.endswith("exp_avg_sq") and "proj" in name]
     assert moments and all(np.array_equal(before[name], back[name]) for name in moments)
+
+
+def test_fused_gates_under_tensor_parallelism(tmp_path):
+    whole, name = np.arange(48, dtype=np.float32).reshape(4, 12), "gate_up_fused_proj.weight"
+    native = str(tmp_path / "native")
+    slices = in_paddlenlp(2, "paddlenlp_jobs.fused_under_tensor_parallelism", whole, native)
+    assert np.array_equal(anyshard.open(native)[f"model/{name}"], whole)
+
+    (folder := tmp_path / "unified").mkdir()
+    save_file({name: whole}, folder / "model.safetensors", {"format": "np"})
+    for rank, mine in enumerate(slices):
+        moments = {f"{name}/moment1_0": np.ascontiguousarray(mine)}
+        save_file(moments, folder / f"optimizer.tp{rank:02d}.safetensors", {"format": "np"})
+    assert np.array_equal(anyshard.open(folder)[f"optimizer/model/{name}/exp_avg"], whole)
 
 
 def test_lora(tmp_path):

@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 import anyshard
 from anyshard.run.convert import convert
+from anyshard.run.convert.job import Job
 
 pytestmark = pytest.mark.engines
 
@@ -179,7 +181,7 @@ def test_an_unknown_architecture_asks_for_a_mapping(tmp_path):
     folder = tmp_path / "checkpoint"
     folder.mkdir()
     square = np.arange(9, dtype=np.float32).reshape(3, 3)
-    write({"mixer.weight": square, "table.weight": square}, folder / "model.safetensors")
+    write({f"{n}.weight": square for n in ("mixer", "table", "out")}, folder / "model.safetensors")
     (folder / "config.json").write_text('{"model_type": "mixer", "paddlenlp_version": "3.0"}')
     with pytest.raises(anyshard.StateMismatchError, match=r"model/mixer\.weight.*--transpose"):
         convert(str(folder), str(tmp_path / "hf"), "hf")
@@ -189,6 +191,7 @@ def test_an_unknown_architecture_asks_for_a_mapping(tmp_path):
     assert np.array_equal(arrays["model/table.weight"], square)
 
     model = torch.nn.ModuleDict({"mixer": torch.nn.Module(), "table": torch.nn.Embedding(3, 3)})
+    model.out = torch.nn.Linear(3, 3, bias=False)
     model.mixer.weight = torch.nn.Parameter(torch.zeros(3, 3))
     with pytest.raises(anyshard.StateMismatchError, match=r"model/mixer\.weight.*transpose=\["):
         anyshard.load(folder, {"model": model})
@@ -196,6 +199,33 @@ def test_an_unknown_architecture_asks_for_a_mapping(tmp_path):
     anyshard.load(folder, {"model": model}, transpose=["mixer"])
     assert np.array_equal(model.mixer.weight.detach(), square.T)
     assert np.array_equal(model.table.weight.detach(), square)
+    assert np.array_equal(model.out.weight.detach(), square.T)
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen2"])
+def test_sliding_windows(family):
+    from transformers import AutoConfig
+
+    from anyshard.frameworks.crossing.configs import for_paddlenlp, for_transformers
+
+    config = {"sliding_window": 4, "use_sliding_window": True, "max_window_layers": 0}
+    config |= {"num_hidden_layers": 2, "max_position_embeddings": 16}
+    converted = AutoConfig.for_model(**for_transformers(config, family, False, "float32"))
+    assert converted.sliding_window is None
+    with pytest.raises(anyshard.CheckpointError, match="sliding_window"):
+        for_paddlenlp(AutoConfig.for_model(family, **config).to_dict(), family, False, "float32")
+    for idle in (converted, AutoConfig.for_model(family, **config | {"sliding_window": 16})):
+        assert for_paddlenlp(idle.to_dict(), family, False, "float32")["model_type"] == family
+
+
+def test_paddlenlp_gets_one_file_for_each_family(tmp_path, monkeypatch):
+    monkeypatch.setattr("anyshard.run.convert.Job", partial(Job, max_shard_size=1024))
+    source, out = str(SAMPLES / "fp32/checkpoint"), tmp_path / "out"
+    convert(source, str(tmp_path / "hf"), "hf")
+    assert len(list((tmp_path / "hf").glob("*.safetensors"))) > 1
+    convert(source, str(out), "paddlenlp", dtype="bfloat16")
+    stems = sorted(path.name.partition("-")[0] for path in out.glob("*.safetensors"))
+    assert stems == ["master_weights", "model", "optimizer"]
 
 
 @pytest.mark.parametrize("betas", [(0.9, 0.999), (0.9, 0.95), (0.0, 0.99)])

@@ -73,18 +73,20 @@ def translate_optimizers(
             )
 
 
-def progress(source: Recast, prefix: str) -> tuple[str, int, float] | None:
-    """Collective: the framework of a saved schedule, its step and its rate."""
+def progress(source: Recast, prefix: str) -> tuple[int, list[float]] | None:
+    """Collective: a saved schedule's step, and the rates that it gives."""
     names = [name for name in source.entries if name.startswith(f"{prefix}/{SCHEDULE}/")]
-    for name, record in read_small(source, names[:1]).items():
+    steps: list[int] = []
+    rates: list[float] = []
+    for name, record in read_small(source, names).items():
         try:
             state = record["state"]
-            if "last_lr" in state:
-                return "paddle", int(state["last_epoch"]), float(state["last_lr"])
-            return "torch", int(state["last_epoch"]), float(state["_last_lr"][0])
+            first, *others = [state["last_lr"]] if "last_lr" in state else state["_last_lr"]
+            steps.append(int(state["last_epoch"]))
+            rates += map(float, [first, *others])
         except (LookupError, TypeError, ValueError):
             raise damaged(source.path, f"{name} has no step and rate") from None
-    return None
+    return (steps[0], rates) if steps else None
 
 
 def translate_schedule(
@@ -94,13 +96,19 @@ def translate_schedule(
     saved = progress(source, prefix)
     if saved is None:
         return
-    _, step, rate = saved
+    step, (rate, *others) = saved
     if any(key in live for key in _HISTORY):
         raise StateMismatchError(
             f"only a step number crosses frameworks, and {printable(prefix)} needs more. Leave it "
             f"out of the state, and step it {step} times before loading"
         )
     if "last_lr" in live:
+        if any(other != rate for other in others):
+            raise StateMismatchError(
+                f"{printable(prefix)} gave PyTorch's groups different rates, and Paddle's "
+                "schedulers give one. Give Paddle's groups their `learning_rate` factors, leave "
+                f"the scheduler out of the state, and step it {step} times"
+            )
         state = {**live, "last_epoch": step, "last_lr": rate}
     else:
         state = {"last_epoch": step, "_step_count": step + 1, "_last_lr": [rate]}

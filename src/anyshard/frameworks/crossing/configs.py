@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from math import inf
 from typing import Any
 
 from anyshard.engine.source import Source
@@ -15,7 +16,7 @@ _SHARED = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "hidden_act"),
     *("num_attention_heads", "num_key_value_heads", "max_position_embeddings", "rms_norm_eps"),
     *("initializer_range", "attention_dropout", "bos_token_id", "eos_token_id", "pad_token_id"),
-    *("sliding_window", "use_sliding_window", "max_window_layers", "rope_theta"),
+    "rope_theta",
 )
 
 
@@ -51,8 +52,8 @@ def for_transformers(config: Config, family: str, tied: bool, dtype: str) -> dic
     for key in ("alibi", "use_long_sequence_strategies"):
         if config.get(key):
             raise _refuse(config, "transformers", key)
-    if family != "llama":  # PaddleNLP's others ignore all scaling
-        return result
+    if family != "llama":  # PaddleNLP's others ignore all scaling, and their sliding window
+        return result | {"sliding_window": None}
     if (config.get("rope_scaling") or {}).get("rope_type") == "llama3":
         result["rope_scaling"] = config["rope_scaling"]
     elif kind == "linear":
@@ -60,6 +61,20 @@ def for_transformers(config: Config, family: str, tied: bool, dtype: str) -> dic
     elif kind is not None:
         raise _refuse(config, "transformers", f"the rotary scaling {kind}")
     return result
+
+
+def _slides(config: Config, family: str) -> bool:
+    """Whether transformers hides distant tokens in some layer. The defaults are its own."""
+    window = config.get("sliding_window", 4096)
+    if family == "llama" or not window or window >= config.get("max_position_embeddings", inf):
+        return False
+    if family == "mistral":
+        return True
+    late = config.get("num_hidden_layers", 32) > config.get("max_window_layers", 28)
+    kinds = config.get("layer_types")
+    return bool(
+        config.get("use_sliding_window") and ("sliding_attention" in kinds if kinds else late)
+    )
 
 
 def for_paddlenlp(config: Config, family: str, tied: bool, dtype: str) -> dict[str, Any]:
@@ -77,6 +92,8 @@ def for_paddlenlp(config: Config, family: str, tied: bool, dtype: str) -> dict[s
     for key in ("attention_bias", "mlp_bias"):
         if config.get(key) and family != "qwen2":
             raise _refuse(config, "PaddleNLP", key)
+    if _slides(config, family):
+        raise _refuse(config, "PaddleNLP", "a sliding_window")
     width = config.get("head_dim")
     if width and width * config.get("num_attention_heads", 0) != config.get("hidden_size"):
         raise _refuse(config, "PaddleNLP", "a head_dim of its own")

@@ -58,14 +58,14 @@ def as_transformers(
     config, files = configs.saved_config(source), {}
     for module in saved_modules(source).values():
         family, known, body = decoders.family_of(module.shapes), {}, ("", "")
-        if family is not None:
-            tied = decoders.saved_tied(module.shapes, module.aliases, family, config)
-            known = decoders.to_transformers(module.shapes, family, config, tied)
-            body = f"{family}.", "model."
-            if config and module == weights:
-                theirs = configs.for_transformers(config, family, tied, _dtype(source, module))
-                files[configs.CONFIG] = configs.encode(theirs)
         try:
+            if family is not None:
+                tied = decoders.saved_tied(module.shapes, module.aliases, family, config)
+                known = decoders.to_transformers(module.shapes, family, config, tied)
+                body = f"{family}.", "model."
+                if config and module == weights:
+                    theirs = configs.for_transformers(config, family, tied, _dtype(source, module))
+                    files[configs.CONFIG] = configs.encode(theirs)
             recipes = complete(module, known, body, judge, _CURE)
             source = recast(source, module.prefix, recipes, "torch")
         except StateMismatchError as error:

@@ -55,7 +55,9 @@ def saved_tied(shapes: Shapes, aliases: Collection[str], family: str, config: Co
     return head_is_tied(shapes, family, HEAD in aliases or bool(said))
 
 
-def _runs(kind: str, total: int, config: Config, path: str) -> Iterator[tuple[str, int, int, int]]:
+def _runs(
+    kind: str, inputs: Shape, total: int, config: Config, path: str
+) -> Iterator[tuple[str, int, int, int]]:
     """Each stretch of fused outputs: its part, its start there and in the whole, its length."""
     groups, shares = 1, [1, 1]
     if kind == "qkv_proj":  # for each key-value head: its query heads, then k, then v
@@ -66,7 +68,16 @@ def _runs(kind: str, total: int, config: Config, path: str) -> Iterator[tuple[st
                 f"{printable(path)} is fused head by head, and no config.json gives "
                 "num_attention_heads and num_key_value_heads. Put the model's in the checkpoint"
             )
-        shares = [heads // groups, 1, 1]
+        shares, width = [heads // groups, 1, 1], config.get("hidden_size")
+        if type(width) is int and (
+            inputs not in ((), (width,))
+            or total != (config.get("head_dim") or width // heads) * (heads + 2 * groups)
+        ):
+            raise StateMismatchError(
+                f"{printable(path)} is fused head by head, and its shape {(*inputs, total)} does "
+                "not fit config.json, which may be another model's. Save each model in a "
+                "checkpoint of its own"
+            )
     unit, left = divmod(total, groups * sum(shares))
     if left:
         raise StateMismatchError(f"the {total} outputs of {printable(path)} do not fit its config")
@@ -91,7 +102,7 @@ def to_transformers(shapes: Shapes, family: str, config: Config, tied: bool) -> 
             recipes[f"model.{rest}"] = Recipe.whole(path, shape, bool(found) and matrix)
         else:
             inputs, zero = shape[:-1], (0,) * len(shape[:-1])
-            for part, start, at, count in _runs(found["kind"], shape[-1], config, path):
+            for part, start, at, count in _runs(found["kind"], inputs, shape[-1], config, path):
                 name = f"model.{found['layer']}.{part}.{found['leaf']}"
                 slab = Slab(path, Box((*zero, at), (*inputs, count)), (start, *zero), matrix)
                 before = recipes[name].slabs if name in recipes else ()
@@ -125,7 +136,7 @@ def _fuse(kind: str, parts: dict[str, str], shapes: Shapes, config: Config, name
     inputs = shapes[parts[FUSED[kind][0]]][1:]
     total, zero = sum(shapes[path][0] for path in parts.values()), (0,) * len(inputs)
     slabs, ends = [], {}
-    for part, start, at, count in _runs(kind, total, config, name):
+    for part, start, at, count in _runs(kind, inputs, total, config, name):
         box = Box((start, *zero), (count, *inputs))
         slabs.append(Slab(parts[part], box, (*zero, at), bool(inputs)))
         ends[parts[part]] = (start + count, *inputs)

@@ -1,12 +1,13 @@
 """Crossing into a live state, whose modules say which way round their matrices are."""
 
 import json
+import logging
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from anyshard.engine.source import Source
 from anyshard.format.names import top, unescape
-from anyshard.frameworks.base import Member
+from anyshard.frameworks.base import Member, ModuleView
 from anyshard.frameworks.crossing import adam, configs, decoders
 from anyshard.frameworks.crossing.modules import (
     SavedModule,
@@ -20,6 +21,8 @@ from anyshard.frameworks.crossing.recast import Recast, swapped
 from anyshard.frameworks.live import Live, Node, front_end_of
 from anyshard.frameworks.renaming import Rename, Renamer
 from anyshard.layout import Shape
+
+log = logging.getLogger("anyshard")
 
 # By the start of a class's module and its name: whether its weight is transposed in the other.
 _KNOWN_LAYERS = {
@@ -40,7 +43,7 @@ _KNOWN_LAYERS = {
     ("transformers.", "Conv1D"): False,  # [in, out], as in Paddle
 }
 _CURE = (
-    "Pass transpose=[...], with regular expressions for all the saved matrices that are to be "
+    "Pass transpose=[...], with regular expressions for those of them that are to be "
     "transposed, or transpose=[] for none"
 )
 
@@ -66,6 +69,11 @@ def _walk(nodes: Iterable[Node]) -> Iterator[Node]:
     for node in nodes:
         yield node
         yield from _walk(node.children.values())
+
+
+def _live_config(views: Iterable[ModuleView]) -> dict[str, Any]:
+    texts = (view.export().files.get(configs.CONFIG) for view in views)
+    return dict(json.loads(next(filter(None, texts), b"{}")))
 
 
 def cross(source: Source, live: Live, rename: Rename = None, transpose: Transpose = None) -> Source:
@@ -119,19 +127,28 @@ class _Crossing:
         known = next(filter(None, self.team.gather(mine, list[float])), None)
         adam.translate_optimizers(source, self.to_paddle, self._wanted, known)
         nodes = {n.name: n for n in _walk(self.live.nodes.values()) if n.sort == "scheduler"}
-        for name in sorted(self.team.merge(dict.fromkeys(nodes, 0), int)):
+        schedulers = sorted(self.team.merge(dict.fromkeys(nodes, 0), int))
+        scheduled = any("schedule" in group.settings for view in views for group in view.groups())
+        if not schedulers and self.team.any(scheduled) and self.team.rank == 0:
+            log.warning(
+                "the optimizer's learning rate schedule is not restored, since PyTorch's "
+                "optimizers do not save theirs. Put the scheduler in the state, or step it yourself"
+            )
+        for name in schedulers:
             state = nodes[name].value[0].scheduler.state_dict() if name in nodes else {}
             adam.translate_schedule(source, name, state, sorted(self.tensors))
         return source
 
-    def _config(self) -> dict[str, Any]:
-        """Collective: the checkpoint's, or else the live model's."""
-        saved = configs.saved_config(self.source)
-        if not saved:
-            views = (view for views in self.live.modules.values() for view in views)
-            texts = (view.export().files.get(configs.CONFIG) for view in views)
-            saved = json.loads(next(filter(None, texts), b"{}"))
-        return dict(self.team.merge({"": saved} if saved else {}, Any).get("", {}))
+    def _config(self, prefix: str) -> dict[str, Any]:
+        """Collective: the checkpoint's, or else the live model's. The checkpoint has only one."""
+        if self.source.weights not in (None, prefix):
+            if own := self._agreed(_live_config(self.live.modules.get(prefix, ()))):
+                return own
+        views = (view for views in self.live.modules.values() for view in views)
+        return self._agreed(configs.saved_config(self.source) or _live_config(views))
+
+    def _agreed(self, config: dict[str, Any]) -> dict[str, Any]:
+        return dict(self.team.merge({"": config} if config else {}, Any).get("", {}))
 
     def _module(self, module: SavedModule) -> bool:
         """Returns whether it comes from the other framework."""
@@ -151,8 +168,8 @@ class _Crossing:
             return False  # nothing says that it was the other framework's
         if not (from_paddle or self.to_paddle):
             return False
-        config = self._config() if opening or closing else {}
-        judge = (lambda *_: False) if refit else self.given or self._judge
+        config = self._config(prefix) if opening or closing else {}
+        judge = (lambda *_: False) if refit else self._judge
         if opening or not closing:
             known, body = {}, ("", "")
             if opening and family:
@@ -174,8 +191,10 @@ class _Crossing:
 
     def _judge(self, old: str, new: str, shape: Shape) -> bool | None:
         tensor = self.tensors.get(self.rename(new) or "")
+        said: bool | None = self.given and self.given(old, new, shape)
         if tensor is None:
-            return False  # it is not loaded
-        if tensor.transposed is not None:
+            return bool(said)  # no live module has it
+        square = shape[-1] == shape[-2]
+        if tensor.transposed is not None and (square or said is None):
             return tensor.transposed
-        return None if shape[-1] == shape[-2] else tensor.shape == swapped(shape)
+        return said if square else tensor.shape == swapped(shape)

@@ -5,11 +5,12 @@ tags, and cannot be aborted. So each rank also serves a store of its own, as a m
 """
 
 import os
+import secrets
 import socket
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -24,6 +25,7 @@ from anyshard.frameworks.paddle import private
 
 _CONNECT_SECONDS = 60
 _PART_BYTES = 256 << 10  # the store copies a value several times, which is cheap within the cache
+_INLINE_BYTES = 128
 _PORTS_TRIED = 5
 
 
@@ -43,25 +45,75 @@ def _send_at_once(port: int) -> None:
 
 
 class _Store:
-    """One connection, for any thread. Paddle can neither look for a key nor delete one."""
+    """One connection, for any thread.
+
+    Paddle can neither look for a key nor delete one, and a key keeps the memory of its longest
+    value. So a flag says whether a key exists, and long values lie in slots that are used again.
+    """
 
     def __init__(self, address: str, serve: bool = False) -> None:
         host, _, port = address.rpartition(":")
         self._store = private.tcp_store(host, int(port), serve, _CONNECT_SECONDS)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._owner, self._made = secrets.token_hex(8), 0
+        self._free: list[int] = []
+        self._lent: deque[tuple[str, list[int]]] = deque()
         _send_at_once(int(port))
 
-    def set(self, key: str, value: bytes) -> None:
+    def _set(self, key: str, value: bytes) -> None:
         with self._lock:
             self._store.set(key, value)
 
-    def get(self, key: str) -> bytes:
+    def _get(self, key: str) -> bytes:
         with self._lock:
             return bytes(self._store.get(key))
+
+    def _slots(self, count: int) -> list[int]:
+        with self._lock:
+            looks = min(2, len(self._lent))  # at keys that still exist, lest many make it slow
+            while len(self._free) < count and self._lent and looks:
+                if self.has(self._lent[0][0]):
+                    self._lent.rotate(-1)
+                    looks -= 1
+                else:
+                    self._free += self._lent.popleft()[1]
+            lacking = max(0, count - len(self._free))
+            self._free += range(self._made, self._made + lacking)
+            self._made += lacking
+            return [self._free.pop() for _ in range(count)]
+
+    def put(self, key: str, value: memoryview) -> None:
+        if len(value) <= _INLINE_BYTES:
+            self._set(key, b"=" + bytes(value))
+            self.add(f"{key}?", 1)
+            return
+        starts = range(0, len(value), _PART_BYTES)
+        slots = self._slots(len(starts))
+        for slot, at in zip(slots, starts, strict=True):
+            self._set(f"anyshard/{self._owner}/{slot}", bytes(value[at : at + _PART_BYTES]))
+        self._set(key, " ".join([self._owner, *map(str, slots)]).encode())
+        with self._lock:
+            self.add(f"{key}?", 1)
+            self._lent.append((key, slots))
+
+    def parts(self, key: str) -> Iterator[bytes]:
+        value = self._get(key)
+        if value.startswith(b"="):
+            yield value[1:]
+        else:
+            owner, *slots = value.decode().split()
+            yield from (self._get(f"anyshard/{owner}/{slot}") for slot in slots)
+
+    def has(self, key: str) -> bool:
+        return self.add(f"{key}?", 0) > 0
 
     def add(self, key: str, amount: int) -> int:
         with self._lock:
             return int(self._store.add(key, amount))
+
+    def delete(self, key: str) -> None:
+        self._set(f"{key}?", b"0")
+        self._set(key, b"0")  # for a counter
 
 
 _connect = cache(_Store)
@@ -111,9 +163,7 @@ class MailTransport:
     def send(self, peer: int, data: Array) -> Callable[[], object]:
         self._sent[peer] += 1
         mailbox, key, number = self._peer(peer), f"{self._name}/{self._comm.rank}", self._sent[peer]
-        for at in range(0, len(data), _PART_BYTES):
-            mailbox.set(f"{key}/{number}/{at}", data[at : at + _PART_BYTES].tobytes())
-        mailbox.add(f"{key}/sent", 1)
+        mailbox.put(f"{key}/{number}", data.data)
         return lambda: self._until(lambda: mailbox.add(f"{key}/expected", 0) >= number)
 
     def receive(self, peer: int, into: Array) -> Callable[[], object]:
@@ -122,11 +172,12 @@ class MailTransport:
         mailbox.add(f"{key}/expected", 1)
 
         def wait() -> None:
-            self._until(lambda: mailbox.add(f"{key}/sent", 0) >= number)
-            for at in range(0, len(into), _PART_BYTES):
-                part = f"{key}/{number}/{at}"
-                into[at : at + _PART_BYTES] = np.frombuffer(mailbox.get(part), np.uint8)
-                mailbox.set(part, b"0")
+            message, at = f"{key}/{number}", 0
+            self._until(lambda: mailbox.has(message))
+            for part in mailbox.parts(message):
+                into[at : at + len(part)] = np.frombuffer(part, np.uint8)
+                at += len(part)
+            mailbox.delete(message)
 
         return wait
 
@@ -149,21 +200,19 @@ class PaddleCommunicator:
         self._store = _connect(endpoints.split(",")[0])
 
     def put(self, key: str, value: bytes) -> None:
-        self._store.set(f"{self.prefix}/{key}", value)
-        self._store.add(f"{self.prefix}/{key}?", 1)
+        self._store.put(f"{self.prefix}/{key}", memoryview(value))
 
     def has(self, key: str) -> bool:
-        return self._store.add(f"{self.prefix}/{key}?", 0) > 0
+        return self._store.has(f"{self.prefix}/{key}")
 
     def get(self, keys: Sequence[str]) -> list[bytes]:
-        return [self._store.get(f"{self.prefix}/{key}") for key in keys]
+        return [b"".join(self._store.parts(f"{self.prefix}/{key}")) for key in keys]
 
     def add(self, key: str, amount: int) -> int:
         return self._store.add(f"{self.prefix}/{key}", amount)
 
     def delete(self, key: str) -> None:
-        self._store.set(f"{self.prefix}/{key}?", b"0")
-        self._store.set(f"{self.prefix}/{key}", b"0")
+        self._store.delete(f"{self.prefix}/{key}")
 
     def connect(self, name: str, timeout: float) -> MailTransport:
         return MailTransport(self, name)

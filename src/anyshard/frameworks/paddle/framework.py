@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import paddle
@@ -23,7 +24,7 @@ from anyshard.frameworks.base import (
 from anyshard.frameworks.paddle import offload, private, tensors
 from anyshard.frameworks.paddle.communicator import PaddleCommunicator
 from anyshard.frameworks.paddle.layers import PaddleLayer
-from anyshard.frameworks.paddle.optimizers import UNSUPPORTED, PaddleOptimizer
+from anyshard.frameworks.paddle.optimizers import UNSUPPORTED, PaddleOptimizer, load_schedule
 from anyshard.layout import Shape
 
 
@@ -94,7 +95,7 @@ class Paddle(Framework):
 
     def scheduler(self, value: Any) -> SchedulerView:
         # It gives one rate, and knows nothing of parameters.
-        stateful = Stateful(value.state_dict, value.set_state_dict)
+        stateful = Stateful(value.state_dict, partial(load_schedule, value))
         return SchedulerView(stateful, [Group({}, [])], frozenset())
 
     def offload(self, optimizer: Any, to: str | os.PathLike[str], master_weights: bool) -> None:

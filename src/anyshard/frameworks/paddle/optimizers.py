@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle.optimizer.lr import LRScheduler
+from paddle.optimizer.lr import CosineAnnealingWarmRestarts, LRScheduler
 
 from anyshard.engine.held import Local
 from anyshard.engine.save import Gates
-from anyshard.errors import StateMismatchError
+from anyshard.errors import StateMismatchError, some
 from anyshard.frameworks.base import Allocation, Group, Member, OptimizerView
 from anyshard.frameworks.paddle import private, tensors
 from anyshard.frameworks.paddle.offload import Offload, home_of
@@ -37,6 +37,15 @@ def _unsupported(what: str) -> StateMismatchError:
     )
 
 
+def load_schedule(scheduler: Any, state: Any) -> None:
+    scheduler.set_state_dict(state)
+    if isinstance(scheduler, CosineAnnealingWarmRestarts):  # its state lacks its place in a cycle
+        place, length = scheduler.last_epoch, scheduler.T_0
+        while place >= length and scheduler.T_mult > 1:
+            place, length = place - length, length * scheduler.T_mult
+        scheduler.T_cur, scheduler.T_i = place % length, length
+
+
 class PaddleOptimizer(OptimizerView):
     def __init__(self, optimizer: Any) -> None:
         self._outer, self._place_state, everyones = optimizer, None, None
@@ -58,7 +67,12 @@ class PaddleOptimizer(OptimizerView):
                     raise _unsupported("shard_optimizer with tensor fusion")
             optimizer = getattr(optimizer, private.OPTIMIZER_WRAPPERS[wrapper])
         self.inner = inner = private.Inner(optimizer)
-        inner.take_in_pending()
+        if strangers := inner.take_in_pending():
+            raise StateMismatchError(
+                f"`set_state_dict` gave the optimizer {some(strangers, 3)}, which belong to none "
+                "of its parameters, and left some of these without state. Build the model so that "
+                "it gets the same generated names, or start from a fresh optimizer"
+            )
         own = (k for k in type(optimizer).__mro__ if k.__module__.startswith("paddle.optimizer."))
         kind = next((k for k in own if k is not paddle.optimizer.Optimizer), type(optimizer))
         self.algorithm = "Adam" if kind.__name__ == "AdamW" else kind.__name__
@@ -95,7 +109,7 @@ class PaddleOptimizer(OptimizerView):
         scale = saved.get("lr_scale")
         if isinstance(inner.rate, LRScheduler):
             if "schedule" in saved:
-                inner.rate.set_state_dict(saved["schedule"])
+                load_schedule(inner.rate, saved["schedule"])
         elif "lr" in saved and not grouped:
             inner.optimizer.set_lr(saved["lr"])
         elif "base_lr" in saved:
@@ -231,3 +245,4 @@ def refresh_masters(optimizer: Any, parameters: Collection[int]) -> None:
         if id(parameter) in parameters and inner.master(parameter) is not None:
             master = parameter.detach().astype("float32")
             inner.set_master(parameter, master if offload is None else offload.move_out(master))
+            inner.forget_caches()

@@ -209,17 +209,29 @@ class Inner:
         if self.multi_tensor:
             optimizer._master_weight_dict["FP32_DenseTensor"] = None
 
-    def take_in_pending(self) -> None:
-        """`set_state_dict` puts state aside until the next step."""
+    def take_in_pending(self) -> list[str]:
+        """`set_state_dict` puts state aside until the next step.
+
+        If that step would fail, nothing changes, and the keys that fit no parameter are returned.
+        """
         optimizer = self.optimizer
         if not optimizer._accumulators_holder:
-            return
-        stems = {key[:i] for key in optimizer._accumulators_holder for i in _underscores(key)}
-        waiting = [p for p in self.parameters() if p.name in stems]
+            return []
+        names = {p.name for p in self.parameters()}
+        owners = {
+            key: names.intersection(key[:i] for i in _underscores(key))
+            for key in optimizer._accumulators_holder
+        }
+        served = {name for found in owners.values() for name in found}
+        waiting = [p for p in self.parameters() if p.name in served]
+        strangers = [key for key, found in owners.items() if not found]
+        if strangers and not all(p.stop_gradient or p.name in served for p in self.parameters()):
+            return strangers
         with paddle.no_grad():
             block = paddle.base.framework.default_main_program().global_block()
             optimizer._create_accumulators(block, waiting)
         optimizer._accumulators_holder = {}
+        return []
 
     def before_update(self, wait: Callable[[], object]) -> None:
         """Paddle has no step hooks. Whichever wrapper steps, it comes through one of these."""

@@ -76,13 +76,19 @@ def _optimizer(
     job: Job, keys: dict[str, str], weights: dict[str, Output]
 ) -> tuple[dict[str, Output], dict[str, Output], dict[str, Any]]:
     """The weights' optimizer state and masters, and the settings of one group."""
-    entries, slots, settings = job.source.entries, {}, None
+    entries, slots, groups = job.source.entries, {}, {}
     for name, record in _records(job, GROUP).items():
         for parameter in record["params"]:
             stored = parameter in entries and (entries[parameter].alias or parameter)
             if stored in keys:
                 slots[f"{name.partition(f'/{GROUP}/')[0]}/{parameter}"] = str(stored)
-                settings = settings or record["settings"]
+                groups[name] = record["settings"]
+    if len({_rate(group) for group in groups.values() if "schedule" not in group}) > 1:
+        raise CheckpointError(
+            f"the optimizer's groups in {printable(job.source.path)} have different learning "
+            "rates, and PaddleNLP's Trainer resumes with one. Load it into a Paddle optimizer "
+            "whose groups have `learning_rate` factors, save that, and convert the result"
+        )
     state, masters = {}, {}
     for name, entry in entries.items():
         slot, _, field = name.rpartition("/")
@@ -98,7 +104,13 @@ def _optimizer(
         if weights[key].dtype in ("bfloat16", "float16"):
             wide = f"{MASTER}/{parameter}" if f"{MASTER}/{parameter}" in entries else parameter
             masters[key] = Output(wide, "float32", weights[key].shape)
-    return state, masters, settings or {}
+    return state, masters, next(filter(None, groups.values()), {})
+
+
+def _rate(settings: dict[str, Any]) -> float | None:
+    """Paddle's groups multiply one base rate."""
+    rate = settings.get("base_lr", settings.get("lr"))
+    return rate if isinstance(rate, int | float) else None
 
 
 def _progress(job: Job, settings: dict[str, Any]) -> None:
@@ -109,11 +121,11 @@ def _progress(job: Job, settings: dict[str, Any]) -> None:
     if not step:
         job.note("the checkpoint records no step, so the Trainer will count from 0")
     if schedule is None:
-        if not isinstance(settings.get("lr"), int | float):
+        if (rate := _rate(settings)) is None:
             raise CheckpointError(
                 f"{printable(job.source.path)} records no learning rate, which PaddleNLP needs to "
                 "resume. Load it into a live optimizer, save that, and convert the result"
             )
-        schedule = {"last_epoch": int(saved.get("last_epoch", step)), "last_lr": settings["lr"]}
+        schedule = {"last_epoch": int(saved.get("last_epoch", step)), "last_lr": rate}
     job.folder.put("scheduler.pdparams", pickle.dumps(schedule, protocol=4))
     job.folder.put("trainer_state.json", _json({"global_step": step}))
