@@ -13,6 +13,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from anyshard.frameworks.torch import deepspeed, private
+from anyshard.frameworks.torch.offload import private as offloading
 from support import engines
 from support.ranks import run
 
@@ -52,6 +53,31 @@ def test_a_tensors_version_and_sparse_parts():
     assert [part.tolist() for part in private.sparse_parts(sparse)] == [[[1, 1]], [2.0, 3.0]]
 
 
+def test_what_schedulers_keep():
+    kinds = torch.optim.lr_scheduler
+    optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters(), lr=0.5)
+    inner = kinds.StepLR(optimizer, 1)
+    assert {"_last_lr": [0.5], "_step_count": 1}.items() <= inner.state_dict().items()
+    assert kinds.ChainedScheduler([inner]).state_dict()["_schedulers"] == [inner.state_dict()]
+
+
+def test_offloads_helpers():
+    parameters = [torch.ones(1, dtype=torch.float64)]
+    assert offloading.defaults_to_foreach(parameters) is False
+    assert offloading.first_foreach_dtype(parameters) is torch.float64
+    assert getattr(torch.optim.Adam(parameters, fused=True), offloading.UNSCALES)
+
+
+def test_transformers_marks_what_it_has_initialised():
+    from transformers import LlamaConfig, LlamaModel
+
+    sizes = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8}
+    model = LlamaModel(LlamaConfig(**sizes, num_hidden_layers=1, num_attention_heads=1))
+    assert private.is_initialised(model.norm)
+    assert not private.is_initialised(nn.Linear(1, 1))
+    assert callable(private.initialiser(model))
+
+
 def _distributed():
     rank = dist.get_rank()
     assert isinstance(private.default_store(), dist.Store)
@@ -61,6 +87,7 @@ def _distributed():
     spec = private.dtensor_spec(tensor)
     assert (spec.mesh, spec.placements, spec.shape) == (mesh, tensor.placements, (4,))
     assert private.shard_order(spec) == {0: (1,)}
+    assert offloading.dtensor_like(tensor, torch.ones(2).double()).dtype is torch.float64
     assert private.split_factor(_StridedShard(0, split_factor=3)) == 3
     assert not private.overlaps_with_ddp(
         engines.wrap(nn.Linear(3, 3), "zero-redundancy")["optimizer"]
@@ -132,6 +159,18 @@ def _deepspeed():
     assert private.derives(package.DeepSpeedEngine, *deepspeed.ENGINE)
     assert package.runtime.zero.utils.QUANT_SCALE_ATTR == "ds_quant_scale"
     assert package.runtime.zero.offload_config.OffloadDeviceEnum.nvme == "nvme"
+
+
+@pytest.mark.engines
+def test_loggers_say_whether_they_upload():
+    from lightning.pytorch.loggers import MLFlowLogger, WandbLogger
+    from transformers import integrations
+
+    from anyshard.integrations.transformers import _UPLOAD_SETTINGS
+
+    found = [(getattr(integrations, name), setting) for name, setting in _UPLOAD_SETTINGS.items()]
+    for kind, setting in (*found, (WandbLogger, "_log_model"), (MLFlowLogger, "_log_model")):
+        assert f"self.{setting} = " in inspect.getsource(kind)
 
 
 @pytest.mark.engines

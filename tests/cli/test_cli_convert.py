@@ -189,11 +189,12 @@ def test_an_adapter_stays_an_adapter(tmp_path):
 
 def test_casts_take_the_masters_digits_and_never_overflow(tmp_path):
     exact = torch.tensor([1.001, 70000.0, float("inf")])
-    state = {
-        "model": {"w": exact.bfloat16(), "n": torch.arange(2)},
-        "master": {"model": {"w": exact}},
-    }
-    anyshard.save(tmp_path / "src", state)
+    model = torch.nn.ParameterDict({"w": torch.zeros(3).bfloat16()})
+    model.register_buffer("n", torch.arange(2))
+    optimizer = anyshard.offload(torch.optim.AdamW(model.parameters()), master_weights=True)
+    anyshard.save(tmp_path / "src", {"model": {"w": exact, "n": model.n}})
+    anyshard.load(tmp_path / "src", {"model": model}, strict=False)
+    anyshard.save(tmp_path / "src", {"model": model, "optimizer": optimizer})
     cli("convert", tmp_path / "src", tmp_path / "wide", "--to", "hf", "--dtype", "float32")
     oracle.assert_same(tensors_in(tmp_path / "wide"), {"w": exact, "n": torch.arange(2)})
     for to in EVERY:

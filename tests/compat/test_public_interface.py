@@ -4,13 +4,20 @@ changed or removed."""
 import dataclasses
 import importlib
 import inspect
+import json
+import re
+import shutil
+from enum import Enum
 from pathlib import Path
 
 import pytest
 import typer
+from typer.testing import CliRunner
 
 import anyshard
+from anyshard.cli.commands import app
 
+REPOSITORY = Path(__file__).parents[2]
 PINNED = set(Path(__file__).with_name("interface.txt").read_text().splitlines())
 
 
@@ -42,13 +49,15 @@ def integrations():
 
 
 def command_line():
-    from anyshard.cli.commands import app
-
-    return {
-        f"$ anyshard {name} {' '.join(option.opts)} = {option.default}"
-        for name, command in typer.main.get_command(app).commands.items()
-        for option in command.params
-    }
+    root, lines = typer.main.get_command(app), set()
+    for name, command in {"": root, **root.commands}.items():
+        for i, option in enumerate(command.params):
+            words = option.opts if option.param_type_name == "option" else [f"#{i}", option.metavar]
+            start = " ".join(filter(None, ["$ anyshard", name, *words]))
+            lines.add(f"{start} = {option.default}")
+            if isinstance(option.default, Enum):
+                lines.update(f"{start} {choice}" for choice in type(option.default))
+    return lines
 
 
 def test_names_signatures_and_flags():
@@ -60,6 +69,36 @@ def test_integrations():
     assert integrations() == {line for line in PINNED if ".integrations." in line}
 
 
+def test_json_has_the_documented_keys(tmp_path):
+    one, other = (REPOSITORY / "tests/compat/v1" / kind for kind in ("sharded", "masters"))
+    anyshard.save(tmp_path / "run/checkpoint-1", {"x": 1})
+
+    def keys(value):
+        """Those of objects that are keyed by the checkpoint's own names do not count."""
+        for key, inner in value.items() if isinstance(value, dict) else ():
+            yield key
+            named = key in ("entries", "metrics")
+            yield from keys(list(inner.values()) if named else inner)
+        for item in value if isinstance(value, list) else ():
+            yield from keys(item)
+
+    damaged = shutil.copytree(one, tmp_path / "damaged")
+    (damaged / "model.safetensors.index.json").unlink()
+    for command, *arguments in [
+        ("ls", tmp_path / "run"),
+        ("inspect", one, "--stats"),
+        ("verify", damaged),
+        ("diff", one, other),
+        ("convert", one, tmp_path / "copy"),
+        ("prune", tmp_path / "run"),
+    ]:
+        printed = CliRunner().invoke(app, [command, *map(str, arguments), "--json"]).stdout
+        (row,) = re.findall(
+            rf"^\| `{command}` \|(.*)", (REPOSITORY / "docs/cli.md").read_text(), re.M
+        )
+        assert set(keys(json.loads(printed))) == set(re.findall(r"`(\w+)`", row))
+
+
 def test_the_reference_names_everything():
-    reference = (Path(__file__).parents[2] / "docs/api.md").read_text()
+    reference = (REPOSITORY / "docs/api.md").read_text()
     assert [name for name in anyshard.__all__ if f"`{name}" not in reference] == []

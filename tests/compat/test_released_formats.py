@@ -1,9 +1,12 @@
 """A checkpoint that a release wrote opens, whole, in every later one."""
 
+import os
+import random
 from pathlib import Path
 
 import numpy as np
 import pytest
+import single_specimens as single
 import torch
 import torch.distributed as dist
 from specimen import KINDS, VALUES, build, pattern
@@ -49,6 +52,39 @@ def test_released_checkpoints_load(version):
             state = build(target)
             anyshard.load(version / kind, state)
             check(state, kind)
+
+
+@pytest.mark.parametrize("version", VERSIONS, ids=lambda path: path.name)
+def test_released_objects_load(version):
+    def draws():
+        return random.random(), np.random.random(), torch.rand(1).item()
+
+    state = single.objects(0.0)
+    anyshard.load(version / "objects", state)
+    drawn = draws()
+    single.seed(5)
+    assert drawn == draws()
+    assert_same(state["model"].state_dict(), single.objects(0.25)["model"].state_dict())
+    assert next(state["data"].batches()) == [2, 3]
+    assert state["packed"] == single.PACKED
+    assert_same(state["sparse"].to_dense(), torch.eye(2))
+
+
+def _resume(name, version, folder):
+    for variable in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
+        del os.environ[variable]
+    train = getattr(single, f"with_{name}")
+    unbroken, _ = train(str(folder / "unbroken"))
+    resumed, steps = train(str(folder / "resumed"), str(version / name))
+    assert steps == 2
+    torch.testing.assert_close(resumed, unbroken)  # another machine may round otherwise
+
+
+@pytest.mark.engines
+@pytest.mark.parametrize("name", ["transformers", "lightning"])
+@pytest.mark.parametrize("version", VERSIONS, ids=lambda path: path.name)
+def test_the_trainers_resume_from_released_checkpoints(name, version, tmp_path):
+    run(1, _resume, name, version, tmp_path, backend=None)
 
 
 def test_version_one_is_among_them():

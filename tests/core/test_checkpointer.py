@@ -150,6 +150,73 @@ def test_usual_mistakes(tmp_path):
         checkpoints.save(1, numbers(1))
 
 
+def test_a_root_that_cannot_be_one_is_no_fresh_run(tmp_path):
+    torch.save({}, tmp_path / "last.pth")
+    (tmp_path / "scratch").symlink_to(tmp_path / "unmounted")
+    anyshard.save(tmp_path / "one", numbers(1))
+    for root, words in [
+        ("last.pth", "is a file"),
+        ("last.pth/run", "is a file"),
+        ("scratch/run", "leads nowhere"),
+        ("one", "is one checkpoint"),
+    ]:
+        with pytest.raises(anyshard.CheckpointError, match=words):
+            restore(tmp_path / root)
+
+
+def test_a_misspelt_metric_costs_no_checkpoint(tmp_path, caplog):
+    keep = anyshard.Keep(best="val_loss")
+    assert save_steps(tmp_path, [1, 2, 3], {1: 1, 2: 2, 3: 3}, keep=keep) == [1, 2, 3]
+    assert caplog.text.count("the metric val_loss (they have: loss)") == 1
+    with pytest.raises(ValueError, match="describe `best`"):
+        anyshard.Keep(top=3)
+
+
+def test_a_forgotten_restore_does_not_prune_the_earlier_run(tmp_path, caplog):
+    save_steps(tmp_path, [100, 200])
+    assert save_steps(tmp_path, [10, 20, 30], keep=2) == [20, 30, 100, 200]
+    assert caplog.text.count("did not call `restore`") == 1
+    with anyshard.Checkpointer(tmp_path, keep=2) as checkpoints:
+        checkpoints.restore(numbers(0), step=20)
+        checkpoints.save(40, numbers(40))
+    assert checkpoints.steps() == [30, 40]
+
+
+def test_a_last_save_that_stays_in_the_fast_tier_is_warned_of(tmp_path, caplog):
+    fast = anyshard.FastTier(tmp_path / "fast", durable_every=2)
+    save_steps(tmp_path / "run", [1, 2], fast=fast)
+    assert "fast tier" not in caplog.text
+    save_steps(tmp_path / "run", [3], fast=fast)
+    assert "checkpoint-3 is only in the fast tier" in caplog.text
+
+
+def test_doubtful_states(tmp_path, caplog):
+    state = build()
+    anyshard.save(tmp_path / "fine", state)
+    assert not caplog.text
+    copies = {"net": state["model"].state_dict(), "opt": state["optimizer"].state_dict()}
+    anyshard.save(tmp_path / "copies", copies, weights="nte")
+    for words in ("['net'] is the result", "['opt'] is the result", "no key 'nte'"):
+        assert words in caplog.text
+    with pytest.raises(anyshard.CheckpointError, match="'master' is where"):
+        anyshard.save(tmp_path / "bad", {"master": state["model"]})
+    with pytest.raises(anyshard.CheckpointError, match="is the class RNG"):
+        anyshard.save(tmp_path / "bad", {"rng": anyshard.RNG})
+    with pytest.raises(TypeError, match="comes before the state"):
+        anyshard.load(state, tmp_path / "fine")
+    with pytest.raises(TypeError, match="`rename`"):  # though there is nothing to rename yet
+        restore(tmp_path / "fresh", rename=3)
+
+
+def test_load_expects_only_what_was_selected(tmp_path):
+    first, second = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    anyshard.save(tmp_path, {"model": first}, only="bias")
+    with pytest.raises(anyshard.StateMismatchError, match="lacks model/weight"):
+        anyshard.load(tmp_path, {"model": second})
+    assert anyshard.load(tmp_path, {"model": second}, only="bias").missing == []
+    assert_same(second.bias.detach(), first.bias.detach())
+
+
 def test_a_failure_is_raised_once_by_whatever_comes_next(tmp_path, monkeypatch):
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")

@@ -250,10 +250,10 @@ def test_one_name_of_a_tie_can_be_dropped(saved):
     [
         ({"typo": "x"}, anyshard.StateMismatchError, "match nothing: typo"),
         ({r"blocks\.1": "blocks.0"}, anyshard.StateMismatchError, "turns both"),
-        ({"(": "x"}, anyshard.CheckpointError, "bad regular expression"),
-        ({"gate": r"\3"}, anyshard.CheckpointError, "bad regular expression"),
-        ({"gate": 3}, anyshard.CheckpointError, "`rename` is a function"),
-        (["gate"], anyshard.CheckpointError, "`rename` is a function"),
+        ({"(": "x"}, ValueError, "bad regular expression"),
+        ({"gate": r"\3"}, ValueError, "bad regular expression"),
+        ({"gate": 3}, TypeError, "`rename` is a function"),
+        (["gate"], TypeError, "`rename` is a function"),
         (lambda name: 3, anyshard.CheckpointError, "`rename` must return"),
     ],
 )

@@ -16,7 +16,7 @@ from support.ranks import run
 
 def team(size, batch_size, replicas, state=None, **options):
     samplers = [
-        Sampler(size, batch_size, rank=r, replicas=replicas, **options) for r in range(replicas)
+        Sampler(size, batch_size, rank=r, num_replicas=replicas, **options) for r in range(replicas)
     ]
     for sampler in samplers if state else ():
         sampler.load_state_dict(state)
@@ -165,10 +165,10 @@ def test_other_data_is_refused_except_between_epochs():
         (lambda s: s.batches(DataLoader(range(8), batch_sampler=s, in_order=False)), "in order"),
         (lambda s: s.batches(b for _ in "1" for b in islice(s, 3)), "the sampler's batches"),
         (lambda s: Sampler(1, 2, drop_last=True).batches(), "do not fill one step"),
-        (lambda s: Sampler(0, 2), "size must be"),
+        (lambda s: Sampler(0, 2), r"len\(data\)` must be"),
         (lambda s: Sampler(8, 2.0), "`batch_size` must be"),
-        (lambda s: Sampler(8, 2, rank=0), "both `rank` and `replicas`"),
-        (lambda s: Sampler(8, 2, rank=2, replicas=2), "`replicas` must be"),
+        (lambda s: Sampler(8, 2, rank=0), "both `rank` and `num_replicas`"),
+        (lambda s: Sampler(8, 2, rank=2, num_replicas=2), "`num_replicas` must be"),
     ],
 )
 def test_misuse(loop, words):

@@ -438,6 +438,8 @@ def private_api():
 
     from anyshard.frameworks.paddle import private
 
+    assert private.renormalises(nn.Embedding(2, 2, max_norm=1.0))
+    assert not private.renormalises(nn.Embedding(2, 2))
     wrappers = private.LAYER_WRAPPERS | private.OPTIMIZER_WRAPPERS
     for kind in (
         meta_parallel_base.MetaParallelBase,

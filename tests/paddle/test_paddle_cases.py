@@ -2,11 +2,14 @@
 
 import json
 import re
+import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 import torch
-from paddle_ranks import ROOT, run
+from paddle_ranks import ROOT, SAMPLES, run
 from safetensors.numpy import save_file
 
 import anyshard
@@ -43,6 +46,14 @@ def test_the_docs_run():
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/paddle.md").read_text(), re.DOTALL)
     assert blocks
     run(1, "paddle_cases.documentation", blocks)
+
+
+def test_the_docs_commands_run(tmp_path):
+    shutil.copytree(SAMPLES / "fp32/checkpoint", tmp_path / "paddlenlp-run/checkpoint-500")
+    lines = re.findall(r"^\$ (anyshard .*)", (ROOT / "docs/paddle.md").read_text(), re.M)
+    for line in lines:
+        subprocess.run([sys.executable, "-m", *line.split()], cwd=tmp_path, check=True, timeout=120)
+    assert (tmp_path / "resume-from/scheduler.pdparams").exists()
 
 
 def torch_state(seed, optimizer=torch.optim.AdamW):

@@ -45,7 +45,7 @@ def inspect(out: Terminal, path: str, with_stats: bool, every: bool) -> int:
         lossy=list(source.lossy),
         created=manifest and manifest.created,
         metrics=manifest.metrics if manifest else {},
-        stored_bytes=manifest and manifest.nbytes,
+        bytes=manifest and manifest.nbytes,
         assets=sorted(manifest.untokened) if manifest else [],
         missing=absent,
         parameters=parameters,

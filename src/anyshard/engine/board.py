@@ -1,5 +1,6 @@
 """Messages between ranks, through the key-value store: posting, waiting, and giving up."""
 
+import logging
 import secrets
 import time
 from collections.abc import Callable, Sequence
@@ -8,7 +9,10 @@ from anyshard.engine.protocols import Communicator
 from anyshard.engine.watch import Stalled, Watch
 from anyshard.errors import CheckpointError
 
+log = logging.getLogger("anyshard")
+
 _OPEN = "open"
+_PATIENCE_SECONDS = 60
 _PART_BYTES = 4 << 20  # torch's TCPStore refuses values over 8 MiB
 
 
@@ -87,10 +91,17 @@ class Board:
         """Poll, since a blocking wait would hold the store's client against the training's use."""
         began = since = time.monotonic()
         longest = 0.01 + self.comm.size / 20_000
+        quiet = True
         while not ready():
             now = time.monotonic()
             if joined and self.peers_moved():
                 since = now
             elif now - since > self._watch.timeout * 0.95:
                 raise Stalled("waiting for other ranks")
+            elif quiet and now - since > _PATIENCE_SECONDS:
+                quiet = False
+                log.warning(
+                    "rank %d is still waiting for other ranks. Every rank must make the same calls",
+                    self.comm.rank,
+                )
             time.sleep(min(longest, 0.0001 + (now - began) / 20))

@@ -55,7 +55,8 @@ class Checkpoint(Source):
         if self.absent:
             raise CorruptCheckpointError(
                 f"{printable(self.path)} is damaged: {some(self.absent)} missing or of the wrong "
-                "size. Bring the files back, or use an older checkpoint"
+                "size. If ranks saved to different folders or disks, copy those together; else "
+                "use an older checkpoint"
             )
 
     def locate(self, queries: Sequence[Query]) -> list[list[Stored]]:

@@ -52,7 +52,7 @@ class Stored:
     @property
     def is_plain(self) -> bool:
         """Whether the file holds just the box's elements, in row-major order."""
-        return self.decode is self.axes is self.window is self.data is self.lengths is None
+        return self.data is None and not (self.decode or self.axes or self.window or self.lengths)
 
     @property
     def region(self) -> Box:

@@ -208,9 +208,6 @@ class Team:
                 board.erase(name, f"{self._round}/result", f"{self._round}/body", "progress")
         self._round += 1
 
-    def close(self) -> None:
-        self._transport = None
-
     def _stalled(self) -> str:
         return f"made no progress within the timeout of {self.watch.timeout:g} s"
 

@@ -84,6 +84,10 @@ def encode(value: Any, name: str, pack: Callable[[Any], Packed | None] = lambda 
         if packed is not None:
             return {"packed": each(packed)}
         leaf = _encode_leaf(item)
+        if leaf is None and kind is type:
+            raise CheckpointError(
+                f"{printable(name)} is the class {item.__qualname__}; call it, or leave it out"
+            )
         if leaf is None:
             raise CheckpointError(
                 f"{printable(name)} holds a {kind.__module__}.{kind.__qualname__}, which cannot "

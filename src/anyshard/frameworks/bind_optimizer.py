@@ -99,8 +99,8 @@ def _settings(
         algorithm = record.get("algorithm")
         if algorithm and algorithm != view.algorithm:
             binding.problems.append(
-                f"{printable(prefix)} is {view.algorithm} here and {printable(algorithm)} in the "
-                "checkpoint (leave it out of the state to start it afresh)"
+                f"{printable(prefix)} is {_shown(view.algorithm)} here and {_shown(algorithm)} in "
+                "the checkpoint (leave it out of the state to start it afresh)"
             )
         distinct[values.encode(dict(sorted(record["settings"].items())), prefix)] = name
     if len(distinct) > 1:
@@ -110,6 +110,10 @@ def _settings(
         )
     result: dict[str, Any] = values.decode(next(iter(distinct)), prefix, unpack=registry.unpack)
     return result
+
+
+def _shown(algorithm: str) -> str:
+    return "Adam(W)" if algorithm == "Adam" else printable(algorithm)
 
 
 def _fields(binding: Binding, slot: str, view: OptimizerView, member: Member) -> dict[str, Thunk]:

@@ -43,7 +43,8 @@ class Binding:
             self.problems.append(f"{shown} is a tensor here and a plain value in the checkpoint")
         elif shape != local.layout.shape:
             self.problems.append(
-                f"{shown} has shape {local.layout.shape} here and {shape} in the checkpoint"
+                f"{shown} has shape {local.layout.shape} here and {shape} in the checkpoint (to "
+                "leave it out, `rename` it to None and pass strict=False)"
             )
         elif not convertible(dtype, local.dtype):
             self.problems.append(f"{shown} was saved as {dtype}, which cannot become {local.dtype}")

@@ -12,7 +12,7 @@ from anyshard.frameworks.base import Framework
 from anyshard.frameworks.registry import classify
 from anyshard.layout import Layout, Shape, Span
 
-# Kept on the module as plain tuples, so that they survive wrapping, `deepcopy` and `to_empty`.
+# Kept on the module as named tuples, so that they survive wrapping, `deepcopy` and `to_empty`.
 _LAYOUTS = "_anyshard_layouts"
 _NUMBERS = "_anyshard_numbers"
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from anyshard.engine.source import Destination
 from anyshard.errors import CheckpointError, StateMismatchError, printable
-from anyshard.format.names import escape, join
+from anyshard.format.names import MASTER, escape, join
 from anyshard.format.values import MAX_DEPTH
 from anyshard.frameworks.base import Framework, Group, Member, ModuleView, OptimizerView
 from anyshard.frameworks.markers import RNG, Piece
@@ -70,6 +70,10 @@ class Live:
         if not isinstance(state, Mapping):
             raise CheckpointError(
                 f"the state must be a dict such as {{'model': model}}, not {type(state).__name__}"
+            )
+        if MASTER in state:
+            raise CheckpointError(
+                f"the key {MASTER!r} is where a checkpoint keeps master weights. Use another one"
             )
         self.members: dict[str, Member] = {}
         self.names: dict[Hashable, list[str]] = defaultdict(list)  # the first is the stored one

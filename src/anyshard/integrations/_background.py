@@ -15,9 +15,7 @@ from anyshard.engine.save import Label, Saver
 from anyshard.frameworks.contents import Contents, Only
 from anyshard.run.assets import Assets
 from anyshard.run.flight import Flight
-from anyshard.run.loading import LoadOptions, State, load_newest
 from anyshard.run.saving import Captured, capture, launch, persist, root_of
-from anyshard.run.sources import resolve
 from anyshard.run.teams import form_team, operation
 from anyshard.storage import open_store
 
@@ -84,16 +82,6 @@ class Background:
             self.wait()
         finally:
             self._saver = self._last = None
-
-
-def load_selection(
-    path: str, state: State, only: Only, *, strict: bool = True, cast: bool = False
-) -> None:
-    """Like `load`, but tensors that `only` does not select may be absent from the checkpoint."""
-    team = form_team(None, TIMEOUT)
-    with operation(team, "load"):
-        options = LoadOptions(strict=strict, cast=cast, only=only)
-        load_newest(team, resolve(team, path), state, options)
 
 
 def look(path: str) -> Found:

@@ -21,8 +21,9 @@ from anyshard.frameworks import registry
 from anyshard.frameworks.live import Live
 from anyshard.frameworks.markers import RNG
 from anyshard.integrations import _lightning_data as data
-from anyshard.integrations._background import Background, load_selection, look, remove, set_aside
+from anyshard.integrations._background import Background, look, remove, set_aside
 from anyshard.integrations._position import States, assign, global_generators, states_of
+from anyshard.run.loading import load
 from anyshard.run.logs import log
 
 _Strategy: Any = Strategy
@@ -139,7 +140,7 @@ class Checkpointing(_Strategy):  # type: ignore[misc]
         if look(path).status == "foreign":
             return super().load_checkpoint(checkpoint_path, weights_only=weights_only)
         module, record = self.lightning_module, _Record()
-        load_selection(path, {"lightning": record}, None)
+        load(path, {"lightning": record})
         checkpoint = record.contents
         resume = self._resume = _Resume(path, checkpoint.pop("anyshard"))
         # Lightning may convert the model's dtype after this. A fit then reads the weights again.
@@ -158,10 +159,8 @@ class Checkpointing(_Strategy):  # type: ignore[misc]
         assert self._resume is not None
         module, left_out = self.lightning_module, self._resume.notes["left_out"]
         state = {"model": module, **state}
-        strict = module.strict_loading
-        load_selection(
-            self._resume.path, state, lambda name: name not in left_out, strict=strict, cast=cast
-        )
+        path, strict = self._resume.path, module.strict_loading
+        load(path, state, strict=strict, cast=cast, only=lambda name: name not in left_out)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         resume, weights = self._resume, checkpoint.get("state_dict", {})

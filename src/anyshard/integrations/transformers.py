@@ -13,7 +13,7 @@ from anyshard.errors import CorruptCheckpointError, printable
 from anyshard.frameworks.contents import Only
 from anyshard.frameworks.live import Live
 from anyshard.frameworks.markers import RNG
-from anyshard.integrations._background import Background, load_selection, look, remove, set_aside
+from anyshard.integrations._background import Background, look, remove, set_aside
 from anyshard.integrations._packages import extra, require_methods
 from anyshard.integrations._trainer_folders import TRAINER_STATE, over_limit, resumable
 from anyshard.run.assets import Assets
@@ -178,7 +178,7 @@ class Trainer(_Stock):  # type: ignore[misc]
             super()._load_from_checkpoint(resume_from_checkpoint, model)
         elif not self._anyshard.deferred:
             state = {"model": self.model_wrapped if model is None else model}
-            load_selection(resume_from_checkpoint, state, _selection(self.model))
+            load(resume_from_checkpoint, state, only=_selection(self.model))
 
     def _prepare_for_training(
         self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None
@@ -196,7 +196,7 @@ class Trainer(_Stock):  # type: ignore[misc]
             return model, loader
         keys = run.contents or ["model", "optimizer", "scheduler"]
         state = {key: value for key, value in self._checkpointed_state().items() if key in keys}
-        _resuming(partial(load_selection, state=state, only=_selection(self.model)), path)
+        _resuming(partial(load, state=state, only=_selection(self.model)), path)
         if run.contents is None and self.accelerator.scaler is not None:
             self._load_scaler(path)
         if "optimizer" not in state:

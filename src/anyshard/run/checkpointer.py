@@ -17,15 +17,17 @@ from anyshard.format.codecs import Compress
 from anyshard.frameworks.contents import Contents, Omit, Only
 from anyshard.frameworks.crossing import Transpose
 from anyshard.frameworks.renaming import Rename
+from anyshard.run.advice import advise
 from anyshard.run.assets import Assets
+from anyshard.run.checks import check_count, check_seconds
 from anyshard.run.due import Due
 from anyshard.run.flight import Flight
 from anyshard.run.loading import LoadOptions, LoadReport, State
 from anyshard.run.logs import log
-from anyshard.run.retention import Keep, as_policy, check_count
+from anyshard.run.retention import Keep, as_policy
 from anyshard.run.saving import Captured, capture, launch
 from anyshard.run.session import Placement, Session
-from anyshard.run.teams import check_seconds, form_team
+from anyshard.run.teams import form_team
 from anyshard.run.tiers import FastTier
 from anyshard.run.warmup import Warmup
 from anyshard.storage import Location, open_store
@@ -57,8 +59,8 @@ class Checkpointer:
     ) -> None:
         if fast is not None and not isinstance(fast, FastTier):
             raise TypeError(f"`fast` is an anyshard.FastTier or None, not {type(fast).__name__}")
-        check_count("replicas", replicas)
-        check_count("memory", 0 if memory is None else memory, least=0)
+        replicas = check_count("replicas", replicas)
+        memory = None if memory is None else check_count("memory", memory, least=0)
         self._group, self._timeout = group, check_seconds("timeout", timeout)
         stores = [
             open_store(place, self._timeout) for place in ([fast.root, root] if fast else [root])
@@ -172,11 +174,12 @@ class Checkpointer:
 
         On a fresh run nothing changes, and the report's `path` is None and its `step` 0.
         """
+        options = LoadOptions(strict, cast, rename, transpose, share_reads, self._contents.only)
         if self._flight is not None:
             self._flight.land()
         session = self._connect()
         self._end_warmup(wait=False)
-        options = LoadOptions(strict, cast, rename, transpose, share_reads, self._contents.only)
+        advise(session.team.rank, state)
         report = session.restore(state, None if step is None else _step(step), options)
         self._warmup = Warmup(self._new_team(), session.saver, state, self._contents)
         return report
@@ -202,6 +205,8 @@ class Checkpointer:
         """Wait, raise an error that nobody has seen yet, and release everything."""
         try:
             self._raise_first(self._land())
+            if self._session is not None:
+                self._session.leave()
         finally:
             self._end_warmup(wait=False)
             if self._due is not None:

@@ -14,7 +14,7 @@ from anyshard.format.names import GROUP, MASTER, is_under
 from anyshard.layout import Shape
 from anyshard.run.scan import Scanner, is_float, record_kind
 
-ROLES = ("parameters", "buffers", "master weights", "optimizer", "other")
+ROLES = ("parameters", "buffers", "masters", "optimizer", "other")
 
 _STEP = 1 << 18  # elements widened at once, so that they stay in the cache
 
@@ -58,7 +58,7 @@ def items_of(source: Source) -> list[Item]:
     items = []
     for name, entry in source.entries.items():
         if name.startswith(f"{MASTER}/") and name.partition("/")[2] in source.entries:
-            role = "master weights"
+            role = "masters"
         elif any(is_under(name, prefix) for prefix in optimizers):
             role = "optimizer"
         else:

@@ -5,12 +5,11 @@ from typing import Literal, NamedTuple
 
 from anyshard.engine.catalog import Catalog, Found, Save, join, report, step_of
 from anyshard.engine.commit import Root
-from anyshard.engine.folder import list_files
 from anyshard.engine.team import Team
 from anyshard.errors import CheckpointError, printable, some
 from anyshard.format.manifest import MANIFEST, Summary
-from anyshard.run.retention import Keep, doomed
-from anyshard.storage import Location, Store, open_store, split_location
+from anyshard.run.retention import Keep, doomed, unknown_metric
+from anyshard.storage import Location, Store, obstacle, open_store, split_location
 
 Status = Literal["committed", "incomplete", "damaged", "unfinished", "foreign"]
 
@@ -36,12 +35,15 @@ def _scan(team: Team, catalog: Catalog) -> list[Found]:
     where = printable(catalog.root.location)
     found = team.call(catalog.scan, f"listing {where}")
     if not found and not team.call(catalog.root.list, f"listing {where}"):
-        raise CheckpointError(f"there is no run at {where}: it is empty or does not exist")
+        why = obstacle(catalog.root) or "it is empty or does not exist"
+        raise CheckpointError(f"there is no run at {where}: {why}")
     return found
 
 
 def _is_checkpoint(team: Team, location: Location) -> bool:
-    return MANIFEST in team.call(lambda: list_files(open_store(location)), "listing")
+    """A root that also holds a final save is still a root."""
+    store = open_store(location)
+    return team.call(lambda: MANIFEST in store.list() and not Catalog(store).names(), "listing")
 
 
 def _rows(found: Sequence[Found]) -> list[Row]:
@@ -84,13 +86,8 @@ def prune(location: Location, keep: Keep | None, dry_run: bool) -> Pruning:
     names: list[str] = []
 
     def choose(saves: list[Save]) -> list[str]:
-        if keep is not None and keep.best is not None and saves:
-            if all(save.metrics.get(keep.best) is None for save in saves):
-                known = sorted({metric for save in saves for metric in save.metrics})
-                raise CheckpointError(
-                    f"no checkpoint in {where} has the metric {printable(keep.best)} (they have: "
-                    f"{some(known) or 'none'}), so nothing was removed"
-                )
+        if problem := unknown_metric(keep, saves):
+            raise CheckpointError(f"in {where}, {problem}")
         names[:] = doomed(keep, saves)
         return names
 

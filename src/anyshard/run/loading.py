@@ -14,17 +14,18 @@ from anyshard.errors import CorruptCheckpointError, StateMismatchError, printabl
 from anyshard.format.names import top
 from anyshard.frameworks.bind import Binder, dividers, generator_prints
 from anyshard.frameworks.binding import Binding
-from anyshard.frameworks.contents import Only
-from anyshard.frameworks.crossing import Transpose, cross
+from anyshard.frameworks.contents import Only, selector
+from anyshard.frameworks.crossing import Transpose, cross, patterns_judge
 from anyshard.frameworks.live import Live
 from anyshard.frameworks.renaming import Rename, Renamer
 from anyshard.frameworks.saved import Saved
 from anyshard.frameworks.ties import check_ties
+from anyshard.run.advice import advise
 from anyshard.run.logs import log, size_text
 from anyshard.run.pauses import collector_paused
 from anyshard.run.sources import Candidate, resolve
 from anyshard.run.teams import form_team, operation
-from anyshard.storage import Location
+from anyshard.storage import Location, open_store
 
 State = MutableMapping[Any, Any]
 
@@ -40,13 +41,20 @@ class LoadReport:
     skipped: list[str] = field(default_factory=list)  # damaged checkpoints that were passed over
 
 
-class LoadOptions(NamedTuple):
-    strict: bool = True
-    cast: bool = False
-    rename: Rename = None
-    transpose: Transpose = None
-    share_reads: bool | None = None
-    only: Only = None
+@dataclass(frozen=True)
+class LoadOptions:
+    strict: bool
+    cast: bool
+    rename: Rename
+    transpose: Transpose
+    share_reads: bool | None
+    only: Only
+
+    def __post_init__(self) -> None:
+        """A mistake must show on a fresh run too, not only at the first resume."""
+        Renamer(self.rename)
+        patterns_judge(self.transpose)
+        selector(self.only)
 
 
 class _Findings(NamedTuple):
@@ -68,6 +76,7 @@ def load(
     rename: Rename = None,
     transpose: Transpose = None,
     share_reads: bool | None = None,
+    only: Only = None,
     group: Any = None,
     timeout: float = 600,
 ) -> LoadReport:
@@ -75,12 +84,11 @@ def load(
 
     `path` may also be a run's root, or another tool's checkpoint.
     """
-    team, options = (
-        form_team(group, timeout),
-        LoadOptions(strict, cast, rename, transpose, share_reads),
-    )
+    options = LoadOptions(strict, cast, rename, transpose, share_reads, only)
+    location, team = open_store(path).location, form_team(group, timeout)
+    advise(team.rank, state)
     with operation(team, "load"):
-        return load_newest(team, resolve(team, path), state, options)
+        return load_newest(team, resolve(team, location), state, options)
 
 
 def load_newest(

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from anyshard.engine.catalog import Save
+from anyshard.errors import printable, some
+from anyshard.run.checks import check_count
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,18 +28,27 @@ class Keep:
             check_count(name, getattr(self, name))
         if self.mode not in ("min", "max"):
             raise ValueError(f"Keep's `mode` must be 'min' or 'max', not {self.mode!r}")
+        if not isinstance(self.best, str | None):
+            raise TypeError(f"Keep's `best` is the name of a metric, not {self.best!r}")
+        if self.best is None and (self.mode, self.top) != ("min", 1):
+            raise ValueError("Keep's `mode` and `top` describe `best`; give that too")
 
 
 def as_policy(keep: int | Keep | None) -> Keep | None:
     if keep is None or isinstance(keep, Keep):
         return keep
-    check_count("keep", keep)
-    return Keep(last=keep)
+    return Keep(last=check_count("keep", keep))
 
 
-def check_count(name: str, value: object, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise ValueError(f"`{name}` must be a whole number from {least}, not {value!r}")
+def unknown_metric(keep: Keep | None, saves: Sequence[Save]) -> str | None:
+    """Why the best cannot be told, as when its name is misspelt. Nothing is removed then."""
+    known = sorted({metric for save in saves for metric in save.metrics})
+    if keep is None or keep.best is None or not saves or keep.best in known:
+        return None
+    return (
+        f"no checkpoint has the metric {printable(keep.best)} (they have: "
+        f"{some(known) or 'none'}), so nothing was removed"
+    )
 
 
 def doomed(keep: Keep | None, saves: Sequence[Save], damaged: Collection[str] = ()) -> list[str]:

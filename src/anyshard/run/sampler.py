@@ -1,6 +1,5 @@
 """A position in a data set that means the same on any number of ranks."""
 
-import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from itertools import chain, islice, zip_longest
 from typing import Any, TypeVar, overload
@@ -9,6 +8,7 @@ import numpy as np
 
 from anyshard.errors import StateMismatchError
 from anyshard.frameworks import registry
+from anyshard.run.checks import check_count
 from anyshard.run.logs import log
 
 Batch = TypeVar("Batch")
@@ -22,7 +22,7 @@ class Sampler:
 
     Give it to a loader as `batch_sampler`, put it in the state, and loop over
     `sampler.batches(loader)`. Each rank of `group`, by default all ranks, gets other samples: with
-    tensor or pipeline parallelism pass the data-parallel group, or `rank` and `replicas`.
+    tensor or pipeline parallelism pass the data-parallel group, or `rank` and `num_replicas`.
     """
 
     def __init__(
@@ -35,18 +35,18 @@ class Sampler:
         drop_last: bool = False,
         group: Any = None,
         rank: int | None = None,
-        replicas: int | None = None,
+        num_replicas: int | None = None,
     ) -> None:
-        self._size = _at_least(1, len(data) if isinstance(data, Sized) else data, "the data's size")
-        self._batch_size = _at_least(1, batch_size, "`batch_size`")
-        self._seed = _at_least(0, seed, "`seed`") if shuffle else None
+        self._size = check_count("len(data)", len(data) if isinstance(data, Sized) else data)
+        self._batch_size = check_count("batch_size", batch_size)
+        self._seed = check_count("seed", seed, 0) if shuffle else None
         self._drop_last, self._group = drop_last, group
         self._place: tuple[int, int] | None = None
-        if rank is not None or replicas is not None:
-            if group is not None or rank is None or replicas is None:
-                raise ValueError("give a Sampler either `group`, or both `rank` and `replicas`")
-            rank = _at_least(0, rank, "`rank`")
-            self._place = rank, _at_least(rank + 1, replicas, "`replicas`")
+        if rank is not None or num_replicas is not None:
+            if group is not None or rank is None or num_replicas is None:
+                raise ValueError("give a Sampler either `group`, or both `rank` and `num_replicas`")
+            rank = check_count("rank", rank, 0)
+            self._place = rank, check_count("num_replicas", num_replicas, rank + 1)
         self._epoch = 0
         self._position = 0  # how much of the epoch's order all ranks together have been handed
         self._starting = self._asked = False
@@ -185,9 +185,3 @@ class Sampler:
         if not self._asked:
             raise ValueError(f"the loader does not use this sampler; build it as {_USE}")
         return chain(first, source)
-
-
-def _at_least(least: int, value: Any, what: str) -> int:
-    if not hasattr(value, "__index__") or operator.index(value) < least:
-        raise ValueError(f"{what} must be a whole number of at least {least}, not {value!r}")
-    return operator.index(value)

@@ -16,6 +16,7 @@ from anyshard.frameworks.collect import Collector, require_selection
 from anyshard.frameworks.contents import Contents, Omit, Only
 from anyshard.frameworks.live import Live
 from anyshard.frameworks.rounding import omit_rounded_weights
+from anyshard.run.advice import advise
 from anyshard.run.assets import Assets
 from anyshard.run.flight import Flight
 from anyshard.run.logs import log, size_text
@@ -33,6 +34,7 @@ class Captured(NamedTuple):
 def capture(saver: Saver, state: Mapping[Any, Any], contents: Contents, assets: Assets) -> Captured:
     """Collective, on the training thread."""
     team = saver.team
+    advise(team.rank, state, contents.weights)
     live = Live(state, contents.weights)
     collector = Collector(live, contents)
     holdings = collector.holdings

@@ -6,12 +6,7 @@ from typing import Any
 
 from anyshard.engine.team import Team
 from anyshard.frameworks import registry
-
-
-def check_seconds(name: str, value: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
-        raise ValueError(f"`{name}` must be a positive number of seconds, not {value!r}")
-    return min(value, 10**8)
+from anyshard.run.checks import check_seconds
 
 
 def form_team(group: Any, timeout: float) -> Team:

@@ -8,9 +8,10 @@ from anyshard.engine.catalog import Save, survey
 from anyshard.engine.commit import Root
 from anyshard.engine.mirror import mirror
 from anyshard.errors import CheckpointError, printable
+from anyshard.run.checks import check_count
 from anyshard.run.flight import Flight
 from anyshard.run.logs import log
-from anyshard.run.retention import Keep, as_policy, check_count
+from anyshard.run.retention import Keep, as_policy
 from anyshard.run.teams import operation
 from anyshard.storage import Location, Store, locate, read_metadata
 
@@ -27,7 +28,7 @@ class FastTier:
     root: Location
     _: KW_ONLY
     durable_every: int = 1
-    keep: int | Keep = 2
+    keep: int | Keep | None = 2
 
     def __post_init__(self) -> None:
         check_count("durable_every", self.durable_every)

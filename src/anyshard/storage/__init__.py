@@ -16,6 +16,7 @@ __all__ = [
     "Store",
     "Writer",
     "locate",
+    "obstacle",
     "open_store",
     "read_metadata",
     "read_range",
@@ -28,6 +29,10 @@ _URL = re.compile(r"([A-Za-z][\w+.-]*)://([^/]*)(?:/(.*))?", re.DOTALL)
 
 
 def _normalize(location: Location) -> str:
+    if not isinstance(location, str | os.PathLike):
+        raise TypeError(
+            f"a path or a URL is wanted, not a {type(location).__name__}; it comes before the state"
+        )
     text = os.fspath(location).removeprefix("file://")
     if not text:
         raise CheckpointError("the path is empty; give a folder or a URL")
@@ -61,6 +66,19 @@ def open_store(location: Location, timeout: float = 600) -> Store:
             f"{printable(text)} needs obstore; install it with: pip install 'anyshard[cloud]'"
         ) from error
     return ObjectStore(Bucket(scheme, bucket, timeout), prefix)
+
+
+def obstacle(store: Store) -> str | None:
+    """Why a folder could not be made at this place, if that shows without trying."""
+    path = store.location
+    if _URL.fullmatch(path):
+        return None
+    while not os.path.lexists(path):
+        path = os.path.dirname(path)
+    if os.path.isdir(path):
+        return None
+    kind = "a file" if os.path.exists(path) else "a link that leads nowhere"
+    return f"{printable(path)} is {kind}"
 
 
 def split_location(location: Location) -> tuple[str, str]:

@@ -103,7 +103,7 @@ class PaddleLayer(ModuleView):
         if declared is not None:
             local = local._replace(layout=compose(declared, local.layout, name))
         trainable = is_parameter and not tensor.stop_gradient
-        volatile = vars(owner).get("_max_norm") is not None  # renormalised in the forward pass
+        volatile = private.renormalises(owner)
         fields = path, id(tensor), tensor, local, is_parameter, trainable, declared, volatile
         self.members.append(Member(*fields, owner=owner))
 

@@ -48,6 +48,11 @@ def children(layer: Any) -> Mapping[str, Any]:
     return layer._sub_layers  # type: ignore[no-any-return]
 
 
+def renormalises(layer: Any) -> bool:
+    """Whether it is an embedding that changes its weight in the forward pass."""
+    return vars(layer).get("_max_norm") is not None
+
+
 def single_card_names(layer: Any) -> Mapping[str, str]:
     """The names that PaddleNLP gives to the tensors of its own pipeline models."""
     if not hasattr(type(layer), "_set_pipeline_name_mapping"):

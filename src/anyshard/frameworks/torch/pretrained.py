@@ -110,8 +110,8 @@ def fill_transient_buffers(model: Any, owners: Sequence[nn.Module]) -> None:
     wanted = {id(owner) for owner in owners}
 
     def visit(module: Any, initialiser: Any) -> None:
-        initialiser = module._init_weights if _is_pretrained(module) else initialiser
-        if id(module) in wanted and initialiser and not vars(module).get("_is_hf_initialized"):
+        initialiser = private.initialiser(module) if _is_pretrained(module) else initialiser
+        if id(module) in wanted and initialiser and not private.is_initialised(module):
             with torch.no_grad(), _generators_kept(), private.state_hidden(module):
                 initialiser(module)
         for child in module.children():

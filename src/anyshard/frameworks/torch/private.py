@@ -1,4 +1,4 @@
-"""Every use of PyTorch's private interface. `tests/test_private_api.py` fails when one moves."""
+"""The private interface of PyTorch and its models. `tests/test_private_api.py` watches it."""
 
 import sys
 from collections.abc import Iterator, Mapping
@@ -125,6 +125,15 @@ def run_load_hook(hook: Any, module: nn.Module) -> None:
 
 def has_state_dict_hooks(module: nn.Module) -> bool:
     return bool(module._state_dict_hooks)
+
+
+def initialiser(pretrained: Any) -> Any:
+    """A transformers model's function that fills one of its modules."""
+    return pretrained._init_weights
+
+
+def is_initialised(module: nn.Module) -> bool:
+    return bool(vars(module).get("_is_hf_initialized"))
 
 
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

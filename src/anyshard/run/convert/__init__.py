@@ -8,6 +8,7 @@ from anyshard.errors import CheckpointError, printable
 from anyshard.format.names import escape, is_under
 from anyshard.run.convert.job import Job
 from anyshard.run.convert.staging import Destination
+from anyshard.run.logs import log
 from anyshard.run.scan import QUIET, Progress
 from anyshard.run.sources import open_source
 
@@ -49,6 +50,8 @@ def convert(
     target = TARGETS[to]
     if max_shard_size is not None and not target.sharded:
         raise CheckpointError(f"--max-shard-size has no meaning for --to {to}. Leave it out")
+    if not target.is_file and destination.endswith((".pt", ".pth", ".bin")):
+        log.warning("%s will be a folder; --to torch writes one file", printable(destination))
     opened = open_source(source)
     place = Destination(destination, target.is_file, overwrite)
     by_commit = to == "anyshard" and place.takes_commit()

@@ -1,4 +1,4 @@
-"""Offload's uses of PyTorch's private interface. Each has a test in `tests/offload`."""
+"""Offload's uses of PyTorch's private interface. `tests/test_private_api.py` watches them."""
 
 import copy
 from collections.abc import Sequence
