@@ -2,6 +2,7 @@
 
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -79,6 +80,33 @@ class RawWrite(Contender):
             thread.start()
         for thread in threads:
             thread.join()
+
+
+class RawRead:
+    """The floor of loading: a rank's share of the files into touched memory, unchecked.
+
+    Cold, it uses O_DIRECT on four threads.
+    """
+
+    def __init__(self, warm):
+        self.direct, self.threads, self.memory = (0, 1, None) if warm else (os.O_DIRECT, 4, None)
+
+    def __call__(self, path, state):
+        step = 2 << 20
+        spans = [
+            (file, at)
+            for file in sorted(path.rglob("*.safetensors"))
+            for at in range(0, file.stat().st_size, step)
+        ][dist.get_rank() :: dist.get_world_size()]
+        if self.memory is None:  # in the round that is not counted
+            self.memory = allocate(len(spans) * step).reshape(-1, step)
+
+        def read(span, into):
+            with open(os.open(span[0], os.O_RDONLY | self.direct), "rb", buffering=0) as file:
+                os.preadv(file.fileno(), [into], span[1])
+
+        with ThreadPoolExecutor(self.threads) as pool:
+            list(pool.map(read, spans, self.memory))
 
 
 class Anyshard(Contender):

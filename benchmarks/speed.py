@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections import defaultdict
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -69,11 +70,12 @@ def write_sources(options, folder):
 
 def time_loads(options, folder, layout, warm):
     state, samples = harness.with_adamw(harness.llama(options, layout)), defaultdict(list)
+    ours, theirs = (folder / name / "checkpoint-1" for name in ("Anyshard", "Dcp"))
+    loaders = [(peers.Anyshard.load, ours), (peers.Dcp.load, theirs), (peers.RawRead(warm), ours)]
     for _ in range(options.repeats + 1):
-        for kind in (peers.Anyshard, peers.Dcp):
-            path = folder / kind.__name__ / "checkpoint-1"
+        for load, path in loaders:
             harness.set_cache(path, warm)
-            samples[kind].append(harness.timed(lambda: kind.load(path, state)))  # noqa: B023
+            samples[load].append(harness.timed(partial(load, path, state)))
     return [median(found[1:]) for found in samples.values()]
 
 
@@ -130,10 +132,10 @@ def loads(options, folder):
         ("into FSDP2 on 3 ranks", 3, "fsdp2", True, 3),
         ("into TP on 3 ranks", 3, "tp", True, 3),
     ):
-        ours, theirs = run(world, time_loads, options, folder, layout, warm)
+        ours, theirs, raw = run(world, time_loads, options, folder, layout, warm)
         row(
             f"Load, {name}, DCP over ours",
-            f"{ours:.2f} s, {theirs:.2f} s",
+            f"{ours:.2f} s, {theirs:.2f} s" + f"; raw read {raw:.2f} s" * (world == 2),
             theirs / ours,
             ">=",
             target,

@@ -6,10 +6,11 @@ import os
 import stat
 import threading
 import time
-from contextlib import nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch.distributed as dist
 from torture import job
@@ -23,6 +24,34 @@ from support.ranks import Ranks, run
 
 def _without(*operations, code=errno.EOPNOTSUPP):
     return faults.After(0, operations, faults.failing(code))
+
+
+@pytest.mark.parametrize("refused", [False, True])
+def test_cold_reads_go_past_the_cache_where_they_can(refused, tmp_path, monkeypatch):
+    data, direct, preadv = np.random.default_rng(0).bytes((3 << 20) + 7), [], os.preadv
+    (tmp_path / "file").write_bytes(data)
+
+    def cold(fd, buffers, offset, flags=0):
+        if flags:
+            raise BlockingIOError(errno.EAGAIN, "not cached")
+        if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DIRECT:
+            direct.append(offset)
+            if refused:
+                raise OSError(errno.EINVAL, "no direct reads")
+        return preadv(fd, buffers, offset)
+
+    try:
+        os.close(os.open(tmp_path / "file", os.O_DIRECT))
+    except OSError:
+        pytest.skip("this file system has no direct I/O")
+    monkeypatch.setattr(os, "preadv", cold)
+    with closing(open_store(tmp_path).open("file", once=True)) as reader:
+        buffers = np.split(np.empty(len(data) - 5000, np.uint8), [1, 70_000])
+        reader.read_into(5000, buffers)
+        assert b"".join(buffer.tobytes() for buffer in buffers) == data[5000:]
+        assert direct == [4096]
+        with pytest.raises(EOFError):
+            reader.read_into(5001, buffers)
 
 
 def test_a_mount_without_links_chmod_locks_or_folder_sync_commits(tmp_path):

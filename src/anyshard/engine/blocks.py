@@ -65,6 +65,7 @@ class Copies:
     def __init__(self, stores: Mapping[str, Sequence[Store]]) -> None:
         self.stores = stores
         self.bytes_read = 0
+        self.once = False  # see `Store.open`
         self._idle: dict[tuple[str, int, int], list[Reader]] = {}
         self._lock = threading.Lock()
         self._scratch = threading.local()
@@ -75,7 +76,7 @@ class Copies:
         try:
             with self._lock:
                 reader = self._idle[key].pop() if self._idle.get(key) else None
-            reader = reader or self.stores[first.path][copy].open(first.path)
+            reader = reader or self.stores[first.path][copy].open(first.path, self.once)
             try:
                 reader.read_into(first.offset, buffers)
             finally:

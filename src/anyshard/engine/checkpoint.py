@@ -207,4 +207,4 @@ def open_checkpoint(team: Team, folders: Sequence[Store], token: str | None = No
     shown = next(
         (f for f, found in zip(folders, listings, strict=True) if MANIFEST in found), folders[0]
     )
-    return Checkpoint(manifest, Files(team, shown, copies, peers), absent)
+    return Checkpoint(manifest, Files(team, shown, copies, peers, manifest.nbytes), absent)

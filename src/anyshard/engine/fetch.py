@@ -15,6 +15,11 @@ from anyshard.storage import Store, locate
 _COHORT = 32  # ranks that share reads, so that no rank's bookkeeping grows with the job
 _PEERS_TRIED = 3
 _LOCAL_BATCH_BYTES = 2 << 20
+_OVERLAP = 1.25  # blocks at the edge of a shard are read by both neighbours
+
+
+def _together(wishes: list[tuple[bool, int]]) -> tuple[bool, int]:
+    return any(share for share, _ in wishes), sum(size for _, size in wishes)
 
 
 class Files:
@@ -26,13 +31,17 @@ class Files:
         folder: Store,
         copies: Mapping[str, Sequence[Store]] | None = None,
         peers: Callable[[str], Sequence[int]] = lambda _: (),
+        size: int = 0,
     ) -> None:
-        """By default all files are in `folder`. `peers` gives a rank for each other copy."""
+        """By default all files are in `folder`. `peers` gives a rank for each other copy.
+
+        `size` is that of all files together, if it is known.
+        """
         self.team, self.folder = team, folder
         self.copies = Copies(defaultdict(lambda: [folder]) if copies is None else copies)
         self.share_reads = folder.remote
         self.on_progress: Callable[[int], object] = lambda _: None
-        self._peers = peers
+        self._peers, self._size = peers, size
 
     def fetch(self, wanted: Iterable[Block]) -> None:
         """Collective: deliver every block, checked, or raise."""
@@ -42,7 +51,13 @@ class Files:
         for block in blocks:
             block.problem = "it is missing"
         try:
-            if team.size > 1 and team.any(self.share_reads):
+            mine = self.share_reads, sum(block.extent.size or 1 for block in blocks)
+            share, total = team.decide(mine, tuple[bool, int], _together, tuple[bool, int])
+            if not total:
+                return
+            # A cache serves ranks that read the same bytes, and callers that come back for more.
+            self.copies.once = self._size / 8 <= total <= self._size * _OVERLAP
+            if share and team.size > 1:
                 self._share(here)
             self._read([block for block in here if block.problem is not None])
             for attempt in range(_PEERS_TRIED):

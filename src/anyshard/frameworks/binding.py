@@ -15,6 +15,7 @@ from anyshard.frameworks import registry
 from anyshard.frameworks.live import front_end_of, items_of, sort_of
 from anyshard.frameworks.saved import Saved
 from anyshard.frameworks.ties import Tie
+from anyshard.storage.pages import address
 
 Thunk = Callable[[], Any]  # gives a value once the tensors have been read
 
@@ -117,9 +118,7 @@ def _form(local: Local) -> object:
 
 def _address(local: Local) -> int:
     data = local.data
-    return int(
-        data.__array_interface__["data"][0] if isinstance(data, np.ndarray) else data.data_ptr()
-    )
+    return address(data) if isinstance(data, np.ndarray) else int(data.data_ptr())
 
 
 def written(tensor: Any) -> Any:

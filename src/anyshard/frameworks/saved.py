@@ -128,6 +128,8 @@ class Saved:
     def form(self, name: str, rank: int | None) -> tuple[str, Shape]:
         """The dtype and shape of an entry, or of one rank's copy of it."""
         entry = self.entry(name)
+        if entry.ranks is None:
+            return entry.dtype, entry.shape
         return self._forms.get((self.old[self.stored_as(name)], rank), (entry.dtype, entry.shape))
 
     def raw_value(self, name: str, rank: int | None) -> bytes:

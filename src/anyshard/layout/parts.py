@@ -85,6 +85,8 @@ class Layout(NamedTuple):
 
     @property
     def padded(self) -> bool:
+        if len(self.parts) == 1 and self.parts[0].box.shape == self.local_shape:
+            return False
         return sum(part.box.size for part in self.parts) != prod(self.local_shape)
 
     def then(self, inner: Layout) -> Layout:

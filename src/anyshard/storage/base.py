@@ -56,7 +56,8 @@ class Store(Protocol):
     def list(self, path: str = "") -> dict[str, Item]:
         """What is directly in a folder; nothing if there is no such folder."""
 
-    def open(self, path: str) -> Reader: ...
+    def open(self, path: str, once: bool = False) -> Reader:
+        """`once`: no other rank is about to read the same bytes, so they need not be cached."""
 
     def create(self, path: str, size: int) -> Writer:
         """Start a new file of `size` bytes, and the folders above it."""

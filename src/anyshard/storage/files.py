@@ -4,7 +4,9 @@ import errno
 import fcntl
 import os
 import stat
+import threading
 from collections.abc import Sequence
+from contextlib import suppress
 
 from anyshard.format.dtypes import Array
 from anyshard.storage.pages import PAGE, address, allocate
@@ -14,13 +16,15 @@ _STAGE_BYTES = 4 << 20
 _SMALL_BYTES = 256 << 10  # below this, a system call of its own costs more than a copy
 _MAX_BUFFERS = 1024  # IOV_MAX
 
+_thread = threading.local()
+
 
 class FileReader:
     def __init__(self, path: str) -> None:
         self._fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe must not block the open
         info = os.fstat(self._fd)
         if not stat.S_ISREG(info.st_mode):
-            self.close()
+            os.close(self._fd)
             raise FileNotFoundError(errno.ENOENT, "not a regular file", path)
         self.size = info.st_size
 
@@ -40,6 +44,44 @@ class FileReader:
 
     def close(self) -> None:
         os.close(self._fd)
+
+
+class OnceReader(FileReader):
+    """Reads what the page cache lacks past it, since filling the cache costs more than the disk."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self._others: list[int] = []
+        with suppress(OSError):  # then every read is an ordinary one
+            for flags in (0, _DIRECT):
+                self._others.append(os.open(f"/proc/self/fd/{self._fd}", os.O_RDONLY | flags))
+            os.posix_fadvise(self._others[0], 0, 0, os.POSIX_FADV_RANDOM)  # a probe reads one page
+
+    def read_into(self, offset: int, buffers: Sequence[Array]) -> None:
+        size, head = sum(map(len, buffers)), offset % PAGE
+        if _SMALL_BYTES <= size <= _STAGE_BYTES and self._is_cold(offset + size // 2):
+            if not hasattr(_thread, "stage"):
+                _thread.stage = allocate(_STAGE_BYTES + PAGE)
+            pages = _thread.stage[: head + size + -(head + size) % PAGE]
+            with suppress(OSError):  # the ordinary read says what is wrong, if anything is
+                if os.preadv(self._others[1], [pages.data], offset - head) >= head + size:
+                    for buffer in buffers:
+                        buffer[:] = pages[head : head + len(buffer)]
+                        head += len(buffer)
+                    return
+        super().read_into(offset, buffers)
+
+    def _is_cold(self, offset: int) -> bool:
+        try:
+            if len(self._others) == 2:
+                os.preadv(self._others[0], [bytearray(1)], offset, os.RWF_NOWAIT)
+        except OSError as error:
+            return error.errno == errno.EAGAIN
+        return False
+
+    def close(self) -> None:
+        for fd in (self._fd, *self._others):
+            os.close(fd)
 
 
 class FileWriter:

@@ -16,7 +16,7 @@ import numpy as np
 
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable
 from anyshard.storage.base import Item
-from anyshard.storage.files import FileReader, FileWriter
+from anyshard.storage.files import FileReader, FileWriter, OnceReader
 from anyshard.storage.lock import Fence, lock_folder
 
 TEMPORARY = ".anyshard-tmp-"
@@ -71,14 +71,14 @@ class LocalStore:
         root = os.path.realpath(self.location)
         return os.path.commonpath([root, os.path.realpath(self._path(path))]) != root
 
-    def open(self, path: str) -> FileReader:
+    def open(self, path: str, once: bool = False) -> FileReader:
         if self._leads_out(path) and not self._is_hub_blob(path):
             raise CorruptCheckpointError(
                 f"{printable(self._path(path))} is a link that leads out of the checkpoint. "
                 "Replace it with the file itself"
             )
         try:
-            return FileReader(self._path(path))
+            return (OnceReader if once and not self.remote else FileReader)(self._path(path))
         except OSError as error:
             if error.errno in _GONE:
                 raise FileNotFoundError(errno.ENOENT, error.strerror, error.filename) from None

@@ -47,7 +47,7 @@ class ObjectStore:
         items.pop("", None)  # consoles make an empty object to stand for a folder
         return items
 
-    def open(self, path: str) -> ObjectReader:
+    def open(self, path: str, once: bool = False) -> ObjectReader:
         return ObjectReader(self._bucket, self._key(path))
 
     def create(self, path: str, size: int) -> ObjectWriter:

@@ -57,7 +57,10 @@ def split_factor(placement: Any) -> int:
 
 
 def version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else int(tensor._version)
+    try:
+        return tensor._version
+    except RuntimeError:  # an inference tensor counts none
+        return 0
 
 
 def parameters(module: nn.Module) -> Mapping[str, torch.Tensor | None]:
