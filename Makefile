@@ -11,7 +11,7 @@ export HF_HUB_DISABLE_TELEMETRY = 1
 .PHONY: test test-engines lint demo bench bench-all torture fuzz
 
 test: .venv/ready
-	$(BIN)/pytest -q -m "not engines" $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not engines" $(ARGS)
 
 test-engines: .venv/engines .venv-paddle/ready .venv-paddlenlp/ready
 	$(BIN)/pytest -q -m engines $(ARGS)

@@ -5,6 +5,7 @@ set -euo pipefail
 prefix="$(cd "$(dirname "$0")/.." && pwd)/.tools/seaweedfs"
 
 command -v weed && exit
+exec 9<"$0" && flock 9 # test workers may get here together
 if [ ! -x "$prefix/bin/weed" ]; then
     if ! conda="$(command -v micromamba || command -v mamba || command -v conda)"; then
         echo "SeaweedFS is missing: put weed on PATH, or install micromamba, mamba or conda" >&2

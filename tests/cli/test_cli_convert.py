@@ -29,7 +29,7 @@ from anyshard.run.convert import job, native
 from anyshard.storage.files import FileWriter
 from support import models, oracle, ranks
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+pytestmark = [pytest.mark.engines, pytest.mark.filterwarnings("ignore:torch.distributed is")]
 EVERY = ("anyshard", "hf", "dcp", "torch")
 
 

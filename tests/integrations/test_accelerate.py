@@ -10,6 +10,8 @@ import anyshard
 from support.oracle import assert_same, gathered
 from support.ranks import run
 
+pytestmark = pytest.mark.engines
+
 
 class Stream(IterableDataset):
     def __iter__(self):
@@ -72,24 +74,20 @@ def train(world, root, stop=None, seed=0, **options):
     return run(world, _train, root, stop, seed, backend=backend_for(world), **options)
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.engines)
-
-
 @pytest.mark.parametrize(
     ("world", "stop", "options"),
     [
         (1, 15, {}),
         (2, 8, {"fsdp": True}),
-        slow(2, 8, {}),
-        slow(2, 12, {}),  # after the last batch of an epoch
-        slow(2, 8, {"use_seedable_sampler": True}),
-        slow(2, 8, {"use_stateful_dataloader": True}),
-        slow(2, 15, {"split_batches": True}),
-        slow(2, 8, {"dispatch_batches": True}),
-        slow(2, 8, {"stream": True}),
-        slow(2, 8, {"stream": True, "dispatch_batches": False}),
-        slow(1, 15, {"workers": 1}),
+        (2, 8, {}),
+        (2, 12, {}),  # after the last batch of an epoch
+        (2, 8, {"use_seedable_sampler": True}),
+        (2, 8, {"use_stateful_dataloader": True}),
+        (2, 15, {"split_batches": True}),
+        (2, 8, {"dispatch_batches": True}),
+        (2, 8, {"stream": True}),
+        (2, 8, {"stream": True, "dispatch_batches": False}),
+        (1, 15, {"workers": 1}),
     ],
 )
 def test_a_run_stopped_in_its_second_epoch_resumes_exactly(world, stop, options, tmp_path):
@@ -101,7 +99,7 @@ def test_a_run_stopped_in_its_second_epoch_resumes_exactly(world, stop, options,
         assert_same(second["state"], whole["state"])
 
 
-@pytest.mark.parametrize(("before", "stop", "after"), [(2, 9, 3), slow(1, 15, 2), slow(2, 8, 1)])
+@pytest.mark.parametrize(("before", "stop", "after"), [(2, 9, 3), (1, 15, 2), (2, 8, 1)])
 def test_another_number_of_ranks_sees_each_sample_once_an_epoch(before, stop, after, tmp_path):
     stopped = train(before, tmp_path, stop)
     resumed = train(after, tmp_path, seed=5, fsdp=after > 1)
@@ -109,7 +107,6 @@ def test_another_number_of_ranks_sees_each_sample_once_an_epoch(before, stop, af
     assert sorted(joined(stopped) + joined(resumed)) == sorted([*range(48)] * 3)
 
 
-@pytest.mark.engines
 def test_several_ranks_train_as_with_the_stock_accelerator(tmp_path):
     assert_same(train(2, tmp_path / "ours"), train(2, tmp_path / "stock", stock=True))
 

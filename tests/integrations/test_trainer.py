@@ -13,7 +13,7 @@ import anyshard
 from support.oracle import assert_same, gathered
 from support.ranks import run
 
-engines = pytest.mark.engines
+pytestmark = pytest.mark.engines
 SIZE = 48
 
 
@@ -135,12 +135,12 @@ def folders(root):
     ("world", "stop", "options"),
     [
         pytest.param(1, 16, {}, id="one"),
-        pytest.param(2, 8, {}, id="ddp", marks=engines),
-        pytest.param(2, 8, {"fsdp": True}, id="fsdp", marks=engines),
-        pytest.param(1, 12, {}, id="between-epochs", marks=engines),
-        pytest.param(1, 16, {"model": lora}, id="peft", marks=engines),
-        pytest.param(1, 16, {"model": t5, "kind": "seq2seq"}, id="seq2seq", marks=engines),
-        pytest.param(1, 16, {"kind": "trl"}, id="trl", marks=engines),
+        pytest.param(2, 8, {}, id="ddp"),
+        pytest.param(2, 8, {"fsdp": True}, id="fsdp"),
+        pytest.param(1, 12, {}, id="between-epochs"),
+        pytest.param(1, 16, {"model": lora}, id="peft"),
+        pytest.param(1, 16, {"model": t5, "kind": "seq2seq"}, id="seq2seq"),
+        pytest.param(1, 16, {"kind": "trl"}, id="trl"),
     ],
 )
 def test_a_run_stopped_in_its_second_epoch_resumes_exactly(world, stop, options, tmp_path):
@@ -154,7 +154,6 @@ def test_a_run_stopped_in_its_second_epoch_resumes_exactly(world, stop, options,
         assert second["losses"] == everything["losses"]
 
 
-@engines
 def test_ddp_on_two_ranks_resumes_as_fsdp_on_three(tmp_path):
     stopped = train(2, tmp_path, stop=6, save_steps=6, gradient_accumulation_steps=3)
     resumed = train(3, tmp_path, True, seed=5, fsdp=True)
@@ -162,7 +161,6 @@ def test_ddp_on_two_ranks_resumes_as_fsdp_on_three(tmp_path):
     assert sorted(joined(stopped) + joined(resumed)) == sorted([*range(SIZE)] * 3)
 
 
-@engines
 def test_a_stock_checkpoint_resumes_as_with_the_stock_trainer(tmp_path):
     (unbroken,) = train(1, tmp_path, kind="stock", noisy=False)
     (resumed,) = train(1, tmp_path, tmp_path / "checkpoint-16", seed=5, noisy=False)
@@ -172,7 +170,6 @@ def test_a_stock_checkpoint_resumes_as_with_the_stock_trainer(tmp_path):
     assert not list(tmp_path.glob("replaced-*"))
 
 
-@engines
 def test_a_stock_checkpoint_resumes_sharded(tmp_path):
     (stopped,) = train(1, tmp_path, kind="stock", stop=8)
     resumed = train(2, tmp_path, True, seed=5, stop=9, fsdp=True, gradient_accumulation_steps=1)
@@ -186,7 +183,6 @@ def flip_a_bit(checkpoint):
     weights.write_bytes(data)
 
 
-@engines
 @pytest.mark.parametrize("fsdp", [False, True])
 def test_ranks_fall_back_together_from_a_damaged_checkpoint(fsdp, tmp_path):
     unbroken = train(2, tmp_path, stop=9, fsdp=fsdp)
@@ -245,7 +241,6 @@ def _best_in_both(root):
         assert_same(ours, _best(root / f"stock-{limit}", "stock", limit))
 
 
-@engines
 def test_the_limit_and_the_best_model_mean_what_they_do_in_the_stock_trainer(tmp_path):
     alone(_best_in_both, tmp_path)
 
@@ -280,7 +275,6 @@ def _adapter(root):
     assert_same(gathered(PeftModel.from_pretrained(llama(0), path)), gathered(trainer.model))
 
 
-@engines
 def test_a_peft_checkpoint_is_the_adapter_alone(tmp_path):
     alone(_adapter, tmp_path)
 
@@ -341,7 +335,6 @@ def _pushing(root):
     assert [path.name for path in root.glob("*.safetensors")] == ["model.safetensors"]
 
 
-@engines
 def test_pushing_uploads_the_model_under_its_usual_name(tmp_path):
     alone(_pushing, tmp_path)
 
@@ -359,7 +352,6 @@ def _with_deepspeed(root, stage, resume, **options):
     return from_engine({"model": trainer.model_wrapped, "optimizer": None})
 
 
-@engines
 def test_deepspeed_resumes_exactly(tmp_path):
     unbroken = run(2, _with_deepspeed, tmp_path, 2, None, stop=10)
     resumed = run(2, _with_deepspeed, tmp_path, 2, True, seed=5, stop=10)
