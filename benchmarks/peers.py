@@ -156,9 +156,9 @@ class Dcp(Contender):
         getattr(self.pending, "upload_completion", self.pending).result()
 
     @staticmethod
-    def load(path, state):
+    def load(path, state, reader=None):
         loaded = dcp_state(state)
-        dcp.load(loaded, checkpoint_id=path)
+        dcp.load(loaded, checkpoint_id=path, storage_reader=reader)
         model, optimizer = state["model"], state["optimizer"]
         set_state_dict(
             model, optimizer, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"]

@@ -2,8 +2,10 @@
 
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from statistics import median
+from functools import partial
+from statistics import fmean, median
 
 import harness
 import peers
@@ -11,6 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from harness import row, run, timed
+from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -63,24 +66,34 @@ def _python_step():
     return time.perf_counter() - began
 
 
+def _slowdown(start):
+    """The percentage by which steps slow down while `start`'s future is pending, and its time."""
+    idle, busy = [_python_step() for _ in range(30)], []
+    future = start()
+    while not busy or not future.done():
+        busy.append(_python_step())
+    idle += [_python_step() for _ in range(30)]
+    return 100 * (fmean(busy) / fmean(idle) - 1), sum(busy)
+
+
 def _interference(options, folder, tiny):
-    state, ratios = _many(options, 5000) if tiny else harness.with_adamw(harness.llama(options)), []
-    with anyshard.Checkpointer(folder, keep=1) as checkpoints:
+    state = _many(options, 5000) if tiny else harness.with_adamw(harness.llama(options))
+    raw, samples = peers.RawWrite(state, folder / "raw"), []
+    with anyshard.Checkpointer(folder / "run", keep=1) as checkpoints, ThreadPoolExecutor() as pool:
         for step in range(options.repeats + 1):
-            idle, busy = [_python_step() for _ in range(30)], []
-            future = checkpoints.save(step, state)
-            while not future.done():
-                busy.append(_python_step())
-            idle += [_python_step() for _ in range(30)]
-            ratios.append((sum(busy) / len(busy) / (sum(idle) / len(idle)), sum(busy)))
-    return [median(column) for column in zip(*ratios[1:], strict=True)]
+            ours = _slowdown(partial(checkpoints.save, step, state))
+            samples.append((*ours, _slowdown(partial(pool.submit, raw.begin))[0]))
+            harness.discard(raw.path)
+    return [median(column) for column in zip(*samples[1:], strict=True)]
 
 
 def interference(options, folder):
     for name, tiny in (("", False), (", 20,000 tiny tensors", True)):
-        ratio, seconds = run(1, _interference, options, folder / str(tiny), tiny)
-        figures = f"one rank, in flight for {seconds:.1f} s"
-        row(f"Python step slowed by a save{name}", figures, 100 * (ratio - 1), "<=", 5, "%")
+        ours, seconds, raw = run(1, _interference, options, folder / str(tiny), tiny)
+        figures = f"one rank, in flight for {seconds:.1f} s" + f"; a raw write {raw:.1f}%" * (
+            not tiny
+        )
+        row(f"Python step slowed by a save{name}", figures, ours, "<=", 5, "%")
 
 
 def _many(options, count, size=64):
@@ -157,16 +170,19 @@ def _s3(options, environment, url):
     with anyshard.Checkpointer(f"{url}/ours", keep=1) as checkpoints:
 
         def dcp_save():
-            from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
-
             writer = FsspecWriter(f"{url}/dcp", thread_count=2, sync_files=False)
             dcp.save(peers.dcp_state(state), storage_writer=writer)
+
+        def dcp_load():
+            # By default s3fs reads 50 MB ahead for every tensor, which is many times slower.
+            tuned = {"default_block_size": 8 << 20, "default_cache_type": "background"}
+            peers.Dcp.load(None, state, FsspecReader(f"{url}/dcp", **tuned))
 
         works = [
             lambda: checkpoints.save(len(samples), state).result(),
             dcp_save,
             lambda: anyshard.load(f"{url}/ours", state),
-            lambda: peers.Dcp.load(f"{url}/dcp", state),
+            dcp_load,
         ]
         for _ in range(min(options.repeats, 3)):
             samples.append([timed(work) for work in works])
