@@ -148,7 +148,7 @@ def plot(steps, curves, gaps, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", help="for sizes, such as HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", help="for sizes: a folder, or a model in the Hugging Face cache")
     parser.add_argument("--only", choices=["size", "loss"])
     parser.add_argument("--start", type=int, default=150, help="the step that losses resume from")
     parser.add_argument("--plot", type=Path, default=harness.RUNS / "resume-loss.png")

@@ -36,6 +36,9 @@ IDLE_STEP = 1.0  # seconds for which a GPU's forward and backward pass leave the
 
 def time_saves(options, folder, kinds, idle=0.0):
     """Medians of interleaved saves, after one that is not counted."""
+    with open(harness.RUNS / "peers.log", "a") as log:  # the peers' writer processes are noisy
+        for stream in (1, 2):
+            os.dup2(log.fileno(), stream)
     state, samples = harness.with_adamw(harness.llama(options)), defaultdict(list)
     contenders = {
         name: kind(state, folder / str(i)) for i, (name, kind) in enumerate(kinds.items())
