@@ -1,5 +1,6 @@
 """A Paddle tensor's memory and layout, as the engine takes them."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -44,26 +45,34 @@ def refuse(name: str, reason: object) -> StateMismatchError:
     return StateMismatchError(f"{printable(name)} cannot be saved or loaded: {reason}")
 
 
-def _box(tensor: Any, name: str) -> Box | None:
-    """What this rank holds of a tensor on a mesh. None if it is not on that mesh."""
-    mesh = tensor.process_mesh
-    if dist.get_rank() not in mesh.process_ids:
-        return None
-    place = np.unravel_index(mesh.process_ids.index(dist.get_rank()), mesh.shape)
-    offset, shape, cut = [0] * tensor.ndim, list(tensor.shape), set()
-    for placement, count, index in zip(tensor.placements, mesh.shape, place, strict=True):
+def _layout(tensor: Any, shape: Shape, name: str) -> Layout:
+    """What this rank holds of a tensor on a mesh."""
+    mesh, rank = tensor.process_mesh, dist.get_rank()
+    ranks, counts = mesh.process_ids, tuple(mesh.shape)
+    if rank not in ranks:
+        return Layout(shape, (0,), ())
+    dims: list[int | None] = []
+    for placement, count in zip(tensor.placements, counts, strict=True):
         if placement.is_replicated() or count == 1:
+            dims.append(None)
             continue
         if not placement.is_shard():
             raise refuse(name, f"it is placed as {placement}; reshard it to Shard or Replicate")
-        dim = placement.get_dim()
-        if dim in cut or placement.get_split_factor() > 1:
+        if placement.get_dim() in dims or placement.get_split_factor() > 1:
             raise refuse(name, "co-sharding and split factors are not supported; reshard it")
-        cut.add(dim)
-        step = -(-shape[dim] // count)
-        offset[dim] = min(int(index) * step, shape[dim])
-        shape[dim] = min(step, shape[dim] - offset[dim])
-    return Box(tuple(offset), tuple(shape))
+        dims.append(placement.get_dim())
+    return _cut(shape, tuple(dims), counts, ranks.index(rank))
+
+
+@lru_cache(maxsize=4096)
+def _cut(whole: Shape, dims: tuple[int | None, ...], counts: Shape, position: int) -> Layout:
+    offset, shape = [0] * len(whole), list(whole)
+    for dim, count, index in zip(dims, counts, np.unravel_index(position, counts), strict=True):
+        if dim is not None:
+            step = -(-shape[dim] // count)
+            offset[dim] = min(int(index) * step, shape[dim])
+            shape[dim] = min(step, shape[dim] - offset[dim])
+    return Layout.box(whole, Box(tuple(offset), tuple(shape)))
 
 
 def local_of(tensor: Any, name: str) -> Local:
@@ -72,8 +81,7 @@ def local_of(tensor: Any, name: str) -> Local:
         raise refuse(name, f"it is not a dense tensor of numbers ({tensor.dtype})")
     layout = Layout.whole(shape)
     if tensor.is_dist():
-        box = _box(tensor, name)
-        layout = Layout(shape, (0,), ()) if box is None else Layout.box(shape, box)
+        layout = _layout(tensor, shape, name)
         data = private.local_tensor(tensor) if layout.parts else None
     if not layout.parts:
         return Local(np.empty(layout.local_shape, DTYPES[dtype].raw), dtype, layout, owner=tensor)
