@@ -57,10 +57,12 @@ class _Recorder:
 
     def _tree(self):
         """By inode: a folder's names, or the hash of a file's contents. The top comes first."""
-        tree, top = {}, self._folder / "disk"
-        for path in [top, *top.rglob("*")]:
-            if path.is_dir():
-                tree[path.stat().st_ino] = {e.name: e.inode() for e in os.scandir(path)}
+        tree, paths = {}, [self._folder / "disk"]
+        for path in paths:
+            if path.is_dir():  # listed once, since a rank's probe may appear at any moment
+                entries = list(os.scandir(path))
+                tree[path.stat().st_ino] = {entry.name: entry.inode() for entry in entries}
+                paths += map(Path, entries)
                 continue
             # Closing any descriptor of the lock file would release the lock.
             data = path.read_bytes() if path.stat().st_size else b""
