@@ -1,4 +1,4 @@
-"""A pipeline with two stages on each rank that resumes on 1, 2 or 3 ranks.
+"""A pipeline with two stages on each rank that resumes on another number of ranks.
 
 torchrun --nproc-per-node 2 examples/pipeline.py runs/pipeline --steps 3
 torchrun --nproc-per-node 3 examples/pipeline.py runs/pipeline --steps 6

@@ -243,7 +243,7 @@ class Decoder(nn.Module):
 
 def batch(step):
     tokens = torch.randint(VOCABULARY, (6, 4), generator=torch.Generator().manual_seed(step))
-    return tokens[:, :-1], tokens[:, 1:]
+    return tokens[:, :-1].contiguous(), tokens[:, 1:]  # torch 2.11's stages check strides
 
 
 def loss_of(logits, targets):

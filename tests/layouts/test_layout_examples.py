@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from support.ranks import run
@@ -33,4 +34,6 @@ def losses(name, world, root, steps):
 def test_an_example_resumes_on_more_ranks(name, tmp_path):
     resumed = losses(name, 2, tmp_path / "broken", 2) + losses(name, 3, tmp_path / "broken", 4)
     assert len(resumed) == 4
-    assert resumed == pytest.approx(losses(name, 1, tmp_path / "unbroken", 4), rel=1e-4)
+    # torch 2.11 cannot run a pipeline whose stages are all on one rank.
+    world = 2 if name == "pipeline" and torch.__version__ < "2.13" else 1
+    assert resumed == pytest.approx(losses(name, world, tmp_path / "unbroken", 4), rel=1e-4)
