@@ -88,13 +88,11 @@ class Files:
 
         # Locally, a batch should still be in the processor's cache when it is hashed.
         limit = BATCH_BYTES if self.folder.remote else _LOCAL_BATCH_BYTES
-        todo, threads = (
-            list(batches([block.extent for block in blocks], limit)),
-            self.folder.readers,
-        )
+        queue = list(batches([block.extent for block in blocks], limit))
+        threads = self.folder.readers
         # Each thread takes long stretches, since the kernel reads ahead only for those.
-        step = len(todo) // (2 * threads) + 1
-        stretches = [todo[at : at + step] for at in range(0, len(todo), step)]
+        step = len(queue) // (2 * threads) + 1
+        stretches = [queue[at : at + step] for at in range(0, len(queue), step)]
 
         def read_all(stretch: list[slice]) -> None:
             for batch in stretch:
