@@ -1,6 +1,7 @@
 """Ranks that hold odd shards, disagree, or make different calls."""
 
 import logging
+import os
 import random
 import time
 
@@ -15,6 +16,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import anyshard
 from anyshard.engine import exchange, plan
+from anyshard.engine.team import Team
 from support.models import build, train
 from support.oracle import assert_same, gathered, whole
 from support.ranks import run
@@ -202,3 +204,17 @@ def _subgroups(root):
 def test_groups_save_apart(tmp_path):
     run(3, _subgroups, tmp_path)
     assert [anyshard.open(tmp_path / side)["x"][0] for side in "01"] == [0, 1]
+
+
+def _peer_dies_after_the_commit(root):
+    state, checkpoints = {"x": torch.ones(3)}, anyshard.Checkpointer(root, timeout=3)
+    if dist.get_rank() == 1:
+        Team.settle = lambda _: os._exit(1)
+    checkpoints.save(1, state).result()
+    with pytest.raises(anyshard.CheckpointError, match=r"closed.*after save\(step=1\), a rank"):
+        checkpoints.save(2, state)
+    return checkpoints.steps()
+
+
+def test_a_death_just_after_a_commit_costs_one_timeout_and_not_the_save(tmp_path):
+    assert run(2, _peer_dies_after_the_commit, tmp_path, may_die=True)[0] == [1]

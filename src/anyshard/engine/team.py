@@ -204,7 +204,11 @@ class Team:
         with suppress(Exception):  # the outcome is decided, whatever happens to a peer now
             board.count(name, 1)
             if self.rank == 0:
-                board.wait(lambda: board.count(name) >= self.size)
+                try:
+                    board.wait(lambda: board.count(name) >= self.size)
+                except Stalled:  # or the next call would wait out a second timeout
+                    self.give_up(f"after {self.task}, a rank {self._stalled()}: it died or stalled")
+                    raise
                 board.erase(name, f"{self._round}/result", f"{self._round}/body", "progress")
         self._round += 1
 
