@@ -207,7 +207,7 @@ def main():
         if t < o
     ]
     if behind and not arguments.quick:
-        print(f"MISSED: behind on {', '.join(behind)}")
+        sys.exit(f"MISSED: behind on {', '.join(behind)}")
 
 
 if __name__ == "__main__":
