@@ -13,7 +13,6 @@ import argparse
 import json
 import os
 import shutil
-import socket
 import statistics
 import subprocess
 import sys
@@ -22,6 +21,10 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 from unittest.mock import patch
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+
+from support.ports import reserved
 
 MEASURES = ("blocked", "durable", "load")
 
@@ -148,13 +151,10 @@ def work(arguments):
 
 
 def launch(arguments, folder):
-    with ExitStack() as stack:
-        probes = [stack.enter_context(socket.socket()) for _ in range(arguments.ranks + 1)]
-        for probe in probes:
-            probe.bind(("127.0.0.1", 0))
-        master, *endpoints = [f"127.0.0.1:{probe.getsockname()[1]}" for probe in probes]
     command = [sys.executable, *sys.argv, "--worker", "--folder", str(folder)]
     with ExitStack() as stack, open(folder / "log", "w") as log:
+        ports = stack.enter_context(reserved(arguments.ranks + 1))
+        master, *endpoints = [f"127.0.0.1:{port}" for port in ports]
         ranks = []
         for rank, endpoint in enumerate(endpoints):
             variables = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}

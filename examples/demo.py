@@ -35,9 +35,10 @@ class Job:
     """One torchrun, and the losses that it has printed."""
 
     def __init__(self, log, ranks, parallel, root, options):
-        with socket.socket() as free:
-            free.bind(("127.0.0.1", 0))
-            port = free.getsockname()[1]
+        self._held = socket.socket()  # keeps the port from others; torchrun can still listen on it
+        self._held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._held.bind(("127.0.0.1", 0))
+        port = self._held.getsockname()[1]
         command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
         command += ["--master-addr=127.0.0.1", f"--master-port={port}", TRAIN]
         command += [f"--parallel={parallel}", f"--root={root}", *options]
@@ -70,6 +71,7 @@ class Job:
             signal_all(self.family(), psutil.Process.kill)
         self.process.wait()
         self._reader.join()
+        self._held.close()
 
     def family(self):
         return [*self.process.children(recursive=True), self.process]

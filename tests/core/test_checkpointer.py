@@ -5,7 +5,6 @@ import gc
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -20,6 +19,7 @@ from anyshard.storage.files import FileWriter
 from anyshard.storage.local import LocalStore
 from support.models import build, train
 from support.oracle import assert_same, gathered
+from support.ports import reserved
 from support.ranks import run
 
 
@@ -273,17 +273,15 @@ if sys.argv[2] == "1":
 
 
 def test_a_script_that_ends_right_after_save(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        env = {**os.environ, "WORLD_SIZE": "2", "MASTER_PORT": str(free.getsockname()[1])}
-    ranks = [
-        subprocess.Popen([sys.executable, "-c", SCRIPT, tmp_path, rank], env={**env, "RANK": rank})
-        for rank in "01"
-    ]
-    try:
-        assert [rank.wait(120) for rank in ranks] == [0, 1]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    with reserved(1) as [port]:
+        env = {**os.environ, "WORLD_SIZE": "2", "MASTER_PORT": str(port)}
+        command = [sys.executable, "-c", SCRIPT, tmp_path]
+        ranks = [subprocess.Popen([*command, rank], env={**env, "RANK": rank}) for rank in "01"]
+        try:
+            assert [rank.wait(120) for rank in ranks] == [0, 1]
+        finally:
+            for rank in ranks:
+                rank.kill()
     for name in "ab":
         assert anyshard.open(tmp_path / name)["model/weight"].shape == (2000, 1000)
 

@@ -14,7 +14,7 @@ import pytest
 
 import anyshard
 from support.oracle import assert_same
-from support.s3 import free_ports
+from support.ports import reserved
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "elastic.py"
 
@@ -23,8 +23,13 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "elastic.py"
 def torchrun(root, steps):
     options = ["--nproc-per-node=2", "--max-restarts=2", "--master-addr=127.0.0.1"]
     command = [sys.executable, "-m", "torch.distributed.run", *options]
-    command += [f"--master-port={free_ports(1)[0]}", EXAMPLE, root, f"--steps={steps}"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as agent:
+    script = [EXAMPLE, root, f"--steps={steps}"]
+    with (
+        reserved(1) as [port],
+        subprocess.Popen(
+            [*command, f"--master-port={port}", *script], stdout=subprocess.PIPE, text=True
+        ) as agent,
+    ):
         try:
             yield agent
         finally:

@@ -1,7 +1,6 @@
 """DeepSpeed's engines, against state that DeepSpeed gathered."""
 
 import re
-import socket
 import subprocess
 import sys
 from itertools import pairwise
@@ -20,6 +19,7 @@ from support.declared_runs import check_declared
 from support.engine_runs import Pools, build, loss_of, train, two_rates, weights_of
 from support.engines import gathered
 from support.oracle import assert_same
+from support.ports import reserved
 from support.ranks import run as run_once
 from support.unusual import Blockwise, Subclassed, every_pair
 
@@ -384,15 +384,14 @@ def test_declarations_compose_with_zero(tmp_path):
 
 def test_the_example_changes_its_stage_and_its_number_of_ranks(tmp_path):
     def launch(world, stage, steps):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        command = [
-            *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={world}"),
-            *("--master-addr=127.0.0.1", f"--master-port={port}"),
-            *(Path(__file__).parents[2] / "examples/deepspeed_zero.py", tmp_path),
-            *(f"--stage={stage}", f"--steps={steps}"),
-        ]
-        done = subprocess.run(command, capture_output=True, text=True)
+        with reserved(1) as [port]:
+            command = [
+                *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={world}"),
+                *("--master-addr=127.0.0.1", f"--master-port={port}"),
+                *(Path(__file__).parents[2] / "examples/deepspeed_zero.py", tmp_path),
+                *(f"--stage={stage}", f"--steps={steps}"),
+            ]
+            done = subprocess.run(command, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return done.stdout
 

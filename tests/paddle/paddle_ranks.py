@@ -7,7 +7,6 @@ import atexit
 import os
 import pickle
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -17,6 +16,8 @@ from contextlib import ExitStack, suppress
 from functools import cache
 from importlib import import_module
 from pathlib import Path
+
+from support.ports import reserved
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
@@ -33,7 +34,7 @@ def python(environment):
 def _server(environment):
     home = tempfile.TemporaryDirectory()
     variables = os.environ | {
-        "PYTHONPATH": str(ROOT / "src"),
+        "PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(HERE.parent)]),
         "PPNLP_HOME": home.name,
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo",
@@ -60,23 +61,17 @@ def run(world, function, /, *args, environment="paddle", deadline=180, **kwargs)
     return [value for _, value in outcomes]
 
 
-def _free_addresses(count):
-    with ExitStack() as stack:
-        probes = [stack.enter_context(socket.socket()) for _ in range(count)]
-        for probe in probes:
-            probe.bind(("127.0.0.1", 0))
-        return [f"127.0.0.1:{probe.getsockname()[1]}" for probe in probes]
-
-
 def _separate_gloo_groups():
     """Paddle's gloo groups all meet under the same keys, so one may read stale addresses."""
     from paddle.base import core
     from paddle.distributed import collective
 
+    held = ExitStack()  # until the rank ends
+
     def create(backend, store, rank, size, name, pg_options=None, group_id=0, **_):
         if rank == 0:
-            store.set(f"own/{group_id}", _free_addresses(1)[0])
-        port = int(store.get(f"own/{group_id}").split(b":")[1])
+            store.set(f"own/{group_id}", str(*held.enter_context(reserved(1))))
+        port = int(store.get(f"own/{group_id}"))
         own = core.TCPStore("127.0.0.1", port, rank == 0, size, 120)
         return core.ProcessGroupGloo.create(own, rank, size, group_id)
 
@@ -111,8 +106,8 @@ def _rank(rank, addresses, folder, function, args, kwargs):
 
 
 def _launch(world, function, args, kwargs, deadline):
-    with tempfile.TemporaryDirectory() as name:
-        folder, addresses, children = Path(name), _free_addresses(world + 1), []
+    with tempfile.TemporaryDirectory() as name, reserved(world + 1) as ports:
+        folder, addresses, children = Path(name), [f"127.0.0.1:{port}" for port in ports], []
         for rank in range(world):
             if not (child := os.fork()):
                 try:

@@ -19,7 +19,6 @@ import json
 import re
 import secrets
 import shutil
-import socket
 import subprocess
 import tempfile
 import threading
@@ -30,6 +29,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from unittest import SkipTest
 from urllib.parse import parse_qsl, quote, urlencode
+
+from support.ports import reserved
 
 HOST = "127.0.0.1"
 BUCKET = "checkpoints"
@@ -43,12 +44,6 @@ def _weed():
         raise SkipTest(done.stderr.strip())
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server((HOST, 0))) for _ in range(count)]
-        return [one.getsockname()[1] for one in sockets]
 
 
 def _environment(port):
@@ -94,7 +89,8 @@ class Server:
         (self._folder / "keys.json").write_text(json.dumps({"identities": [identity]}))
         parts = ("s3", "master", "volume", "filer")
         names = [f"{part}.port{kind}" for part in parts for kind in ("", ".grpc")]
-        ports = dict(zip(names, free_ports(len(names)), strict=True))
+        self._held = ExitStack()
+        ports = dict(zip(names, self._held.enter_context(reserved(len(names))), strict=True))
         self.port = ports["s3.port"]
         options = {
             "dir": self._folder,
@@ -110,19 +106,22 @@ class Server:
             "s3.port.iceberg": 0,
             "s3.config": "keys.json",
         }
-        command = [weed, "server", *(f"-{k}={v}" for k, v in (options | ports).items())]
+        flags = [f"-{name}={value}" for name, value in (options | ports).items()]
+        command = [weed, f"-logdir={self._folder}", "server", *flags]
         with open(self._folder / "log", "wb") as log:
             self.process = subprocess.Popen(command, cwd=self._folder, stdout=log, stderr=log)
-        self._ports, self._ready = list(ports.values()), False
+        self._ports, self._ready, self._log = list(ports.values()), False, None
 
     def ready(self):
         """Wait until it takes writes. After the first, it holds them until it is 15 s old."""
         deadline, written = time.monotonic() + 120, 0
         while not self._ready:
             if time.monotonic() > deadline or self.process.poll() is not None:
-                log = (self._folder / "log").read_text()[-3000:]
+                if self._log is None:  # kept for later callers, without the dump of its threads
+                    log = (self._folder / "log").read_text(errors="replace")
+                    self._log = log.partition("\ngoroutine ")[0][-3000:]
                 self.close()
-                raise RuntimeError(f"SeaweedFS did not start:\n{log}")
+                raise RuntimeError(f"SeaweedFS did not start:\n{self._log}")
             with suppress(OSError):
                 self.request("PUT", "")
                 written += self.request("PUT", "/ready", body=b"ready")[0] == 200
@@ -143,6 +142,7 @@ class Server:
         for port in self._ports:  # it puts sockets there, whatever it is told
             for path in Path("/tmp").glob(f"seaweedfs-*-grpc-{port}.sock"):
                 path.unlink(missing_ok=True)
+        self._held.close()
 
     def environment(self):
         return _environment(self.port)
