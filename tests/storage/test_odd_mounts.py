@@ -17,7 +17,7 @@ from torture import job
 
 import anyshard
 from anyshard.run.verify import verify
-from anyshard.storage import open_store
+from anyshard.storage import local, open_store
 from support import faults
 from support.ranks import Ranks, run
 
@@ -191,6 +191,35 @@ def test_a_root_that_is_no_folder_is_refused(tmp_path, make):
     make(tmp_path / "root")
     with pytest.raises(anyshard.CheckpointError, match=r"a file is in the way|is a file"):
         anyshard.save(tmp_path / "root" / "checkpoint-1", {"n": 1})
+
+
+def _probe_is_cleared(root, before_mode):
+    """After rank 0's claim the probe file goes, as it does when another job tidies the root."""
+    read, cleared = root.with_name("read"), root.with_name("cleared")
+
+    def opening(path, mode="r", **options):
+        probing = ".anyshard-probe-" in path and not cleared.exists()
+        if probing and dist.get_rank() == 1:
+            while not read.exists():
+                time.sleep(0.005)
+            if mode == before_mode:
+                os.unlink(path)
+                cleared.touch()
+        file = open(path, mode, **options)  # noqa: SIM115
+        if probing and mode == "r":
+            read.touch()
+        return file
+
+    with mock.patch.object(local, "open", opening, create=True):
+        anyshard.save(root / "checkpoint-1", job.state_of(1), assets=job.ASSETS, timeout=20)
+
+
+@pytest.mark.parametrize("before_mode", ["x", "r"], ids=["between claims", "within a claim"])
+def test_a_probe_that_another_job_clears_still_finds_one_disk(tmp_path, before_mode):
+    root = tmp_path / "root"
+    run(2, _probe_is_cleared, root, before_mode)
+    assert (tmp_path / "cleared").exists()
+    assert (job.audit(root, 1, 1), job.litter(root)) == ([], [])
 
 
 def _rival(environment, root, first):

@@ -8,6 +8,7 @@ import logging
 import secrets
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import NamedTuple
 
 from anyshard.engine import folder as folders
@@ -18,10 +19,12 @@ from anyshard.engine.team import Team
 from anyshard.errors import CheckpointError, printable, some
 from anyshard.format.manifest import DataFile, Manifest
 from anyshard.storage import Store
+from anyshard.storage.lock import busy
 
 log = logging.getLogger("anyshard")
 
 _PROBE = f"{folders.SCRATCH}probe-"
+_PROBE_ROUNDS = 20
 
 
 class Begun(NamedTuple):
@@ -72,18 +75,27 @@ class Root:
                 )
 
     def _find_keepers(self) -> list[int]:
-        team = self.team
-        path = _PROBE + _new_token(team)
-        winner = None
+        """Ranks that read the same claim in a probe file share a disk.
+
+        Another job's `_tidy` may delete the file between two claims, and one disk then looks like
+        two. A new file has a new round's text, so several disks count once a round repeats them.
+        """
+        team, doing = self.team, self._at("probing")
+        path, mine = _PROBE + _new_token(team), f"{team.rank}/"
+        winner, before = None, None
         try:
-            winner = team.call(lambda: self.store.claim(path, str(team.rank)), self._at("probing"))
-            disks = team.gather(winner or self.store.location, str)
+            for number in range(_PROBE_ROUNDS):
+                winner = team.call(partial(self.store.claim, path, f"{mine}{number}"), doing)
+                disks = team.gather(winner or self.store.location, str)
+                if len(set(disks)) == 1 or disks == before:
+                    lowest: dict[str, int] = {}
+                    return [lowest.setdefault(disk, rank) for rank, disk in enumerate(disks)]
+                before = disks
+            raise busy(self.store.location)
         finally:
-            if winner == str(team.rank) and team.watch.failure is None:
+            if winner and winner.startswith(mine) and team.watch.failure is None:
                 with suppress(OSError, CheckpointError):  # the next save clears it
-                    team.call(lambda: self.store.delete(path), self._at("probing"))
-        lowest: dict[str, int] = {}
-        return [lowest.setdefault(disk, rank) for rank, disk in enumerate(disks)]
+                    team.call(lambda: self.store.delete(path), doing)
 
     def commit(
         self,
@@ -224,7 +236,7 @@ class Root:
                         if item.name in names or item.name not in committed:
                             folders.clean(folder, None)
             for path in self.store.list() if fresh else ():
-                if path.startswith(_PROBE):  # a killed job's
+                if path.startswith(_PROBE):  # a killed job's; a living one probes again
                     self.store.delete(path)
 
         if found:

@@ -176,10 +176,10 @@ class LocalStore:
     def claim(self, path: str, text: str) -> str:
         # An exclusive create is decided by the file server, whatever a client has cached.
         self._make_folder(self.location)
-        with suppress(FileExistsError), open(self._path(path), "x") as file:
-            file.write(text + "\n")
         deadline = time.monotonic() + _LATE_SECONDS
-        while time.monotonic() < deadline:
+        while time.monotonic() < deadline:  # the file may show late, or be deleted meanwhile
+            with suppress(FileExistsError), open(self._path(path), "x") as file:
+                file.write(text + "\n")
             with suppress(FileNotFoundError), open(self._path(path)) as file:
                 if (winner := file.read()).endswith("\n"):
                     return winner[:-1]
