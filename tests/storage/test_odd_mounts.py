@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torture import job
 
 import anyshard
+from anyshard.engine.catalog import Catalog
 from anyshard.run.verify import verify
 from anyshard.storage import local, open_store
 from support import faults
@@ -220,6 +221,46 @@ def test_a_probe_that_another_job_clears_still_finds_one_disk(tmp_path, before_m
     run(2, _probe_is_cleared, root, before_mode)
     assert (tmp_path / "cleared").exists()
     assert (job.audit(root, 1, 1), job.litter(root)) == ([], [])
+
+
+@pytest.mark.parametrize("stale_mode", ["x", "r"])
+def test_a_claim_outlasts_a_stale_nfs_handle(tmp_path, monkeypatch, stale_mode):
+    pending = [stale_mode]
+
+    def opening(path, mode="r"):
+        if mode in pending:
+            pending.clear()
+            Path(path).unlink(missing_ok=True)
+            faults.failing(errno.ESTALE)(path)
+        return open(path, mode)
+
+    monkeypatch.setattr(local, "open", opening, raising=False)
+    assert (open_store(tmp_path).claim("probe", "mine"), pending) == ("mine", [])
+
+
+@pytest.mark.parametrize("name", ["checkpoint-1", "final"])
+def test_a_killed_jobs_probe_is_cleared(tmp_path, name):
+    probe = tmp_path / ("final" if name == "final" else "") / ".anyshard-probe-0123456789ab"
+    probe.parent.mkdir(exist_ok=True)
+    probe.touch()
+    anyshard.save(tmp_path / name, job.state_of(1))
+    assert not probe.exists()
+
+
+def test_a_listing_that_overlaps_a_commit_finds_no_damage(tmp_path, monkeypatch):
+    anyshard.save(tmp_path / "checkpoint-1", job.state_of(1))
+    listed, torn = local.LocalStore.list, []
+
+    def listing(store, path=""):
+        """Once, the names from before the commit, less the marker that has gone since."""
+        items = listed(store, path)
+        if "anyshard.json" in items and not torn:
+            torn.append(items.pop("anyshard.json"))
+        return items
+
+    monkeypatch.setattr(local.LocalStore, "list", listing)
+    assert Catalog(open_store(tmp_path)).look("checkpoint-1").status == "committed"
+    assert torn
 
 
 def _rival(environment, root, first):

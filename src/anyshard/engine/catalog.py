@@ -96,6 +96,8 @@ class Catalog:
             except FileNotFoundError:  # pruned while we looked
                 return Found(name, "debris", unfinished=True)
         if not unfinished and any(map(folders.token_of, files)):
+            if folder.list().keys() != top.keys():  # committed or pruned while we looked
+                return self.look(name)
             return Found(
                 name, "damaged", problem=f"{printable(locate(folder, MANIFEST))} is missing"
             )

@@ -235,7 +235,7 @@ class Root:
                     elif item.status == "debris" and item.unfinished:
                         if item.name in names or item.name not in committed:
                             folders.clean(folder, None)
-            for path in self.store.list() if fresh else ():
+            for path in self.store.list() if fresh is not None else ():
                 if path.startswith(_PROBE):  # a killed job's; a living one probes again
                     self.store.delete(path)
 

@@ -8,8 +8,8 @@ import re
 import secrets
 import shutil
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from functools import cached_property
 
 import numpy as np
@@ -167,20 +167,17 @@ class LocalStore:
         if self._leads_out(os.path.dirname(path)):
             return
         self._fence.check()
-        try:
+        with _ignoring(errno.ENOENT, errno.ENOTDIR, errno.EBUSY, *harmless):
             remove(self._path(path))
-        except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.EBUSY, *harmless):
-                raise
 
     def claim(self, path: str, text: str) -> str:
         # An exclusive create is decided by the file server, whatever a client has cached.
         self._make_folder(self.location)
         deadline = time.monotonic() + _LATE_SECONDS
         while time.monotonic() < deadline:  # the file may show late, or be deleted meanwhile
-            with suppress(FileExistsError), open(self._path(path), "x") as file:
+            with _ignoring(errno.EEXIST, errno.ESTALE), open(self._path(path), "x") as file:
                 file.write(text + "\n")
-            with suppress(FileNotFoundError), open(self._path(path)) as file:
+            with _ignoring(errno.ENOENT, errno.ESTALE), open(self._path(path)) as file:
                 if (winner := file.read()).endswith("\n"):
                     return winner[:-1]
             time.sleep(0.002)
@@ -189,6 +186,15 @@ class LocalStore:
     def lock(self, timeout: float) -> AbstractContextManager[Callable[[], None]]:
         self._make_folder(self.location)
         return self._fence.behind(lock_folder(self.location, timeout))
+
+
+@contextmanager
+def _ignoring(*codes: int) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in codes:
+            raise
 
 
 def _sync_folder(folder: str) -> None:
