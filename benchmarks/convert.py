@@ -26,7 +26,7 @@ HELP_SECONDS = 0.5
 MEASURED = """
 import re, sys
 import anyshard.cli.checks, anyshard.cli.contents, anyshard.cli.conversion, anyshard.cli.commands
-import anyshard.run.convert.huggingface, anyshard.run.convert.native
+import anyshard.tools.convert.huggingface, anyshard.tools.convert.native
 try:
     if sys.argv[1:]:
         anyshard.cli.main()

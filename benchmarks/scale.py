@@ -10,18 +10,18 @@ import time
 from harness import row
 from msgspec import msgpack
 
-from anyshard.engine.census import Outline, describe, tally
-from anyshard.engine.checkpoint import Checkpoint
-from anyshard.engine.exchange import needs_transport, schedule
-from anyshard.engine.fetch import Files
-from anyshard.engine.held import Spec
-from anyshard.engine.plan import make_plan
-from anyshard.engine.read import Reading, Target, Want
-from anyshard.engine.replicas import Replicas, disputed
-from anyshard.engine.team import Team
+from anyshard.engine.read.fetch import Files
+from anyshard.engine.read.native import Checkpoint
+from anyshard.engine.read.plan import Reading, Target, Want
+from anyshard.engine.save.census import Outline, describe, tally
+from anyshard.engine.save.gather import needs_transport, schedule
+from anyshard.engine.save.plan import make_plan
+from anyshard.engine.save.replicas import Replicas, disputed
+from anyshard.engine.shards import Spec
 from anyshard.format import manifest as manifests
 from anyshard.format.sidecar import Chunk, decode_sidecar, encode_sidecar
 from anyshard.layout import Box, Layout
+from anyshard.ranks.team import Team
 from anyshard.storage import open_store
 
 WIDTH, HIDDEN, VOCABULARY, LAYERS = 8192, 28672, 128256, 80

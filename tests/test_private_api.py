@@ -12,8 +12,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from anyshard.frameworks.torch import deepspeed, private
+from anyshard.frameworks.torch import private
 from anyshard.frameworks.torch.offload import private as offloading
+from anyshard.frameworks.torch.parallel import deepspeed
 from support import engines
 from support.ranks import run
 
@@ -166,7 +167,7 @@ def test_loggers_say_whether_they_upload():
     from lightning.pytorch.loggers import MLFlowLogger, WandbLogger
     from transformers import integrations
 
-    from anyshard.integrations.transformers import _UPLOAD_SETTINGS
+    from anyshard.integrations.transformers.trainer import _UPLOAD_SETTINGS
 
     found = [(getattr(integrations, name), setting) for name, setting in _UPLOAD_SETTINGS.items()]
     for kind, setting in (*found, (WandbLogger, "_log_model"), (MLFlowLogger, "_log_model")):

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING
 from anyshard.errors import CheckpointError, CorruptCheckpointError, StateMismatchError
 
 if TYPE_CHECKING:
-    from anyshard.frameworks.declarations import Numbered, Split, declare
-    from anyshard.frameworks.markers import RNG, Piece
-    from anyshard.frameworks.offloading import offload, reload
     from anyshard.run.checkpointer import Checkpointer
     from anyshard.run.loading import LoadReport, load
+    from anyshard.run.offload import offload, reload
     from anyshard.run.reader import open
     from anyshard.run.retention import Keep
     from anyshard.run.sampler import Sampler
     from anyshard.run.saving import save
     from anyshard.run.tiers import FastTier
+    from anyshard.state.declare import Numbered, Split, declare
+    from anyshard.state.markers import RNG, Piece
 
 __version__ = "0.1.0"
 
@@ -42,9 +42,9 @@ __all__ = [
 
 # Imported at first use, so that the command line starts without NumPy and the engine.
 _HOMES = {
-    "frameworks.declarations": ("Numbered", "Split", "declare"),
-    "frameworks.markers": ("RNG", "Piece"),
-    "frameworks.offloading": ("offload", "reload"),
+    "state.declare": ("Numbered", "Split", "declare"),
+    "state.markers": ("RNG", "Piece"),
+    "run.offload": ("offload", "reload"),
     "run.checkpointer": ("Checkpointer",),
     "run.loading": ("LoadReport", "load"),
     "run.reader": ("open",),

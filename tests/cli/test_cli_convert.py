@@ -24,9 +24,9 @@ from torch.distributed.checkpoint.state_dict import (
 
 import anyshard
 from anyshard.cli.conversion import parse_size
-from anyshard.run import scan
-from anyshard.run.convert import job, native
 from anyshard.storage.files import FileWriter
+from anyshard.tools import scan
+from anyshard.tools.convert import job, native
 from support import models, oracle, ranks
 
 pytestmark = [pytest.mark.engines, pytest.mark.filterwarnings("ignore:torch.distributed is")]

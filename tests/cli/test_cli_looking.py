@@ -13,9 +13,9 @@ from shell import cli, error, files, flip, grouped, own_state, report
 
 import anyshard
 from anyshard.cli.commands import Target
-from anyshard.engine.folder import marker
-from anyshard.run import scan
-from anyshard.run.convert import TARGETS
+from anyshard.engine.commit.folder import marker
+from anyshard.tools import scan
+from anyshard.tools.convert import TARGETS
 from support import ranks
 
 COMMANDS = ("ls", "inspect", "verify", "diff", "convert", "prune")

@@ -9,9 +9,9 @@ from safetensors.torch import save_file
 from shell import cli, error, files, flip, report
 
 import anyshard
-from anyshard.engine.folder import INDEX, marker
+from anyshard.engine.commit.folder import INDEX, marker
 from anyshard.format.manifest import Blob, CutPiece, decode_manifest, encode_manifest
-from anyshard.run.verify import verify
+from anyshard.tools.verify import verify
 
 
 def damaged(path):

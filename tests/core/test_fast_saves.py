@@ -10,7 +10,8 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import anyshard
-from anyshard.engine import save, snapshot
+from anyshard.engine.save import snapshot
+from anyshard.engine.save import stage as save
 from anyshard.storage.local import LocalStore
 from support.models import build, train
 from support.oracle import assert_same, gathered

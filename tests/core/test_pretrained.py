@@ -11,7 +11,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 import anyshard
-from anyshard.engine import plan
+from anyshard.engine.save import plan
 from support.oracle import assert_same
 from support.ranks import run
 

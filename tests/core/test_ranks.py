@@ -15,8 +15,9 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import anyshard
-from anyshard.engine import exchange, plan
-from anyshard.engine.team import Team
+from anyshard.engine.save import gather as exchange
+from anyshard.engine.save import plan
+from anyshard.ranks.team import Team
 from support.models import build, train
 from support.oracle import assert_same, gathered, whole
 from support.ranks import run

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import anyshard
-from anyshard.foreign.experts import FAMILIES, as_saved
+from anyshard.interop.translate.experts import FAMILIES, as_saved
 from support.oracle import assert_same, gathered
 from support.ranks import run
 

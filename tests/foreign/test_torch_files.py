@@ -16,8 +16,8 @@ import torch.distributed as dist
 import torch.utils.serialization
 
 import anyshard
-from anyshard.foreign import tensors
-from anyshard.foreign.unpickle import unpickle
+from anyshard.interop import tensors
+from anyshard.interop.pickles.unpickle import unpickle
 from support.models import Net, build, train
 from support.oracle import assert_same, gathered
 from support.ranks import run

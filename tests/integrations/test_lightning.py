@@ -246,7 +246,7 @@ def test_hooks_may_change_what_is_saved_and_loaded(tmp_path):
 def _in_the_background(root):
     from lightning.pytorch.callbacks import LambdaCallback
 
-    from anyshard.engine import folder
+    from anyshard.engine.commit import folder
 
     stepped, publish, calls = threading.Event(), folder.publish, []
 

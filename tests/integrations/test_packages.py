@@ -11,7 +11,8 @@ from anyshard.integrations._packages import require_methods
 @pytest.mark.parametrize("name", ["transformers", "accelerate", "lightning"])
 def test_a_missing_extra_is_named(name, monkeypatch):
     monkeypatch.setitem(sys.modules, name, None)
-    monkeypatch.delitem(sys.modules, f"anyshard.integrations.{name}", raising=False)
+    for module in [m for m in sys.modules if m.startswith(f"anyshard.integrations.{name}")]:
+        monkeypatch.delitem(sys.modules, module)
     with pytest.raises(ImportError, match=rf"pip install 'anyshard\[{name}\]'"):
         import_module(f"anyshard.integrations.{name}")
 

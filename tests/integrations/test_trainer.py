@@ -282,7 +282,7 @@ def test_a_peft_checkpoint_is_the_adapter_alone(tmp_path):
 def _in_the_background(root):
     from transformers import TrainerCallback
 
-    from anyshard.engine import folder
+    from anyshard.engine.commit import folder
 
     stepped, publish, seen = threading.Event(), folder.publish, []
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import anyshard
-from anyshard.frameworks.scratch import Space
+from anyshard.offloading.scratch import Space
 from support.models import Net
 from support.offloading import assert_alike, step
 from support.oracle import assert_same, gathered

@@ -11,14 +11,14 @@ import pytest
 import torch
 
 import anyshard
-from anyshard.frameworks.scratch import Readers, Scratch, Space
-from anyshard.frameworks.torch.offload import conveyor
+from anyshard.frameworks.torch.offload import prefetcher as conveyor
+from anyshard.offloading.scratch import Readers, Scratch, Space
 from support.offloading import OPTIMIZERS, assert_alike, make, scratch_bytes, step
 from support.ranks import run
 
 
 def test_strided_copies_match_numpy(tmp_path, monkeypatch):
-    monkeypatch.setattr("anyshard.frameworks.scratch._WINDOW", 64)
+    monkeypatch.setattr("anyshard.offloading.scratch._WINDOW", 64)
     random, scratch = np.random.default_rng(0), Scratch(Readers(), tmp_path)
     stored = scratch.reserve(4 * 7 * 9 * 11).view(np.uint32).reshape(7, 9, 11)
     model = np.zeros_like(stored)

@@ -321,8 +321,8 @@ def refusals():
 
 def the_accelerator_path():
     """The code for other devices, on tensors that happen to be on the CPU."""
-    from anyshard.engine.held import Local
-    from anyshard.engine.read import targets_of
+    from anyshard.engine.read.plan import targets_of
+    from anyshard.engine.shards import Local
     from anyshard.frameworks.paddle.devices import ACCELERATOR, Region
     from anyshard.layout import Box, Layout
 

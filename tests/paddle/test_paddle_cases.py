@@ -13,7 +13,7 @@ from paddle_ranks import ROOT, SAMPLES, run
 from safetensors.numpy import save_file
 
 import anyshard
-from anyshard.run.convert import convert
+from anyshard.tools.convert import convert
 
 pytestmark = pytest.mark.engines
 

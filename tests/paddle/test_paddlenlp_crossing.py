@@ -11,7 +11,7 @@ from paddle_ranks import SAMPLES
 from safetensors.numpy import load_file, save_file
 
 import anyshard
-from anyshard.run.convert import convert
+from anyshard.tools.convert import convert
 from support.ranks import run
 
 pytestmark = pytest.mark.engines

@@ -12,8 +12,8 @@ from paddle_ranks import SAMPLES, run
 from safetensors.numpy import load_file, save_file
 
 import anyshard
-from anyshard.run.convert import convert
-from anyshard.run.convert.job import Job
+from anyshard.tools.convert import convert
+from anyshard.tools.convert.job import Job
 
 pytestmark = pytest.mark.engines
 
@@ -206,7 +206,7 @@ def test_an_unknown_architecture_asks_for_a_mapping(tmp_path):
 def test_sliding_windows(family):
     from transformers import AutoConfig
 
-    from anyshard.frameworks.crossing.configs import for_paddlenlp, for_transformers
+    from anyshard.interop.translate.configs import for_paddlenlp, for_transformers
 
     config = {"sliding_window": 4, "use_sliding_window": True, "max_window_layers": 0}
     config |= {"num_hidden_layers": 2, "max_position_embeddings": 16}
@@ -219,7 +219,7 @@ def test_sliding_windows(family):
 
 
 def test_paddlenlp_gets_one_file_for_each_family(tmp_path, monkeypatch):
-    monkeypatch.setattr("anyshard.run.convert.Job", partial(Job, max_shard_size=1024))
+    monkeypatch.setattr("anyshard.tools.convert.Job", partial(Job, max_shard_size=1024))
     source, out = str(SAMPLES / "fp32/checkpoint"), tmp_path / "out"
     convert(source, str(tmp_path / "hf"), "hf")
     assert len(list((tmp_path / "hf").glob("*.safetensors"))) > 1
@@ -231,7 +231,7 @@ def test_paddlenlp_gets_one_file_for_each_family(tmp_path, monkeypatch):
 @pytest.mark.parametrize("betas", [(0.9, 0.999), (0.9, 0.95), (0.0, 0.99)])
 @pytest.mark.parametrize("steps", [0, 1, 827, 1200, 60_000])
 def test_steps_from_paddles_running_products(betas, steps):
-    from anyshard.frameworks.crossing.adam import steps_taken
+    from anyshard.interop.translate.adam import steps_taken
 
     powers = [np.cumprod(np.full(steps + 1, beta, np.float32))[-1] for beta in betas]
     assert steps_taken([float(p) for p in powers], betas, steps * (max(powers) < 1e-30)) == steps

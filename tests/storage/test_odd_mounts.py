@@ -16,9 +16,9 @@ import torch.distributed as dist
 from torture import job
 
 import anyshard
-from anyshard.engine.catalog import Catalog
-from anyshard.run.verify import verify
+from anyshard.engine.commit.catalog import Catalog
 from anyshard.storage import local, open_store
+from anyshard.tools.verify import verify
 from support import faults
 from support.ranks import Ranks, run
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 import anyshard
-from anyshard.run.verify import verify
+from anyshard.tools.verify import verify
 from support import ranks
 from torture import job
 

@@ -29,7 +29,7 @@ import xxhash
 import anyshard
 from anyshard.format import header, values
 from anyshard.format.manifest import seal, sidecar_path
-from anyshard.run.verify import verify
+from anyshard.tools.verify import verify
 from support import ranks
 from torture import job
 

@@ -5,10 +5,10 @@ from dataclasses import asdict
 
 from anyshard.cli.terminal import FOUND, Terminal, plural
 from anyshard.format.names import GROUP, SCHEDULE, top
-from anyshard.run import verify as verifier
-from anyshard.run.compare import Difference, compare
 from anyshard.run.logs import size_text
 from anyshard.run.sources import open_source
+from anyshard.tools import verify as verifier
+from anyshard.tools.diff import Difference, compare
 
 _SHOWN = 10  # of each kind of difference
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from anyshard.cli.terminal import Terminal
 from anyshard.errors import CheckpointError, printable
-from anyshard.run import convert as converter
-from anyshard.run.convert.job import CASTABLE
+from anyshard.tools import convert as converter
+from anyshard.tools.convert.job import CASTABLE
 
 _DTYPES = dict(zip(("bf16", "fp16", "fp32", "fp64"), CASTABLE, strict=True))
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)

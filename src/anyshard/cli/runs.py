@@ -4,11 +4,11 @@ from typing import Any
 
 from anyshard.cli.terminal import FAILED, Terminal, plural
 from anyshard.errors import CheckpointError
-from anyshard.run import listing
-from anyshard.run.listing import Row
 from anyshard.run.logs import size_text
 from anyshard.run.retention import Keep
 from anyshard.storage import locate, open_store
+from anyshard.tools import listing
+from anyshard.tools.listing import Row
 
 _STYLES = {"damaged": "red", "incomplete": "red", "unfinished": "dim", "foreign": "dim"}
 

@@ -18,7 +18,7 @@ from rich.text import Text
 
 from anyshard.errors import CheckpointError, printable
 from anyshard.run.logs import log
-from anyshard.run.scan import QUIET, Progress
+from anyshard.tools.scan import QUIET, Progress
 
 FOUND, FAILED = 1, 2  # exit statuses: damage or a difference, and an error
 

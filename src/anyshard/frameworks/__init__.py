@@ -1,1 +1,1 @@
-"""Turns live state into named boxes and back. One front end for each framework."""
+"""One front end for each framework. `anyshard.state.frontend` says what they provide."""

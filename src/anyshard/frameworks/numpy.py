@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from anyshard.engine.held import Local
+from anyshard.engine.shards import Local
 from anyshard.format.dtypes import BY_NUMPY, DTYPES
-from anyshard.frameworks.base import Framework, Generator, Sort
 from anyshard.layout import Layout, Shape
+from anyshard.state.frontend import Framework, Generator, Sort
 
 
 class NumPy(Framework):

@@ -8,15 +8,15 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from anyshard.engine import folder as folders
-from anyshard.engine.catalog import Catalog, Found, Save
-from anyshard.engine.commit import Root
-from anyshard.engine.save import Label, Saver
-from anyshard.frameworks.contents import Contents, Only
+from anyshard.engine.commit import folder as folders
+from anyshard.engine.commit.catalog import Catalog, Found, Save
+from anyshard.engine.commit.transaction import Root
+from anyshard.engine.save.stage import Label, Saver
 from anyshard.run.assets import Assets
-from anyshard.run.flight import Flight
+from anyshard.run.background import Flight
 from anyshard.run.saving import Captured, capture, launch, persist, root_of
 from anyshard.run.teams import form_team, operation
+from anyshard.state.options import Contents, Only
 from anyshard.storage import open_store
 
 TIMEOUT = 600

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from anyshard.frameworks import registry
-from anyshard.frameworks.base import Generator
 from anyshard.run.logs import log
+from anyshard.state import registry
+from anyshard.state.frontend import Generator
 
 States = dict[str, Any]
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from anyshard.engine.folder import INDEX, SCRATCH, token_of
+from anyshard.engine.commit.folder import INDEX, SCRATCH, token_of
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.manifest import MANIFEST
 from anyshard.format.schema import is_inside

@@ -9,27 +9,27 @@ from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
-from anyshard.engine.catalog import Catalog, folder_name, step_of
-from anyshard.engine.save import Label, Saver
-from anyshard.engine.team import Team
+from anyshard.engine.commit.catalog import Catalog, folder_name, step_of
+from anyshard.engine.save.stage import Label, Saver
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.codecs import Compress
-from anyshard.frameworks.contents import Contents, Omit, Only
-from anyshard.frameworks.crossing import Transpose
-from anyshard.frameworks.renaming import Rename
+from anyshard.interop.translate import Transpose
+from anyshard.ranks.team import Team
 from anyshard.run.advice import advise
 from anyshard.run.assets import Assets
+from anyshard.run.background import Flight
 from anyshard.run.checks import check_count, check_seconds
-from anyshard.run.due import Due
-from anyshard.run.flight import Flight
 from anyshard.run.loading import LoadOptions, LoadReport, State
 from anyshard.run.logs import log
+from anyshard.run.preemption import Due
 from anyshard.run.retention import Keep, as_policy
 from anyshard.run.saving import Captured, capture, launch
 from anyshard.run.session import Placement, Session
 from anyshard.run.teams import form_team
 from anyshard.run.tiers import FastTier
 from anyshard.run.warmup import Warmup
+from anyshard.state.options import Contents, Omit, Only
+from anyshard.state.restore.renaming import Rename
 from anyshard.storage import Location, open_store
 
 

@@ -7,24 +7,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anyshard.engine.read import Reading
-from anyshard.engine.source import Source
-from anyshard.engine.team import Team
+from anyshard.engine.read.plan import Reading
+from anyshard.engine.read.source import Source
 from anyshard.errors import CorruptCheckpointError, StateMismatchError, printable, some
 from anyshard.format.names import top
-from anyshard.frameworks.bind import Binder, dividers, generator_prints
-from anyshard.frameworks.binding import Binding
-from anyshard.frameworks.contents import Only, selector
-from anyshard.frameworks.crossing import Transpose, cross, patterns_judge
-from anyshard.frameworks.live import Live
-from anyshard.frameworks.renaming import Rename, Renamer
-from anyshard.frameworks.saved import Saved
-from anyshard.frameworks.ties import check_ties
+from anyshard.interop.translate import Transpose, cross, patterns_judge
+from anyshard.ranks.team import Team
 from anyshard.run.advice import advise
 from anyshard.run.logs import log, size_text
 from anyshard.run.pauses import collector_paused
 from anyshard.run.sources import Candidate, resolve
 from anyshard.run.teams import form_team, operation
+from anyshard.state.options import Only, selector
+from anyshard.state.restore.bind import Binder, dividers, generator_prints
+from anyshard.state.restore.binding import Binding
+from anyshard.state.restore.renaming import Rename, Renamer
+from anyshard.state.restore.saved import Saved
+from anyshard.state.restore.ties import check_ties
+from anyshard.state.tree import Live
 from anyshard.storage import Location, open_store
 
 State = MutableMapping[Any, Any]

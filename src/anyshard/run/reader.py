@@ -3,8 +3,8 @@
 import threading
 from collections.abc import Iterator, Mapping
 
-from anyshard.engine.read import read_whole
-from anyshard.engine.source import Query, Source
+from anyshard.engine.read.plan import read_whole
+from anyshard.engine.read.source import Query, Source
 from anyshard.format.dtypes import DTYPES, VALUE, Array
 from anyshard.run.sources import open_source
 from anyshard.storage import Location

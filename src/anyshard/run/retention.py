@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from anyshard.engine.catalog import Save
+from anyshard.engine.commit.catalog import Save
 from anyshard.errors import printable, some
 from anyshard.run.checks import check_count
 

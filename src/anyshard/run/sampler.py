@@ -7,9 +7,9 @@ from typing import Any, TypeVar, overload
 import numpy as np
 
 from anyshard.errors import StateMismatchError
-from anyshard.frameworks import registry
 from anyshard.run.checks import check_count
 from anyshard.run.logs import log
+from anyshard.state import registry
 
 Batch = TypeVar("Batch")
 

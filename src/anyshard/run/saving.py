@@ -4,24 +4,24 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
-from anyshard.engine.catalog import Catalog, Save, step_of
-from anyshard.engine.commit import Root
-from anyshard.engine.held import Holdings, Timing
-from anyshard.engine.save import Gates, Label, Saver, Written
-from anyshard.engine.snapshot import Snapshot
-from anyshard.engine.team import Team
+from anyshard.engine.commit.catalog import Catalog, Save, step_of
+from anyshard.engine.commit.transaction import Root
+from anyshard.engine.save.snapshot import Snapshot
+from anyshard.engine.save.stage import Label, Saver, Written
+from anyshard.engine.shards import Gates, Holdings, Timing
 from anyshard.errors import printable
 from anyshard.format.codecs import Compress
-from anyshard.frameworks.collect import Collector, require_selection
-from anyshard.frameworks.contents import Contents, Omit, Only
-from anyshard.frameworks.live import Live
-from anyshard.frameworks.rounding import omit_rounded_weights
+from anyshard.ranks.team import Team
 from anyshard.run.advice import advise
 from anyshard.run.assets import Assets
-from anyshard.run.flight import Flight
+from anyshard.run.background import Flight
 from anyshard.run.logs import log, size_text
 from anyshard.run.pauses import collector_paused
 from anyshard.run.teams import form_team, operation
+from anyshard.state.flatten import Collector, require_selection
+from anyshard.state.options import Contents, Omit, Only
+from anyshard.state.rounding import omit_rounded_weights
+from anyshard.state.tree import Live
 from anyshard.storage import Location, locate, open_store, split_location
 
 

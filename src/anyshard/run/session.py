@@ -4,12 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from anyshard.engine.catalog import Catalog, Save, folder_name, survey
-from anyshard.engine.commit import Root
-from anyshard.engine.save import Label, Saver
-from anyshard.engine.team import Team
+from anyshard.engine.commit.catalog import Catalog, Save, folder_name, survey
+from anyshard.engine.commit.transaction import Root
+from anyshard.engine.save.stage import Label, Saver
 from anyshard.errors import CheckpointError, printable, some
 from anyshard.format.manifest import MANIFEST
+from anyshard.ranks.team import Team
 from anyshard.run.loading import LoadOptions, LoadReport, State, load_newest
 from anyshard.run.logs import log
 from anyshard.run.retention import Keep, as_policy, doomed, unknown_metric

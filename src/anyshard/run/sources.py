@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from anyshard.engine.catalog import Catalog, Survey, step_of, survey
-from anyshard.engine.checkpoint import Checkpoint, open_checkpoint
-from anyshard.engine.folder import has_marker, list_files, token_of
-from anyshard.engine.source import Source
-from anyshard.engine.team import Team
+from anyshard.engine.commit.catalog import Catalog, Survey, step_of, survey
+from anyshard.engine.commit.folder import has_marker, list_files, token_of
+from anyshard.engine.read.native import Checkpoint, open_checkpoint
+from anyshard.engine.read.source import Source
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable, some
-from anyshard.foreign import open_foreign
 from anyshard.format.manifest import MANIFEST
+from anyshard.interop.formats import open_foreign
+from anyshard.ranks.team import Team
 from anyshard.run.logs import log
 from anyshard.storage import Location, Store, locate, open_store, split_location
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from anyshard.engine.team import Team
-from anyshard.frameworks import registry
+from anyshard.ranks.team import Team
 from anyshard.run.checks import check_seconds
+from anyshard.state import registry
 
 
 def form_team(group: Any, timeout: float) -> Team:

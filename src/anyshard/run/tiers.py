@@ -4,12 +4,12 @@ import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import KW_ONLY, dataclass
 
-from anyshard.engine.catalog import Save, survey
-from anyshard.engine.commit import Root
-from anyshard.engine.mirror import mirror
+from anyshard.engine.commit.catalog import Save, survey
+from anyshard.engine.commit.mirror import mirror
+from anyshard.engine.commit.transaction import Root
 from anyshard.errors import CheckpointError, printable
+from anyshard.run.background import Flight
 from anyshard.run.checks import check_count
-from anyshard.run.flight import Flight
 from anyshard.run.logs import log
 from anyshard.run.retention import Keep, as_policy
 from anyshard.run.teams import operation

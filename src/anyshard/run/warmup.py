@@ -10,13 +10,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from anyshard.engine.held import Holdings
-from anyshard.engine.save import Saver
-from anyshard.engine.team import Team
-from anyshard.frameworks.collect import Collector
-from anyshard.frameworks.contents import Contents
-from anyshard.frameworks.live import Live
+from anyshard.engine.save.stage import Saver
+from anyshard.engine.shards import Holdings
+from anyshard.ranks.team import Team
 from anyshard.run.logs import log
+from anyshard.state.flatten import Collector
+from anyshard.state.options import Contents
+from anyshard.state.tree import Live
 
 
 class Warmup:

@@ -9,9 +9,14 @@ import paddle
 import paddle.distributed as dist
 from paddle.optimizer.lr import LRScheduler
 
-from anyshard.engine.held import Local
-from anyshard.engine.protocols import Communicator
-from anyshard.frameworks.base import (
+from anyshard.engine.shards import Local
+from anyshard.frameworks.paddle import offload, private, tensors
+from anyshard.frameworks.paddle.communicator import PaddleCommunicator
+from anyshard.frameworks.paddle.layers import PaddleLayer
+from anyshard.frameworks.paddle.optimizers import UNSUPPORTED, PaddleOptimizer, load_schedule
+from anyshard.layout import Shape
+from anyshard.ranks.communicator import Communicator
+from anyshard.state.frontend import (
     Framework,
     Generator,
     Group,
@@ -21,11 +26,6 @@ from anyshard.frameworks.base import (
     Sort,
     Stateful,
 )
-from anyshard.frameworks.paddle import offload, private, tensors
-from anyshard.frameworks.paddle.communicator import PaddleCommunicator
-from anyshard.frameworks.paddle.layers import PaddleLayer
-from anyshard.frameworks.paddle.optimizers import UNSUPPORTED, PaddleOptimizer, load_schedule
-from anyshard.layout import Shape
 
 
 def _distributed() -> bool:

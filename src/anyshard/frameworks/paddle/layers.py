@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import paddle
 from paddle.distributed import fleet
 
-from anyshard.frameworks.base import Export, Member, ModuleView
-from anyshard.frameworks.crossing.decoders import parts_cut_apart
-from anyshard.frameworks.declarations import child_names, compose, declared_layouts
-from anyshard.frameworks.memo import per_class
 from anyshard.frameworks.paddle import private, tensors
 from anyshard.frameworks.paddle.optimizers import refresh_masters
 from anyshard.layout import Layout, Shape, Span
+from anyshard.state.declare import child_names, compose, declared_layouts
+from anyshard.state.frontend import Export, Member, ModuleView
+from anyshard.state.fused import parts_cut_apart
+from anyshard.state.memo import per_class
 
 _LABELS = {"DataParallel": "DataParallel", "PipelineLayer": "pipeline"}
 _UNSUPPORTED = ("GroupShardedStage2", "GroupShardedStage3", "CUDAGraphedLayer")

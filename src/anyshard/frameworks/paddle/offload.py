@@ -7,12 +7,12 @@ from typing import Any
 
 import paddle
 
-from anyshard.engine.held import Local, Timing
+from anyshard.engine.shards import Local, Timing
 from anyshard.errors import CheckpointError
 from anyshard.format.dtypes import DTYPES
 from anyshard.frameworks.paddle import private, tensors
-from anyshard.frameworks.scratch import Readers, Scratch, Space
 from anyshard.layout import Layout, Shape
+from anyshard.offloading.scratch import Readers, Scratch, Space
 from anyshard.storage.pages import address
 
 _OFFLOAD, _HOME = "_anyshard_offload", "_anyshard_home"

@@ -7,13 +7,12 @@ import numpy as np
 import paddle
 from paddle.optimizer.lr import CosineAnnealingWarmRestarts, LRScheduler
 
-from anyshard.engine.held import Local
-from anyshard.engine.save import Gates
+from anyshard.engine.shards import Gates, Local
 from anyshard.errors import StateMismatchError, some
-from anyshard.frameworks.base import Allocation, Group, Member, OptimizerView
 from anyshard.frameworks.paddle import private, tensors
 from anyshard.frameworks.paddle.offload import Offload, home_of
 from anyshard.layout import Layout, Shape
+from anyshard.state.frontend import Allocation, Group, Member, OptimizerView
 
 # Adam's moments have one name in checkpoints, whichever framework or tool wrote them.
 _ADAM = {"moment1": "exp_avg", "moment2": "exp_avg_sq", "moment2_max": "max_exp_avg_sq"}

@@ -7,8 +7,8 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from anyshard.engine.held import Local
-from anyshard.engine.protocols import HOST
+from anyshard.engine.device import HOST
+from anyshard.engine.shards import Local
 from anyshard.errors import CheckpointError, StateMismatchError, printable
 from anyshard.format.dtypes import DTYPES
 from anyshard.frameworks.paddle import private

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from anyshard.errors import printable
-from anyshard.frameworks.base import Export, Member
+from anyshard.state.frontend import Export, Member
 
 log = logging.getLogger("anyshard")
 

@@ -9,11 +9,20 @@ import torch
 import torch.distributed as dist
 from torch.optim.lr_scheduler import LRScheduler
 
-from anyshard.engine.held import Local
-from anyshard.engine.protocols import Communicator
+from anyshard.engine.shards import Local
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.values import Packed
-from anyshard.frameworks.base import (
+from anyshard.frameworks.torch import composite, private, tensors
+from anyshard.frameworks.torch import offload as offloading
+from anyshard.frameworks.torch.communicator import TorchCommunicator, process_group
+from anyshard.frameworks.torch.modules import TorchModule, traits
+from anyshard.frameworks.torch.optimizers import TorchOptimizer
+from anyshard.frameworks.torch.parallel import deepspeed, fsdp1
+from anyshard.frameworks.torch.parallel.flat import FlatOptimizer
+from anyshard.frameworks.torch.parallel.zero1 import RedundancyOptimizer, local_optimizer
+from anyshard.layout import Shape
+from anyshard.ranks.communicator import Communicator
+from anyshard.state.frontend import (
     Framework,
     Generator,
     ModuleView,
@@ -22,14 +31,6 @@ from anyshard.frameworks.base import (
     Sort,
     Stateful,
 )
-from anyshard.frameworks.torch import composite, deepspeed, fsdp1, private, tensors
-from anyshard.frameworks.torch import offload as offloading
-from anyshard.frameworks.torch.communicator import TorchCommunicator, process_group
-from anyshard.frameworks.torch.flat import FlatOptimizer
-from anyshard.frameworks.torch.modules import TorchModule, traits
-from anyshard.frameworks.torch.optimizers import TorchOptimizer
-from anyshard.frameworks.torch.redundancy import RedundancyOptimizer, local_optimizer
-from anyshard.layout import Shape
 
 _PER_GROUP = frozenset(
     {"base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums"}

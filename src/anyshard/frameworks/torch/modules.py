@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from anyshard.engine.held import Local
-from anyshard.frameworks.base import Export, Member, ModuleView, Stateful
-from anyshard.frameworks.declarations import child_names, compose, declared_layouts
-from anyshard.frameworks.memo import per_class
-from anyshard.frameworks.torch import deepspeed, fsdp1, offload, pretrained, private, tensors
-from anyshard.frameworks.torch.flat import PackedMember, Window
+from anyshard.engine.shards import Local
+from anyshard.frameworks.torch import offload, pretrained, private, tensors
+from anyshard.frameworks.torch.parallel import deepspeed, fsdp1
+from anyshard.frameworks.torch.parallel.flat import PackedMember, Window
 from anyshard.layout import Layout
+from anyshard.state.declare import child_names, compose, declared_layouts
+from anyshard.state.frontend import Export, Member, ModuleView, Stateful
+from anyshard.state.memo import per_class
 
 
 class _Traits(NamedTuple):

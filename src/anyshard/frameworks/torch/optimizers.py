@@ -8,12 +8,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.optim import Optimizer
 
-from anyshard.engine.held import Local
-from anyshard.engine.save import Gates
-from anyshard.frameworks.base import Allocation, Group, Member, OptimizerView, Stateful
-from anyshard.frameworks.declarations import compose
+from anyshard.engine.shards import Gates, Local
 from anyshard.frameworks.torch import composite, private, tensors
 from anyshard.layout import Shape
+from anyshard.state.declare import compose
+from anyshard.state.frontend import Allocation, Group, Member, OptimizerView, Stateful
 
 SCALARS = frozenset({"step", "mu_product", "eta", "mu"})  # even when the parameter is a scalar too
 _POSITIONAL = ("params", "param_names")

@@ -13,10 +13,10 @@ import torch
 from torch import nn
 
 from anyshard.errors import some
-from anyshard.frameworks import registry
-from anyshard.frameworks.base import Export, Member
 from anyshard.frameworks.torch import adapters, private
 from anyshard.layout import Shape
+from anyshard.state import registry
+from anyshard.state.frontend import Export, Member
 
 log = logging.getLogger("anyshard")
 

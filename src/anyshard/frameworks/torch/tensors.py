@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from anyshard.engine.held import Local, Timing
-from anyshard.engine.protocols import HOST
+from anyshard.engine.device import HOST
+from anyshard.engine.shards import Local, Timing
 from anyshard.errors import CheckpointError, StateMismatchError, printable
 from anyshard.format.dtypes import DTYPES, Array
-from anyshard.frameworks.memo import per_class
-from anyshard.frameworks.torch import dtensor, private
+from anyshard.frameworks.torch import private
 from anyshard.frameworks.torch.devices import RAW, device_for
+from anyshard.frameworks.torch.parallel import dtensor
 from anyshard.layout import Layout, Shape
+from anyshard.state.memo import per_class
 
 NAMES = {
     getattr(torch, name): name

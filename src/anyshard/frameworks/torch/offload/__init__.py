@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from anyshard.engine.held import Local
-from anyshard.frameworks.base import OptimizerView
-from anyshard.frameworks.scratch import Scratch, Space
+from anyshard.engine.shards import Local
 from anyshard.frameworks.torch import tensors
 from anyshard.frameworks.torch.devices import device_for
 from anyshard.frameworks.torch.offload import algorithms, stored
 from anyshard.frameworks.torch.offload.hooks import Hooks
 from anyshard.frameworks.torch.offload.keeper import Keeper, parameters
 from anyshard.frameworks.torch.offload.views import OffloadedView, streamed
+from anyshard.offloading.scratch import Scratch, Space
+from anyshard.state.frontend import OptimizerView
 
 _attached: WeakKeyDictionary[Any, Hooks] = WeakKeyDictionary()
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from anyshard.errors import CheckpointError
-from anyshard.frameworks.scratch import Readers, Scratch, Space
 from anyshard.frameworks.torch import private
 from anyshard.frameworks.torch.offload import algorithms, stepping, stored
 from anyshard.frameworks.torch.offload.buckets import Bucket, Job, buckets, can_be_local
-from anyshard.frameworks.torch.offload.conveyor import Bounces, Torn
+from anyshard.frameworks.torch.offload.prefetcher import Bounces, Torn
 from anyshard.frameworks.torch.offload.private import UNSCALES
+from anyshard.offloading.scratch import Readers, Scratch, Space
 
 NARROW = (torch.bfloat16, torch.float16)
 

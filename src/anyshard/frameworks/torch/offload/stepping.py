@@ -9,7 +9,7 @@ from torch import Tensor
 from anyshard.frameworks.torch import tensors
 from anyshard.frameworks.torch.offload import algorithms, stored
 from anyshard.frameworks.torch.offload.buckets import Bucket, Unit
-from anyshard.frameworks.torch.offload.conveyor import (
+from anyshard.frameworks.torch.offload.prefetcher import (
     Bounces,
     Conveyor,
     Load,

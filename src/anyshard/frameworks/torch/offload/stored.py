@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from anyshard.format.dtypes import Array
-from anyshard.frameworks.scratch import Scratch, Space
 from anyshard.frameworks.torch import tensors
 from anyshard.frameworks.torch.offload.private import dtensor_like
 from anyshard.frameworks.torch.private import local_tensor
+from anyshard.offloading.scratch import Scratch, Space
 
 CHUNK = 1 << 20  # elements
 

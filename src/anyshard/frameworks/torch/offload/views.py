@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from anyshard.engine.held import Local, Timing
-from anyshard.engine.save import Gates
-from anyshard.frameworks.base import Allocation, Group, Member, OptimizerView
-from anyshard.frameworks.scratch import Scratch
+from anyshard.engine.shards import Gates, Local, Timing
 from anyshard.frameworks.torch import tensors
 from anyshard.frameworks.torch.offload.keeper import Keeper
 from anyshard.layout import Shape
+from anyshard.offloading.scratch import Scratch
+from anyshard.state.frontend import Allocation, Group, Member, OptimizerView
 
 
 def streamed(keeper: Keeper, local: Local) -> Local:

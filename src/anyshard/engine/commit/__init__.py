@@ -1,0 +1,1 @@
+"""What makes files a checkpoint: the transaction, the catalog of a root, and cleanup."""

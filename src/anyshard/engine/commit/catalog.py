@@ -1,0 +1,183 @@
+"""What a root holds, as one rank sees it and as all ranks do together."""
+
+import re
+import socket
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+from msgspec import msgpack
+
+from anyshard.engine.commit import folder as folders
+from anyshard.errors import CorruptCheckpointError, printable
+from anyshard.format.manifest import MANIFEST, Summary
+from anyshard.format.schema import digest
+from anyshard.ranks.team import Team
+from anyshard.storage import Store, locate
+
+_NAME = re.compile(r"checkpoint-(0|[1-9][0-9]{0,18})")
+
+
+def folder_name(step: int) -> str:
+    return f"checkpoint-{step}"
+
+
+def step_of(name: str) -> int | None:
+    found = _NAME.fullmatch(name)
+    return int(found[1]) if found else None
+
+
+class Found(NamedTuple):
+    """One folder on one disk."""
+
+    name: str
+    status: Literal["committed", "damaged", "debris", "foreign"]
+    summary: Summary | None = None
+    problem: str = ""
+    unfinished: bool = False  # a killed save or removal left something behind
+    files: dict[str, int] = {}  # noqa: RUF012
+
+
+class Save(NamedTuple):
+    """One committed save, as a rank reports it to the others."""
+
+    name: str
+    token: str
+    sequence: int
+    step: int
+    metrics: dict[str, float | None]
+    damaged: list[str]
+    frozen: str | None
+    total: int  # of its files and sidecars
+    present: bytes  # a bit for each of them
+
+    @property
+    def whole(self) -> bool:
+        return int(np.unpackbits(np.frombuffer(self.present, np.uint8)).sum()) == self.total
+
+
+def presence(summary: Summary, files: dict[str, int]) -> bytes:
+    return np.packbits([files.get(p) == size for p, size in summary.sizes().items()]).tobytes()
+
+
+class Catalog:
+    """Reads each manifest once, for as long as its file stays the same."""
+
+    def __init__(self, root: Store, names: Sequence[str] | None = None) -> None:
+        """`names` are the folders to look at; by default every `checkpoint-<step>`."""
+        self.root = root
+        self._names = names
+        self._known: dict[str, tuple[str, Summary]] = {}
+
+    def names(self) -> list[str]:
+        if self._names is not None:
+            return list(self._names)
+        found = [n for n, item in self.root.list().items() if item.is_folder]
+        return sorted((n for n in found if step_of(n) is not None), key=lambda n: step_of(n) or 0)
+
+    def scan(self) -> list[Found]:
+        found = [self.look(name) for name in self.names()]
+        self._known = {f.name: self._known[f.name] for f in found if f.summary is not None}
+        return found
+
+    def look(self, name: str) -> Found:
+        folder = self.root.child(name)
+        top = folder.list()
+        files = folders.list_files(folder, top)
+        unfinished = folders.has_marker(files)
+        if MANIFEST in files:
+            try:
+                stamp = top[MANIFEST].stamp
+                if not stamp or self._known.get(name, ("",))[0] != stamp:
+                    self._known[name] = stamp, folders.read_summary(folder)
+                return Found(name, "committed", self._known[name][1], "", unfinished, files)
+            except CorruptCheckpointError as error:
+                return Found(name, "damaged", problem=str(error))
+            except FileNotFoundError:  # pruned while we looked
+                return Found(name, "debris", unfinished=True)
+        if not unfinished and any(map(folders.token_of, files)):
+            if folder.list().keys() != top.keys():  # committed or pruned while we looked
+                return self.look(name)
+            return Found(
+                name, "damaged", problem=f"{printable(locate(folder, MANIFEST))} is missing"
+            )
+        others = [n for n in top if not n.startswith(folders.SCRATCH)]
+        if not unfinished and any(
+            folder.list(n) or folders.looks_like_checkpoint(n) for n in others
+        ):
+            return Found(name, "foreign")
+        return Found(name, "debris", unfinished=unfinished or not others)
+
+    def fingerprint(self) -> str:
+        """Equal on ranks that see the same folders, without reading any of them."""
+        return digest(
+            msgpack.encode(
+                (socket.gethostname(), self.root.location, sorted(self.root.list().items()))
+            )
+        )
+
+
+def report(found: Sequence[Found]) -> list[Save]:
+    return [
+        Save(
+            f.name, s.token, s.sequence, s.step, s.metrics, s.damaged, s.frozen,
+            2 * len(s.files), presence(s, f.files),
+        )
+        for f in found
+        if (s := f.summary) is not None
+    ]  # fmt: skip
+
+
+def join(reports: Sequence[Sequence[Save]]) -> list[Save]:
+    """The saves that the disks hold between them, newest first."""
+    saves: dict[tuple[str, str], Save] = {}
+    for save in (save for saves_of_disk in reports for save in saves_of_disk):
+        other = saves.get((save.name, save.token), save)
+        present = bytes(a | b for a, b in zip(save.present, other.present, strict=False))
+        saves[save.name, save.token] = save._replace(present=present)
+    return sorted(saves.values(), key=lambda s: (s.sequence, s.step, s.token), reverse=True)
+
+
+class Survey(NamedTuple):
+    saves: list[Save]  # newest first
+    unreadable: dict[str, str]  # folders whose manifest no rank can read, and why
+    foreign: list[str]  # what other tools left in the root
+
+
+def survey(team: Team, catalogs: Sequence[Catalog]) -> Survey:
+    """Collective: what is in the roots. One rank looks for each distinct view of them."""
+
+    def look() -> Survey:
+        scans = [catalog.scan() for catalog in catalogs]
+        damaged = {f.name: f.problem for scan in scans for f in scan if f.status == "damaged"}
+        strangers = [
+            name
+            for catalog, scan in zip(catalogs, scans, strict=True)
+            for name in (
+                *(f.name for f in scan if f.status == "foreign"),
+                *(() if any(f.summary for f in scan) else _strangers(catalog.root)),
+            )
+        ]
+        return Survey(join([report(scan) for scan in scans]), damaged, strangers)
+
+    activity = f"listing {catalogs[0].root.location}"
+    key = team.call(lambda: " ".join(catalog.fingerprint() for catalog in catalogs), activity)
+    views = team.pool([key], lambda _: team.call(look, activity), Survey).values()
+    saves = join([view.saves for view in views])
+    readable = {save.name for save in saves}
+    unreadable = {
+        n: why for view in views for n, why in view.unreadable.items() if n not in readable
+    }
+    return Survey(saves, unreadable, sorted({name for view in views for name in view.foreign}))
+
+
+def _strangers(root: Store, depth: int = 2) -> list[str]:
+    """Checkpoints under names other than ours."""
+    found = []
+    for name, item in root.list().items():
+        if not item.is_folder:
+            if name == MANIFEST or folders.looks_like_checkpoint(name):
+                found.append(name)
+        elif depth and step_of(name) is None and not name.startswith("."):
+            found += [f"{name}/{inner}" for inner in _strangers(root.child(name), depth - 1)[:1]]
+    return found

@@ -1,0 +1,1 @@
+"""Reading: from a source's stored shards, through a load plan, to verified blocks."""

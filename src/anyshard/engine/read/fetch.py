@@ -1,0 +1,132 @@
+"""Gets blocks from wherever they are: this rank's stores, or another rank."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import attrgetter
+
+from anyshard.engine.read.blocks import BATCH_BYTES, Block, Copies, Extent, batches
+from anyshard.engine.read.relay import relay
+from anyshard.errors import CheckpointError, CorruptCheckpointError, printable
+from anyshard.ranks.team import Team
+from anyshard.ranks.watchdog import share_out
+from anyshard.storage import Store, locate
+
+_COHORT = 32  # ranks that share reads, so that no rank's bookkeeping grows with the job
+_PEERS_TRIED = 3
+_LOCAL_BATCH_BYTES = 2 << 20
+_OVERLAP = 1.25  # blocks at the edge of a shard are read by both neighbours
+
+
+def _together(wishes: list[tuple[bool, int]]) -> tuple[bool, int]:
+    return any(share for share, _ in wishes), sum(size for _, size in wishes)
+
+
+class Files:
+    """A checkpoint's files, as far as the team can reach them."""
+
+    def __init__(
+        self,
+        team: Team,
+        folder: Store,
+        copies: Mapping[str, Sequence[Store]] | None = None,
+        peers: Callable[[str], Sequence[int]] = lambda _: (),
+        size: int = 0,
+    ) -> None:
+        """By default all files are in `folder`. `peers` gives a rank for each other copy.
+
+        `size` is that of all files together, if it is known.
+        """
+        self.team, self.folder = team, folder
+        self.copies = Copies(defaultdict(lambda: [folder]) if copies is None else copies)
+        self.share_reads = folder.remote
+        self.on_progress: Callable[[int], object] = lambda _: None
+        self._peers, self._size = peers, size
+
+    def fetch(self, wanted: Iterable[Block]) -> None:
+        """Collective: deliver every block, checked, or raise."""
+        team = self.team
+        blocks = sorted(wanted, key=attrgetter("extent"))
+        here = [block for block in blocks if self.copies.stores[block.extent.path]]
+        for block in blocks:
+            block.problem = "it is missing"
+        try:
+            mine = self.share_reads, sum(block.extent.size or 1 for block in blocks)
+            share, total = team.decide(mine, tuple[bool, int], _together, tuple[bool, int])
+            if not total:
+                return
+            # A cache serves ranks that read the same bytes, and callers that come back for more.
+            self.copies.once = self._size / 8 <= total <= self._size * _OVERLAP
+            if share and team.size > 1:
+                self._share(here)
+            self._read([block for block in here if block.problem is not None])
+            for attempt in range(_PEERS_TRIED):
+                asks: dict[int, list[Block]] = defaultdict(list)
+                for block in blocks:
+                    if block.problem is not None:
+                        peers = self._peers(block.extent.path)
+                        if attempt >= len(peers):
+                            raise self._failure(block)
+                        asks[peers[attempt]].append(block)
+                if not team.any(bool(asks)):
+                    return
+                relay(team, self.copies, asks)
+            for block in blocks:
+                if block.problem is not None:
+                    raise self._failure(block)
+        finally:
+            self.copies.close()
+
+    def _read(self, blocks: Sequence[Block]) -> None:
+        def read(batch: slice) -> None:
+            self.copies.load(blocks[batch])
+            for block in blocks[batch]:  # or a store that is down is retried for every batch
+                if isinstance(block.problem, OSError) and not self._peers(block.extent.path):
+                    raise self._failure(block)
+            self.team.watch.tick()
+            self.on_progress(sum(block.extent.size for block in blocks[batch]))
+
+        # Locally, a batch should still be in the processor's cache when it is hashed.
+        limit = BATCH_BYTES if self.folder.remote else _LOCAL_BATCH_BYTES
+        queue = list(batches([block.extent for block in blocks], limit))
+        threads = self.folder.readers
+        # Each thread takes long stretches, since the kernel reads ahead only for those.
+        step = len(queue) // (2 * threads) + 1
+        stretches = [queue[at : at + step] for at in range(0, len(queue), step)]
+
+        def read_all(stretch: list[slice]) -> None:
+            for batch in stretch:
+                read(batch)
+
+        tasks = share_out(read_all, stretches, threads)
+        self.team.run(tasks, f"reading {printable(self.folder.location)}")
+
+    def _share(self, blocks: Sequence[Block]) -> None:
+        """Of the ranks that need a block, one reads it."""
+        team = self.team
+        first = team.rank - team.rank % _COHORT
+        mine = [block.extent for block in blocks]
+        cohort = range(first, min(first + _COHORT, team.size))
+        needers: dict[Extent, list[int]] = defaultdict(list)
+        for rank, extents in team.mail(dict.fromkeys(cohort, mine), list[Extent]).items():
+            for extent in extents:
+                needers[extent].append(rank)
+        asks: dict[int, list[Block]] = defaultdict(list)
+        for block in blocks:
+            path, offset, _ = block.extent
+            if len(ranks := needers[block.extent]) > 1:
+                stripe = zlib.crc32(path.encode()) + offset // BATCH_BYTES
+                asks[ranks[stripe % len(ranks)]].append(block)
+        if team.any(bool(asks)):
+            relay(team, self.copies, asks)
+
+    def _failure(self, block: Block) -> CheckpointError:
+        path = printable(locate(self.folder, block.extent.path))
+        if isinstance(block.problem, OSError):
+            return CheckpointError(
+                f"rank {self.team.rank} could not read {path}: {printable(block.problem)}"
+            )
+        return CorruptCheckpointError(
+            f"{path} is damaged: {printable(block.problem)}. "
+            "Use another copy of the file, or an older checkpoint"
+        )

@@ -1,0 +1,192 @@
+"""Intersects the boxes that are stored with the boxes that are wanted, and moves the result."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from anyshard.engine.device import HOST
+from anyshard.engine.read.blocks import Block, Extent
+from anyshard.engine.read.source import Query, Source, Stored
+from anyshard.engine.shards import Local
+from anyshard.errors import CorruptCheckpointError, printable
+from anyshard.format.dtypes import DTYPES, Array, as_bytes, convert
+from anyshard.layout import Box, BoxIndex, run_boxes
+
+
+class Target(NamedTuple):
+    """A box to fill. `put` gets raw elements for parts of it, from any thread, in any order."""
+
+    box: Box
+    dtype: str
+    put: Callable[[Box, Array], None]
+    memory: Array | None = None  # the box as a host array, which allows reading in place
+
+
+class Want(NamedTuple):
+    name: str
+    targets: Sequence[Target]
+    rank: int | None = None
+
+    @property
+    def query(self) -> Query:
+        return Query(self.name, [target.box for target in self.targets], self.rank)
+
+
+def targets_of(local: Local) -> list[Target]:
+    """The boxes of a live tensor."""
+    targets = []
+    for part in local.layout.parts:
+        view = part.view(local.data, part.box)
+
+        def put(box: Box, data: Array, view: Array = view, outer: Box = part.box) -> None:
+            local.device.upload(data, view[box.within(outer).slices()])
+
+        targets.append(Target(part.box, local.dtype, put, view if local.device is HOST else None))
+    return targets
+
+
+def array_target(box: Box, dtype: str) -> tuple[Array, Target]:
+    """A new raw array, and the target that fills it."""
+    array = np.empty(box.shape, DTYPES[dtype].raw)
+
+    def put(part: Box, data: Array) -> None:
+        array[part.within(box).slices()] = data
+
+    return array, Target(box, dtype, put, array)
+
+
+class Reading:
+    """The blocks that a list of wants comes down to. Nothing is touched until `run`."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._blocks: dict[Extent, Block] = {}
+        self._computed: list[Callable[[], None]] = []
+        self.nbytes = 0
+
+    def want(self, wants: Sequence[Want]) -> "Reading":
+        """Collective."""
+        found = self._source.locate([want.query for want in wants])
+        for want, pieces in zip(wants, found, strict=True):
+            self.add(want.name, pieces, want.targets)
+        return self
+
+    def add(self, name: str, pieces: Sequence[Stored], targets: Sequence[Target]) -> None:
+        if len(pieces) == len(targets) == 1 and self._add_whole(name, pieces[0], targets[0]):
+            return
+        index = BoxIndex([piece.region for piece in pieces])
+        for target in targets:
+            met = index.meeting(target.box)
+            if sum(common.size for _, common in met) != target.box.size:
+                raise CorruptCheckpointError(
+                    f"{printable(self._source.path)} lacks a part of {printable(name)}"
+                )
+            for i, common in met:
+                self._add_copy(name, pieces[i], target, common)
+            self.nbytes += target.box.size * DTYPES[target.dtype].size
+
+    def run(self) -> None:
+        """Collective."""
+        for deliver in self._computed:
+            deliver()
+        self._source.files.fetch(self._blocks.values())
+
+    def _add_whole(self, name: str, stored: Stored, target: Target) -> bool:
+        """The usual case without the arithmetic: a piece goes into memory that is just like it."""
+        memory = target.memory
+        if memory is None or (stored.box, stored.dtype) != target[:2] or not stored.is_plain:
+            return False
+        if not memory.flags.c_contiguous:
+            return False
+        flat, step, checksums = as_bytes(memory), stored.block_bytes, stored.checksums
+        for number, at in enumerate(range(0, len(flat), step)):
+            into = flat[at : at + step]
+            extent = Extent(stored.path, stored.offset + at, len(into))
+            checksum = checksums and checksums[16 * number : 16 * number + 16]
+            block = self._blocks.setdefault(extent, Block(extent, checksum, name, into))
+            if block.into is not into:
+                block.uses.append(partial(_take, into, 0))
+        self.nbytes += len(flat)
+        return True
+
+    def _add_copy(self, name: str, stored: Stored, target: Target, common: Box) -> None:
+        width = DTYPES[stored.dtype].size
+        inner, shape = common.within(stored.box), stored.box.shape
+        if stored.axes is not None:
+            inner, shape = inner.permute(stored.axes), stored.box.permute(stored.axes).shape
+        if stored.data is not None:
+            self._computed.append(partial(_scatter, stored, target, common, None, stored.data))
+            return
+        first, last = inner.extent(shape)
+        contiguous = last - first == common.size
+        flat = None
+        plain = stored.decode is None and stored.axes is None and stored.dtype == target.dtype
+        if contiguous and plain and target.memory is not None:
+            view = target.memory[common.within(target.box).slices()]
+            flat = as_bytes(view) if view.flags.c_contiguous else None
+        step, total = stored.block_bytes // width, stored.box.size
+        starts = None if stored.lengths is None else [0, *accumulate(stored.lengths)]
+        for number in range(first // step, (last - 1) // step + 1):
+            low, high = number * step, min(number * step + step, total)
+            if not contiguous and not any(b.intersect(inner) for b in run_boxes(shape, low, high)):
+                continue
+            if starts is None:
+                extent = Extent(stored.path, stored.offset + low * width, (high - low) * width)
+            else:
+                size = starts[number + 1] - starts[number]
+                extent = Extent(stored.path, stored.offset + starts[number], size)
+            block = self._blocks.get(extent)
+            if block is None:
+                checksum = stored.checksums and stored.checksums[16 * number : 16 * number + 16]
+                block = self._blocks[extent] = Block(extent, checksum, name)
+            if flat is None:
+                block.uses.append(partial(_scatter, stored, target, common, number))
+                continue
+            begin, end = max(low, first), min(high, last)
+            into = flat[(begin - first) * width : (end - first) * width]
+            if len(into) == extent.size and block.into is None:
+                block.into = into
+            else:
+                block.uses.append(partial(_take, into, (begin - low) * width))
+
+
+def _take(into: Array, start: int, data: Array) -> None:
+    into[:] = data[start : start + len(into)]
+
+
+def _scatter(stored: Stored, target: Target, common: Box, number: int | None, data: Array) -> None:
+    """Deliver what a block, or with no number the whole piece, has of `common`."""
+    dtype, axes = DTYPES[stored.dtype], stored.axes
+    if stored.decode is not None and number is not None:
+        data = stored.decode(data, number)
+    elements = data.view(dtype.raw)
+    box, wanted = (b.permute(axes) if axes else b for b in (stored.box, common))
+    low, at = (number or 0) * (stored.block_bytes // dtype.size), 0
+    for run in run_boxes(box.shape, low, low + len(elements)):
+        run = run.shift(box.offset)
+        part = run.intersect(wanted)
+        if part is not None:
+            values = elements[at : at + run.size].reshape(run.shape)[part.within(run).slices()]
+            if axes:
+                back = np.argsort(axes).tolist()
+                part, values = part.permute(back), values.transpose(back)
+            target.put(part, convert(values, stored.dtype, target.dtype))
+        at += run.size
+
+
+def read_whole(source: Source, queries: Iterable[Query]) -> Iterator[tuple[str, Array]]:
+    """Collective: the dtype and a new raw array for each query."""
+    queries = list(queries)
+    reading, arrays = Reading(source), []
+    for query, pieces in zip(queries, source.locate(queries), strict=True):
+        entry = source.entries[query.name]
+        own = entry.ranks is not None or entry.dtype == "value"
+        dtype, shape = (pieces[0].dtype, pieces[0].box.shape) if own else entry[:2]
+        array, target = array_target(Box.whole(shape), dtype)
+        reading.add(query.name, pieces, [target])
+        arrays.append((dtype, array))
+    reading.run()
+    return iter(arrays)

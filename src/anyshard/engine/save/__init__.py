@@ -1,0 +1,1 @@
+"""The stages of a save: census, plan, snapshot, gather and write."""

@@ -1,0 +1,1 @@
+"""PyTorch's parallelisms and optimizer wrappers, described as shards."""

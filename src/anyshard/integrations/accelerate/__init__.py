@@ -1,0 +1,5 @@
+"""anyshard under Accelerate."""
+
+from anyshard.integrations.accelerate.accelerator import Accelerator
+
+__all__ = ["Accelerator"]

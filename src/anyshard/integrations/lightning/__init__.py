@@ -1,0 +1,5 @@
+"""anyshard under Lightning."""
+
+from anyshard.integrations.lightning.trainer import Trainer
+
+__all__ = ["Trainer"]

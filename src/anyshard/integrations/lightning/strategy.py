@@ -1,0 +1,297 @@
+"""The checkpoint methods of a Lightning strategy.
+
+A `CheckpointIO` plugin would not do: it runs on one rank, and never sees sharded state.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any
+
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.strategies import Strategy
+from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
+
+from anyshard.errors import CheckpointError, some
+from anyshard.format import values
+from anyshard.integrations._background import Background, look, remove, set_aside
+from anyshard.integrations._position import States, assign, global_generators, states_of
+from anyshard.integrations.lightning import data
+from anyshard.run.loading import load
+from anyshard.run.logs import log
+from anyshard.state import registry
+from anyshard.state.markers import RNG
+from anyshard.state.tree import Live
+
+_Strategy: Any = Strategy
+_SETTINGS = ("hyper_parameters", "datamodule_hyper_parameters")
+
+
+class _Record:
+    """Lightning's own dict. On another number of ranks all take rank 0's, as they would there."""
+
+    def __init__(self, contents: Any = None) -> None:
+        self.contents = contents
+
+    def state_dict(self) -> Any:
+        return self.contents
+
+    def load_state_dict(self, state: Any) -> None:
+        self.contents = state
+
+    def load_rank_state_dicts(self, states: Sequence[Any]) -> None:
+        self.contents = states[0]
+
+
+@dataclass
+class _Resume:
+    """What passes between the steps of Lightning's restore."""
+
+    path: str
+    notes: dict[str, Any]
+    shown: dict[str, Any] = field(default_factory=dict)  # the weights that hooks were given
+    changed: dict[str, Any] = field(default_factory=dict)  # those that they replaced
+    generators: States = field(default_factory=dict)
+    gradients: list[tuple[Any, Any]] = field(default_factory=list)  # each with its parameter
+
+
+class Checkpointing(_Strategy):  # type: ignore[misc]
+    _background: Background
+    _resume: _Resume | None = None
+    _shown: Mapping[str, Any] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _blank, (type(self).__bases__[1],), self.__getstate__()
+
+    def lightning_module_state_dict(self) -> Any:
+        weights = self.lightning_module.state_dict()  # references for the hooks; nothing is copied
+        self._shown = dict(weights)
+        return weights
+
+    def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+        return {}
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
+    ) -> None:
+        if storage_options is not None:
+            raise TypeError("anyshard's Trainer takes no `storage_options`")
+        module, background = self.lightning_module, self._background
+        trainer, path = module.trainer, self.broadcast(os.fspath(filepath))
+        background.wait()
+        record = dict(checkpoint)
+        weights, shown, self._shown = record.pop("state_dict", {}), self._shown, {}
+        left_out = _frozen(module, shown.keys() - weights.keys())
+        notes: dict[str, Any] = {"left_out": left_out, "edits": _replaced(weights, shown)}
+        state: dict[str, Any] = {"model": module, "lightning": _Record(record)}
+        if "optimizer_states" in record:
+            counts = len(record.pop("optimizer_states")), len(record.pop("lr_schedulers", ()))
+            gradients = _pending_gradients(module)
+            state |= self._training_state(*counts) | {"gradients": gradients}
+            notes |= {"counts": counts, "gradients": list(gradients), "layout": self._layout()}
+            notes["positions"] = data.positions(trainer)
+        for key in [k for k in record if k.startswith(_SETTINGS) or k.endswith("hparams_type")]:
+            record[key] = _plain(record[key])
+        record["anyshard"] = notes
+
+        replaced = self._make_room(path)
+        only = (lambda name: name not in left_out) if left_out else None
+        background.save(path, trainer.global_step, state, only=only)
+        if replaced is not None:
+            background.then(partial(remove, replaced))
+        if not _may_lag(trainer, os.fspath(filepath)):
+            background.wait()
+
+    def _make_room(self, path: str) -> str | None:
+        if not self.is_global_zero or "://" in path:
+            return None
+        stock = os.path.isfile(path) or os.path.isfile(os.path.join(path, "meta.pt"))
+        replaced = set_aside(path) if stock or os.path.islink(path) else None
+        os.makedirs(path, exist_ok=True)  # now, since ModelCheckpoint looks for a free name
+        return replaced
+
+    def _training_state(self, optimizers: int, schedulers: int) -> dict[str, Any]:
+        state = {"rng": RNG()}
+        configs = self.lr_scheduler_configs[:schedulers]
+        for key, found in (
+            ("optimizer", self.optimizers[:optimizers]),
+            ("scheduler", [config.scheduler for config in configs]),
+        ):
+            state |= {f"{key}_{i}" if i else key: value for i, value in enumerate(found)}
+        return state
+
+    def _layout(self) -> list[Any]:
+        mesh = getattr(self.lightning_module, "device_mesh", None)
+        steps = self.lightning_module.trainer.accumulate_grad_batches
+        return [self.world_size, steps, None if mesh is None else tuple(mesh.shape)]
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        """Not before the checkpoint that takes its place is durable."""
+        path = os.fspath(filepath)
+        if not self._background.then(partial(remove, path)) and self.is_global_zero:
+            remove(path)
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
+        self._background.wait()
+        path, self._resume = self.broadcast(os.fspath(checkpoint_path)), None
+        if look(path).status == "foreign":
+            return super().load_checkpoint(checkpoint_path, weights_only=weights_only)
+        module, record = self.lightning_module, _Record()
+        load(path, {"lightning": record})
+        checkpoint = record.contents
+        resume = self._resume = _Resume(path, checkpoint.pop("anyshard"))
+        # Lightning may convert the model's dtype after this. A fit then reads the weights again.
+        fitting = module.trainer.state.fn == TrainerFn.FITTING
+        self._load({}, cast=fitting or self.precision_plugin.precision == "64-true")
+        checkpoint["state_dict"] = module.state_dict()
+        resume.shown = dict(checkpoint["state_dict"])
+        checkpoint["state_dict"].update(resume.notes["edits"])
+        if "counts" in resume.notes:  # hooks shorten these lists to start afresh
+            optimizers, schedulers = resume.notes["counts"]
+            checkpoint["optimizer_states"] = [{} for _ in range(optimizers)]
+            checkpoint["lr_schedulers"] = [{} for _ in range(schedulers)]
+        return checkpoint
+
+    def _load(self, state: dict[str, Any], cast: bool = False) -> None:
+        assert self._resume is not None
+        module, left_out = self.lightning_module, self._resume.notes["left_out"]
+        state = {"model": module, **state}
+        path, strict = self._resume.path, module.strict_loading
+        load(path, state, strict=strict, cast=cast, only=lambda name: name not in left_out)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        resume, weights = self._resume, checkpoint.get("state_dict", {})
+        if resume is None:
+            super().load_model_state_dict(checkpoint, strict)
+            return
+        parameters = self.lightning_module.named_parameters(remove_duplicate=False)
+        frozen = {name for name, parameter in parameters if not parameter.requires_grad}
+        if gone := sorted(resume.shown.keys() - weights.keys() - frozen):
+            raise CheckpointError(
+                f"on_load_checkpoint removed {some(gone)}, which is already loaded. "
+                "Assign new values instead"
+            )
+        if replaced := _replaced(weights, resume.shown):
+            self.lightning_module.load_state_dict(replaced, strict=False)
+        resume.changed, resume.shown = _replaced(replaced, resume.notes["edits"]), {}
+
+    @property
+    def lightning_restore_optimizer(self) -> bool:
+        return self._resume is not None or bool(super().lightning_restore_optimizer)
+
+    def load_optimizer_state_dict(self, checkpoint: Any) -> None:
+        resume, module = self._resume, self.lightning_module
+        if resume is None:
+            super().load_optimizer_state_dict(checkpoint)
+            return
+        counts = len(checkpoint["optimizer_states"]), len(checkpoint["lr_schedulers"])
+        state = self._training_state(*counts)
+        if resume.notes["gradients"] and resume.notes["layout"] == self._layout():
+            members = Live({"model": module}).members
+            parameters = {name: members[name].tensor for name in resume.notes["gradients"]}
+            state["gradients"] = {name: torch.zeros_like(p) for name, p in parameters.items()}
+            resume.gradients = [(parameters[n], grad) for n, grad in state["gradients"].items()]
+        self._load(state)
+        if resume.changed:
+            module.load_state_dict(resume.changed, strict=False)
+        resume.generators = states_of(global_generators())
+        checkpoint["lr_schedulers"] = []  # or Lightning would load the placeholders
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        return data.adapt(super().process_dataloader(dataloader), self.lightning_module.trainer)
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        trainer, resume, self._resume = self.lightning_module.trainer, self._resume, None
+        if resume is not None:
+            data.resume(trainer, resume.notes.get("positions", ()), not resume.gradients)
+            for parameter, gradient in resume.gradients:  # Lightning has just cleared them
+                parameter.grad = gradient
+            assign(global_generators(), resume.generators)
+        elif trainer.ckpt_path is not None:
+            data.resume(trainer, (), whole_steps=False)
+
+    def teardown(self) -> None:
+        self._resume = None
+        try:
+            self._background.close()
+        finally:
+            super().teardown()
+
+
+@cache
+def _mixed(kind: type) -> type:
+    return type(kind.__name__, (Checkpointing, kind), {})
+
+
+def _blank(kind: type) -> Any:
+    return object.__new__(_mixed(kind))
+
+
+def adopt(strategy: Any) -> None:
+    """In place, since Lightning has built it from many settings and others refer to it."""
+    if not isinstance(strategy, Checkpointing):
+        kind: type = type(strategy)
+        strategy.__class__ = _mixed(kind)
+        strategy._background = Background()
+
+
+def _replaced(weights: Mapping[str, Any], shown: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in weights.items() if value is not shown.get(key)}
+
+
+def _frozen(module: Any, keys: set[str]) -> set[str]:
+    """Our names for the frozen parameters among a state dict's keys."""
+    if not keys:
+        return set()
+    named = list(module.named_parameters(remove_duplicate=False))
+    kept = {id(p) for key, p in named if p.requires_grad or key not in keys}
+    members = Live({"model": module}).members
+    return {name for name, m in members.items() if m.is_parameter and id(m.tensor) not in kept}
+
+
+def _pending_gradients(module: Any) -> dict[str, Any]:
+    """Lightning also saves between the batches of one step, after a validation for example."""
+    progress = data.batch_progress(module.trainer)
+    if (
+        progress.is_last_batch
+        or not progress.current.ready % module.trainer.accumulate_grad_batches
+    ):
+        return {}
+    members = Live({"model": module}).members.items()
+    pending = {n: m.tensor for n, m in members if m.trainable and m.tensor.grad is not None}
+    for tensor in pending.values():
+        if getattr(tensor, "placements", None) != getattr(tensor.grad, "placements", None):
+            log.warning("this step's gradients cannot be saved yet, so a resume will repeat it")
+            return {}
+    return {name: tensor.grad for name, tensor in pending.items()}
+
+
+def _plain(setting: Any) -> Any:
+    """Nothing is pickled, so a hyperparameter that is an object is recorded as text."""
+    if isinstance(setting, Mapping):
+        return {str(key): _plain(value) for key, value in setting.items()}
+    try:
+        values.encode(setting, "a hyperparameter", registry.pack)
+    except CheckpointError:
+        return repr(setting)
+    return setting
+
+
+def _may_lag(trainer: Any, path: str) -> bool:
+    """Whether a ModelCheckpoint asked for this save, and nothing is about to use the folder."""
+    callbacks = [c for c in trainer.checkpoint_callbacks if isinstance(c, ModelCheckpoint)]
+    uploads = any(
+        type(logger).after_save_checkpoint is not Logger.after_save_checkpoint
+        and getattr(logger, "_log_model", True)
+        for logger in trainer.loggers
+    )
+    return (
+        trainer.state.status == TrainerStatus.RUNNING
+        and any(path in (c.best_model_path, c.last_model_path, *c.best_k_models) for c in callbacks)
+        and not any(c.save_last == "link" for c in callbacks)
+        and not uploads
+    )

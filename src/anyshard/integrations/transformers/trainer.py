@@ -1,0 +1,284 @@
+"""A transformers `Trainer` that saves in the background and resumes under any layout."""
+
+import dataclasses
+import json
+import os
+import tempfile
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
+
+from anyshard.engine.commit.catalog import Save, folder_name
+from anyshard.errors import CorruptCheckpointError, printable
+from anyshard.integrations._background import Background, look, remove, set_aside
+from anyshard.integrations._packages import extra, require_methods
+from anyshard.integrations.transformers.folders import TRAINER_STATE, over_limit, resumable
+from anyshard.run.assets import Assets
+from anyshard.run.loading import load
+from anyshard.run.logs import log
+from anyshard.state.markers import RNG
+from anyshard.state.options import Only
+from anyshard.state.tree import Live
+
+with extra("transformers"):
+    import transformers
+    from transformers.trainer_callback import ExportableState, TrainerCallback
+
+    from anyshard.integrations._position import States, assign, global_generators, states_of
+    from anyshard.integrations._prepared import Resumable, make_resumable
+
+
+_Stock: Any = transformers.Trainer
+require_methods(
+    _Stock,
+    {
+        "_save_checkpoint": ["model", "trial"],
+        "_get_output_dir": ["trial"],
+        "_push_from_checkpoint": ["checkpoint_folder"],
+        "_prepare_for_training": ["max_steps", "train_dataloader", "resume_from_checkpoint"],
+        "_load_from_checkpoint": ["resume_from_checkpoint", "model"],
+        "_load_rng_state": ["checkpoint"],
+        "_load_scaler": ["checkpoint"],
+        "_load_best_model": [],
+        "_finalize_training": ["trial", "num_train_samples", "start_time"],
+        "get_resumed_dataloader": ["dataloader", "num_batches"],
+    },
+    tested="transformers==5.27.1",
+)
+
+# Loggers with an `on_save` that reads the checkpoint only when this setting is on.
+_UPLOAD_SETTINGS = {
+    "WandbCallback": "_log_model",
+    "MLflowCallback": "_log_artifacts",
+    "ClearMLCallback": "_log_model",
+    "DVCLiveCallback": "_log_model",
+    "SwanLabCallback": "_log_model",
+}
+
+
+@dataclasses.dataclass
+class _Run:
+    """What lasts for one call of `train`."""
+
+    background: Background = dataclasses.field(default_factory=Background)
+    assets: dict[str, bytes] | None = None
+    loader: Resumable | None = None
+    contents: list[str] | None = None  # the keys in the checkpoint resumed from, if it is ours
+    deferred: bool = False  # that checkpoint is loaded whole, once everything is wrapped
+    generators: States = dataclasses.field(default_factory=dict)  # loaded, and not yet in use
+
+
+class Trainer(_Stock):  # type: ignore[misc]
+    """Replaces `transformers.Trainer`. As a mixin: `class Mine(SFTTrainer, Trainer): pass`."""
+
+    @cached_property
+    def _anyshard(self) -> _Run:
+        return _Run()
+
+    def train(
+        self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self.args.push_to_hub and "checkpoint" in self.args.hub_strategy.value:
+            raise ValueError(
+                "anyshard's Trainer does not push checkpoint folders to the Hub. Set hub_strategy "
+                "to 'every_save' or 'end'"
+            )
+        if resume_from_checkpoint is not True:
+            path = os.fspath(resume_from_checkpoint) if resume_from_checkpoint else None
+            return self._train_from(path, args, kwargs)
+        paths = resumable(self.args.output_dir)
+        if not paths:
+            where = printable(self.args.output_dir)
+            raise ValueError(f"No valid checkpoint found in output directory ({where})")
+        for path in paths[:-1]:
+            try:
+                return self._train_from(path, args, kwargs)
+            except _Damaged as error:
+                log.warning("passed over %s: %s", printable(path), error)
+        return self._train_from(paths[-1], args, kwargs)
+
+    def _train_from(self, path: str | None, args: Any, kwargs: Any) -> Any:
+        run = self._anyshard = _Run()
+        try:
+            if path is not None and look(path).status != "foreign":
+                run.contents, run.deferred = _resuming(_contents, path), True
+            return super().train(path, *args, **kwargs)
+        finally:
+            del self._anyshard
+            run.background.close()
+
+    def _checkpointed_state(self) -> dict[str, Any]:
+        state = {"model": self.model_wrapped, "optimizer": self.optimizer, "rng": RNG()}
+        state |= {"scheduler": self.lr_scheduler, "scaler": self.accelerator.scaler}
+        state["data"] = self._anyshard.loader
+        return {key: value for key, value in state.items() if value is not None}
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        run, args = self._anyshard, self.args
+        run.background.wait()
+        if self.hp_search_backend is None and trial is None:
+            self.store_flos()
+        root, step = self._get_output_dir(trial=trial), self.state.global_step
+        path = os.path.join(root, folder_name(step))
+        if self.state.best_global_step:
+            best = os.path.join(root, folder_name(self.state.best_global_step))
+            if best == path or os.path.exists(best):
+                self.state.best_model_checkpoint = best
+        state = (
+            {"model": self.model_wrapped} if args.save_only_model else self._checkpointed_state()
+        )
+        state["contents"] = list(state)
+        leftovers = [set_aside(path)] if args.should_save and look(path).status == "foreign" else []
+        best_name = os.path.basename(self.state.best_model_checkpoint or "")
+
+        def doomed(saves: list[Save]) -> list[str]:
+            names = over_limit(saves, args.save_total_limit, best_name)
+            leftovers.extend(os.path.join(root, name) for name in names)  # callbacks add files
+            return names
+
+        def tidy() -> None:
+            for folder in leftovers:
+                remove(folder)
+
+        only, assets = _selection(self.model), self._checkpointed_files()
+        run.background.save(path, step, state, only=only, assets=assets, doomed=doomed)
+        run.background.then(tidy)
+        ending = self.control.should_training_stop or not self.is_in_train
+        if ending or any(map(_reads, self.callback_handler.callbacks)):
+            run.background.wait()
+        if args.push_to_hub and args.hub_strategy.value == "every_save":
+            # Our file names differ at each save, and would pile up in the repository.
+            self.save_model(_internal_call=True)
+            with tempfile.TemporaryDirectory() as nothing_to_copy:
+                self._push_from_checkpoint(nothing_to_copy)
+
+    def _checkpointed_files(self) -> dict[str, bytes]:
+        run = self._anyshard
+        if not self.args.should_save:
+            return {}
+        if run.assets is None:
+            tokenizer = self.processing_class
+            if tokenizer is None:
+                tokenizer = getattr(self.data_collator, "tokenizer", None)
+            run.assets = Assets(None if tokenizer is None else [tokenizer]).read()
+            run.assets["training_args.json"] = json.dumps(
+                self.args.to_dict(), indent=2, default=str
+            ).encode()
+        exported: dict[str, list[Any]] = {}
+        for callback in [*self.callback_handler.callbacks, self.control]:
+            if isinstance(callback, ExportableState):
+                exported.setdefault(type(callback).__name__, []).append(callback.state())
+        self.state.stateful_callbacks |= {n: s if s[1:] else s[0] for n, s in exported.items()}
+        text = json.dumps(dataclasses.asdict(self.state), indent=2, sort_keys=True) + "\n"
+        return run.assets | {TRAINER_STATE: text.encode()}
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        if look(resume_from_checkpoint).status == "foreign":
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+        elif not self._anyshard.deferred:
+            state = {"model": self.model_wrapped if model is None else model}
+            load(resume_from_checkpoint, state, only=_selection(self.model))
+
+    def _prepare_for_training(
+        self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None
+    ) -> Any:
+        run, path = self._anyshard, resume_from_checkpoint
+        # The stock Trainer cannot shard the state that it saved unsharded.
+        unsharded = path is not None and os.path.isfile(os.path.join(path, "optimizer.pt"))
+        reshard = unsharded and (self.is_fsdp_enabled or self.is_deepspeed_enabled)
+        stock = None if reshard or run.contents is not None else path
+        model, loader = super()._prepare_for_training(max_steps, train_dataloader, stock)
+        run.deferred = False
+        make_resumable(loader)
+        run.loader = loader if isinstance(loader, Resumable) else None
+        if path is None or stock is not None:
+            return model, loader
+        keys = run.contents or ["model", "optimizer", "scheduler"]
+        state = {key: value for key, value in self._checkpointed_state().items() if key in keys}
+        _resuming(partial(load, state=state, only=_selection(self.model)), path)
+        if run.contents is None and self.accelerator.scaler is not None:
+            self._load_scaler(path)
+        if "optimizer" not in state:
+            log.warning("%s holds only the model, so the optimizer starts afresh", printable(path))
+        if "rng" in state:
+            run.generators = states_of(global_generators())
+        if run.loader is not None:
+            run.loader.position.resuming = False  # the Trainer decides how much to skip
+        return model, loader
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        run = self._anyshard
+        if run.loader is None or run.loader is not dataloader:
+            return super().get_resumed_dataloader(dataloader, num_batches)
+        if run.loader.position.batches not in (0, num_batches):
+            log.warning(
+                "the total batch size changed, so the Trainer skips or repeats samples of this "
+                "epoch. Adjust gradient_accumulation_steps to keep it as it was"
+            )
+        run.loader.seek(num_batches)
+        if run.contents is not None:
+            # Earlier than the Trainer would, so that a random collator continues its stream too.
+            self._load_rng_state(None)
+        return dataloader
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        run = self._anyshard
+        if run.contents is None:
+            super()._load_rng_state(checkpoint)
+        assign(global_generators(), run.generators)
+        run.generators = {}
+
+    def _finalize_training(self, trial: Any, num_train_samples: int, start_time: float) -> Any:
+        self._anyshard.background.wait()
+        return super()._finalize_training(trial, num_train_samples, start_time)
+
+    def _load_best_model(self) -> None:
+        path = self.state.best_model_checkpoint
+        if look(path).status == "foreign":
+            super()._load_best_model()
+        else:
+            self._load_from_checkpoint(path)
+
+
+class _Damaged(CorruptCheckpointError):
+    """Found before any step was trained, so an older checkpoint can take its place."""
+
+
+def _resuming(read: Callable[[str], Any], path: str) -> Any:
+    try:
+        return read(path)
+    except CorruptCheckpointError as error:
+        raise _Damaged(str(error)) from error
+
+
+def _contents(path: str) -> Any:
+    state: dict[str, Any] = {"contents": []}
+    load(path, state)
+    return state["contents"]
+
+
+def _selection(model: Any) -> Only:
+    """As in the stock Trainer, a PEFT model's frozen base is left out."""
+    adapters = getattr(model, "peft_config", None)
+    if not adapters:
+        return None
+    live = Live({"model": model})
+    exported = live.modules["model"][0].export()
+    return {
+        name
+        for name, member in live.members.items()
+        if member.trainable
+        or not member.is_parameter
+        or not adapters.keys().isdisjoint(member.path.split("."))
+        or (exported.single_file and exported.key(member.path))  # such as resized embeddings
+    }.__contains__
+
+
+def _reads(callback: Any) -> bool:
+    """Whether a callback may expect the checkpoint to be on disk when it hears of a save."""
+    hook = getattr(callback.on_save, "__func__", callback.on_save)
+    if hook is TrainerCallback.on_save:
+        return False
+    owner = getattr(hook, "__qualname__", "").partition(".")[0]
+    setting = getattr(callback, _UPLOAD_SETTINGS.get(owner, ""), True)
+    return bool(getattr(setting, "is_enabled", setting))

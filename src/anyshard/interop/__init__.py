@@ -1,0 +1,1 @@
+"""Other tools' checkpoints: reading, writing and translating them."""

@@ -1,0 +1,1 @@
+"""Reads pickles and `torch.save` files without running them."""

@@ -1,0 +1,157 @@
+"""Decides what each part of a foreign checkpoint is, and under which key it appears."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from msgspec import msgpack
+
+from anyshard.engine.read.source import Destination
+from anyshard.format.names import escape, join
+from anyshard.format.schema import digest
+from anyshard.interop.contents import Contents, PerRank, is_flat, is_optimizer
+from anyshard.interop.tensors import Tensor
+from anyshard.layout import Shape
+from anyshard.ranks.team import Team
+
+_Outline = tuple[
+    list[str], list[str], dict[str, Shape], dict[str, list[list[tuple[str, bool]]]], list[str]
+]
+
+
+def _spellings(*stems: str) -> list[str]:
+    return [stem + end for stem in stems for end in ("", "_state_dict", "_state", "_states", "s")]
+
+
+# Keys that mean the same to everyone, so that one may stand in for another.
+_USUAL = {
+    "module": [*_spellings("model"), "state_dict", "module", "net", "weights"],
+    "optimizer": _spellings("optimizer", "optim", "opt"),
+    "scheduler": _spellings("scheduler", "lr_scheduler"),
+}
+
+
+def destinations(team: Team, mine: Destination) -> list[Destination]:
+    """Collective: the ranks' distinct outlines. Pipeline stages and experts make them differ."""
+    outline = (mine.keys, mine.modules, mine.shapes, mine.groups, mine.schedulers)
+    found = team.pool([digest(msgpack.encode(outline))], lambda _: outline, _Outline)
+    return [
+        mine._replace(keys=keys, modules=modules, shapes=shapes, groups=groups, schedulers=rest)
+        for keys, modules, shapes, groups, rest in found.values()
+    ]
+
+
+def merged(live: Sequence[Destination]) -> Destination:
+    """Everything that any rank has. An optimizer's groups are those of all its stages."""
+    optimizers = {name: None for one in live for name in one.groups}
+    return live[0]._replace(
+        keys=list({key: None for one in live for key in one.keys}),
+        modules=list({name: None for one in live for name in one.modules}),
+        shapes={name: shape for one in live for name, shape in one.shapes.items()},
+        groups={name: [g for one in live for g in one.groups.get(name, ())] for name in optimizers},
+        schedulers=list({name: None for one in live for name in one.schedulers}),
+    )
+
+
+def everyone(team: Team, mine: Destination) -> Destination:
+    """Collective: one outline for all ranks, since they must agree on a source's entries."""
+    return merged(destinations(team, mine))
+
+
+class Fit:
+    """The contents as seen from a live state, or from none.
+
+    With `rename` the keys stay as `open` shows them, since that is what its patterns expect.
+    """
+
+    def __init__(self, contents: Contents, stages: Sequence[Destination]) -> None:
+        self.contents, self.stages = contents, stages
+        self.live = merged(stages) if stages else None
+        self.rename = self.live.rename if self.live else None
+        self.guide = self.live if self.rename is None else None
+        self._keyed = contents.keyed
+        self._tree = self._top_level(contents.tree)
+        self.main = next((key for key in _USUAL["module"] if is_flat(self._tree.get(key))), "")
+        if not self._keyed and "model" in self._tree:
+            self.main = "model"
+        if (guide := self.guide) is not None:
+            self.main = self._move("module", guide.modules) or self.main
+            self._move("optimizer", list(guide.groups))
+            self._move("scheduler", guide.schedulers)
+
+    def _top_level(self, tree: Any) -> dict[str, Any]:
+        wanted = self.guide.keys if self.guide else ()
+        if is_optimizer(tree) or not isinstance(tree, dict):
+            self._keyed = False
+            return {"optimizer" if is_optimizer(tree) else "value": tree}
+        if len(tree) == 1:  # DCP's tutorials put everything in one object
+            ((key, inner),) = tree.items()
+            if escape(key) not in wanted and isinstance(inner, dict):
+                if any(is_flat(inner.get(usual)) for usual in _USUAL["module"]):
+                    tree = inner
+        loose = {
+            key: value
+            for key, value in tree.items()
+            if isinstance(value, Tensor) or str(key).endswith("_extra_state")
+            if escape(key) not in wanted or self._is_member(key)
+        }
+        if loose and "model" not in tree and (is_flat(tree) or any("." in str(k) for k in loose)):
+            self._keyed = self._keyed and not is_flat(tree)
+            tree = {"model": loose} | {k: v for k, v in tree.items() if k not in loose}
+        return {escape(key): value for key, value in tree.items()}
+
+    def _is_member(self, key: Any) -> bool:
+        guide = self.guide
+        return guide is not None and any(join(name, key) in guide.shapes for name in guide.modules)
+
+    def _move(self, sort: str, names: Sequence[str]) -> str | None:
+        """Give the state's only module, optimizer or scheduler the checkpoint's."""
+        usual, taken = _USUAL[sort], self.guide.keys if self.guide else ()
+        if len(names) != 1 or "/" in (name := names[0]):
+            return None
+        found = [key for key in usual if key in self._tree and key not in taken]
+        moves = name not in self._tree and bool(found) and (name in usual or not self._keyed)
+        if moves:
+            self._tree[name] = self._tree.pop(found[0])
+        value = self._tree.get(name)
+        if isinstance(value, list) and len(value) == 1:  # Lightning keeps lists of them
+            self._tree[name] = value[0]
+        return name if moves else None
+
+    def parts(self) -> Iterator[tuple[str, tuple[str, Any]]]:
+        """Each name, with its sort and its value. A branch leads to a live module or the like."""
+        pending = list(self._tree.items())
+        for name, value in pending:
+            sort = self._sort(name, value)
+            if sort == "branch":
+                pending += [(join(name, key), child) for key, child in value.items()]
+            yield name, (sort, value)
+
+    def _sort(self, name: str, value: Any) -> str:
+        if not isinstance(value, dict):
+            return "data"
+        if name == "rng" and value and all(isinstance(v, PerRank) for v in value.values()):
+            return "rng"
+        guide = self.guide
+        if guide is None:
+            dotted = is_flat(value) and any("." in str(key) for key in value)
+            if name == self.main or dotted or (is_flat(value) and "weight" in value):
+                return "module"
+            if is_optimizer(value):
+                return "optimizer"
+            return "scheduler" if "last_epoch" in value and self._may_schedule(name) else "data"
+        if name in guide.modules or (name == self.main and name not in guide.keys):
+            return "module"
+        if name in guide.groups and is_optimizer(value):
+            return "optimizer"
+        if name in guide.schedulers:
+            return "scheduler"
+        inner = (*guide.modules, *guide.groups, *guide.schedulers)
+        return "branch" if any(n.startswith(f"{name}/") for n in inner) else "data"
+
+    def _may_schedule(self, name: str) -> bool:
+        return self.live is None or self.live_name(name) in self.live.schedulers
+
+    def live_name(self, prefix: str) -> str | None:
+        """What `rename` makes of the key of a module, an optimizer or a scheduler."""
+        renamed = f"{prefix}/@" if self.rename is None else self.rename(f"{prefix}/@")
+        return renamed and renamed.removesuffix("/@")

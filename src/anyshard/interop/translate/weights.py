@@ -1,0 +1,129 @@
+"""A foreign state dict, under the names that the model's tensors have in our checkpoints."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Hashable, Mapping
+from typing import Any, NamedTuple
+
+from anyshard.format.names import join, unescape
+from anyshard.interop.tensors import Tensor
+from anyshard.interop.translate.experts import as_in_memory
+from anyshard.interop.translate.fitting import Fit
+
+_WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+_DDP = "module."
+_EMBEDDINGS = (
+    "model.embed_tokens.weight",
+    "model.decoder.embed_tokens.weight",
+    "model.language_model.embed_tokens.weight",
+    "transformer.wte.weight",
+    "transformer.word_embeddings.weight",
+)
+_GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_HEAD = "lm_head.weight"
+_PEFT = "base_model.model."
+_ADAPTED = r"lora_A|lora_B|lora_embedding_A|lora_embedding_B|lora_magnitude_vector|ia3_l"
+
+
+class Weights(NamedTuple):
+    """All but `paths` go by entry name."""
+
+    prefix: str
+    tensors: dict[str, Any]
+    ties: dict[str, str]  # to the name that is stored
+    masters: dict[str, Tensor]
+    buffers: set[str]
+    paths: dict[str, str]  # entry names, by the paths that an optimizer may know them under
+
+
+def unwrapped(path: Any) -> str:
+    return _WRAPPER.sub("", str(path))
+
+
+def weights_of(prefix: str, saved: Mapping[Any, Any], fit: Fit) -> Weights:
+    contents, main, live = fit.contents, prefix == fit.main, None
+    if fit.guide is not None and prefix in fit.guide.modules:
+        names = (name for name in fit.guide.shapes if name.startswith(f"{prefix}/"))
+        live = {unescape(name[len(prefix) + 1 :]) for name in names}
+    plain = _plain_paths(saved, live)
+    tensors = {plain[key]: value for key, value in saved.items()}
+    if len(tensors) != len(saved):
+        raise ValueError(f"two tensors of {prefix} differ only in their wrappers")
+    if main and contents.adapter:
+        tensors = _with_adapter_name(tensors, live)
+    else:
+        tensors = as_in_memory(contents.config if main else {}, tensors, live)
+    if main and "model_type" in contents.config and live:
+        tensors = _with_base_prefix(tensors, live)
+    if main and (embedding := _tied_embedding(contents.config, tensors)):
+        tensors[_HEAD] = tensors[embedding]
+
+    stored: dict[Hashable, str] = {}
+    named, ties = {join(prefix, path): value for path, value in tensors.items()}, {}
+    for name, value in named.items():
+        if isinstance(value, Tensor) and stored.setdefault(value.identity, name) != name:
+            ties[name] = stored[value.identity]
+    paths = {path: join(prefix, path) for path in tensors}
+    paths |= {str(key): join(prefix, path) for key, path in plain.items() if path in tensors}
+    masters = {paths[k]: t for k, t in contents.masters.items() if k in paths} if main else {}
+    buffers = {paths[key] for key in contents.buffers if key in paths} if main else set()
+    return Weights(
+        prefix, named, ties, {ties.get(n, n): t for n, t in masters.items()}, buffers, paths
+    )
+
+
+def _plain_paths(keys: Collection[Any], live: Collection[str] | None) -> dict[Any, str]:
+    """DDP's prefix goes if every name has it, unless the model really has such a child."""
+    paths = {key: unwrapped(key) for key in keys}
+    while paths and all(path.startswith(_DDP) for path in paths.values()):
+        if live is not None and any(path in live for path in paths.values()):
+            break
+        paths = {key: path.removeprefix(_DDP) for key, path in paths.items()}
+    return paths
+
+
+def _with_base_prefix(tensors: dict[str, Any], live: Collection[str]) -> dict[str, Any]:
+    """A transformers model with a head and the one without differ by a prefix, such as `bert.`."""
+    if any(path in live for path in tensors):
+        return tensors
+    forms = [{f"{base}.{path}": value for path, value in tensors.items()} for base in _bases(live)]
+    for base in _bases(tensors):
+        forms.append({path.removeprefix(f"{base}."): value for path, value in tensors.items()})
+    fitting = [f for f in forms if len(f) == len(tensors) and 2 * len(f.keys() & live) > len(live)]
+    return fitting[0] if len(fitting) == 1 else tensors
+
+
+def _bases(paths: Collection[str]) -> list[str]:
+    """The first segment of most paths, if there is one."""
+    counts = Counter(path.partition(".")[0] for path in paths)
+    return [base for base, count in counts.items() if 2 * count > len(paths)]
+
+
+def _tied_embedding(config: Mapping[str, Any], tensors: Collection[str]) -> str | None:
+    """The tensor that stands for the head which `save_pretrained` left out."""
+    kinds = config.get("architectures")
+    generative = isinstance(kinds, list) and any(str(k).endswith(_GENERATIVE) for k in kinds)
+    if not generative or config.get("tie_word_embeddings") is not True or _HEAD in tensors:
+        return None
+    return next((name for name in _EMBEDDINGS if name in tensors), None)
+
+
+def _with_adapter_name(tensors: dict[str, Any], live: Collection[str] | None) -> dict[str, Any]:
+    """PEFT's files leave out the adapter's name, which the model has in every path."""
+    if live is None:
+        return {_default_adapter(path): value for path, value in tensors.items()}
+    marker = re.compile(rf"\.(?:{_ADAPTED}|modules_to_save)\.([^.]+)")
+    adapters = {found[1] for path in live if (found := marker.search(path))}
+    adapter = re.escape(adapters.pop() if len(adapters) == 1 else "default")
+    own = re.compile(
+        rf"(?<=magnitude_vector)\.{adapter}\.weight$|(\.modules_to_save)?\.{adapter}\b(?![^.])"
+    )
+    paths = {own.sub("", path).removeprefix(_PEFT): path for path in live if own.search(path)}
+    paths = {path.removeprefix(_PEFT): path for path in live} | paths
+    return {paths.get(path.removeprefix(_PEFT), path): value for path, value in tensors.items()}
+
+
+def _default_adapter(path: str) -> str:
+    if path.endswith(".lora_magnitude_vector"):
+        return f"{path}.default.weight"
+    return re.sub(rf"\.({_ADAPTED})(?![^.])", r".\1.default", path, count=1)

@@ -1,0 +1,1 @@
+"""The half of offload that needs no framework."""

@@ -1,0 +1,1 @@
+"""Ranks acting together. This package knows nothing of checkpoints."""

@@ -1,0 +1,1 @@
+"""Turns a state dict into named shards and back, for any framework."""

@@ -1,0 +1,45 @@
+"""The options that say what of the live state goes into a checkpoint, and how."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from anyshard.format.codecs import Compress, check_compress
+from anyshard.state.frontend import Member
+
+Only = str | Sequence[str] | Callable[[str], bool] | None
+Omit = Literal["masters", "weights"] | None
+
+
+@dataclass(frozen=True)
+class Contents:
+    weights: str | None = "model"
+    only: Only = None
+    omit: Omit = None
+    compress: Compress | None = None
+    overlap: bool = False
+
+    def __post_init__(self) -> None:
+        if self.weights is not None and not isinstance(self.weights, str):
+            kind = type(self.weights).__name__
+            raise TypeError(f"`weights` is a key of the state or None, not a {kind}")
+        if self.omit not in (None, "masters", "weights"):
+            raise ValueError(f"`omit` is None, 'masters' or 'weights', not {self.omit!r}")
+        check_compress(self.compress)
+        selector(self.only)
+
+
+def selector(only: Only) -> Callable[[str, Member], bool]:
+    """Which of the modules' tensors take part."""
+    if only is None:
+        return lambda name, member: True
+    if only == "trainable":  # buffers change in training too
+        return lambda name, member: member.trainable or not member.is_parameter
+    if callable(only):
+        return lambda name, member: bool(only(name))
+    try:
+        patterns = [re.compile(pattern) for pattern in ([only] if isinstance(only, str) else only)]
+    except re.error as error:
+        raise ValueError(f"`only` has a bad regular expression: {error}") from None
+    return lambda name, member: any(pattern.search(name) for pattern in patterns)

@@ -1,0 +1,1 @@
+"""Decides what each live value gets from a checkpoint, and installs it."""

@@ -1,0 +1,62 @@
+"""Checks that tensors saved apart are equal before they are loaded into one."""
+
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+
+from anyshard.engine.read.plan import Reading, Target, Want
+from anyshard.engine.read.source import Source
+from anyshard.engine.shards import Local
+from anyshard.errors import StateMismatchError, some
+from anyshard.format.dtypes import Array
+from anyshard.layout import Box
+
+Tie = tuple[Local, Sequence[Want]]
+
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+
+
+class _Fingerprint:
+    """A hash of elements and their positions that does not depend on how they arrive."""
+
+    def __init__(self) -> None:
+        self.value = 0
+        self._lock = threading.Lock()
+
+    def put(self, box: Box, data: Array) -> None:
+        position = np.zeros(1, np.uint64)
+        for start, length in zip(*box, strict=True):
+            along = np.arange(start + 1, start + length + 1, dtype=np.uint64)
+            position = (position[:, None] * _ODD + along).reshape(-1)
+        flat = np.ascontiguousarray(data).reshape(-1)
+        bits = flat.view(np.uint64).reshape(-1, 2) if flat.itemsize == 16 else flat[:, None]
+        mixed = position
+        for column in bits.T:
+            mixed = (mixed * _ODD + column) * _ODD
+            mixed ^= mixed >> np.uint64(29)
+        total = int((mixed * _ODD).sum())
+        with self._lock:
+            self.value = (self.value + total) % (1 << 64)
+
+
+def check_ties(source: Source, ties: Sequence[Tie]) -> None:
+    """Collective."""
+    if not source.files.team.any(bool(ties)):
+        return
+    prints = [[_Fingerprint() for _ in wants] for _, wants in ties]
+    Reading(source).want(
+        [
+            want._replace(
+                targets=[Target(box, local.dtype, mark.put) for box in local.layout.boxes]
+            )
+            for (local, wants), marks in zip(ties, prints, strict=True)
+            for want, mark in zip(wants, marks, strict=True)
+        ]
+    ).run()
+    for (_, wants), marks in zip(ties, prints, strict=True):
+        if len({mark.value for mark in marks}) > 1:
+            raise StateMismatchError(
+                f"{some(want.name for want in wants)} are tied here but differ in the checkpoint. "
+                "Give each memory of its own, or drop one with `rename`. Nothing was loaded"
+            )

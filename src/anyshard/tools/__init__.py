@@ -1,0 +1,1 @@
+"""Work on checkpoints outside a run, in one process."""
