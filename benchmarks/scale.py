@@ -10,16 +10,16 @@ import time
 from harness import row
 from msgspec import msgpack
 
-from anyshard.engine.read.fetch import Files
-from anyshard.engine.read.native import Checkpoint
-from anyshard.engine.read.plan import Reading, Target, Want
+from anyshard.engine.read.fetch import Fetcher
+from anyshard.engine.read.native import NativeSource
+from anyshard.engine.read.plan import LoadPlan, ReadRequest, ReadTarget
 from anyshard.engine.save.census import Outline, describe, tally
 from anyshard.engine.save.gather import needs_transport, schedule
 from anyshard.engine.save.plan import make_plan
 from anyshard.engine.save.replicas import Replicas, disputed
-from anyshard.engine.shards import Spec
+from anyshard.engine.shards import EntrySpec
 from anyshard.format import manifest as manifests
-from anyshard.format.sidecar import Chunk, decode_sidecar, encode_sidecar
+from anyshard.format.sidecar import ShardRecord, decode_sidecar, encode_sidecar
 from anyshard.layout import Box, Layout
 from anyshard.ranks.team import Team
 from anyshard.storage import open_store
@@ -53,14 +53,18 @@ def layout(shape, dim, rank, world, tp):
 
 def structure(rank, world, tp):
     layouts = {form: layout(*form, rank, world, tp) for form in set(WEIGHTS.values())}
-    found = [(Spec("rng/torch", "value", "own"), Layout.whole(()))]
+    found = [(EntrySpec("rng/torch", "value", "own"), Layout.whole(()))]
     for name, form in WEIGHTS.items():
-        found.append((Spec(f"model/{name}", "float32", "parameter", "torch", name), layouts[form]))
+        found.append(
+            (EntrySpec(f"model/{name}", "float32", "parameter", "torch", name), layouts[form])
+        )
         for field in ("exp_avg", "exp_avg_sq"):
             found.append(
-                (Spec(f"optimizer/model/{name}/{field}", "float32", "moment"), layouts[form])
+                (EntrySpec(f"optimizer/model/{name}/{field}", "float32", "moment"), layouts[form])
             )
-        found.append((Spec(f"optimizer/model/{name}/step", "float32", "state"), Layout.whole(())))
+        found.append(
+            (EntrySpec(f"optimizer/model/{name}/step", "float32", "state"), Layout.whole(()))
+        )
     return found
 
 
@@ -69,16 +73,16 @@ def sidecar(plan, file):
     pieces += [(w.spec.key, w.spec.dtype, w.family.shape) for w in file.weights]
     chunks, end = {}, 0
     for key, dtype, shape in pieces:
-        chunk = chunks[key] = Chunk(dtype, shape, end)
+        chunk = chunks[key] = ShardRecord(dtype, shape, end)
         chunk.checksums, end = "0" * 16 * len(chunk.block_sizes()), end + chunk.nbytes
     return encode_sidecar(chunks), end
 
 
-class Simulated(Checkpoint):
+class Simulated(NativeSource):
     """Decodes the sidecars that a rank would fetch. Making them is taken off the clock."""
 
     def __init__(self, manifest, census, own):
-        super().__init__(manifest, Files(Team(), open_store("nowhere")))
+        super().__init__(manifest, Fetcher(Team(), open_store("nowhere")))
         self.census, self.own, self.made, self.fetched, self.idle = census, own, {}, 0, 0.0
         self.common = make_plan(census, own, 0)
 
@@ -172,10 +176,10 @@ def main():
         manifest, seconds = clock(lambda: manifests.decode_manifest(data, "manifest"))
         source = Simulated(manifest, census, own)
         wants = [
-            Want(spec.name, [Target(box, spec.dtype, print) for box in held.boxes])
+            ReadRequest(spec.name, [ReadTarget(box, spec.dtype, print) for box in held.boxes])
             for spec, held in structure(77, new_world, new_tp)[1:]
         ]
-        _, more = clock(lambda source=source, wants=wants: Reading(source).want(wants))
+        _, more = clock(lambda source=source, wants=wants: LoadPlan(source).want(wants))
         figures = f"{len(source._chunks)} sidecars, {source.fetched / 1e6:.1f} MB"
         row(f"A rank's load plan, {name}", figures, seconds + more - source.idle, "<=", 2, " s")
 

@@ -10,7 +10,7 @@ from shell import cli, error, files, flip, report
 
 import anyshard
 from anyshard.engine.commit.folder import INDEX, marker
-from anyshard.format.manifest import Blob, CutPiece, decode_manifest, encode_manifest
+from anyshard.format.manifest import Blob, CutShard, decode_manifest, encode_manifest
 from anyshard.tools.verify import verify
 
 
@@ -70,7 +70,7 @@ def test_a_late_block_of_a_large_tensor(tmp_path, compress):
 def test_pieces_that_do_not_tile(root):
     def overlap(manifest):
         cut = manifest.cuts[manifest.tensors["optimizer/model/embed.weight/exp_avg"].cut]
-        cut[1] = CutPiece(cut[1].file, (0, 0), cut[1].shape)
+        cut[1] = CutShard(cut[1].file, (0, 0), cut[1].shape)
 
     rewrite_manifest(root / "checkpoint-3", overlap)
     assert "gap or overlap" in damaged(root)["anyshard.json"]

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import anyshard
-from anyshard.frameworks.torch.offload import prefetcher as conveyor
+from anyshard.frameworks.torch.offload import prefetcher
 from anyshard.offloading.scratch import Readers, Scratch, Space
 from support.offloading import OPTIMIZERS, assert_alike, make, scratch_bytes, step
 from support.ranks import run
@@ -150,11 +150,11 @@ def test_a_disk_that_fails_in_a_step_blocks_saves_until_a_restore(tmp_path, monk
 def test_the_route_to_an_accelerator_with_a_host_tensor_in_its_place(
     in_files, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(conveyor, "_BOUNCE", 1000)
+    monkeypatch.setattr(prefetcher, "_BOUNCE", 1000)
     space = Scratch(Readers(), tmp_path) if in_files else Space(Readers())
     there, bounces = space.reserve(3500), {}
     sent = torch.randint(100, (3500,), dtype=torch.int8)
     received = torch.zeros_like(sent)
-    conveyor.move_across(space, there, sent, False, bounces)
-    conveyor.move_across(space, there, received, True, bounces)
+    prefetcher.move_across(space, there, sent, False, bounces)
+    prefetcher.move_across(space, there, received, True, bounces)
     assert np.array_equal(there, sent) and torch.equal(received, sent)

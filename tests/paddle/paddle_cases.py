@@ -322,7 +322,7 @@ def refusals():
 def the_accelerator_path():
     """The code for other devices, on tensors that happen to be on the CPU."""
     from anyshard.engine.read.plan import targets_of
-    from anyshard.engine.shards import Local
+    from anyshard.engine.shards import LocalShard
     from anyshard.frameworks.paddle.devices import ACCELERATOR, Region
     from anyshard.layout import Box, Layout
 
@@ -330,7 +330,7 @@ def the_accelerator_path():
     layouts = [Layout.box((4, 6), Box((1, 2), (3, 3))), Layout.flat((4, 6), 3, 17)]
     for layout, expected in zip(layouts, [whole[1:, 2:5], whole.ravel()[3:20]], strict=True):
         tensor = paddle.ones(list(layout.local_shape), "bfloat16")
-        local = Local(Region.of(tensor, "bfloat16"), "bfloat16", layout, ACCELERATOR)
+        local = LocalShard(Region.of(tensor, "bfloat16"), "bfloat16", layout, ACCELERATOR)
         ACCELERATOR.zero(local.data)
         assert not tensor.numpy().any()
         for target in targets_of(local):

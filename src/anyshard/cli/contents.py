@@ -9,7 +9,7 @@ from math import prod
 from typing import Any
 
 from anyshard.cli.terminal import Terminal, plural
-from anyshard.engine.read.native import Checkpoint
+from anyshard.engine.read.native import NativeSource
 from anyshard.errors import CheckpointError
 from anyshard.format.dtypes import VALUE
 from anyshard.format.names import top
@@ -26,7 +26,7 @@ _SHORT.maxstring = _SHORT.maxother = 40
 
 def inspect(out: Terminal, path: str, with_stats: bool, every: bool) -> int:
     source = open_source(path)
-    manifest = source.manifest if isinstance(source, Checkpoint) else None
+    manifest = source.manifest if isinstance(source, NativeSource) else None
     items, stats = items_of(source), {}
     if with_stats:
         with out.progress("reading") as progress:
@@ -34,7 +34,7 @@ def inspect(out: Terminal, path: str, with_stats: bool, every: bool) -> int:
     bad = {name: found for name, found in stats.items() if found.nan or found.inf}
     roles = {role: sum(item.nbytes for item in items if item.role == role) for role in ROLES}
     parameters = sum(prod(i.shape) for i in items if i.role == "parameters" and not i.tied_to)
-    absent = list(source.absent) if isinstance(source, Checkpoint) else []
+    absent = list(source.absent) if isinstance(source, NativeSource) else []
     out.result(
         path=source.path,
         format=source.format,

@@ -28,14 +28,14 @@ class Timing(Enum):
     STREAM = 2  # never copied, but read while the files are written; its owner waits for that
 
 
-class Gates(NamedTuple):
+class StagingEvents(NamedTuple):
     """When a save in flight no longer needs the live state. Both open even if it fails."""
 
     copied: Event  # for tensors with the timing LATER
     drained: Event  # for those with STREAM
 
 
-class Local(NamedTuple):
+class LocalShard(NamedTuple):
     """This rank's part of a global tensor. `data` is raw, and shaped `layout.local_shape`."""
 
     data: Any
@@ -46,8 +46,8 @@ class Local(NamedTuple):
     owner: Any = None  # the framework's tensor, which the engine never looks at
 
     @staticmethod
-    def of_value(encoded: bytes) -> "Local":
-        return Local(np.frombuffer(encoded, np.uint8), VALUE, Layout.whole(()))
+    def of_value(encoded: bytes) -> "LocalShard":
+        return LocalShard(np.frombuffer(encoded, np.uint8), VALUE, Layout.whole(()))
 
     def view(self, box: Box) -> Any:
         return self.data if self.dtype == VALUE else self.layout.view(self.data, box)
@@ -66,7 +66,7 @@ class Local(NamedTuple):
             yield as_bytes(into)
 
 
-class Spec(NamedTuple):
+class EntrySpec(NamedTuple):
     """What ranks must agree on about a name, besides its shape."""
 
     name: str
@@ -80,21 +80,21 @@ class Spec(NamedTuple):
     moment: str | None = None  # "first" or "second": one of Adam's, which may be quantized
 
 
-class Held(NamedTuple):
-    spec: Spec
-    local: Local
+class WriteItem(NamedTuple):
+    spec: EntrySpec
+    local: LocalShard
 
 
 @dataclass
-class Holdings:
+class SaveRequest:
     """Everything that this rank brings to a save."""
 
-    items: list[Held] = field(default_factory=list)
+    items: list[WriteItem] = field(default_factory=list)
     extras: Mapping[str, bytes] = field(default_factory=dict)  # files beside the weights
     weights: str | None = None
     model_extras: Mapping[str, bytes] = field(default_factory=dict)  # describe the weights, and
     requires: frozenset[str] = frozenset()  # are written only if the model files have these keys
-    flavour: str = "pt"  # the `format` that readers expect in a safetensors header
+    format_tag: str = "pt"  # the `format` that readers expect in a safetensors header
     single_file: str | None = None  # the weights must be in one file, also known by this name
     layout: str = ""  # for people
     lossy: list[str] = field(default_factory=list)

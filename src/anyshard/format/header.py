@@ -7,28 +7,28 @@ import msgspec
 
 from anyshard.format.dtypes import BY_TAG, DTYPES
 from anyshard.format.schema import Count, Dims, check_size, damaged, parse, plausible
-from anyshard.format.sidecar import Chunk
+from anyshard.format.sidecar import ShardRecord
 
 ALIGNMENT = 4096  # data starts on a page, as direct I/O needs
 
 
-class Slot(msgspec.Struct, gc=False):
+class HeaderEntry(msgspec.Struct, gc=False):
     dtype: str
     shape: Dims
     data_offsets: tuple[Count, Count]
 
 
-def slot_of(chunk: Chunk) -> Slot:
+def slot_of(chunk: ShardRecord) -> HeaderEntry:
     """How a piece appears to a safetensors reader."""
     dtype, offsets = DTYPES[chunk.dtype], (chunk.start, chunk.start + chunk.nbytes)
     if chunk.codec is not None:
-        return Slot("U8", (chunk.nbytes,), offsets)
+        return HeaderEntry("U8", (chunk.nbytes,), offsets)
     if dtype.tag is None and dtype.size > 1:
-        return Slot("U8", (*chunk.shape, dtype.size), offsets)
-    return Slot(dtype.tag or "U8", chunk.shape, offsets)
+        return HeaderEntry("U8", (*chunk.shape, dtype.size), offsets)
+    return HeaderEntry(dtype.tag or "U8", chunk.shape, offsets)
 
 
-def encode_header(chunks: Mapping[str, Chunk], framework: str = "pt") -> bytes:
+def encode_header(chunks: Mapping[str, ShardRecord], framework: str = "pt") -> bytes:
     slots = {key: slot_of(chunk) for key, chunk in chunks.items()}
     text = msgspec.json.encode({"__metadata__": {"format": framework}, **slots})
     text += b" " * (-(len(text) + 8) % ALIGNMENT)
@@ -44,11 +44,11 @@ def header_size(prefix: bytes, file_size: int, path: str) -> int:
     return size
 
 
-def decode_header(header: bytes, file_size: int, path: str) -> dict[str, Slot]:
+def decode_header(header: bytes, file_size: int, path: str) -> dict[str, HeaderEntry]:
     """The tensors of a file, checked to fill it exactly."""
     raw = parse(header[8:], dict[str, msgspec.Raw], path)
     raw.pop("__metadata__", None)
-    slots = {key: parse(bytes(text), Slot, path) for key, text in raw.items()}
+    slots = {key: parse(bytes(text), HeaderEntry, path) for key, text in raw.items()}
     end = 0
     for key, slot in sorted(slots.items(), key=lambda item: item[1].data_offsets):
         if slot.dtype not in BY_TAG:

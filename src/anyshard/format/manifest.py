@@ -53,13 +53,13 @@ class DataFile(msgspec.Struct, frozen=True, gc=False):
         return sidecar_path(self.path)
 
 
-class CutPiece(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class CutShard(msgspec.Struct, frozen=True, array_like=True, gc=False):
     file: Count
     offset: Dims
     shape: Dims
 
 
-class Tensor(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+class ManifestEntry(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     dtype: str
     shape: Dims
     role: Role = "state"
@@ -105,9 +105,9 @@ class Summary(msgspec.Struct, kw_only=True):
 
 
 class Manifest(Summary, kw_only=True):
-    cuts: list[list[CutPiece]]
+    cuts: list[list[CutShard]]
     rank_sets: list[list[Count]]
-    tensors: dict[str, Tensor]
+    tensors: dict[str, ManifestEntry]
 
 
 def sidecar_path(path: str) -> str:

@@ -36,6 +36,6 @@ def is_under(name: str, prefix: str) -> bool:
     return name == prefix or name.startswith(prefix + "/")
 
 
-def piece_key(name: str, offset: tuple[int, ...]) -> str:
+def shard_key(name: str, offset: tuple[int, ...]) -> str:
     """The key, within a state file, of the piece of a tensor that starts at `offset`."""
     return f"{name}@{','.join(map(str, offset))}"

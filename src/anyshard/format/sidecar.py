@@ -11,7 +11,7 @@ from anyshard.format.schema import Count, Dims, damaged, parse, plausible
 BLOCK_BYTES = 1 << 20
 
 
-class Chunk(msgspec.Struct, omit_defaults=True, gc=False):
+class ShardRecord(msgspec.Struct, omit_defaults=True, gc=False):
     """One piece in a data file. Each block holds `BLOCK_BYTES` of its elements, or the rest."""
 
     dtype: str
@@ -36,13 +36,13 @@ class Chunk(msgspec.Struct, omit_defaults=True, gc=False):
         return [BLOCK_BYTES] * full + [rest] * (rest > 0)
 
 
-def encode_sidecar(chunks: Mapping[str, Chunk]) -> bytes:
+def encode_sidecar(chunks: Mapping[str, ShardRecord]) -> bytes:
     return msgspec.json.encode(chunks)
 
 
-def decode_sidecar(data: bytes, data_bytes: int, path: str) -> dict[str, Chunk]:
+def decode_sidecar(data: bytes, data_bytes: int, path: str) -> dict[str, ShardRecord]:
     """The pieces of a file that has `data_bytes` after its header, checked to fill it exactly."""
-    chunks = parse(data, dict[str, Chunk], path)
+    chunks = parse(data, dict[str, ShardRecord], path)
     end = 0
     for key, chunk in chunks.items():
         if chunk.dtype not in DTYPES or not plausible(chunk.shape) or chunk.start != end:

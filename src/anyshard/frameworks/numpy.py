@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from anyshard.engine.shards import Local
+from anyshard.engine.shards import LocalShard
 from anyshard.format.dtypes import BY_NUMPY, DTYPES
 from anyshard.layout import Layout, Shape
-from anyshard.state.frontend import Framework, Generator, Sort
+from anyshard.state.frontend import Category, Framework, Generator
 
 
 class NumPy(Framework):
     name = "numpy"
 
-    def sort(self, kind: type) -> Sort | None:
+    def category(self, kind: type) -> Category | None:
         if kind in (np.ndarray, np.memmap):
             return "tensor"
         generators = (np.random.Generator, np.random.RandomState, random.Random)
@@ -23,9 +23,11 @@ class NumPy(Framework):
     def is_dense(self, tensor: Any) -> bool:
         return tensor.dtype in BY_NUMPY  # arrays of strings or dates are plain values
 
-    def local(self, tensor: Any, name: str) -> Local:
+    def local(self, tensor: Any, name: str) -> LocalShard:
         dtype = BY_NUMPY[tensor.dtype]
-        return Local(np.asarray(tensor).view(dtype.raw), dtype.name, Layout.whole(tensor.shape))
+        return LocalShard(
+            np.asarray(tensor).view(dtype.raw), dtype.name, Layout.whole(tensor.shape)
+        )
 
     def empty(self, dtype: str, shape: Shape, origin: str, like: Any = None) -> Any:
         return np.empty(shape, DTYPES[dtype].numpy)

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from anyshard.engine.commit import folder as folders
-from anyshard.engine.commit.catalog import Catalog, Found, Save
+from anyshard.engine.commit.catalog import Catalog, CheckpointInfo, FolderInfo
 from anyshard.engine.commit.transaction import Root
 from anyshard.engine.save.stage import Label, Saver
 from anyshard.run.assets import Assets
-from anyshard.run.background import Flight
+from anyshard.run.background import BackgroundTask
 from anyshard.run.saving import Captured, capture, launch, persist, root_of
 from anyshard.run.teams import form_team, operation
-from anyshard.state.options import Contents, Only
+from anyshard.state.options import Only, SaveOptions
 from anyshard.storage import open_store
 
 TIMEOUT = 600
@@ -27,7 +27,7 @@ class Background:
 
     def __init__(self) -> None:
         self._saver: Saver | None = None
-        self._last: tuple[Flight, Root] | None = None
+        self._last: tuple[BackgroundTask, Root] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Background, ()  # trainers are sent to the processes that they spawn
@@ -40,17 +40,19 @@ class Background:
         *,
         only: Only = None,
         assets: Any = None,
-        doomed: Callable[[list[Save]], Collection[str]] = lambda _: (),
+        doomed: Callable[[list[CheckpointInfo]], Collection[str]] = lambda _: (),
     ) -> None:
         began = time.monotonic()
         self.wait()
-        if self._saver is None or self._saver.team.watch.failure is not None:
+        if self._saver is None or self._saver.team.watchdog.failure is not None:
             self._saver = Saver(form_team(None, TIMEOUT))
         saver, team = self._saver, self._saver.team
         root, name = root_of(team, path)
 
         def prepare() -> tuple[Captured, Label]:
-            return capture(saver, state, Contents(only=only), Assets(assets)), Label(name, step, {})
+            return capture(saver, state, SaveOptions(only=only), Assets(assets)), Label(
+                name, step, {}
+            )
 
         def write(captured: Captured, label: Label) -> int:
             with operation(team, team.task):
@@ -65,7 +67,7 @@ class Background:
         flight, root = self._last
 
         def run(done: Future[str]) -> None:
-            if done.exception() is None and root.is_keeper:
+            if done.exception() is None and root.is_leader:
                 action()
 
         flight.add_done_callback(run)
@@ -84,10 +86,10 @@ class Background:
             self._saver = self._last = None
 
 
-def look(path: str) -> Found:
+def look(path: str) -> FolderInfo:
     """What this rank sees at a path. A plain file is another tool's checkpoint."""
     if os.path.isfile(path):
-        return Found("", "foreign")
+        return FolderInfo("", "foreign")
     return Catalog(open_store(path), [""]).look("")
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from anyshard.errors import CheckpointError
-from anyshard.interop.tensors import Tensor
+from anyshard.interop.tensors import LazyTensor
 
 _STEPS = ("global_step", "global_steps", "step", "iteration")
 
@@ -24,9 +24,9 @@ class PerRank(NamedTuple):
 
 
 @dataclass
-class Contents:
+class ForeignState:
     format: str
-    tree: Any  # plain values and `Tensor`s, nested as the tool had them
+    tree: Any  # plain values and `LazyTensor`s, nested as the tool had them
     keyed: bool = True  # False: we chose the keys "model", "optimizer" and "scheduler"
     ordered: bool = True  # the weights are listed in the model's own order
     origin: str = "torch"
@@ -37,7 +37,7 @@ class Contents:
     # These describe tree["model"].
     config: Mapping[str, Any] = field(default_factory=dict)
     adapter: bool = False
-    masters: Mapping[str, Tensor] = field(default_factory=dict)
+    masters: Mapping[str, LazyTensor] = field(default_factory=dict)
     buffers: Collection[str] = ()
 
 
@@ -64,6 +64,8 @@ def is_flat(value: Any) -> bool:
     """Whether it has the form of `Module.state_dict()`."""
     return (
         isinstance(value, dict)
-        and any(isinstance(item, Tensor) for item in value.values())
-        and all(isinstance(v, Tensor) or str(k).endswith("_extra_state") for k, v in value.items())
+        and any(isinstance(item, LazyTensor) for item in value.values())
+        and all(
+            isinstance(v, LazyTensor) or str(k).endswith("_extra_state") for k, v in value.items()
+        )
     )

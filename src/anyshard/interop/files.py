@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from anyshard.engine.read.source import Stored
+from anyshard.engine.read.source import StoredShard
 from anyshard.errors import CorruptCheckpointError, printable, some
 from anyshard.format.dtypes import BY_TAG
 from anyshard.format.header import decode_header, header_size
@@ -16,7 +16,7 @@ from anyshard.format.schema import check_size, damaged, is_inside, parse
 from anyshard.layout import Box
 from anyshard.ranks.team import Team
 from anyshard.ranks.watchdog import share_out
-from anyshard.storage import Item, Reader, Store, locate, read_range
+from anyshard.storage import FileInfo, Reader, Store, locate, read_range
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -60,7 +60,7 @@ def read_json(store: Store, path: str, kind: type[T]) -> T:
         raise damaged(locate(store, path), f"it is not the JSON expected ({error})") from None
 
 
-def read_header(store: Store, path: str) -> tuple[dict[str, Stored], dict[str, Any]]:
+def read_header(store: Store, path: str) -> tuple[dict[str, StoredShard], dict[str, Any]]:
     """A safetensors file's tensors and metadata."""
     where = locate(store, path)
     with opened(store, path) as reader:
@@ -68,13 +68,13 @@ def read_header(store: Store, path: str) -> tuple[dict[str, Stored], dict[str, A
         header = read_range(reader, 0, size)
         slots = decode_header(header, reader.size, where)
     tensors = {
-        key: Stored(Box.whole(s.shape), BY_TAG[s.dtype].name, path, size + s.data_offsets[0])
+        key: StoredShard(Box.whole(s.shape), BY_TAG[s.dtype].name, path, size + s.data_offsets[0])
         for key, s in slots.items()
     }
     return tensors, parse(header[8:], _Header, where).metadata or {}
 
 
-def read_safetensors(store: Store, path: str) -> dict[str, Stored]:
+def read_safetensors(store: Store, path: str) -> dict[str, StoredShard]:
     return read_header(store, path)[0]
 
 
@@ -106,7 +106,7 @@ class Folder:
         return Folder(self.team, self.store, self.path(name))
 
     @cached_property
-    def _items(self) -> dict[str, Item]:
+    def _items(self) -> dict[str, FileInfo]:
         return dict(sorted(self.store.list(self._prefix).items()))
 
     @cached_property
@@ -141,7 +141,7 @@ class Folder:
 
         def one(index: int) -> None:
             results[index] = work(listed[index])
-            self.team.watch.tick()
+            self.team.watchdog.tick()
 
         threads = self.store.readers if self.store.remote else 1
         if tasks := share_out(one, range(len(listed)), threads):

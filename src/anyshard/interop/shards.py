@@ -9,7 +9,7 @@ from anyshard.format.dtypes import DTYPES
 from anyshard.format.schema import damaged
 from anyshard.interop.files import Folder, opened, read_header
 from anyshard.interop.pickles.torchfile import is_torch_file, read_torch
-from anyshard.interop.tensors import Storage, Tensor, View, row_major
+from anyshard.interop.tensors import LazyTensor, Storage, View, row_major
 from anyshard.storage import read_range
 
 INDEX_SUFFIX = ".index.json"
@@ -63,7 +63,7 @@ def recognise(folder: Folder, name: str) -> Loaded | None:
         for key, piece in pieces.items():
             shape, size = piece.box.shape, piece.box.size * DTYPES[piece.dtype].size
             storage = Storage(path, size, piece.offset.__int__)
-            tensors[key] = Tensor.of(View(storage, piece.dtype, 0, shape, row_major(shape)))
+            tensors[key] = LazyTensor.of(View(storage, piece.dtype, 0, shape, row_major(shape)))
         return Loaded(tensors, metadata)
     if head.startswith(b"version https://git-lfs"):
         raise CorruptCheckpointError(

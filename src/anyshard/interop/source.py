@@ -7,18 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from anyshard.engine.read.fetch import Files
-from anyshard.engine.read.source import Destination, Entry, Query, Source, Stored, check_cover
+from anyshard.engine.read.fetch import Fetcher
+from anyshard.engine.read.source import (
+    Entry,
+    ShardQuery,
+    Source,
+    StateOutline,
+    StoredShard,
+    check_cover,
+)
 from anyshard.errors import CheckpointError, printable
 from anyshard.format import values
 from anyshard.format.dtypes import BY_NUMPY, DTYPES, VALUE
 from anyshard.format.manifest import Role
 from anyshard.format.names import GROUP, MASTER, SCHEDULE, escape, join
 from anyshard.format.schema import check_size, damaged
-from anyshard.interop.contents import Contents, PerRank, Refused, is_container
+from anyshard.interop.contents import ForeignState, PerRank, Refused, is_container
 from anyshard.interop.files import Folder, expecting, opened
 from anyshard.interop.pickles.torchfile import Size
-from anyshard.interop.tensors import Slab, Tensor
+from anyshard.interop.tensors import LazyTensor, Slab
 from anyshard.interop.translate.fitting import Fit, destinations
 from anyshard.interop.translate.optimizers import schedule_record, with_names
 from anyshard.interop.translate.weights import Weights, weights_of
@@ -27,13 +34,17 @@ from anyshard.state.flatten import record_name
 from anyshard.storage import read_range
 
 
-class Foreign(Source):
+class ForeignSource(Source):
     """Has the entries that a checkpoint of ours would have for the same state."""
 
     def __init__(
-        self, folder: Folder, path: str, contents: Contents, live: Sequence[Destination] = ()
+        self, folder: Folder, path: str, contents: ForeignState, live: Sequence[StateOutline] = ()
     ) -> None:
-        self.path, self.files, self.format = path, Files(folder.team, folder.store), contents.format
+        self.path, self.files, self.format = (
+            path,
+            Fetcher(folder.team, folder.store),
+            contents.format,
+        )
         self.step, self.world_size = contents.step, contents.world_size
         self.layout = contents.layout
         self.entries: dict[str, Entry] = {}
@@ -49,10 +60,10 @@ class Foreign(Source):
         """What describes the weights, if it does not lie in the checkpoint's own folder."""
         return None if self._contents.assets is None else self._contents.assets()
 
-    def fit(self, destination: Callable[[], Destination]) -> Source:
+    def fit(self, destination: Callable[[], StateOutline]) -> Source:
         """Collective."""
         live = destinations(self.files.team, destination())
-        return Foreign(self._folder, self.path, self._contents, live)
+        return ForeignSource(self._folder, self.path, self._contents, live)
 
     def _arrange(self, fit: Fit) -> None:
         parts = dict(fit.parts())
@@ -124,8 +135,8 @@ class Foreign(Source):
         """Tensors and plain values, nested in any way."""
         origin = self._contents.origin
         if _is_array(value):
-            value, origin = Tensor.of_array(value, BY_NUMPY[value.dtype].name), "numpy"
-        if isinstance(value, Tensor):
+            value, origin = LazyTensor.of_array(value, BY_NUMPY[value.dtype].name), "numpy"
+        if isinstance(value, LazyTensor):
             self._enter(name, Entry(value.dtype, value.shape, role, origin))
             self._slabs[name] = value.slabs
         elif is_container(value) and _has_entries(value):
@@ -140,13 +151,13 @@ class Foreign(Source):
         self._enter(name, Entry(VALUE, (), ranks=ranks))
         self._values[name] = value
 
-    def locate(self, queries: Sequence[Query]) -> list[list[Stored]]:
+    def locate(self, queries: Sequence[ShardQuery]) -> list[list[StoredShard]]:
         jobs = [self._jobs(query) for query in queries]
         with expecting(self.format, self.path):
             found = iter(self._folder.each(lambda job: job(), [j for some in jobs for j in some]))
         return [[piece for _ in some for piece in next(found)] for some in jobs]
 
-    def _jobs(self, query: Query) -> list[Callable[[], list[Stored]]]:
+    def _jobs(self, query: ShardQuery) -> list[Callable[[], list[StoredShard]]]:
         if query.name in self._values:
             return [partial(self._encoded, query.name, query.rank)]
         slabs = self._slabs[query.name]
@@ -158,27 +169,27 @@ class Foreign(Source):
             ]
         return [slab.pieces for slab in slabs]
 
-    def _encoded(self, name: str, rank: int | None) -> list[Stored]:
+    def _encoded(self, name: str, rank: int | None) -> list[StoredShard]:
         value = self._values[name]
         if isinstance(value, Refused):
             raise type(value.error)(*value.error.args)
         if isinstance(value, PerRank):
             value = value.read(rank or 0)
         data = np.frombuffer(values.encode(value, name, self._pack), np.uint8)
-        return [Stored(Box.whole(data.shape), VALUE, "", 0, data=data)]
+        return [StoredShard(Box.whole(data.shape), VALUE, "", 0, data=data)]
 
     def _pack(self, value: Any) -> values.Packed | None:
         if isinstance(value, Size):
             return values.Packed("torch", "size", list(value))
         if isinstance(value, Refused):
             raise type(value.error)(*value.error.args)
-        if isinstance(value, Tensor):  # within settings, such as a learning rate
+        if isinstance(value, LazyTensor):  # within settings, such as a learning rate
             content = [value.dtype, list(value.shape), small_tensor(self._folder, value)]
             return values.Packed("torch", "tensor", content)
         return None
 
 
-def small_tensor(folder: Folder, tensor: Tensor) -> bytes:
+def small_tensor(folder: Folder, tensor: LazyTensor) -> bytes:
     """The bytes of a tensor that serves as a plain value."""
     pieces = [piece for slab in tensor.slabs for piece in slab.pieces()]
     if not pieces:
@@ -199,7 +210,7 @@ def _is_array(value: Any) -> bool:
 def _has_entries(value: Any) -> bool:
     if is_container(value):
         return any(map(_has_entries, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, Tensor | Refused) or _is_array(value)
+    return isinstance(value, LazyTensor | Refused) or _is_array(value)
 
 
 def _children(container: Any) -> dict[Any, tuple[str, Any]]:

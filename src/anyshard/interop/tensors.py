@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anyshard.engine.read.source import Stored
+from anyshard.engine.read.source import StoredShard
 from anyshard.format.dtypes import DTYPES, Array, as_bytes, convert
 from anyshard.format.sidecar import BLOCK_BYTES
 from anyshard.layout import Box, Shape, run_boxes
@@ -18,9 +18,9 @@ class Slab(NamedTuple):
     """A box of a tensor. `find` may read a header, and counts from the box's corner."""
 
     box: Box
-    find: Callable[[], Sequence[Stored]]
+    find: Callable[[], Sequence[StoredShard]]
 
-    def pieces(self) -> list[Stored]:
+    def pieces(self) -> list[StoredShard]:
         placed = []
         for piece in self.find():
             extra = len(self.box.shape) - len(piece.box.shape)  # dimensions added by stacking
@@ -60,12 +60,14 @@ class View(NamedTuple):
         skipped = sum(at * step for at, step in zip(box.offset, self.strides, strict=True))
         return self._replace(offset=self.offset + skipped, shape=box.shape)
 
-    def pieces(self) -> list[Stored]:
+    def pieces(self) -> list[StoredShard]:
         width, path, start = DTYPES[self.dtype].size, self.storage.path, self.storage.start()
         if self.contiguous:
-            return [Stored(Box.whole(self.shape), self.dtype, path, start + self.offset * width)]
+            return [
+                StoredShard(Box.whole(self.shape), self.dtype, path, start + self.offset * width)
+            ]
         return [
-            Stored(
+            StoredShard(
                 box,
                 self.dtype,
                 path,
@@ -97,40 +99,40 @@ class View(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Tensor:
+class LazyTensor:
     dtype: str
     shape: Shape
     slabs: Sequence[Slab]
     view: View | None = None  # if all of it lies in one storage
 
     @staticmethod
-    def of(view: View) -> "Tensor":
+    def of(view: View) -> "LazyTensor":
         slabs = [Slab(Box.whole(view.shape), view.pieces)] if prod(view.shape) else []
-        return Tensor(view.dtype, view.shape, slabs, view)
+        return LazyTensor(view.dtype, view.shape, slabs, view)
 
     @staticmethod
-    def of_array(array: Array, dtype: str) -> "Tensor":
+    def of_array(array: Array, dtype: str) -> "LazyTensor":
         box = Box.whole(array.shape)
-        piece = Stored(box, dtype, "", 0, data=as_bytes(array.copy()))
-        return Tensor(dtype, array.shape, [Slab(box, lambda: [piece])] if box.size else [])
+        piece = StoredShard(box, dtype, "", 0, data=as_bytes(array.copy()))
+        return LazyTensor(dtype, array.shape, [Slab(box, lambda: [piece])] if box.size else [])
 
     @property
     def identity(self) -> Hashable:
         """Equal for tensors that were tied."""
         return self.view if self.view is not None and self.slabs else self
 
-    def cast(self, dtype: str) -> "Tensor":
+    def cast(self, dtype: str) -> "LazyTensor":
         """The same values, rounded as they are read. The slabs must be contiguous."""
         if dtype == self.dtype:
             return self
 
-        def find(slab: Slab) -> list[Stored]:
+        def find(slab: Slab) -> list[StoredShard]:
             return [_cast(piece, dtype) for piece in slab.find()]
 
-        return Tensor(dtype, self.shape, [Slab(s.box, partial(find, s)) for s in self.slabs])
+        return LazyTensor(dtype, self.shape, [Slab(s.box, partial(find, s)) for s in self.slabs])
 
 
-def _cast(piece: Stored, dtype: str) -> Stored:
+def _cast(piece: StoredShard, dtype: str) -> StoredShard:
     old, total = DTYPES[piece.dtype], piece.box.size
     step = BLOCK_BYTES // old.size
     return replace(
@@ -153,12 +155,12 @@ def row_major(shape: Shape) -> Shape:
 class Run(NamedTuple):
     """`count` elements of a contiguous tensor, from its element `start` on."""
 
-    flat: Tensor
+    flat: LazyTensor
     start: int
     count: int  # type: ignore[assignment]
 
 
-def from_runs(dtype: str, shape: Shape, runs: Sequence[Run]) -> Tensor:
+def from_runs(dtype: str, shape: Shape, runs: Sequence[Run]) -> LazyTensor:
     """The tensor whose row-major elements are these runs. What is left over is padding."""
     slabs, at, total = [], 0, prod(shape)
     for flat, start, count in runs:
@@ -177,10 +179,10 @@ def from_runs(dtype: str, shape: Shape, runs: Sequence[Run]) -> Tensor:
         at += count
     if at != total:
         raise ValueError("the partitions are shorter than their parameters")
-    return Tensor(dtype, shape, slabs)
+    return LazyTensor(dtype, shape, slabs)
 
 
-def stack(rows: Sequence[Sequence[Tensor]]) -> Tensor | None:
+def stack(rows: Sequence[Sequence[LazyTensor]]) -> LazyTensor | None:
     """Each row joined along its first dimension, and the rows stacked. None if they differ."""
     first = rows[0][0]
     forms = {(len(row), t.dtype, t.shape) for row in rows for t in row}
@@ -193,4 +195,4 @@ def stack(rows: Sequence[Sequence[Tensor]]) -> Tensor | None:
         for j, tensor in enumerate(row)
         for box, find in tensor.slabs
     ]
-    return Tensor(first.dtype, (len(rows), len(rows[0]) * height, *rest), slabs)
+    return LazyTensor(first.dtype, (len(rows), len(rows[0]) * height, *rest), slabs)

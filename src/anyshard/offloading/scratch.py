@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from anyshard.engine.device import Device
-from anyshard.engine.shards import Gates
+from anyshard.engine.shards import StagingEvents
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.dtypes import Array, as_bytes
 from anyshard.storage.pages import address, allocate
@@ -26,14 +26,14 @@ class Readers:
     """The saves that still read some state. Whatever would change it waits for them."""
 
     def __init__(self) -> None:
-        self._gates: list[Gates] = []
+        self._events: list[StagingEvents] = []
 
-    def add(self, gates: Gates) -> None:
-        self._gates = [*(g for g in self._gates if not g.drained.is_set()), gates]
+    def add(self, events: StagingEvents) -> None:
+        self._events = [*(g for g in self._events if not g.drained.is_set()), events]
 
     def wait(self) -> None:
-        for gates in self._gates:
-            gates.drained.wait()
+        for events in self._events:
+            events.drained.wait()
 
 
 class Space(Device):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from anyshard.errors import CheckpointError
 from anyshard.ranks.communicator import Communicator
-from anyshard.ranks.watchdog import Stalled, Watch
+from anyshard.ranks.watchdog import Stalled, Watchdog
 
 log = logging.getLogger("anyshard")
 
@@ -16,10 +16,10 @@ _PATIENCE_SECONDS = 60
 _PART_BYTES = 4 << 20  # torch's TCPStore refuses values over 8 MiB
 
 
-class Board:
+class KeyValueClient:
     """One team's keys. They carry a fresh session name, since the store can outlive a job."""
 
-    def __init__(self, comm: Communicator, watch: Watch) -> None:
+    def __init__(self, comm: Communicator, watch: Watchdog) -> None:
         self.comm = comm
         self.session = ""
         self._watch = watch

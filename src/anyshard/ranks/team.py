@@ -19,8 +19,8 @@ from anyshard.errors import (
     some,
 )
 from anyshard.ranks.communicator import Communicator, Transport
-from anyshard.ranks.keyvalue import Board
-from anyshard.ranks.watchdog import Stalled, Watch
+from anyshard.ranks.keyvalue import KeyValueClient
+from anyshard.ranks.watchdog import Stalled, Watchdog
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -40,9 +40,9 @@ class Team:
     def __init__(self, comm: Communicator | None = None, timeout: float = 600) -> None:
         alone = comm is None or comm.size == 1
         self.rank, self.size = (0, 1) if comm is None else (comm.rank, comm.size)
-        self.watch = Watch(timeout)
+        self.watchdog = Watchdog(timeout)
         self.task = ""
-        self._board = None if comm is None or alone else Board(comm, self.watch)
+        self._board = None if comm is None or alone else KeyValueClient(comm, self.watchdog)
         self._transport: Transport | None = None
         self._round = 0
 
@@ -56,7 +56,7 @@ class Team:
         try:
             yield
         except Exception as error:
-            if self.watch.failure is None and not hasattr(error, "on_all_ranks"):
+            if self.watchdog.failure is None and not hasattr(error, "on_all_ranks"):
                 self._meet(_Message(self.task, error=self._describe(error)), cause=error)
             raise
         except BaseException as error:
@@ -65,7 +65,7 @@ class Team:
         if meet_at_end:
             self.barrier()
 
-    def decide(
+    def all_reduce(
         self,
         value: T,
         kind: Any,
@@ -83,11 +83,11 @@ class Team:
         decided: R = msgpack.decode(body, type=result) if body else None  # type: ignore[assignment]
         return decided
 
-    def gather(self, value: T, kind: Any, to: Collection[int] | None = None) -> list[T]:
-        return self.decide(value, kind, list, list[kind], to) or []
+    def all_gather(self, value: T, kind: Any, to: Collection[int] | None = None) -> list[T]:
+        return self.all_reduce(value, kind, list, list[kind], to) or []
 
     def any(self, flag: bool) -> bool:
-        return self.decide(flag, bool, any, bool)
+        return self.all_reduce(flag, bool, any, bool)
 
     def barrier(self) -> None:
         self._meet(_Message(self.task))
@@ -102,7 +102,7 @@ class Team:
                 board.post(name, b"")
             return asking or board.has(name)
 
-    def pool(
+    def all_gather_unique(
         self,
         keys: Collection[str],
         make: Callable[[str], T],
@@ -118,18 +118,20 @@ class Team:
                     owners.setdefault(key, rank)
             return owners
 
-        owners = self.decide(list(keys), list[str], firsts, dict[str, int])
-        return self.merge({k: make(k) for k, rank in owners.items() if rank == self.rank}, kind, to)
+        owners = self.all_reduce(list(keys), list[str], firsts, dict[str, int])
+        return self.all_gather_dicts(
+            {k: make(k) for k, rank in owners.items() if rank == self.rank}, kind, to
+        )
 
-    def merge(
+    def all_gather_dicts(
         self, mine: dict[str, T], kind: Any, to: Collection[int] | None = None
     ) -> dict[str, T]:
         def union(parts: list[dict[str, T]]) -> dict[str, T]:
             return {key: value for part in parts for key, value in part.items()}
 
-        return self.decide(mine, dict[str, kind], union, dict[str, kind], to) or {}
+        return self.all_reduce(mine, dict[str, kind], union, dict[str, kind], to) or {}
 
-    def mail(self, letters: dict[int, T], kind: Any) -> dict[int, T]:
+    def all_to_all(self, letters: dict[int, T], kind: Any) -> dict[int, T]:
         """Send each value to its rank alone. Returns what came, by sender."""
         board, box = self._board, f"{self._round}/mail"
         if board is None:
@@ -152,13 +154,15 @@ class Team:
             assert self._board is not None
             self.barrier()
             with self._or_break():
-                self._transport = self._board.comm.connect(self._board.session, self.watch.timeout)
+                self._transport = self._board.comm.connect(
+                    self._board.session, self.watchdog.timeout
+                )
         return self._transport
 
     def finish(self, transfers: Sequence[Callable[[], object]]) -> None:
         """On a worker: wait for transfers."""
         for wait in transfers:
-            with self._or_break(), self.watch.on_peers():
+            with self._or_break(), self.watchdog.on_peers():
                 wait()
 
     @contextmanager
@@ -172,13 +176,13 @@ class Team:
 
         def peers_moved() -> bool:
             with self._or_break():
-                if self.watch.failure is not None:
-                    raise self.watch.failure
+                if self.watchdog.failure is not None:
+                    raise self.watchdog.failure
                 return self._board is not None and self._board.peers_moved()
 
-        self.watch.tick(activity)
+        self.watchdog.tick(activity)
         try:
-            return self.watch.run(tasks, peers_moved)
+            return self.watchdog.run(tasks, peers_moved)
         except Stalled as stall:
             self._break(f"rank {self.rank} {self._stalled()} while {stall}")
 
@@ -187,19 +191,19 @@ class Team:
 
     def give_up(self, reason: str) -> CheckpointError:
         """Break the team, and tell the others why."""
-        if self.watch.failure is None:
-            self.watch.failure = CheckpointError(reason)
+        if self.watchdog.failure is None:
+            self.watchdog.failure = CheckpointError(reason)
             with suppress(Exception):  # the store may be what failed
                 if self._board is not None:
                     self._board.abort(reason)
             if self._transport is not None:
                 self._transport.abort()
-        return self.watch.failure
+        return self.watchdog.failure
 
     def settle(self) -> None:
         """Rank 0, which may host the store, waits until everyone has read the last result."""
         board, name = self._board, f"{self._round}/seen"
-        if board is None or not board.session or self.watch.failure is not None:
+        if board is None or not board.session or self.watchdog.failure is not None:
             return
         with suppress(Exception):  # the outcome is decided, whatever happens to a peer now
             board.count(name, 1)
@@ -213,7 +217,7 @@ class Team:
         self._round += 1
 
     def _stalled(self) -> str:
-        return f"made no progress within the timeout of {self.watch.timeout:g} s"
+        return f"made no progress within the timeout of {self.watchdog.timeout:g} s"
 
     def _break(self, reason: str) -> NoReturn:
         raise self.give_up(f"{self.task} failed: {reason}")
@@ -223,8 +227,8 @@ class Team:
         try:
             yield
         except Exception as error:
-            if self.watch.failure is not None:
-                raise self.watch.failure from None
+            if self.watchdog.failure is not None:
+                raise self.watchdog.failure from None
             with suppress(Exception):  # a peer that gave up knows the cause better than we do
                 if self._board is not None and self._board.session and self._board.has("abort"):
                     self.give_up(self._board.read(["abort"])[0].decode())
@@ -270,7 +274,7 @@ class Team:
         to: Collection[int] | None = None,
         cause: Exception | None = None,
     ) -> bytes:
-        self.watch.tick()
+        self.watchdog.tick()
         self._round += 1
         if self._board is None:
             verdict = self._judge([mine], reduce)
@@ -287,7 +291,11 @@ class Team:
         raise error from cause.__cause__ if isinstance(cause, CheckpointError) else cause
 
     def _lead(
-        self, board: Board, mine: _Message, reduce: Callable[[list[bytes]], bytes], apart: bool
+        self,
+        board: KeyValueClient,
+        mine: _Message,
+        reduce: Callable[[list[bytes]], bytes],
+        apart: bool,
     ) -> _Message:
         n, first = self._round, not board.session
         if first:
@@ -307,7 +315,7 @@ class Team:
         board.erase(f"{n}/0", f"{n}/count", f"{n - 1}/result", f"{n - 1}/body", *names)
         return verdict
 
-    def _follow(self, board: Board, mine: _Message, apart: bool) -> _Message:
+    def _follow(self, board: KeyValueClient, mine: _Message, apart: bool) -> _Message:
         n = self._round
 
         def arrive() -> None:

@@ -24,7 +24,7 @@ class Stalled(Exception):
     """Nothing has moved for the whole timeout."""
 
 
-class Watch:
+class Watchdog:
     """Counts progress. A thread stuck in a system call cannot be stopped, only left behind."""
 
     def __init__(self, timeout: float) -> None:

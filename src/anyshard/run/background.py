@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from anyshard.run.logs import log
 
 
-class Flight(Future[str]):
+class BackgroundTask(Future[str]):
     """A future that knows whether anyone has seen its error."""
 
     def __init__(self, work: Callable[[], str]) -> None:

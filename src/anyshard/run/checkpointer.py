@@ -17,7 +17,7 @@ from anyshard.interop.translate import Transpose
 from anyshard.ranks.team import Team
 from anyshard.run.advice import advise
 from anyshard.run.assets import Assets
-from anyshard.run.background import Flight
+from anyshard.run.background import BackgroundTask
 from anyshard.run.checks import check_count, check_seconds
 from anyshard.run.loading import LoadOptions, LoadReport, State
 from anyshard.run.logs import log
@@ -28,7 +28,7 @@ from anyshard.run.session import Placement, Session
 from anyshard.run.teams import form_team
 from anyshard.run.tiers import FastTier
 from anyshard.run.warmup import Warmup
-from anyshard.state.options import Contents, Omit, Only
+from anyshard.state.options import Omit, Only, SaveOptions
 from anyshard.state.restore.renaming import Rename
 from anyshard.storage import Location, open_store
 
@@ -68,10 +68,10 @@ class Checkpointer:
         self._placement = Placement(stores, as_policy(keep), fast, replicas)
         if len({store.location for store in stores}) < len(stores):
             raise ValueError("the fast tier needs a root of its own")
-        self._contents = Contents(weights, only, omit, compress, overlap)
+        self._contents = SaveOptions(weights, only, omit, compress, overlap)
         self._assets, self._memory = Assets(assets), memory
         self._session: Session | None = None
-        self._flight: Flight | None = None
+        self._flight: BackgroundTask | None = None
         self._warmup: Warmup | None = None
         self._due: Due | None = None
         self._closed = self._preempted = False
@@ -239,7 +239,7 @@ class Checkpointer:
         if self._session is None:
             saver = Saver(self._new_team(), self._memory, self._contents.compress)
             self._session = Session(self._new_team, self._placement, saver)
-        if (failure := self._session.team.watch.failure) is not None:
+        if (failure := self._session.team.watchdog.failure) is not None:
             raise CheckpointError(f"this Checkpointer is closed; make a new one. Cause: {failure}")
         return self._session
 

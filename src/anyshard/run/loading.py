@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anyshard.engine.read.plan import Reading
+from anyshard.engine.read.plan import LoadPlan
 from anyshard.engine.read.source import Source
 from anyshard.errors import CorruptCheckpointError, StateMismatchError, printable, some
 from anyshard.format.names import top
@@ -24,7 +24,7 @@ from anyshard.state.restore.binding import Binding
 from anyshard.state.restore.renaming import Rename, Renamer
 from anyshard.state.restore.saved import Saved
 from anyshard.state.restore.ties import check_ties
-from anyshard.state.tree import Live
+from anyshard.state.tree import StateTree
 from anyshard.storage import Location, open_store
 
 State = MutableMapping[Any, Any]
@@ -106,7 +106,7 @@ def load_newest(
         except CorruptCheckpointError as error:
             skipped.append((candidate.path, error))
             continue
-        total = team.decide(size, int, sum, int)
+        total = team.all_reduce(size, int, sum, int)
         if team.rank == 0:
             for path, reason in skipped:
                 log.warning("passed over %s: %s", printable(path), reason)
@@ -131,7 +131,7 @@ def load_newest(
 def _load(
     team: Team, source: Source, state: State, options: LoadOptions, touched: set[str]
 ) -> tuple[LoadReport, int]:
-    live = Live(state)
+    live = StateTree(state)
     rename = None if options.rename is None else Renamer(options.rename)
     source = source.fit(lambda: live.destination()._replace(rename=rename))
     source = cross(source, live, options.rename, options.transpose)
@@ -142,7 +142,7 @@ def _load(
     apart: list[str] = []
     if source.world_size == 1 < team.size:
         # One rank cannot show whether ranks are meant to share a stream. This job's seeds can.
-        apart = team.decide(generator_prints(live), dict[str, str], _differing, list[str])
+        apart = team.all_reduce(generator_prints(live), dict[str, str], _differing, list[str])
     binding = Binding(saved, options.cast)
     binder = Binder(live, binding, options.only, apart)
     if stale := sorted(touched - binding.touched):
@@ -151,7 +151,7 @@ def _load(
         )
     report = _agree(team, source, binding, keys, options.strict)
     check_ties(source, binding.ties)
-    reading = Reading(source).want(binding.wants)
+    reading = LoadPlan(source).want(binding.wants)
     team.barrier()  # nothing is touched before every rank has found everything
     touched |= binding.touched
     for device in binding.devices:
@@ -232,5 +232,5 @@ def _agree(
             entries[name].alias is None and top(saved.new.get(name, name)) in keys for name in names
         ),
     )
-    missing, unexpected = team.decide(findings, _Findings, judge, tuple[list[str], list[str]])
+    missing, unexpected = team.all_reduce(findings, _Findings, judge, tuple[list[str], list[str]])
     return LoadReport(step=source.step, path=source.path, missing=missing, unexpected=unexpected)

@@ -103,7 +103,9 @@ class Due:
         self._team.barrier()  # first, so that nobody is frozen while others have yet to notice
         with self._changed:
             self._frozen = True
-        verdict = self._team.decide(Verdict(self._calls, self._signalled), Verdict, judge, Verdict)
+        verdict = self._team.all_reduce(
+            Verdict(self._calls, self._signalled), Verdict, judge, Verdict
+        )
         with self._changed:
             self._verdict, self._frozen = verdict, False
             self._changed.notify_all()

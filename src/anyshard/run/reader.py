@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator, Mapping
 
 from anyshard.engine.read.plan import read_whole
-from anyshard.engine.read.source import Query, Source
+from anyshard.engine.read.source import ShardQuery, Source
 from anyshard.format.dtypes import DTYPES, VALUE, Array
 from anyshard.run.sources import open_source
 from anyshard.storage import Location
@@ -21,7 +21,7 @@ class _Arrays(Mapping[str, Array]):
         ranks = self._source.entries[stored].ranks
         with self._lock, self._source.files.team.together("open"):
             ((dtype, raw),) = read_whole(
-                self._source, [Query(stored, None, ranks[0] if ranks else None)]
+                self._source, [ShardQuery(stored, None, ranks[0] if ranks else None)]
             )
         return raw.view(DTYPES[dtype].numpy)
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from anyshard.engine.commit.catalog import Save
+from anyshard.engine.commit.catalog import CheckpointInfo
 from anyshard.errors import printable, some
 from anyshard.run.checks import check_count
 
@@ -40,7 +40,7 @@ def as_policy(keep: int | Keep | None) -> Keep | None:
     return Keep(last=check_count("keep", keep))
 
 
-def unknown_metric(keep: Keep | None, saves: Sequence[Save]) -> str | None:
+def unknown_metric(keep: Keep | None, saves: Sequence[CheckpointInfo]) -> str | None:
     """Why the best cannot be told, as when its name is misspelt. Nothing is removed then."""
     known = sorted({metric for save in saves for metric in save.metrics})
     if keep is None or keep.best is None or not saves or keep.best in known:
@@ -51,7 +51,9 @@ def unknown_metric(keep: Keep | None, saves: Sequence[Save]) -> str | None:
     )
 
 
-def doomed(keep: Keep | None, saves: Sequence[Save], damaged: Collection[str] = ()) -> list[str]:
+def doomed(
+    keep: Keep | None, saves: Sequence[CheckpointInfo], damaged: Collection[str] = ()
+) -> list[str]:
     """The folders to remove, given a root's saves from the newest on.
 
     A damaged save takes no place among the kept, and stays until it is older than the last ones.

@@ -4,42 +4,44 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
-from anyshard.engine.commit.catalog import Catalog, Save, step_of
+from anyshard.engine.commit.catalog import Catalog, CheckpointInfo, step_of
 from anyshard.engine.commit.transaction import Root
 from anyshard.engine.save.snapshot import Snapshot
 from anyshard.engine.save.stage import Label, Saver, Written
-from anyshard.engine.shards import Gates, Holdings, Timing
+from anyshard.engine.shards import SaveRequest, StagingEvents, Timing
 from anyshard.errors import printable
 from anyshard.format.codecs import Compress
 from anyshard.ranks.team import Team
 from anyshard.run.advice import advise
 from anyshard.run.assets import Assets
-from anyshard.run.background import Flight
+from anyshard.run.background import BackgroundTask
 from anyshard.run.logs import log, size_text
 from anyshard.run.pauses import collector_paused
 from anyshard.run.teams import form_team, operation
 from anyshard.state.flatten import Collector, require_selection
-from anyshard.state.options import Contents, Omit, Only
+from anyshard.state.options import Omit, Only, SaveOptions
 from anyshard.state.rounding import omit_rounded_weights
-from anyshard.state.tree import Live
+from anyshard.state.tree import StateTree
 from anyshard.storage import Location, locate, open_store, split_location
 
 
 class Captured(NamedTuple):
-    holdings: Holdings
+    holdings: SaveRequest
     snapshot: Snapshot
 
 
 @collector_paused()
-def capture(saver: Saver, state: Mapping[Any, Any], contents: Contents, assets: Assets) -> Captured:
+def capture(
+    saver: Saver, state: Mapping[Any, Any], contents: SaveOptions, assets: Assets
+) -> Captured:
     """Collective, on the training thread."""
     team = saver.team
     advise(team.rank, state, contents.weights)
-    live = Live(state, contents.weights)
+    live = StateTree(state, contents.weights)
     collector = Collector(live, contents)
     holdings = collector.holdings
     if contents.only is not None:
-        team.decide(collector.selected, int, require_selection, None)
+        team.all_reduce(collector.selected, int, require_selection, None)
     if contents.omit == "weights":
         omit_rounded_weights(team, holdings)
     if team.rank == 0:
@@ -47,7 +49,7 @@ def capture(saver: Saver, state: Mapping[Any, Any], contents: Contents, assets: 
     snapshot = saver.capture(holdings)
     if any(local.timing is not Timing.NOW for _, local in holdings.items):
         for view in (view for views in live.optimizers.values() for view in views):
-            view.hold(Gates(snapshot.copied, snapshot.drained))
+            view.wait_for_save(StagingEvents(snapshot.copied, snapshot.drained))
     holdings.items = []  # the snapshot refers to the little that is still needed
     return Captured(holdings, snapshot)
 
@@ -57,7 +59,7 @@ def persist(
     root: Root,
     captured: Captured,
     label: Label,
-    doomed: Callable[[list[Save]], Collection[str]] = lambda _: (),
+    doomed: Callable[[list[CheckpointInfo]], Collection[str]] = lambda _: (),
 ) -> Written:
     """Collective."""
     try:
@@ -73,7 +75,7 @@ def launch(
     prepare: Callable[[], tuple[Captured, Label]],
     write: Callable[[Captured, Label], int],
     began: float,
-) -> Flight:
+) -> BackgroundTask:
     """Collective: `prepare` now, and `write` in the background, which tells rank 0 the size."""
     team = saver.team
     try:
@@ -91,7 +93,7 @@ def launch(
             log_save(path, size, blocked, time.monotonic() - began)
         return path
 
-    flight = Flight(work)
+    flight = BackgroundTask(work)
     if captured.snapshot.over_budget:
         try:
             captured.snapshot.drained.wait()
@@ -106,8 +108,8 @@ def root_of(team: Team, path: Location) -> tuple[Root, str]:
     """The root and the name that a path is committed under. `checkpoint-<step>` joins its run."""
     parent, name = split_location(path)
     if step_of(name) is None:
-        return Root(team, Catalog(open_store(path, team.watch.timeout), [""])), ""
-    return Root(team, Catalog(open_store(parent, team.watch.timeout))), name
+        return Root(team, Catalog(open_store(path, team.watchdog.timeout), [""])), ""
+    return Root(team, Catalog(open_store(parent, team.watchdog.timeout))), name
 
 
 def log_save(path: str, size: int, blocked: float, durable: float) -> None:
@@ -129,7 +131,7 @@ def save(
 ) -> str:
     """Save `state` to the folder `path`, and return that once it is durable. All ranks call it."""
     began = time.monotonic()
-    contents, files = Contents(weights, only, omit, compress), Assets(assets)
+    contents, files = SaveOptions(weights, only, omit, compress), Assets(assets)
     team = form_team(group, timeout)
     root, name = root_of(team, path)
     saver = Saver(team, 0, compress)  # the caller waits anyway, so nothing needs copying

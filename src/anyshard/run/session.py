@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from anyshard.engine.commit.catalog import Catalog, Save, folder_name, survey
+from anyshard.engine.commit.catalog import Catalog, CheckpointInfo, folder_name, survey
 from anyshard.engine.commit.transaction import Root
 from anyshard.engine.save.stage import Label, Saver
 from anyshard.errors import CheckpointError, printable, some
@@ -99,7 +99,7 @@ class Session:
             with operation(self.team, self.team.task):
                 return persist(self.saver, self.root, captured, label, in_root).size
 
-        def doomed_here(saves: list[Save]) -> list[str]:
+        def doomed_here(saves: list[CheckpointInfo]) -> list[str]:
             names = self._doomed(as_policy(fast.keep), saves)
             return [name for name in names if name != promoter.in_use()]
 
@@ -117,7 +117,7 @@ class Session:
             ) from error
         return written.size
 
-    def _doomed(self, keep: Keep | None, saves: list[Save]) -> list[str]:
+    def _doomed(self, keep: Keep | None, saves: list[CheckpointInfo]) -> list[str]:
         """What the policy says, unless that looks like a mistake which would cost a run."""
         if any(save.metrics for save in saves) and (problem := unknown_metric(keep, saves)):
             self._warn_once(problem)

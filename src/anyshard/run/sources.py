@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from anyshard.engine.commit.catalog import Catalog, Survey, step_of, survey
 from anyshard.engine.commit.folder import has_marker, list_files, token_of
-from anyshard.engine.read.native import Checkpoint, open_checkpoint
+from anyshard.engine.read.native import NativeSource, open_checkpoint
 from anyshard.engine.read.source import Source
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable, some
 from anyshard.format.manifest import MANIFEST
@@ -30,7 +30,7 @@ def candidates(team: Team, roots: Sequence[Store], found: Survey) -> Iterator[Ca
     def fail(reason: str) -> Source:
         raise CorruptCheckpointError(reason)
 
-    def whole(name: str, token: str) -> Checkpoint:
+    def whole(name: str, token: str) -> NativeSource:
         checkpoint = open_checkpoint(team, [root.child(name) for root in roots], token)
         checkpoint.require_all_files()
         return checkpoint
@@ -46,7 +46,7 @@ def candidates(team: Team, roots: Sequence[Store], found: Survey) -> Iterator[Ca
 def resolve(team: Team, location: Location) -> list[Candidate]:
     """Collective: what a path stands for. More than one if it is the root of a run."""
     parent, name = split_location(location)
-    store, above = (open_store(place, team.watch.timeout) for place in (location, parent))
+    store, above = (open_store(place, team.watchdog.timeout) for place in (location, parent))
     where = printable(store.location)
 
     def look() -> tuple[dict[str, int], bool]:

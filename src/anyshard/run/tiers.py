@@ -4,11 +4,11 @@ import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import KW_ONLY, dataclass
 
-from anyshard.engine.commit.catalog import Save, survey
+from anyshard.engine.commit.catalog import CheckpointInfo, survey
 from anyshard.engine.commit.mirror import mirror
 from anyshard.engine.commit.transaction import Root
 from anyshard.errors import CheckpointError, printable
-from anyshard.run.background import Flight
+from anyshard.run.background import BackgroundTask
 from anyshard.run.checks import check_count
 from anyshard.run.logs import log
 from anyshard.run.retention import Keep, as_policy
@@ -42,7 +42,7 @@ class Promoter:
         """Collective. `durable` has a team of its own."""
         self._fast, self._durable = fast, durable
         self._name: str | None = None
-        self.flight: Flight | None = None
+        self.flight: BackgroundTask | None = None
         with operation(durable.team, "listing the durable root"):
             durable.team.call(self._claim, f"reading {printable(fast.location)}")
             saves = survey(durable.team, [durable.catalog]).saves
@@ -74,7 +74,10 @@ class Promoter:
             self.flight.land()
 
     def start(
-        self, name: str, writers: Sequence[int], doomed: Callable[[list[Save]], Collection[str]]
+        self,
+        name: str,
+        writers: Sequence[int],
+        doomed: Callable[[list[CheckpointInfo]], Collection[str]],
     ) -> BaseException | None:
         """Returns the error of the copy before this one, if it failed."""
         team, path = self._durable.team, locate(self._durable.store, name)
@@ -88,5 +91,5 @@ class Promoter:
 
         error = None if self.flight is None else self.flight.land()
         self._name = name
-        self.flight = Flight(copy)
+        self.flight = BackgroundTask(copy)
         return error

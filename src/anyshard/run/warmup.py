@@ -11,17 +11,17 @@ from contextlib import suppress
 from typing import Any
 
 from anyshard.engine.save.stage import Saver
-from anyshard.engine.shards import Holdings
+from anyshard.engine.shards import SaveRequest
 from anyshard.ranks.team import Team
 from anyshard.run.logs import log
 from anyshard.state.flatten import Collector
-from anyshard.state.options import Contents
-from anyshard.state.tree import Live
+from anyshard.state.options import SaveOptions
+from anyshard.state.tree import StateTree
 
 
 class Warmup:
     def __init__(
-        self, team: Team, saver: Saver, state: Mapping[Any, Any], contents: Contents
+        self, team: Team, saver: Saver, state: Mapping[Any, Any], contents: SaveOptions
     ) -> None:
         """Collective."""
         self._team, self._saver, self._state, self._contents = team, saver, state, contents
@@ -32,7 +32,7 @@ class Warmup:
         team.settle()
         self._unhook = None
         with suppress(Exception):
-            optimizers = [view for views in Live(state).optimizers.values() for view in views]
+            optimizers = [view for views in StateTree(state).optimizers.values() for view in views]
             if optimizers and not saver.has_plan and contents.omit != "weights":
                 self._unhook = optimizers[-1].after_step(self._start)
 
@@ -41,14 +41,14 @@ class Warmup:
             return
         self._cued = True
         with suppress(Exception):  # the save itself will explain
-            live = Live(self._state, self._contents.weights)
+            live = StateTree(self._state, self._contents.weights)
             holdings = Collector(live, self._contents, rehearsal=True).holdings
             self._thread = threading.Thread(
                 target=self._prepare, args=(holdings,), name="anyshard-warmup", daemon=True
             )
             self._thread.start()
 
-    def _prepare(self, holdings: Holdings) -> None:
+    def _prepare(self, holdings: SaveRequest) -> None:
         try:
             with self._team.together():
                 self._saver.rehearse(self._team, holdings)

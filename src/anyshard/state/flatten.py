@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
-from anyshard.engine.shards import Held, Holdings, Kind, Local, Spec, Timing
+from anyshard.engine.shards import EntrySpec, Kind, LocalShard, SaveRequest, Timing, WriteItem
 from anyshard.errors import CheckpointError, StateMismatchError, printable
 from anyshard.format import values
 from anyshard.format.names import ENGINE, EXTRA, GROUP, MASTER, SCHEDULE, SHARD, escape, join
@@ -13,15 +13,15 @@ from anyshard.format.schema import digest
 from anyshard.state import registry
 from anyshard.state.frontend import (
     Export,
-    Member,
+    ModuleTensor,
     ModuleView,
     OptimizerView,
     SchedulerView,
     Stateful,
 )
-from anyshard.state.options import Contents, selector
+from anyshard.state.options import SaveOptions, selector
 from anyshard.state.schedules import group_names
-from anyshard.state.tree import Live, Node, front_end_of, items_of, sort_of
+from anyshard.state.tree import Node, StateTree, front_end_of, items_of, sort_of
 
 _MOMENTS = {"exp_avg": "first", "exp_avg_sq": "second", "max_exp_avg_sq": "second"}
 
@@ -32,16 +32,16 @@ def record_name(prefix: str, kind: str, names: Sequence[str]) -> str:
 
 
 class Collector:
-    def __init__(self, live: Live, contents: Contents, rehearsal: bool = False) -> None:
+    def __init__(self, live: StateTree, contents: SaveOptions, rehearsal: bool = False) -> None:
         """A rehearsal calls no object's `state_dict`, which could have effects, and guesses."""
         weights, only, overlap = contents.weights, contents.only, contents.overlap
         self._contents, self._rehearsal = contents, rehearsal
         self.live = live
-        self.holdings = Holdings()
+        self.holdings = SaveRequest()
         self.selected = 0  # parameters
         self._weights = None if weights is None else escape(weights)
         self._select, self._overlap = selector(only), overlap
-        self._items: dict[str, Held] = {}
+        self._items: dict[str, WriteItem] = {}
         self._versions: list[tuple[str, Callable[[], Hashable], Hashable]] = []
         self._stepped: set[Hashable] = {
             identity
@@ -64,8 +64,8 @@ class Collector:
             lambda: next((name for name, now, then in versions if now() != then), None)
         )
 
-    def _hold(self, spec: Spec, local: Local) -> None:
-        held = Held(spec, local)
+    def _hold(self, spec: EntrySpec, local: LocalShard) -> None:
+        held = WriteItem(spec, local)
         if self._items.setdefault(spec.name, held) is not held:
             raise StateMismatchError(
                 f"two different things in the state are both named {printable(spec.name)}. "
@@ -78,16 +78,16 @@ class Collector:
 
     def _value(self, name: str, value: Any, kind: Kind = "state") -> None:
         encoded = values.encode(value, name, registry.pack)
-        self._hold(Spec(name, "value", kind), Local.of_value(encoded))
+        self._hold(EntrySpec(name, "value", kind), LocalShard.of_value(encoded))
 
-    def _later(self, name: str, local: Local) -> Local:
+    def _later(self, name: str, local: LocalShard) -> LocalShard:
         """Put the copy off, and remember enough to notice a change."""
         if local.timing is not Timing.NOW:
             return local
         if (tensor := local.owner) is not None:
             now = partial(front_end_of(tensor).version, tensor)
             self._versions.append((name, now, now()))
-        return Local(local.data, local.dtype, local.layout, local.device, Timing.LATER, tensor)
+        return LocalShard(local.data, local.dtype, local.layout, local.device, Timing.LATER, tensor)
 
     def _node(self, node: Node) -> None:
         name, sort, value, children = node
@@ -119,10 +119,10 @@ class Collector:
         if sort == "tensor":
             front_end = front_end_of(value)
             local = front_end.local(value, name)
-            self._hold(Spec(name, local.dtype, kind, front_end.origin(value)), local)
+            self._hold(EntrySpec(name, local.dtype, kind, front_end.origin(value)), local)
         elif sort == "piece":
             local, origin = value._local(name), front_end_of(value.tensor).origin(value.tensor)
-            self._hold(Spec(name, local.dtype, "piece", origin), local)
+            self._hold(EntrySpec(name, local.dtype, "piece", origin), local)
         elif sort == "branch":
             self._value(name, _skeleton(value))
             for _, segment, child in items_of(value):
@@ -152,12 +152,14 @@ class Collector:
 
     def _export(self, prefix: str, export: Export) -> None:
         holdings = self.holdings
-        holdings.weights, holdings.flavour = prefix, export.flavour
+        holdings.weights, holdings.format_tag = prefix, export.format_tag
         holdings.single_file = holdings.single_file or export.single_file
         holdings.model_extras = holdings.model_extras or export.files
         holdings.requires |= export.requires
 
-    def _member(self, name: str, member: Member, export: Export | None, stepped: bool) -> None:
+    def _member(
+        self, name: str, member: ModuleTensor, export: Export | None, stepped: bool
+    ) -> None:
         local, key = member.local, export.key(member.path) if export else None
         kind: Kind = "parameter" if member.is_parameter else "buffer"
         origin = front_end_of(member.tensor).origin(member.tensor)
@@ -165,14 +167,14 @@ class Collector:
         # A reader that does not know of a tie needs both names in the model files.
         known = export is None or not key or export.tied is None or member.path in export.tied
         if first != name and known:
-            self._hold(Spec(name, local.dtype, kind, origin, alias=first), local)
+            self._hold(EntrySpec(name, local.dtype, kind, origin, alias=first), local)
             return
         if stepped and member.is_parameter and not member.volatile:
             if member.identity in self._stepped or not member.trainable:
                 local = self._later(name, local)
         self.selected += member.is_parameter
         frozen = member.is_parameter and not member.trainable
-        self._hold(Spec(name, local.dtype, kind, origin, key, frozen), local)
+        self._hold(EntrySpec(name, local.dtype, kind, origin, key, frozen), local)
 
     def _optimizers(self, prefix: str, views: list[OptimizerView]) -> None:
         empty = 0
@@ -203,7 +205,7 @@ class Collector:
                         self._lossy("master weights left out")
                     elif member.master is not None:
                         master = member.master
-                        self._hold(Spec(f"{MASTER}/{name}", master.dtype, "parameter"), master)
+                        self._hold(EntrySpec(f"{MASTER}/{name}", master.dtype, "parameter"), master)
             if (
                 view.extra is not None
                 and not self._rehearsal
@@ -213,18 +215,18 @@ class Collector:
             if view.engine is not None:
                 self._value(f"{prefix}/{ENGINE}", view.engine.state_dict())
 
-    def _slot(self, prefix: str, member: Member, view: OptimizerView) -> None:
+    def _slot(self, prefix: str, member: ModuleTensor, view: OptimizerView) -> None:
         own = False
         quantize = self._contents.compress in ("int8", "int4") and "Adam" in view.algorithm
         for field, value in view.state(member).items():
             name = join(prefix, field)
-            if type(value) is Local:
+            if type(value) is LocalShard:
                 later = self._overlap and not member.volatile
                 local = self._later(name, value) if later else value
                 moment = _MOMENTS.get(field) if quantize else None
                 if moment is not None:
                     self._lossy(f"Adam's moments in {self._contents.compress}")
-                self._hold(Spec(name, value.dtype, "moment", moment=moment), local)
+                self._hold(EntrySpec(name, value.dtype, "moment", moment=moment), local)
             elif not _has_extent(value) or view.shard(member) is None:
                 self._data(name, value)
             else:  # nothing says how this relates to the other shards' state

@@ -6,27 +6,27 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from anyshard.engine.shards import Gates, Local
+from anyshard.engine.shards import LocalShard, StagingEvents
 from anyshard.format.values import Packed
 from anyshard.layout import Layout, Shape
 from anyshard.ranks.communicator import Communicator
 
-Sort = Literal["tensor", "module", "optimizer", "scheduler", "generator"]
+Category = Literal["tensor", "module", "optimizer", "scheduler", "generator"]
 
 
 @dataclass(slots=True, eq=False)
-class Member:
+class ModuleTensor:
     """A parameter or a buffer of a module, under one of its names."""
 
     path: str  # dotted, as in an unwrapped and unsharded model
     identity: Hashable  # equal for tied names; how optimizers refer to it
     tensor: Any
-    local: Local
+    local: LocalShard
     is_parameter: bool
     trainable: bool
     declared: Layout | None = None  # what `declare` said; already part of `local.layout`
     volatile: bool = False  # a forward or backward pass may change or move it
-    master: Local | None = None  # a wider copy that an optimizer updates in its place
+    master: LocalShard | None = None  # a wider copy that an optimizer updates in its place
     owner: Any = None  # the module that holds it
 
 
@@ -50,11 +50,11 @@ class Export:
     files: Mapping[str, bytes] = field(default_factory=dict)
     requires: frozenset[str] = frozenset()  # `files` are written only if all these keys are
     single_file: str | None = None
-    flavour: str = "pt"  # the `format` that it expects in a safetensors header
+    format_tag: str = "pt"  # the `format` that it expects in a safetensors header
 
 
 class ModuleView(ABC):
-    members: list[Member]
+    members: list[ModuleTensor]
     objects: dict[str, Stateful]  # state besides tensors, by dotted path
     labels: set[str]  # the kinds of parallelism, for people
 
@@ -66,7 +66,7 @@ class ModuleView(ABC):
         """The members' memory has been written to."""
 
 
-class Group(NamedTuple):
+class ParamGroup(NamedTuple):
     settings: dict[str, Any]
     parameters: list[Hashable]  # identities, also of those whose state another rank keeps
 
@@ -75,7 +75,7 @@ class Allocation(NamedTuple):
     """Room for one tensor of optimizer state. `value` is what `install` gets back."""
 
     value: Any
-    local: Local | None  # None: this rank keeps no part of it
+    local: LocalShard | None  # None: this rank keeps no part of it
 
 
 class OptimizerView(ABC):
@@ -84,14 +84,14 @@ class OptimizerView(ABC):
     extra: Stateful | None = None  # state that belongs to no parameter
     engine: Stateful | None = None  # plain values, such as a loss scale, that other layouts lack
 
-    def adopt(self, members: Mapping[Hashable, Member]) -> None:  # noqa: B027
+    def adopt(self, members: Mapping[Hashable, ModuleTensor]) -> None:  # noqa: B027
         """Set `master` on the members, given by identity, that this optimizer has masters of."""
 
-    def keeps(self, member: Member) -> bool:
+    def keeps(self, member: ModuleTensor) -> bool:
         """Whether this rank has anything to do with the parameter's state."""
         return True
 
-    def shard(self, member: Member) -> Any:
+    def shard(self, member: ModuleTensor) -> Any:
         """A plain value that tells this rank's part of the parameter from others. None: all of it.
 
         State of unknown layout returns only to a rank that gives the same answer.
@@ -102,15 +102,15 @@ class OptimizerView(ABC):
         return [list(layout.local_shape), *([list(b.offset), list(b.shape)] for b in layout.boxes)]
 
     @abstractmethod
-    def groups(self) -> list[Group]: ...
+    def groups(self) -> list[ParamGroup]: ...
 
     @abstractmethod
-    def state(self, member: Member) -> Mapping[str, Any]:
-        """A parameter's state on this rank: a `Local` for each tensor whose layout is known."""
+    def state(self, member: ModuleTensor) -> Mapping[str, Any]:
+        """A parameter's state on this rank: a `LocalShard` for each tensor of known layout."""
 
     @abstractmethod
     def allocate(
-        self, member: Member, field: str, dtype: str, shape: Shape, own: bool
+        self, member: ModuleTensor, field: str, dtype: str, shape: Shape, own: bool
     ) -> Allocation | None:
         """Room for a saved tensor, changing nothing yet. None if this layout cannot take it.
 
@@ -119,7 +119,9 @@ class OptimizerView(ABC):
 
     @abstractmethod
     def install(
-        self, states: Mapping[Member, dict[str, Any]], settings: Sequence[dict[str, Any] | None]
+        self,
+        states: Mapping[ModuleTensor, dict[str, Any]],
+        settings: Sequence[dict[str, Any] | None],
     ) -> None:
         """Replace these parameters' whole state, and update each group's settings."""
 
@@ -128,13 +130,13 @@ class OptimizerView(ABC):
         return None
 
     @abstractmethod
-    def hold(self, gates: Gates) -> None:
-        """A save still needs the state: make whatever would change it wait at the gates."""
+    def wait_for_save(self, events: StagingEvents) -> None:
+        """A save still needs the state: make whatever would change it wait at the events."""
 
 
 class SchedulerView(NamedTuple):
     scheduler: Stateful
-    groups: list[Group]
+    groups: list[ParamGroup]
     per_group: frozenset[str]  # keys of the lists, at any depth, that have an item for each group
 
 
@@ -142,11 +144,11 @@ class Framework(ABC):
     name: str
 
     @abstractmethod
-    def sort(self, kind: type) -> Sort | None:
+    def category(self, kind: type) -> Category | None:
         """What instances of a class are to us, if anything."""
 
     @abstractmethod
-    def local(self, tensor: Any, name: str) -> Local:
+    def local(self, tensor: Any, name: str) -> LocalShard:
         """A tensor's own memory, to read or to write. `name` is for errors."""
 
     @abstractmethod

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from anyshard.engine.shards import Local
+from anyshard.engine.shards import LocalShard
 from anyshard.errors import StateMismatchError, printable
 from anyshard.layout import Box, Layout
 from anyshard.state.registry import classify
@@ -50,7 +50,7 @@ class Piece:
         else:
             raise ValueError("give a Piece either `offset` or `start`")
 
-    def _local(self, name: str) -> Local:
+    def _local(self, name: str) -> LocalShard:
         front_end, _ = classify(type(self.tensor))
         assert front_end is not None
         local = front_end.local(self.tensor, name)

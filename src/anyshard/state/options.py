@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from anyshard.format.codecs import Compress, check_compress
-from anyshard.state.frontend import Member
+from anyshard.state.frontend import ModuleTensor
 
 Only = str | Sequence[str] | Callable[[str], bool] | None
 Omit = Literal["masters", "weights"] | None
 
 
 @dataclass(frozen=True)
-class Contents:
+class SaveOptions:
     weights: str | None = "model"
     only: Only = None
     omit: Omit = None
@@ -30,7 +30,7 @@ class Contents:
         selector(self.only)
 
 
-def selector(only: Only) -> Callable[[str, Member], bool]:
+def selector(only: Only) -> Callable[[str, ModuleTensor], bool]:
     """Which of the modules' tensors take part."""
     if only is None:
         return lambda name, member: True

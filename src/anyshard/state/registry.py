@@ -8,7 +8,7 @@ from typing import Any
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.values import Packed
 from anyshard.ranks.communicator import Communicator
-from anyshard.state.frontend import Framework, Sort
+from anyshard.state.frontend import Category, Framework
 from anyshard.state.memo import per_class
 
 # The packages whose classes each front end knows.
@@ -37,11 +37,11 @@ def framework(name: str) -> Framework:
 
 
 @per_class
-def classify(kind: type) -> tuple[Framework | None, Sort | None]:
+def classify(kind: type) -> tuple[Framework | None, Category | None]:
     for base in kind.__mro__:
         name = _PACKAGES.get(str(base.__module__).partition(".")[0])
         if name is not None:
-            return framework(name), framework(name).sort(kind)
+            return framework(name), framework(name).category(kind)
     return None, None
 
 

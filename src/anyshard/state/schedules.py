@@ -6,12 +6,12 @@ from typing import Any
 from anyshard.errors import StateMismatchError, printable
 from anyshard.format import values
 from anyshard.state.frontend import SchedulerView
-from anyshard.state.tree import Live
+from anyshard.state.tree import StateTree
 
 Place = tuple[dict[str, Any], int]  # a saved record, and a group's position in it
 
 
-def group_names(live: Live, view: SchedulerView, prefix: str) -> list[list[list[str]]]:
+def group_names(live: StateTree, view: SchedulerView, prefix: str) -> list[list[list[str]]]:
     """For each group, each parameter's names. A lone group needs none."""
     try:
         return [[names for names, _ in live.parameters(group, prefix)] for group in view.groups]
@@ -22,7 +22,7 @@ def group_names(live: Live, view: SchedulerView, prefix: str) -> list[list[list[
 
 
 def regroup(
-    live: Live, view: SchedulerView, records: Sequence[dict[str, Any]], prefix: str
+    live: StateTree, view: SchedulerView, records: Sequence[dict[str, Any]], prefix: str
 ) -> dict[str, Any] | None:
     """The state for this scheduler's own groups, or None if no record knows its parameters."""
     groups = group_names(live, view, prefix)

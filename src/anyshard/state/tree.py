@@ -4,11 +4,11 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from anyshard.engine.read.source import Destination
+from anyshard.engine.read.source import StateOutline
 from anyshard.errors import CheckpointError, StateMismatchError, printable
 from anyshard.format.names import MASTER, escape, join
 from anyshard.format.values import MAX_DEPTH
-from anyshard.state.frontend import Framework, Group, Member, ModuleView, OptimizerView
+from anyshard.state.frontend import Framework, ModuleTensor, ModuleView, OptimizerView, ParamGroup
 from anyshard.state.markers import RNG, Piece
 from anyshard.state.registry import classify
 
@@ -64,7 +64,7 @@ def front_end_of(value: Any) -> Framework:
     return front_end
 
 
-class Live:
+class StateTree:
     def __init__(self, state: Mapping[Any, Any], first: str | None = None) -> None:
         """Tensors that are tied across keys are named after the key `first`."""
         if not isinstance(state, Mapping):
@@ -75,7 +75,7 @@ class Live:
             raise CheckpointError(
                 f"the key {MASTER!r} is where a checkpoint keeps master weights. Use another one"
             )
-        self.members: dict[str, Member] = {}
+        self.members: dict[str, ModuleTensor] = {}
         self.names: dict[Hashable, list[str]] = defaultdict(list)  # the first is the stored one
         self.modules: dict[str, list[ModuleView]] = {}
         self.optimizers: dict[str, list[OptimizerView]] = {}
@@ -122,7 +122,7 @@ class Live:
             self._bare.setdefault(front_end_of(tensor).identity(tensor), (name, value))
         return Node(name, sort, value)
 
-    def _add(self, name: str, member: Member) -> None:
+    def _add(self, name: str, member: ModuleTensor) -> None:
         other = self.members.setdefault(name, member)
         if other is member:
             tied = self.names[member.identity]
@@ -138,7 +138,7 @@ class Live:
                 "global name, or put unrelated modules under keys of their own"
             )
 
-    def parameters(self, group: Group, owner: str) -> list[tuple[list[str], Member]]:
+    def parameters(self, group: ParamGroup, owner: str) -> list[tuple[list[str], ModuleTensor]]:
         """The names and the member of each parameter in an optimizer's group."""
         found = []
         for identity in group.parameters:
@@ -155,16 +155,18 @@ class Live:
                 )
         return found
 
-    def _bare_parameter(self, identity: Hashable) -> tuple[list[str], Member]:
+    def _bare_parameter(self, identity: Hashable) -> tuple[list[str], ModuleTensor]:
         name, value = self._bare[identity]
         if isinstance(value, Piece):
             local, tensor, declared = value._local(name), value.tensor, value._layout
         else:
             local, tensor, declared = front_end_of(value).local(value, name), value, None
-        return [name], Member(name, identity, tensor, local, True, True, declared, volatile=True)
+        return [name], ModuleTensor(
+            name, identity, tensor, local, True, True, declared, volatile=True
+        )
 
-    def destination(self) -> Destination:
-        return Destination(
+    def destination(self) -> StateOutline:
+        return StateOutline(
             keys=[node.name for node in self.nodes.values()],
             modules=list(self.modules),
             schedulers=self.schedulers,

@@ -5,12 +5,12 @@ import re
 
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.schema import is_inside
-from anyshard.storage.base import Item, Reader, Store, Writer, locate, read_metadata, read_range
+from anyshard.storage.base import FileInfo, Reader, Store, Writer, locate, read_metadata, read_range
 from anyshard.storage.credentials import SCHEMES
 from anyshard.storage.local import LocalStore
 
 __all__ = [
-    "Item",
+    "FileInfo",
     "Location",
     "Reader",
     "Store",

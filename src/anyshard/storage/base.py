@@ -16,7 +16,7 @@ from anyshard.format.dtypes import Array
 from anyshard.format.schema import check_size
 
 
-class Item(NamedTuple):
+class FileInfo(NamedTuple):
     size: int
     is_folder: bool
     stamp: str = ""  # changes when the file is replaced, and differs between its copies
@@ -53,7 +53,7 @@ class Store(Protocol):
 
     def child(self, path: str) -> Store: ...
 
-    def list(self, path: str = "") -> dict[str, Item]:
+    def list(self, path: str = "") -> dict[str, FileInfo]:
         """What is directly in a folder; nothing if there is no such folder."""
 
     def open(self, path: str, once: bool = False) -> Reader:

@@ -15,7 +15,7 @@ from functools import cached_property
 import numpy as np
 
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable
-from anyshard.storage.base import Item
+from anyshard.storage.base import FileInfo
 from anyshard.storage.files import FileReader, FileWriter, OnceReader
 from anyshard.storage.lock import Fence, lock_folder
 
@@ -53,7 +53,7 @@ class LocalStore:
     def child(self, path: str) -> LocalStore:
         return LocalStore(self._path(path), self._fence)
 
-    def list(self, path: str = "") -> dict[str, Item]:
+    def list(self, path: str = "") -> dict[str, FileInfo]:
         items = {}
         with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self._path(path)) as found:
             for entry in found:
@@ -64,7 +64,9 @@ class LocalStore:
                         raise
                     continue
                 stamp = f"{info.st_ino}-{info.st_mtime_ns}-{info.st_ctime_ns}"
-                items[entry.name] = Item(info.st_size, entry.is_dir(), stamp, entry.is_symlink())
+                items[entry.name] = FileInfo(
+                    info.st_size, entry.is_dir(), stamp, entry.is_symlink()
+                )
         return items
 
     def _leads_out(self, path: str) -> bool:

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, closing, suppress
 
 import numpy as np
 
-from anyshard.storage.base import Item
+from anyshard.storage.base import FileInfo
 from anyshard.storage.bucket import Bucket
 from anyshard.storage.lease import Lease
 from anyshard.storage.lock import LOCK, Fence
@@ -32,18 +32,18 @@ class ObjectStore:
     def child(self, path: str) -> ObjectStore:
         return ObjectStore(self._bucket, self._key(path), self._fence)
 
-    def list(self, path: str = "") -> dict[str, Item]:
+    def list(self, path: str = "") -> dict[str, FileInfo]:
         key = self._key(path)
         with self._bucket.request(key) as client:
             found = client.list_with_delimiter(key or None)  # follows the pages
         start = len(key) + 1 if key else 0
         items = {
-            meta["path"][start:]: Item(
+            meta["path"][start:]: FileInfo(
                 meta["size"], False, f"{meta['e_tag']}-{meta['last_modified'].timestamp()}"
             )
             for meta in found["objects"]
         }
-        items.update((prefix[start:], Item(0, True)) for prefix in found["common_prefixes"])
+        items.update((prefix[start:], FileInfo(0, True)) for prefix in found["common_prefixes"])
         items.pop("", None)  # consoles make an empty object to stand for a folder
         return items
 

@@ -3,7 +3,14 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from anyshard.engine.commit.catalog import Catalog, Found, Save, join, report, step_of
+from anyshard.engine.commit.catalog import (
+    Catalog,
+    CheckpointInfo,
+    FolderInfo,
+    join,
+    report,
+    step_of,
+)
 from anyshard.engine.commit.transaction import Root
 from anyshard.errors import CheckpointError, printable, some
 from anyshard.format.manifest import MANIFEST, Summary
@@ -31,7 +38,7 @@ class Pruning(NamedTuple):
     failed: list[Row]
 
 
-def _scan(team: Team, catalog: Catalog) -> list[Found]:
+def _scan(team: Team, catalog: Catalog) -> list[FolderInfo]:
     where = printable(catalog.root.location)
     found = team.call(catalog.scan, f"listing {where}")
     if not found and not team.call(catalog.root.list, f"listing {where}"):
@@ -46,7 +53,7 @@ def _is_checkpoint(team: Team, location: Location) -> bool:
     return team.call(lambda: MANIFEST in store.list() and not Catalog(store).names(), "listing")
 
 
-def _rows(found: Sequence[Found]) -> list[Row]:
+def _rows(found: Sequence[FolderInfo]) -> list[Row]:
     """Committed checkpoints come last, from the oldest to the newest."""
     bad = {token for item in found if item.summary for token in item.summary.damaged}
     rows = []
@@ -85,7 +92,7 @@ def prune(location: Location, keep: Keep | None, dry_run: bool) -> Pruning:
     where = printable(catalog.root.location)
     names: list[str] = []
 
-    def choose(saves: list[Save]) -> list[str]:
+    def choose(saves: list[CheckpointInfo]) -> list[str]:
         if problem := unknown_metric(keep, saves):
             raise CheckpointError(f"in {where}, {problem}")
         names[:] = doomed(keep, saves)

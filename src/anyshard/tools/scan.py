@@ -6,8 +6,8 @@ from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
 
-from anyshard.engine.read.plan import Reading, Want, array_target, read_whole
-from anyshard.engine.read.source import Query, Source
+from anyshard.engine.read.plan import LoadPlan, ReadRequest, array_target, read_whole
+from anyshard.engine.read.source import ShardQuery, Source
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable
 from anyshard.format import values
 from anyshard.format.dtypes import DTYPES, VALUE, Array
@@ -64,7 +64,7 @@ class Scanner:
             return [Copy(name, None, entry.dtype, entry.shape)]
         with self._lock:
             if name not in self._copies:
-                found = self.source.locate([Query(name, None, rank) for rank in entry.ranks])
+                found = self.source.locate([ShardQuery(name, None, rank) for rank in entry.ranks])
                 self._copies[name] = [
                     Copy(name, rank, p.dtype, () if p.dtype == VALUE else p.box.shape)
                     for rank, (p, *_) in zip(entry.ranks, found, strict=True)
@@ -78,7 +78,7 @@ class Scanner:
         for name, entry in () if self.source.format == "anyshard" else self.source.entries.items():
             if entry.dtype == VALUE and entry.ranks is None and record_kind(name) is None:
                 try:
-                    self.source.locate([Query(name)])
+                    self.source.locate([ShardQuery(name)])
                 except CorruptCheckpointError:
                     raise
                 except CheckpointError as error:
@@ -97,7 +97,7 @@ class Scanner:
         array, target = array_target(box or Box.whole(copy.shape), copy.dtype)
         if array.size:
             with self._lock:
-                Reading(self.source).want([Want(copy.name, [target], copy.rank)]).run()
+                LoadPlan(self.source).want([ReadRequest(copy.name, [target], copy.rank)]).run()
             self.progress.advance(array.nbytes)
         return array
 
@@ -108,7 +108,7 @@ class Scanner:
 
     def encoded(self, copy: Copy) -> bytes:
         with self._lock:
-            ((_, data),) = read_whole(self.source, [Query(copy.name, None, copy.rank)])
+            ((_, data),) = read_whole(self.source, [ShardQuery(copy.name, None, copy.rank)])
         return data.tobytes()
 
     def value(self, copy: Copy) -> Any:

@@ -9,15 +9,15 @@ import xxhash
 
 from anyshard.engine.commit.folder import has_marker, list_files, read_markers, token_of
 from anyshard.engine.read.blocks import BATCH_BYTES, Block, Extent, batches
-from anyshard.engine.read.fetch import Files
-from anyshard.engine.read.native import Checkpoint
-from anyshard.engine.read.source import Query, Source
+from anyshard.engine.read.fetch import Fetcher
+from anyshard.engine.read.native import NativeSource
+from anyshard.engine.read.source import ShardQuery, Source
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable
 from anyshard.format.dtypes import VALUE
 from anyshard.format.header import decode_header, slot_of
 from anyshard.format.manifest import MANIFEST, Blob, DataFile, Manifest, decode_manifest
 from anyshard.format.schema import damaged, digest
-from anyshard.format.sidecar import Chunk, decode_sidecar
+from anyshard.format.sidecar import ShardRecord, decode_sidecar
 from anyshard.ranks.team import Team
 from anyshard.ranks.watchdog import share_out
 from anyshard.run.sources import newest, resolve
@@ -77,7 +77,7 @@ def _read_through(source: Source, progress: Progress) -> Verdict:
     for copy in tensors:
         paths: set[str] = set()
         try:
-            (pieces,) = source.locate([Query(copy.name, None, copy.rank)])
+            (pieces,) = source.locate([ShardQuery(copy.name, None, copy.rank)])
             paths = {piece.path for piece in pieces if piece.data is None}
             for _ in scanner.windows(copy):
                 pass
@@ -93,7 +93,7 @@ class _Check:
     def __init__(self, team: Team, folder: Store, progress: Progress) -> None:
         self.team, self.folder, self.progress = team, folder, progress
         self.verdict = Verdict(folder.location)
-        self.files = Files(team, folder)
+        self.files = Fetcher(team, folder)
 
     def run(self) -> Verdict:
         verdict, folder = self.verdict, self.folder
@@ -129,7 +129,7 @@ class _Check:
     def _each(self, tasks: Sequence[Callable[[], None]]) -> None:
         def work(task: Callable[[], None]) -> None:
             task()
-            self.team.watch.tick()
+            self.team.watchdog.tick()
 
         activity = f"reading {printable(self.folder.location)}"
         self.team.run(share_out(work, tasks, self.folder.readers), activity)
@@ -184,7 +184,7 @@ class _Check:
 
     def _blocks(self, path: str, file: DataFile) -> Iterator[Block]:
         """Check a file's size, header and sidecar. What is left to check are these blocks."""
-        chunks: dict[str, Chunk] | None = None
+        chunks: dict[str, ShardRecord] | None = None
         with self._blaming(file.sidecar_path):
             data = read_metadata(self.folder, file.sidecar_path)
             _compare(file.sidecar_path, Blob.of(data), file.sidecar)
@@ -209,12 +209,12 @@ class _Check:
     def _pieces(self, manifest: Manifest) -> None:
         """That pieces tile their tensors, and lie in the files where the manifest puts them."""
         queries = [
-            Query(name, None, rank)
+            ShardQuery(name, None, rank)
             for name, tensor in manifest.tensors.items()
             if tensor.alias is None
             for rank in ([None] if tensor.ranks is None else manifest.rank_sets[tensor.ranks])
         ]
-        checkpoint = Checkpoint(manifest, self.files)
+        checkpoint = NativeSource(manifest, self.files)
         with self._blaming(MANIFEST):
             checkpoint.read_details(range(len(manifest.files)))
             for query in queries:

@@ -27,7 +27,7 @@ def step_of(name: str) -> int | None:
     return int(found[1]) if found else None
 
 
-class Found(NamedTuple):
+class FolderInfo(NamedTuple):
     """One folder on one disk."""
 
     name: str
@@ -38,7 +38,7 @@ class Found(NamedTuple):
     files: dict[str, int] = {}  # noqa: RUF012
 
 
-class Save(NamedTuple):
+class CheckpointInfo(NamedTuple):
     """One committed save, as a rank reports it to the others."""
 
     name: str
@@ -75,12 +75,12 @@ class Catalog:
         found = [n for n, item in self.root.list().items() if item.is_folder]
         return sorted((n for n in found if step_of(n) is not None), key=lambda n: step_of(n) or 0)
 
-    def scan(self) -> list[Found]:
+    def scan(self) -> list[FolderInfo]:
         found = [self.look(name) for name in self.names()]
         self._known = {f.name: self._known[f.name] for f in found if f.summary is not None}
         return found
 
-    def look(self, name: str) -> Found:
+    def look(self, name: str) -> FolderInfo:
         folder = self.root.child(name)
         top = folder.list()
         files = folders.list_files(folder, top)
@@ -90,23 +90,23 @@ class Catalog:
                 stamp = top[MANIFEST].stamp
                 if not stamp or self._known.get(name, ("",))[0] != stamp:
                     self._known[name] = stamp, folders.read_summary(folder)
-                return Found(name, "committed", self._known[name][1], "", unfinished, files)
+                return FolderInfo(name, "committed", self._known[name][1], "", unfinished, files)
             except CorruptCheckpointError as error:
-                return Found(name, "damaged", problem=str(error))
+                return FolderInfo(name, "damaged", problem=str(error))
             except FileNotFoundError:  # pruned while we looked
-                return Found(name, "debris", unfinished=True)
+                return FolderInfo(name, "debris", unfinished=True)
         if not unfinished and any(map(folders.token_of, files)):
             if folder.list().keys() != top.keys():  # committed or pruned while we looked
                 return self.look(name)
-            return Found(
+            return FolderInfo(
                 name, "damaged", problem=f"{printable(locate(folder, MANIFEST))} is missing"
             )
         others = [n for n in top if not n.startswith(folders.SCRATCH)]
         if not unfinished and any(
             folder.list(n) or folders.looks_like_checkpoint(n) for n in others
         ):
-            return Found(name, "foreign")
-        return Found(name, "debris", unfinished=unfinished or not others)
+            return FolderInfo(name, "foreign")
+        return FolderInfo(name, "debris", unfinished=unfinished or not others)
 
     def fingerprint(self) -> str:
         """Equal on ranks that see the same folders, without reading any of them."""
@@ -117,9 +117,9 @@ class Catalog:
         )
 
 
-def report(found: Sequence[Found]) -> list[Save]:
+def report(found: Sequence[FolderInfo]) -> list[CheckpointInfo]:
     return [
-        Save(
+        CheckpointInfo(
             f.name, s.token, s.sequence, s.step, s.metrics, s.damaged, s.frozen,
             2 * len(s.files), presence(s, f.files),
         )
@@ -128,9 +128,9 @@ def report(found: Sequence[Found]) -> list[Save]:
     ]  # fmt: skip
 
 
-def join(reports: Sequence[Sequence[Save]]) -> list[Save]:
+def join(reports: Sequence[Sequence[CheckpointInfo]]) -> list[CheckpointInfo]:
     """The saves that the disks hold between them, newest first."""
-    saves: dict[tuple[str, str], Save] = {}
+    saves: dict[tuple[str, str], CheckpointInfo] = {}
     for save in (save for saves_of_disk in reports for save in saves_of_disk):
         other = saves.get((save.name, save.token), save)
         present = bytes(a | b for a, b in zip(save.present, other.present, strict=False))
@@ -139,7 +139,7 @@ def join(reports: Sequence[Sequence[Save]]) -> list[Save]:
 
 
 class Survey(NamedTuple):
-    saves: list[Save]  # newest first
+    saves: list[CheckpointInfo]  # newest first
     unreadable: dict[str, str]  # folders whose manifest no rank can read, and why
     foreign: list[str]  # what other tools left in the root
 
@@ -162,7 +162,7 @@ def survey(team: Team, catalogs: Sequence[Catalog]) -> Survey:
 
     activity = f"listing {catalogs[0].root.location}"
     key = team.call(lambda: " ".join(catalog.fingerprint() for catalog in catalogs), activity)
-    views = team.pool([key], lambda _: team.call(look, activity), Survey).values()
+    views = team.all_gather_unique([key], lambda _: team.call(look, activity), Survey).values()
     saves = join([view.saves for view in views])
     readable = {save.name for save in saves}
     unreadable = {

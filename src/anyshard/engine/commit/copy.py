@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from anyshard.engine.read.blocks import Block, Extent
-from anyshard.engine.read.fetch import Files
+from anyshard.engine.read.fetch import Fetcher
 from anyshard.errors import printable
 from anyshard.format.manifest import DataFile
 from anyshard.format.sidecar import BLOCK_BYTES, decode_sidecar
@@ -16,7 +16,7 @@ from anyshard.storage import Store, Writer, locate
 _WINDOW_BYTES = 64 << 20
 
 
-def copy_files(files: Files, records: Sequence[DataFile], to: Store | None) -> None:
+def copy_files(files: Fetcher, records: Sequence[DataFile], to: Store | None) -> None:
     """Collective: write these files and their sidecars `to` a store, or only check them."""
     team = files.team
     sidecars = [np.empty(record.sidecar.size, np.uint8) for record in records]
@@ -42,7 +42,7 @@ def copy_files(files: Files, records: Sequence[DataFile], to: Store | None) -> N
                 if offset + size == sizes[path]:
                     writers.pop(path).finish()
                     stack.close()
-                team.watch.tick()
+                team.watchdog.tick()
 
         while team.any(bool(window := next(windows, []))):
             for block in window:

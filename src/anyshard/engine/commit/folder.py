@@ -22,7 +22,7 @@ from anyshard.format.manifest import (
 )
 from anyshard.format.schema import is_inside, parse
 from anyshard.ranks.watchdog import note_progress
-from anyshard.storage import Item, Store, locate, read_metadata
+from anyshard.storage import FileInfo, Store, locate, read_metadata
 
 INDEX = "model.safetensors.index.json"
 SCRATCH = ".anyshard-"  # markers, probes, locks and half-written files all start so
@@ -52,7 +52,7 @@ def looks_like_checkpoint(name: str) -> bool:
     return _OTHERS.fullmatch(name) is not None and token_of(name) is None
 
 
-def list_files(folder: Store, top: Mapping[str, Item] | None = None) -> dict[str, int]:
+def list_files(folder: Store, top: Mapping[str, FileInfo] | None = None) -> dict[str, int]:
     """Sizes of the files at the two levels where we keep data. `top` saves listing it again."""
     top = dict(folder.list() if top is None else top)
     note_progress()

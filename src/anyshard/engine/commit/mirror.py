@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 
-from anyshard.engine.commit.catalog import Save
+from anyshard.engine.commit.catalog import CheckpointInfo
 from anyshard.engine.commit.copy import copy_files
 from anyshard.engine.commit.transaction import Begun, Content, Root
 from anyshard.engine.read.native import open_checkpoint
@@ -16,7 +16,7 @@ def mirror(
     root: Root,
     name: str,
     writers: Sequence[int],
-    doomed: Callable[[list[Save]], Collection[str]],
+    doomed: Callable[[list[CheckpointInfo]], Collection[str]],
 ) -> None:
     """Collective. Each file is copied by the rank that wrote it, and keeps its token."""
     team, folder = root.team, source.child(name)

@@ -12,9 +12,9 @@ from functools import partial
 from typing import NamedTuple
 
 from anyshard.engine.commit import folder as folders
-from anyshard.engine.commit.catalog import Catalog, Found, Save, join, report
+from anyshard.engine.commit.catalog import Catalog, CheckpointInfo, FolderInfo, join, report
 from anyshard.engine.commit.copy import copy_files
-from anyshard.engine.read.fetch import Files
+from anyshard.engine.read.fetch import Fetcher
 from anyshard.errors import CheckpointError, printable, some
 from anyshard.format.manifest import DataFile, Manifest
 from anyshard.ranks.team import Team
@@ -33,7 +33,7 @@ class Begun(NamedTuple):
     name: str
     folder: Store
     token: str
-    older: list[Save]  # what the root held before, newest first
+    older: list[CheckpointInfo]  # what the root held before, newest first
 
     @property
     def sequence(self) -> int:
@@ -56,18 +56,18 @@ class Root:
         """`quiet`: having fewer disks than `replicas` is to be expected."""
         self._replicas, self._quiet = replicas, quiet
         self.team, self.catalog, self.store = team, catalog, catalog.root
-        self.keepers: list[int] = []  # for each rank, the keeper of the disk that it sees
+        self.leaders: list[int] = []  # for each rank, the keeper of the disk that it sees
 
     @property
-    def is_keeper(self) -> bool:
-        return self.keepers[self.team.rank] == self.team.rank
+    def is_leader(self) -> bool:
+        return self.leaders[self.team.rank] == self.team.rank
 
     def probe(self) -> None:
         """Collective: find out which ranks see the same disk, whatever their paths or hosts."""
         team = self.team
-        if not self.keepers:
-            self.keepers = self._find_keepers() if team.size > 1 else [0]
-            disks = len(set(self.keepers))
+        if not self.leaders:
+            self.leaders = self._find_keepers() if team.size > 1 else [0]
+            disks = len(set(self.leaders))
             if disks < self._replicas and team.rank == 0 and not self._quiet:
                 where = printable(self.store.location)
                 log.warning(
@@ -86,14 +86,14 @@ class Root:
         try:
             for number in range(_PROBE_ROUNDS):
                 winner = team.call(partial(self.store.claim, path, f"{mine}{number}"), doing)
-                disks = team.gather(winner or self.store.location, str)
+                disks = team.all_gather(winner or self.store.location, str)
                 if len(set(disks)) == 1 or disks == before:
                     lowest: dict[str, int] = {}
                     return [lowest.setdefault(disk, rank) for rank, disk in enumerate(disks)]
                 before = disks
             raise busy(self.store.location)
         finally:
-            if winner and winner.startswith(mine) and team.watch.failure is None:
+            if winner and winner.startswith(mine) and team.watchdog.failure is None:
                 with suppress(OSError, CheckpointError):  # the next save clears it
                     team.call(lambda: self.store.delete(path), doing)
 
@@ -105,20 +105,20 @@ class Root:
         describe: Callable[[Begun, list[DataFile]], Content],
         *,
         token: str | None = None,
-        doomed: Callable[[list[Save]], Collection[str]] = lambda _: (),
+        doomed: Callable[[list[CheckpointInfo]], Collection[str]] = lambda _: (),
     ) -> None:
-        """Collective. Every rank `write`s; keepers `describe` the result and prune the `doomed`."""
+        """Collective. Every rank `write`s; leaders `describe` the result and prune the `doomed`."""
         team = self.team
         self.probe()
         token = token or _new_token(team)
-        folder, keeper = self.store.child(name), self.is_keeper
+        folder, keeper = self.store.child(name), self.is_leader
         with ExitStack() as stack:
             published = False
             check_lock: Callable[[], None] | None = None
 
-            def begin() -> list[Save]:
+            def begin() -> list[CheckpointInfo]:
                 nonlocal check_lock
-                check_lock = stack.enter_context(self.store.lock(team.watch.timeout * 0.7))
+                check_lock = stack.enter_context(self.store.lock(team.watchdog.timeout * 0.7))
                 found, links = self.catalog.scan(), self._links()
                 self._clear_debris([f for f in found if f.name not in links])
                 replaced = next((f.summary for f in found if f.name == name), None)
@@ -136,7 +136,7 @@ class Root:
                 folder.sync("state")
                 folder.sync()
                 check_lock()
-                team.watch.tick()
+                team.watchdog.tick()
                 published = True
                 folders.publish(folder, content.extras, content.manifest)
 
@@ -144,44 +144,47 @@ class Root:
                 with team.together():
                     seen = team.call(begin, self._at("preparing")) if keeper else []
                     begun = Begun(
-                        name, folder, token, team.decide(seen, list[Save], join, list[Save])
+                        name,
+                        folder,
+                        token,
+                        team.all_reduce(seen, list[CheckpointInfo], join, list[CheckpointInfo]),
                     )
                     mine = write(begun)
                     self._replicate(folder, mine)
-                    written = team.gather(mine, list[DataFile], to=set(self.keepers))
+                    written = team.all_gather(mine, list[DataFile], to=set(self.leaders))
                     if keeper:
                         content = describe(begun, [file for files in written for file in files])
                         team.call(lambda: publish(content), self._at("committing to"))
             except CheckpointError:
                 # With several disks, another one may have committed, and it needs our files.
-                if team.watch.failure is None and not team.any(published) and check_lock:
+                if team.watchdog.failure is None and not team.any(published) and check_lock:
                     with suppress(OSError, CheckpointError):
                         team.call(lambda: folders.abandon(folder, token), self._at("cleaning"))
                 raise
             self._tidy(name, doomed)
 
-    def prune(self, doomed: Callable[[list[Save]], Collection[str]]) -> None:
+    def prune(self, doomed: Callable[[list[CheckpointInfo]], Collection[str]]) -> None:
         """Collective: clear debris and remove the doomed, outside a save."""
         self.probe()
         with ExitStack() as stack:
-            if self.is_keeper:
-                lock = self.store.lock(self.team.watch.timeout * 0.7)
+            if self.is_leader:
+                lock = self.store.lock(self.team.watchdog.timeout * 0.7)
                 self.team.call(lambda: stack.enter_context(lock), self._at("locking"))
             self._tidy(None, doomed)
 
     def _replicate(self, folder: Store, mine: list[DataFile]) -> None:
         """Ranks on the next disks in the ring fetch this rank's files."""
-        team, disks = self.team, sorted(set(self.keepers))
+        team, disks = self.team, sorted(set(self.leaders))
         if min(self._replicas, len(disks)) == 1:
             return
         ranks: dict[int, list[int]] = {keeper: [] for keeper in disks}
-        for rank, keeper in enumerate(self.keepers):
+        for rank, keeper in enumerate(self.leaders):
             ranks[keeper].append(rank)
-        home = self.keepers[team.rank]
+        home = self.leaders[team.rank]
         others = [disks[(disks.index(home) + i) % len(disks)] for i in range(1, len(disks))]
         place = ranks[home].index(team.rank)
         partners = [ranks[d][place % len(ranks[d])] for d in others[: self._replicas - 1]]
-        theirs = team.mail(dict.fromkeys(partners, mine), list[DataFile])
+        theirs = team.all_to_all(dict.fromkeys(partners, mine), list[DataFile])
         owner = {
             p: rank
             for rank, files in theirs.items()
@@ -191,7 +194,7 @@ class Root:
         copies: dict[str, list[Store]] = {
             p: [folder] for f in mine for p in (f.path, f.sidecar_path)
         } | {p: [] for p in owner}
-        files = Files(team, folder, copies, lambda path: [owner[path]])
+        files = Fetcher(team, folder, copies, lambda path: [owner[path]])
         files.share_reads = False
         copy_files(files, [file for found in theirs.values() for file in found], folder)
 
@@ -202,21 +205,23 @@ class Root:
     def _at(self, doing: str) -> str:
         return f"{doing} {printable(self.store.location)}"
 
-    def _tidy(self, fresh: str | None, doomed: Callable[[list[Save]], Collection[str]]) -> None:
+    def _tidy(
+        self, fresh: str | None, doomed: Callable[[list[CheckpointInfo]], Collection[str]]
+    ) -> None:
         """The checkpoint is safe by now, so what goes wrong here is only a warning."""
         team, found = self.team, []
-        if self.is_keeper:
+        if self.is_leader:
             with _warning(self._at("listing")):
                 found = team.call(self.catalog.scan, self._at("listing"))
 
-        def judge(reports: list[list[Save]]) -> tuple[list[str], dict[str, str]]:
+        def judge(reports: list[list[CheckpointInfo]]) -> tuple[list[str], dict[str, str]]:
             saves = join(reports)
             return list(doomed(saves)), {
                 save.name: save.token if save.whole else "" for save in reversed(saves)
             }
 
-        names, committed = team.decide(
-            report(found), list[Save], judge, tuple[list[str], dict[str, str]]
+        names, committed = team.all_reduce(
+            report(found), list[CheckpointInfo], judge, tuple[list[str], dict[str, str]]
         )
 
         def delete() -> None:
@@ -243,13 +248,13 @@ class Root:
             with _warning(self._at("pruning")):
                 team.call(delete, self._at("pruning"))
 
-    def _clear_debris(self, found: Sequence[Found]) -> None:
+    def _clear_debris(self, found: Sequence[FolderInfo]) -> None:
         """Before a save, so that debris cannot keep the disk full for ever.
 
         With several disks, a folder without a manifest may be part of a save that another disk has
         committed. That is left to `_tidy`, which knows.
         """
-        if len(set(self.keepers)) == 1:
+        if len(set(self.leaders)) == 1:
             debris = [f.name for f in found if f.status == "debris" and f.unfinished]
             with _warning(f"clearing {some(debris)}"):
                 for name in debris:
@@ -257,7 +262,7 @@ class Root:
 
 
 def _new_token(team: Team) -> str:
-    return team.decide(None, None, lambda _: secrets.token_hex(6), str)
+    return team.all_reduce(None, None, lambda _: secrets.token_hex(6), str)
 
 
 @contextmanager

@@ -57,7 +57,7 @@ def batches(extents: Sequence[Extent], limit: int = BATCH_BYTES) -> Iterator[sli
         yield slice(start, len(extents))
 
 
-class Copies:
+class BlockReader:
     """This rank's copies of a checkpoint's files, opened on demand."""
 
     _OPEN_FILES = 64

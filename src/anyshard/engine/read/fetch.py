@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import attrgetter
 
-from anyshard.engine.read.blocks import BATCH_BYTES, Block, Copies, Extent, batches
+from anyshard.engine.read.blocks import BATCH_BYTES, Block, BlockReader, Extent, batches
 from anyshard.engine.read.relay import relay
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable
 from anyshard.ranks.team import Team
@@ -22,7 +22,7 @@ def _together(wishes: list[tuple[bool, int]]) -> tuple[bool, int]:
     return any(share for share, _ in wishes), sum(size for _, size in wishes)
 
 
-class Files:
+class Fetcher:
     """A checkpoint's files, as far as the team can reach them."""
 
     def __init__(
@@ -38,7 +38,7 @@ class Files:
         `size` is that of all files together, if it is known.
         """
         self.team, self.folder = team, folder
-        self.copies = Copies(defaultdict(lambda: [folder]) if copies is None else copies)
+        self.copies = BlockReader(defaultdict(lambda: [folder]) if copies is None else copies)
         self.share_reads = folder.remote
         self.on_progress: Callable[[int], object] = lambda _: None
         self._peers, self._size = peers, size
@@ -52,7 +52,7 @@ class Files:
             block.problem = "it is missing"
         try:
             mine = self.share_reads, sum(block.extent.size or 1 for block in blocks)
-            share, total = team.decide(mine, tuple[bool, int], _together, tuple[bool, int])
+            share, total = team.all_reduce(mine, tuple[bool, int], _together, tuple[bool, int])
             if not total:
                 return
             # A cache serves ranks that read the same bytes, and callers that come back for more.
@@ -83,7 +83,7 @@ class Files:
             for block in blocks[batch]:  # or a store that is down is retried for every batch
                 if isinstance(block.problem, OSError) and not self._peers(block.extent.path):
                     raise self._failure(block)
-            self.team.watch.tick()
+            self.team.watchdog.tick()
             self.on_progress(sum(block.extent.size for block in blocks[batch]))
 
         # Locally, a batch should still be in the processor's cache when it is hashed.
@@ -108,7 +108,7 @@ class Files:
         mine = [block.extent for block in blocks]
         cohort = range(first, min(first + _COHORT, team.size))
         needers: dict[Extent, list[int]] = defaultdict(list)
-        for rank, extents in team.mail(dict.fromkeys(cohort, mine), list[Extent]).items():
+        for rank, extents in team.all_to_all(dict.fromkeys(cohort, mine), list[Extent]).items():
             for extent in extents:
                 needers[extent].append(rank)
         asks: dict[int, list[Block]] = defaultdict(list)

@@ -13,24 +13,24 @@ from msgspec import msgpack
 from anyshard.engine.commit.catalog import presence
 from anyshard.engine.commit.folder import list_files
 from anyshard.engine.read.blocks import Block, Extent
-from anyshard.engine.read.fetch import Files
-from anyshard.engine.read.source import Entry, Query, Source, Stored, check_cover
+from anyshard.engine.read.fetch import Fetcher
+from anyshard.engine.read.source import Entry, ShardQuery, Source, StoredShard, check_cover
 from anyshard.errors import CorruptCheckpointError, printable, some
 from anyshard.format import codecs
 from anyshard.format.dtypes import DTYPES, VALUE, Array, convert
 from anyshard.format.manifest import MANIFEST, Manifest, decode_manifest
-from anyshard.format.names import piece_key
+from anyshard.format.names import shard_key
 from anyshard.format.schema import damaged, digest
-from anyshard.format.sidecar import BLOCK_BYTES, Chunk, decode_sidecar
+from anyshard.format.sidecar import BLOCK_BYTES, ShardRecord, decode_sidecar
 from anyshard.layout import Box, BoxIndex, Shape
 from anyshard.ranks.team import Team
 from anyshard.storage import Store, locate, read_metadata
 
 
-class Checkpoint(Source):
+class NativeSource(Source):
     """Reads the sidecars of only those files that are asked for."""
 
-    def __init__(self, manifest: Manifest, files: Files, absent: Sequence[str] = ()) -> None:
+    def __init__(self, manifest: Manifest, files: Fetcher, absent: Sequence[str] = ()) -> None:
         self.manifest, self.files, self.path = manifest, files, files.folder.location
         self.absent = absent  # files that no rank has at the right size
         self.step, self.world_size = manifest.step, manifest.world_size
@@ -47,7 +47,7 @@ class Checkpoint(Source):
             )
             for name, t in manifest.tensors.items()
         }
-        self._chunks: dict[int, dict[str, Chunk]] = {}
+        self._chunks: dict[int, dict[str, ShardRecord]] = {}
         self._answers: dict[tuple[object, ...], list[int]] = {}
         self._indices: dict[tuple[int, Shape], BoxIndex] = {}
 
@@ -59,7 +59,7 @@ class Checkpoint(Source):
                 "use an older checkpoint"
             )
 
-    def locate(self, queries: Sequence[Query]) -> list[list[Stored]]:
+    def locate(self, queries: Sequence[ShardQuery]) -> list[list[StoredShard]]:
         places = [self._places(query) for query in queries]
         self.read_details({file for found in places for file, _, _ in found})
         return [
@@ -67,7 +67,7 @@ class Checkpoint(Source):
             for query, found in zip(queries, places, strict=True)
         ]
 
-    def _places(self, query: Query) -> list[tuple[int, str, Box | None]]:
+    def _places(self, query: ShardQuery) -> list[tuple[int, str, Box | None]]:
         """The file, key and box of each piece that the query needs."""
         name = self.manifest.tensors[query.name].rounded or query.name
         tensor = self.manifest.tensors[name]
@@ -87,11 +87,11 @@ class Checkpoint(Source):
             self._answers[question] = sorted({i for box in wanted for i, _ in index.meeting(box)})
         needed = self._answers[question]
         return [
-            (cut[i].file, tensor.key or piece_key(name, cut[i].offset), index.boxes[i])
+            (cut[i].file, tensor.key or shard_key(name, cut[i].offset), index.boxes[i])
             for i in needed
         ]
 
-    def read_details(self, files: Iterable[int]) -> list[dict[str, Chunk]]:
+    def read_details(self, files: Iterable[int]) -> list[dict[str, ShardRecord]]:
         """Collective: check the files' headers, and read their sidecars."""
         files = list(files)
         blocks, sidecars = [], {}
@@ -111,7 +111,7 @@ class Checkpoint(Source):
             )
         return [self._chunks[number] for number in files]
 
-    def _stored(self, name: str, number: int, key: str, box: Box | None) -> Stored:
+    def _stored(self, name: str, number: int, key: str, box: Box | None) -> StoredShard:
         file, chunk = self.manifest.files[number], self._chunks[number].get(key)
         tensor = self.manifest.tensors[name]
         dtype, where = (
@@ -122,7 +122,7 @@ class Checkpoint(Source):
             box, dtype = Box.whole(chunk.shape), chunk.dtype
         if chunk is None or box is None or (chunk.dtype, chunk.shape) != (dtype, box.shape):
             raise damaged(where, f"it does not hold {name} as the manifest describes it")
-        stored = Stored(box, dtype, file.path, file.header.size + chunk.start, chunk.checksums)
+        stored = StoredShard(box, dtype, file.path, file.header.size + chunk.start, chunk.checksums)
         if chunk.codec is not None or tensor.rounded is not None:
             stored.dtype = tensor.dtype if tensor.rounded else dtype
             stored.block_bytes = BLOCK_BYTES // DTYPES[dtype].size * DTYPES[stored.dtype].size
@@ -131,7 +131,7 @@ class Checkpoint(Source):
         return stored
 
 
-def _decode(chunk: Chunk, dtype: str, where: str, data: Array, number: int) -> Array:
+def _decode(chunk: ShardRecord, dtype: str, where: str, data: Array, number: int) -> Array:
     if chunk.codec is not None:
         size = min(BLOCK_BYTES, chunk.plain_bytes - number * BLOCK_BYTES)
         try:
@@ -141,7 +141,7 @@ def _decode(chunk: Chunk, dtype: str, where: str, data: Array, number: int) -> A
     return convert(data.view(DTYPES[chunk.dtype].raw), chunk.dtype, dtype)
 
 
-def open_checkpoint(team: Team, folders: Sequence[Store], token: str | None = None) -> Checkpoint:
+def open_checkpoint(team: Team, folders: Sequence[Store], token: str | None = None) -> NativeSource:
     """Collective: a checkpoint, put together from this rank's `folders` and the other ranks'.
 
     Without a token it is the newest save that any of them has a manifest for.
@@ -167,16 +167,16 @@ def open_checkpoint(team: Team, folders: Sequence[Store], token: str | None = No
 
     listings = team.call(look, f"reading {printable(where)}")
     mine = [(manifest.sequence, key) for key, (_, manifest) in manifests.items()]
-    newest = team.decide(
+    newest = team.all_reduce(
         mine, list[tuple[int, str]], lambda all_: max(chain(*all_), default=(0, ""))[1], str
     )
     if not newest:
-        reasons = team.gather(str(problems[0]) if problems else "", str)
+        reasons = team.all_gather(str(problems[0]) if problems else "", str)
         reason = next(filter(None, reasons), f"{printable(where)} is missing")
         raise CorruptCheckpointError(f"{reason}. Use another copy of it, or an older checkpoint")
     if team.any(newest not in manifests):
         have = [newest] if newest in manifests else []
-        data = team.pool(have, lambda key: manifests[key][0], bytes)[newest]
+        data = team.all_gather_unique(have, lambda key: manifests[key][0], bytes)[newest]
         manifests.setdefault(newest, (data, decode_manifest(data, where)))
     manifest = manifests[newest][1]
 
@@ -187,10 +187,12 @@ def open_checkpoint(team: Team, folders: Sequence[Store], token: str | None = No
     }
     seen = presence(manifest, {path: sizes[path] for path, found in copies.items() if found})
     disk = digest(msgpack.encode((socket.gethostname(), folders[0].location, stamps, seen)))
-    disks = team.gather(disk, str)
+    disks = team.all_gather(disk, str)
     # Many hosts may see the same files, so each distinct bitmap travels once.
-    kinds = team.merge({disk: digest(seen)} if disks.index(disk) == team.rank else {}, str)
-    bitmaps = team.pool([digest(seen)], lambda _: seen, bytes)
+    kinds = team.all_gather_dicts(
+        {disk: digest(seen)} if disks.index(disk) == team.rank else {}, str
+    )
+    bitmaps = team.all_gather_unique([digest(seen)], lambda _: seen, bytes)
     bits = {key: np.unpackbits(np.frombuffer(data, np.uint8)) for key, data in bitmaps.items()}
     ranks_of: dict[str, list[int]] = defaultdict(list)
     for rank, key in enumerate(disks):
@@ -207,4 +209,4 @@ def open_checkpoint(team: Team, folders: Sequence[Store], token: str | None = No
     shown = next(
         (f for f, found in zip(folders, listings, strict=True) if MANIFEST in found), folders[0]
     )
-    return Checkpoint(manifest, Files(team, shown, copies, peers, manifest.nbytes), absent)
+    return NativeSource(manifest, Fetcher(team, shown, copies, peers, manifest.nbytes), absent)

@@ -9,14 +9,14 @@ import numpy as np
 
 from anyshard.engine.device import HOST
 from anyshard.engine.read.blocks import Block, Extent
-from anyshard.engine.read.source import Query, Source, Stored
-from anyshard.engine.shards import Local
+from anyshard.engine.read.source import ShardQuery, Source, StoredShard
+from anyshard.engine.shards import LocalShard
 from anyshard.errors import CorruptCheckpointError, printable
 from anyshard.format.dtypes import DTYPES, Array, as_bytes, convert
 from anyshard.layout import Box, BoxIndex, run_boxes
 
 
-class Target(NamedTuple):
+class ReadTarget(NamedTuple):
     """A box to fill. `put` gets raw elements for parts of it, from any thread, in any order."""
 
     box: Box
@@ -25,17 +25,17 @@ class Target(NamedTuple):
     memory: Array | None = None  # the box as a host array, which allows reading in place
 
 
-class Want(NamedTuple):
+class ReadRequest(NamedTuple):
     name: str
-    targets: Sequence[Target]
+    targets: Sequence[ReadTarget]
     rank: int | None = None
 
     @property
-    def query(self) -> Query:
-        return Query(self.name, [target.box for target in self.targets], self.rank)
+    def query(self) -> ShardQuery:
+        return ShardQuery(self.name, [target.box for target in self.targets], self.rank)
 
 
-def targets_of(local: Local) -> list[Target]:
+def targets_of(local: LocalShard) -> list[ReadTarget]:
     """The boxes of a live tensor."""
     targets = []
     for part in local.layout.parts:
@@ -44,21 +44,23 @@ def targets_of(local: Local) -> list[Target]:
         def put(box: Box, data: Array, view: Array = view, outer: Box = part.box) -> None:
             local.device.upload(data, view[box.within(outer).slices()])
 
-        targets.append(Target(part.box, local.dtype, put, view if local.device is HOST else None))
+        targets.append(
+            ReadTarget(part.box, local.dtype, put, view if local.device is HOST else None)
+        )
     return targets
 
 
-def array_target(box: Box, dtype: str) -> tuple[Array, Target]:
+def array_target(box: Box, dtype: str) -> tuple[Array, ReadTarget]:
     """A new raw array, and the target that fills it."""
     array = np.empty(box.shape, DTYPES[dtype].raw)
 
     def put(part: Box, data: Array) -> None:
         array[part.within(box).slices()] = data
 
-    return array, Target(box, dtype, put, array)
+    return array, ReadTarget(box, dtype, put, array)
 
 
-class Reading:
+class LoadPlan:
     """The blocks that a list of wants comes down to. Nothing is touched until `run`."""
 
     def __init__(self, source: Source) -> None:
@@ -67,14 +69,14 @@ class Reading:
         self._computed: list[Callable[[], None]] = []
         self.nbytes = 0
 
-    def want(self, wants: Sequence[Want]) -> "Reading":
+    def want(self, wants: Sequence[ReadRequest]) -> "LoadPlan":
         """Collective."""
         found = self._source.locate([want.query for want in wants])
         for want, pieces in zip(wants, found, strict=True):
             self.add(want.name, pieces, want.targets)
         return self
 
-    def add(self, name: str, pieces: Sequence[Stored], targets: Sequence[Target]) -> None:
+    def add(self, name: str, pieces: Sequence[StoredShard], targets: Sequence[ReadTarget]) -> None:
         if len(pieces) == len(targets) == 1 and self._add_whole(name, pieces[0], targets[0]):
             return
         index = BoxIndex([piece.region for piece in pieces])
@@ -94,7 +96,7 @@ class Reading:
             deliver()
         self._source.files.fetch(self._blocks.values())
 
-    def _add_whole(self, name: str, stored: Stored, target: Target) -> bool:
+    def _add_whole(self, name: str, stored: StoredShard, target: ReadTarget) -> bool:
         """The usual case without the arithmetic: a piece goes into memory that is just like it."""
         memory = target.memory
         if memory is None or (stored.box, stored.dtype) != target[:2] or not stored.is_plain:
@@ -112,7 +114,7 @@ class Reading:
         self.nbytes += len(flat)
         return True
 
-    def _add_copy(self, name: str, stored: Stored, target: Target, common: Box) -> None:
+    def _add_copy(self, name: str, stored: StoredShard, target: ReadTarget, common: Box) -> None:
         width = DTYPES[stored.dtype].size
         inner, shape = common.within(stored.box), stored.box.shape
         if stored.axes is not None:
@@ -157,7 +159,9 @@ def _take(into: Array, start: int, data: Array) -> None:
     into[:] = data[start : start + len(into)]
 
 
-def _scatter(stored: Stored, target: Target, common: Box, number: int | None, data: Array) -> None:
+def _scatter(
+    stored: StoredShard, target: ReadTarget, common: Box, number: int | None, data: Array
+) -> None:
     """Deliver what a block, or with no number the whole piece, has of `common`."""
     dtype, axes = DTYPES[stored.dtype], stored.axes
     if stored.decode is not None and number is not None:
@@ -177,10 +181,10 @@ def _scatter(stored: Stored, target: Target, common: Box, number: int | None, da
         at += run.size
 
 
-def read_whole(source: Source, queries: Iterable[Query]) -> Iterator[tuple[str, Array]]:
+def read_whole(source: Source, queries: Iterable[ShardQuery]) -> Iterator[tuple[str, Array]]:
     """Collective: the dtype and a new raw array for each query."""
     queries = list(queries)
-    reading, arrays = Reading(source), []
+    reading, arrays = LoadPlan(source), []
     for query, pieces in zip(queries, source.locate(queries), strict=True):
         entry = source.entries[query.name]
         own = entry.ranks is not None or entry.dtype == "value"

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from anyshard.engine.read.blocks import BATCH_BYTES, Block, Copies, Extent, batches
+from anyshard.engine.read.blocks import BATCH_BYTES, Block, BlockReader, Extent, batches
 from anyshard.format.dtypes import Array
 from anyshard.ranks.team import Team
 from anyshard.ranks.watchdog import share_out
@@ -19,10 +19,10 @@ _SEND_BYTES = 64 << 20
 _ABSENT, _READ, _FAILING = range(3)  # a failing store is no proof of damage
 
 
-def relay(team: Team, copies: Copies, asks: Mapping[int, Sequence[Block]]) -> None:
+def relay(team: Team, copies: BlockReader, asks: Mapping[int, Sequence[Block]]) -> None:
     """Collective: get each sorted list of blocks from its rank, which may be this one."""
     transport = team.transport()
-    asked = team.mail({peer: [b.extent for b in asks[peer]] for peer in asks}, list[Extent])
+    asked = team.all_to_all({peer: [b.extent for b in asks[peer]] for peer in asks}, list[Extent])
     clients: dict[Extent, list[int]] = defaultdict(list)
     for client, extents in asked.items():
         for extent in extents:
@@ -32,7 +32,7 @@ def relay(team: Team, copies: Copies, asks: Mapping[int, Sequence[Block]]) -> No
     for number, extents in enumerate(rounds):
         for client in (client for extent in extents for client in clients[extent]):
             counts[client][number] += 1
-    promised = team.mail(counts, list[int])
+    promised = team.all_to_all(counts, list[int])
     queues = {peer: iter(blocks) for peer, blocks in asks.items()}
     errors: list[Exception] = []
     down: list[OSError] = []  # once the store has failed, it is not tried for every other batch
@@ -83,7 +83,7 @@ def relay(team: Team, copies: Copies, asks: Mapping[int, Sequence[Block]]) -> No
                     down.append(problem)
             except Exception as error:
                 errors.append(error)
-            team.watch.tick()
+            team.watchdog.tick()
 
         tasks = share_out(read, (extents[s] for s in batches(extents)), _READ_BYTES // BATCH_BYTES)
         if number >= 0:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from anyshard.engine.read.fetch import Files
+from anyshard.engine.read.fetch import Fetcher
 from anyshard.errors import CorruptCheckpointError, printable
 from anyshard.format.dtypes import Array
 from anyshard.format.manifest import Role
@@ -22,14 +22,14 @@ class Entry(NamedTuple):
     ranks: Sequence[int] | None = None  # these ranks each stored their own copy
 
 
-class Query(NamedTuple):
+class ShardQuery(NamedTuple):
     name: str  # never an alias
     boxes: Sequence[Box] | None = None  # None: all of it
     rank: int | None = None  # whose copy; needed if the entry has `ranks`
 
 
 @dataclass(slots=True)
-class Stored:
+class StoredShard:
     """A box of a tensor, lying row-major in a file as a sequence of blocks.
 
     A value is stored as a one-dimensional box of bytes.
@@ -59,7 +59,7 @@ class Stored:
         return self.window or self.box
 
 
-class Destination(NamedTuple):
+class StateOutline(NamedTuple):
     """The live state in outline, for sources whose files leave something open."""
 
     keys: Sequence[str]  # top-level
@@ -72,7 +72,7 @@ class Destination(NamedTuple):
 
 class Source(ABC):
     path: str
-    files: Files
+    files: Fetcher
     entries: Mapping[str, Entry]
     step: int = 0
     world_size: int = 1
@@ -82,27 +82,29 @@ class Source(ABC):
     format: str = "anyshard"
 
     @abstractmethod
-    def locate(self, queries: Sequence[Query]) -> list[list[Stored]]:
+    def locate(self, queries: Sequence[ShardQuery]) -> list[list[StoredShard]]:
         """Collective: for each query, pieces that cover it once."""
 
-    def fit(self, destination: Callable[[], Destination]) -> "Source":
+    def fit(self, destination: Callable[[], StateOutline]) -> "Source":
         """Collective: this source with the names that the live state would have given it."""
         return self
 
 
-class Listed(Source):
+class ListedSource(Source):
     """A source whose pieces are all known from the start, as other tools' checkpoints are."""
 
-    def __init__(self, path: str, files: Files, format: str) -> None:
+    def __init__(self, path: str, files: Fetcher, format: str) -> None:
         self.path, self.files, self.format = path, files, format
         self.entries: dict[str, Entry] = {}
-        self.pieces: dict[tuple[str, int | None], list[Stored]] = {}
+        self.pieces: dict[tuple[str, int | None], list[StoredShard]] = {}
 
-    def add(self, name: str, entry: Entry, pieces: list[Stored], rank: int | None = None) -> None:
+    def add(
+        self, name: str, entry: Entry, pieces: list[StoredShard], rank: int | None = None
+    ) -> None:
         self.entries[name] = entry
         self.pieces[name, rank] = pieces
 
-    def locate(self, queries: Sequence[Query]) -> list[list[Stored]]:
+    def locate(self, queries: Sequence[ShardQuery]) -> list[list[StoredShard]]:
         found = [self.pieces[query.name, query.rank] for query in queries]
         for query, pieces in zip(queries, found, strict=True):
             entry = self.entries[query.name]

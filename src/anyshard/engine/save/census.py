@@ -10,29 +10,29 @@ import numpy as np
 import xxhash
 from msgspec import msgpack
 
-from anyshard.engine.shards import Spec
+from anyshard.engine.shards import EntrySpec
 from anyshard.errors import StateMismatchError, printable, some
 from anyshard.format.dtypes import Array
 from anyshard.layout import Box, BoxIndex, Layout, Shape, refine, tiles
 from anyshard.ranks.team import Team
 
-Structure = Sequence[tuple[Spec, Layout]]
+Structure = Sequence[tuple[EntrySpec, Layout]]
 Outline = dict[str, tuple[Box, ...]]  # by sheet: the boxes that a rank holds of its tensors
 
 
-class Sheet(NamedTuple):
+class LocalGroup(NamedTuple):
     """Tensors of one shape, of which some rank holds the same boxes. Known by its hash."""
 
     shape: Shape
-    specs: list[Spec]
+    specs: list[EntrySpec]
 
 
 @dataclass
-class Family:
+class ShardingGroup:
     """Tensors that all ranks hold alike. Its cells tile each of them."""
 
     shape: Shape
-    specs: list[Spec]
+    specs: list[EntrySpec]
     cells: list[Box] = field(default_factory=list)
     holders: list[list[int]] = field(default_factory=list)  # for each cell, ascending
     ranks: list[int] = field(default_factory=list)  # all that know these tensors, ascending
@@ -59,17 +59,17 @@ class Family:
 
 class Census(NamedTuple):
     world_size: int
-    families: list[Family]
-    aliases: list[Spec]
+    families: list[ShardingGroup]
+    aliases: list[EntrySpec]
 
 
-def describe(structure: Structure) -> tuple[Outline, dict[str, Sheet]]:
-    alike: dict[tuple[Shape, tuple[Box, ...]], list[Spec]] = defaultdict(list)
+def describe(structure: Structure) -> tuple[Outline, dict[str, LocalGroup]]:
+    alike: dict[tuple[Shape, tuple[Box, ...]], list[EntrySpec]] = defaultdict(list)
     for spec, layout in structure:
         alike[layout.shape, layout.boxes].append(spec)
     outline, sheets = {}, {}
     for (shape, boxes), specs in alike.items():
-        sheet = Sheet(shape, sorted(specs, key=lambda spec: spec.name))
+        sheet = LocalGroup(shape, sorted(specs, key=lambda spec: spec.name))
         key = xxhash.xxh3_128_hexdigest(msgpack.encode(sheet))
         outline[key], sheets[key] = boxes, sheet
     return outline, sheets
@@ -77,18 +77,18 @@ def describe(structure: Structure) -> tuple[Outline, dict[str, Sheet]]:
 
 def take_census(team: Team, structure: Structure) -> Census:
     outline, sheets = describe(structure)
-    outlines = team.gather(outline, Outline)
-    return tally(outlines, team.pool(sheets, sheets.__getitem__, Sheet))
+    outlines = team.all_gather(outline, Outline)
+    return tally(outlines, team.all_gather_unique(sheets, sheets.__getitem__, LocalGroup))
 
 
-def tally(outlines: Sequence[Outline], sheets: Mapping[str, Sheet]) -> Census:
+def tally(outlines: Sequence[Outline], sheets: Mapping[str, LocalGroup]) -> Census:
     """Join the ranks' descriptions, and prove that together they hold every element."""
     holdings: dict[str, list[tuple[int, tuple[Box, ...]]]] = defaultdict(list)
     for rank, outline in enumerate(outlines):
         for key, boxes in outline.items():
             holdings[key].append((rank, boxes))
-    sightings: dict[str, list[tuple[str, Spec]]] = defaultdict(list)
-    aliases: dict[str, Spec] = {}
+    sightings: dict[str, list[tuple[str, EntrySpec]]] = defaultdict(list)
+    aliases: dict[str, EntrySpec] = {}
     for key in holdings:
         for spec in sheets[key].specs:
             if spec.alias is None:
@@ -96,7 +96,7 @@ def tally(outlines: Sequence[Outline], sheets: Mapping[str, Sheet]) -> Census:
             else:
                 aliases.setdefault(spec.name, spec)
 
-    families: dict[tuple[tuple[str, ...], bool, bool], Family] = {}
+    families: dict[tuple[tuple[str, ...], bool, bool], ShardingGroup] = {}
     for name in sorted(sightings):
         keys = tuple(key for key, _ in sightings[name])
         spec = sightings[name][0][1]  # the lowest rank's
@@ -122,8 +122,8 @@ def tally(outlines: Sequence[Outline], sheets: Mapping[str, Sheet]) -> Census:
 
 
 def _family(
-    spec: Spec, shape: Shape, held: list[tuple[int, tuple[Box, ...]]], uneven: bool
-) -> Family:
+    spec: EntrySpec, shape: Shape, held: list[tuple[int, tuple[Box, ...]]], uneven: bool
+) -> ShardingGroup:
     ranks = [rank for rank, _ in held]
     holders: dict[Box, list[int]] = defaultdict(list)
     for rank, boxes in held[:1] if uneven else held:
@@ -145,4 +145,4 @@ def _family(
             )
         holders = {cell: sorted(owners) for cell, owners in finer.items()}
     cells = sorted(holders)
-    return Family(shape, [], cells, [holders[cell] for cell in cells], ranks, uneven)
+    return ShardingGroup(shape, [], cells, [holders[cell] for cell in cells], ranks, uneven)

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from anyshard.engine.save.snapshot import Slot, Snapshot
+from anyshard.engine.save.snapshot import Snapshot, StagedShard
 from anyshard.format import codecs
 from anyshard.format.dtypes import Array
-from anyshard.format.sidecar import BLOCK_BYTES, Chunk
-from anyshard.ranks.watchdog import Watch
+from anyshard.format.sidecar import BLOCK_BYTES, ShardRecord
+from anyshard.ranks.watchdog import Watchdog
 
 
 def _blocks(arrays: Iterable[Array]) -> Iterator[Array]:
@@ -32,11 +32,14 @@ def _blocks(arrays: Iterable[Array]) -> Iterator[Array]:
 
 
 def compressed(
-    snapshot: Snapshot, slots: Sequence[Slot], chunks: Mapping[str, Chunk], watch: Watch
+    snapshot: Snapshot,
+    slots: Sequence[StagedShard],
+    chunks: Mapping[str, ShardRecord],
+    watch: Watchdog,
 ) -> Iterator[Array]:
     """Fill in the lengths of the chunks that have a codec, and return the file's data."""
 
-    def encoded(slot: Slot, codec: str) -> Iterator[Array]:
+    def encoded(slot: StagedShard, codec: str) -> Iterator[Array]:
         for block in _blocks(snapshot.stream([slot])):
             watch.tick("compressing")
             yield codecs.encode(codec, slot.dtype, block)

@@ -10,8 +10,8 @@ import xxhash
 from anyshard.format.dtypes import Array
 from anyshard.format.header import encode_header
 from anyshard.format.manifest import Blob, DataFile, sidecar_path
-from anyshard.format.sidecar import Chunk, encode_sidecar
-from anyshard.ranks.watchdog import Watch
+from anyshard.format.sidecar import ShardRecord, encode_sidecar
+from anyshard.ranks.watchdog import Watchdog
 from anyshard.storage import Store, locate
 
 _WRITE_BYTES = 16 << 20
@@ -56,17 +56,17 @@ def write_whole(store: Store, path: str, data: bytes) -> None:
 def write_file(
     store: Store,
     path: str,
-    chunks: Mapping[str, Chunk],
+    chunks: Mapping[str, ShardRecord],
     data: Iterable[Array],
-    watch: Watch,
-    flavour: str,
+    watch: Watchdog,
+    format_tag: str,
 ) -> DataFile:
     """`data` is the chunks' bytes in order. Their positions and checksums are filled in."""
     size = 0
     for chunk in chunks.values():
         chunk.start = size
         size += chunk.nbytes
-    header = encode_header(chunks, flavour)
+    header = encode_header(chunks, format_tag)
     blocks = [chunk.block_sizes() for chunk in chunks.values()]
     hasher = BlockHasher(size for sizes in blocks for size in sizes)
     activity = f"writing {locate(store, path)}"

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anyshard.engine.save.plan import File
+from anyshard.engine.save.plan import PlannedFile
 from anyshard.engine.save.snapshot import Snapshot
 from anyshard.format.dtypes import DTYPES, Array
 from anyshard.layout import Box
@@ -40,7 +40,7 @@ class Round:
     outgoing: dict[int, list[Move]] = field(default_factory=lambda: defaultdict(list))
 
 
-def schedule(files: Sequence[File], rank: int) -> list[Round]:
+def schedule(files: Sequence[PlannedFile], rank: int) -> list[Round]:
     """This rank's side of every round."""
     rounds: dict[int, Round] = defaultdict(Round)
     counts: dict[int, int] = defaultdict(int)
@@ -72,7 +72,7 @@ def schedule(files: Sequence[File], rank: int) -> list[Round]:
     return [rounds[k] for k in sorted(rounds)]
 
 
-def needs_transport(files: Sequence[File]) -> bool:
+def needs_transport(files: Sequence[PlannedFile]) -> bool:
     """Whether any writer lacks any part of its weights."""
     return any(
         weight.source(cell, file.writer) != file.writer

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anyshard.engine.save.census import Census, Family
-from anyshard.engine.shards import Spec
+from anyshard.engine.save.census import Census, ShardingGroup
+from anyshard.engine.shards import EntrySpec
 from anyshard.format.dtypes import DTYPES, Array
-from anyshard.format.manifest import CutPiece, Role, Tensor
-from anyshard.format.names import piece_key
+from anyshard.format.manifest import CutShard, ManifestEntry, Role
+from anyshard.format.names import shard_key
 from anyshard.layout import Box
 
 MODEL_FILE_BYTES = 5 * 10**9
@@ -23,7 +23,7 @@ _FROZEN_BYTES = 1 << 20  # less frozen data than this is not worth files of its 
 _ROLES: dict[str, Role] = {"parameter": "parameter", "buffer": "buffer"}
 
 
-class Piece(NamedTuple):
+class PlannedShard(NamedTuple):
     """A box of a tensor, as one entry of a file. No box stands for all that the rank has."""
 
     key: str
@@ -33,11 +33,11 @@ class Piece(NamedTuple):
     moment: str | None = None
 
 
-class Weight(NamedTuple):
+class PlannedWeight(NamedTuple):
     """A whole tensor in a model file."""
 
-    spec: Spec
-    family: Family
+    spec: EntrySpec
+    family: ShardingGroup
     first_only: bool  # ranks differ, and the lowest one's copy is taken
 
     @property
@@ -53,27 +53,29 @@ class Weight(NamedTuple):
 
 
 @dataclass
-class File:
+class PlannedFile:
     stem: str
     writer: int
     frozen: bool = False
-    pieces: list[Piece] = field(default_factory=list)  # of a state file; only its writer has them
-    weights: list[Weight] = field(default_factory=list)  # of a model file
+    pieces: list[PlannedShard] = field(
+        default_factory=list
+    )  # of a state file; only its writer has them
+    weights: list[PlannedWeight] = field(default_factory=list)  # of a model file
 
     def path(self, token: str) -> str:
         return f"{self.stem}-{token}.safetensors"
 
 
 @dataclass
-class Plan:
+class SavePlan:
     rank: int
     world_size: int
-    files: list[File]
-    cuts: list[list[CutPiece]] = field(default_factory=list)
+    files: list[PlannedFile]
+    cuts: list[list[CutShard]] = field(default_factory=list)
     rank_sets: list[list[int]] = field(default_factory=list)
-    tensors: dict[str, Tensor] = field(default_factory=dict)
+    tensors: dict[str, ManifestEntry] = field(default_factory=dict)
 
-    def supplies(self) -> Iterator[tuple[File, Piece]]:
+    def supplies(self) -> Iterator[tuple[PlannedFile, PlannedShard]]:
         """What this rank provides, to its own files and to others' model files."""
         mine: dict[int, list[int]] = {}
         for file in self.files:
@@ -85,7 +87,7 @@ class Plan:
                     mine[id(family)] = family.cells_of(self.rank)
                 for cell in mine[id(family)]:
                     if weight.source(cell, file.writer) == self.rank:
-                        yield file, Piece("", spec.name, spec.dtype, family.cells[cell])
+                        yield file, PlannedShard("", spec.name, spec.dtype, family.cells[cell])
 
 
 def make_plan(
@@ -94,7 +96,7 @@ def make_plan(
     rank: int,
     single_file: bool = False,
     file_bytes: int | None = None,
-) -> Plan:
+) -> SavePlan:
     planner = _Planner(census, per_rank, rank)
     planner.place_weights(single_file, file_bytes or MODEL_FILE_BYTES)
     planner.place_state()
@@ -104,28 +106,30 @@ def make_plan(
 class _Planner:
     def __init__(self, census: Census, per_rank: Collection[str], rank: int) -> None:
         self.census, self.per_rank = census, per_rank
-        self.plan = Plan(
+        self.plan = SavePlan(
             rank,
             census.world_size,
-            [File(f"state/rank-{r:05d}", r) for r in range(census.world_size)],
+            [PlannedFile(f"state/rank-{r:05d}", r) for r in range(census.world_size)],
         )
         self.load = np.zeros(census.world_size, np.int64)
         self.cut_of: dict[str, int] = {}
         self.frozen_files: dict[int, int] = {}
-        everything = [Weight(s, f, s.name in per_rank) for f in census.families for s in f.specs]
+        everything = [
+            PlannedWeight(s, f, s.name in per_rank) for f in census.families for s in f.specs
+        ]
         self.largest_first = sorted(everything, key=lambda w: -w.nbytes)
         self.apart = sum(w.nbytes for w in everything if w.spec.frozen) >= _FROZEN_BYTES
 
-    def _frozen(self, spec: Spec) -> bool:
+    def _frozen(self, spec: EntrySpec) -> bool:
         return self.apart and spec.frozen
 
-    def _add_cut(self, cut: list[CutPiece]) -> int:
+    def _add_cut(self, cut: list[CutShard]) -> int:
         self.plan.cuts.append(cut)
         return len(self.plan.cuts) - 1
 
     def place_weights(self, single_file: bool, file_bytes: int) -> None:
         """Give each weight to the least loaded of its holders, who needs the least from others."""
-        shares: dict[tuple[bool, int], list[Weight]] = defaultdict(list)
+        shares: dict[tuple[bool, int], list[PlannedWeight]] = defaultdict(list)
         holders = {id(f): np.array(f.ranks) for f in self.census.families}
         for weight in self.largest_first:
             if weight.spec.key is not None:
@@ -138,20 +142,20 @@ class _Planner:
             for group in [weights] if single_file else _pack(weights, file_bytes):
                 # Widest first, so that every tensor is aligned.
                 group.sort(key=lambda w: (-DTYPES[w.spec.dtype].size, w.spec.name))
-                files.append(File("", writer, frozen, weights=group))
+                files.append(PlannedFile("", writer, frozen, weights=group))
         for number, file in enumerate(files, 1):
             file.stem = f"model-{number:05d}-of-{len(files):05d}"
             cuts: dict[Box, int] = {}
             for weight in file.weights:
                 box = Box.whole(weight.family.shape)
                 if box not in cuts:
-                    cuts[box] = self._add_cut([CutPiece(len(self.plan.files), *box)])
+                    cuts[box] = self._add_cut([CutShard(len(self.plan.files), *box)])
                 self.cut_of[weight.spec.name] = cuts[box]
             self.plan.files.append(file)
 
     def place_state(self) -> None:
         divided: dict[int, tuple[list[Box], Array, Array]] = {}
-        chosen: dict[tuple[int, int, bool], tuple[int, list[tuple[File, Box]]]] = {}
+        chosen: dict[tuple[int, int, bool], tuple[int, list[tuple[PlannedFile, Box]]]] = {}
         for item in self.largest_first:
             spec, family = item.spec, item.family
             if spec.key is not None or spec.name in self.per_rank:
@@ -169,23 +173,25 @@ class _Planner:
             self.cut_of[spec.name], mine = chosen[choice]
             for file, box in mine:
                 file.pieces.append(
-                    Piece(piece_key(spec.name, box.offset), spec.name, spec.dtype, box, spec.moment)
+                    PlannedShard(
+                        shard_key(spec.name, box.offset), spec.name, spec.dtype, box, spec.moment
+                    )
                 )
 
     def _cut(
         self, cells: list[Box], writers: list[int], frozen: bool
-    ) -> tuple[int, list[tuple[File, Box]]]:
+    ) -> tuple[int, list[tuple[PlannedFile, Box]]]:
         files = self.plan.files
         for writer in writers if frozen else ():
             if writer not in self.frozen_files:
                 self.frozen_files[writer] = len(files)
-                files.append(File(f"state/frozen-{writer:05d}", writer, frozen=True))
+                files.append(PlannedFile(f"state/frozen-{writer:05d}", writer, frozen=True))
         indices = [self.frozen_files[writer] for writer in writers] if frozen else writers
         placed = list(zip(indices, cells, strict=True))
         mine = [(files[i], box) for i, box in placed if files[i].writer == self.plan.rank]
-        return self._add_cut([CutPiece(i, *box) for i, box in placed]), mine
+        return self._add_cut([CutShard(i, *box) for i, box in placed]), mine
 
-    def finish(self) -> Plan:
+    def finish(self) -> SavePlan:
         plan = self.plan
         for family in self.census.families:
             own = [spec for spec in family.specs if spec.name in self.per_rank]
@@ -193,10 +199,10 @@ class _Planner:
                 plan.rank_sets.append(family.ranks)
             if plan.rank in family.ranks:
                 plan.files[plan.rank].pieces += [
-                    Piece(s.name, s.name, s.dtype, None, s.moment) for s in own
+                    PlannedShard(s.name, s.name, s.dtype, None, s.moment) for s in own
                 ]
             for spec in family.specs:
-                plan.tensors[spec.name] = Tensor(
+                plan.tensors[spec.name] = ManifestEntry(
                     spec.dtype,
                     family.shape,
                     _ROLES.get(spec.kind, "state"),
@@ -208,21 +214,21 @@ class _Planner:
         for spec in sorted(self.census.aliases, key=lambda spec: not spec.rounded):
             target = plan.tensors[spec.alias or ""]
             if spec.rounded:
-                plan.tensors[spec.name] = Tensor(
+                plan.tensors[spec.name] = ManifestEntry(
                     spec.dtype, target.shape, target.role, spec.origin, rounded=spec.alias
                 )
                 continue
-            plan.tensors[spec.name] = Tensor(
+            plan.tensors[spec.name] = ManifestEntry(
                 target.dtype, target.shape, target.role, target.origin, alias=spec.alias
             )
         plan.tensors = dict(sorted(plan.tensors.items()))
         return plan
 
 
-def _pack(weights: list[Weight], limit: int) -> list[list[Weight]]:
+def _pack(weights: list[PlannedWeight], limit: int) -> list[list[PlannedWeight]]:
     """One writer's weights, largest first, in files of even size below the limit."""
     count = max(1, -(-sum(w.nbytes for w in weights) // limit))
-    groups: list[list[Weight]] = [[] for _ in range(count)]
+    groups: list[list[PlannedWeight]] = [[] for _ in range(count)]
     sizes = [0] * count
     for weight in weights:
         at = sizes.index(min(sizes))
@@ -235,7 +241,7 @@ def _pack(weights: list[Weight], limit: int) -> list[list[Weight]]:
     return [group for group in groups if group]
 
 
-def _divide(family: Family, item_bytes: int) -> tuple[list[Box], Array, Array]:
+def _divide(family: ShardingGroup, item_bytes: int) -> tuple[list[Box], Array, Array]:
     """The family's cells, their sizes and their writers, with large replicated cells cut up."""
     cells: list[Box] = []
     rows: list[Array] = []

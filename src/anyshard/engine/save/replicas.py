@@ -8,8 +8,8 @@ import numpy as np
 import xxhash
 
 from anyshard.engine.device import HOST, Device
-from anyshard.engine.save.census import Census, Family
-from anyshard.engine.shards import Local, Spec
+from anyshard.engine.save.census import Census, ShardingGroup
+from anyshard.engine.shards import EntrySpec, LocalShard
 from anyshard.errors import StateMismatchError, some
 from anyshard.format.dtypes import DTYPES, Array
 from anyshard.ranks.team import Team
@@ -41,7 +41,7 @@ class Replicas:
         self._differed: set[str] = set()
 
     def per_rank(
-        self, team: Team, live: Mapping[str, Local], complete: bool = True
+        self, team: Team, live: Mapping[str, LocalShard], complete: bool = True
     ) -> frozenset[str]:
         """The names that each rank must store for itself. Raises where that is no answer.
 
@@ -53,11 +53,13 @@ class Replicas:
         for f, c in self._mine:
             data = self._fingerprints(self._families[f], c, live)
             prints[f"{f} {c} {xxhash.xxh3_128_hexdigest(data)}"] = data
-        contested = team.decide(list(prints), list[str], disputed, dict[str, int])
-        differing: dict[str, tuple[Family, Spec]] = {}
+        contested = team.all_reduce(list(prints), list[str], disputed, dict[str, int])
+        differing: dict[str, tuple[ShardingGroup, EntrySpec]] = {}
         if contested:
             mine = {key: prints[key] for key, rank in contested.items() if rank == team.rank}
-            for f, i in team.decide(mine, dict[str, bytes], _differences, list[tuple[int, int]]):
+            for f, i in team.all_reduce(
+                mine, dict[str, bytes], _differences, list[tuple[int, int]]
+            ):
                 spec = self._families[f].specs[i]
                 differing[spec.name] = self._families[f], spec
         wrong = [
@@ -76,7 +78,9 @@ class Replicas:
         self._differed.update(differing)
         return frozenset(self._own | differing.keys())
 
-    def _fingerprints(self, family: Family, cell: int, live: Mapping[str, Local]) -> bytes:
+    def _fingerprints(
+        self, family: ShardingGroup, cell: int, live: Mapping[str, LocalShard]
+    ) -> bytes:
         hashes: list[bytes] = []
         coming: list[tuple[int, Array]] = []
         devices: set[Device] = set()

@@ -8,8 +8,8 @@ import xxhash
 
 from anyshard.engine.commit.copy import copy_files
 from anyshard.engine.commit.transaction import Begun, Root
-from anyshard.engine.read.fetch import Files
-from anyshard.engine.save.plan import File
+from anyshard.engine.read.fetch import Fetcher
+from anyshard.engine.save.plan import PlannedFile
 from anyshard.engine.save.snapshot import Snapshot
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.manifest import DataFile, sidecar_path
@@ -18,7 +18,7 @@ from anyshard.ranks.team import Team
 log = logging.getLogger("anyshard")
 
 
-def content_hash(team: Team, frozen: Sequence[File], snapshot: Snapshot) -> str:
+def content_hash(team: Team, frozen: Sequence[PlannedFile], snapshot: Snapshot) -> str:
     """Collective: equal for two saves only if their frozen files would hold the same."""
 
     def mine() -> str:
@@ -29,17 +29,17 @@ def content_hash(team: Team, frozen: Sequence[File], snapshot: Snapshot) -> str:
             hasher.update(msgspec.msgpack.encode((file.stem, keys, [s.piece for s in slots])))
             for data in snapshot.stream(slots):
                 hasher.update(data.data)
-                team.watch.tick()
+                team.watchdog.tick()
         return hasher.hexdigest()
 
     def join(hashes: list[str]) -> str:
         return xxhash.xxh3_128_hexdigest("".join(hashes).encode())
 
-    return team.decide(team.call(mine, "hashing frozen weights"), str, join, str)
+    return team.all_reduce(team.call(mine, "hashing frozen weights"), str, join, str)
 
 
 def take_over(
-    root: Root, begun: Begun, frozen: Sequence[File], content: str
+    root: Root, begun: Begun, frozen: Sequence[PlannedFile], content: str
 ) -> list[DataFile] | None:
     """Collective: link this rank's frozen files, or return None if all must be written again."""
     team = root.team
@@ -56,17 +56,19 @@ def take_over(
         )
         return {f.path: f for f in summary.files if f.path in paths} if summary else {}
 
-    records = team.merge(team.call(listed, "listing") if root.is_keeper else {}, DataFile)
+    records = team.all_gather_dicts(
+        team.call(listed, "listing") if root.is_leader else {}, DataFile
+    )
     if len(records) < len(frozen):
         return None
     old = [records[file.path(older.token)] for file in mine]
     try:
         with team.together():
-            files = Files(team, folder)
+            files = Fetcher(team, folder)
             files.share_reads = False
             copy_files(files, old, None)
     except CheckpointError as error:
-        if team.watch.failure is not None:
+        if team.watchdog.failure is not None:
             raise
         if team.rank == 0:
             log.warning("writing the frozen weights again: %s", error)
@@ -79,7 +81,7 @@ def take_over(
                 root.store.copy(
                     f"{older.name}/{source}".lstrip("/"), f"{begun.name}/{target}".lstrip("/")
                 )
-                team.watch.tick()
+                team.watchdog.tick()
 
     team.call(link, f"linking in {printable(begun.folder.location)}")
     team.barrier()  # a rank that has failed must not be waited for in the exchange

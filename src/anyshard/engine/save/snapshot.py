@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 
 from anyshard.engine.device import HOST, Device
-from anyshard.engine.save.plan import File, Piece, Plan
-from anyshard.engine.shards import Local, Timing
+from anyshard.engine.save.plan import PlannedFile, PlannedShard, SavePlan
+from anyshard.engine.shards import LocalShard, Timing
 from anyshard.format.dtypes import DTYPES, VALUE, Array
 from anyshard.layout import Box
 from anyshard.storage.pages import PAGE
 
 
 @dataclass(slots=True)
-class Slot:
+class StagedShard:
     """One piece that this rank supplies."""
 
-    piece: Piece
+    piece: PlannedShard
     box: Box
     dtype: str
     nbytes: int
@@ -27,10 +27,10 @@ class Slot:
     is_all: bool  # of the local tensor
     start: int = -1  # in the buffer; pieces that are streamed have no place there
     copy: Any = None
-    live: Local | None = None  # while a save still has to read it
+    live: LocalShard | None = None  # while a save still has to read it
 
 
-class Arena:
+class StagingBuffer:
     """The buffer. It outlives plans, because touching new memory costs more than a copy."""
 
     def __init__(self) -> None:
@@ -55,19 +55,23 @@ class Snapshot:
     """Each state file's pieces lie in the buffer as they will in the file."""
 
     def __init__(
-        self, plan: Plan, live: Mapping[str, Local], arena: Arena, budget: int | None
+        self,
+        plan: SavePlan,
+        live: Mapping[str, LocalShard],
+        arena: StagingBuffer,
+        budget: int | None,
     ) -> None:
-        self.by_file: dict[str, list[Slot]] = {}
-        self.by_name: dict[str, list[Slot]] = {}
+        self.by_file: dict[str, list[StagedShard]] = {}
+        self.by_name: dict[str, list[StagedShard]] = {}
         self.over_budget = False
         self.copied = threading.Event()  # tensors that are copied may change again
         self.drained = threading.Event()  # and so may those that are streamed
-        files: dict[str, File] = {}
+        files: dict[str, PlannedFile] = {}
         for file, piece in plan.supplies():
             local = live[piece.name]
             box, size = piece.box or Box.whole(local.layout.shape), DTYPES[local.dtype].size
             is_all = box.shape == local.layout.local_shape
-            slot = Slot(piece, box, local.dtype, box.size * size, local.timing, is_all)
+            slot = StagedShard(piece, box, local.dtype, box.size * size, local.timing, is_all)
             files[file.stem] = file
             self.by_file.setdefault(file.stem, []).append(slot)
             if file.weights:
@@ -102,7 +106,7 @@ class Snapshot:
                 slot.timing, self.over_budget = Timing.STREAM, True
                 excess -= slot.nbytes
 
-    def take(self, live: Mapping[str, Local]) -> None:
+    def take(self, live: Mapping[str, LocalShard]) -> None:
         """On the training thread: copy what cannot wait, and remember the rest."""
         self.copied, self.drained = threading.Event(), threading.Event()
         for slot in self.slots:
@@ -133,7 +137,7 @@ class Snapshot:
         self.copied.set()
         self.drained.set()
 
-    def stream(self, slots: Sequence[Slot]) -> Iterator[Array]:
+    def stream(self, slots: Sequence[StagedShard]) -> Iterator[Array]:
         """The pieces' bytes, in as few arrays as they allow. Each is valid until the next."""
         start = end = 0
         for slot in slots:

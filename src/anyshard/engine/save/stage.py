@@ -7,17 +7,17 @@ from typing import NamedTuple
 
 import msgspec
 
-from anyshard.engine.commit.catalog import Save
+from anyshard.engine.commit.catalog import CheckpointInfo
 from anyshard.engine.commit.folder import INDEX
 from anyshard.engine.commit.transaction import Begun, Content, Root
 from anyshard.engine.save.census import Census, Structure, take_census
 from anyshard.engine.save.gather import Round, needs_transport, schedule
-from anyshard.engine.save.plan import Plan, make_plan
+from anyshard.engine.save.plan import SavePlan, make_plan
 from anyshard.engine.save.replicas import Replicas
 from anyshard.engine.save.reuse import content_hash, take_over
-from anyshard.engine.save.snapshot import Arena, Snapshot
+from anyshard.engine.save.snapshot import Snapshot, StagingBuffer
 from anyshard.engine.save.write import write_files
-from anyshard.engine.shards import Holdings, Local
+from anyshard.engine.shards import LocalShard, SaveRequest
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.codecs import Compress
 from anyshard.format.dtypes import VALUE
@@ -30,7 +30,7 @@ class Prepared:
     """All that can be reused while the state keeps its structure."""
 
     per_rank: frozenset[str]
-    plan: Plan
+    plan: SavePlan
     snapshot: Snapshot
     # By whether the frozen files are among those written: the rounds, and if any rank sends.
     exchanges: dict[bool, tuple[list[Round], bool]] = field(default_factory=dict)
@@ -58,7 +58,7 @@ class Saver:
         self, team: Team, budget: int | None = None, compress: Compress | None = None
     ) -> None:
         self.team = team
-        self.arena = Arena()
+        self.arena = StagingBuffer()
         self._budget, self._compress = budget, compress
         self._structure: tuple[Structure, object] | None = None
         self._counted: tuple[Census, Replicas] | None = None
@@ -68,23 +68,23 @@ class Saver:
     def has_plan(self) -> bool:
         return self._prepared is not None
 
-    def capture(self, holdings: Holdings) -> Snapshot:
+    def capture(self, holdings: SaveRequest) -> Snapshot:
         """Collective, on the training thread."""
-        live: dict[str, Local] = {spec.name: local for spec, local in holdings.items}
+        live: dict[str, LocalShard] = {spec.name: local for spec, local in holdings.items}
         for device in {local.device for local in live.values()}:
             device.begin()
         snapshot = self._prepare(self.team, holdings, live, live)
         snapshot.take(live)
         return snapshot
 
-    def rehearse(self, team: Team, holdings: Holdings) -> None:
+    def rehearse(self, team: Team, holdings: SaveRequest) -> None:
         """Collective, beside training: all that `capture` does without reading a tensor."""
         live = {spec.name: local for spec, local in holdings.items}
         values = {name: local for name, local in live.items() if local.dtype == VALUE}
         self._prepare(team, holdings, live, values)
         self.arena.touch()
 
-    def adopt(self, plan: Plan, live: Mapping[str, Local]) -> Snapshot:
+    def adopt(self, plan: SavePlan, live: Mapping[str, LocalShard]) -> Snapshot:
         """In place of `capture`, for a process that writes the files of all ranks."""
         self._prepared = Prepared(frozenset(), plan, Snapshot(plan, live, self.arena, self._budget))
         self._prepared.snapshot.take(live)
@@ -93,9 +93,9 @@ class Saver:
     def _prepare(
         self,
         team: Team,
-        holdings: Holdings,
-        live: Mapping[str, Local],
-        readable: Mapping[str, Local],
+        holdings: SaveRequest,
+        live: Mapping[str, LocalShard],
+        readable: Mapping[str, LocalShard],
     ) -> Snapshot:
         """The plan is made again only if it has to be."""
         structure = [(spec, local.layout) for spec, local in holdings.items]
@@ -120,9 +120,9 @@ class Saver:
     def persist(
         self,
         root: Root,
-        holdings: Holdings,
+        holdings: SaveRequest,
         label: Label,
-        doomed: Callable[[list[Save]], Collection[str]],
+        doomed: Callable[[list[CheckpointInfo]], Collection[str]],
     ) -> Written:
         """Collective, in the background: make the snapshot a checkpoint."""
         team, prepared = self.team, self._prepared
@@ -133,8 +133,8 @@ class Saver:
         model_files = [file for file in plan.files if file.weights]
         described = holdings.requires <= {w.spec.key for file in model_files for w in file.weights}
         mine = {**(holdings.model_extras if described else {}), **holdings.extras}
-        extras = team.pool(mine, mine.__getitem__, bytes, to=set(root.keepers))
-        single, lossy, created = team.decide(
+        extras = team.all_gather_unique(mine, mine.__getitem__, bytes, to=set(root.leaders))
+        single, lossy, created = team.all_reduce(
             (holdings.single_file, holdings.lossy),
             tuple[str | None, list[str]],
             _common_facts,
@@ -156,7 +156,7 @@ class Saver:
                 if sending:
                     team.transport()
                 written = write_files(
-                    team, begun, files, rounds, snapshot, self._compress, holdings.flavour
+                    team, begun, files, rounds, snapshot, self._compress, holdings.format_tag
                 )
                 return [*written, *(kept or ())]
             finally:
@@ -196,7 +196,7 @@ class Saver:
         root.commit(label.name, names, write, describe, doomed=doomed)
         return Written(size, sequence, [file.writer for file in plan.files])
 
-    def _finish_copying(self, snapshot: Snapshot, holdings: Holdings) -> None:
+    def _finish_copying(self, snapshot: Snapshot, holdings: SaveRequest) -> None:
         self.team.call(snapshot.take_rest, "copying the state")
         for check in holdings.checks:
             if (name := check()) is not None:
@@ -213,7 +213,7 @@ def _common_facts(facts: list[tuple[str | None, list[str]]]) -> tuple[str | None
     return single, lossy, datetime.now(UTC).isoformat(timespec="seconds")
 
 
-def _index(plan: Plan, token: str) -> bytes:
+def _index(plan: SavePlan, token: str) -> bytes:
     """The index that `transformers` reads."""
     weights = [(weight, file) for file in plan.files for weight in file.weights]
     index = {

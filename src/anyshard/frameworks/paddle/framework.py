@@ -9,7 +9,7 @@ import paddle
 import paddle.distributed as dist
 from paddle.optimizer.lr import LRScheduler
 
-from anyshard.engine.shards import Local
+from anyshard.engine.shards import LocalShard
 from anyshard.frameworks.paddle import offload, private, tensors
 from anyshard.frameworks.paddle.communicator import PaddleCommunicator
 from anyshard.frameworks.paddle.layers import PaddleLayer
@@ -17,13 +17,13 @@ from anyshard.frameworks.paddle.optimizers import UNSUPPORTED, PaddleOptimizer, 
 from anyshard.layout import Shape
 from anyshard.ranks.communicator import Communicator
 from anyshard.state.frontend import (
+    Category,
     Framework,
     Generator,
-    Group,
     ModuleView,
     OptimizerView,
+    ParamGroup,
     SchedulerView,
-    Sort,
     Stateful,
 )
 
@@ -50,7 +50,7 @@ def _tracked(tracker: Any, name: str) -> Generator:
 class Paddle(Framework):
     name = "paddle"
 
-    def sort(self, kind: type) -> Sort | None:
+    def category(self, kind: type) -> Category | None:
         if issubclass(kind, paddle.Tensor):
             return "tensor"
         if issubclass(kind, paddle.nn.Layer):
@@ -62,7 +62,7 @@ class Paddle(Framework):
             return "optimizer"
         return "generator" if "Generator" in private.lineage(kind) else None
 
-    def local(self, tensor: Any, name: str) -> Local:
+    def local(self, tensor: Any, name: str) -> LocalShard:
         return tensors.local_of(tensor, name)
 
     def empty(self, dtype: str, shape: Shape, origin: str, like: Any = None) -> Any:
@@ -96,7 +96,7 @@ class Paddle(Framework):
     def scheduler(self, value: Any) -> SchedulerView:
         # It gives one rate, and knows nothing of parameters.
         stateful = Stateful(value.state_dict, partial(load_schedule, value))
-        return SchedulerView(stateful, [Group({}, [])], frozenset())
+        return SchedulerView(stateful, [ParamGroup({}, [])], frozenset())
 
     def offload(self, optimizer: Any, to: str | os.PathLike[str], master_weights: bool) -> None:
         offload.offload(PaddleOptimizer(optimizer).inner, to, master_weights)

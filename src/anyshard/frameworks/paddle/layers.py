@@ -12,7 +12,7 @@ from anyshard.frameworks.paddle import private, tensors
 from anyshard.frameworks.paddle.optimizers import refresh_masters
 from anyshard.layout import Layout, Shape, Span
 from anyshard.state.declare import child_names, compose, declared_layouts
-from anyshard.state.frontend import Export, Member, ModuleView
+from anyshard.state.frontend import Export, ModuleTensor, ModuleView
 from anyshard.state.fused import parts_cut_apart
 from anyshard.state.memo import per_class
 
@@ -105,16 +105,16 @@ class PaddleLayer(ModuleView):
         trainable = is_parameter and not tensor.stop_gradient
         volatile = private.renormalises(owner)
         fields = path, id(tensor), tensor, local, is_parameter, trainable, declared, volatile
-        self.members.append(Member(*fields, owner=owner))
+        self.members.append(ModuleTensor(*fields, owner=owner))
 
     def export(self) -> Export:
         if "PretrainedModel" not in private.lineage(type(self._root)):
-            return Export(flavour="np")
+            return Export(format_tag="np")
         config = json.loads(self._root.config.to_json_string())
         config = {k: v for k, v in config.items() if "parallel" not in k}  # the reader's choice
         config["architectures"] = [type(self._root).__name__.removesuffix("Pipe")]
         text = json.dumps(config, indent=2, sort_keys=True).encode() + b"\n"
-        return Export(files={"config.json": text}, flavour="np")
+        return Export(files={"config.json": text}, format_tag="np")
 
     def loaded(self) -> None:
         """An optimizer that was left out of the state would undo the load from its masters."""

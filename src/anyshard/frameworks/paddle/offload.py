@@ -7,7 +7,7 @@ from typing import Any
 
 import paddle
 
-from anyshard.engine.shards import Local, Timing
+from anyshard.engine.shards import LocalShard, Timing
 from anyshard.errors import CheckpointError
 from anyshard.format.dtypes import DTYPES
 from anyshard.frameworks.paddle import private, tensors
@@ -18,9 +18,9 @@ from anyshard.storage.pages import address
 _OFFLOAD, _HOME = "_anyshard_offload", "_anyshard_home"
 
 
-def home_of(tensor: Any) -> Local | None:
+def home_of(tensor: Any) -> LocalShard | None:
     """The room that an offloaded tensor lies in."""
-    home: Local | None = getattr(tensor, _HOME, None)
+    home: LocalShard | None = getattr(tensor, _HOME, None)
     return home if home is not None and address(home.data) == tensor.data_ptr() else None
 
 
@@ -43,7 +43,9 @@ class Offload:
         kind = DTYPES[dtype]
         array = self.space.reserve(prod(shape) * kind.size).view(kind.raw).reshape(shape)
         tensor = private.borrow(array if dtype == "bfloat16" else array.view(kind.numpy))
-        setattr(tensor, _HOME, Local(array, dtype, Layout.whole(shape), self.space, Timing.STREAM))
+        setattr(
+            tensor, _HOME, LocalShard(array, dtype, Layout.whole(shape), self.space, Timing.STREAM)
+        )
         return tensor
 
     def move_out(self, tensor: Any) -> Any:

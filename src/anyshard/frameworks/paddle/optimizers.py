@@ -7,12 +7,12 @@ import numpy as np
 import paddle
 from paddle.optimizer.lr import CosineAnnealingWarmRestarts, LRScheduler
 
-from anyshard.engine.shards import Gates, Local
+from anyshard.engine.shards import LocalShard, StagingEvents
 from anyshard.errors import StateMismatchError, some
 from anyshard.frameworks.paddle import private, tensors
 from anyshard.frameworks.paddle.offload import Offload, home_of
 from anyshard.layout import Layout, Shape
-from anyshard.state.frontend import Allocation, Group, Member, OptimizerView
+from anyshard.state.frontend import Allocation, ModuleTensor, OptimizerView, ParamGroup
 
 # Adam's moments have one name in checkpoints, whichever framework or tool wrote them.
 _ADAM = {"moment1": "exp_avg", "moment2": "exp_avg_sq", "moment2_max": "max_exp_avg_sq"}
@@ -79,11 +79,11 @@ class PaddleOptimizer(OptimizerView):
         self._fields = {saved: field for field, saved in self._names.items()}
         self._kept = set(map(id, inner.parameters()))
         self._groups = inner.groups() or [{"params": everyones or inner.parameters()}]
-        self._masters: dict[Member, Any] = {}
+        self._masters: dict[ModuleTensor, Any] = {}
         self._offload = Offload.of(inner)
 
-    def groups(self) -> list[Group]:
-        return [Group(self._settings(g), [id(p) for p in g["params"]]) for g in self._groups]
+    def groups(self) -> list[ParamGroup]:
+        return [ParamGroup(self._settings(g), [id(p) for p in g["params"]]) for g in self._groups]
 
     def _settings(self, group: Mapping[str, Any]) -> dict[str, Any]:
         rate, scale = self.inner.rate, float(group.get("learning_rate", 1.0))
@@ -121,7 +121,7 @@ class PaddleOptimizer(OptimizerView):
             for parameter in group["params"]:
                 parameter.optimize_attr["learning_rate"] = scale
 
-    def adopt(self, members: Mapping[Hashable, Member]) -> None:
+    def adopt(self, members: Mapping[Hashable, ModuleTensor]) -> None:
         if not self.inner.multi_precision:
             return
         for parameter in (p for group in self._groups for p in group["params"]):
@@ -133,7 +133,7 @@ class PaddleOptimizer(OptimizerView):
                 continue
             if id(parameter) not in self._kept:
                 nothing = Layout(member.local.layout.shape, (0,), ())
-                member.master = Local(np.empty(0, np.uint32), "float32", nothing)
+                member.master = LocalShard(np.empty(0, np.uint32), "float32", nothing)
                 continue
             if master is None:  # as the first step would make it; kept only if a load succeeds
                 master = parameter.detach().astype("float32")
@@ -142,7 +142,7 @@ class PaddleOptimizer(OptimizerView):
                 self._masters[member] = master
             member.master = self._local(member, "master", master)
 
-    def _local(self, member: Member, field: str, tensor: Any) -> Local | None:
+    def _local(self, member: ModuleTensor, field: str, tensor: Any) -> LocalShard | None:
         """The tensor with its global layout, if that is known."""
         local = home_of(tensor) or tensors.local_of(tensor, f"{field} of {member.path}")
         shape, layout = local.layout.shape, member.local.layout
@@ -152,17 +152,17 @@ class PaddleOptimizer(OptimizerView):
             return local._replace(layout=layout)
         return local if shape == (1,) else None
 
-    def keeps(self, member: Member) -> bool:
+    def keeps(self, member: ModuleTensor) -> bool:
         return id(member.tensor) in self._kept
 
-    def state(self, member: Member) -> Mapping[str, Any]:
+    def state(self, member: ModuleTensor) -> Mapping[str, Any]:
         return {
             self._names.get(field, field): self._local(member, field, tensor) or tensor
             for field, tensor in self.inner.state(member.tensor).items()
         }
 
     def allocate(
-        self, member: Member, field: str, dtype: str, shape: Shape, own: bool
+        self, member: ModuleTensor, field: str, dtype: str, shape: Shape, own: bool
     ) -> Allocation | None:
         parameter, layout = member.tensor, member.local.layout
         field = self._fields.get(field, field)
@@ -192,7 +192,9 @@ class PaddleOptimizer(OptimizerView):
         return tensors.empty_like(parameter, dtype, shape)
 
     def install(
-        self, states: Mapping[Member, dict[str, Any]], settings: Sequence[dict[str, Any] | None]
+        self,
+        states: Mapping[ModuleTensor, dict[str, Any]],
+        settings: Sequence[dict[str, Any] | None],
     ) -> None:
         for member, state in states.items():
             if id(member.tensor) in self._kept:
@@ -224,14 +226,14 @@ class PaddleOptimizer(OptimizerView):
         attributes["step"] = step
         return stop
 
-    def hold(self, gates: Gates) -> None:
+    def wait_for_save(self, events: StagingEvents) -> None:
         if self._offload is not None:
-            self._offload.readers.add(gates)
+            self._offload.readers.add(events)
         attributes = vars(self.inner.optimizer)
         if _GATES not in attributes:
             self.inner.before_update(lambda: [g.copied.wait() for g in attributes[_GATES]])
         attributes[_GATES] = [g for g in attributes.get(_GATES, ()) if not g.copied.is_set()]
-        attributes[_GATES].append(gates)
+        attributes[_GATES].append(events)
 
 
 def refresh_masters(optimizer: Any, parameters: Collection[int]) -> None:

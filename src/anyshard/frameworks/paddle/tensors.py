@@ -8,7 +8,7 @@ import paddle
 import paddle.distributed as dist
 
 from anyshard.engine.device import HOST
-from anyshard.engine.shards import Local
+from anyshard.engine.shards import LocalShard
 from anyshard.errors import CheckpointError, StateMismatchError, printable
 from anyshard.format.dtypes import DTYPES
 from anyshard.frameworks.paddle import private
@@ -75,7 +75,7 @@ def _cut(whole: Shape, dims: tuple[int | None, ...], counts: Shape, position: in
     return Layout.box(whole, Box(tuple(offset), tuple(shape)))
 
 
-def local_of(tensor: Any, name: str) -> Local:
+def local_of(tensor: Any, name: str) -> LocalShard:
     shape, dtype, data = tuple(tensor.shape), NAMES.get(tensor.dtype), tensor
     if dtype is None or not (tensor.is_dense() or tensor.is_dist()):
         raise refuse(name, f"it is not a dense tensor of numbers ({tensor.dtype})")
@@ -84,15 +84,17 @@ def local_of(tensor: Any, name: str) -> Local:
         layout = _layout(tensor, shape, name)
         data = private.local_tensor(tensor) if layout.parts else None
     if not layout.parts:
-        return Local(np.empty(layout.local_shape, DTYPES[dtype].raw), dtype, layout, owner=tensor)
+        return LocalShard(
+            np.empty(layout.local_shape, DTYPES[dtype].raw), dtype, layout, owner=tensor
+        )
     if not private.has_memory(data):
         raise refuse(name, "it has no memory; if it was built under LazyGuard, call initialize()")
     if tuple(data.shape) != layout.local_shape:
         raise refuse(name, f"its placements give this rank {layout.local_shape}, not {data.shape}")
     if data.place.is_cpu_place():
         array = np.asarray(_Memory(data, layout.local_shape, dtype))
-        return Local(array, dtype, layout, HOST, owner=tensor)
-    return Local(Region.of(data, dtype), dtype, layout, ACCELERATOR, owner=tensor)
+        return LocalShard(array, dtype, layout, HOST, owner=tensor)
+    return LocalShard(Region.of(data, dtype), dtype, layout, ACCELERATOR, owner=tensor)
 
 
 def empty(dtype: str, shape: Shape, place: Any = None) -> Any:

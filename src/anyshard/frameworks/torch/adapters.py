@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from anyshard.errors import printable
-from anyshard.state.frontend import Export, Member
+from anyshard.state.frontend import Export, ModuleTensor
 
 log = logging.getLogger("anyshard")
 
@@ -21,7 +21,7 @@ def active(model: Any) -> str:
     return str(next(iter((names() if callable(names) else names) or model.peft_config)))
 
 
-def describe(model: Any, members: Sequence[Member], wrapped: bool) -> Export:
+def describe(model: Any, members: Sequence[ModuleTensor], wrapped: bool) -> Export:
     """`wrapped` is False for a transformers model that has had adapters put into it."""
     adapter = active(model)
     try:
@@ -51,7 +51,7 @@ def describe(model: Any, members: Sequence[Member], wrapped: bool) -> Export:
 
 
 def _keys(
-    model: Any, members: Sequence[Member], adapter: str, embeddings: bool = False
+    model: Any, members: Sequence[ModuleTensor], adapter: str, embeddings: bool = False
 ) -> dict[str, str]:
     """The adapter file's key for each path. PEFT picks from stand-ins, so nothing is gathered."""
     if model.peft_config[adapter].is_prompt_learning:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.optim.lr_scheduler import LRScheduler
 
-from anyshard.engine.shards import Local
+from anyshard.engine.shards import LocalShard
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.values import Packed
 from anyshard.frameworks.torch import composite, private, tensors
@@ -23,12 +23,12 @@ from anyshard.frameworks.torch.parallel.zero1 import RedundancyOptimizer, local_
 from anyshard.layout import Shape
 from anyshard.ranks.communicator import Communicator
 from anyshard.state.frontend import (
+    Category,
     Framework,
     Generator,
     ModuleView,
     OptimizerView,
     SchedulerView,
-    Sort,
     Stateful,
 )
 
@@ -90,7 +90,7 @@ def _generator(get: Any, assign: Any, seed: Any) -> Generator:
 class Torch(Framework):
     name = "torch"
 
-    def sort(self, kind: type) -> Sort | None:
+    def category(self, kind: type) -> Category | None:
         if issubclass(kind, torch.Tensor):
             return "tensor"
         if issubclass(kind, torch.nn.Module) or traits(kind).wrapped:
@@ -101,7 +101,7 @@ class Torch(Framework):
             return "scheduler"
         return "generator" if issubclass(kind, torch.Generator) else None
 
-    def local(self, tensor: Any, name: str) -> Local:
+    def local(self, tensor: Any, name: str) -> LocalShard:
         return tensors.local_of(tensor, name)
 
     def origin(self, tensor: Any) -> str:

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from anyshard.engine.shards import Local
+from anyshard.engine.shards import LocalShard
 from anyshard.frameworks.torch import offload, pretrained, private, tensors
 from anyshard.frameworks.torch.parallel import deepspeed, fsdp1
 from anyshard.frameworks.torch.parallel.flat import PackedMember, Window
 from anyshard.layout import Layout
 from anyshard.state.declare import child_names, compose, declared_layouts
-from anyshard.state.frontend import Export, Member, ModuleView, Stateful
+from anyshard.state.frontend import Export, ModuleTensor, ModuleView, Stateful
 from anyshard.state.memo import per_class
 
 
@@ -148,7 +148,7 @@ class TorchModule(ModuleView):
             self._meshes[id(mesh)] = mesh
         volatile = vars(owner).get("max_norm") is not None  # such embeddings renormalise in forward
         trainable = is_parameter and tensor.requires_grad
-        member = Member(
+        member = ModuleTensor(
             path, id(tensor), tensor, local, is_parameter, trainable, declared, volatile
         )
         member.master = _master(tensor, local.layout) if is_parameter else None
@@ -160,7 +160,7 @@ class TorchModule(ModuleView):
             self.labels.add("declared")
         return declared
 
-    def _append(self, member: Member, owner: nn.Module, window: Window | None = None) -> None:
+    def _append(self, member: ModuleTensor, owner: nn.Module, window: Window | None = None) -> None:
         member.owner = owner
         if window is not None:
             values = (getattr(member, field.name) for field in fields(member))
@@ -174,7 +174,9 @@ class TorchModule(ModuleView):
         window = Window(buffer, described.start, compose(declared, fragment.layout(name), name))
         local = window.cut(buffer.local(name))
         trainable = parameter.requires_grad
-        member = Member(path, identity, parameter, local, True, trainable, declared, volatile=True)
+        member = ModuleTensor(
+            path, identity, parameter, local, True, trainable, declared, volatile=True
+        )
         if described.original is not None:
             member.master = _master(parameter, local.layout)
         elif (master := offload.master_of(parameter)) is not None:
@@ -189,7 +191,9 @@ class TorchModule(ModuleView):
         local = tensors.local_of(data, name)
         local = local._replace(layout=compose(declared, layout or local.layout, name))
         trainable, window = tensor.requires_grad, None
-        member = Member(path, id(tensor), tensor, local, True, trainable, declared, volatile=True)
+        member = ModuleTensor(
+            path, id(tensor), tensor, local, True, trainable, declared, volatile=True
+        )
         if (stepped := self._engines.slices.get(id(tensor))) is not None:
             window = Window(
                 stepped.buffer, stepped.start, compose(declared, stepped.layout(), name)
@@ -211,7 +215,7 @@ class TorchModule(ModuleView):
             private.run_load_hook(hook, module)
 
 
-def _master(parameter: torch.Tensor, layout: Layout) -> Local | None:
+def _master(parameter: torch.Tensor, layout: Layout) -> LocalShard | None:
     master = offload.master_of(parameter)
     return None if master is None else master._replace(layout=layout)
 

@@ -8,11 +8,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.optim import Optimizer
 
-from anyshard.engine.shards import Gates, Local
+from anyshard.engine.shards import LocalShard, StagingEvents
 from anyshard.frameworks.torch import composite, private, tensors
 from anyshard.layout import Shape
 from anyshard.state.declare import compose
-from anyshard.state.frontend import Allocation, Group, Member, OptimizerView, Stateful
+from anyshard.state.frontend import Allocation, ModuleTensor, OptimizerView, ParamGroup, Stateful
 
 SCALARS = frozenset({"step", "mu_product", "eta", "mu"})  # even when the parameter is a scalar too
 _POSITIONAL = ("params", "param_names")
@@ -22,7 +22,7 @@ _HIDDEN = "whole state dict"
 _PLACED = "local shard"  # the key of a tensor that was taken out of its DTensor
 _PLAIN = "plain fields"  # those of a DTensor's state that the optimizer keeps as local tensors
 
-_gates: WeakKeyDictionary[Any, list[Gates]] = WeakKeyDictionary()
+_events: WeakKeyDictionary[Any, list[StagingEvents]] = WeakKeyDictionary()
 
 
 def algorithm_of(optimizer: Any) -> str:
@@ -40,9 +40,9 @@ def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in _POSITIONAL + _KERNEL}
 
 
-def groups_of(optimizer: Any) -> list[Group]:
+def groups_of(optimizer: Any) -> list[ParamGroup]:
     return [
-        Group(settings_of(group), [id(parameter) for parameter in group["params"]])
+        ParamGroup(settings_of(group), [id(parameter) for parameter in group["params"]])
         for group in optimizer.param_groups
     ]
 
@@ -54,9 +54,9 @@ class CodeWatch:
     """
 
     def __init__(self) -> None:
-        self._seen: dict[Member, set[bool]] = defaultdict(set)
+        self._seen: dict[ModuleTensor, set[bool]] = defaultdict(set)
 
-    def sees(self, member: Member, field: str, dtype: str, like_parameter: bool) -> bool:
+    def sees(self, member: ModuleTensor, field: str, dtype: str, like_parameter: bool) -> bool:
         if like_parameter or field not in SCALARS:
             self._seen[member].add(like_parameter and _is_code(dtype))
         return len(self._seen[member]) > 1
@@ -71,10 +71,10 @@ def is_entangled(algorithm: str, state: Mapping[str, Any], flat: bool) -> bool:
     if flat and algorithm == "Adafactor":  # it takes a flat run for a vector, and does not factor
         return True
     fields = [value for key, value in state.items() if key not in SCALARS]
-    known = Local | int | float | None
+    known = LocalShard | int | float | None
     if flat and any(not isinstance(v, known) and getattr(v, "ndim", 1) for v in fields):
         return True
-    return len({type(value) is Local and _is_code(value.dtype) for value in fields}) > 1
+    return len({type(value) is LocalShard and _is_code(value.dtype) for value in fields}) > 1
 
 
 def call_after_step(optimizer: Any, callback: Callable[[], None]) -> Callable[[], None]:
@@ -92,18 +92,18 @@ def update_settings(group: dict[str, Any], saved: Mapping[str, Any] | None) -> N
             group[key] = value
 
 
-def hold_step(optimizer: Any, gates: Gates) -> None:
+def hold_step(optimizer: Any, events: StagingEvents) -> None:
     """Make the optimizer's next step wait until the state has been copied."""
-    if optimizer not in _gates:
-        _gates[optimizer] = []
+    if optimizer not in _events:
+        _events[optimizer] = []
         optimizer.register_step_pre_hook(_wait)
-    _gates[optimizer] = [*(g for g in _gates[optimizer] if not g.copied.is_set()), gates]
+    _events[optimizer] = [*(g for g in _events[optimizer] if not g.copied.is_set()), events]
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _wait(optimizer: Any, *_: Any) -> None:
-    for gates in _gates.get(optimizer, ()):
-        gates.copied.wait()
+    for events in _events.get(optimizer, ()):
+        events.copied.wait()
 
 
 class TorchOptimizer(OptimizerView):
@@ -136,20 +136,20 @@ class TorchOptimizer(OptimizerView):
             self.optimizer.load_state_dict({**self.optimizer.state_dict(), **saved})
         self.optimizer.state.update(shared)
 
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[ParamGroup]:
         return groups_of(self.optimizer)
 
-    def keeps(self, member: Member) -> bool:
+    def keeps(self, member: ModuleTensor) -> bool:
         # FSDP1 gives no gradient to a parameter that lies wholly on other ranks.
         layout = member.local.layout
         absent = layout.local_shape == (0,) and 0 not in layout.shape
         return not absent or private.FLATTENED not in vars(member.tensor)
 
-    def shard(self, member: Member) -> Any:
+    def shard(self, member: ModuleTensor) -> Any:
         # A tensor with fewer rows than ranks may be whole on one of them. They must all agree.
         return super().shard(member) or ("first" if _is_cut(member) else None)
 
-    def _local(self, member: Member, field: str, value: Any) -> Local | None:
+    def _local(self, member: ModuleTensor, field: str, value: Any) -> LocalShard | None:
         """The tensor with its global layout, if that is known."""
         if not isinstance(value, torch.Tensor) or (field in SCALARS and not value.dim()):
             return None
@@ -167,7 +167,7 @@ class TorchOptimizer(OptimizerView):
             return local._replace(layout=compose(member.declared, local.layout, name))
         return None
 
-    def state(self, member: Member) -> Mapping[str, Any]:
+    def state(self, member: ModuleTensor) -> Mapping[str, Any]:
         state = self.optimizer.state.get(member.tensor) or {}
         found = {key: self._local(member, key, v) or v for key, v in state.items()}
         layout = member.local.layout
@@ -175,7 +175,7 @@ class TorchOptimizer(OptimizerView):
         if is_entangled(self.algorithm, found, flat) and _is_cut(member):
             return {key: _unplaced(value, member) for key, value in state.items()}
         if tensors.is_dtensor(type(member.tensor)):
-            shaped = (key for key, value in found.items() if type(value) is Local)
+            shaped = (key for key, value in found.items() if type(value) is LocalShard)
             if plain := [key for key in shaped if not tensors.is_dtensor(type(state[key]))]:
                 found[_PLAIN] = plain
         return {
@@ -184,7 +184,7 @@ class TorchOptimizer(OptimizerView):
         }
 
     def allocate(
-        self, member: Member, field: str, dtype: str, shape: Shape, own: bool
+        self, member: ModuleTensor, field: str, dtype: str, shape: Shape, own: bool
     ) -> Allocation | None:
         parameter, layout = member.tensor, member.local.layout
         like_parameter = shape == layout.shape and not own and (bool(shape) or field not in SCALARS)
@@ -227,7 +227,9 @@ class TorchOptimizer(OptimizerView):
         )
 
     def install(
-        self, states: Mapping[Member, dict[str, Any]], settings: Sequence[dict[str, Any] | None]
+        self,
+        states: Mapping[ModuleTensor, dict[str, Any]],
+        settings: Sequence[dict[str, Any] | None],
     ) -> None:
         for member, state in states.items():
             if state:
@@ -256,11 +258,11 @@ class TorchOptimizer(OptimizerView):
     def after_step(self, callback: Callable[[], None]) -> Callable[[], None]:
         return call_after_step(self.optimizer, callback)
 
-    def hold(self, gates: Gates) -> None:
-        hold_step(self.optimizer, gates)
+    def wait_for_save(self, events: StagingEvents) -> None:
+        hold_step(self.optimizer, events)
 
 
-def _is_cut(member: Member) -> bool:
+def _is_cut(member: ModuleTensor) -> bool:
     if not member.local.layout.is_whole:
         return True
     tensor = member.tensor
@@ -270,7 +272,7 @@ def _is_cut(member: Member) -> bool:
     )
 
 
-def _unplaced(value: Any, member: Member) -> Any:
+def _unplaced(value: Any, member: ModuleTensor) -> Any:
     """A DTensor that cannot be cut anew is kept as each rank's local tensor."""
     if not tensors.is_dtensor(type(value)):
         return value

@@ -16,7 +16,7 @@ from anyshard.errors import some
 from anyshard.frameworks.torch import adapters, private
 from anyshard.layout import Shape
 from anyshard.state import registry
-from anyshard.state.frontend import Export, Member
+from anyshard.state.frontend import Export, ModuleTensor
 
 log = logging.getLogger("anyshard")
 
@@ -33,7 +33,7 @@ def _is_pretrained(module: nn.Module) -> bool:
     return private.derives(type(module), "transformers.modeling_utils", "PreTrainedModel")
 
 
-def export(model: Any, members: Sequence[Member]) -> Export:
+def export(model: Any, members: Sequence[ModuleTensor]) -> Export:
     wrapped = private.derives(type(model), "peft.peft_model", "PeftModel")
     if not wrapped and not _is_pretrained(model):
         return Export()

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from anyshard.engine.device import HOST
-from anyshard.engine.shards import Local, Timing
+from anyshard.engine.shards import LocalShard, Timing
 from anyshard.errors import CheckpointError, StateMismatchError, printable
 from anyshard.format.dtypes import DTYPES, Array
 from anyshard.frameworks.torch import private
@@ -76,7 +76,7 @@ def _layout(tensor: Any, shape: Shape, name: str) -> Layout:
     return layout
 
 
-def local_of(tensor: torch.Tensor, name: str) -> Local:
+def local_of(tensor: torch.Tensor, name: str) -> LocalShard:
     sharded = is_dtensor(type(tensor))
     data = private.local_tensor(tensor) if sharded else tensor
     if type(data) is not torch.Tensor and type(data) is not torch.nn.Parameter:
@@ -90,15 +90,15 @@ def local_of(tensor: torch.Tensor, name: str) -> Local:
     if data.is_conj() or data.is_neg():
         raise refuse(name, "it is a lazy view; call resolve_conj() and resolve_neg() on it")
     if not layout.parts:
-        return Local(np.empty(shape, DTYPES[dtype].raw), dtype, layout, owner=tensor)
+        return LocalShard(np.empty(shape, DTYPES[dtype].raw), dtype, layout, owner=tensor)
     storage = data.untyped_storage()
     if storage.nbytes() == 0:
         raise refuse(name, "its memory has been freed")
     if data.is_cpu:
         array: Array = np.asarray(_Memory(data, storage, shape, dtype))
-        return Local(array, dtype, layout, HOST, Timing.NOW, tensor)
+        return LocalShard(array, dtype, layout, HOST, Timing.NOW, tensor)
     raw = data.detach().view(RAW[data.element_size()])
-    return Local(raw, dtype, layout, device_for(data.device), owner=tensor)
+    return LocalShard(raw, dtype, layout, device_for(data.device), owner=tensor)
 
 
 def _plain(tensor: Any, name: str) -> torch.Tensor:

@@ -24,7 +24,7 @@ from anyshard.run.loading import load
 from anyshard.run.logs import log
 from anyshard.state import registry
 from anyshard.state.markers import RNG
-from anyshard.state.tree import Live
+from anyshard.state.tree import StateTree
 
 _Strategy: Any = Strategy
 _SETTINGS = ("hyper_parameters", "datamodule_hyper_parameters")
@@ -190,7 +190,7 @@ class Checkpointing(_Strategy):  # type: ignore[misc]
         counts = len(checkpoint["optimizer_states"]), len(checkpoint["lr_schedulers"])
         state = self._training_state(*counts)
         if resume.notes["gradients"] and resume.notes["layout"] == self._layout():
-            members = Live({"model": module}).members
+            members = StateTree({"model": module}).members
             parameters = {name: members[name].tensor for name in resume.notes["gradients"]}
             state["gradients"] = {name: torch.zeros_like(p) for name, p in parameters.items()}
             resume.gradients = [(parameters[n], grad) for n, grad in state["gradients"].items()]
@@ -249,7 +249,7 @@ def _frozen(module: Any, keys: set[str]) -> set[str]:
         return set()
     named = list(module.named_parameters(remove_duplicate=False))
     kept = {id(p) for key, p in named if p.requires_grad or key not in keys}
-    members = Live({"model": module}).members
+    members = StateTree({"model": module}).members
     return {name for name, m in members.items() if m.is_parameter and id(m.tensor) not in kept}
 
 
@@ -261,7 +261,7 @@ def _pending_gradients(module: Any) -> dict[str, Any]:
         or not progress.current.ready % module.trainer.accumulate_grad_batches
     ):
         return {}
-    members = Live({"model": module}).members.items()
+    members = StateTree({"model": module}).members.items()
     pending = {n: m.tensor for n, m in members if m.trainable and m.tensor.grad is not None}
     for tensor in pending.values():
         if getattr(tensor, "placements", None) != getattr(tensor.grad, "placements", None):

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from anyshard.engine.commit.catalog import Catalog, Save, Survey, step_of, survey
+from anyshard.engine.commit.catalog import Catalog, CheckpointInfo, Survey, step_of, survey
 from anyshard.errors import printable
 from anyshard.integrations._background import TIMEOUT
 from anyshard.run.logs import log
@@ -20,7 +20,7 @@ def resumable(output_dir: str) -> list[str]:
     team = form_team(None, TIMEOUT)
     with operation(team, "resume"):
         found = survey(team, [Catalog(open_store(output_dir))])
-        names = team.decide(None, None, lambda _: _order(Path(output_dir), found), list[str])
+        names = team.all_reduce(None, None, lambda _: _order(Path(output_dir), found), list[str])
     return [os.path.join(output_dir, name) for name in names]
 
 
@@ -51,7 +51,7 @@ def _state_time(folder: Path) -> float:
         return 0
 
 
-def over_limit(saves: Sequence[Save], limit: int | None, best: str | None) -> list[str]:
+def over_limit(saves: Sequence[CheckpointInfo], limit: int | None, best: str | None) -> list[str]:
     """As in the stock Trainer, the best counts towards the limit, and the newest always stays."""
     if limit is None or limit <= 0:
         return []

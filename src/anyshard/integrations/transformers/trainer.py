@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
-from anyshard.engine.commit.catalog import Save, folder_name
+from anyshard.engine.commit.catalog import CheckpointInfo, folder_name
 from anyshard.errors import CorruptCheckpointError, printable
 from anyshard.integrations._background import Background, look, remove, set_aside
 from anyshard.integrations._packages import extra, require_methods
@@ -18,7 +18,7 @@ from anyshard.run.loading import load
 from anyshard.run.logs import log
 from anyshard.state.markers import RNG
 from anyshard.state.options import Only
-from anyshard.state.tree import Live
+from anyshard.state.tree import StateTree
 
 with extra("transformers"):
     import transformers
@@ -131,7 +131,7 @@ class Trainer(_Stock):  # type: ignore[misc]
         leftovers = [set_aside(path)] if args.should_save and look(path).status == "foreign" else []
         best_name = os.path.basename(self.state.best_model_checkpoint or "")
 
-        def doomed(saves: list[Save]) -> list[str]:
+        def doomed(saves: list[CheckpointInfo]) -> list[str]:
             names = over_limit(saves, args.save_total_limit, best_name)
             leftovers.extend(os.path.join(root, name) for name in names)  # callbacks add files
             return names
@@ -262,7 +262,7 @@ def _selection(model: Any) -> Only:
     adapters = getattr(model, "peft_config", None)
     if not adapters:
         return None
-    live = Live({"model": model})
+    live = StateTree({"model": model})
     exported = live.modules["model"][0].export()
     return {
         name

@@ -1,16 +1,16 @@
 """Other tools' checkpoints, each presented to the engine as stored boxes.
 
-A reader turns its tool's files into `Contents`: nested plain values, and tensors that are still on
-disk. `Foreign` gives those the names that our own checkpoint of the same state would have.
+A reader turns its tool's files into `ForeignState`: nested plain values, and tensors that are
+still on disk. `ForeignSource` gives those the names that our own checkpoint would have.
 """
 
 from anyshard.engine.read.source import Source
-from anyshard.interop.contents import Contents, step_in
+from anyshard.interop.contents import ForeignState, step_in
 from anyshard.interop.files import Folder, expecting
 from anyshard.interop.formats import colossalai, dcp, deepspeed, huggingface
 from anyshard.interop.formats.paddlenlp import open_paddlenlp
 from anyshard.interop.shards import INDEX_SUFFIX, recognise
-from anyshard.interop.source import Foreign
+from anyshard.interop.source import ForeignSource
 from anyshard.ranks.team import Team
 from anyshard.storage import Store
 
@@ -34,11 +34,11 @@ def open_foreign(team: Team, folder: Store, file: str | None = None) -> Source |
     if file is not None and not _stands_for_its_folder(file):
         with expecting("its tool", top.where(file)):
             contents = _read_file(top, file)
-        return None if contents is None else Foreign(top, top.where(file), contents)
+        return None if contents is None else ForeignSource(top, top.where(file), contents)
     for tool, read in _READERS:
         with expecting(tool, top.where()):
             if (contents := read(top)) is not None:
-                return Foreign(top, top.where(), contents)
+                return ForeignSource(top, top.where(), contents)
     return None
 
 
@@ -48,7 +48,7 @@ def _stands_for_its_folder(name: str) -> bool:
     )
 
 
-def _read_file(folder: Folder, name: str) -> Contents | None:
+def _read_file(folder: Folder, name: str) -> ForeignState | None:
     if name == deepspeed.WEIGHTS:
         return deepspeed.read_weights(folder)
     if colossalai.is_optimizer_index(name):
@@ -59,4 +59,6 @@ def _read_file(folder: Folder, name: str) -> Contents | None:
         return None
     format = "torch.save" if loaded.metadata is None else "safetensors"
     step = step_in(loaded.value)
-    return Contents(format, loaded.value, ordered=loaded.ordered, origin=loaded.origin, step=step)
+    return ForeignState(
+        format, loaded.value, ordered=loaded.ordered, origin=loaded.origin, step=step
+    )

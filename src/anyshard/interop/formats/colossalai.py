@@ -8,7 +8,7 @@ from typing import Any
 
 from anyshard.errors import CheckpointError, printable, some
 from anyshard.format.schema import damaged
-from anyshard.interop.contents import Contents, step_in
+from anyshard.interop.contents import ForeignState, step_in
 from anyshard.interop.files import Folder, read_text
 from anyshard.interop.formats.huggingface import read_model
 from anyshard.interop.pickles.unpickle import unpickle
@@ -27,7 +27,7 @@ def is_optimizer_index(name: str) -> bool:
     return bool(_INDEX.fullmatch(name))
 
 
-def read_optimizer_index(folder: Folder, name: str) -> Contents:
+def read_optimizer_index(folder: Folder, name: str) -> ForeignState:
     index = folder.json(name, Index)
     groups = (index.metadata or {}).get("param_groups")
     if not isinstance(groups, str):
@@ -41,7 +41,7 @@ def read_optimizer_index(folder: Folder, name: str) -> Contents:
     if lacking := sorted(index.weight_map.keys() - map(str, state)):
         raise damaged(folder.where(name), f"no file has the state of parameter {some(lacking)}")
     optimizer = {"state": state, "param_groups": read_file(folder, groups).value}
-    return Contents(NAME, {"optimizer": optimizer}, keyed=False)
+    return ForeignState(NAME, {"optimizer": optimizer}, keyed=False)
 
 
 def _states(folder: Folder, name: str, loaded: Loaded) -> dict[Any, Any]:
@@ -59,7 +59,7 @@ def _states(folder: Folder, name: str, loaded: Loaded) -> dict[Any, Any]:
     return states
 
 
-def _read_optimizer(folder: Folder) -> Contents | None:
+def _read_optimizer(folder: Folder) -> ForeignState | None:
     if not any(map(_PART.fullmatch, folder.files)):
         return None
     if name := next(filter(is_optimizer_index, folder.files), None):
@@ -67,7 +67,7 @@ def _read_optimizer(folder: Folder) -> Contents | None:
     raise folder.incomplete(NAME, ["pytorch_optim.bin.index.json"])
 
 
-def read_optimizer_folder(folder: Folder) -> Contents | None:
+def read_optimizer_folder(folder: Folder) -> ForeignState | None:
     """The model's files may be in the same folder."""
     optimizer = _read_optimizer(folder)
     if optimizer is None or not any("model" in name for name in folder.files):
@@ -75,7 +75,7 @@ def read_optimizer_folder(folder: Folder) -> Contents | None:
     return _together(read_model(folder), optimizer)
 
 
-def read_parent(folder: Folder) -> Contents | None:
+def read_parent(folder: Folder) -> ForeignState | None:
     """The subfolders' names are the user's choice, so it goes by what is in them."""
     if len(folder.folders) > 8:
         return None
@@ -110,8 +110,8 @@ def _descriptions(folder: Folder) -> dict[str, bytes]:
     return {name: read_text(folder.store, folder.path(name)).encode() for name in names}
 
 
-def _together(model: Contents | None, optimizer: Contents | None) -> Contents:
-    contents = model or Contents(NAME, {}, keyed=False)
+def _together(model: ForeignState | None, optimizer: ForeignState | None) -> ForeignState:
+    contents = model or ForeignState(NAME, {}, keyed=False)
     if optimizer is not None:
         contents.format = NAME
         contents.tree |= optimizer.tree

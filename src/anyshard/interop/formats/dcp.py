@@ -5,15 +5,15 @@ from collections import Counter, defaultdict
 from functools import partial
 from typing import Any
 
-from anyshard.engine.read.source import Stored
+from anyshard.engine.read.source import StoredShard
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable
 from anyshard.format.schema import damaged, plausible
 from anyshard.format.values import MAX_DEPTH
-from anyshard.interop.contents import Contents, Refused, step_in
+from anyshard.interop.contents import ForeignState, Refused, step_in
 from anyshard.interop.files import Folder, opened, read_small
 from anyshard.interop.pickles.torchfile import TORCH_NAMES, dims, dtype_name, read_torch_range
 from anyshard.interop.pickles.unpickle import records, unpickle
-from anyshard.interop.tensors import Slab, Tensor
+from anyshard.interop.tensors import LazyTensor, Slab
 from anyshard.layout import Box
 
 NAME = "DCP"
@@ -32,7 +32,7 @@ _INTEGER = re.compile(r"0|-?[1-9]\d{0,17}")
 Place = dict[str, Any]  # relative_path, offset and length
 
 
-def read_dcp(folder: Folder) -> Contents | None:
+def read_dcp(folder: Folder) -> ForeignState | None:
     ranks = {int(found[1]) for name in folder.files if (found := _DATA.fullmatch(name))}
     if METADATA not in folder.files:
         if f"__0{METADATA}" in folder.files:
@@ -62,7 +62,7 @@ def read_dcp(folder: Folder) -> Contents | None:
     )
     paths = metadata.get("planner_data") or {}
     tree = _nest([(tuple(paths.get(key, (key,))), flat[key]) for key in items])
-    return Contents(NAME, tree, step=step_in(tree), world_size=max(ranks, default=0) + 1)
+    return ForeignState(NAME, tree, step=step_in(tree), world_size=max(ranks, default=0) + 1)
 
 
 def _check_files(folder: Folder, places: list[Place]) -> None:
@@ -97,22 +97,22 @@ def _value(folder: Folder, place: Place) -> Any:
         return Refused(error)
 
 
-def _tensor(folder: Folder, key: str, item: Any, places: dict[Any, Place]) -> Tensor:
+def _tensor(folder: Folder, key: str, item: Any, places: dict[Any, Place]) -> LazyTensor:
     properties, shape = item["properties"].state, dims(item["size"])
     dtype = dtype_name(properties["dtype"] if isinstance(properties, dict) else properties[0])
     boxes = [Box(dims(c.state["offsets"]), dims(c.state["sizes"])) for c in item["chunks"]]
     if not plausible(shape) or any(len(side) != len(shape) for box in boxes for side in box):
         raise ValueError(f"the shape of {key} or of a piece is impossible")
 
-    def find(box: Box, place: Place) -> list[Stored]:
+    def find(box: Box, place: Place) -> list[StoredShard]:
         piece = _read(folder, place)
-        if not isinstance(piece, Tensor) or (piece.dtype, piece.shape) != (dtype, box.shape):
+        if not isinstance(piece, LazyTensor) or (piece.dtype, piece.shape) != (dtype, box.shape):
             where = folder.where(place["relative_path"])
             raise damaged(where, f"it does not hold {key} as {METADATA} describes it")
         return [stored for slab in piece.slabs for stored in slab.pieces()]
 
     slabs = [Slab(box, partial(find, box, places[key, box.offset])) for box in boxes if box.size]
-    return Tensor(dtype, shape, slabs)
+    return LazyTensor(dtype, shape, slabs)
 
 
 def _nest(leaves: list[tuple[tuple[Any, ...], Any]]) -> dict[Any, Any]:

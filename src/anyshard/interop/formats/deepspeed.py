@@ -7,11 +7,11 @@ from math import prod
 from typing import Any
 
 from anyshard.errors import CheckpointError, printable, some
-from anyshard.interop.contents import Contents, is_optimizer
+from anyshard.interop.contents import ForeignState, is_optimizer
 from anyshard.interop.files import Folder, read_text
 from anyshard.interop.pickles.torchfile import dims, read_torch
 from anyshard.interop.pickles.unpickle import Record, records
-from anyshard.interop.tensors import Run, Tensor, from_runs
+from anyshard.interop.tensors import LazyTensor, Run, from_runs
 from anyshard.layout import Shape
 
 NAME = "DeepSpeed"
@@ -36,15 +36,15 @@ _OWN = {
     *("checkpoint_parallel_dimensions", "universal_checkpoint_info"),
 }
 
-Flats = Sequence[Tensor]  # a group's partitions, by rank
-Cut = Callable[[Flats], Tensor]  # takes one parameter out of them
+Flats = Sequence[LazyTensor]  # a group's partitions, by rank
+Cut = Callable[[Flats], LazyTensor]  # takes one parameter out of them
 
 
 def is_part(name: str) -> bool:
     return bool(_MODEL.fullmatch(name) or _OPTIMIZER.fullmatch(name))
 
 
-def read_deepspeed(folder: Folder, optional: bool) -> Contents | None:
+def read_deepspeed(folder: Folder, optional: bool) -> ForeignState | None:
     """A tag's folder, or the one above it with the file `latest`.
 
     `optional` says that the folder has weights of its own, so that the tag may have been deleted.
@@ -62,7 +62,7 @@ def read_deepspeed(folder: Folder, optional: bool) -> Contents | None:
     return None
 
 
-def read_weights(folder: Folder) -> Contents:
+def read_weights(folder: Folder) -> ForeignState:
     """Below ZeRO-3 the model's file is whole without the optimizer's."""
     return _read_tag(folder, with_optimizer=False)
 
@@ -74,7 +74,7 @@ def _unsupported(folder: Folder, what: str) -> CheckpointError:
     )
 
 
-def _read_tag(folder: Folder, with_optimizer: bool = True) -> Contents:
+def _read_tag(folder: Folder, with_optimizer: bool = True) -> ForeignState:
     def read(name: str) -> Any:
         return read_torch(folder.store, folder.path(name), _ALLOWED)
 
@@ -95,7 +95,7 @@ def _read_tag(folder: Folder, with_optimizer: bool = True) -> Contents:
     tree = {key: value for key, value in model.items() if key not in _OWN} | {"model": weights}
     if model.get("lr_scheduler") is not None:
         tree["scheduler"] = model["lr_scheduler"]
-    contents = Contents(NAME, tree, keyed=False, step=dims([model["global_steps"]])[0])
+    contents = ForeignState(NAME, tree, keyed=False, step=dims([model["global_steps"]])[0])
     contents.world_size, contents.buffers = world, model.get("buffer_names") or ()
     if not 0 < world <= 1 << 20:
         raise ValueError(f"it claims {world} ranks")
@@ -104,7 +104,7 @@ def _read_tag(folder: Folder, with_optimizer: bool = True) -> Contents:
             tree["optimizer"] = model["optimizer"]
         return contents
 
-    masters: dict[str, Tensor] = {}
+    masters: dict[str, LazyTensor] = {}
     if model.get("param_shapes"):
         stem = parts[0][1] if parts else "zero_pp_rank_"
         names = [f"{stem}{rank}_mp_rank_00_optim_states.pt" for rank in range(world)]
@@ -127,7 +127,7 @@ def _read_tag(folder: Folder, with_optimizer: bool = True) -> Contents:
     return contents
 
 
-def _gathered(ranks: list[Any], masters: dict[str, Tensor]) -> dict[str, Any]:
+def _gathered(ranks: list[Any], masters: dict[str, LazyTensor]) -> dict[str, Any]:
     """ZeRO-3 saves empty stand-ins. The weights are their masters, rounded as in training."""
     model = ranks[0]
     saved, buffers = model["module"], set(model.get("buffer_names") or ())
@@ -152,7 +152,7 @@ def _gathered(ranks: list[Any], masters: dict[str, Tensor]) -> dict[str, Any]:
 
 def _unflatten(
     folder: Folder, shapes: list[dict[str, Any]], ranks: list[Any], stage3: bool
-) -> tuple[dict[str, Tensor], dict[str, Any]]:
+) -> tuple[dict[str, LazyTensor], dict[str, Any]]:
     """The masters, and the optimizer's state dict by name."""
     counts = ranks[0]["partition_count"]
     counts = set(counts) if isinstance(counts, list) else {counts}
@@ -166,7 +166,7 @@ def _unflatten(
         rank["fp32_flat_groups" if stage3 else "single_partition_of_fp32_groups"] for rank in ranks
     ]
     if (
-        any(not isinstance(flat, Tensor) for flat in flats[0])
+        any(not isinstance(flat, LazyTensor) for flat in flats[0])
         or "offloaded_tensors" in folder.folders
     ):
         raise _unsupported(folder, "its optimizer on NVMe")
@@ -192,7 +192,7 @@ def _unflatten(
 
 
 def _is_flat(field: str, value: Any) -> bool:
-    return isinstance(value, Tensor) and bool(value.shape) and field != "step"
+    return isinstance(value, LazyTensor) and bool(value.shape) and field != "step"
 
 
 def _cut(shape: Shape, spans: list[tuple[int, int, int]]) -> Cut:

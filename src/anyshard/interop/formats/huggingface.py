@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from anyshard.format.schema import Count
-from anyshard.interop.contents import Contents, PerRank
+from anyshard.interop.contents import ForeignState, PerRank
 from anyshard.interop.files import Folder
 from anyshard.interop.formats.dcp import read_dcp
 from anyshard.interop.formats.deepspeed import read_deepspeed
@@ -39,7 +39,7 @@ class _TrainerState(msgspec.Struct):
     global_step: Count
 
 
-def read_model_file(folder: Folder, name: str) -> Contents:
+def read_model_file(folder: Folder, name: str) -> ForeignState:
     """The weights in a file, or in the shards of an index."""
     tool = NAME
     if name.endswith(INDEX_SUFFIX):
@@ -49,14 +49,14 @@ def read_model_file(folder: Folder, name: str) -> Contents:
         loaded = read_indexed(folder, tool, index)
     else:
         loaded = read_file(folder, name)
-    contents = Contents(tool, {"model": loaded.value}, keyed=False, ordered=loaded.ordered)
+    contents = ForeignState(tool, {"model": loaded.value}, keyed=False, ordered=loaded.ordered)
     contents.origin, contents.adapter = loaded.origin, name.startswith("adapter_model.")
     if not contents.adapter and "config.json" in folder.files:
         contents.config = folder.json("config.json", dict[str, Any])
     return contents
 
 
-def read_model(folder: Folder) -> Contents | None:
+def read_model(folder: Folder) -> ForeignState | None:
     if name := folder.first(*MODELS):
         return read_model_file(folder, name)
     shards = [found for name in folder.files if (found := _SHARD.fullmatch(name))]
@@ -68,7 +68,7 @@ def read_model(folder: Folder) -> Contents | None:
     return None
 
 
-def read_huggingface(folder: Folder) -> Contents | None:
+def read_huggingface(folder: Folder) -> ForeignState | None:
     """A model, with whatever a training run left beside it."""
     contents = _read_sharded(folder) or read_model(folder)
     if contents is None:
@@ -78,13 +78,13 @@ def read_huggingface(folder: Folder) -> Contents | None:
     return _with_training(folder, contents)
 
 
-def read_around_deepspeed(folder: Folder) -> Contents | None:
+def read_around_deepspeed(folder: Folder) -> ForeignState | None:
     """DeepSpeed's files, with the Trainer's if it wrote them. Its copy of the weights is left."""
     contents = read_deepspeed(folder, optional=folder.first(*MODELS) is not None)
     return None if contents is None else _with_training(folder, contents)
 
 
-def _with_training(folder: Folder, contents: Contents) -> Contents:
+def _with_training(folder: Folder, contents: ForeignState) -> ForeignState:
     for key, names in _BESIDE.items():
         if key not in contents.tree and (name := folder.first(*names)):
             contents.tree[key] = read_file(folder, name).value
@@ -97,11 +97,11 @@ def _with_training(folder: Folder, contents: Contents) -> Contents:
     return contents
 
 
-def _read_sharded(folder: Folder) -> Contents | None:
+def _read_sharded(folder: Folder) -> ForeignState | None:
     """Under FSDP, Accelerate writes a DCP folder for the model and one for the optimizer."""
     if _FSDP["model"] not in folder.folders:
         return None
-    contents = Contents("Accelerate", {}, keyed=False)
+    contents = ForeignState("Accelerate", {}, keyed=False)
     for key, name in _FSDP.items():
         if name in folder.folders:
             part = read_dcp(folder.child(name))
@@ -111,7 +111,7 @@ def _read_sharded(folder: Folder) -> Contents | None:
     return contents
 
 
-def _add_generators(folder: Folder, contents: Contents) -> None:
+def _add_generators(folder: Folder, contents: ForeignState) -> None:
     count = sum(bool(re.fullmatch(r"rng_state_\d+\.pth", name)) for name in folder.files)
     names = [f"rng_state_{rank}.pth" for rank in range(count)] or ["rng_state.pth"]
     if not all(name in folder.files for name in names) or contents.world_size not in (1, count):

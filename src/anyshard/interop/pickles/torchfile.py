@@ -17,7 +17,7 @@ from anyshard.format.schema import check_size, damaged
 from anyshard.format.values import Packed
 from anyshard.interop.files import expecting, opened
 from anyshard.interop.pickles.unpickle import unpickle
-from anyshard.interop.tensors import Storage, Tensor, View
+from anyshard.interop.tensors import LazyTensor, Storage, View
 from anyshard.layout import Shape
 from anyshard.storage import Reader, Store, locate, read_range
 
@@ -65,17 +65,17 @@ def dtype_name(value: Any) -> str:
     return str(value.content)
 
 
-def _tensor(typed: _Typed, offset: int, shape: Any, strides: Any, *rest: Any) -> Tensor:
+def _tensor(typed: _Typed, offset: int, shape: Any, strides: Any, *rest: Any) -> LazyTensor:
     if rest[2:] and any((rest[2] or {}).values()):
         raise ValueError("it holds a lazily conjugated or negated tensor")
     view = View(typed.storage, typed.dtype, dims([offset])[0], dims(shape), dims(strides))
     size, end = prod(view.shape), (view.offset + view.span) * DTYPES[view.dtype].size
     if size and (end > view.storage.size or size > max(view.span, _MAX_EXPANDED)):
         raise ValueError("a tensor reaches past its storage")
-    return Tensor.of(view)
+    return LazyTensor.of(view)
 
 
-def _tensor_v3(typed: _Typed, *args: Any) -> Tensor:
+def _tensor_v3(typed: _Typed, *args: Any) -> LazyTensor:
     return _tensor(typed._replace(dtype=dtype_name(args[5])), *args[:5], *args[6:])
 
 
@@ -86,7 +86,7 @@ TORCH_NAMES: dict[str, Any] = {
     "torch._utils._rebuild_parameter": lambda data, *_: data,
     "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
     "torch._tensor._rebuild_from_type_v2": lambda rebuild, kind, args, state: rebuild(*args),
-    "torch.Tensor": "Tensor",
+    "torch.Tensor": "LazyTensor",
     "torch.nn.parameter.Parameter": "Parameter",
     "torch.Size": lambda values: Size(dims(values)),
     "torch.device": lambda *parts: Packed("torch", "device", ":".join(map(str, parts))),
@@ -128,7 +128,7 @@ def is_torch_file(head: bytes) -> bool:
 
 
 def read_torch(store: Store, path: str, allowed: Mapping[str, Any] | None = None) -> Any:
-    """What `torch.load` would give, with `Tensor`s in place of tensors."""
+    """What `torch.load` would give, with `LazyTensor`s in place of tensors."""
     with opened(store, path) as reader:
         return read_torch_range(store, path, reader, 0, reader.size, allowed)
 

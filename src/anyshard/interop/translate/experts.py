@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from anyshard.interop.tensors import Tensor, stack
+from anyshard.interop.tensors import LazyTensor, stack
 from anyshard.layout import Box, Shape
 
 
@@ -106,7 +106,9 @@ def _in_memory(family: Family, tensors: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
-def _stacked(family: Family, owner: str, found: Mapping[tuple[int, str], Any]) -> dict[str, Tensor]:
+def _stacked(
+    family: Family, owner: str, found: Mapping[tuple[int, str], Any]
+) -> dict[str, LazyTensor]:
     """Nothing, unless the layer has exactly the family's parts for experts 0, 1, 2 and so on."""
     experts = range(len({number for number, _ in found}))
     parts = [f"{part}.weight" for names in family.stacks.values() for part in names]

@@ -5,11 +5,11 @@ from typing import Any
 
 from msgspec import msgpack
 
-from anyshard.engine.read.source import Destination
+from anyshard.engine.read.source import StateOutline
 from anyshard.format.names import escape, join
 from anyshard.format.schema import digest
-from anyshard.interop.contents import Contents, PerRank, is_flat, is_optimizer
-from anyshard.interop.tensors import Tensor
+from anyshard.interop.contents import ForeignState, PerRank, is_flat, is_optimizer
+from anyshard.interop.tensors import LazyTensor
 from anyshard.layout import Shape
 from anyshard.ranks.team import Team
 
@@ -30,17 +30,17 @@ _USUAL = {
 }
 
 
-def destinations(team: Team, mine: Destination) -> list[Destination]:
+def destinations(team: Team, mine: StateOutline) -> list[StateOutline]:
     """Collective: the ranks' distinct outlines. Pipeline stages and experts make them differ."""
     outline = (mine.keys, mine.modules, mine.shapes, mine.groups, mine.schedulers)
-    found = team.pool([digest(msgpack.encode(outline))], lambda _: outline, _Outline)
+    found = team.all_gather_unique([digest(msgpack.encode(outline))], lambda _: outline, _Outline)
     return [
         mine._replace(keys=keys, modules=modules, shapes=shapes, groups=groups, schedulers=rest)
         for keys, modules, shapes, groups, rest in found.values()
     ]
 
 
-def merged(live: Sequence[Destination]) -> Destination:
+def merged(live: Sequence[StateOutline]) -> StateOutline:
     """Everything that any rank has. An optimizer's groups are those of all its stages."""
     optimizers = {name: None for one in live for name in one.groups}
     return live[0]._replace(
@@ -52,7 +52,7 @@ def merged(live: Sequence[Destination]) -> Destination:
     )
 
 
-def everyone(team: Team, mine: Destination) -> Destination:
+def everyone(team: Team, mine: StateOutline) -> StateOutline:
     """Collective: one outline for all ranks, since they must agree on a source's entries."""
     return merged(destinations(team, mine))
 
@@ -63,7 +63,7 @@ class Fit:
     With `rename` the keys stay as `open` shows them, since that is what its patterns expect.
     """
 
-    def __init__(self, contents: Contents, stages: Sequence[Destination]) -> None:
+    def __init__(self, contents: ForeignState, stages: Sequence[StateOutline]) -> None:
         self.contents, self.stages = contents, stages
         self.live = merged(stages) if stages else None
         self.rename = self.live.rename if self.live else None
@@ -91,7 +91,7 @@ class Fit:
         loose = {
             key: value
             for key, value in tree.items()
-            if isinstance(value, Tensor) or str(key).endswith("_extra_state")
+            if isinstance(value, LazyTensor) or str(key).endswith("_extra_state")
             if escape(key) not in wanted or self._is_member(key)
         }
         if loose and "model" not in tree and (is_flat(tree) or any("." in str(k) for k in loose)):

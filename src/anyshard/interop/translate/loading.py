@@ -18,9 +18,9 @@ from anyshard.interop.translate.modules import (
 )
 from anyshard.interop.translate.recast import Recast, swapped
 from anyshard.layout import Shape
-from anyshard.state.frontend import Member, ModuleView
+from anyshard.state.frontend import ModuleTensor, ModuleView
 from anyshard.state.restore.renaming import Rename, Renamer
-from anyshard.state.tree import Live, Node, front_end_of
+from anyshard.state.tree import Node, StateTree, front_end_of
 
 log = logging.getLogger("anyshard")
 
@@ -55,7 +55,7 @@ class _Tensor(NamedTuple):
     tied: bool
 
 
-def _orientation(member: Member) -> bool | None:
+def _orientation(member: ModuleTensor) -> bool | None:
     if not member.path.endswith("weight"):
         return None
     for kind in type(member.owner).__mro__:
@@ -76,7 +76,9 @@ def _live_config(views: Iterable[ModuleView]) -> dict[str, Any]:
     return dict(json.loads(next(filter(None, texts), b"{}")))
 
 
-def cross(source: Source, live: Live, rename: Rename = None, transpose: Transpose = None) -> Source:
+def cross(
+    source: Source, live: StateTree, rename: Rename = None, transpose: Transpose = None
+) -> Source:
     """Collective: the source as the live state's framework would have saved it."""
     given, team = patterns_judge(transpose), source.files.team
     origins = {entry.origin for entry in source.entries.values()}
@@ -94,7 +96,7 @@ def cross(source: Source, live: Live, rename: Rename = None, transpose: Transpos
 
 
 class _Crossing:
-    def __init__(self, source: Source, live: Live, rename: Renamer, given: Any) -> None:
+    def __init__(self, source: Source, live: StateTree, rename: Renamer, given: Any) -> None:
         self.source, self.live, self.rename, self.given = source, live, rename, given
         self.team = source.files.team
         mine = {
@@ -106,8 +108,10 @@ class _Crossing:
             )
             for name, member in live.members.items()
         }
-        self.tensors = self.team.merge(mine, _Tensor)  # a pipeline stage knows only its own
-        self.keys = set(self.team.merge({n.name: 0 for n in live.nodes.values()}, int))
+        self.tensors = self.team.all_gather_dicts(
+            mine, _Tensor
+        )  # a pipeline stage knows only its own
+        self.keys = set(self.team.all_gather_dicts({n.name: 0 for n in live.nodes.values()}, int))
         self.to_paddle = any(tensor.framework == "paddle" for tensor in self.tensors.values())
 
     def _wanted(self, name: str) -> bool:
@@ -124,10 +128,10 @@ class _Crossing:
         views = [view for views in self.live.optimizers.values() for view in views]
         betas = (g.settings["betas"] for v in views for g in v.groups() if "betas" in g.settings)
         mine = [float(beta) for beta in next(betas, ())]
-        known = next(filter(None, self.team.gather(mine, list[float])), None)
+        known = next(filter(None, self.team.all_gather(mine, list[float])), None)
         adam.translate_optimizers(source, self.to_paddle, self._wanted, known)
         nodes = {n.name: n for n in _walk(self.live.nodes.values()) if n.sort == "scheduler"}
-        schedulers = sorted(self.team.merge(dict.fromkeys(nodes, 0), int))
+        schedulers = sorted(self.team.all_gather_dicts(dict.fromkeys(nodes, 0), int))
         scheduled = any("schedule" in group.settings for view in views for group in view.groups())
         if not schedulers and self.team.any(scheduled) and self.team.rank == 0:
             log.warning(
@@ -148,7 +152,7 @@ class _Crossing:
         return self._agreed(configs.saved_config(self.source) or _live_config(views))
 
     def _agreed(self, config: dict[str, Any]) -> dict[str, Any]:
-        return dict(self.team.merge({"": config} if config else {}, Any).get("", {}))
+        return dict(self.team.all_gather_dicts({"": config} if config else {}, Any).get("", {}))
 
     def _module(self, module: SavedModule) -> bool:
         """Returns whether it comes from the other framework."""

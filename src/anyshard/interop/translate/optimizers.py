@@ -7,7 +7,7 @@ import numpy as np
 
 from anyshard.errors import StateMismatchError, printable
 from anyshard.format.names import join
-from anyshard.interop.tensors import Tensor
+from anyshard.interop.tensors import LazyTensor
 from anyshard.interop.translate.fitting import Fit
 from anyshard.interop.translate.weights import Weights, unwrapped
 from anyshard.layout import Shape
@@ -71,7 +71,7 @@ def with_names(
 def _fields(state: Mapping[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:
     step = state.get("step", group.get("step"))
     if type(step) in (int, float) and "exp_avg_sq" in state and _COUNTING & group.keys():
-        return {**state, "step": Tensor.of_array(np.array(step, np.float32), "float32")}
+        return {**state, "step": LazyTensor.of_array(np.array(step, np.float32), "float32")}
     return dict(state)
 
 
@@ -173,7 +173,7 @@ class _Positions:
 
 def _misfit(state: Mapping[str, Any], shape: Shape) -> str | None:
     """The field that shows this state to be another parameter's."""
-    shapes = {key: v.shape for key, v in state.items() if isinstance(v, Tensor)}
+    shapes = {key: v.shape for key, v in state.items() if isinstance(v, LazyTensor)}
     factors = {
         "row_var": (*shape[:-1], 1),
         "col_var": (*shape[:-2], 1, *shape[-1:]),

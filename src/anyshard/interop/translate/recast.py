@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anyshard.engine.read.plan import read_whole
-from anyshard.engine.read.source import Entry, Query, Source, Stored
+from anyshard.engine.read.source import Entry, ShardQuery, Source, StoredShard
 from anyshard.format import values
 from anyshard.format.dtypes import DTYPES, VALUE, Array, as_bytes
 from anyshard.layout import Box, Shape
@@ -56,7 +56,7 @@ class Recast(Source):
         self.layout, self.format = inner.layout, inner.format
         self._recipes: dict[str, Recipe] = {}
         self._renamed: dict[str, str] = {}
-        self._computed: dict[str, Stored] = {}
+        self._computed: dict[str, StoredShard] = {}
 
     def add(self, name: str, recipe: Recipe, **changes: Any) -> None:
         first = self.inner.entries[recipe.slabs[0].name]
@@ -69,19 +69,21 @@ class Recast(Source):
     def add_array(self, name: str, array: Array) -> None:
         dtype = array.dtype.name
         self.entries[name] = Entry(dtype, array.shape)
-        self._computed[name] = Stored(Box.whole(array.shape), dtype, "", 0, data=as_bytes(array))
+        self._computed[name] = StoredShard(
+            Box.whole(array.shape), dtype, "", 0, data=as_bytes(array)
+        )
 
     def add_value(self, name: str, value: Any) -> None:
         data = np.frombuffer(values.encode(value, name), np.uint8)
         self.entries[name] = Entry(VALUE, ())
-        self._computed[name] = Stored(Box.whole(data.shape), VALUE, "", 0, data=data)
+        self._computed[name] = StoredShard(Box.whole(data.shape), VALUE, "", 0, data=data)
 
-    def locate(self, queries: Sequence[Query]) -> list[list[Stored]]:
+    def locate(self, queries: Sequence[ShardQuery]) -> list[list[StoredShard]]:
         asked = list(dict.fromkeys((n, q.rank) for q in queries for n in self._sources(q.name)))
-        located = self.inner.locate([Query(name, None, rank) for name, rank in asked])
+        located = self.inner.locate([ShardQuery(name, None, rank) for name, rank in asked])
         found = dict(zip(asked, located, strict=True))
 
-        def pieces(name: str, rank: int | None) -> list[Stored]:
+        def pieces(name: str, rank: int | None) -> list[StoredShard]:
             if name in self._computed:
                 return [self._computed[name]]
             if name not in self._recipes:
@@ -98,7 +100,7 @@ class Recast(Source):
         return recipe.sources if recipe else [self._renamed.get(name, name)]
 
 
-def _move(piece: Stored, slab: Slab) -> Stored | None:
+def _move(piece: StoredShard, slab: Slab) -> StoredShard | None:
     """What a piece has of a slab, in the new tensor's coordinates."""
     window, axes = piece.region.intersect(slab.box), piece.axes
     if window is None:
@@ -116,7 +118,7 @@ def _move(piece: Stored, slab: Slab) -> Stored | None:
 
 def read_small(source: Source, names: Sequence[str]) -> dict[str, Any]:
     """Collective: plain values, and small tensors as arrays. Of several copies, the first."""
-    queries = [Query(n, None, next(iter(source.entries[n].ranks or ()), None)) for n in names]
+    queries = [ShardQuery(n, None, next(iter(source.entries[n].ranks or ()), None)) for n in names]
     return {
         name: (
             values.decode(raw.tobytes(), name, unpack=_number)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
 from anyshard.format.names import join, unescape
-from anyshard.interop.tensors import Tensor
+from anyshard.interop.tensors import LazyTensor
 from anyshard.interop.translate.experts import as_in_memory
 from anyshard.interop.translate.fitting import Fit
 
@@ -31,7 +31,7 @@ class Weights(NamedTuple):
     prefix: str
     tensors: dict[str, Any]
     ties: dict[str, str]  # to the name that is stored
-    masters: dict[str, Tensor]
+    masters: dict[str, LazyTensor]
     buffers: set[str]
     paths: dict[str, str]  # entry names, by the paths that an optimizer may know them under
 
@@ -61,7 +61,7 @@ def weights_of(prefix: str, saved: Mapping[Any, Any], fit: Fit) -> Weights:
     stored: dict[Hashable, str] = {}
     named, ties = {join(prefix, path): value for path, value in tensors.items()}, {}
     for name, value in named.items():
-        if isinstance(value, Tensor) and stored.setdefault(value.identity, name) != name:
+        if isinstance(value, LazyTensor) and stored.setdefault(value.identity, name) != name:
             ties[name] = stored[value.identity]
     paths = {path: join(prefix, path) for path in tensors}
     paths |= {str(key): join(prefix, path) for key, path in plain.items() if path in tensors}

@@ -4,19 +4,19 @@ from collections.abc import Callable, Collection, Iterator, MutableMapping
 from functools import partial
 from typing import Any
 
-from anyshard.engine.read.plan import Want
+from anyshard.engine.read.plan import ReadRequest
 from anyshard.errors import printable, some
 from anyshard.format import values
 from anyshard.format.dtypes import VALUE, widens
 from anyshard.format.names import MASTER, SCHEDULE, join
 from anyshard.format.schema import checksum, digest
 from anyshard.state import registry
-from anyshard.state.frontend import Generator, Member, Stateful
+from anyshard.state.frontend import Generator, ModuleTensor, Stateful
 from anyshard.state.options import Only, selector
 from anyshard.state.restore.binding import Binding, Thunk, written
 from anyshard.state.restore.optimizers import bind_optimizers
 from anyshard.state.schedules import regroup
-from anyshard.state.tree import Live, Node, front_end_of
+from anyshard.state.tree import Node, StateTree, front_end_of
 
 _DIVIDE = "load_rank_state_dicts"
 
@@ -27,7 +27,7 @@ def _walk(nodes: Collection[Node]) -> Iterator[Node]:
         yield from _walk(node.children.values())
 
 
-def dividers(live: Live) -> list[str]:
+def dividers(live: StateTree) -> list[str]:
     """The objects that can take every saved rank's state."""
     nodes = _walk(live.nodes.values())
     return [node.name for node in nodes if node.sort == "stateful" and hasattr(node.value, _DIVIDE)]
@@ -54,7 +54,7 @@ def _generators(node: Node) -> dict[str, Generator]:
     return {join(node.name, key): g for generators in found for key, g in generators.items()}
 
 
-def generator_prints(live: Live) -> dict[str, str]:
+def generator_prints(live: StateTree) -> dict[str, str]:
     return {
         name: digest(values.encode(generator.get(), name))
         for node in _walk(live.nodes.values())
@@ -63,7 +63,9 @@ def generator_prints(live: Live) -> dict[str, str]:
 
 
 class Binder:
-    def __init__(self, live: Live, binding: Binding, only: Only, apart: Collection[str]) -> None:
+    def __init__(
+        self, live: StateTree, binding: Binding, only: Only, apart: Collection[str]
+    ) -> None:
         """`apart` are the generators that ought to differ between ranks, though saved alike."""
         self.live, self.binding, self.saved = live, binding, binding.saved
         self._select, self._apart = selector(only), apart
@@ -174,10 +176,10 @@ class Binder:
         if len(stored) > 1:
             if len({saved.entry(n).shape for n in present}) > 1:
                 binding.problems.append(f"{printable(name)} is tied to a tensor of another shape")
-            wants = [Want(old, [], self._copy(new, member)) for old, new in stored.items()]
+            wants = [ReadRequest(old, [], self._copy(new, member)) for old, new in stored.items()]
             binding.ties.append((member.local, wants))
 
-    def _copy(self, name: str, member: Member) -> int | None:
+    def _copy(self, name: str, member: ModuleTensor) -> int | None:
         ranks = self.saved.entry(name).ranks
         if ranks is None or member.is_parameter or self.saved.is_mine(name):
             return self.saved.copy(name)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from anyshard.engine.device import HOST, Device
-from anyshard.engine.read.plan import Want, targets_of
-from anyshard.engine.shards import Local
+from anyshard.engine.read.plan import ReadRequest, targets_of
+from anyshard.engine.shards import LocalShard
 from anyshard.errors import StateMismatchError, printable
 from anyshard.format import values
 from anyshard.format.dtypes import VALUE, convertible, widens
@@ -23,20 +23,20 @@ Thunk = Callable[[], Any]  # gives a value once the tensors have been read
 class Binding:
     def __init__(self, saved: Saved, cast: bool) -> None:
         self.saved, self.cast = saved, cast
-        self.wants: list[Want] = []
-        self.padded: list[Local] = []
+        self.wants: list[ReadRequest] = []
+        self.padded: list[LocalShard] = []
         self.missing: list[str] = []
         self.problems: list[str] = []
         self.warnings: dict[str, list[str]] = {}  # a sentence, and the names it is true of
         self.touched: set[str] = set()  # live memory that is written to, by what it belongs to
         self.devices: set[Device] = set()
         self.ties: list[Tie] = []
-        self._claimed: dict[int, tuple[Local, Want]] = {}
+        self._claimed: dict[int, tuple[LocalShard, ReadRequest]] = {}
 
     def warn(self, sentence: str, name: str) -> None:
         self.warnings.setdefault(sentence, []).append(name)
 
-    def fill(self, name: str, local: Local, rank: int | None, lossless: bool = False) -> None:
+    def fill(self, name: str, local: LocalShard, rank: int | None, lossless: bool = False) -> None:
         """Read an entry into live memory. `lossless` says that a wider copy keeps what is lost."""
         dtype, shape = self.saved.form(name, rank)
         stored, shown = self.saved.use(name), printable(name)
@@ -56,7 +56,7 @@ class Binding:
         elif local.device is HOST and not local.data.flags.writeable:
             self.problems.append(f"{shown} is read-only")
         elif local.layout.parts:
-            want = Want(stored, targets_of(local), rank)
+            want = ReadRequest(stored, targets_of(local), rank)
             other, first = self._claimed.setdefault(_address(local), (local, want))
             if first is not want and _form(other) == _form(local):  # one memory, two names
                 self.ties.append((local, [first, want]))
@@ -111,12 +111,12 @@ class Binding:
         return lambda: tensor
 
 
-def _form(local: Local) -> object:
+def _form(local: LocalShard) -> object:
     data = local.data
     return local.dtype, local.layout, data.stride() if hasattr(data, "stride") else data.strides
 
 
-def _address(local: Local) -> int:
+def _address(local: LocalShard) -> int:
     data = local.data
     return address(data) if isinstance(data, np.ndarray) else int(data.data_ptr())
 

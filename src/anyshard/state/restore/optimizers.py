@@ -9,15 +9,15 @@ from anyshard.format.dtypes import VALUE
 from anyshard.format.names import ENGINE, EXTRA, GROUP, SHARD, unescape
 from anyshard.state import registry
 from anyshard.state.flatten import record_name
-from anyshard.state.frontend import Member, OptimizerView
+from anyshard.state.frontend import ModuleTensor, OptimizerView
 from anyshard.state.restore.binding import Binding, Thunk
-from anyshard.state.tree import Live
+from anyshard.state.tree import StateTree
 
 Record = dict[str, Any]
 
 
 def bind_optimizers(
-    binding: Binding, live: Live, prefix: str, views: list[OptimizerView]
+    binding: Binding, live: StateTree, prefix: str, views: list[OptimizerView]
 ) -> list[Callable[[], None]]:
     """For each optimizer, the function that installs its state once that is read."""
     records = binding.saved.records(prefix, GROUP)
@@ -34,14 +34,14 @@ def bind_optimizers(
 
 def _bind(
     binding: Binding,
-    live: Live,
+    live: StateTree,
     prefix: str,
     view: OptimizerView,
     groups: dict[str, list[Record]],
     empty: Iterator[Record],
 ) -> Callable[[], None]:
     saved = binding.saved
-    states: dict[Member, dict[str, Thunk]] = {}
+    states: dict[ModuleTensor, dict[str, Thunk]] = {}
     settings: list[dict[str, Any] | None] = []
     everything = []
     for group in view.groups():
@@ -116,7 +116,9 @@ def _shown(algorithm: str) -> str:
     return "Adam(W)" if algorithm == "Adam" else printable(algorithm)
 
 
-def _fields(binding: Binding, slot: str, view: OptimizerView, member: Member) -> dict[str, Thunk]:
+def _fields(
+    binding: Binding, slot: str, view: OptimizerView, member: ModuleTensor
+) -> dict[str, Thunk]:
     saved, shard = binding.saved, f"{slot}/{SHARD}"
     names = [name for name in saved.children(slot) if name != shard]
     if shard in saved:
@@ -149,7 +151,7 @@ def _fields(binding: Binding, slot: str, view: OptimizerView, member: Member) ->
     return fields
 
 
-def _cannot_cut(name: str, member: Member) -> str:
+def _cannot_cut(name: str, member: ModuleTensor) -> str:
     return (
         f"{printable(name)} is not shaped like its parameter, {member.local.layout.shape}, so it "
         "cannot be cut to fit this layout (resume under the layout that saved it, or leave the "

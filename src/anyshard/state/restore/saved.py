@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from anyshard.engine.read.plan import read_whole
-from anyshard.engine.read.source import Entry, Query, Source
+from anyshard.engine.read.source import Entry, ShardQuery, Source
 from anyshard.errors import CorruptCheckpointError, StateMismatchError, printable
 from anyshard.format import values
 from anyshard.format.dtypes import VALUE
@@ -67,7 +67,9 @@ class Saved:
 
     def _prefetch(self, wanted: list[tuple[str, int | None]]) -> None:
         entries = self.source.entries
-        queries = [Query(old, None, rank) for old, rank in wanted if entries[old].alias is None]
+        queries = [
+            ShardQuery(old, None, rank) for old, rank in wanted if entries[old].alias is None
+        ]
         others = [query for query in queries if entries[query.name].dtype != VALUE]
         for query, (piece,) in zip(others, self.source.locate(others), strict=True):
             self._forms[query.name, query.rank] = piece.dtype, piece.box.shape

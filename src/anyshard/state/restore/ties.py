@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from anyshard.engine.read.plan import Reading, Target, Want
+from anyshard.engine.read.plan import LoadPlan, ReadRequest, ReadTarget
 from anyshard.engine.read.source import Source
-from anyshard.engine.shards import Local
+from anyshard.engine.shards import LocalShard
 from anyshard.errors import StateMismatchError, some
 from anyshard.format.dtypes import Array
 from anyshard.layout import Box
 
-Tie = tuple[Local, Sequence[Want]]
+Tie = tuple[LocalShard, Sequence[ReadRequest]]
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
@@ -45,10 +45,10 @@ def check_ties(source: Source, ties: Sequence[Tie]) -> None:
     if not source.files.team.any(bool(ties)):
         return
     prints = [[_Fingerprint() for _ in wants] for _, wants in ties]
-    Reading(source).want(
+    LoadPlan(source).want(
         [
             want._replace(
-                targets=[Target(box, local.dtype, mark.put) for box in local.layout.boxes]
+                targets=[ReadTarget(box, local.dtype, mark.put) for box in local.layout.boxes]
             )
             for (local, wants), marks in zip(ties, prints, strict=True)
             for want, mark in zip(wants, marks, strict=True)

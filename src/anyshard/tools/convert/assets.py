@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import Any
 
 from anyshard.engine.commit.folder import INDEX, looks_like_checkpoint
-from anyshard.engine.read.native import Checkpoint
+from anyshard.engine.read.native import NativeSource
 from anyshard.engine.read.source import Source
 from anyshard.errors import CheckpointError, printable, some
 from anyshard.format.manifest import Blob
@@ -32,7 +32,7 @@ def read_assets(source: Source) -> dict[str, bytes]:
     if given is not None:
         return dict(given)
     activity = f"reading {printable(folder.location)}"
-    if isinstance(source, Checkpoint):
+    if isinstance(source, NativeSource):
         extras = {path: blob for path, blob in source.manifest.extras.items() if path != INDEX}
         return team.call(lambda: {p: _checked(folder, p, b) for p, b in extras.items()}, activity)
     if source.path != folder.location:  # one file, whose neighbours may be anything

@@ -10,14 +10,14 @@ import msgspec
 from anyshard.engine.commit.catalog import Catalog, step_of
 from anyshard.engine.commit.transaction import Root
 from anyshard.engine.device import Device
-from anyshard.engine.read.native import Checkpoint
+from anyshard.engine.read.native import NativeSource
 from anyshard.engine.save.census import describe, tally
-from anyshard.engine.save.plan import Piece, Plan, make_plan
+from anyshard.engine.save.plan import PlannedShard, SavePlan, make_plan
 from anyshard.engine.save.stage import Label, Saver
-from anyshard.engine.shards import Held, Holdings, Kind, Local, Spec, Timing
+from anyshard.engine.shards import EntrySpec, Kind, LocalShard, SaveRequest, Timing, WriteItem
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.dtypes import VALUE, Array, widens
-from anyshard.format.manifest import Tensor
+from anyshard.format.manifest import ManifestEntry
 from anyshard.layout import Box, BoxIndex, Layout, Shape
 from anyshard.layout.box import Index
 from anyshard.ranks.team import Team
@@ -76,11 +76,11 @@ class _Save:
     def __init__(self, job: Job) -> None:
         self.job, self.device = job, _SourceDevice(job)
         self.keys, _, assets, single = model_of(job)
-        self.live: dict[str, Local] = {}
+        self.live: dict[str, LocalShard] = {}
         self.own: dict[str, list[Copy]] = {}
         self.outputs: list[Output] = []
         source = job.source
-        self.holdings = Holdings(
+        self.holdings = SaveRequest(
             extras=assets,
             weights=job.weights,
             single_file=single if self.keys else None,
@@ -91,23 +91,25 @@ class _Save:
             if name not in job.scanner.refused:
                 self._hold(name)
 
-    def _local(self, name: str, copy: Copy) -> Local:
+    def _local(self, name: str, copy: Copy) -> LocalShard:
         if copy.dtype == VALUE:
-            return Local.of_value(self.job.scanner.encoded(copy))
+            return LocalShard.of_value(self.job.scanner.encoded(copy))
         output = self.job.output(name, copy.rank)
         self.outputs.append(output)
         if not widens(copy.dtype, output.dtype):
             if (choice := f"weights cast to {output.dtype}") not in self.holdings.lossy:
                 self.holdings.lossy.append(choice)
         view = _View(output, Box.whole(output.shape))
-        return Local(view, output.dtype, Layout.whole(output.shape), self.device, Timing.STREAM)
+        return LocalShard(
+            view, output.dtype, Layout.whole(output.shape), self.device, Timing.STREAM
+        )
 
     def _hold(self, name: str) -> None:
         entry, key = self.job.source.entries[name], self.keys.get(name)
-        spec = Spec(name, entry.dtype, _KINDS[entry.role], entry.origin, key)
+        spec = EntrySpec(name, entry.dtype, _KINDS[entry.role], entry.origin, key)
         if entry.alias is not None and key is None:
-            nothing = Local(None, entry.dtype, Layout.whole(entry.shape))
-            self.holdings.items.append(Held(spec._replace(alias=entry.alias), nothing))
+            nothing = LocalShard(None, entry.dtype, Layout.whole(entry.shape))
+            self.holdings.items.append(WriteItem(spec._replace(alias=entry.alias), nothing))
             return
         copies = self.job.scanner.copies(name)
         if copies[0].rank is not None:
@@ -116,16 +118,16 @@ class _Save:
             if key is None:
                 # The manifest describes the lowest rank's copy, and ties may refer to it.
                 local = self.live[_private(name, copies[0])]
-                self.holdings.items.append(Held(spec._replace(dtype=local.dtype), local))
+                self.holdings.items.append(WriteItem(spec._replace(dtype=local.dtype), local))
                 return
         local = self.live[name] = self._local(name, copies[0])
-        self.holdings.items.append(Held(spec._replace(dtype=local.dtype), local))
+        self.holdings.items.append(WriteItem(spec._replace(dtype=local.dtype), local))
 
-    def plan(self) -> Plan:
+    def plan(self) -> SavePlan:
         job, source = self.job, self.job.source
         outline, sheets = describe([(spec, local.layout) for spec, local in self.holdings.items])
         # Loading tells by the number of ranks whether generators and loaders can go on.
-        ranks = source.world_size if self.own or isinstance(source, Checkpoint) else 1
+        ranks = source.world_size if self.own or isinstance(source, NativeSource) else 1
         census = tally([outline], sheets)._replace(world_size=ranks)
         single = self.holdings.single_file is not None
         plan = make_plan(census, self.own.keys(), 0, single, job.max_shard_size)
@@ -134,10 +136,10 @@ class _Save:
         for name, copies in self.own.items():
             for copy in copies:
                 private = _private(name, copy)
-                piece = Piece(name, private, self.live[private].dtype, None)
+                piece = PlannedShard(name, private, self.live[private].dtype, None)
                 plan.files[copy.rank or 0].pieces.append(piece)
             number = sets.setdefault(tuple(copy.rank or 0 for copy in copies), len(sets))
-            tensor: Tensor = plan.tensors[name]
+            tensor: ManifestEntry = plan.tensors[name]
             plan.tensors[name] = msgspec.structs.replace(tensor, ranks=number)
         plan.rank_sets = [list(holders) for holders in sets]
         for file in plan.files:
@@ -159,7 +161,7 @@ def write(job: Job) -> None:
     step = step_of(job.name)
     if step is not None and source.step not in (0, step):
         job.note(f"step {source.step} becomes step {step}, as {printable(job.name)} says")
-    metrics = source.manifest.metrics if isinstance(source, Checkpoint) else {}
+    metrics = source.manifest.metrics if isinstance(source, NativeSource) else {}
     label = Label(job.name, source.step if step is None else step, metrics)
     saver = Saver(Team(), budget=0)
     root = Root(saver.team, Catalog(job.folder, None if job.name else [""]))

@@ -8,7 +8,7 @@ import numpy as np
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.dtypes import DTYPES, as_bytes
 from anyshard.format.header import encode_header
-from anyshard.format.sidecar import Chunk
+from anyshard.format.sidecar import ShardRecord
 from anyshard.tools.convert.job import Job, Output
 
 
@@ -48,7 +48,7 @@ def write_shards(
 def _write(job: Job, path: str, outputs: Mapping[str, Output], framework: str) -> None:
     chunks, size = {}, 0
     for key, output in outputs.items():
-        chunks[key] = Chunk(output.dtype, output.shape, size)
+        chunks[key] = ShardRecord(output.dtype, output.shape, size)
         size += output.nbytes
     header = encode_header(chunks, framework)
     with closing(job.folder.create(path, len(header) + size)) as writer:

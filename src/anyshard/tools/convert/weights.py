@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
 
-from anyshard.engine.read.native import Checkpoint
+from anyshard.engine.read.native import NativeSource
 from anyshard.engine.read.source import Source
 from anyshard.errors import CheckpointError, some
 from anyshard.format.dtypes import VALUE
@@ -62,7 +62,7 @@ def model_of(job: Job) -> Model:
             f"two things in the model files would be named {some(clashes)}. Choose other --weights"
         )
     adapter = "adapter_config.json" in assets and "config.json" not in assets
-    if adapter and not isinstance(source, Checkpoint):
+    if adapter and not isinstance(source, NativeSource):
         keys = {name: _ADAPTER_NAME.sub("", key) for name, key in keys.items()}
     ties = {name: key for name, key in keys.items() if source.entries[name].alias in keys}
     keys = {name: key for name, key in keys.items() if name not in ties}
@@ -71,7 +71,7 @@ def model_of(job: Job) -> Model:
 
 def _keys(source: Source, paths: dict[str, str]) -> dict[str, str]:
     """An adapter's file has keys of its own, and leaves the base model out."""
-    if not isinstance(source, Checkpoint):
+    if not isinstance(source, NativeSource):
         return paths
     tensors, adapter = source.manifest.tensors, _ADAPTER in source.manifest.copies
     keys = {name: tensors[name].key or ("" if adapter else path) for name, path in paths.items()}

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from anyshard.engine.shards import Local
+from anyshard.engine.shards import LocalShard
 from anyshard.frameworks.torch import tensors
 from anyshard.frameworks.torch.devices import device_for
 from anyshard.frameworks.torch.offload import algorithms, stored
@@ -68,7 +68,7 @@ def view(optimizer: Any, inner: OptimizerView) -> OptimizerView:
     return OffloadedView(optimizer, _attached[optimizer].keeper, inner)
 
 
-def master_of(parameter: Any) -> Local | None:
+def master_of(parameter: Any) -> LocalShard | None:
     """Laid out as the parameter's own memory is."""
     for optimizer, hooks in _attached.items() if _attached else ():
         keeper = hooks.keeper

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from anyshard.engine.shards import Gates, Local, Timing
+from anyshard.engine.shards import LocalShard, StagingEvents, Timing
 from anyshard.frameworks.torch import tensors
 from anyshard.frameworks.torch.offload.keeper import Keeper
 from anyshard.layout import Shape
 from anyshard.offloading.scratch import Scratch
-from anyshard.state.frontend import Allocation, Group, Member, OptimizerView
+from anyshard.state.frontend import Allocation, ModuleTensor, OptimizerView, ParamGroup
 
 
-def streamed(keeper: Keeper, local: Local) -> Local:
+def streamed(keeper: Keeper, local: LocalShard) -> LocalShard:
     space, data = keeper.space, local.data
     if space is None or not isinstance(data, np.ndarray) or not data.ndim or not data.size:
         return local
@@ -34,28 +34,28 @@ class OffloadedView(OptimizerView):
         model = like if tuple(like.shape) == shape else tensors.empty_like(like, dtype, shape)
         return self._keeper.room(like, model.detach(), tensors.torch_dtype(dtype))
 
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[ParamGroup]:
         return self._inner.groups()
 
-    def keeps(self, member: Member) -> bool:
+    def keeps(self, member: ModuleTensor) -> bool:
         return self._inner.keeps(member)
 
-    def shard(self, member: Member) -> Any:
+    def shard(self, member: ModuleTensor) -> Any:
         return self._inner.shard(member)
 
     def after_step(self, callback: Callable[[], None]) -> Callable[[], None] | None:
         return self._inner.after_step(callback)
 
-    def state(self, member: Member) -> Mapping[str, Any]:
+    def state(self, member: ModuleTensor) -> Mapping[str, Any]:
         self._keeper.require_whole()
         fields = dict(self._inner.state(member))
         for field, value in fields.items():
-            if type(value) is Local:
+            if type(value) is LocalShard:
                 fields[field] = streamed(self._keeper, value)
         return fields
 
     def allocate(
-        self, member: Member, field: str, dtype: str, shape: Shape, own: bool
+        self, member: ModuleTensor, field: str, dtype: str, shape: Shape, own: bool
     ) -> Allocation | None:
         dtype = tensors.NAMES[self._keeper.state_dtype(member.tensor, tensors.torch_dtype(dtype))]
         room = self._inner.allocate(member, field, dtype, shape, own)
@@ -64,11 +64,13 @@ class OffloadedView(OptimizerView):
         return room._replace(local=streamed(self._keeper, room.local))
 
     def install(
-        self, states: Mapping[Member, dict[str, Any]], settings: Sequence[dict[str, Any] | None]
+        self,
+        states: Mapping[ModuleTensor, dict[str, Any]],
+        settings: Sequence[dict[str, Any] | None],
     ) -> None:
         self._inner.install(states, settings)
         self._keeper.torn = False
 
-    def hold(self, gates: Gates) -> None:
-        self._keeper.readers.add(gates)
-        self._inner.hold(gates)
+    def wait_for_save(self, events: StagingEvents) -> None:
+        self._keeper.readers.add(events)
+        self._inner.wait_for_save(events)

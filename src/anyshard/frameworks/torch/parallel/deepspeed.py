@@ -15,7 +15,7 @@ from anyshard.frameworks.torch import private, tensors
 from anyshard.frameworks.torch.optimizers import TorchOptimizer
 from anyshard.frameworks.torch.parallel.flat import Buffer, FlatOptimizer
 from anyshard.layout import Layout
-from anyshard.state.frontend import Member, Stateful
+from anyshard.state.frontend import ModuleTensor, Stateful
 
 ENGINE = ("deepspeed.runtime.engine", "DeepSpeedEngine")
 OPTIMIZER = ("deepspeed.runtime.base_optimizer", "DeepSpeedOptimizer")
@@ -260,7 +260,9 @@ class ZeroOptimizer(FlatOptimizer):
         """The torch optimizer steps once for each buffer, in the midst of DeepSpeed's step."""
 
     def install(
-        self, states: Mapping[Member, dict[str, Any]], settings: Sequence[dict[str, Any] | None]
+        self,
+        states: Mapping[ModuleTensor, dict[str, Any]],
+        settings: Sequence[dict[str, Any] | None],
     ) -> None:
         super().install(states, settings)
         if hasattr(self._optimizer, "_hp_optimizer_states_linked"):

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from anyshard.engine.shards import Gates, Local
+from anyshard.engine.shards import LocalShard, StagingEvents
 from anyshard.errors import some
 from anyshard.frameworks.torch import tensors
 from anyshard.frameworks.torch.optimizers import SCALARS, CodeWatch, is_entangled
 from anyshard.layout import Layout, Shape
-from anyshard.state.frontend import Allocation, Group, Member, OptimizerView
+from anyshard.state.frontend import Allocation, ModuleTensor, OptimizerView, ParamGroup
 
 log = logging.getLogger("anyshard")
 
@@ -30,18 +30,18 @@ class Buffer:
     tensor: torch.Tensor
     data: torch.Tensor | None = None  # where its values are, if not always in `tensor`
     members: list["PackedMember"] = field(default_factory=list)
-    _local: Local | None = None
+    _local: LocalShard | None = None
 
-    def local(self, name: str) -> Local:
+    def local(self, name: str) -> LocalShard:
         if self._local is None:
             self._local = tensors.local_of(self.tensor if self.data is None else self.data, name)
         return self._local
 
     @cached_property
-    def member(self) -> Member:
+    def member(self) -> ModuleTensor:
         path = self.members[0].path
         local = self.local(path)
-        return Member(path, id(self.tensor), self.tensor, local, True, True, volatile=True)
+        return ModuleTensor(path, id(self.tensor), self.tensor, local, True, True, volatile=True)
 
 
 class Window(NamedTuple):
@@ -55,7 +55,7 @@ class Window(NamedTuple):
     def stop(self) -> int:
         return self.start + prod(self.layout.local_shape)
 
-    def cut(self, whole: Local) -> Local:
+    def cut(self, whole: LocalShard) -> LocalShard:
         """The parameter's part of something that is shaped like the buffer."""
         data, shape = whole.data, self.layout.local_shape
         if whole.layout.local_shape != shape:
@@ -64,7 +64,7 @@ class Window(NamedTuple):
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
-class PackedMember(Member):
+class PackedMember(ModuleTensor):
     window: Window
 
 
@@ -72,7 +72,7 @@ class _Room(NamedTuple):
     """A buffer's whole state tensor, which its parameters each fill a window of."""
 
     value: Any
-    local: Local
+    local: LocalShard
 
 
 class FlatOptimizer(OptimizerView):
@@ -81,16 +81,16 @@ class FlatOptimizer(OptimizerView):
         self._inner = inner
         self.algorithm, self.label, self.extra = inner.algorithm, inner.label, inner.extra
         groups = inner.groups()
-        self._groups = [Group(g.settings, c) for g, c in zip(groups, contents, strict=True)]
+        self._groups = [ParamGroup(g.settings, c) for g, c in zip(groups, contents, strict=True)]
         self._direct = {identity for group in groups for identity in group.parameters}
         self._states: dict[Buffer, Mapping[str, Any]] = {}
         self._rooms: dict[tuple[Buffer, str], _Room] = {}
         self._watch = CodeWatch()
 
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[ParamGroup]:
         return self._groups
 
-    def _window(self, member: Member) -> Window | None:
+    def _window(self, member: ModuleTensor) -> Window | None:
         """None for a parameter that the optimizer steps by itself."""
         if member.identity in self._direct:
             return None
@@ -98,10 +98,10 @@ class FlatOptimizer(OptimizerView):
             raise tensors.refuse(member.path, "put its engine in the state, not `engine.module`")
         return member.window
 
-    def keeps(self, member: Member) -> bool:
+    def keeps(self, member: ModuleTensor) -> bool:
         return self._window(member) is not None or self._inner.keeps(member)
 
-    def shard(self, member: Member) -> Any:
+    def shard(self, member: ModuleTensor) -> Any:
         window = self._window(member)
         if window is None:
             return self._inner.shard(member)
@@ -110,7 +110,7 @@ class FlatOptimizer(OptimizerView):
             for m in window.buffer.members
         ]
 
-    def state(self, member: Member) -> Mapping[str, Any]:
+    def state(self, member: ModuleTensor) -> Mapping[str, Any]:
         window = self._window(member)
         if window is None:
             return self._inner.state(member)
@@ -122,13 +122,13 @@ class FlatOptimizer(OptimizerView):
             # It cannot be cut by parameter, so it is kept in one piece, under the first one's name.
             if member.identity != buffer.members[0].identity:
                 return {}
-            return {key: v.owner if type(v) is Local else v for key, v in state.items()}
+            return {key: v.owner if type(v) is LocalShard else v for key, v in state.items()}
         if not window.layout.parts and 0 not in window.layout.shape:
             return {}
-        return {key: window.cut(v) if type(v) is Local else v for key, v in state.items()}
+        return {key: window.cut(v) if type(v) is LocalShard else v for key, v in state.items()}
 
     def allocate(
-        self, member: Member, field: str, dtype: str, shape: Shape, own: bool
+        self, member: ModuleTensor, field: str, dtype: str, shape: Shape, own: bool
     ) -> Allocation | None:
         window = self._window(member)
         if window is None:
@@ -150,10 +150,12 @@ class FlatOptimizer(OptimizerView):
         return Allocation(room, window.cut(room.local))
 
     def install(
-        self, states: Mapping[Member, dict[str, Any]], settings: Sequence[dict[str, Any] | None]
+        self,
+        states: Mapping[ModuleTensor, dict[str, Any]],
+        settings: Sequence[dict[str, Any] | None],
     ) -> None:
-        ready: dict[Member, dict[str, Any]] = {}
-        packed: dict[Buffer, list[tuple[Member, Window]]] = defaultdict(list)
+        ready: dict[ModuleTensor, dict[str, Any]] = {}
+        packed: dict[Buffer, list[tuple[ModuleTensor, Window]]] = defaultdict(list)
         for member, state in states.items():
             if (window := self._window(member)) is None:
                 ready[member] = state
@@ -166,8 +168,8 @@ class FlatOptimizer(OptimizerView):
     def after_step(self, callback: Callable[[], None]) -> Callable[[], None] | None:
         return self._inner.after_step(callback)
 
-    def hold(self, gates: Gates) -> None:
-        self._inner.hold(gates)
+    def wait_for_save(self, events: StagingEvents) -> None:
+        self._inner.wait_for_save(events)
 
 
 def _join(contents: list[tuple[str, Window, dict[str, Any]]]) -> dict[str, Any]:
@@ -207,7 +209,7 @@ def _progress(state: dict[str, Any]) -> tuple[bool, float]:
     return bool(state), float(state.get("step", 0))
 
 
-def _clear_around(whole: Local, filled: list[Window]) -> None:
+def _clear_around(whole: LocalShard, filled: list[Window]) -> None:
     """Zero the padding, and the windows of parameters that the checkpoint has no state for."""
     at, size = 0, prod(whole.layout.local_shape)
     whole.device.begin()

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from anyshard.engine.shards import Gates
+from anyshard.engine.shards import StagingEvents
 from anyshard.errors import StateMismatchError
 from anyshard.frameworks.torch import private
 from anyshard.frameworks.torch.optimizers import call_after_step, groups_of, update_settings
 from anyshard.layout import Shape
-from anyshard.state.frontend import Allocation, Group, Member, OptimizerView
+from anyshard.state.frontend import Allocation, ModuleTensor, OptimizerView, ParamGroup
 
 
 def local_optimizer(optimizer: Any) -> Any:
@@ -30,22 +30,24 @@ class RedundancyOptimizer(OptimizerView):
         self.algorithm, self.extra = inner.algorithm, inner.extra
         self._owned = {identity for group in inner.groups() for identity in group.parameters}
 
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[ParamGroup]:
         return groups_of(self._optimizer)
 
-    def keeps(self, member: Member) -> bool:
+    def keeps(self, member: ModuleTensor) -> bool:
         return member.identity in self._owned and self._inner.keeps(member)
 
-    def state(self, member: Member) -> Mapping[str, Any]:
+    def state(self, member: ModuleTensor) -> Mapping[str, Any]:
         return self._inner.state(member)
 
     def allocate(
-        self, member: Member, field: str, dtype: str, shape: Shape, own: bool
+        self, member: ModuleTensor, field: str, dtype: str, shape: Shape, own: bool
     ) -> Allocation | None:
         return self._inner.allocate(member, field, dtype, shape, own)
 
     def install(
-        self, states: Mapping[Member, dict[str, Any]], settings: Sequence[dict[str, Any] | None]
+        self,
+        states: Mapping[ModuleTensor, dict[str, Any]],
+        settings: Sequence[dict[str, Any] | None],
     ) -> None:
         self._inner.install(
             {m: s for m, s in states.items() if m.identity in self._owned}, settings
@@ -56,5 +58,7 @@ class RedundancyOptimizer(OptimizerView):
     def after_step(self, callback: Callable[[], None]) -> Callable[[], None]:
         return call_after_step(self._optimizer, callback)
 
-    def hold(self, gates: Gates) -> None:
-        self._inner.hold(gates)  # its step comes before the broadcast of the others' parameters
+    def wait_for_save(self, events: StagingEvents) -> None:
+        self._inner.wait_for_save(
+            events
+        )  # its step comes before the broadcast of the others' parameters

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import product
 from typing import Any, NamedTuple
 
-from anyshard.engine.read.source import Stored
+from anyshard.engine.read.source import StoredShard
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.schema import damaged
 from anyshard.interop.files import Folder, read_header, read_safetensors
@@ -22,7 +22,7 @@ _AXES = {"tp": "tensor", "pp": "pipeline", "shard": "sharding", "moe": "data"}
 class Family(NamedTuple):
     """For each key, its whole tensor or its slices in the order of the tensor-parallel ranks."""
 
-    slices: dict[str, list[Stored]]
+    slices: dict[str, list[StoredShard]]
     settings: dict[str, Any]  # its index file
 
 
@@ -38,7 +38,7 @@ def is_unified(folder: Folder) -> bool:
     )
 
 
-def _headers(folder: Folder, names: list[str]) -> list[dict[str, Stored]]:
+def _headers(folder: Folder, names: list[str]) -> list[dict[str, StoredShard]]:
     """NumPy has no bfloat16, so PaddleNLP writes its bits as uint16."""
     folder.require(NAME, names)
     return [
@@ -74,7 +74,7 @@ def read_family(folder: Folder, stem: str, arguments: Mapping[str, Any]) -> Fami
 
 def _unmerged(
     folder: Folder, stem: str, arguments: Mapping[str, Any]
-) -> dict[str, list[Stored]] | None:
+) -> dict[str, list[StoredShard]] | None:
     """A file for each rank, such as optimizer.tp01_shard02.safetensors."""
     places = {}
     for name in folder.files:
@@ -96,7 +96,7 @@ def _unmerged(
         if wanted not in present:
             suffix = "_".join(f"{axis}{n:02d}" for axis, n in zip(axes, wanted, strict=True))
             raise folder.incomplete(NAME, [f"{stem}.{suffix}.safetensors"])
-    slices: dict[str, dict[int, Stored]] = {}
+    slices: dict[str, dict[int, StoredShard]] = {}
     experts: dict[str, int] = {}
     for place, tensors in zip(places.values(), _headers(folder, list(places)), strict=True):
         for key, tensor in tensors.items():

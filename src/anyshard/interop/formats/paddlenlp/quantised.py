@@ -10,7 +10,7 @@ from math import prod
 
 import numpy as np
 
-from anyshard.engine.read.source import Stored
+from anyshard.engine.read.source import StoredShard
 from anyshard.format.dtypes import DTYPES, Array, as_bytes
 from anyshard.format.sidecar import BLOCK_BYTES
 from anyshard.interop.files import opened
@@ -20,7 +20,9 @@ _GROUP_ROWS = 32
 _EPSILON = np.float32(1e-8)
 
 
-def expand(store: Store, fields: Mapping[str, Stored]) -> tuple[dict[str, Stored], int | None]:
+def expand(
+    store: Store, fields: Mapping[str, StoredShard]
+) -> tuple[dict[str, StoredShard], int | None]:
     """One parameter's state with float32 moments, and the bits that they were stored in."""
     plain = {key: tensor for key, tensor in fields.items() if "@" not in key}
     if len(plain) == len(fields):
@@ -48,8 +50,12 @@ def expand(store: Store, fields: Mapping[str, Stored]) -> tuple[dict[str, Stored
 
 
 def _decoded(
-    store: Store, codes: Stored, scales: list[Stored], grouped: bool, formula: Callable[..., Array]
-) -> Stored:
+    store: Store,
+    codes: StoredShard,
+    scales: list[StoredShard],
+    grouped: bool,
+    formula: Callable[..., Array],
+) -> StoredShard:
     shape, total = codes.box.shape, codes.box.size
     columns = shape[-1] if len(shape) > 1 else 1
     expected = (shape[0] // _GROUP_ROWS, columns) if grouped else shape[1:][-1:]
@@ -60,7 +66,7 @@ def _decoded(
     group = _GROUP_ROWS * max(columns, 1)
     step = max(BLOCK_BYTES // 4 // group, 1) * group
 
-    def read(scale: Stored, start: int, count: int) -> Array:
+    def read(scale: StoredShard, start: int, count: int) -> Array:
         kind = DTYPES[scale.dtype]
         with opened(store, scale.path) as reader:
             data = read_range(reader, scale.offset + start * kind.size, count * kind.size)

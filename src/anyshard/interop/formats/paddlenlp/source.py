@@ -7,8 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from anyshard.engine.read.fetch import Files
-from anyshard.engine.read.source import Destination, Entry, Listed, Query, Source, Stored
+from anyshard.engine.read.fetch import Fetcher
+from anyshard.engine.read.source import (
+    Entry,
+    ListedSource,
+    ShardQuery,
+    Source,
+    StateOutline,
+    StoredShard,
+)
 from anyshard.errors import StateMismatchError, printable, some
 from anyshard.format import values
 from anyshard.format.dtypes import VALUE
@@ -25,12 +32,14 @@ FIELDS = {"moment1_0": "exp_avg", "moment2_0": "exp_avg_sq", "moment2_max_0": "m
 _ALGORITHMS = {"exp_avg": "Adam", "velocity": "Momentum"}
 
 
-class Unified(Listed):
+class Unified(ListedSource):
     def __init__(self, folder: Folder) -> None:
-        super().__init__(folder.where(), Files(folder.team, folder.store), NAME)
+        super().__init__(folder.where(), Fetcher(folder.team, folder.store), NAME)
         self.weights, self.step = "model", trainer.read_step(folder)
         self._shapes: dict[str, Shape] = {}  # of whole parameters, by path
-        self._unplaced: dict[str, tuple[str, list[Stored], Role]] = {}  # slices of no known axis
+        self._unplaced: dict[
+            str, tuple[str, list[StoredShard], Role]
+        ] = {}  # slices of no known axis
         arguments = trainer.read_arguments(folder)
         has_masters = any(name.startswith("master_weights") for name in folder.files)
         trainer.require_finished(folder, arguments, has_masters)
@@ -62,12 +71,14 @@ class Unified(Listed):
 
     def _value(self, name: str, value: Any) -> None:
         data = np.frombuffer(values.encode(value, name), np.uint8)
-        self.add(name, Entry(VALUE, ()), [Stored(Box.whole(data.shape), VALUE, "", 0, data=data)])
+        self.add(
+            name, Entry(VALUE, ()), [StoredShard(Box.whole(data.shape), VALUE, "", 0, data=data)]
+        )
 
     def _optimizer(
-        self, folder: Folder, tensors: dict[str, list[Stored]], settings: dict[str, Any]
+        self, folder: Folder, tensors: dict[str, list[StoredShard]], settings: dict[str, Any]
     ) -> None:
-        states: dict[str, dict[str, list[Stored]]] = defaultdict(dict)
+        states: dict[str, dict[str, list[StoredShard]]] = defaultdict(dict)
         for key, slices in tensors.items():
             path, field = key.split("/")
             states[path][field] = slices
@@ -94,7 +105,7 @@ class Unified(Listed):
         record = {"algorithm": algorithm, "params": names, "settings": settings}
         self._value(f"optimizer/{GROUP}/0", record)
 
-    def _tensor(self, name: str, path: str, slices: list[Stored], role: Role) -> None:
+    def _tensor(self, name: str, path: str, slices: list[StoredShard], role: Role) -> None:
         local = slices[0].box.shape
         whole = local if len(slices) == 1 else self._shapes.get(path)
         if whole is None:
@@ -104,7 +115,7 @@ class Unified(Listed):
             pieces = slices[:1] if whole == local else _joined(path, slices, whole)
         self.add(name, Entry(slices[0].dtype, whole, role, "paddle"), pieces)
 
-    def fit(self, destination: Callable[[], Destination]) -> Source:
+    def fit(self, destination: Callable[[], StateOutline]) -> Source:
         if self._unplaced:
             live = everyone(self.files.team, destination())
             unplaced, self._unplaced = self._unplaced, {}
@@ -118,7 +129,7 @@ class Unified(Listed):
             self._require_placed([name for name in self._unplaced if top(name) in live.keys])
         return self
 
-    def locate(self, queries: Sequence[Query]) -> list[list[Stored]]:
+    def locate(self, queries: Sequence[ShardQuery]) -> list[list[StoredShard]]:
         self._require_placed([query.name for query in queries if query.name in self._unplaced])
         return super().locate(queries)
 
@@ -131,7 +142,7 @@ class Unified(Listed):
             )
 
 
-def _joined(path: str, slices: list[Stored], whole: Shape) -> list[Stored]:
+def _joined(path: str, slices: list[StoredShard], whole: Shape) -> list[StoredShard]:
     """The axis is the one along which the slices are shorter than their parameter."""
     local, count = slices[0].box.shape, len(slices)
     axes = [d for d, (a, b) in enumerate(zip(local, whole, strict=True)) if a != b]
