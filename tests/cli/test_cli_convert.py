@@ -24,8 +24,8 @@ from torch.distributed.checkpoint.state_dict import (
 
 import anyshard
 from anyshard.cli.conversion import parse_size
+from anyshard.engine.read import scan
 from anyshard.storage.files import FileWriter
-from anyshard.tools import scan
 from anyshard.tools.convert import job, native
 from support import models, oracle, ranks
 

@@ -14,7 +14,7 @@ from shell import cli, error, files, flip, grouped, own_state, report
 import anyshard
 from anyshard.cli.commands import Target
 from anyshard.engine.commit.folder import marker
-from anyshard.tools import scan
+from anyshard.engine.read import scan
 from anyshard.tools.convert import TARGETS
 from support import ranks
 

@@ -10,13 +10,13 @@ from typing import Any
 
 from anyshard.cli.terminal import Terminal, plural
 from anyshard.engine.read.native import NativeSource
+from anyshard.engine.read.scan import Scanner, record_kind
 from anyshard.errors import CheckpointError
 from anyshard.format.dtypes import VALUE
 from anyshard.format.names import top
 from anyshard.run.logs import size_text
 from anyshard.run.sources import open_source
 from anyshard.tools.inspect import ROLES, Item, Stats, gather_stats, items_of, natural
-from anyshard.tools.scan import Scanner, record_kind
 
 _NUMBER = re.compile(r"(?<![^./@])\d+(?![^./])")  # a whole segment, such as a layer's number
 _LINES = 40  # under each key

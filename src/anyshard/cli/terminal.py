@@ -16,9 +16,9 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from anyshard.engine.read.scan import QUIET, Progress
 from anyshard.errors import CheckpointError, printable
 from anyshard.run.logs import log
-from anyshard.tools.scan import QUIET, Progress
 
 FOUND, FAILED = 1, 2  # exit statuses: damage or a difference, and an error
 

@@ -8,11 +8,11 @@ from typing import Any, Literal
 
 import numpy as np
 
+from anyshard.engine.read.scan import QUIET, Copy, Progress, Scanner, record_kind
 from anyshard.engine.read.source import Source
 from anyshard.format import values
 from anyshard.format.dtypes import DTYPES, VALUE, Array, as_bytes, convertible
 from anyshard.format.names import GROUP, SCHEDULE, join
-from anyshard.tools.scan import QUIET, Copy, Progress, Scanner, record_kind
 
 Kind = Literal[
     "only in A", "only in B", "shape", "dtype", "elements", "value", "ranks", "unreadable"

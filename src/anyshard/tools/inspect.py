@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from anyshard.engine.read.scan import Scanner, is_float, record_kind
 from anyshard.engine.read.source import Source
 from anyshard.format.dtypes import DTYPES, VALUE
 from anyshard.format.names import GROUP, MASTER, is_under
 from anyshard.layout import Shape
-from anyshard.tools.scan import Scanner, is_float, record_kind
 
 ROLES = ("parameters", "buffers", "masters", "optimizer", "other")
 

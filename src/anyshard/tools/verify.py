@@ -11,6 +11,7 @@ from anyshard.engine.commit.folder import has_marker, list_files, read_markers, 
 from anyshard.engine.read.blocks import BATCH_BYTES, Block, Extent, batches
 from anyshard.engine.read.fetch import Fetcher
 from anyshard.engine.read.native import NativeSource
+from anyshard.engine.read.scan import QUIET, Progress, Scanner
 from anyshard.engine.read.source import ShardQuery, Source
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable
 from anyshard.format.dtypes import VALUE
@@ -22,7 +23,6 @@ from anyshard.ranks.team import Team
 from anyshard.ranks.watchdog import share_out
 from anyshard.run.sources import newest, resolve
 from anyshard.storage import Location, Store, locate, open_store, read_metadata, read_range
-from anyshard.tools.scan import QUIET, Progress, Scanner
 
 _FILES_AT_ONCE = 16
 _MISSING = "it is missing"

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import NamedTuple
 
+from anyshard.engine.read.scan import QUIET, Progress
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.names import escape, is_under
 from anyshard.run.logs import log
 from anyshard.run.sources import open_source
 from anyshard.tools.convert.job import Job
 from anyshard.tools.convert.staging import Destination
-from anyshard.tools.scan import QUIET, Progress
 
 
 class Target(NamedTuple):

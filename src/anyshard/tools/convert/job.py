@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from anyshard.engine.read.scan import QUIET, WINDOW, Copy, Progress, Scanner
 from anyshard.engine.read.source import Source
 from anyshard.engine.save.plan import MODEL_FILE_BYTES
 from anyshard.errors import CheckpointError, printable, some
@@ -17,7 +18,6 @@ from anyshard.layout import Box, Shape
 from anyshard.run.logs import log
 from anyshard.storage import Store
 from anyshard.tools.convert.assets import read_assets, with_dtype
-from anyshard.tools.scan import QUIET, WINDOW, Copy, Progress, Scanner
 
 # What --dtype casts from and to. Narrower floats come with scales that a cast would not apply.
 CASTABLE = ("bfloat16", "float16", "float32", "float64")

@@ -11,6 +11,7 @@ from anyshard.engine.commit.catalog import Catalog, step_of
 from anyshard.engine.commit.transaction import Root
 from anyshard.engine.device import Device
 from anyshard.engine.read.native import NativeSource
+from anyshard.engine.read.scan import WINDOW, Copy
 from anyshard.engine.save.census import describe, tally
 from anyshard.engine.save.plan import PlannedShard, SavePlan, make_plan
 from anyshard.engine.save.stage import Label, Saver
@@ -23,7 +24,6 @@ from anyshard.layout.box import Index
 from anyshard.ranks.team import Team
 from anyshard.tools.convert.job import Job, Output
 from anyshard.tools.convert.weights import model_of
-from anyshard.tools.scan import WINDOW, Copy
 
 _KINDS: Mapping[str, Kind] = {"parameter": "parameter", "buffer": "buffer", "state": "state"}
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from anyshard.engine.read.scan import record_kind
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable, some
 from anyshard.format import values
 from anyshard.format.dtypes import BY_NUMPY, VALUE, as_bytes
@@ -20,7 +21,6 @@ from anyshard.frameworks.torch.tensors import torch_dtype
 from anyshard.state import registry
 from anyshard.tools.convert.job import Job, Output
 from anyshard.tools.inspect import natural
-from anyshard.tools.scan import record_kind
 
 Record = dict[str, Any]
 
