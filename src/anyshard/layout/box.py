@@ -13,6 +13,8 @@ Index = tuple[slice | EllipsisType, ...]
 
 
 class Box(NamedTuple):
+    """A rectangle of a tensor: the index of its first element, and its length in each dimension."""
+
     offset: Shape
     shape: Shape
 
@@ -41,7 +43,7 @@ class Box(NamedTuple):
         return Box(tuple(a + b for a, b in zip(self.offset, by, strict=True)), self.shape)
 
     def within(self, outer: Box) -> Box:
-        """This box, counted from the corner of `outer`."""
+        """This box, with its offset counted from the first element of `outer`."""
         return Box(tuple(map(sub, self.offset, outer.offset)), self.shape)
 
     def permute(self, axes: Sequence[int]) -> Box:
@@ -52,14 +54,14 @@ class Box(NamedTuple):
         return (*(slice(a, a + n) for a, n in zip(self.offset, self.shape, strict=True)), ...)
 
     def extent(self, shape: Shape) -> tuple[int, int]:
-        """The shortest row-major run of a tensor of `shape` that contains this non-empty box."""
+        """The start and stop of this non-empty box in the flattened tensor of `shape`."""
         first = last = 0
         for a, n, size in zip(self.offset, self.shape, shape, strict=True):
             first, last = first * size + a, last * size + a + n - 1
         return first, last + 1
 
     def chunks(self, limit: int) -> Iterator[Box]:
-        """Consecutive row-major pieces of at most `limit` elements each."""
+        """Split this box into boxes of at most `limit` elements each, in row-major order."""
         if self.size <= limit:
             if self.size:
                 yield self
@@ -76,7 +78,7 @@ class Box(NamedTuple):
 
 
 def run_boxes(shape: Shape, start: int, stop: int) -> list[Box]:
-    """The row-major run `start:stop` of a tensor as at most `2 * ndim - 1` consecutive boxes."""
+    """Elements `start:stop` of a flattened tensor, as at most `2 * ndim - 1` boxes, in order."""
     if stop <= start:
         return []
     if not shape:

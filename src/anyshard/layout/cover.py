@@ -1,4 +1,4 @@
-"""Questions about many boxes at once: which meet a box, and whether they tile a tensor."""
+"""Questions about many boxes at once: which overlap a box, and whether they tile a tensor."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -14,7 +14,7 @@ _CORNER_DIMS = 6  # a box has 2**dims corners
 
 
 class BoxIndex:
-    """Finds the boxes that meet a given one."""
+    """A fixed list of boxes, prepared for asking which of them overlap another box."""
 
     def __init__(self, boxes: Sequence[Box]) -> None:
         self.boxes = boxes
@@ -23,7 +23,7 @@ class BoxIndex:
             self._high = self._low + np.array([b.shape for b in boxes], np.int64).T
 
     def meeting(self, box: Box) -> list[tuple[int, Box]]:
-        """The position of each box that meets `box`, and what they have in common."""
+        """For each box that overlaps `box`: its position in the list, and the intersection."""
         near: Sequence[int] = range(len(self.boxes))
         if len(near) > _FEW:
             mask = np.ones(len(near), bool)
@@ -60,7 +60,7 @@ def tiles(boxes: Sequence[Box], shape: Shape) -> bool:
 
 
 def refine(boxes: Sequence[Box]) -> list[list[Box]]:
-    """Cut each box at the others' edges, so that any two cells are equal or disjoint."""
+    """Cut each box at the others' edges, so that any two results are equal or disjoint."""
     edges = [
         sorted({e for b in boxes for e in (b.offset[d], b.offset[d] + b.shape[d])})
         for d in range(len(boxes[0].shape) if boxes else 0)

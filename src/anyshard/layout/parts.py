@@ -12,7 +12,10 @@ from anyshard.layout.box import Box, Shape, run_boxes
 
 
 class Span(NamedTuple):
-    """Along one dimension: `length` indices from `start`, kept locally from index `at`."""
+    """A range of one dimension that a rank holds.
+
+    It is `length` indices from `start` in the global tensor, and from `at` in the local one.
+    """
 
     start: int
     length: int
@@ -20,10 +23,10 @@ class Span(NamedTuple):
 
 
 class Part(NamedTuple):
-    """A box of the global tensor, kept at `at` in the local one.
+    """A box of the global tensor, kept at the offset `at` in the local one.
 
-    With `run = (start, shape)` the local tensor is flat, and `at` counts within the block of that
-    shape which begins at its element `start`.
+    `run` is None unless the local tensor is flat. Then it is `(start, shape)`: the local elements
+    from `start` on are viewed as a tensor of `shape`, and `at` is an offset in that view.
     """
 
     box: Box
@@ -41,7 +44,11 @@ class Part(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """Local elements that belong to no part are padding. No part is empty."""
+    """Which boxes of a global tensor of `shape` a rank's local tensor holds, and where.
+
+    Every parallelism is described this way. Local elements that belong to no part are padding.
+    No part is empty.
+    """
 
     shape: Shape
     local_shape: Shape
@@ -60,15 +67,15 @@ class Layout(NamedTuple):
     def grid(shape: Shape, local_shape: Shape, spans: Sequence[Sequence[Span]]) -> Layout:
         """The local tensor holds the given spans of each dimension."""
         whole, parts = Box.whole(shape), []
-        for cell in product(*spans):
-            box = Box(tuple(s.start for s in cell), tuple(s.length for s in cell)).intersect(whole)
-            if box is not None:
-                parts.append(Part(box, tuple(s.at for s in cell)))
+        for sides in product(*spans):
+            box = Box(tuple(s.start for s in sides), tuple(s.length for s in sides))
+            if (inside := box.intersect(whole)) is not None:
+                parts.append(Part(inside, tuple(s.at for s in sides)))
         return Layout(shape, local_shape, tuple(parts))
 
     @staticmethod
     def flat(shape: Shape, start: int, length: int) -> Layout:
-        """The local tensor is a row-major run. Whatever lies past the end is padding."""
+        """The local tensor is a range of the flattened one. What lies past the end is padding."""
         parts, at = [], 0
         for box in run_boxes(shape, start, min(start + length, prod(shape))):
             parts.append(Part(box, (0,) * len(shape), (at, box.shape)))

@@ -8,6 +8,7 @@ from anyshard.format.schema import is_inside
 from anyshard.storage.base import FileInfo, Reader, Store, Writer, locate, read_metadata, read_range
 from anyshard.storage.credentials import SCHEMES
 from anyshard.storage.local import LocalStore
+from anyshard.storage.lock import busy
 
 __all__ = [
     "FileInfo",
@@ -15,6 +16,7 @@ __all__ = [
     "Reader",
     "Store",
     "Writer",
+    "busy",
     "locate",
     "obstacle",
     "open_store",

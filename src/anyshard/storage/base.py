@@ -17,6 +17,8 @@ from anyshard.format.schema import check_size
 
 
 class FileInfo(NamedTuple):
+    """What a listing says about one file or folder."""
+
     size: int
     is_folder: bool
     stamp: str = ""  # changes when the file is replaced, and differs between its copies
@@ -24,6 +26,8 @@ class FileInfo(NamedTuple):
 
 
 class Reader(Protocol):
+    """An open file of `size` bytes, which is read at any offset."""
+
     size: int
 
     def read_into(self, offset: int, buffers: Sequence[Array]) -> None:
@@ -33,6 +37,8 @@ class Reader(Protocol):
 
 
 class Writer(Protocol):
+    """A new file, which is written from front to back, finished and then closed."""
+
     def write(self, data: Array) -> None:
         """Append bytes. The caller may reuse them afterwards."""
 
@@ -44,6 +50,12 @@ class Writer(Protocol):
 
 
 class Store(Protocol):
+    """A folder on a file system, or a prefix in a bucket. `open_store` gives one.
+
+    It has only what a commit and a load need, and knows nothing of checkpoints or ranks, so that
+    one commit order serves every kind of storage. Methods block, and may be called from any thread.
+    """
+
     location: str  # for messages and reports
     readers: int  # how many reads are worth having in flight
 
@@ -51,13 +63,17 @@ class Store(Protocol):
     def remote(self) -> bool:
         """Whether reading costs more than passing data between ranks."""
 
-    def child(self, path: str) -> Store: ...
+    def child(self, path: str) -> Store:
+        """The store for a folder in this one, which need not exist yet."""
 
     def list(self, path: str = "") -> dict[str, FileInfo]:
         """What is directly in a folder; nothing if there is no such folder."""
 
     def open(self, path: str, once: bool = False) -> Reader:
-        """`once`: no other rank is about to read the same bytes, so they need not be cached."""
+        """Open a file for reading.
+
+        `once` says that no other rank is about to read the same bytes, so they need not be cached.
+        """
 
     def create(self, path: str, size: int) -> Writer:
         """Start a new file of `size` bytes, and the folders above it."""
@@ -86,11 +102,12 @@ class Store(Protocol):
     def lock(self, timeout: float) -> AbstractContextManager[Callable[[], None]]:
         """Keep other jobs from writing here. A killed holder frees the lock.
 
-        Gives a function that raises if the lock has been lost.
+        The context yields a function that raises if the lock has been lost.
         """
 
 
 def locate(store: Store, path: str) -> str:
+    """The full path or URL of `path` in the store."""
     return f"{store.location.rstrip('/')}/{path}" if path else store.location
 
 
@@ -102,7 +119,7 @@ def read_range(reader: Reader, offset: int, size: int) -> bytes:
 
 
 def read_metadata(store: Store, path: str) -> bytes:
-    """A whole file that ought to be small."""
+    """Read a whole file that ought to be small. One that is too large counts as damaged."""
     with closing(store.open(path)) as reader:
         check_size(reader.size, locate(store, path))
         return read_range(reader, 0, reader.size)

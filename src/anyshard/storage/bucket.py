@@ -28,9 +28,9 @@ def _client(scheme: str, name: str, request: float, window: float) -> Any:
     config, plain = credentials.settings(scheme)
     key = repr((scheme, name, request, window, config, credentials.environment(scheme)))
     if key not in _clients:
-        options: Any = {"timeout": timedelta(seconds=request)} | (
-            {"allow_http": True} if plain else {}
-        )
+        options: Any = {"timeout": timedelta(seconds=request)}
+        if plain:
+            options["allow_http"] = True
         longest = min(window / 10, 10)
         retries: Any = {
             "max_retries": 1000,
@@ -48,7 +48,11 @@ def _client(scheme: str, name: str, request: float, window: float) -> Any:
 
 
 class Bucket:
-    """A request is over within half of `timeout`, so its cause is known before the job's is."""
+    """The connection to one bucket, shared by the stores, readers and writers in it.
+
+    A request ends within half of `timeout`, retries included, so that the job reports the store's
+    own error and not a timeout.
+    """
 
     def __init__(self, scheme: str, name: str, timeout: float) -> None:
         self.scheme, self.name, self._timeout = scheme, name, min(timeout, 1200)
@@ -60,10 +64,12 @@ class Bucket:
 
     @contextmanager
     def request(self, key: str, *, bulky: bool = False, absent: bool = False) -> Iterator[Any]:
-        """Gives the client. Only with `absent` does "not found" speak of the key.
+        """Yield obstore's client for one request about `key`, and raise its errors as `OSError`s.
 
-        A store gets the full patience only while it answers. So a mistyped endpoint fails soon,
-        and cleaning up after an outage does not wait it out again.
+        "Not found" becomes `FileNotFoundError` only with `absent`, which says that the key may be
+        missing. The long timeouts apply to `bulky` transfers, and to other requests only while the
+        store answers. So a mistyped endpoint fails soon, and cleaning up after an outage does not
+        wait it out again.
         """
         global _first_user
         _first_user = _first_user or os.getpid()
@@ -91,7 +97,8 @@ def _translate(error: Exception, url: str, absent: bool) -> OSError:
     text = " ".join(summary.split())[:600]
     if "HTTP error" in text:  # why the connection failed is only in the detail
         causes = ["timed out"] if "TimedOut" in detail else _CAUSE.findall(detail)
-        text += "".join(f": {cause}" for cause in causes[-1:])
+        if causes:
+            text += f": {causes[-1]}"
     if isinstance(error, FileNotFoundError | exceptions.NotFoundError):
         if absent and "NoSuchBucket" not in text and "ContainerNotFound" not in text:
             return FileNotFoundError(errno.ENOENT, "no such object", url)

@@ -20,6 +20,8 @@ _thread = threading.local()
 
 
 class FileReader:
+    """A `Reader` of a regular file, through the page cache."""
+
     def __init__(self, path: str) -> None:
         self._fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe must not block the open
         info = os.fstat(self._fd)
@@ -47,11 +49,15 @@ class FileReader:
 
 
 class OnceReader(FileReader):
-    """Reads what the page cache lacks past it, since filling the cache costs more than the disk."""
+    """A `Reader` for bytes that are read only once.
+
+    What is not in the page cache is read with direct I/O, because filling the cache costs more
+    than the disk does.
+    """
 
     def __init__(self, path: str) -> None:
         super().__init__(path)
-        self._others: list[int] = []
+        self._others: list[int] = []  # a descriptor to probe the cache, and one for direct I/O
         with suppress(OSError):  # then every read is an ordinary one
             for flags in (0, _DIRECT):
                 self._others.append(os.open(f"/proc/self/fd/{self._fd}", os.O_RDONLY | flags))
@@ -85,10 +91,10 @@ class OnceReader(FileReader):
 
 
 class FileWriter:
-    """Streams to a new file, past the page cache where the file system allows it.
+    """A `Writer` of a new file, with direct I/O where the file system allows it.
 
     Direct I/O takes whole pages from page-aligned memory. Data whose address agrees with its file
-    offset modulo the page size goes out as it is; the rest passes through a staging buffer.
+    offset modulo the page size goes out as it is; the rest passes through an aligned buffer.
     """
 
     def __init__(self, path: str, size: int, direct: bool) -> None:

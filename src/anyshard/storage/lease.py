@@ -1,4 +1,4 @@
-"""A lock in a bucket: an object that its holder keeps rewriting, each time on condition.
+"""A lock in a bucket: an object that its holder keeps rewriting with conditional writes.
 
 A waiter takes over once it has seen the object unchanged for the holder's term. Each side times
 that by its own clock, so no two clocks need to agree.
@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
 
@@ -22,17 +22,26 @@ _LONGEST_TERM = 20.0
 
 
 class _Holder(msgspec.Struct, frozen=True):
+    """The contents of the lock object: who holds it, and for how many seconds after a write."""
+
     name: str = ""
     term: Annotated[float, msgspec.Meta(gt=0, le=_LONGEST_TERM)] = _LONGEST_TERM
     beat: int = 0  # makes every version's contents, and so its ETag, new
 
 
 class _Seen(NamedTuple):
+    """One reading of the lock object, with the version that a conditional write must name."""
+
     holder: _Holder
-    version: dict[str, Any]
+    version: dict[str, str]
 
 
 class Lease:
+    """A context that holds the lock object at `key`, and renews it from a thread.
+
+    Entering waits up to `timeout` for another holder, and yields `check`.
+    """
+
     def __init__(self, bucket: Bucket, key: str, timeout: float) -> None:
         self._bucket, self._key, self._timeout = bucket, key, timeout
         self._name, self._term = secrets.token_hex(8), min(_LONGEST_TERM, timeout / 3)

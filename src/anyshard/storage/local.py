@@ -28,6 +28,12 @@ _LATE_SECONDS = 90  # longer than NFS caches a name's absence
 
 
 class LocalStore:
+    """A `Store` on a local disk or a network mount.
+
+    `put` and `copy` are atomic because they fill a temporary file and rename it. Links that lead
+    out of the folder are neither read nor followed for a deletion.
+    """
+
     readers = 4
 
     def __init__(self, location: str, fence: Fence | None = None) -> None:

@@ -20,6 +20,7 @@ os.register_at_fork(after_in_child=_held.clear)
 
 
 def busy(location: str) -> CheckpointError:
+    """The error for a root whose lock another job holds."""
     return CheckpointError(
         f"another job is writing to {printable(location)}. Stop it, or give each job its own root"
     )
@@ -33,6 +34,7 @@ def _is_current(fd: int, path: str) -> bool:
 
 
 def _try_lock(path: str) -> int | None:
+    """The descriptor that now holds the lock, or None if another thread or process has it."""
     with _guard:
         if path in _held:
             return None
@@ -60,6 +62,7 @@ def _let_go(fd: int | None, path: str) -> None:
 
 @contextmanager
 def lock_folder(folder: str, timeout: float) -> Iterator[Callable[[], None]]:
+    """Hold the folder's lock. Yields a function that raises if the lock has been lost."""
     path = os.path.join(os.path.realpath(folder), LOCK)
     deadline = time.monotonic() + timeout
     while (fd := _try_lock(path)) is None:
@@ -89,8 +92,8 @@ def lock_folder(folder: str, timeout: float) -> Iterator[Callable[[], None]]:
 class Fence:
     """Stops the renames and deletions of a store and its children once they lack the lock.
 
-    That happens to a job that was paused until another took over, and to a thread that was given
-    up on while it was stalled, and wakes when a later save is under way.
+    A store calls `check` before each such change. It raises in a job that was paused until another
+    took over, and in a stalled thread that wakes after its save has failed.
     """
 
     def __init__(self) -> None:
@@ -100,6 +103,7 @@ class Fence:
     def behind(
         self, lock: AbstractContextManager[Callable[[], None]]
     ) -> Iterator[Callable[[], None]]:
+        """Hold `lock`, and let `check` be its check. After a failure, `check` goes on raising."""
         with lock as self.check:
             try:
                 yield self.check

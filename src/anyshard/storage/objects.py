@@ -18,6 +18,8 @@ _STEP_BYTES = 16 << 20
 
 
 class ObjectStore:
+    """A `Store` in S3, Google Cloud Storage or Azure, which every rank sees alike."""
+
     readers = 8
     remote = True
 

@@ -18,11 +18,13 @@ def allocate(size: int) -> Array:
     memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     # Huge pages make the first touch several times cheaper. Left in a forked DataLoader worker,
     # the buffer would be copied page by page at the next save.
-    for advice in (_HUGEPAGE, _WIPEONFORK) if sys.platform == "linux" else ():
-        with suppress(OSError):
-            memory.madvise(advice)
+    if sys.platform == "linux":
+        for advice in (_HUGEPAGE, _WIPEONFORK):
+            with suppress(OSError):
+                memory.madvise(advice)
     return np.frombuffer(memory, np.uint8)[:size]
 
 
 def address(array: Array) -> int:
+    """Where in memory the array's first element is."""
     return int(array.__array_interface__["data"][0])

@@ -17,11 +17,12 @@ _RANGE_BYTES = 16 * _MIB
 
 
 def part_size(size: int) -> int:
+    """The size of each part in a multipart upload of `size` bytes."""
     return max(_PART_BYTES, -(-size // (_MAX_PARTS * _MIB)) * _MIB)
 
 
 class ObjectReader:
-    """Reads the version of an object that was there when it was opened, or fails."""
+    """A `Reader` of one object. Reads fail if the object is replaced after it was opened."""
 
     def __init__(self, bucket: Bucket, key: str) -> None:
         self._bucket, self._key = bucket, key
@@ -61,9 +62,10 @@ class _Abandoned(Exception):
 
 
 class ObjectWriter:
-    """Streams to an object, which appears whole at `finish` or not at all.
+    """A `Writer` of one object, which appears whole at `finish` or not at all.
 
-    obstore aborts a multipart upload only when it pulls the parts itself, so a thread lets it.
+    obstore aborts a multipart upload only when it pulls the parts from an iterator itself. So a
+    thread runs the upload, and `write` hands it one part at a time.
     """
 
     def __init__(self, bucket: Bucket, key: str, size: int) -> None:
