@@ -1,7 +1,7 @@
 """Sorts PyTorch's objects, and hands each to the code that knows it."""
 
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -184,7 +184,7 @@ class Torch(Framework):
     def module(self, value: Any, name: str) -> ModuleView:
         return TorchModule(value, name)
 
-    def optimizer(self, value: Any) -> OptimizerView:
+    def optimizer(self, value: Any, modules: Sequence[ModuleView] = ()) -> OptimizerView:
         optimizer = _bare(value, "optimizer")
         zero = deepspeed.wrapper_of(optimizer)
         view = _optimizer_view(optimizer) if zero is None else deepspeed.ZeroOptimizer(zero)
@@ -197,9 +197,9 @@ class Torch(Framework):
     def reload(self, optimizer: Any) -> None:
         offloading.reload(_stepper(optimizer))
 
-    def scheduler(self, value: Any) -> SchedulerView:
+    def scheduler(self, value: Any, modules: Sequence[ModuleView] = ()) -> SchedulerView:
         value = _bare(value, "scheduler")
-        groups = self.optimizer(value.optimizer).groups()
+        groups = self.optimizer(value.optimizer, modules).groups()
         return SchedulerView(Stateful(value.state_dict, value.load_state_dict), groups, _PER_GROUP)
 
     def communicator(self, group: Any) -> Communicator | None:
