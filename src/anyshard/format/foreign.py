@@ -1,0 +1,32 @@
+"""The names of other tools' files, as far as they matter outside those tools' own readers.
+
+A save writes some of them, must not overwrite others, and a conversion replaces or copies them.
+What only one reader needs is in its module under `interop/formats/`.
+"""
+
+import re
+
+INDEX_SUFFIX = ".index.json"
+MODEL_FILE = "model.safetensors"
+MODEL_INDEX = MODEL_FILE + INDEX_SUFFIX
+ADAPTER_FILE = "adapter_model.safetensors"
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+DESCRIPTIONS = (CONFIG, "generation_config.json", ADAPTER_CONFIG)  # of the weights beside them
+TRAINER_STATE = "trainer_state.json"
+DCP_METADATA = ".metadata"
+
+# Any of these shows that a folder holds another tool's checkpoint.
+CHECKPOINT_FILE = re.compile(
+    r".*\.(safetensors|pt|pth|ckpt|distcp|pdparams|pdopt|index\.json)|\.metadata|latest"
+    r"|(pytorch_|adapter_|optimizer|model).*\.bin|trainer_state\.json"
+)
+# A reader starts from one of these, so a writer puts it in place last.
+ENTRY_FILE = re.compile(
+    r"(adapter_|pytorch_|peft_)?model\.(safetensors|bin)|.*\.index\.json|\.metadata"
+)
+# Only the conventional names: any other weights in the folder are not this checkpoint's.
+REPLACEABLE_FILE = re.compile(
+    r"(model|pytorch_model|adapter_model|peft_model|optimizer|master_weights)(-\d+(-of-\d+)?)?"
+    r"\.(safetensors|bin)(\.index\.json)?|\.metadata|__\d+_\d+\.distcp"
+    r"|(optimizer|scheduler|scaler)\.pt|rng_state(_\d+)?\.pth|trainer_state\.json|training_args\.bin"
+)
