@@ -3,6 +3,8 @@
 `%`, `/` and `@` are escaped inside keys, which leaves segments that start with `@` for our own use.
 """
 
+from collections.abc import Iterator
+
 MASTER = "master"
 GROUP = "@group"
 SCHEDULE = "@schedule"
@@ -36,6 +38,18 @@ def is_under(name: str, prefix: str) -> bool:
     return name == prefix or name.startswith(prefix + "/")
 
 
+def lineage(name: str) -> Iterator[str]:
+    """A name, its parent, and so on up to its top-level key."""
+    yield name
+    while "/" in name:
+        name = name.rpartition("/")[0]
+        yield name
+
+
+def master_name(weight: str) -> str:
+    return f"{MASTER}/{weight}"
+
+
 def shard_key(name: str, offset: tuple[int, ...]) -> str:
-    """The key, within a state file, of the piece of a tensor that starts at `offset`."""
+    """The key, within a state file, of the shard of a tensor that starts at `offset`."""
     return f"{name}@{','.join(map(str, offset))}"

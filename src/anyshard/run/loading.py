@@ -1,5 +1,6 @@
 """A load from end to end: check everything, then read, then install; or fall back."""
 
+import inspect
 import time
 from collections.abc import Iterable, MutableMapping
 from dataclasses import dataclass, field, replace
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anyshard.engine.read.plan import LoadPlan
+from anyshard.engine.read.plan import plan_load
 from anyshard.engine.read.source import Source
 from anyshard.errors import CorruptCheckpointError, StateMismatchError, printable, some
 from anyshard.format.names import top
@@ -133,12 +134,15 @@ def _load(
 ) -> tuple[LoadReport, int]:
     live = StateTree(state)
     rename = None if options.rename is None else Renamer(options.rename)
-    source = source.fit(lambda: live.destination()._replace(rename=rename))
-    source = cross(source, live, options.rename, options.transpose)
+    source = source.fit(team, lambda: live.destination()._replace(rename=rename))
+    if "team" in inspect.signature(cross).parameters:  # to be deleted
+        source = cross(team, source, live, options.rename, options.transpose)
+    else:
+        source = cross(source, live, options.rename, options.transpose)
     if options.share_reads is not None:
-        source.files.share_reads = options.share_reads
+        source.share_reads(options.share_reads)
     keys = {node.name for node in live.nodes.values()}
-    saved = Saved(source, keys, options.rename, dividers(live))
+    saved = Saved(team, source, keys, options.rename, dividers(live))
     apart: list[str] = []
     if source.world_size == 1 < team.size:
         # One rank cannot show whether ranks are meant to share a stream. This job's seeds can.
@@ -150,8 +154,8 @@ def _load(
             f"{printable(source.path)} lacks {some(stale)}, which a damaged one has overwritten"
         )
     report = _agree(team, source, binding, keys, options.strict)
-    check_ties(source, binding.ties)
-    reading = LoadPlan(source).want(binding.wants)
+    check_ties(team, source, binding.ties)
+    reading = plan_load(team, source, binding.wants)
     team.barrier()  # nothing is touched before every rank has found everything
     touched |= binding.touched
     for device in binding.devices:
@@ -159,7 +163,7 @@ def _load(
     for local in binding.padded:
         local.device.zero(local.data)
     try:
-        reading.run()
+        reading.run(team)
     finally:
         for device in binding.devices:
             device.wait()

@@ -93,8 +93,8 @@ def newest(found: Sequence[Candidate]) -> Candidate:
     return max([*readable[:1], *(c for c in found if c.token is None)], key=step)
 
 
-def open_source(location: Location) -> Source:
+def open_source(location: Location, team: Team | None = None) -> Source:
     """What a path stands for, in this process alone. A damaged newest checkpoint is an error."""
-    team = Team()
+    team = team or Team()
     with team.together("open"):
         return newest(resolve(team, location)).open()

@@ -8,8 +8,9 @@ from typing import Any
 from anyshard.engine.shards import EntrySpec, Kind, LocalShard, SaveRequest, Timing, WriteItem
 from anyshard.errors import CheckpointError, StateMismatchError, printable
 from anyshard.format import values
-from anyshard.format.names import ENGINE, EXTRA, GROUP, MASTER, SCHEDULE, SHARD, escape, join
-from anyshard.format.schema import digest
+from anyshard.format.names import ENGINE, EXTRA, GROUP, MASTER, SCHEDULE, SHARD, escape, join, top
+from anyshard.format.records import record_name
+from anyshard.ranks.team import Team
 from anyshard.state import registry
 from anyshard.state.frontend import (
     Export,
@@ -24,11 +25,6 @@ from anyshard.state.schedules import group_names
 from anyshard.state.tree import Node, StateTree, front_end_of, items_of, sort_of
 
 _MOMENTS = {"exp_avg": "first", "exp_avg_sq": "second", "max_exp_avg_sq": "second"}
-
-
-def record_name(prefix: str, kind: str, names: Sequence[str]) -> str:
-    """Ranks that describe the same parameters arrive at the same name, and others do not."""
-    return f"{prefix}/{kind}/{digest(chr(0).join(names).encode())}"
 
 
 class Collector:
@@ -272,3 +268,14 @@ def require_selection(counts: Sequence[int]) -> None:
             "`only` selects no parameter, so nothing was saved. It is matched against names such "
             "as 'model/layers.0.mlp.weight'"
         )
+
+
+def flatten(tree: StateTree, options: SaveOptions, *, rehearsal: bool = False) -> SaveRequest:
+    return Collector(tree, options, rehearsal).holdings
+
+
+def check_selection(team: Team, request: SaveRequest) -> None:
+    """Collective: raise unless `only` has left some rank a parameter to save."""
+    stored = (spec for spec, _ in request.items if spec.alias is None)
+    count = sum(spec.kind == "parameter" and top(spec.name) != MASTER for spec in stored)
+    team.all_reduce(count, int, require_selection, None)

@@ -8,7 +8,14 @@ from anyshard.engine.read.source import StateOutline
 from anyshard.errors import CheckpointError, StateMismatchError, printable
 from anyshard.format.names import MASTER, escape, join
 from anyshard.format.values import MAX_DEPTH
-from anyshard.state.frontend import Framework, ModuleTensor, ModuleView, OptimizerView, ParamGroup
+from anyshard.state.frontend import (
+    Framework,
+    ModuleTensor,
+    ModuleView,
+    OptimizerView,
+    ParamGroup,
+    SchedulerView,
+)
 from anyshard.state.markers import RNG, Piece
 from anyshard.state.registry import classify
 
@@ -79,7 +86,7 @@ class StateTree:
         self.names: dict[Hashable, list[str]] = defaultdict(list)  # the first is the stored one
         self.modules: dict[str, list[ModuleView]] = {}
         self.optimizers: dict[str, list[OptimizerView]] = {}
-        self.schedulers: list[str] = []
+        self.schedulers: dict[str, list[SchedulerView]] = {}
         self._bare: dict[Hashable, tuple[str, Any]] = {}
         self._deferred: list[Callable[[], None]] = []
         keys = sorted(state, key=lambda key: key != first)
@@ -110,7 +117,7 @@ class StateTree:
             if sort == "optimizer":
                 self.optimizers[name] = views
             else:
-                self.schedulers.append(name)
+                self.schedulers[name] = views
             return Node(name, sort, views)
         if sort == "branch":
             children = {k: self._scan(f"{name}/{s}", child) for k, s, child in items_of(value)}
@@ -165,11 +172,16 @@ class StateTree:
             name, identity, tensor, local, True, True, declared, volatile=True
         )
 
+    @property
+    def keys(self) -> list[str]:
+        """The top-level keys, as they appear in names."""
+        return [node.name for node in self.nodes.values()]
+
     def destination(self) -> StateOutline:
         return StateOutline(
-            keys=[node.name for node in self.nodes.values()],
+            keys=self.keys,
             modules=list(self.modules),
-            schedulers=self.schedulers,
+            schedulers=list(self.schedulers),
             shapes={name: member.local.layout.shape for name, member in self.members.items()},
             groups={
                 key: [
@@ -180,3 +192,7 @@ class StateTree:
                 for key, views in self.optimizers.items()
             },
         )
+
+
+def build_tree(state: Mapping[Any, Any], weights: str | None = None) -> StateTree:
+    return StateTree(state, weights)

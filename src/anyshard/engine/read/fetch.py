@@ -7,6 +7,7 @@ from operator import attrgetter
 
 from anyshard.engine.read.blocks import BATCH_BYTES, Block, BlockReader, Extent, batches
 from anyshard.engine.read.relay import relay
+from anyshard.engine.read.transition import kept_team, optional_team
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable
 from anyshard.ranks.team import Team
 from anyshard.ranks.watchdog import share_out
@@ -25,9 +26,9 @@ def _together(wishes: list[tuple[bool, int]]) -> tuple[bool, int]:
 class Fetcher:
     """A checkpoint's files, as far as the team can reach them."""
 
+    @kept_team
     def __init__(
         self,
-        team: Team,
         folder: Store,
         copies: Mapping[str, Sequence[Store]] | None = None,
         peers: Callable[[str], Sequence[int]] = lambda _: (),
@@ -37,15 +38,14 @@ class Fetcher:
 
         `size` is that of all files together, if it is known.
         """
-        self.team, self.folder = team, folder
+        self.folder = folder
         self.copies = BlockReader(defaultdict(lambda: [folder]) if copies is None else copies)
         self.share_reads = folder.remote
-        self.on_progress: Callable[[int], object] = lambda _: None
         self._peers, self._size = peers, size
 
-    def fetch(self, wanted: Iterable[Block]) -> None:
+    @optional_team
+    def fetch(self, team: Team, wanted: Iterable[Block]) -> None:
         """Collective: deliver every block, checked, or raise."""
-        team = self.team
         blocks = sorted(wanted, key=attrgetter("extent"))
         here = [block for block in blocks if self.copies.stores[block.extent.path]]
         for block in blocks:
@@ -58,33 +58,32 @@ class Fetcher:
             # A cache serves ranks that read the same bytes, and callers that come back for more.
             self.copies.once = self._size / 8 <= total <= self._size * _OVERLAP
             if share and team.size > 1:
-                self._share(here)
-            self._read([block for block in here if block.problem is not None])
+                self._share(team, here)
+            self._read(team, [block for block in here if block.problem is not None])
             for attempt in range(_PEERS_TRIED):
                 asks: dict[int, list[Block]] = defaultdict(list)
                 for block in blocks:
                     if block.problem is not None:
                         peers = self._peers(block.extent.path)
                         if attempt >= len(peers):
-                            raise self._failure(block)
+                            raise self._failure(team, block)
                         asks[peers[attempt]].append(block)
                 if not team.any(bool(asks)):
                     return
                 relay(team, self.copies, asks)
             for block in blocks:
                 if block.problem is not None:
-                    raise self._failure(block)
+                    raise self._failure(team, block)
         finally:
             self.copies.close()
 
-    def _read(self, blocks: Sequence[Block]) -> None:
+    def _read(self, team: Team, blocks: Sequence[Block]) -> None:
         def read(batch: slice) -> None:
             self.copies.load(blocks[batch])
             for block in blocks[batch]:  # or a store that is down is retried for every batch
                 if isinstance(block.problem, OSError) and not self._peers(block.extent.path):
-                    raise self._failure(block)
-            self.team.watchdog.tick()
-            self.on_progress(sum(block.extent.size for block in blocks[batch]))
+                    raise self._failure(team, block)
+            team.watchdog.tick()
 
         # Locally, a batch should still be in the processor's cache when it is hashed.
         limit = BATCH_BYTES if self.folder.remote else _LOCAL_BATCH_BYTES
@@ -99,11 +98,10 @@ class Fetcher:
                 read(batch)
 
         tasks = share_out(read_all, stretches, threads)
-        self.team.run(tasks, f"reading {printable(self.folder.location)}")
+        team.run(tasks, f"reading {printable(self.folder.location)}")
 
-    def _share(self, blocks: Sequence[Block]) -> None:
+    def _share(self, team: Team, blocks: Sequence[Block]) -> None:
         """Of the ranks that need a block, one reads it."""
-        team = self.team
         first = team.rank - team.rank % _COHORT
         mine = [block.extent for block in blocks]
         cohort = range(first, min(first + _COHORT, team.size))
@@ -120,11 +118,11 @@ class Fetcher:
         if team.any(bool(asks)):
             relay(team, self.copies, asks)
 
-    def _failure(self, block: Block) -> CheckpointError:
+    def _failure(self, team: Team, block: Block) -> CheckpointError:
         path = printable(locate(self.folder, block.extent.path))
         if isinstance(block.problem, OSError):
             return CheckpointError(
-                f"rank {self.team.rank} could not read {path}: {printable(block.problem)}"
+                f"rank {team.rank} could not read {path}: {printable(block.problem)}"
             )
         return CorruptCheckpointError(
             f"{path} is damaged: {printable(block.problem)}. "

@@ -14,7 +14,7 @@ from anyshard.engine.commit.catalog import presence
 from anyshard.engine.commit.folder import list_files
 from anyshard.engine.read.blocks import Block, Extent
 from anyshard.engine.read.fetch import Fetcher
-from anyshard.engine.read.source import Entry, ShardQuery, Source, StoredShard, check_cover
+from anyshard.engine.read.source import Entry, FileSource, ShardQuery, StoredShard, check_cover
 from anyshard.errors import CorruptCheckpointError, printable, some
 from anyshard.format import codecs
 from anyshard.format.dtypes import DTYPES, VALUE, Array, convert
@@ -27,12 +27,14 @@ from anyshard.ranks.team import Team
 from anyshard.storage import Store, locate, read_metadata
 
 
-class NativeSource(Source):
+class NativeSource(FileSource):
     """Reads the sidecars of only those files that are asked for."""
 
-    def __init__(self, manifest: Manifest, files: Fetcher, absent: Sequence[str] = ()) -> None:
-        self.manifest, self.files, self.path = manifest, files, files.folder.location
-        self.absent = absent  # files that no rank has at the right size
+    manifest: Manifest
+
+    def __init__(self, manifest: Manifest, fetcher: Fetcher, absent: Sequence[str] = ()) -> None:
+        super().__init__(fetcher.folder.location, fetcher)
+        self.manifest, self.absent = manifest, absent
         self.step, self.world_size = manifest.step, manifest.world_size
         self.weights, self.lossy, self.layout = manifest.weights, manifest.lossy, manifest.layout
         sets = manifest.rank_sets
@@ -59,9 +61,9 @@ class NativeSource(Source):
                 "use an older checkpoint"
             )
 
-    def locate(self, queries: Sequence[ShardQuery]) -> list[list[StoredShard]]:
+    def locate(self, team: Team, queries: Sequence[ShardQuery]) -> list[list[StoredShard]]:
         places = [self._places(query) for query in queries]
-        self.read_details({file for found in places for file, _, _ in found})
+        self.read_details(team, {file for found in places for file, _, _ in found})
         return [
             [self._stored(query.name, *place) for place in found]
             for query, found in zip(queries, places, strict=True)
@@ -91,7 +93,7 @@ class NativeSource(Source):
             for i in needed
         ]
 
-    def read_details(self, files: Iterable[int]) -> list[dict[str, ShardRecord]]:
+    def read_details(self, team: Team, files: Iterable[int]) -> list[dict[str, ShardRecord]]:
         """Collective: check the files' headers, and read their sidecars."""
         files = list(files)
         blocks, sidecars = [], {}
@@ -102,10 +104,10 @@ class NativeSource(Source):
             blocks.append(Block(header, file.header.checksum, "its header"))
             extent = Extent(sidecar, 0, file.sidecar.size)
             blocks.append(Block(extent, file.sidecar.checksum, "the sidecar", sidecars[number]))
-        self.files.fetch(blocks)
+        self.fetch(team, blocks)
         for number, data in sidecars.items():
             file = self.manifest.files[number]
-            where = locate(self.files.folder, file.sidecar_path)
+            where = locate(self.folder, file.sidecar_path)
             self._chunks[number] = decode_sidecar(
                 data.tobytes(), file.size - file.header.size, where
             )
@@ -116,7 +118,7 @@ class NativeSource(Source):
         tensor = self.manifest.tensors[name]
         dtype, where = (
             self.entries[tensor.rounded or name].dtype,
-            locate(self.files.folder, file.path),
+            locate(self.folder, file.path),
         )
         if chunk is not None and (box is None or dtype == VALUE):
             box, dtype = Box.whole(chunk.shape), chunk.dtype

@@ -10,10 +10,12 @@ import numpy as np
 from anyshard.engine.device import HOST
 from anyshard.engine.read.blocks import Block, Extent
 from anyshard.engine.read.source import ShardQuery, Source, StoredShard
+from anyshard.engine.read.transition import optional_first_team, optional_team, team_of
 from anyshard.engine.shards import LocalShard
 from anyshard.errors import CorruptCheckpointError, printable
 from anyshard.format.dtypes import DTYPES, Array, as_bytes, convert
 from anyshard.layout import Box, BoxIndex, run_boxes
+from anyshard.ranks.team import Team
 
 
 class ReadTarget(NamedTuple):
@@ -70,11 +72,8 @@ class LoadPlan:
         self.nbytes = 0
 
     def want(self, wants: Sequence[ReadRequest]) -> "LoadPlan":
-        """Collective."""
-        found = self._source.locate([want.query for want in wants])
-        for want, pieces in zip(wants, found, strict=True):
-            self.add(want.name, pieces, want.targets)
-        return self
+        """To be deleted."""
+        return plan_load(team_of(self), self._source, wants)
 
     def add(self, name: str, pieces: Sequence[StoredShard], targets: Sequence[ReadTarget]) -> None:
         if len(pieces) == len(targets) == 1 and self._add_whole(name, pieces[0], targets[0]):
@@ -90,11 +89,12 @@ class LoadPlan:
                 self._add_copy(name, pieces[i], target, common)
             self.nbytes += target.box.size * DTYPES[target.dtype].size
 
-    def run(self) -> None:
+    @optional_team
+    def run(self, team: Team) -> None:
         """Collective."""
         for deliver in self._computed:
             deliver()
-        self._source.files.fetch(self._blocks.values())
+        self._source.fetch(team, self._blocks.values())
 
     def _add_whole(self, name: str, stored: StoredShard, target: ReadTarget) -> bool:
         """The usual case without the arithmetic: a piece goes into memory that is just like it."""
@@ -181,16 +181,28 @@ def _scatter(
         at += run.size
 
 
-def read_whole(source: Source, queries: Iterable[ShardQuery]) -> Iterator[tuple[str, Array]]:
+def plan_load(team: Team, source: Source, requests: Sequence[ReadRequest]) -> LoadPlan:
+    """Collective: find the blocks that the requests need. No target is written to yet."""
+    plan = LoadPlan(source)
+    found = source.locate(team, [request.query for request in requests])
+    for request, shards in zip(requests, found, strict=True):
+        plan.add(request.name, shards, request.targets)
+    return plan
+
+
+@optional_first_team
+def read_whole(
+    team: Team, source: Source, queries: Iterable[ShardQuery]
+) -> Iterator[tuple[str, Array]]:
     """Collective: the dtype and a new raw array for each query."""
     queries = list(queries)
     reading, arrays = LoadPlan(source), []
-    for query, pieces in zip(queries, source.locate(queries), strict=True):
+    for query, pieces in zip(queries, source.locate(team, queries), strict=True):
         entry = source.entries[query.name]
         own = entry.ranks is not None or entry.dtype == "value"
         dtype, shape = (pieces[0].dtype, pieces[0].box.shape) if own else entry[:2]
         array, target = array_target(Box.whole(shape), dtype)
         reading.add(query.name, pieces, [target])
         arrays.append((dtype, array))
-    reading.run()
+    reading.run(team)
     return iter(arrays)

@@ -1,29 +1,39 @@
-"""A checkpoint as the engine reads it: named tensors, stored as boxes in files."""
+"""`Source`: a checkpoint as the engine reads it, whoever wrote it and wherever it lies."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
+from anyshard.engine.read.blocks import Block
 from anyshard.engine.read.fetch import Fetcher
+from anyshard.engine.read.transition import optional_team
 from anyshard.errors import CorruptCheckpointError, printable
-from anyshard.format.dtypes import Array
-from anyshard.format.manifest import Role
+from anyshard.format.dtypes import VALUE, Array, as_bytes
+from anyshard.format.manifest import Manifest, Role
 from anyshard.format.sidecar import BLOCK_BYTES
 from anyshard.layout import Box, Shape, tiles
+from anyshard.ranks.team import Team
+from anyshard.storage import Store
 
 
 class Entry(NamedTuple):
+    """A named tensor or value in a checkpoint. A value has the dtype `VALUE` and no shape."""
+
     dtype: str
     shape: Shape
     role: Role = "state"
-    origin: str = ""
+    origin: str = ""  # the framework that saved it
     alias: str | None = None  # tied to the entry of that name, which is stored for both
     ranks: Sequence[int] | None = None  # these ranks each stored their own copy
 
 
 class ShardQuery(NamedTuple):
-    name: str  # never an alias
+    """Asks a source where some boxes of an entry are stored."""
+
+    name: str  # never a tie
     boxes: Sequence[Box] | None = None  # None: all of it
     rank: int | None = None  # whose copy; needed if the entry has `ranks`
 
@@ -42,12 +52,20 @@ class StoredShard:
     checksums: str | None = None  # 16 hex digits a block
     block_bytes: int = BLOCK_BYTES  # of elements, before any encoding
     lengths: Sequence[int] | None = None  # each block's size in the file, if it is encoded
-    decode: Callable[[Array, int], Array] | None = (
-        None  # a block's bytes and number -> raw elements
-    )
+    # Turns a block's bytes, given with its number, into raw elements.
+    decode: Callable[[Array, int], Array] | None = None
     axes: tuple[int, ...] | None = None  # the box's dimensions from slowest to fastest in the file
     window: Box | None = None  # the part of the box that counts, if not all of it
     data: Array | None = None  # the box's bytes, for what is computed and in no file
+
+    @staticmethod
+    def of_array(array: Array, dtype: str) -> "StoredShard":
+        """A whole tensor that is in memory."""
+        return StoredShard(Box.whole(array.shape), dtype, path="", offset=0, data=as_bytes(array))
+
+    @staticmethod
+    def of_value(encoded: bytes) -> "StoredShard":
+        return StoredShard.of_array(np.frombuffer(encoded, np.uint8), VALUE)
 
     @property
     def is_plain(self) -> bool:
@@ -71,30 +89,88 @@ class StateOutline(NamedTuple):
 
 
 class Source(ABC):
-    path: str
-    files: Fetcher
+    """A checkpoint that can be read: its entries, where their shards are, and how to get bytes.
+
+    Loading, inspecting, comparing and converting all go through this, so a new format or a new
+    place to read from only implements `entries`, `locate` and `fetch`. It need not be files: a
+    shard's `path` means something only to the source's own `fetch`. All ranks of a team must see
+    the same entries.
+    """
+
+    path: str  # for messages and reports
     entries: Mapping[str, Entry]
+    format: str = "anyshard"
     step: int = 0
     world_size: int = 1
     weights: str | None = None  # the top-level key of the model's weights
+    layout: str = ""  # for people
     lossy: Sequence[str] = ()
-    layout: str = ""
-    format: str = "anyshard"
+    folder: Store | None = None  # where its files are, if it has any
+    manifest: Manifest | None = None  # only for a checkpoint of ours, presented as it is stored
+    absent: Sequence[str] = ()  # files that no rank has at the right size
+    positional: Sequence[str] = ()  # optimizers left as plain values, for lack of parameter names
+
+    @property
+    def files(self) -> Fetcher:  # to be deleted
+        return self._files
+
+    @files.setter
+    def files(self, fetcher: Fetcher) -> None:
+        self._files, self.folder = fetcher, fetcher.folder
+
+    def __init_subclass__(cls) -> None:  # to be deleted
+        for name in ("locate", "fit", "read_details"):
+            if name in vars(cls):
+                setattr(cls, name, optional_team(vars(cls)[name]))
 
     @abstractmethod
-    def locate(self, queries: Sequence[ShardQuery]) -> list[list[StoredShard]]:
-        """Collective: for each query, pieces that cover it once."""
+    def locate(self, team: Team, queries: Sequence[ShardQuery]) -> list[list[StoredShard]]:
+        """Collective: for each query, stored shards that cover its boxes exactly once."""
 
-    def fit(self, destination: Callable[[], StateOutline]) -> "Source":
+    def fetch(self, team: Team, blocks: Iterable[Block]) -> None:
+        """Collective: have every block `accept` its bytes, or raise."""
+        self.files.fetch(team, blocks)  # to be abstract
+
+    def fit(self, team: Team, outline: Callable[[], StateOutline]) -> "Source":
         """Collective: this source with the names that the live state would have given it."""
         return self
 
+    def share_reads(self, share: bool) -> None:
+        """Choose whether ranks that need the same bytes fetch them once and pass them on."""
+        if hasattr(self, "files"):  # to be deleted
+            self.files.share_reads = share
 
-class ListedSource(Source):
-    """A source whose pieces are all known from the start, as other tools' checkpoints are."""
+    def provided_assets(self) -> dict[str, bytes] | None:
+        """The config and such that describe the weights. None: look for them in `folder`."""
+        return None
 
-    def __init__(self, path: str, files: Fetcher, format: str) -> None:
-        self.path, self.files, self.format = path, files, format
+    @property
+    def metrics(self) -> Mapping[str, float | None]:
+        return {} if self.manifest is None else self.manifest.metrics
+
+
+class FileSource(Source):
+    """A source whose shards lie in the files of one folder."""
+
+    folder: Store
+
+    def __init__(self, path: str, fetcher: Fetcher) -> None:
+        self.path, self.fetcher, self.folder = path, fetcher, fetcher.folder
+        self.files = fetcher  # to be deleted
+
+    def fetch(self, team: Team, blocks: Iterable[Block]) -> None:
+        self.fetcher.fetch(team, blocks)
+
+    def share_reads(self, share: bool) -> None:
+        self.fetcher.share_reads = share
+
+
+class ListedSource(FileSource):
+    """A source whose shards are all known from the start, as other tools' checkpoints are."""
+
+    def __init__(self, path: str, fetcher: Fetcher, format: str) -> None:
+        super().__init__(path, fetcher)
+        self.format = format
         self.entries: dict[str, Entry] = {}
         self.pieces: dict[tuple[str, int | None], list[StoredShard]] = {}
 
@@ -104,7 +180,7 @@ class ListedSource(Source):
         self.entries[name] = entry
         self.pieces[name, rank] = pieces
 
-    def locate(self, queries: Sequence[ShardQuery]) -> list[list[StoredShard]]:
+    def locate(self, team: Team, queries: Sequence[ShardQuery]) -> list[list[StoredShard]]:
         found = [self.pieces[query.name, query.rank] for query in queries]
         for query, pieces in zip(queries, found, strict=True):
             entry = self.entries[query.name]

@@ -11,6 +11,7 @@ from anyshard.format import values
 from anyshard.format.dtypes import VALUE
 from anyshard.format.names import GROUP, SCHEDULE, is_under, top, unescape
 from anyshard.layout import Shape
+from anyshard.ranks.team import Team
 from anyshard.state.restore.renaming import Rename, Renamer
 
 _RECORDS: dict[str, dict[str, type]] = {
@@ -21,11 +22,16 @@ _RECORDS: dict[str, dict[str, type]] = {
 
 class Saved:
     def __init__(
-        self, source: Source, keys: Collection[str], rename: Rename, from_all: Collection[str]
+        self,
+        team: Team,
+        source: Source,
+        keys: Collection[str],
+        rename: Rename,
+        from_all: Collection[str],
     ) -> None:
         """Collective. Reads the values under `keys`, and every rank's of those under `from_all`."""
         self.source = source
-        team = source.files.team
+        self._team = team
         self.rank, self.same_world = team.rank, source.world_size == team.size
         self.used: set[str] = set()  # under their names in the source
         self._values: dict[tuple[str, int | None], bytes] = {}
@@ -71,11 +77,13 @@ class Saved:
             ShardQuery(old, None, rank) for old, rank in wanted if entries[old].alias is None
         ]
         others = [query for query in queries if entries[query.name].dtype != VALUE]
-        for query, (piece,) in zip(others, self.source.locate(others), strict=True):
+        for query, (piece,) in zip(others, self.source.locate(self._team, others), strict=True):
             self._forms[query.name, query.rank] = piece.dtype, piece.box.shape
         queries = [query for query in queries if entries[query.name].dtype == VALUE]
         queries += [q for q in others if self._forms[q.name, q.rank][0] == VALUE]
-        for query, (dtype, data) in zip(queries, read_whole(self.source, queries), strict=True):
+        for query, (dtype, data) in zip(
+            queries, read_whole(self._team, self.source, queries), strict=True
+        ):
             self._forms[query.name, query.rank] = dtype, ()
             self._values[query.name, query.rank] = data.tobytes()
 

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from anyshard.engine.read.plan import LoadPlan, ReadRequest, ReadTarget
+from anyshard.engine.read.plan import ReadRequest, ReadTarget, plan_load
 from anyshard.engine.read.source import Source
 from anyshard.engine.shards import LocalShard
 from anyshard.errors import StateMismatchError, some
 from anyshard.format.dtypes import Array
 from anyshard.layout import Box
+from anyshard.ranks.team import Team
 
 Tie = tuple[LocalShard, Sequence[ReadRequest]]
 
@@ -40,20 +41,22 @@ class _Fingerprint:
             self.value = (self.value + total) % (1 << 64)
 
 
-def check_ties(source: Source, ties: Sequence[Tie]) -> None:
+def check_ties(team: Team, source: Source, ties: Sequence[Tie]) -> None:
     """Collective."""
-    if not source.files.team.any(bool(ties)):
+    if not team.any(bool(ties)):
         return
     prints = [[_Fingerprint() for _ in wants] for _, wants in ties]
-    LoadPlan(source).want(
+    plan_load(
+        team,
+        source,
         [
             want._replace(
                 targets=[ReadTarget(box, local.dtype, mark.put) for box in local.layout.boxes]
             )
             for (local, wants), marks in zip(ties, prints, strict=True)
             for want, mark in zip(wants, marks, strict=True)
-        ]
-    ).run()
+        ],
+    ).run(team)
     for (_, wants), marks in zip(ties, prints, strict=True):
         if len({mark.value for mark in marks}) > 1:
             raise StateMismatchError(

@@ -1,0 +1,127 @@
+"""Records: the values that describe an optimizer's parameter group or a scheduler.
+
+A record is stored as a plain dict, under `<owner>/@group/<id>` or `<owner>/@schedule/<id>`.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from anyshard.errors import CorruptCheckpointError, printable
+from anyshard.format.names import GROUP, SCHEDULE
+from anyshard.format.schema import digest
+
+Settings = dict[str, Any]  # a group's hyperparameters, as its optimizer names them
+
+
+class GroupRecord(msgspec.Struct, frozen=True, kw_only=True):
+    """One parameter group of an optimizer.
+
+    Attributes:
+        algorithm: Optimizers with the same one can take each other's state. If it is unknown, it is
+            empty, which is left out of the stored value, or None, which is stored.
+        params: The entry names of the group's parameters, sorted.
+        settings: The learning rate and the other hyperparameters.
+        position: The group's place in its optimizer. This and `order` serve only for exporting to
+            formats that go by position, and are None if unknown.
+        order: The group's parameters in their original order, as indices into `params`.
+    """
+
+    algorithm: str | None = ""
+    params: list[str]
+    settings: Settings
+    position: int | None = None
+    order: list[int] | None = None
+
+    @staticmethod
+    def of(
+        parameters: Sequence[str], settings: Settings, *, algorithm: str, position: int
+    ) -> "GroupRecord":
+        """The record of a group whose `parameters` are given in the optimizer's own order."""
+        params = sorted(parameters)
+        place = {name: i for i, name in enumerate(params)}
+        order = [place[name] for name in parameters]
+        return GroupRecord(
+            algorithm=algorithm, params=params, settings=settings, position=position, order=order
+        )
+
+    @staticmethod
+    def from_value(value: object, name: str, path: str) -> "GroupRecord":
+        """Check the decoded value of the entry `name` in the checkpoint at `path`."""
+        return GroupRecord(**_fields(GroupRecord, value, "params", "settings", name, path))
+
+    def to_value(self) -> dict[str, Any]:
+        """The dict that is stored."""
+        value = msgspec.structs.asdict(self)
+        for key, unknown in (("algorithm", ""), ("position", None), ("order", None)):
+            if value[key] == unknown:
+                del value[key]
+        return value
+
+
+class ScheduleRecord(msgspec.Struct, frozen=True, kw_only=True):
+    """One scheduler.
+
+    Attributes:
+        groups: For each group of its optimizer, the parameters' sorted names. A tied parameter is
+            there under all its names.
+        state: The scheduler's `state_dict()`.
+    """
+
+    groups: list[list[str]]
+    state: dict[str, Any]
+
+    @staticmethod
+    def from_value(value: object, name: str, path: str) -> "ScheduleRecord":
+        """Check the decoded value of the entry `name` in the checkpoint at `path`."""
+        return ScheduleRecord(**_fields(ScheduleRecord, value, "groups", "state", name, path))
+
+    def to_value(self) -> dict[str, Any]:
+        """The dict that is stored."""
+        return msgspec.structs.asdict(self)
+
+    @property
+    def params(self) -> list[str]:
+        return [name for group in self.groups for name in group]
+
+
+def _fields(
+    kind: type[msgspec.Struct], value: object, a_list: str, a_dict: str, name: str, path: str
+) -> dict[str, Any]:
+    """Only the two required keys are checked: a load does not depend on the rest."""
+    if (
+        isinstance(value, dict)
+        and isinstance(value.get(a_list), list)
+        and isinstance(value.get(a_dict), dict)
+    ):
+        return {key: value[key] for key in kind.__struct_fields__ if key in value}
+    raise CorruptCheckpointError(f"{printable(name)} in {printable(path)} is not a record")
+
+
+class RecordKind(NamedTuple):
+    """What a record's name says: the optimizer or scheduler, and `GROUP` or `SCHEDULE`."""
+
+    owner: str
+    kind: str
+
+
+def record_name(owner: str, kind: str, parameters: Iterable[str] = (), *, label: str = "") -> str:
+    """The name of what `owner` stores about a set of parameters.
+
+    Ranks that describe the same parameters arrive at the same name, and others do not. A `label`
+    takes the place of the parameters' hash.
+    """
+    label = label or digest("\0".join(sorted(parameters)).encode())
+    return f"{owner}/{kind}/{label}"
+
+
+def empty_group_name(owner: str, number: int) -> str:
+    """Groups without parameters are numbered from 0."""
+    return record_name(owner, GROUP, label=f"empty-{number:04d}")
+
+
+def record_kind(name: str) -> RecordKind | None:
+    """None if this is not the name of a record."""
+    owner, _, kind = name.rpartition("/")[0].rpartition("/")
+    return RecordKind(owner, kind) if kind in (GROUP, SCHEDULE) else None
