@@ -1,1 +1,5 @@
 """Other tools' checkpoints: reading, writing and translating them."""
+
+import logging
+
+log = logging.getLogger("anyshard")

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from anyshard.engine.read.scan import QUIET, Progress
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.names import escape, is_under
-from anyshard.run.logs import log
+from anyshard.interop import log
+from anyshard.interop.writing.job import Job
 from anyshard.run.sources import open_source
-from anyshard.tools.convert.job import Job
 from anyshard.tools.convert.staging import Destination
 
 

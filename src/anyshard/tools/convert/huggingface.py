@@ -9,10 +9,10 @@ from anyshard.engine.commit.folder import INDEX
 from anyshard.errors import some
 from anyshard.format.dtypes import VALUE
 from anyshard.interop.translate.experts import as_saved
-from anyshard.tools.convert.assets import TRAINING, parse_config
-from anyshard.tools.convert.job import Job
+from anyshard.interop.writing.assets import TRAINING, parse_config
+from anyshard.interop.writing.job import Job
+from anyshard.interop.writing.model import for_pytorch, model_of
 from anyshard.tools.convert.shards import write_shards
-from anyshard.tools.convert.weights import for_pytorch, model_of
 from anyshard.tools.inspect import natural
 
 

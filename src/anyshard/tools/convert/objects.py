@@ -18,8 +18,8 @@ from anyshard.format import values
 from anyshard.format.dtypes import BY_NUMPY, VALUE, as_bytes
 from anyshard.format.names import EXTRA, GROUP, SCHEDULE, unescape
 from anyshard.frameworks.torch.tensors import torch_dtype
+from anyshard.interop.writing.job import Job, Output
 from anyshard.state import registry
-from anyshard.tools.convert.job import Job, Output
 from anyshard.tools.inspect import natural
 
 Record = dict[str, Any]

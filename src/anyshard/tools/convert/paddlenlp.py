@@ -12,7 +12,7 @@ from anyshard.format.names import GROUP, MASTER, SCHEDULE, unescape
 from anyshard.interop.formats.paddlenlp.families import INDEX
 from anyshard.interop.formats.paddlenlp.source import FIELDS
 from anyshard.interop.translate import as_paddlenlp
-from anyshard.tools.convert.job import Job, Output
+from anyshard.interop.writing.job import Job, Output
 from anyshard.tools.convert.shards import write_shards
 
 _KEYS = {ours: theirs for theirs, ours in FIELDS.items()}

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from anyshard.errors import CheckpointError, printable
+from anyshard.interop.writing.job import Job
+from anyshard.interop.writing.model import for_pytorch
 from anyshard.storage.local import LocalStore
-from anyshard.tools.convert.job import Job
 from anyshard.tools.convert.objects import StateBuilder
-from anyshard.tools.convert.weights import for_pytorch
 
 _UPLOAD_BYTES = 16 << 20
 

@@ -9,7 +9,7 @@ from anyshard.errors import CheckpointError, printable
 from anyshard.format.dtypes import DTYPES, as_bytes
 from anyshard.format.header import encode_header
 from anyshard.format.sidecar import ShardRecord
-from anyshard.tools.convert.job import Job, Output
+from anyshard.interop.writing.job import Job, Output
 
 
 def write_shards(

@@ -13,7 +13,7 @@ from anyshard.engine.read.source import Source
 from anyshard.errors import CheckpointError, printable, some
 from anyshard.format.manifest import Blob
 from anyshard.format.schema import damaged, is_inside
-from anyshard.run.logs import log
+from anyshard.interop import log
 from anyshard.storage import Store, locate, read_metadata
 
 DESCRIPTIONS = ("config.json", "generation_config.json", "adapter_config.json")  # of the weights

@@ -14,10 +14,10 @@ from anyshard.engine.save.plan import MODEL_FILE_BYTES
 from anyshard.errors import CheckpointError, printable, some
 from anyshard.format.dtypes import DTYPES, VALUE, Array, convert, widens
 from anyshard.format.names import MASTER, is_under, top, unescape
+from anyshard.interop import log
+from anyshard.interop.writing.assets import read_assets, with_dtype
 from anyshard.layout import Box, Shape
-from anyshard.run.logs import log
 from anyshard.storage import Store
-from anyshard.tools.convert.assets import read_assets, with_dtype
 
 # What --dtype casts from and to. Narrower floats come with scales that a cast would not apply.
 CASTABLE = ("bfloat16", "float16", "float32", "float64")

@@ -11,8 +11,8 @@ from anyshard.errors import CheckpointError, some
 from anyshard.format.dtypes import VALUE
 from anyshard.format.names import unescape
 from anyshard.interop.translate import as_transformers
-from anyshard.tools.convert.assets import DESCRIPTIONS
-from anyshard.tools.convert.job import Job
+from anyshard.interop.writing.assets import DESCRIPTIONS
+from anyshard.interop.writing.job import Job
 
 _ADAPTER = "adapter_model.safetensors"
 # The reader gives an adapter's tensors their names in a live model; its file has them without this.
