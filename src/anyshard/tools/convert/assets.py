@@ -1,0 +1,5 @@
+"""Moved to `interop/writing/assets.py`."""
+
+from anyshard.interop.writing.assets import DESCRIPTIONS
+
+__all__ = ["DESCRIPTIONS"]
