@@ -25,11 +25,7 @@ NAMES = {
 _TYPESTR = {name: dtype.raw.str for name, dtype in DTYPES.items()}
 # By the identity of a spec, which a DTensor keeps from step to step. Comparing specs is slow.
 _layouts: dict[int, tuple[Any, Layout, object]] = {}
-
-
-@per_class
-def is_dtensor(kind: type) -> bool:
-    return private.derives(kind, "torch.distributed.tensor", "DTensor")
+is_dtensor = dtensor.is_dtensor
 
 
 def torch_dtype(name: str) -> torch.dtype:

@@ -6,8 +6,15 @@ from typing import Any
 
 from anyshard.frameworks.torch import private
 from anyshard.layout import Layout, Span
+from anyshard.state.memo import per_class
 
 Runs = list[range]  # global indices along one dimension, in local order
+local_tensor = private.local_tensor
+
+
+@per_class
+def is_dtensor(kind: type) -> bool:
+    return private.derives(kind, "torch.distributed.tensor", "DTensor")
 
 
 def _take(runs: Runs, start: int, stop: int) -> Runs:
