@@ -1,107 +1,56 @@
-"""Messages between ranks, through the key-value store: posting, waiting, and giving up."""
+"""Messages of any length in the key-value store, under the name of a session."""
 
-import logging
-import secrets
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from anyshard.errors import CheckpointError
 from anyshard.ranks.communicator import Communicator
-from anyshard.ranks.watchdog import Stalled, Watchdog
 
-log = logging.getLogger("anyshard")
-
-_OPEN = "open"
-_PATIENCE_SECONDS = 60
 _PART_BYTES = 4 << 20  # torch's TCPStore refuses values over 8 MiB
 
 
 class KeyValueClient:
-    """One team's keys. They carry a fresh session name, since the store can outlive a job."""
+    """One team's keys. They start with a fresh session name, since the store can outlive a job.
 
-    def __init__(self, comm: Communicator, watch: Watchdog) -> None:
-        self.comm = comm
+    A long message is stored in parts: `name`, `name+1`, `name+2`... The first part starts with the
+    number of parts and is written last, so a message that exists is complete.
+    """
+
+    def __init__(self, comm: Communicator) -> None:
         self.session = ""
-        self._watch = watch
-        self._reported = self._beat = 0
-        self._next_look = 0.0
-        self._parts: dict[str, int] = {}
-
-    def key(self, name: str) -> str:
-        return f"{self.session}/{name}"
+        self._comm = comm
+        self._later_parts: dict[str, list[str]] = {}  # keys, by the name of a long message
 
     def post(self, name: str, data: bytes) -> None:
-        count = max(1, -(-len(data) // _PART_BYTES))
-        for i in range(1, count):
-            self.comm.put(self.key(f"{name}+{i}"), data[i * _PART_BYTES : (i + 1) * _PART_BYTES])
-        self.comm.put(self.key(name), count.to_bytes(2, "big") + data[:_PART_BYTES])
-        if count > 1:
-            self._parts[name] = count
+        rest = self._note_parts(name, count=-(-len(data) // _PART_BYTES))
+        for i, key in enumerate(rest, 1):
+            self._comm.put(key, data[i * _PART_BYTES : (i + 1) * _PART_BYTES])
+        self._comm.put(self._key(name), (len(rest) + 1).to_bytes(2, "big") + data[:_PART_BYTES])
 
     def read(self, names: Sequence[str]) -> list[bytes]:
+        """The messages, all of which must exist. Short ones cost one store call together."""
         messages = []
-        for name, first in zip(names, self.comm.get([self.key(n) for n in names]), strict=True):
-            rest = [self.key(f"{name}+{i}") for i in range(1, int.from_bytes(first[:2], "big"))]
-            if rest:
-                self._parts[name] = len(rest) + 1
-            messages.append(b"".join([first[2:], *(self.comm.get(rest) if rest else ())]))
+        for name, first in zip(names, self._comm.get([self._key(n) for n in names]), strict=True):
+            rest = self._note_parts(name, count=int.from_bytes(first[:2], "big"))
+            messages.append(b"".join([first[2:], *self._comm.get(rest)]) if rest else first[2:])
         return messages
 
     def has(self, name: str) -> bool:
-        return self.comm.has(self.key(name))
+        return self._comm.has(self._key(name))
 
     def count(self, name: str, amount: int = 0) -> int:
-        return self.comm.add(self.key(name), amount)
+        """Add to a counter, and return its value."""
+        return self._comm.add(self._key(name), amount)
 
     def erase(self, *names: str) -> None:
+        """Delete counters, and messages that this client has posted or read."""
         for name in names:
-            self.comm.delete(self.key(name))
-            for i in range(1, self._parts.pop(name, 0)):
-                self.comm.delete(self.key(f"{name}+{i}"))
+            for key in (self._key(name), *self._later_parts.pop(name, ())):
+                self._comm.delete(key)
 
-    def open_session(self) -> None:
-        self.session = secrets.token_hex(6)
-        self.comm.put(_OPEN, self.session.encode())
+    def _key(self, name: str) -> str:
+        return f"{self.session}/{name}"
 
-    def close_session(self) -> None:
-        """Called before the first result is posted, so an open session never has one."""
-        self.comm.put(_OPEN, b"-")
-
-    def offered_session(self) -> str | None:
-        offer = self.comm.get([_OPEN])[0].decode() if self.comm.has(_OPEN) else "-"
-        return None if offer == "-" else offer
-
-    def abort(self, reason: str) -> None:
-        if self.session and not self.has("abort"):
-            self.post("abort", reason.encode())
-
-    def peers_moved(self) -> bool:
-        """Share our progress and learn of theirs. Raises if a rank has given up."""
-        now = time.monotonic()
-        if now < self._next_look:
-            return False
-        self._next_look = now + min(self._watch.timeout / 50, 0.25 + self.comm.size / 1000)
-        if self.has("abort"):
-            raise CheckpointError(self.read(["abort"])[0].decode())
-        mine, self._reported = int(self._watch.ticks != self._reported), self._watch.ticks
-        before, self._beat = self._beat, self.count("progress", mine)
-        return self._beat > before + mine
-
-    def wait(self, ready: Callable[[], bool], joined: bool = True) -> None:
-        """Poll, since a blocking wait would hold the store's client against the training's use."""
-        began = since = time.monotonic()
-        longest = 0.01 + self.comm.size / 20_000
-        quiet = True
-        while not ready():
-            now = time.monotonic()
-            if joined and self.peers_moved():
-                since = now
-            elif now - since > self._watch.timeout * 0.95:
-                raise Stalled("waiting for other ranks")
-            elif quiet and now - since > _PATIENCE_SECONDS:
-                quiet = False
-                log.warning(
-                    "rank %d is still waiting for other ranks. Every rank must make the same calls",
-                    self.comm.rank,
-                )
-            time.sleep(min(longest, 0.0001 + (now - began) / 20))
+    def _note_parts(self, name: str, count: int) -> list[str]:
+        """The keys of a message's parts after the first, which are remembered for `erase`."""
+        if keys := [self._key(f"{name}+{i}") for i in range(1, count)]:
+            self._later_parts[name] = keys
+        return keys

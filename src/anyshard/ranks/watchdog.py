@@ -4,35 +4,39 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from anyshard.errors import CheckpointError
 
 T = TypeVar("T")
 
-
-_worker = threading.local()
+_worker = threading.local()  # on a watched thread, `.watchdog` is the one that started it
 
 
 def note_progress() -> None:
-    """For long loops that may run on a watched thread, and need not know whose."""
-    if (watch := getattr(_worker, "watch", None)) is not None:
-        watch.tick()
+    """Tick the watchdog of this thread, if it has one. For long loops that know of no team."""
+    if (watchdog := getattr(_worker, "watchdog", None)) is not None:
+        watchdog.tick()
 
 
 class Stalled(Exception):
-    """Nothing has moved for the whole timeout."""
+    """Nothing has moved for the whole timeout. The text says what the rank was doing."""
 
 
 class Watchdog:
-    """Counts progress. A thread stuck in a system call cannot be stopped, only left behind."""
+    """Counts a rank's progress, and stops waiting for workers that make none.
+
+    The timeout limits the time between two ticks, not the length of the work. A thread stuck in a
+    system call cannot be stopped, only left behind. If it wakes after `failure` is set, its next
+    tick raises that error, so work ticks just before a step that must not happen late.
+    """
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
         self.ticks = 0
         self.activity = "working"
         self.failure: CheckpointError | None = None
-        self._on_peers: set[int | None] = set()
+        self._waiting: set[int | None] = set()  # the threads inside `waiting_for_peers`
 
     def tick(self, activity: str | None = None) -> None:
         """Note progress, and stop a worker that has been given up on."""
@@ -42,22 +46,25 @@ class Watchdog:
         self.activity = activity or self.activity
 
     @contextmanager
-    def on_peers(self) -> Iterator[None]:
+    def waiting_for_peers(self) -> Iterator[None]:
         """While inside, the other ranks' progress counts as this thread's."""
-        self._on_peers.add(threading.get_ident())
+        self._waiting.add(threading.get_ident())
         try:
             yield
         finally:
-            self._on_peers.discard(threading.get_ident())
+            self._waiting.discard(threading.get_ident())
         self.tick()
 
     def run(self, tasks: Sequence[Callable[[], T]], peers_moved: Callable[[], bool]) -> list[T]:
-        """Run the tasks side by side until all have ended, then raise the first one's error."""
-        results: list[Any] = [None] * len(tasks)
+        """Run the tasks side by side until all have ended, then raise the earliest error, if any.
+
+        `peers_moved` is polled meanwhile. If it raises, or on `Stalled`, the tasks are left behind.
+        """
+        results: dict[int, T] = {}
         errors: list[BaseException] = []
 
         def work(index: int) -> None:
-            _worker.watch = self
+            _worker.watchdog = self
             try:
                 results[index] = tasks[index]()
             except BaseException as error:
@@ -74,7 +81,7 @@ class Watchdog:
             alive[0].join(min(self.timeout / 50, 0.25))
             if not any(thread.is_alive() for thread in alive):
                 break
-            waiting = all(thread.ident in self._on_peers for thread in alive)
+            waiting = all(thread.ident in self._waiting for thread in alive)
             if (peers_moved() and waiting) or self.ticks != seen:
                 seen, since = self.ticks, time.monotonic()
             # A stalled rank gives up first, so that the others learn the cause from it.
@@ -82,7 +89,7 @@ class Watchdog:
                 raise Stalled("waiting for data from other ranks" if waiting else self.activity)
         if errors:
             raise errors.pop(0)
-        return results
+        return [results[index] for index in range(len(tasks))]
 
 
 def share_out(
