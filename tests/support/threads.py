@@ -1,0 +1,159 @@
+"""Runs a function on ranks that are threads of this process, and makes ranks fail, stall or die.
+
+    results = threads.run(3, lambda team: team.all_gather(team.rank, int))
+
+To inject a fault, make the `Job` first. Every call that a rank makes to the key-value store or
+the transport is a numbered point, and so is every call to an object wrapped by `Job.watched`:
+
+    job = threads.Job(3, timeout=0.2, faults=[Fault(rank=1, action="kill", at=5)])
+    outcomes = job.outcomes(function)  # for each rank a result, an exception, or DEAD
+"""
+
+import threading
+import time
+from dataclasses import dataclass
+
+from anyshard.ranks.inprocess import Hub, InProcessCommunicator
+from anyshard.ranks.team import Team
+
+PATIENT = 60  # a team's timeout, in seconds, that no test expects to reach
+DEAD = "dead"  # the outcome of a rank that was killed
+
+
+class Killed(BaseException):
+    """Unwinds a killed rank's threads. Each later point raises it too, so they do no more."""
+
+
+@dataclass
+class Fault:
+    """What happens to `rank` at the call number `at`, from 0, of the calls that match.
+
+    "fail" raises `OSError` from that call, and "fail on" from all matching calls from then on.
+    "stall" blocks that call until `Job.release`, or the job's end. "kill" ends the rank as if its
+    host had been lost: the call has no effect, nor has any later one, and nobody is told.
+    """
+
+    rank: int
+    action: str
+    at: int = 0
+    on: str = ""  # the start of a call's name: "kv.put", "transport", or that of a watched object
+    seen: int = 0
+
+    @property
+    def struck(self):
+        return self.seen > self.at
+
+
+class Job:
+    """`size` ranks that share a key-value store. `calls` lists their (rank, name, arguments)."""
+
+    def __init__(self, size, timeout=PATIENT, faults=(), hub=None):
+        self.size, self.timeout, self.faults, self.hub = size, timeout, faults, hub or Hub()
+        self.calls, self.dead = [], set()
+        self._lock, self._released = threading.Lock(), threading.Event()
+        self._transports = []
+
+    def team(self, rank):
+        comm = self.watched(InProcessCommunicator(self.hub, rank, self.size), rank, "kv")
+        return Team(comm, self.timeout)
+
+    def watched(self, target, rank, name):
+        """`target`, with a point called "`name`.METHOD" before each call of a method."""
+        return _Watched(self, target, rank, name)
+
+    def point(self, rank, name, arguments=()):
+        """Count a call, and let the faults that are due strike."""
+        actions = set()
+        with self._lock:
+            if rank in self.dead:
+                raise Killed
+            self.calls.append((rank, name, arguments))
+            for fault in self.faults:
+                if fault.rank == rank and name.startswith(fault.on):
+                    if fault.seen == fault.at or (fault.struck and fault.action == "fail on"):
+                        actions.add(fault.action)
+                    fault.seen += 1
+            if "kill" in actions:
+                self.dead.add(rank)
+                raise Killed
+        if "stall" in actions:
+            self._released.wait()
+        elif actions:
+            raise OSError(f"injected into {name} on rank {rank}")
+
+    def release(self):
+        """Let stalled calls go on."""
+        self._released.set()
+
+    def outcomes(self, function, deadline=2 * PATIENT):
+        """What `function(team)` returned or raised on each rank. Fails if a rank hangs.
+
+        When this returns, stalled calls have been released, and all the job's threads have ended.
+        """
+        outcomes, others = [None] * self.size, set(threading.enumerate())
+
+        def main(rank):
+            try:
+                outcomes[rank] = function(self.team(rank))
+            except BaseException as error:
+                outcomes[rank] = error
+
+        ranks = [threading.Thread(target=main, args=(r,), daemon=True) for r in range(self.size)]
+        for thread in ranks:
+            thread.start()
+        end = time.monotonic() + deadline
+        # A stall in the key-value store holds the rank's own thread, which no watchdog watches.
+        held = {f.rank for f in self.faults if f.action == "stall" and "kv".startswith(f.on[:2])}
+        try:
+            _join([thread for rank, thread in enumerate(ranks) if rank not in held], end)
+        finally:
+            self.release()
+        _join(ranks, end)
+        for transport in self._transports:  # as the end of the processes would
+            transport.abort()
+        _join([t for t in set(threading.enumerate()) - others if t.name == "anyshard-worker"], end)
+        return [DEAD if rank in self.dead else outcome for rank, outcome in enumerate(outcomes)]
+
+    def results(self, function):
+        """What `function(team)` returned on each rank. Raises the lowest rank's error, if any."""
+        outcomes = self.outcomes(function)
+        for outcome in outcomes:
+            if isinstance(outcome, BaseException):
+                raise outcome
+        return outcomes
+
+
+def run(size, function):
+    """Each rank's result of `function(team)`, without faults. An error ends all ranks at once."""
+
+    def together(team):
+        with team.together("test"):
+            return function(team)
+
+    return Job(size).results(together)
+
+
+def _join(threads, end):
+    for thread in threads:
+        thread.join(max(0, end - time.monotonic()))
+        assert not thread.is_alive(), "a rank hangs"
+
+
+class _Watched:
+    def __init__(self, job, target, rank, name):
+        self._job, self._target, self._rank, self._name = job, target, rank, name
+
+    def __getattr__(self, attribute):
+        member = getattr(self._target, attribute)
+        if not callable(member):
+            return member
+
+        def call(*args, **kwargs):
+            self._job.point(self._rank, f"{self._name}.{attribute}", args)
+            result = member(*args, **kwargs)
+            if (self._name, attribute) == ("kv", "connect"):
+                self._job._transports.append(result)
+                return self._job.watched(result, self._rank, "transport")
+            return result
+
+        return call
