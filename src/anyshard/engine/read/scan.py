@@ -1,45 +1,46 @@
-"""Goes through a whole checkpoint in one process, a window at a time."""
+"""Reads a whole checkpoint in one process, a window at a time."""
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cached_property
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from anyshard.engine.read.plan import LoadPlan, ReadRequest, array_target, read_whole
+from anyshard.engine.read.index import EntryIndex
+from anyshard.engine.read.plan import ReadRequest, array_target, plan_load, read_whole
 from anyshard.engine.read.source import ShardQuery, Source
-from anyshard.errors import CheckpointError, CorruptCheckpointError, printable
+from anyshard.errors import CheckpointError, CorruptCheckpointError
 from anyshard.format import values
 from anyshard.format.dtypes import DTYPES, VALUE, Array
-from anyshard.format.names import GROUP, SCHEDULE
+from anyshard.format.names import GROUP
+from anyshard.format.records import GroupRecord, ScheduleRecord
+from anyshard.format.records import record_kind as record_kind
 from anyshard.layout import Box, Shape
+from anyshard.ranks.team import Team
 
 WINDOW = 8 << 20  # elements
 
-_FIELDS: Mapping[str, Mapping[str, type]] = {
-    GROUP: {"params": list, "settings": dict},
-    SCHEDULE: {"groups": list, "state": dict},
-}
+R = TypeVar("R", GroupRecord, ScheduleRecord)
 
 
 class Progress:
-    """Is told how long work is going, from any thread. This base ignores it."""
+    """Receives the progress of a long read, from any thread. This base class ignores it."""
 
     def expect(self, nbytes: int) -> None:
-        """That many more bytes are to be gone through."""
+        """Add to the number of bytes that will be read."""
 
     def advance(self, nbytes: int) -> None:
-        """That many more have been."""
+        """Add to the number of bytes that have been read."""
 
 
 QUIET = Progress()
 
 
 class Copy(NamedTuple):
-    """One stored tensor or value: the only copy, or one rank's own."""
+    """One stored tensor or value: an entry's only copy, or one of its per-rank copies."""
 
-    name: str  # never an alias
-    rank: int | None
+    name: str  # never a tie
+    rank: int | None  # None for the only copy
     dtype: str
     shape: Shape
 
@@ -49,36 +50,45 @@ class Copy(NamedTuple):
 
 
 class Scanner:
-    """A source's tensors and values. Any thread may read; they take turns."""
+    """Reads a source's tensors and values in one process, with no live state to load them into.
+
+    The offline tools and the writers of other formats read through it. Any thread may call it;
+    reads take turns. `team` is this process alone.
+    """
 
     def __init__(self, source: Source, progress: Progress = QUIET) -> None:
-        self.source, self.progress = source, progress
+        self.source, self.progress, self.team = source, progress, Team()
+        self.index = EntryIndex(source.entries)
         self._lock = threading.Lock()
         self._copies: dict[str, list[Copy]] = {}
 
     def copies(self, name: str) -> list[Copy]:
-        """What is stored for a name, lowest rank first. Ranks' copies may differ in form."""
-        name = self.source.entries[name].alias or name
+        """What is stored for a name, lowest rank first. Dtypes and shapes may differ by rank."""
+        name = self.index.stored_name(name)
         entry = self.source.entries[name]
         if entry.ranks is None:
             return [Copy(name, None, entry.dtype, entry.shape)]
         with self._lock:
             if name not in self._copies:
-                found = self.source.locate([ShardQuery(name, None, rank) for rank in entry.ranks])
+                found = self.source.locate(
+                    self.team, [ShardQuery(name, rank=r) for r in entry.ranks]
+                )
                 self._copies[name] = [
-                    Copy(name, rank, p.dtype, () if p.dtype == VALUE else p.box.shape)
-                    for rank, (p, *_) in zip(entry.ranks, found, strict=True)
+                    Copy(name, rank, shard.dtype, () if shard.dtype == VALUE else shard.box.shape)
+                    for rank, (shard, *_) in zip(entry.ranks, found, strict=True)
                 ]
             return self._copies[name]
 
     @cached_property
     def refused(self) -> frozenset[str]:
-        """Another tool's values that only running their pickles would give."""
+        """The names of another tool's values that cannot be read without running a pickle."""
+        if self.source.format == "anyshard":
+            return frozenset()
         names = set()
-        for name, entry in () if self.source.format == "anyshard" else self.source.entries.items():
+        for name, entry in self.source.entries.items():
             if entry.dtype == VALUE and entry.ranks is None and record_kind(name) is None:
                 try:
-                    self.source.locate([ShardQuery(name)])
+                    self.source.locate(self.team, [ShardQuery(name)])
                 except CorruptCheckpointError:
                     raise
                 except CheckpointError as error:
@@ -88,50 +98,48 @@ class Scanner:
         return frozenset(names)
 
     def stored(self) -> list[Copy]:
-        """Every tensor and readable value once."""
-        names = [name for name, entry in self.source.entries.items() if entry.alias is None]
+        """Every tensor and readable value once: ties are left out, and per-rank copies are not."""
+        names = [name for name in self.source.entries if self.index.tied_to(name) is None]
         return [copy for name in names if name not in self.refused for copy in self.copies(name)]
 
     def read(self, copy: Copy, box: Box | None = None) -> Array:
         """A box of a tensor, by default all of it, as a new raw array."""
         array, target = array_target(box or Box.whole(copy.shape), copy.dtype)
         if array.size:
+            request = ReadRequest(copy.name, [target], copy.rank)
             with self._lock:
-                LoadPlan(self.source).want([ReadRequest(copy.name, [target], copy.rank)]).run()
+                plan_load(self.team, self.source, [request]).run(self.team)
             self.progress.advance(array.nbytes)
         return array
 
     def windows(self, copy: Copy, box: Box | None = None) -> Iterator[Array]:
-        """The same in row-major order, as flat raw arrays of bounded size."""
+        """What `read` gives, in row-major order, as flat arrays of at most `WINDOW` elements."""
         for window in (box or Box.whole(copy.shape)).chunks(WINDOW):
             yield self.read(copy, window).reshape(-1)
 
     def encoded(self, copy: Copy) -> bytes:
+        """A value's bytes as they are stored."""
         with self._lock:
-            ((_, data),) = read_whole(self.source, [ShardQuery(copy.name, None, copy.rank)])
+            ((_, data),) = read_whole(
+                self.team, self.source, [ShardQuery(copy.name, rank=copy.rank)]
+            )
         return data.tobytes()
 
-    def value(self, copy: Copy) -> Any:
+    def value(self, copy: Copy) -> object:
         """A plain value, with placeholders for its children and for frameworks' objects."""
         return values.decode(self.encoded(copy), copy.name)
 
-    def record(self, copy: Copy, kind: str) -> dict[str, Any]:
-        """An optimizer's group or a scheduler's state."""
-        record = self.value(copy) if copy.dtype == VALUE else None
-        fields = _FIELDS[kind].items()
-        if not isinstance(record, dict) or not all(isinstance(record.get(k), t) for k, t in fields):
-            raise CorruptCheckpointError(
-                f"{printable(copy.name)} in {printable(self.source.path)} is not a record"
-            )
-        return record
+    def read_record(self, copy: Copy, kind: type[R]) -> R:
+        """A record, as `GroupRecord` or `ScheduleRecord`. Anything else there is damage."""
+        value = self.value(copy) if copy.dtype == VALUE else None
+        return kind.from_value(value, copy.name, self.source.path)
 
-
-def record_kind(name: str) -> tuple[str, str] | None:
-    """For a record's name: the optimizer or scheduler that it belongs to, and which it is."""
-    prefix, _, kind = name.rpartition("/")[0].rpartition("/")
-    return (prefix, kind) if kind in _FIELDS else None
+    def record(self, copy: Copy, kind: str) -> dict[str, Any]:  # to be deleted
+        if kind == GROUP:
+            return self.read_record(copy, GroupRecord).to_value()
+        return self.read_record(copy, ScheduleRecord).to_value()
 
 
 def is_float(dtype: str) -> bool:
-    """Whether NumPy can compute with it, and it can be NaN."""
+    """Whether this is a floating-point or complex dtype that NumPy can compute with."""
     return ("float" in dtype or "complex" in dtype) and DTYPES[dtype].numpy.name == dtype
