@@ -1,4 +1,4 @@
-"""Keeps an optimizer's state away from the device."""
+"""`offload` and `reload`: check the arguments, and hand the optimizer to its front end."""
 
 import os
 import re
@@ -11,13 +11,13 @@ from anyshard.state.registry import classify
 
 Optimizer = TypeVar("Optimizer")
 
-# Far likelier a mistake than the name of a folder.
+# An empty string, a device or a URL: far likelier a mistake than the name of a folder.
 _NO_FOLDER = re.compile(r"|(cpu|cuda|gpu|xpu|npu|mps|meta)(:\d+)?|\w+://.*", re.IGNORECASE)
 
 
 def _front_end(optimizer: object) -> Framework:
-    front_end, sort = classify(type(optimizer))
-    if front_end is None or sort != "optimizer":
+    front_end, category = classify(type(optimizer))
+    if front_end is None or category != "optimizer":
         raise TypeError(f"expected an optimizer, not {type(optimizer).__name__}")
     return front_end
 
@@ -38,16 +38,56 @@ def _destination(to: object) -> str | Path:
 def offload(
     optimizer: Optimizer, *, to: str | os.PathLike[str] = "cpu", master_weights: bool = False
 ) -> Optimizer:
-    """Keep the optimizer's state in host memory, or in files under the folder `to`.
+    """Keep an optimizer's state in host memory or in files, and off the device.
 
-    Its step then streams the state through the device. `master_weights` adds fp32 masters and
-    moments for 16-bit parameters, which the optimizer keeps from then on.
+    Each step then streams the state through the device, and gives the same bits as without offload.
+    A checkpoint is the same wherever the state lives. The call needs no other rank, and can be made
+    at any time between steps. Make it before `restore`, so that the state is loaded straight to
+    where it lives.
+
+    Args:
+        optimizer: A first-order optimizer of `torch.optim`, or Paddle's Adam or AdamW. PyTorch's
+            may be under DDP, FSDP or `ZeroRedundancyOptimizer`, and Paddle's under fleet sharding.
+        to: "cpu" for host memory, or a local folder, which is made if needed. Its files have no
+            names and vanish with the process, so ranks and jobs can share a folder.
+        master_weights: Give each trainable bf16 or fp16 parameter an fp32 master weight and fp32
+            state. The optimizer keeps them for the rest of its life.
+
+    Returns:
+        The same optimizer, which is changed in place.
+
+    Raises:
+        CheckpointError: The optimizer cannot be stepped in parts, or the folder is full or cannot
+            be written.
+        ValueError: `to` names another device or a URL.
+
+    Example:
+        >>> model = torch.nn.Linear(8, 8, dtype=torch.bfloat16)
+        >>> optimizer = torch.optim.AdamW(model.parameters())
+        >>> optimizer = anyshard.offload(optimizer, to="scratch", master_weights=True)
+        >>> model(torch.ones(2, 8, dtype=torch.bfloat16)).sum().backward()
+        >>> optimizer.step()
     """
     _front_end(optimizer).offload(optimizer, _destination(to), master_weights)
     return optimizer
 
 
 def reload(optimizer: Optimizer) -> Optimizer:
-    """Bring offloaded state, and any master weights, back to where the parameters are."""
+    """Bring offloaded state, and any master weights, back to where the parameters are.
+
+    It needs no other rank, and does nothing to an optimizer that is not offloaded. It first waits
+    for any save that is still reading the state.
+
+    Args:
+        optimizer: The optimizer that was given to `offload`.
+
+    Returns:
+        The same optimizer.
+
+    Example:
+        >>> model = torch.nn.Linear(8, 8)
+        >>> optimizer = anyshard.offload(torch.optim.AdamW(model.parameters()))
+        >>> optimizer = anyshard.reload(optimizer)
+    """
     _front_end(optimizer).reload(optimizer)
     return optimizer

@@ -21,8 +21,32 @@ class Sampler:
     """Batches of indices that serve each sample once per epoch, also across a change of ranks.
 
     Give it to a loader as `batch_sampler`, put it in the state, and loop over
-    `sampler.batches(loader)`. Each rank of `group`, by default all ranks, gets other samples: with
-    tensor or pipeline parallelism pass the data-parallel group, or `rank` and `num_replicas`.
+    `sampler.batches(loader)`. A run then resumes in the middle of an epoch, on any number of ranks
+    and with any batch size. All ranks get the same number of batches, and none is empty. The last
+    two of an epoch may be short; where even that leaves a rank without a sample, it repeats one.
+
+    Args:
+        data: The data set, or its length. It may change only between epochs.
+        batch_size: Samples for each rank in a step.
+        seed: Decides the order, and must be the same on all ranks.
+        shuffle: Whether each epoch has a new random order.
+        drop_last: Whether to leave out the samples that do not fill a last step.
+        group: The ranks that get different samples; by default all. With tensor or pipeline
+            parallelism, pass the data-parallel group or mesh.
+        rank: This rank's place among `num_replicas`. Give both of these in place of `group`.
+        num_replicas: How many ranks get different samples.
+
+    Example:
+        >>> dataset = torch.randn(100, 8)
+        >>> sampler = anyshard.Sampler(dataset, batch_size=16)
+        >>> loader = torch.utils.data.DataLoader(dataset, batch_sampler=sampler)
+        >>> state = {"data": sampler}
+        >>> with anyshard.Checkpointer("runs/data") as checkpoints:
+        ...     step = checkpoints.restore(state).step
+        ...     for epoch in range(sampler.epoch, 2):
+        ...         for batch in sampler.batches(loader):
+        ...             step += 1
+        ...             saving = checkpoints.save_if_due(step, state, every=5)
     """
 
     def __init__(
@@ -49,53 +73,77 @@ class Sampler:
             self._place = rank, check_count("num_replicas", num_replicas, rank + 1)
         self._epoch = 0
         self._position = 0  # how much of the epoch's order all ranks together have been handed
-        self._starting = self._asked = False
+        self._starting = self._iter_called = False  # see `_start`
 
     @property
     def epoch(self) -> int:
-        """From 0. It goes up when a loop over `batches` runs to its end."""
+        """The current epoch, from 0. It goes up when a loop over `batches` runs to its end."""
         return self._epoch
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch, which is the same on every rank."""
-        full, rest = divmod(self._size, self._batch_size * self._where()[1])
-        return full + (rest > 0 and not self._drop_last)
+        full, rest = divmod(self._size, self._batch_size * self._rank_and_replicas()[1])
+        return full + 1 if rest and not self._drop_last else full
 
     @overload
     def batches(self, loader: None = None) -> Iterator[list[int]]: ...
     @overload
     def batches(self, loader: Iterable[Batch]) -> Iterator[Batch]: ...
     def batches(self, loader: Iterable[Any] | None = None) -> Iterator[Any]:
-        """The rest of this epoch: the loader's batches, or without one, lists of indices.
+        """Iterate over the rest of this epoch.
 
-        A batch counts as served when it leaves here, however far ahead the loader has read.
+        A batch counts as served when it leaves this iterator, however far ahead the loader has
+        read. So put any prefetcher of your own inside this call, not around it.
+
+        Args:
+            loader: An iterable that takes its indices from this sampler, in order, such as
+                `DataLoader(dataset, batch_sampler=sampler)`.
+
+        Yields:
+            The loader's batches or, without a loader, lists of indices.
+
+        Raises:
+            ValueError: The loader does not give this sampler's batches, or `drop_last` leaves none.
+
+        Example:
+            >>> list(anyshard.Sampler(5, batch_size=2, shuffle=False).batches())
+            [[0, 1], [2, 3], [4]]
         """
         loader = self if loader is None else loader
-        self._check(loader)
-        rolled_back = True
-        while rolled_back:
-            steps, rolled_back = self._steps(self._position), False
+        self._check_loader(loader)
+        while True:
+            steps = self._steps(self._position)
             for step, batch in zip_longest(steps, self._start(loader), fillvalue=_END):
                 if step is _END or batch is _END:
                     raise ValueError(f"the loader must give the sampler's batches; use {_USE}")
                 self._position = step[1]
                 before = self.state_dict()
                 yield batch
-                if rolled_back := self.state_dict() != before:  # by a restore inside the loop
+                if self.state_dict() != before:  # the loop restored a checkpoint: go on from there
                     break
-        self._epoch, self._position = self._epoch + 1, 0
+            else:
+                self._epoch, self._position = self._epoch + 1, 0
+                return
 
     def __iter__(self) -> Iterator[list[int]]:
+        """For the loader that `batches` starts. Any other loop raises a RuntimeError."""
         if not self._starting:
             raise RuntimeError(
                 "loop over sampler.batches(loader), not over the loader or the sampler: a loader "
                 "reads ahead, so the sampler could not tell which samples have been trained on"
             )
-        self._asked = True
+        self._iter_called = True
         return self._indices(self._seed, self._epoch, self._position)
 
     def state_dict(self) -> dict[str, Any]:
-        """The same on all ranks that have taken the same number of batches."""
+        """Return the position, as plain values. A save calls this.
+
+        It is the same on all ranks that have taken the same number of batches.
+
+        Example:
+            >>> anyshard.Sampler(100, batch_size=16).state_dict()
+            {'size': 100, 'seed': 0, 'epoch': 0, 'position': 0}
+        """
         return {
             "size": self._size,
             "seed": self._seed,
@@ -104,7 +152,25 @@ class Sampler:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The saved order carries on, whatever `seed` and `shuffle` this sampler was built with."""
+        """Continue from a saved position. A load calls this.
+
+        The saved order carries on, whatever `seed` and `shuffle` this sampler was built with.
+
+        Args:
+            state: What `state_dict` returned.
+
+        Raises:
+            StateMismatchError: `state` is not a Sampler's, or was taken in the middle of an epoch
+                over a data set of another size.
+
+        Example:
+            >>> old, new = (anyshard.Sampler(5, batch_size=n, shuffle=False) for n in (2, 3))
+            >>> next(old.batches())
+            [0, 1]
+            >>> new.load_state_dict(old.state_dict())
+            >>> list(new.batches())
+            [[2, 3, 4]]
+        """
         if state.keys() != self.state_dict().keys():
             raise StateMismatchError("what was saved in a Sampler's place is not a Sampler's state")
         if state["size"] != self._size and state["position"]:
@@ -115,7 +181,25 @@ class Sampler:
         self._seed, self._epoch, self._position = state["seed"], state["epoch"], state["position"]
 
     def load_rank_state_dicts(self, states: Sequence[Mapping[str, Any]]) -> None:
-        """Ranks that never took a batch, such as a pipeline's middle stages, do not count."""
+        """Continue from the positions that several ranks saved.
+
+        A load calls this in place of `load_state_dict` when the number of ranks has changed. Ranks
+        that never took a batch, such as a pipeline's middle stages, do not count.
+
+        Args:
+            states: What `state_dict` returned on each rank.
+
+        Raises:
+            StateMismatchError: The ranks had different seeds, sizes or positions.
+
+        Example:
+            >>> old = [anyshard.Sampler(8, 2, rank=rank, num_replicas=2) for rank in (0, 1)]
+            >>> taken = [next(sampler.batches()) for sampler in old]
+            >>> new = anyshard.Sampler(8, 4)
+            >>> new.load_rank_state_dicts([sampler.state_dict() for sampler in old])
+            >>> len(list(new.batches()))
+            1
+        """
         started = [s for s in states if s.get("epoch") or s.get("position")] or states
         if any(state != started[0] for state in started):
             raise StateMismatchError(
@@ -124,15 +208,15 @@ class Sampler:
             )
         self.load_state_dict(started[0])
 
-    def _where(self) -> tuple[int, int]:
+    def _rank_and_replicas(self) -> tuple[int, int]:
         """Looked up late, since a sampler may be built before the process group."""
         if self._place is None and (found := registry.communicator(self._group)) is not None:
             self._place = found.rank, found.size
         return self._place or (0, 1)
 
     def _steps(self, start: int) -> Iterator[tuple[int, int]]:
-        """The stretches of the order that the ranks share, one for each step."""
-        replicas = self._where()[1]
+        """For each remaining step, the range of the epoch's order that the ranks divide."""
+        _, replicas = self._rank_and_replicas()
         full = self._batch_size * replicas
         while (left := self._size - start) >= (full if self._drop_last else 1):
             take = min(full, left)
@@ -142,7 +226,7 @@ class Sampler:
             start += take
 
     def _indices(self, seed: int | None, epoch: int, position: int) -> Iterator[list[int]]:
-        rank, replicas = self._where()
+        rank, replicas = self._rank_and_replicas()
         order: Any = range(self._size)
         if seed is not None:
             # Unlike `Generator`, `RandomState` gives the same order in every version of NumPy.
@@ -158,7 +242,7 @@ class Sampler:
             mine = order[start + rank : stop : replicas]
             yield [int(i) for i in mine] or [int(order[(start + rank) % self._size])]
 
-    def _check(self, loader: Iterable[Any]) -> None:
+    def _check_loader(self, loader: Iterable[Any]) -> None:
         if len(self) == 0:
             raise ValueError(f"with drop_last=True, {self._size} samples do not fill one step")
         if getattr(loader, "in_order", True) is False:
@@ -170,11 +254,16 @@ class Sampler:
             )
 
     def _start(self, loader: Iterable[Batch]) -> Iterator[Batch]:
-        # Starting a loader draws a seed, which an unbroken run would not do at this point.
+        """Start the loader, and check that it turns to this sampler for its indices.
+
+        Starting a loader draws a seed. Where an unbroken run would not have started one at this
+        point, the global generators are put back as they were.
+        """
         resumed = self._position or (self._epoch and getattr(loader, "persistent_workers", False))
-        generators = [g for f in registry.in_use() if resumed for g in f.generators().values()]
+        front_ends = registry.in_use() if resumed else []
+        generators = [g for front_end in front_ends for g in front_end.generators().values()]
         states = [generator.get() for generator in generators]
-        self._starting, self._asked = True, False
+        self._starting, self._iter_called = True, False
         try:
             source = iter(loader)
             for generator, state in zip(generators, states, strict=True):
@@ -182,6 +271,6 @@ class Sampler:
             first = list(islice(source, 1))  # some loaders only now turn to their sampler
         finally:
             self._starting = False
-        if not self._asked:
+        if not self._iter_called:
             raise ValueError(f"the loader does not use this sampler; build it as {_USE}")
         return chain(first, source)

@@ -19,12 +19,26 @@ _NUMBERS = "_anyshard_numbers"
 
 @dataclass(frozen=True)
 class Split:
-    """The ranks' local tensors, even or not, join along `dim` in the order of `group`'s ranks.
+    """For `declare`: the ranks' local tensors join along `dim`, in the order of the ranks.
 
-    `parts` are the global sizes of fused parts (Q, K, V), each of which is cut on its own. A part
-    that is cut unevenly may be given as the size of each rank's slice.
-    `replicas` is how many neighbouring ranks hold each slice: one number, or one for each part.
-    `size` is the true global size, where the joined tensors end in padding.
+    The local tensors may differ in size.
+
+    Args:
+        dim: The dimension that is cut.
+        group: The process group or one-dimensional mesh that shares the tensor; by default all
+            ranks.
+        parts: The global sizes of fused parts, such as Q, K and V, each of which is cut on its own.
+            An uneven part may be cut as `torch.chunk` or `torch.tensor_split` does. For any other
+            cut, give that part as a list of the sizes of its shards.
+        replicas: How many neighbouring ranks hold each shard: one number, or one for each part.
+        size: The true global size, where the joined tensors end in padding. Padding is not saved,
+            and a load sets it to zero.
+
+    Example:
+        >>> tp = None  # the tensor-parallel group
+        >>> qkv = torch.nn.Linear(8, 16)  # this rank's rows of Q, then of K, then of V
+        >>> fused = anyshard.Split(0, group=tp, parts=[8, 4, 4])
+        >>> anyshard.declare(qkv, weight=fused, bias=fused)
     """
 
     dim: int
@@ -37,13 +51,27 @@ class Split:
 
 @dataclass(frozen=True)
 class Numbered:
-    """The global numbers of the children in a list of modules, such as a rank's experts."""
+    """For `declare`: the global numbers of the children in a list of modules.
+
+    The children are saved under these numbers, not under their places in this rank's list. Use it
+    for a rank's experts, or for the layers of a pipeline stage.
+
+    Args:
+        numbers: A distinct number of 0 or more for each child, in the list's order.
+
+    Example:
+        >>> moe = torch.nn.Module()
+        >>> moe.experts = torch.nn.ModuleList(torch.nn.Linear(8, 8, bias=False) for _ in range(2))
+        >>> anyshard.declare(moe, experts=anyshard.Numbered([4, 5]))
+        >>> sorted(anyshard.open(anyshard.save("experts", {"model": moe})))
+        ['model/experts.4.weight', 'model/experts.5.weight']
+    """
 
     numbers: Sequence[int]
 
 
-class _Terms(NamedTuple):
-    """What the ranks of a split must agree on."""
+class _SplitSpec(NamedTuple):
+    """What the ranks must agree on about a `Split`: all of it but the group, as plain numbers."""
 
     dim: int
     parts: list[int | list[int]] | None
@@ -57,14 +85,35 @@ class _Terms(NamedTuple):
 def declare(module: Any, /, **layouts: Split | Sequence[Split] | Numbered) -> None:
     """Say how a module's parameters, buffers or lists of children are spread over the ranks.
 
-    Call it before wrapping the module. With a `Split`, every rank of its group must make the call,
-    since they compare their local shapes. Several splits of one tensor go in the order of cutting.
+    Collective over the group of each `Split`, since the ranks compare their local shapes. It is for
+    parallelism that you wrote yourself; DTensor, FSDP and ZeRO need none. Call it once the tensors
+    have their local shapes, and before FSDP or ZeRO wraps the module. Optimizer state that is
+    shaped like its parameter follows the declaration. Declare a tied weight on each module that
+    has it.
+
+    Args:
+        module: A PyTorch module or a Paddle layer.
+        **layouts: By the attribute's name, which may be dotted: for a tensor a `Split`, or a list
+            of them in the order of cutting; for a list of modules, a `Numbered`.
+
+    Raises:
+        TypeError: An attribute is missing, or is not what its declaration describes.
+        ValueError: A declaration does not fit the ranks' shapes or the number of children, or the
+            ranks' declarations differ.
+
+    Example:
+        >>> tp = None  # the tensor-parallel group
+        >>> up, down = torch.nn.Linear(8, 16), torch.nn.Linear(16, 8)  # this rank's shards
+        >>> rows, columns = anyshard.Split(0, group=tp), anyshard.Split(1, group=tp)
+        >>> anyshard.declare(up, weight=rows, bias=rows)
+        >>> anyshard.declare(down, weight=columns)
     """
-    front_end, sort = classify(type(module))
-    if front_end is None or sort != "module":
+    front_end, category = classify(type(module))
+    if front_end is None or category != "module":
         raise TypeError(f"declare takes a module, not {type(module).__name__}")
     for path, layout in layouts.items():
-        owner, (*parents, attribute) = module, path.split(".")
+        *parents, attribute = path.split(".")
+        owner = module
         for parent in parents:
             owner = getattr(owner, parent, None)
         target: Any = getattr(owner, attribute, None)
@@ -88,6 +137,7 @@ def declare(module: Any, /, **layouts: Split | Sequence[Split] | Numbered) -> No
 
 
 def declared_layouts(module: Any) -> Mapping[str, Layout]:
+    """The layouts that were declared for a module's own tensors, by attribute."""
     layouts: Mapping[str, Layout] = vars(module).get(_LAYOUTS, {})
     return layouts
 
@@ -126,27 +176,31 @@ def _numbers(layout: Numbered, target: Any, where: str) -> tuple[int, ...]:
 
 
 def _join(front_end: Framework, split: Split, local: Shape) -> Layout:
-    """Collective over the split's group, whose ranks all see the same facts and so fail alike."""
-    terms = _Terms(
+    """Collective over the split's group: this rank's layout in the joined tensor.
+
+    All ranks check the same gathered facts, so they fail alike.
+    """
+    spec = _SplitSpec(
         operator.index(split.dim),
         None if split.parts is None else [_ints(part) for part in split.parts],
         _ints(split.replicas),
         None if split.size is None else operator.index(split.size),
     )
-    rank, everyone = front_end.all_gather((local, terms), split.group)
+    rank, everyone = front_end.all_gather((local, spec), split.group)
     if rank < 0:
         raise ValueError("this rank is not a member of `group`")
     for other, (_, theirs) in enumerate(everyone):
         if theirs != everyone[0][1]:
             raise ValueError(f"the group's ranks 0 and {other} say {everyone[0][1]} and {theirs}")
-    return _layout(terms, rank, [shape for shape, _ in everyone])
+    return _layout(spec, rank, [shape for shape, _ in everyone])
 
 
 def _ints(value: Any) -> int | list[int]:
     return [*map(operator.index, value)] if isinstance(value, Iterable) else operator.index(value)
 
 
-def _layout(split: _Terms, rank: int, shapes: list[Shape]) -> Layout:
+def _layout(split: _SplitSpec, rank: int, shapes: list[Shape]) -> Layout:
+    """The layout of rank `rank`, given the local shapes of all the group's ranks."""
     local = shapes[rank]
     if not all(-len(shape) <= split.dim < len(shape) for shape in shapes):
         raise ValueError(f"a tensor of {min(shapes, key=len)} has no dimension {split.dim}")
@@ -163,10 +217,10 @@ def _layout(split: _Terms, rank: int, shapes: list[Shape]) -> Layout:
         )
     sizes = [shape[dim] for shape in shapes]
     spans, start, at = [], 0, 0
-    for slices, copies in zip(_slices(split.parts, replicas, sizes), replicas, strict=True):
+    for shards, copies in zip(_shard_sizes(split.parts, replicas, sizes), replicas, strict=True):
         mine = rank // copies
-        spans.append(Span(start + sum(slices[:mine]), slices[mine], at))
-        start, at = start + sum(slices), at + slices[mine]
+        spans.append(Span(start + sum(shards[:mine]), shards[mine], at))
+        start, at = start + sum(shards), at + shards[mine]
     if split.size is not None and (count > 1 or not 0 <= split.size <= start):
         raise ValueError(f"`size` must be at most the joined size {start}, of a single part")
     shape = (*local[:dim], start if split.size is None else split.size, *local[dim + 1 :])
@@ -174,28 +228,31 @@ def _layout(split: _Terms, rank: int, shapes: list[Shape]) -> Layout:
     return Layout.grid(shape, local, grid)
 
 
-def _slices(
+def _shard_sizes(
     parts: Sequence[int | Sequence[int]] | None, replicas: list[int], sizes: list[int]
 ) -> list[list[int]]:
-    """The sizes of each part's slices: the one usual way of cutting that gives the local sizes."""
+    """The sizes of each part's shards, given each rank's local size.
 
-    def chunked(total: int, n: int) -> list[int]:
+    A part is cut as `torch.chunk` or as `torch.tensor_split` does: whichever explains `sizes`.
+    """
+
+    def chunk(total: int, n: int) -> list[int]:
         step = -(-total // n)
         return [max(0, min(step, total - i * step)) for i in range(n)]
 
-    def spread(total: int, n: int) -> list[int]:
+    def tensor_split(total: int, n: int) -> list[int]:
         return [total // n + (i < total % n) for i in range(n)]
 
     fitting = []
-    for cut in (chunked, spread):
-        slices = [
+    for cut in (chunk, tensor_split):
+        shards = [
             cut(part, len(sizes) // r) if isinstance(part, int) else list(part)
             for part, r in zip(parts or [sizes[:: replicas[0]]], replicas, strict=True)
         ]
-        pairs = list(zip(slices, replicas, strict=True))
-        if all(len(s) * r == len(sizes) for s, r in pairs) and slices not in fitting:
+        pairs = list(zip(shards, replicas, strict=True))
+        if all(len(s) * r == len(sizes) for s, r in pairs) and shards not in fitting:
             if [sum(s[i // r] for s, r in pairs) for i in range(len(sizes))] == sizes:
-                fitting.append(slices)
+                fitting.append(shards)
     if len(fitting) != 1:
         raise ValueError(
             f"parts {parts} with replicas {replicas} do not explain the ranks' sizes {sizes}. "

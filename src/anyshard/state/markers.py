@@ -10,17 +10,46 @@ from anyshard.state.registry import classify
 
 
 class RNG:
-    """Stands for Python's, NumPy's and the framework's global random generators."""
+    """Stands in the state for Python's, NumPy's and the framework's global random generators.
+
+    Each rank saves its own, and a load continues their streams. On another number of ranks,
+    generators that differed between the ranks get new seeds, and the load warns of it.
+
+    Example:
+        >>> state = {"rng": anyshard.RNG()}
+        >>> path = anyshard.save("generators", state)
+        >>> first = torch.rand(3)
+        >>> report = anyshard.load(path, state)
+        >>> torch.equal(torch.rand(3), first)
+        True
+    """
 
     def __repr__(self) -> str:
         return "RNG()"
 
 
 class Piece:
-    """A bare tensor that is a part of a larger one, of the given `shape`.
+    """A tensor outside any module that is this rank's shard of a larger tensor.
 
-    Give `offset` if it is a box, or `start` if it is a flat row-major run. Whatever a run has past
-    the end of the larger tensor is padding.
+    Put it in the state. A save stores the larger tensor, which the ranks' pieces must cover with no
+    gap or partial overlap, and a load fills `tensor` in place, however the saved one was cut. For
+    a module's own tensors, use `declare`.
+
+    Args:
+        tensor: A tensor or a NumPy array.
+        shape: The shape of the larger tensor.
+        offset: Where `tensor` begins along each dimension, if it is a box of the larger one.
+        start: The index of its first element, if it is a flat row-major run of the larger one.
+            Whatever lies past the end is padding. Give either `offset` or `start`.
+
+    Example:
+        >>> table = torch.arange(12).reshape(4, 3)
+        >>> whole = anyshard.Piece(table, shape=(4, 3), offset=(0, 0))
+        >>> path = anyshard.save("table", {"table": whole})
+        >>> run = torch.empty(5, dtype=torch.int64)
+        >>> report = anyshard.load(path, {"table": anyshard.Piece(run, shape=(4, 3), start=2)})
+        >>> run.tolist()
+        [2, 3, 4, 5, 6]
     """
 
     def __init__(
@@ -51,6 +80,7 @@ class Piece:
             raise ValueError("give a Piece either `offset` or `start`")
 
     def _local(self, name: str) -> LocalShard:
+        """The tensor's memory as a shard of the larger tensor. `name` is for errors."""
         front_end, _ = classify(type(self.tensor))
         assert front_end is not None
         local = front_end.local(self.tensor, name)
