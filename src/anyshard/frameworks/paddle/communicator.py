@@ -44,7 +44,7 @@ def _send_at_once(port: int) -> None:
                 found.detach()
 
 
-class _Store:
+class _StoreConnection:
     """One connection, for any thread.
 
     Paddle can neither look for a key nor delete one, and a key keeps the memory of its longest
@@ -116,24 +116,24 @@ class _Store:
         self._set(key, b"0")  # for a counter
 
 
-_connect = cache(_Store)
+_connect = cache(_StoreConnection)
 
 
 @cache
-def _mailbox() -> tuple[str, _Store]:
+def _mailbox() -> tuple[str, _StoreConnection]:
     host = os.environ["PADDLE_CURRENT_ENDPOINT"].rpartition(":")[0]
     for _ in range(_PORTS_TRIED):
         with socket.socket() as probe:  # the store cannot tell which port it was given
             probe.bind((host, 0))
             address = f"{host}:{probe.getsockname()[1]}"
         try:
-            return address, _Store(address, serve=True)
+            return address, _StoreConnection(address, serve=True)
         except (OSError, RuntimeError, ValueError) as error:
             problem = error
     raise CheckpointError(f"cannot open a port on {host} for the other ranks: {problem}")
 
 
-class MailTransport:
+class StoreTransport:
     """A send is delivered at once. It ends when the peer expects it, which bounds the backlog."""
 
     def __init__(self, comm: "PaddleCommunicator", name: str) -> None:
@@ -141,7 +141,7 @@ class MailTransport:
         address, self._mailbox = _mailbox()
         comm.put(f"mailbox/{name}/{comm.rank}", address.encode())
         self._directory = f"mailbox/{name}"
-        self._peers: dict[int, _Store] = {}
+        self._peers: dict[int, _StoreConnection] = {}
         self._sent: Counter[int] = Counter()
         self._expected: Counter[int] = Counter()
         self._aborted = False
@@ -153,7 +153,7 @@ class MailTransport:
                 raise CheckpointError("a transfer between ranks was abandoned")
             time.sleep(min(0.01, 0.0001 + (time.monotonic() - began) / 20))
 
-    def _peer(self, peer: int) -> _Store:
+    def _peer(self, peer: int) -> _StoreConnection:
         if peer not in self._peers:
             key = f"{self._directory}/{peer}"
             self._until(lambda: self._comm.has(key))
@@ -214,5 +214,5 @@ class PaddleCommunicator:
     def delete(self, key: str) -> None:
         self._store.delete(f"{self.prefix}/{key}")
 
-    def connect(self, name: str, timeout: float) -> MailTransport:
-        return MailTransport(self, name)
+    def connect(self, name: str, timeout: float) -> StoreTransport:
+        return StoreTransport(self, name)

@@ -66,7 +66,7 @@ def _alias(tensor: Any, view: Any) -> Any:
     return view
 
 
-class Accelerator(Device):
+class PaddleAccelerator(Device):
     """Any device, with plain blocking copies."""
 
     _lock = threading.Lock()  # an assignment may rewrite all of its tensor
@@ -94,4 +94,4 @@ class Accelerator(Device):
         self.upload(np.zeros(view.shape, f"uint{8 * view.base.element_size()}"), view)
 
 
-ACCELERATOR = Accelerator()
+ACCELERATOR = PaddleAccelerator()

@@ -99,10 +99,10 @@ class Paddle(Framework):
         return SchedulerView(stateful, [ParamGroup({}, [])], frozenset())
 
     def offload(self, optimizer: Any, to: str | os.PathLike[str], master_weights: bool) -> None:
-        offload.offload(PaddleOptimizer(optimizer).inner, to, master_weights)
+        offload.offload(PaddleOptimizer(optimizer).internals, to, master_weights)
 
     def reload(self, optimizer: Any) -> None:
-        offload.reload(PaddleOptimizer(optimizer).inner)
+        offload.reload(PaddleOptimizer(optimizer).internals)
 
     def communicator(self, group: Any) -> Communicator | None:
         return PaddleCommunicator(group) if _distributed() else None

@@ -22,7 +22,7 @@ _UNSUPPORTED = ("GroupShardedStage2", "GroupShardedStage3", "CUDAGraphedLayer")
 _STATISTICS = ("_mean", "_variance", "weight_u", "weight_v")
 
 
-class _Traits(NamedTuple):
+class _LayerTraits(NamedTuple):
     wrapped: str | None
     label: str | None
     unsupported: str | None
@@ -31,9 +31,9 @@ class _Traits(NamedTuple):
 
 
 @per_class
-def _traits(kind: type) -> _Traits:
+def _traits(kind: type) -> _LayerTraits:
     names = private.lineage(kind)
-    return _Traits(
+    return _LayerTraits(
         next((private.LAYER_WRAPPERS[n] for n in names if n in private.LAYER_WRAPPERS), None),
         next((_LABELS[name] for name in names if name in _LABELS), None),
         next((name for name in names if name in _UNSUPPORTED), None),
@@ -51,7 +51,7 @@ class PaddleLayer(ModuleView):
         self._root, self._renamed = layer, private.single_card_names(layer)
         self._walk(layer, "")
 
-    def _note(self, layer: Any) -> _Traits:
+    def _note(self, layer: Any) -> _LayerTraits:
         traits = _traits(type(layer))
         if traits.unsupported:
             raise tensors.refuse(

@@ -10,7 +10,7 @@ from paddle.optimizer.lr import CosineAnnealingWarmRestarts, LRScheduler
 from anyshard.engine.shards import LocalShard, StagingEvents
 from anyshard.errors import StateMismatchError, some
 from anyshard.frameworks.paddle import private, tensors
-from anyshard.frameworks.paddle.offload import Offload, home_of
+from anyshard.frameworks.paddle.offload import OffloadedAdam, offloaded_shard
 from anyshard.layout import Layout, Shape
 from anyshard.state.frontend import Allocation, ModuleTensor, OptimizerView, ParamGroup
 
@@ -65,10 +65,10 @@ class PaddleOptimizer(OptimizerView):
                 if optimizer.enable_tensor_fusion:
                     raise _unsupported("shard_optimizer with tensor fusion")
             optimizer = getattr(optimizer, private.OPTIMIZER_WRAPPERS[wrapper])
-        self.inner = inner = private.Inner(optimizer)
-        if strangers := inner.take_in_pending():
+        self.internals = internals = private.OptimizerInternals(optimizer)
+        if unmatched := internals.apply_pending_state():
             raise StateMismatchError(
-                f"`set_state_dict` gave the optimizer {some(strangers, 3)}, which belong to none "
+                f"`set_state_dict` gave the optimizer {some(unmatched, 3)}, which belong to none "
                 "of its parameters, and left some of these without state. Build the model so that "
                 "it gets the same generated names, or start from a fresh optimizer"
             )
@@ -77,17 +77,17 @@ class PaddleOptimizer(OptimizerView):
         self.algorithm = "Adam" if kind.__name__ == "AdamW" else kind.__name__
         self._names = _ADAM if self.algorithm == "Adam" else {}
         self._fields = {saved: field for field, saved in self._names.items()}
-        self._kept = set(map(id, inner.parameters()))
-        self._groups = inner.groups() or [{"params": everyones or inner.parameters()}]
+        self._kept = set(map(id, internals.parameters()))
+        self._groups = internals.groups() or [{"params": everyones or internals.parameters()}]
         self._masters: dict[ModuleTensor, Any] = {}
-        self._offload = Offload.of(inner)
+        self._offload = OffloadedAdam.of(internals)
 
     def groups(self) -> list[ParamGroup]:
         return [ParamGroup(self._settings(g), [id(p) for p in g["params"]]) for g in self._groups]
 
     def _settings(self, group: Mapping[str, Any]) -> dict[str, Any]:
-        rate, scale = self.inner.rate, float(group.get("learning_rate", 1.0))
-        settings = {key: group.get(key, value) for key, value in self.inner.defaults().items()}
+        rate, scale = self.internals.rate, float(group.get("learning_rate", 1.0))
+        settings = {key: group.get(key, value) for key, value in self.internals.defaults().items()}
         if "beta1" in settings and "beta2" in settings:
             settings["betas"] = settings.pop("beta1"), settings.pop("beta2")
         if "epsilon" in settings:
@@ -97,24 +97,24 @@ class PaddleOptimizer(OptimizerView):
         return settings | {"lr": float(rate() if scheduled else rate) * scale, "lr_scale": scale}
 
     def _update(self, group: dict[str, Any], saved: Mapping[str, Any]) -> None:
-        inner, grouped = self.inner, self.inner.groups() is not None
+        internals, grouped = self.internals, self.internals.groups() is not None
         given = dict(zip(("beta1", "beta2"), saved.get("betas", ()), strict=False))
         given |= {"epsilon" if key == "eps" else key: value for key, value in saved.items()}
-        for key in inner.defaults().keys() & given.keys():
+        for key in internals.defaults().keys() & given.keys():
             if grouped:
                 group[key] = given[key]
             else:
-                inner.set_default(key, given[key])
+                internals.set_default(key, given[key])
         scale = saved.get("lr_scale")
-        if isinstance(inner.rate, LRScheduler):
+        if isinstance(internals.rate, LRScheduler):
             if "schedule" in saved:
-                load_schedule(inner.rate, saved["schedule"])
+                load_schedule(internals.rate, saved["schedule"])
         elif "lr" in saved and not grouped:
-            inner.optimizer.set_lr(saved["lr"])
+            internals.optimizer.set_lr(saved["lr"])
         elif "base_lr" in saved:
-            inner.optimizer.set_lr(saved["base_lr"])
-        elif "lr" in saved and inner.rate:
-            scale = saved["lr"] / inner.rate
+            internals.optimizer.set_lr(saved["base_lr"])
+        elif "lr" in saved and internals.rate:
+            scale = saved["lr"] / internals.rate
         # A parameter's own multiplier stays, unless its group's has changed.
         if grouped and scale is not None and scale != group.get("learning_rate", 1.0):
             group["learning_rate"] = scale
@@ -122,13 +122,13 @@ class PaddleOptimizer(OptimizerView):
                 parameter.optimize_attr["learning_rate"] = scale
 
     def adopt(self, members: Mapping[Hashable, ModuleTensor]) -> None:
-        if not self.inner.multi_precision:
+        if not self.internals.multi_precision:
             return
         for parameter in (p for group in self._groups for p in group["params"]):
             member = members.get(id(parameter))
             if member is None or parameter.dtype not in tensors.HALF:
                 continue
-            master = self.inner.master(parameter)
+            master = self.internals.master(parameter)
             if master is None and not member.trainable:
                 continue
             if id(parameter) not in self._kept:
@@ -144,7 +144,7 @@ class PaddleOptimizer(OptimizerView):
 
     def _local(self, member: ModuleTensor, field: str, tensor: Any) -> LocalShard | None:
         """The tensor with its global layout, if that is known."""
-        local = home_of(tensor) or tensors.local_of(tensor, f"{field} of {member.path}")
+        local = offloaded_shard(tensor) or tensors.local_of(tensor, f"{field} of {member.path}")
         shape, layout = local.layout.shape, member.local.layout
         if field in _POWERS or (member.tensor.is_dist() and shape == layout.shape):
             return local
@@ -158,7 +158,7 @@ class PaddleOptimizer(OptimizerView):
     def state(self, member: ModuleTensor) -> Mapping[str, Any]:
         return {
             self._names.get(field, field): self._local(member, field, tensor) or tensor
-            for field, tensor in self.inner.state(member.tensor).items()
+            for field, tensor in self.internals.state(member.tensor).items()
         }
 
     def allocate(
@@ -170,11 +170,11 @@ class PaddleOptimizer(OptimizerView):
         if not (like_parameter or own or layout.is_whole or shape == (1,)):
             return None
         wanted = tuple(parameter.shape) if like_parameter else shape
-        if self.algorithm == "Adam" and not self.inner.low_precision_moments:
+        if self.algorithm == "Adam" and not self.internals.low_precision_moments:
             # Paddle's kernels take no 16-bit moments, which PyTorch keeps for 16-bit weights.
             dtype = "float32" if dtype in ("float16", "bfloat16") else dtype
             dtype = "float64" if parameter.dtype == paddle.float64 else dtype
-        tensor = self.inner.state(parameter).get(field)
+        tensor = self.internals.state(parameter).get(field)
         if tensor is None or (tensors.NAMES[tensor.dtype], tuple(tensor.shape)) != (dtype, wanted):
             tensor = self._empty(parameter, field, dtype, wanted)
         local = self._local(member, field, tensor) if like_parameter else None
@@ -199,10 +199,10 @@ class PaddleOptimizer(OptimizerView):
         for member, state in states.items():
             if id(member.tensor) in self._kept:
                 if member in self._masters:
-                    self.inner.set_master(member.tensor, self._masters[member])
+                    self.internals.set_master(member.tensor, self._masters[member])
                 fields = {self._fields.get(key, key): tensor for key, tensor in state.items()}
-                self.inner.set_state(member.tensor, fields)
-        self.inner.forget_caches()
+                self.internals.set_state(member.tensor, fields)
+        self.internals.forget_caches()
         for group, saved in zip(self._groups, settings, strict=True):
             self._update(group, saved or {})
 
@@ -229,9 +229,9 @@ class PaddleOptimizer(OptimizerView):
     def wait_for_save(self, events: StagingEvents) -> None:
         if self._offload is not None:
             self._offload.readers.add(events)
-        attributes = vars(self.inner.optimizer)
+        attributes = vars(self.internals.optimizer)
         if _GATES not in attributes:
-            self.inner.before_update(lambda: [g.copied.wait() for g in attributes[_GATES]])
+            self.internals.before_update(lambda: [g.copied.wait() for g in attributes[_GATES]])
         attributes[_GATES] = [g for g in attributes.get(_GATES, ()) if not g.copied.is_set()]
         attributes[_GATES].append(events)
 
@@ -240,10 +240,10 @@ def refresh_masters(optimizer: Any, parameters: Collection[int]) -> None:
     """Make the masters of these parameters, given by identity, equal to them."""
     if not private.has_masters(optimizer):
         return
-    inner = private.Inner(optimizer)
-    offload = Offload.of(inner)
-    for parameter in inner.parameters():
-        if id(parameter) in parameters and inner.master(parameter) is not None:
+    internals = private.OptimizerInternals(optimizer)
+    offload = OffloadedAdam.of(internals)
+    for parameter in internals.parameters():
+        if id(parameter) in parameters and internals.master(parameter) is not None:
             master = parameter.detach().astype("float32")
-            inner.set_master(parameter, master if offload is None else offload.move_out(master))
-            inner.forget_caches()
+            internals.set_master(parameter, master if offload is None else offload.move_out(master))
+            internals.forget_caches()

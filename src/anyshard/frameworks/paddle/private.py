@@ -131,7 +131,7 @@ def has_masters(optimizer: Any) -> bool:
     return bool(vars(optimizer).get("_master_weights"))
 
 
-class Inner:
+class OptimizerInternals:
     """A plain optimizer's innards. It files state under generated names, such as `linear_0.w_0`."""
 
     def __init__(self, optimizer: Any) -> None:
@@ -214,7 +214,7 @@ class Inner:
         if self.multi_tensor:
             optimizer._master_weight_dict["FP32_DenseTensor"] = None
 
-    def take_in_pending(self) -> list[str]:
+    def apply_pending_state(self) -> list[str]:
         """`set_state_dict` puts state aside until the next step.
 
         If that step would fail, nothing changes, and the keys that fit no parameter are returned.
@@ -229,9 +229,9 @@ class Inner:
         }
         served = {name for found in owners.values() for name in found}
         waiting = [p for p in self.parameters() if p.name in served]
-        strangers = [key for key, found in owners.items() if not found]
-        if strangers and not all(p.stop_gradient or p.name in served for p in self.parameters()):
-            return strangers
+        unmatched = [key for key, found in owners.items() if not found]
+        if unmatched and not all(p.stop_gradient or p.name in served for p in self.parameters()):
+            return unmatched
         with paddle.no_grad():
             block = paddle.base.framework.default_main_program().global_block()
             optimizer._create_accumulators(block, waiting)

@@ -38,7 +38,7 @@ def _torch_name(optimizer: Any) -> str | None:
     return owner.__name__ if _is_torch(owner) else None
 
 
-def require_parts(optimizer: Any) -> None:
+def check_supported(optimizer: Any) -> None:
     """Refuse a step that we do not know: cutting it up could change its result unnoticed."""
     name, step = _torch_name(optimizer), _step_of(optimizer)
     known = name in _BY_ELEMENT | _BY_TENSOR
@@ -57,7 +57,7 @@ def require_parts(optimizer: Any) -> None:
     )
 
 
-def by_element(optimizer: Any) -> bool:
+def is_elementwise(optimizer: Any) -> bool:
     """A subclass may look at its parameters, so it gets them whole."""
     return _is_torch(type(optimizer)) and _torch_name(optimizer) in _BY_ELEMENT
 

@@ -1,4 +1,4 @@
-"""Attaches a keeper to its optimizer through torch's hooks, so that it stays the user's object."""
+"""Attaches a manager to its optimizer through torch's hooks, so that it stays the user's object."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from anyshard.frameworks.torch.offload import stored
-from anyshard.frameworks.torch.offload.keeper import NARROW, Keeper, parameters
+from anyshard.frameworks.torch.offload import memory
+from anyshard.frameworks.torch.offload.manager import HALF, OffloadManager, parameters
 from anyshard.frameworks.torch.optimizers import SCALARS
 
 MASTERS = "master_weights"  # in a state dict; an optimizer without masters ignores it
 
 
-class _StandIn:
+class _StepProxy:
     """Takes the optimizer's place as `self` in its step.
 
     However the step was reached (a scheduler keeps its own reference to it), it runs all hooks and
@@ -22,8 +22,8 @@ class _StandIn:
     groups are left for it.
     """
 
-    def __init__(self, optimizer: Any, keeper: Keeper) -> None:
-        self._real, self._keeper, self._stepped = optimizer, keeper, False
+    def __init__(self, optimizer: Any, manager: OffloadManager) -> None:
+        self._real, self._manager, self._stepped = optimizer, manager, False
 
     def __getattr__(self, name: str) -> Any:
         if name == "param_groups":  # not a property, which would hide an AttributeError within
@@ -35,20 +35,20 @@ class _StandIn:
         if self._stepped:
             return self._real.param_groups
         self._stepped = True
-        self._keeper.step(self._real)
+        self._manager.step(self._real)
         return []
 
 
-class _Sealed:
+class _OpaqueTensor:
     """Carries a tensor past `load_state_dict`, which would put it on the device and narrow it."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
 
 
-class Hooks:
-    def __init__(self, optimizer: Any, keeper: Keeper) -> None:
-        self.keeper = keeper
+class OffloadHooks:
+    def __init__(self, optimizer: Any, manager: OffloadManager) -> None:
+        self.manager = manager
         self._incoming: dict[int, Tensor] = {}
         self._handles: Sequence[RemovableHandle] = [
             optimizer.register_step_pre_hook(self._before_step),
@@ -62,56 +62,56 @@ class Hooks:
             handle.remove()
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        return (_StandIn(optimizer, self.keeper), *args[1:]), kwargs
+        return (_StepProxy(optimizer, self.manager), *args[1:]), kwargs
 
     def _add_masters(self, optimizer: Any, saved: dict[str, Any]) -> None:
-        keeper = self.keeper
-        keeper.require_whole()
-        if keeper.masters:
+        manager = self.manager
+        manager.check_intact()
+        if manager.masters:
             saved[MASTERS] = {
-                index: keeper.current_master(parameter)
+                index: manager.current_master(parameter)
                 for index, parameter in enumerate(parameters(optimizer))
-                if parameter in keeper.masters
+                if parameter in manager.masters
             }
 
     def _before_load(self, optimizer: Any, saved: dict[str, Any]) -> dict[str, Any]:
-        self.keeper.readers.wait()
+        self.manager.readers.wait()
         indices = [index for group in saved["param_groups"] for index in group["params"]]
-        masters = saved.get(MASTERS, {}) if self.keeper.wants_masters else {}
+        masters = saved.get(MASTERS, {}) if self.manager.wants_masters else {}
         self._incoming = {at: masters[i] for at, i in enumerate(indices) if i in masters}
         known = set(indices)
         state = {i: _seal(fields) if i in known else fields for i, fields in saved["state"].items()}
         return {**saved, "state": state}
 
     def _after_load(self, optimizer: Any) -> None:
-        keeper, (masters, self._incoming) = self.keeper, (self._incoming, {})
-        keeper.replace_masters(
+        manager, (masters, self._incoming) = self.manager, (self._incoming, {})
+        manager.replace_masters(
             {
                 parameter: _beside(parameter, masters[at].detach().float())
                 for at, parameter in enumerate(parameters(optimizer))
-                if at in masters and parameter.dtype in NARROW
+                if at in masters and parameter.dtype in HALF
             }
         )
         for parameter in parameters(optimizer):
             state = optimizer.state.get(parameter, {})
-            dtype = keeper.state_dtype(parameter, parameter.dtype)
+            dtype = manager.state_dtype(parameter, parameter.dtype)
             for field, value in state.items():
-                if isinstance(value, _Sealed):
+                if isinstance(value, _OpaqueTensor):
                     tensor = value.tensor.detach()
-                    # `settle` widens the state of a master, in pieces.
-                    keep = keeper.state_dtype(parameter, tensor.dtype) == dtype
+                    # `migrate` widens the state of a master, in pieces.
+                    keep = manager.state_dtype(parameter, tensor.dtype) == dtype
                     state[field] = _beside(parameter, tensor if keep else tensor.to(dtype))
-        keeper.torn = False
-        keeper.settle(optimizer)
+        manager.partly_updated = False
+        manager.migrate(optimizer)
 
 
 def _seal(fields: dict[str, Any]) -> dict[str, Any]:
     return {
-        field: _Sealed(value) if isinstance(value, Tensor) and field not in SCALARS else value
+        field: _OpaqueTensor(value) if isinstance(value, Tensor) and field not in SCALARS else value
         for field, value in fields.items()
     }
 
 
 def _beside(parameter: Tensor, value: Tensor) -> Tensor:
     """What is too small to be offloaded goes to the parameter's device."""
-    return value if stored.is_bulk(value) else value.to(parameter.device)
+    return value if memory.is_offloadable(value) else value.to(parameter.device)

@@ -11,7 +11,7 @@ from torch import Tensor
 from anyshard.errors import CheckpointError
 from anyshard.format.dtypes import Array
 from anyshard.frameworks.torch.devices import device_for
-from anyshard.frameworks.torch.offload import stored
+from anyshard.frameworks.torch.offload import memory
 from anyshard.offloading.scratch import Scratch, Space
 
 _ALIGNMENT = 512  # as torch aligns its own tensors; some kernels round differently otherwise
@@ -20,22 +20,22 @@ _BOUNCE = 16 << 20
 Bounces = dict[torch.device, Array]  # pinned memory between files and each device
 
 
-class Load(NamedTuple):
+class Transfer(NamedTuple):
     """A flat run of stored state, and the same elements on the device."""
 
     home: Tensor
     staged: Tensor
 
 
-class Torn(CheckpointError):
+class PartialUpdateError(CheckpointError):
     """Stored state could not be read or written in the middle of a step."""
 
 
 def must_travel(home: Tensor, device: torch.device) -> bool:
-    return home.device != device or isinstance(stored.space_of(home), Scratch)
+    return home.device != device or isinstance(memory.space_of(home), Scratch)
 
 
-class Conveyor:
+class Prefetcher:
     """Two buffers take turns. One thread makes all copies, in the order they were asked for."""
 
     def __init__(self, pool: ThreadPoolExecutor, bounces: Bounces) -> None:
@@ -53,7 +53,7 @@ class Conveyor:
         parts = torch.split(self._buffers[key][: sum(sizes)], sizes)
         return [parts[i][: home.nbytes].view(home.dtype) for i, home in enumerate(homes)]
 
-    def start(self, loads: Sequence[Load], inbound: bool) -> None:
+    def start(self, loads: Sequence[Transfer], inbound: bool) -> None:
         """The copies follow the work that is queued on the device now."""
         for device in {load.staged.device for load in loads if not load.staged.is_cpu}:
             device_for(device).begin()
@@ -66,29 +66,29 @@ class Conveyor:
             try:
                 future.result()
             except CheckpointError as error:
-                raise Torn(str(error)) from error
+                raise PartialUpdateError(str(error)) from error
 
 
 @contextmanager
-def conveyor(bounces: Bounces) -> Iterator[Conveyor]:
+def conveyor(bounces: Bounces) -> Iterator[Prefetcher]:
     with ThreadPoolExecutor(1, "anyshard-offload") as pool:
-        belt = Conveyor(pool, bounces)
+        prefetcher = Prefetcher(pool, bounces)
         try:
-            yield belt
+            yield prefetcher
         finally:
-            belt.wait()
+            prefetcher.wait()
 
 
-def _move(loads: Sequence[Load], inbound: bool, bounces: Bounces) -> None:
+def _move(loads: Sequence[Transfer], inbound: bool, bounces: Bounces) -> None:
     for home, staged in loads:
-        space, there = stored.space_of(home), stored.raw(home)
+        space, there = memory.space_of(home), memory.raw(home)
         assert space is not None
         if not staged.is_cpu:
             move_across(space, there, staged.view(torch.int8), inbound, bounces)
         elif inbound:
-            space.download(there, stored.raw(staged))
+            space.download(there, memory.raw(staged))
         else:
-            space.upload(stored.raw(staged), there)
+            space.upload(memory.raw(staged), there)
 
 
 def move_across(space: Space, there: Array, here: Tensor, inbound: bool, bounces: Bounces) -> None:

@@ -21,12 +21,12 @@ def local(tensor: Tensor) -> Tensor:
     return local_tensor(tensor) if tensors.is_dtensor(type(tensor)) else tensor
 
 
-def wrapped(like: Tensor, data: Tensor) -> Tensor:
+def distribute_like(like: Tensor, data: Tensor) -> Tensor:
     """`data` as this rank's part of a tensor that is distributed as `like` is."""
     return dtensor_like(like, data) if tensors.is_dtensor(type(like)) else data
 
 
-def is_bulk(value: Any) -> bool:
+def is_offloadable(value: Any) -> bool:
     """Whether it is worth moving. Scalars stay where the optimizer put them."""
     if not isinstance(value, Tensor):
         return False
@@ -46,14 +46,14 @@ def room(space: Space | None, like: Tensor, dtype: torch.dtype, device: torch.de
     """Zeros shaped, strided and distributed like `like`: in the space, or else on the device."""
     data = local(like)
     if space is None or not data.dim() or not data.numel():
-        return wrapped(like, torch.zeros_like(data, dtype=dtype, device=device))
+        return distribute_like(like, torch.zeros_like(data, dtype=dtype, device=device))
     memory = space.reserve(data.numel() * dtype.itemsize)
     storage = torch.from_numpy(memory).untyped_storage()
     _spaces[storage.data_ptr()] = space
     weakref.finalize(memory, _spaces.pop, storage.data_ptr(), None).atexit = False
     strides = torch.empty_like(data, device="meta").stride()
     empty = torch.empty(0, dtype=dtype, device="cpu")
-    return wrapped(like, empty.set_(storage, 0, data.shape, strides))
+    return distribute_like(like, empty.set_(storage, 0, data.shape, strides))
 
 
 def flat(dense: Tensor) -> Tensor:

@@ -9,13 +9,18 @@ from torch import Tensor
 
 from anyshard.errors import CheckpointError
 from anyshard.frameworks.torch import private
-from anyshard.frameworks.torch.offload import algorithms, stepping, stored
-from anyshard.frameworks.torch.offload.buckets import Bucket, Job, buckets, can_be_local
-from anyshard.frameworks.torch.offload.prefetcher import Bounces, Torn
+from anyshard.frameworks.torch.offload import algorithms, memory, segment
+from anyshard.frameworks.torch.offload.buckets import (
+    ParamUpdate,
+    UpdateBucket,
+    buckets,
+    can_be_local,
+)
+from anyshard.frameworks.torch.offload.prefetcher import Bounces, PartialUpdateError
 from anyshard.frameworks.torch.offload.private import UNSCALES
 from anyshard.offloading.scratch import Readers, Scratch, Space
 
-NARROW = (torch.bfloat16, torch.float16)
+HALF = (torch.bfloat16, torch.float16)
 
 
 def parameters(optimizer: Any) -> Iterator[Tensor]:
@@ -23,13 +28,13 @@ def parameters(optimizer: Any) -> Iterator[Tensor]:
 
 
 def _version(parameter: Tensor) -> tuple[int, int]:
-    return private.version(parameter), private.version(stored.local(parameter))
+    return private.version(parameter), private.version(memory.local(parameter))
 
 
-class Keeper:
+class OffloadManager:
     """The state stays in `optimizer.state`, as host tensors over the space's memory.
 
-    So `state_dict`, and whatever else looks at it, sees true values. The keeper never refers to
+    So `state_dict`, and whatever else looks at it, sees true values. The manager never refers to
     its optimizer, so that both end when the program drops the optimizer.
     """
 
@@ -38,22 +43,22 @@ class Keeper:
         self.space: Space | None = None  # None: with the parameters
         self.wants_masters = False
         self.masters: dict[Tensor, Tensor] = {}
-        self.torn = False
+        self.partly_updated = False
         self.unscales = False  # for GradScaler, which leaves fp16 gradients to the optimizer
         self._versions: dict[Tensor, tuple[int, int]] = {}  # when the master last matched
         self._bounces: Bounces = {}
         self._known: tuple[int, set[int]] = 0, set()  # how many parameters it had, and which
 
     def room(self, parameter: Tensor, like: Tensor, dtype: torch.dtype) -> Tensor:
-        return stored.room(self.space, like, dtype, stored.local(parameter).device)
+        return memory.room(self.space, like, dtype, memory.local(parameter).device)
 
     def needs_master(self, parameter: Tensor) -> bool:
-        wanted = self.wants_masters and parameter.requires_grad and parameter.dtype in NARROW
-        return wanted and not stored.local(parameter).is_meta
+        wanted = self.wants_masters and parameter.requires_grad and parameter.dtype in HALF
+        return wanted and not memory.local(parameter).is_meta
 
     def state_dtype(self, parameter: Tensor, dtype: torch.dtype) -> torch.dtype:
         wide = parameter in self.masters or self.needs_master(parameter)
-        return torch.float32 if wide and dtype in NARROW else dtype
+        return torch.float32 if wide and dtype in HALF else dtype
 
     def lacks_master(self, optimizer: Any, parameter: Tensor) -> bool:
         """Whether it is the optimizer's, and has been added or unfrozen since the last step."""
@@ -65,19 +70,19 @@ class Keeper:
         return id(parameter) in self._known[1]
 
     def replace_masters(self, masters: dict[Tensor, Tensor]) -> None:
-        """The weights that go with them may be loaded later. `settle` makes the missing ones."""
+        """The weights that go with them may be loaded later. `migrate` makes the missing ones."""
         self.masters = masters
         self._versions = {parameter: _version(parameter) for parameter in masters}
 
-    def require_whole(self) -> None:
-        if self.torn:
+    def check_intact(self) -> None:
+        if self.partly_updated:
             raise CheckpointError(
                 "the offload folder failed in the middle of a step, so the optimizer's state is "
                 "partly updated. Restore a checkpoint"
             )
 
     @torch.no_grad()
-    def settle(self, optimizer: Any) -> None:
+    def migrate(self, optimizer: Any) -> None:
         """Move in what is elsewhere, and make missing masters. If room runs out, nothing moves."""
         moves: list[tuple[dict[Any, Tensor], Any, Tensor, torch.dtype]] = []
         for parameter in parameters(optimizer):
@@ -100,36 +105,36 @@ class Keeper:
         for (owner, key, parameter, _), room in zip(moves, rooms, strict=True):
             if key not in owner:
                 self._versions[parameter] = _version(parameter)
-            owner[key] = stored.copy(owner.get(key, parameter), room)
+            owner[key] = memory.copy(owner.get(key, parameter), room)
         if not getattr(optimizer, UNSCALES, False):
             self.unscales = any(parameter.dtype is torch.float16 for parameter in self.masters)
             if self.unscales:
                 setattr(optimizer, UNSCALES, True)
 
     def _misplaced(self, parameter: Tensor, value: Tensor) -> bool:
-        if not stored.is_bulk(value):
+        if not memory.is_offloadable(value):
             return False
-        if stored.space_of(value) is not self.space:
+        if memory.space_of(value) is not self.space:
             return True
-        return self.space is None and stored.local(value).device != stored.local(parameter).device
+        return self.space is None and memory.local(value).device != memory.local(parameter).device
 
     @torch.no_grad()
     def current_master(self, parameter: Tensor) -> Tensor:
         """The master, in line with whatever was written to the parameter since the last step."""
         master = self.masters[parameter]
-        same_shape = stored.local(master).shape == stored.local(parameter).shape
+        same_shape = memory.local(master).shape == memory.local(parameter).shape
         if same_shape and self._versions.get(parameter) != _version(parameter):
-            for weight, run in stored.runs(parameter, master):
-                values = stored.read(run).to("cpu", copy=True)
-                if stepping.follow(values, weight.cpu()):
+            for weight, run in memory.runs(parameter, master):
+                values = memory.read(run).to("cpu", copy=True)
+                if segment.follow(values, weight.cpu()):
                     self.readers.wait()
-                    stored.write(values, run)
+                    memory.write(values, run)
             self._versions[parameter] = _version(parameter)
         return master
 
     @torch.no_grad()
     def step(self, optimizer: Any) -> None:
-        self.require_whole()
+        self.check_intact()
         unscale = None
         if self.unscales and (overflow := getattr(optimizer, "found_inf", None)) is not None:
             if overflow.item():
@@ -139,15 +144,15 @@ class Keeper:
         self.readers.wait()
         # Only a step is sure to see each parameter as it trains, and not gathered for a while.
         for parameter, master in list(self.masters.items()):
-            reshaped = stored.local(master).shape != stored.local(parameter).shape
-            if reshaped or parameter.dtype not in NARROW:
+            reshaped = memory.local(master).shape != memory.local(parameter).shape
+            if reshaped or parameter.dtype not in HALF:
                 del self.masters[parameter]
-        self.settle(optimizer)
+        self.migrate(optimizer)
         plan = [bucket for g in optimizer.param_groups for bucket in self._plan(optimizer, g)]
         try:
-            stepping.run(optimizer, plan, self._bounces, unscale)
-        except Torn as error:
-            self.torn = True
+            segment.run(optimizer, plan, self._bounces, unscale)
+        except PartialUpdateError as error:
+            self.partly_updated = True
             raise CheckpointError(
                 f"{error}. The step was cut short, so restore a checkpoint before you train on"
             ) from error.__cause__
@@ -157,11 +162,11 @@ class Keeper:
         )
         if not all(job.state for job in stepped):  # new factored state has no room yet
             with suppress(CheckpointError):  # the next step reports it, before it changes anything
-                self.settle(optimizer)
+                self.migrate(optimizer)
         if isinstance(self.space, Scratch):
             self.space.trim()
 
-    def _plan(self, optimizer: Any, group: dict[str, Any]) -> list[Bucket]:
+    def _plan(self, optimizer: Any, group: dict[str, Any]) -> list[UpdateBucket]:
         """Room for a first step's state is made here, before any parameter changes."""
         stepped = [parameter for parameter in group["params"] if parameter.grad is not None]
         if not stepped:
@@ -169,13 +174,15 @@ class Keeper:
         weights = [self._weight(parameter) for parameter in stepped]
         new = [w for p, w in zip(stepped, weights, strict=True) if not optimizer.state.get(p)]
         settings = algorithms.settings(optimizer, group, weights, new)
-        by_element, jobs = algorithms.by_element(optimizer), []
+        is_elementwise, jobs = algorithms.is_elementwise(optimizer), []
         known: dict[Any, dict[str, Tensor]] = {}
         for parameter, weight in zip(stepped, weights, strict=True):
             state, grad = dict(optimizer.state.get(parameter, {})), parameter.grad
-            local = by_element and can_be_local(parameter, grad, state)
-            jobs.append(Job(parameter, grad, state, self.masters.get(parameter), local))
-            if not any(map(stored.is_bulk, state.values())) and stored.is_bulk(parameter):
+            local = is_elementwise and can_be_local(parameter, grad, state)
+            jobs.append(ParamUpdate(parameter, grad, state, self.masters.get(parameter), local))
+            if not any(map(memory.is_offloadable, state.values())) and memory.is_offloadable(
+                parameter
+            ):
                 kind = weight.dim(), weight.dtype, weight.device, grad.is_sparse
                 if kind not in known:
                     known[kind] = algorithms.first_state(optimizer, settings, weight, kind[-1])
@@ -193,5 +200,5 @@ class Keeper:
         """Something with the dtype, device and dimensions of what the optimizer will update."""
         if parameter not in self.masters:
             return parameter
-        device = stored.local(parameter).device
+        device = memory.local(parameter).device
         return torch.empty((), dtype=torch.float32, device=device).expand(parameter.shape)
