@@ -1,7 +1,7 @@
 """Sorts Paddle's objects, and hands each to the code that knows it."""
 
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -90,10 +90,10 @@ class Paddle(Framework):
     def module(self, value: Any, name: str) -> ModuleView:
         return PaddleLayer(value, name)
 
-    def optimizer(self, value: Any) -> OptimizerView:
+    def optimizer(self, value: Any, modules: Sequence[ModuleView] = ()) -> OptimizerView:
         return PaddleOptimizer(value)
 
-    def scheduler(self, value: Any) -> SchedulerView:
+    def scheduler(self, value: Any, modules: Sequence[ModuleView] = ()) -> SchedulerView:
         # It gives one rate, and knows nothing of parameters.
         stateful = Stateful(value.state_dict, partial(load_schedule, value))
         return SchedulerView(stateful, [ParamGroup({}, [])], frozenset())
