@@ -149,9 +149,11 @@ class _Watched:
             return member
 
         def call(*args, **kwargs):
-            self._job.point(self._rank, f"{self._name}.{attribute}", args)
+            name = f"{self._name}.{attribute}"
+            if name != "transport.abort" or self._rank in self._job.dead:  # it cannot fail
+                self._job.point(self._rank, name, args)
             result = member(*args, **kwargs)
-            if (self._name, attribute) == ("kv", "connect"):
+            if name == "kv.connect":
                 self._job._transports.append(result)
                 return self._job.watched(result, self._rank, "transport")
             return result
