@@ -36,7 +36,7 @@ def check_compress(compress: object) -> None:
 
 
 def choose(compress: Compress | None, moment: str | None, dtype: str, count: int) -> str | None:
-    """The codec for a piece. `moment` is "first" or "second" for Adam's."""
+    """The codec for a shard of `count` elements. `moment` is "first" or "second" for Adam's."""
     if compress is None or count < GROUP:
         return None
     if compress == "lossless":
@@ -46,7 +46,8 @@ def choose(compress: Compress | None, moment: str | None, dtype: str, count: int
 
 def encode(codec: str, dtype: str, block: Array) -> Array:
     if codec == "zstd":
-        # Like bytes together: exponents compress well, and low mantissa bytes not at all.
+        # Group the bytes by their place in an element:
+        # exponents compress well, and low mantissa bytes not at all.
         planes = np.ascontiguousarray(block.reshape(-1, DTYPES[dtype].size).T)
         zstandard = _zstandard()
         stream = zstandard.ZstdCompressor(level=1).compressobj(size=len(block))

@@ -16,6 +16,8 @@ VALUE = "value"  # the dtype of an encoded plain value
 
 
 class DType(NamedTuple):
+    """An element type. `numpy` is for computing with it, and `raw` for moving it."""
+
     name: str
     size: int
     tag: str | None  # None: safetensors has no such type, so the file holds its bytes as U8

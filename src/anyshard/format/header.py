@@ -13,24 +13,26 @@ ALIGNMENT = 4096  # data starts on a page, as direct I/O needs
 
 
 class HeaderEntry(msgspec.Struct, gc=False):
+    """One tensor in a safetensors header. Its offsets count from the header's end."""
+
     dtype: str
     shape: Dims
     data_offsets: tuple[Count, Count]
 
 
-def slot_of(chunk: ShardRecord) -> HeaderEntry:
-    """How a piece appears to a safetensors reader."""
-    dtype, offsets = DTYPES[chunk.dtype], (chunk.start, chunk.start + chunk.nbytes)
-    if chunk.codec is not None:
-        return HeaderEntry("U8", (chunk.nbytes,), offsets)
+def slot_of(record: ShardRecord) -> HeaderEntry:
+    """How a stored shard appears to a safetensors reader."""
+    dtype, offsets = DTYPES[record.dtype], (record.start, record.start + record.nbytes)
+    if record.codec is not None:
+        return HeaderEntry("U8", (record.nbytes,), offsets)
     if dtype.tag is None and dtype.size > 1:
-        return HeaderEntry("U8", (*chunk.shape, dtype.size), offsets)
-    return HeaderEntry(dtype.tag or "U8", chunk.shape, offsets)
+        return HeaderEntry("U8", (*record.shape, dtype.size), offsets)
+    return HeaderEntry(dtype.tag or "U8", record.shape, offsets)
 
 
-def encode_header(chunks: Mapping[str, ShardRecord], framework: str = "pt") -> bytes:
-    slots = {key: slot_of(chunk) for key, chunk in chunks.items()}
-    text = msgspec.json.encode({"__metadata__": {"format": framework}, **slots})
+def encode_header(records: Mapping[str, ShardRecord], framework: str = "pt") -> bytes:
+    entries = {key: slot_of(record) for key, record in records.items()}
+    text = msgspec.json.encode({"__metadata__": {"format": framework}, **entries})
     text += b" " * (-(len(text) + 8) % ALIGNMENT)
     return len(text).to_bytes(8, "little") + text
 
@@ -48,15 +50,15 @@ def decode_header(header: bytes, file_size: int, path: str) -> dict[str, HeaderE
     """The tensors of a file, checked to fill it exactly."""
     raw = parse(header[8:], dict[str, msgspec.Raw], path)
     raw.pop("__metadata__", None)
-    slots = {key: parse(bytes(text), HeaderEntry, path) for key, text in raw.items()}
+    entries = {key: parse(bytes(text), HeaderEntry, path) for key, text in raw.items()}
     end = 0
-    for key, slot in sorted(slots.items(), key=lambda item: item[1].data_offsets):
-        if slot.dtype not in BY_TAG:
-            raise damaged(path, f"{key} has the unknown dtype {slot.dtype}")
-        size = prod(slot.shape) * BY_TAG[slot.dtype].size
-        if not plausible(slot.shape) or slot.data_offsets != (end, end + size):
+    for key, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
+        if entry.dtype not in BY_TAG:
+            raise damaged(path, f"{key} has the unknown dtype {entry.dtype}")
+        size = prod(entry.shape) * BY_TAG[entry.dtype].size
+        if not plausible(entry.shape) or entry.data_offsets != (end, end + size):
             raise damaged(path, f"the offsets of {key} do not fit its shape or its neighbours")
         end += size
     if len(header) + end != file_size:
         raise damaged(path, f"it has {file_size} bytes, its header describes {len(header) + end}")
-    return slots
+    return entries

@@ -43,6 +43,8 @@ class Blob(msgspec.Struct, frozen=True, gc=False):
 
 
 class DataFile(msgspec.Struct, frozen=True, gc=False):
+    """A model file or a state file, with the checksums of its header and its sidecar."""
+
     path: str
     size: Count
     header: Blob
@@ -54,12 +56,16 @@ class DataFile(msgspec.Struct, frozen=True, gc=False):
 
 
 class CutShard(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """One shard of a cut: its box, and its file as an index into `Manifest.files`."""
+
     file: Count
     offset: Dims
     shape: Dims
 
 
 class ManifestEntry(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """A tensor or a value, and how it is stored: cut, for each rank, as a tie, or rounded."""
+
     dtype: str
     shape: Dims
     role: Role = "state"
@@ -105,6 +111,12 @@ class Summary(msgspec.Struct, kw_only=True):
 
 
 class Manifest(Summary, kw_only=True):
+    """The whole manifest.
+
+    A cut is one way of dividing a tensor into stored shards. Tensors that are divided alike share
+    a cut, which keeps the manifest small.
+    """
+
     cuts: list[list[CutShard]]
     rank_sets: list[list[Count]]
     tensors: dict[str, ManifestEntry]
@@ -133,7 +145,9 @@ def _unseal(data: bytes, kind: type[S], path: str) -> S:
     version = int(found[1])
     newer = f"has format version {version}, and this anyshard reads version {VERSION}"
     if digest(data[: found.start(2)] + _BLANK + data[found.end(2) :]) != found[2].decode():
-        raise damaged(path, "it fails its checksum" + (f"; it {newer}" * (version != VERSION)))
+        raise damaged(
+            path, "it fails its checksum" + ("" if version == VERSION else f"; it {newer}")
+        )
     if version != VERSION:
         raise CheckpointError(f"{printable(path)} {newer}. Upgrade anyshard")
     summary = parse(data, kind, path)
@@ -156,32 +170,33 @@ def decode_summary(data: bytes, path: str) -> Summary:
 
 def decode_manifest(data: bytes, path: str) -> Manifest:
     manifest = _unseal(data, Manifest, path)
-    if any(piece.file >= len(manifest.files) for cut in manifest.cuts for piece in cut):
+    if any(shard.file >= len(manifest.files) for cut in manifest.cuts for shard in cut):
         raise damaged(path, "a piece lies in a file that is not listed")
     if any(not ranks or max(ranks) >= manifest.world_size for ranks in manifest.rank_sets):
         raise damaged(path, "it lists a rank that did not take part")
-    for name, tensor in manifest.tensors.items():
-        if tensor.alias is not None:
-            target = manifest.tensors.get(tensor.alias)
-            valid = target is not None and target.alias is None
-        elif tensor.rounded is not None:
-            target = manifest.tensors.get(tensor.rounded)
-            valid = (
-                target is not None
-                and (target.shape, target.alias, target.rounded) == (tensor.shape, None, None)
-                and target.ranks is None
-                and tensor.ranks is None
-                and all(
-                    dtype in DTYPES and "float" in dtype for dtype in (target.dtype, tensor.dtype)
-                )
-                and convertible(target.dtype, tensor.dtype)
-            )
-        else:
-            valid = (
-                (tensor.cut is not None or tensor.ranks is not None)
-                and (tensor.cut is None or tensor.cut < len(manifest.cuts))
-                and (tensor.ranks is None or tensor.ranks < len(manifest.rank_sets))
-            )
-        if not valid or tensor.dtype not in DTYPES or not plausible(tensor.shape):
+    for name, entry in manifest.tensors.items():
+        if not (_is_stored(entry, manifest) and entry.dtype in DTYPES and plausible(entry.shape)):
             raise damaged(path, f"its entry for {name} is impossible")
     return manifest
+
+
+def _is_stored(entry: ManifestEntry, manifest: Manifest) -> bool:
+    """Whether all that an entry refers to exists, and can stand for it."""
+    if entry.alias is not None:
+        target = manifest.tensors.get(entry.alias)
+        return target is not None and target.alias is None
+    if entry.rounded is not None:
+        target = manifest.tensors.get(entry.rounded)
+        return (
+            target is not None
+            and (target.shape, target.alias, target.rounded) == (entry.shape, None, None)
+            and target.ranks is None
+            and entry.ranks is None
+            and all(dtype in DTYPES and "float" in dtype for dtype in (target.dtype, entry.dtype))
+            and convertible(target.dtype, entry.dtype)
+        )
+    return (
+        (entry.cut is not None or entry.ranks is not None)
+        and (entry.cut is None or entry.cut < len(manifest.cuts))
+        and (entry.ranks is None or entry.ranks < len(manifest.rank_sets))
+    )

@@ -3,14 +3,15 @@
 `%`, `/` and `@` are escaped inside keys, which leaves segments that start with `@` for our own use.
 """
 
+import re
 from collections.abc import Iterator
 
-MASTER = "master"
-GROUP = "@group"
-SCHEDULE = "@schedule"
-EXTRA = "@extra"
-ENGINE = "@engine"
-SHARD = "@shard"
+MASTER = "master"  # the top-level key of the master weights
+GROUP = "@group"  # holds an optimizer's group records
+SCHEDULE = "@schedule"  # holds a scheduler's records
+EXTRA = "@extra"  # an optimizer's state of no parameter, or the tensors in a packed value
+ENGINE = "@engine"  # a training engine's counters, such as a loss scale
+SHARD = "@shard"  # which shard of a parameter a rank's own optimizer state belongs to
 
 
 def escape(key: object) -> str:
@@ -48,6 +49,11 @@ def lineage(name: str) -> Iterator[str]:
 
 def master_name(weight: str) -> str:
     return f"{MASTER}/{weight}"
+
+
+def natural(name: str) -> list[tuple[int, str]]:
+    """A sort key that puts layer 2 before layer 10."""
+    return [(len(part) if part.isdecimal() else 0, part) for part in re.split(r"(\d+)", name)]
 
 
 def shard_key(name: str, offset: tuple[int, ...]) -> str:

@@ -78,7 +78,7 @@ def quantize(values: Array, bits: int, second: bool) -> Array:
 def dequantize(data: Array, count: int, bits: int, second: bool) -> Array:
     """`count` float32 values. Raises ValueError or IndexError if the bytes cannot be theirs."""
     groups = -(-count // GROUP)
-    sizes = [groups * GROUP * bits // 8, 2 * groups, groups * second]
+    sizes = [groups * GROUP * bits // 8, 2 * groups, groups if second else 0]
     exceptions, rest = divmod(len(data) - sum(sizes), 8)
     if exceptions < 0 or rest:
         raise ValueError("a block has the wrong length")

@@ -49,7 +49,9 @@ class GroupRecord(msgspec.Struct, frozen=True, kw_only=True):
     @staticmethod
     def from_value(value: object, name: str, path: str) -> "GroupRecord":
         """Check the decoded value of the entry `name` in the checkpoint at `path`."""
-        return GroupRecord(**_fields(GroupRecord, value, "params", "settings", name, path))
+        fields = _check(value, {"params": list, "settings": dict}, name, path)
+        known = fields.keys() & GroupRecord.__struct_fields__
+        return GroupRecord(**{key: fields[key] for key in known})
 
     def to_value(self) -> dict[str, Any]:
         """The dict that is stored."""
@@ -75,7 +77,8 @@ class ScheduleRecord(msgspec.Struct, frozen=True, kw_only=True):
     @staticmethod
     def from_value(value: object, name: str, path: str) -> "ScheduleRecord":
         """Check the decoded value of the entry `name` in the checkpoint at `path`."""
-        return ScheduleRecord(**_fields(ScheduleRecord, value, "groups", "state", name, path))
+        fields = _check(value, {"groups": list, "state": dict}, name, path)
+        return ScheduleRecord(groups=fields["groups"], state=fields["state"])
 
     def to_value(self) -> dict[str, Any]:
         """The dict that is stored."""
@@ -86,16 +89,10 @@ class ScheduleRecord(msgspec.Struct, frozen=True, kw_only=True):
         return [name for group in self.groups for name in group]
 
 
-def _fields(
-    kind: type[msgspec.Struct], value: object, a_list: str, a_dict: str, name: str, path: str
-) -> dict[str, Any]:
-    """Only the two required keys are checked: a load does not depend on the rest."""
-    if (
-        isinstance(value, dict)
-        and isinstance(value.get(a_list), list)
-        and isinstance(value.get(a_dict), dict)
-    ):
-        return {key: value[key] for key in kind.__struct_fields__ if key in value}
+def _check(value: object, required: dict[str, type], name: str, path: str) -> dict[str, Any]:
+    """Other keys are taken as they come, since a load does not depend on them."""
+    if isinstance(value, dict) and all(isinstance(value.get(k), t) for k, t in required.items()):
+        return value
     raise CorruptCheckpointError(f"{printable(name)} in {printable(path)} is not a record")
 
 

@@ -1,4 +1,4 @@
-"""A data file's sidecar: where each piece lies in the file, and the checksum of each block."""
+"""A data file's sidecar: where each shard lies in the file, and the checksum of each block."""
 
 from collections.abc import Mapping
 from math import prod
@@ -12,7 +12,7 @@ BLOCK_BYTES = 1 << 20
 
 
 class ShardRecord(msgspec.Struct, omit_defaults=True, gc=False):
-    """One piece in a data file. Each block holds `BLOCK_BYTES` of its elements, or the rest."""
+    """One stored shard. Each of its blocks but the last holds `BLOCK_BYTES`, before any codec."""
 
     dtype: str
     shape: Dims
@@ -33,31 +33,31 @@ class ShardRecord(msgspec.Struct, omit_defaults=True, gc=False):
         if self.lengths is not None:
             return self.lengths
         full, rest = divmod(self.plain_bytes, BLOCK_BYTES)
-        return [BLOCK_BYTES] * full + [rest] * (rest > 0)
+        return [BLOCK_BYTES] * full + ([rest] if rest else [])
 
 
-def encode_sidecar(chunks: Mapping[str, ShardRecord]) -> bytes:
-    return msgspec.json.encode(chunks)
+def encode_sidecar(records: Mapping[str, ShardRecord]) -> bytes:
+    return msgspec.json.encode(records)
 
 
 def decode_sidecar(data: bytes, data_bytes: int, path: str) -> dict[str, ShardRecord]:
-    """The pieces of a file that has `data_bytes` after its header, checked to fill it exactly."""
-    chunks = parse(data, dict[str, ShardRecord], path)
+    """The shards of a file that has `data_bytes` after its header, checked to fill it exactly."""
+    records = parse(data, dict[str, ShardRecord], path)
     end = 0
-    for key, chunk in chunks.items():
-        if chunk.dtype not in DTYPES or not plausible(chunk.shape) or chunk.start != end:
+    for key, record in records.items():
+        if record.dtype not in DTYPES or not plausible(record.shape) or record.start != end:
             raise damaged(path, f"{key} has an impossible dtype, shape or position")
-        blocks = -(-chunk.plain_bytes // BLOCK_BYTES)
-        lengths = chunk.lengths
+        blocks = -(-record.plain_bytes // BLOCK_BYTES)
+        lengths = record.lengths
         if (
-            len(chunk.checksums) != 16 * blocks
-            or chunk.checksums.strip("0123456789abcdef")
-            or (chunk.codec is None) != (lengths is None)
+            len(record.checksums) != 16 * blocks
+            or record.checksums.strip("0123456789abcdef")
+            or (record.codec is None) != (lengths is None)
             or (lengths is not None and len(lengths) != blocks)
             or (lengths and not 0 < min(lengths) <= max(lengths) <= 2 * BLOCK_BYTES)
         ):
             raise damaged(path, f"the blocks of {key} do not fit its shape")
-        end += chunk.nbytes
+        end += record.nbytes
     if end != data_bytes:
         raise damaged(path, f"it describes {end} bytes of data, the manifest {data_bytes}")
-    return chunks
+    return records

@@ -41,7 +41,9 @@ class Packed(NamedTuple):
     content: Any
 
 
-def encode(value: Any, name: str, pack: Callable[[Any], Packed | None] = lambda _: None) -> bytes:
+def encode(
+    value: object, name: str, pack: Callable[[Any], Packed | None] = lambda _: None
+) -> bytes:
     """Equal values give equal bytes on every rank. `pack` is asked about unknown types."""
 
     def walk(item: Any, depth: int) -> Any:
@@ -173,7 +175,9 @@ def decode(
         if tag == "namespace":
             return Namespace(**dict(map(each, body)))
         if tag == "ref":
-            return child(Ref("" + body))
+            if not isinstance(body, str):
+                raise TypeError("a reference must be a string")
+            return child(Ref(body))
         if tag == "packed":
             return unpack(Packed(*each(body)))
         return _LEAVES[tag](body)

@@ -15,6 +15,8 @@ BATCH_BYTES = 8 << 20
 
 
 class Extent(NamedTuple):
+    """A range of bytes in a file."""
+
     path: str
     offset: int
     size: int
@@ -22,7 +24,11 @@ class Extent(NamedTuple):
 
 @dataclass(slots=True)
 class Block:
-    """Bytes that are wanted. They go straight `into` their destination, and to each of `uses`."""
+    """Bytes to fetch, and where they go.
+
+    They are read straight `into` their destination if there is one, and then given to each of
+    `uses`.
+    """
 
     extent: Extent
     checksum: str | None
@@ -32,6 +38,7 @@ class Block:
     problem: str | OSError | None = None  # why the last attempt failed
 
     def accept(self, data: Array) -> bool:
+        """Check the bytes and deliver them. Returns False if they fail their checksum."""
         if self.checksum is not None and digest(data) != self.checksum:
             self.problem = f"the bytes of {self.name} fail their checksum"
             return False
@@ -58,13 +65,15 @@ def batches(extents: Sequence[Extent], limit: int = BATCH_BYTES) -> Iterator[sli
 
 
 class BlockReader:
-    """This rank's copies of a checkpoint's files, opened on demand."""
+    """Reads from this rank's copies of a checkpoint's files, on any thread.
+
+    `stores` gives, for each file, the stores that have a copy. They are tried in that order.
+    """
 
     _OPEN_FILES = 64
 
     def __init__(self, stores: Mapping[str, Sequence[Store]]) -> None:
         self.stores = stores
-        self.bytes_read = 0
         self.once = False  # see `Store.open`
         self._idle: dict[tuple[str, int, int], list[Reader]] = {}
         self._lock = threading.Lock()
@@ -82,7 +91,6 @@ class BlockReader:
             finally:
                 with self._lock:
                     self._idle.setdefault(key, []).append(reader)
-                    self.bytes_read += sum(map(len, buffers))
                     if len(self._idle) > self._OPEN_FILES:
                         for old in self._idle.pop(next(iter(self._idle))):
                             old.close()

@@ -19,12 +19,20 @@ _LOCAL_BATCH_BYTES = 2 << 20
 _OVERLAP = 1.25  # blocks at the edge of a shard are read by both neighbours
 
 
-def _together(wishes: list[tuple[bool, int]]) -> tuple[bool, int]:
+def _combine(wishes: list[tuple[bool, int]]) -> tuple[bool, int]:
+    """Whether any rank wants to share reads, and the bytes that all ranks want together."""
     return any(share for share, _ in wishes), sum(size for _, size in wishes)
 
 
 class Fetcher:
-    """A checkpoint's files, as far as the team can reach them."""
+    """Delivers blocks from a checkpoint's files, as far as any rank can reach them.
+
+    Args:
+        folder: Where the files are.
+        copies: For each file, this rank's stores that have it. By default, just `folder`.
+        peers: For a file, one rank for each copy of it that lies on another disk.
+        size: That of all files together, if it is known.
+    """
 
     @kept_team
     def __init__(
@@ -34,10 +42,6 @@ class Fetcher:
         peers: Callable[[str], Sequence[int]] = lambda _: (),
         size: int = 0,
     ) -> None:
-        """By default all files are in `folder`. `peers` gives a rank for each other copy.
-
-        `size` is that of all files together, if it is known.
-        """
         self.folder = folder
         self.copies = BlockReader(defaultdict(lambda: [folder]) if copies is None else copies)
         self.share_reads = folder.remote
@@ -52,7 +56,7 @@ class Fetcher:
             block.problem = "it is missing"
         try:
             mine = self.share_reads, sum(block.extent.size or 1 for block in blocks)
-            share, total = team.all_reduce(mine, tuple[bool, int], _together, tuple[bool, int])
+            share, total = team.all_reduce(mine, tuple[bool, int], _combine, tuple[bool, int])
             if not total:
                 return
             # A cache serves ranks that read the same bytes, and callers that come back for more.
@@ -60,30 +64,35 @@ class Fetcher:
             if share and team.size > 1:
                 self._share(team, here)
             self._read(team, [block for block in here if block.problem is not None])
-            for attempt in range(_PEERS_TRIED):
-                asks: dict[int, list[Block]] = defaultdict(list)
-                for block in blocks:
-                    if block.problem is not None:
-                        peers = self._peers(block.extent.path)
-                        if attempt >= len(peers):
-                            raise self._failure(team, block)
-                        asks[peers[attempt]].append(block)
-                if not team.any(bool(asks)):
-                    return
-                relay(team, self.copies, asks)
-            for block in blocks:
-                if block.problem is not None:
-                    raise self._failure(team, block)
+            self._ask_peers(team, blocks)
         finally:
             self.copies.close()
 
+    def _ask_peers(self, team: Team, blocks: Sequence[Block]) -> None:
+        """Collective: get what is still missing or damaged from ranks that have another copy."""
+        for attempt in range(_PEERS_TRIED):
+            asks: dict[int, list[Block]] = defaultdict(list)
+            for block in blocks:
+                if block.problem is not None:
+                    peers = self._peers(block.extent.path)
+                    if attempt >= len(peers):
+                        raise self._failure(team, block)
+                    asks[peers[attempt]].append(block)
+            if not team.any(bool(asks)):
+                return
+            relay(team, self.copies, asks)
+        for block in blocks:
+            if block.problem is not None:
+                raise self._failure(team, block)
+
     def _read(self, team: Team, blocks: Sequence[Block]) -> None:
-        def read(batch: slice) -> None:
-            self.copies.load(blocks[batch])
-            for block in blocks[batch]:  # or a store that is down is retried for every batch
-                if isinstance(block.problem, OSError) and not self._peers(block.extent.path):
-                    raise self._failure(team, block)
-            team.watchdog.tick()
+        def read(stretch: list[slice]) -> None:
+            for batch in stretch:
+                self.copies.load(blocks[batch])
+                for block in blocks[batch]:  # or a store that is down is retried for every batch
+                    if isinstance(block.problem, OSError) and not self._peers(block.extent.path):
+                        raise self._failure(team, block)
+                team.watchdog.tick()
 
         # Locally, a batch should still be in the processor's cache when it is hashed.
         limit = BATCH_BYTES if self.folder.remote else _LOCAL_BATCH_BYTES
@@ -92,16 +101,10 @@ class Fetcher:
         # Each thread takes long stretches, since the kernel reads ahead only for those.
         step = len(queue) // (2 * threads) + 1
         stretches = [queue[at : at + step] for at in range(0, len(queue), step)]
-
-        def read_all(stretch: list[slice]) -> None:
-            for batch in stretch:
-                read(batch)
-
-        tasks = share_out(read_all, stretches, threads)
-        team.run(tasks, f"reading {printable(self.folder.location)}")
+        team.run(share_out(read, stretches, threads), f"reading {printable(self.folder.location)}")
 
     def _share(self, team: Team, blocks: Sequence[Block]) -> None:
-        """Of the ranks that need a block, one reads it."""
+        """Collective: of the ranks that need a block, one reads it and sends it to the others."""
         first = team.rank - team.rank % _COHORT
         mine = [block.extent for block in blocks]
         cohort = range(first, min(first + _COHORT, team.size))

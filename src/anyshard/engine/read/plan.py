@@ -13,7 +13,7 @@ from anyshard.engine.read.source import ShardQuery, Source, StoredShard
 from anyshard.engine.read.transition import optional_first_team, optional_team, team_of
 from anyshard.engine.shards import LocalShard
 from anyshard.errors import CorruptCheckpointError, printable
-from anyshard.format.dtypes import DTYPES, Array, as_bytes, convert
+from anyshard.format.dtypes import DTYPES, VALUE, Array, as_bytes, convert
 from anyshard.layout import Box, BoxIndex, run_boxes
 from anyshard.ranks.team import Team
 
@@ -28,6 +28,8 @@ class ReadTarget(NamedTuple):
 
 
 class ReadRequest(NamedTuple):
+    """Asks for boxes of one entry. `rank` says whose copy, if ranks stored their own."""
+
     name: str
     targets: Sequence[ReadTarget]
     rank: int | None = None
@@ -63,7 +65,7 @@ def array_target(box: Box, dtype: str) -> tuple[Array, ReadTarget]:
 
 
 class LoadPlan:
-    """The blocks that a list of wants comes down to. Nothing is touched until `run`."""
+    """The blocks to fetch for some read requests. No target is written to until `run`."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -75,10 +77,11 @@ class LoadPlan:
         """To be deleted."""
         return plan_load(team_of(self), self._source, wants)
 
-    def add(self, name: str, pieces: Sequence[StoredShard], targets: Sequence[ReadTarget]) -> None:
-        if len(pieces) == len(targets) == 1 and self._add_whole(name, pieces[0], targets[0]):
+    def add(self, name: str, shards: Sequence[StoredShard], targets: Sequence[ReadTarget]) -> None:
+        """Plan the copies from an entry's stored shards to the targets."""
+        if len(shards) == len(targets) == 1 and self._add_whole(name, shards[0], targets[0]):
             return
-        index = BoxIndex([piece.region for piece in pieces])
+        index = BoxIndex([piece.region for piece in shards])
         for target in targets:
             met = index.meeting(target.box)
             if sum(common.size for _, common in met) != target.box.size:
@@ -86,35 +89,37 @@ class LoadPlan:
                     f"{printable(self._source.path)} lacks a part of {printable(name)}"
                 )
             for i, common in met:
-                self._add_copy(name, pieces[i], target, common)
+                self._add_copy(name, shards[i], target, common)
             self.nbytes += target.box.size * DTYPES[target.dtype].size
 
     @optional_team
     def run(self, team: Team) -> None:
-        """Collective."""
+        """Collective: fill the targets."""
         for deliver in self._computed:
             deliver()
         self._source.fetch(team, self._blocks.values())
 
     def _add_whole(self, name: str, stored: StoredShard, target: ReadTarget) -> bool:
-        """The usual case without the arithmetic: a piece goes into memory that is just like it."""
+        """The usual case without the arithmetic: a shard goes into memory that is just like it."""
         memory = target.memory
-        if memory is None or (stored.box, stored.dtype) != target[:2] or not stored.is_plain:
+        if memory is None or not memory.flags.c_contiguous or not stored.is_plain:
             return False
-        if not memory.flags.c_contiguous:
+        if stored.box != target.box or stored.dtype != target.dtype:
             return False
-        flat, step, checksums = as_bytes(memory), stored.block_bytes, stored.checksums
+        flat, step = as_bytes(memory), stored.block_bytes
         for number, at in enumerate(range(0, len(flat), step)):
             into = flat[at : at + step]
             extent = Extent(stored.path, stored.offset + at, len(into))
-            checksum = checksums and checksums[16 * number : 16 * number + 16]
-            block = self._blocks.setdefault(extent, Block(extent, checksum, name, into))
+            block = self._blocks.setdefault(
+                extent, Block(extent, stored.checksum(number), name, into)
+            )
             if block.into is not into:
                 block.uses.append(partial(_take, into, 0))
         self.nbytes += len(flat)
         return True
 
     def _add_copy(self, name: str, stored: StoredShard, target: ReadTarget, common: Box) -> None:
+        """Plan one box that a shard and a target have in common, in place where that can be."""
         width = DTYPES[stored.dtype].size
         inner, shape = common.within(stored.box), stored.box.shape
         if stored.axes is not None:
@@ -142,8 +147,7 @@ class LoadPlan:
                 extent = Extent(stored.path, stored.offset + starts[number], size)
             block = self._blocks.get(extent)
             if block is None:
-                checksum = stored.checksums and stored.checksums[16 * number : 16 * number + 16]
-                block = self._blocks[extent] = Block(extent, checksum, name)
+                block = self._blocks[extent] = Block(extent, stored.checksum(number), name)
             if flat is None:
                 block.uses.append(partial(_scatter, stored, target, common, number))
                 continue
@@ -162,7 +166,7 @@ def _take(into: Array, start: int, data: Array) -> None:
 def _scatter(
     stored: StoredShard, target: ReadTarget, common: Box, number: int | None, data: Array
 ) -> None:
-    """Deliver what a block, or with no number the whole piece, has of `common`."""
+    """Deliver what a block, or with no number the whole shard, has of `common`."""
     dtype, axes = DTYPES[stored.dtype], stored.axes
     if stored.decode is not None and number is not None:
         data = stored.decode(data, number)
@@ -196,13 +200,14 @@ def read_whole(
 ) -> Iterator[tuple[str, Array]]:
     """Collective: the dtype and a new raw array for each query."""
     queries = list(queries)
-    reading, arrays = LoadPlan(source), []
-    for query, pieces in zip(queries, source.locate(team, queries), strict=True):
+    plan, arrays = LoadPlan(source), []
+    for query, shards in zip(queries, source.locate(team, queries), strict=True):
         entry = source.entries[query.name]
-        own = entry.ranks is not None or entry.dtype == "value"
-        dtype, shape = (pieces[0].dtype, pieces[0].box.shape) if own else entry[:2]
+        dtype, shape = entry.dtype, entry.shape
+        if entry.ranks is not None or dtype == VALUE:  # only the stored shard knows its form
+            dtype, shape = shards[0].dtype, shards[0].box.shape
         array, target = array_target(Box.whole(shape), dtype)
-        reading.add(query.name, pieces, [target])
+        plan.add(query.name, shards, [target])
         arrays.append((dtype, array))
-    reading.run(team)
+    plan.run(team)
     return iter(arrays)

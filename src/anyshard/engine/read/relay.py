@@ -6,6 +6,7 @@ posted before any receive is waited for, so no round can deadlock. Receivers che
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -20,7 +21,10 @@ _ABSENT, _READ, _FAILING = range(3)  # a failing store is no proof of damage
 
 
 def relay(team: Team, copies: BlockReader, asks: Mapping[int, Sequence[Block]]) -> None:
-    """Collective: get each sorted list of blocks from its rank, which may be this one."""
+    """Collective: get each sorted list of blocks from its rank, which may be this one.
+
+    A block that its rank cannot deliver is left with a `problem`.
+    """
     transport = team.transport()
     asked = team.all_to_all({peer: [b.extent for b in asks[peer]] for peer in asks}, list[Extent])
     clients: dict[Extent, list[int]] = defaultdict(list)
@@ -67,27 +71,27 @@ def relay(team: Team, copies: BlockReader, asks: Mapping[int, Sequence[Block]]) 
                     receive(peer, schedule[number], messages[peer] if peer == team.rank else None)
             team.finish(sends)
 
+    def read(into: dict[Extent, Array | None], batch: Sequence[Extent]) -> None:
+        buffers = [np.empty(extent.size, np.uint8) for extent in batch]
+        try:
+            problem = down[0] if down else copies.read(batch[0], buffers)
+            if problem is None:
+                into.update(zip(batch, buffers, strict=True))
+            elif isinstance(problem, OSError):
+                down.append(problem)
+        except Exception as error:
+            errors.append(error)
+        team.watchdog.tick()
+
     # Each round's exchange runs beside the reading of the next one.
     data: dict[Extent, Array | None] = {}
     for number in range(-1, max([len(rounds), *map(len, promised.values())])):
         extents = rounds[number + 1] if number + 1 < len(rounds) else []
         coming: dict[Extent, Array | None] = dict.fromkeys(extents)
-
-        def read(batch: Sequence[Extent], into: dict[Extent, Array | None] = coming) -> None:
-            buffers = [np.empty(extent.size, np.uint8) for extent in batch]
-            try:
-                problem = down[0] if down else copies.read(batch[0], buffers)
-                if problem is None:
-                    into.update(zip(batch, buffers, strict=True))
-                elif isinstance(problem, OSError):
-                    down.append(problem)
-            except Exception as error:
-                errors.append(error)
-            team.watchdog.tick()
-
-        tasks = share_out(read, (extents[s] for s in batches(extents)), _READ_BYTES // BATCH_BYTES)
+        reads = (extents[batch] for batch in batches(extents))
+        tasks = share_out(partial(read, coming), reads, _READ_BYTES // BATCH_BYTES)
         if number >= 0:
-            tasks.append(lambda number=number, data=data: exchange(number, data))  # type: ignore[misc]
+            tasks.append(partial(exchange, number, data))
         team.run(tasks, "reading for other ranks")
         data = coming
     if errors:
@@ -95,6 +99,7 @@ def relay(team: Team, copies: BlockReader, asks: Mapping[int, Sequence[Block]]) 
 
 
 def _rounds(clients: Mapping[Extent, list[int]]) -> list[list[Extent]]:
+    """Divide the extents so that no round reads or sends more than its limit."""
     rounds: list[list[Extent]] = []
     read = sent = 0
     for extent in sorted(clients):

@@ -76,9 +76,15 @@ class StoredShard:
     def region(self) -> Box:
         return self.window or self.box
 
+    def checksum(self, block: int) -> str | None:
+        return self.checksums and self.checksums[16 * block : 16 * block + 16]
+
 
 class StateOutline(NamedTuple):
-    """The live state in outline, for sources whose files leave something open."""
+    """The live state's names and shapes, for a source that cannot name its entries without them.
+
+    For example, `torch.save` knows an optimizer's parameters only by position.
+    """
 
     keys: Sequence[str]  # top-level
     modules: Sequence[str]
