@@ -8,13 +8,13 @@ TORCH ?= torch==2.13.0
 export OMP_NUM_THREADS ?= 1
 export HF_HUB_DISABLE_TELEMETRY = 1
 
-.PHONY: test test-engines lint demo bench bench-all torture fuzz
+.PHONY: test test-slow lint demo bench bench-all torture fuzz
 
 test: .venv/ready
-	$(BIN)/pytest -q -n 2 --dist loadfile -m "not engines" $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow and not exhaustive" $(ARGS)
 
-test-engines: .venv/engines .venv-paddle/ready .venv-paddlenlp/ready
-	$(BIN)/pytest -q -m engines $(ARGS)
+test-slow: .venv/engines .venv-paddle/ready .venv-paddlenlp/ready
+	$(BIN)/pytest -q -m "slow and not exhaustive" $(ARGS)
 
 lint: .venv/engines
 	$(BIN)/ruff check .
@@ -38,28 +38,28 @@ torture: .venv/ready
 fuzz: .venv/ready
 	$(BIN)/python tests/torture/fuzz.py $(ARGS)
 
-.venv/ready: pyproject.toml requirements-dev.txt
+.venv/ready: pyproject.toml requirements/dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q "$(TORCH)"
-	$(BIN)/pip install -q "$(TORCH)" -r requirements-dev.txt -e .
+	$(BIN)/pip install -q "$(TORCH)" -r requirements/dev.txt -e .
 	touch $@
 
-.venv/engines: .venv/ready requirements-engines.txt
+.venv/engines: .venv/ready requirements/slow.txt
 	$(BIN)/pip install -q setuptools wheel ninja
-	DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/pip install -q --no-build-isolation "$(TORCH)" -r requirements-engines.txt
+	DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/pip install -q --no-build-isolation "$(TORCH)" -r requirements/slow.txt
 	touch $@
 
-.venv/bench: .venv/ready requirements-bench.txt
-	$(BIN)/pip install -q "$(TORCH)" -r requirements-bench.txt
+.venv/bench: .venv/ready requirements/bench.txt
+	$(BIN)/pip install -q "$(TORCH)" -r requirements/bench.txt
 	touch $@
 
 # Paddle is tested without torch, and PaddleNLP needs old versions of several packages.
-.venv-paddle/ready: pyproject.toml requirements-paddle.txt
+.venv-paddle/ready: pyproject.toml requirements/paddle.txt
 	$(PYTHON) -m venv .venv-paddle
-	.venv-paddle/bin/pip install -q -r requirements-paddle.txt -e .
+	.venv-paddle/bin/pip install -q -r requirements/paddle.txt -e .
 	touch $@
 
-.venv-paddlenlp/ready: requirements-paddlenlp.txt
+.venv-paddlenlp/ready: requirements/paddlenlp.txt
 	$(PYTHON) -m venv .venv-paddlenlp
-	.venv-paddlenlp/bin/pip install -q -r requirements-paddlenlp.txt
+	.venv-paddlenlp/bin/pip install -q -r requirements/paddlenlp.txt
 	touch $@

@@ -13,8 +13,15 @@ from support.ranks import run
 
 REPOSITORY = Path(__file__).parents[1]
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
-HEAVY = {"lightning.md", "deepspeed.md", "transformers.md", "accelerate.md", "cli.md"}
-ELSEWHERE = {"paddle.md"}  # run by tests/paddle, in an environment that has Paddle
+MARKS = {
+    "lightning.md": pytest.mark.lightning,
+    "deepspeed.md": pytest.mark.deepspeed,
+    **dict.fromkeys(["transformers.md", "accelerate.md", "cli.md"], pytest.mark.slow),
+}
+ELSEWHERE = {
+    "README.md",  # under torchrun, by test_readme.py
+    "paddle.md",  # in an environment that has Paddle, by frameworks/paddle/test_cases.py
+}
 
 
 def blocks(page):
@@ -40,7 +47,7 @@ def _run_page(page, folder):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.engines] * (page.name in HEAVY))
+        pytest.param(page, id=page.name, marks=MARKS.get(page.name, ()))
         for page in PAGES
         if blocks(page) and page.name not in ELSEWHERE
     ],

@@ -10,11 +10,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from test_docs import REPOSITORY, blocks
 
 import anyshard
 
-pytestmark = [pytest.mark.engines, pytest.mark.timeout(900)]
+from .test_docs import REPOSITORY, blocks
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
 def call(*command, cwd, ok=True):
@@ -45,7 +46,15 @@ def test_it_works_elsewhere(package, tmp_path):
     venv.create(tmp_path / "env")
     python, command = tmp_path / "env/bin/python", tmp_path / "env/bin/anyshard"
     call(
-        sys.executable, "-m", "pip", "--python", python, "install", package(tmp_path), cwd=tmp_path
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        python,
+        "install",
+        "--no-compile",
+        package(tmp_path),
+        cwd=tmp_path,
     )
 
     anyshard.save(tmp_path / "plain", {"x": np.arange(4)})
@@ -63,6 +72,6 @@ def test_it_works_elsewhere(package, tmp_path):
 
     # torch is borrowed from this environment, behind the new one's own packages.
     (Path(home).parents[1] / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    example = next(code for kind, code in blocks(REPOSITORY / "README.md") if kind == "python")
+    example = next(code for kind, code in blocks(REPOSITORY / "docs/guide.md") if kind == "python")
     starts = [call(python, "-c", f"{example}\nprint(start)", cwd=tmp_path) for _ in range(2)]
     assert int(starts[0]) == 0 < int(starts[1])

@@ -162,7 +162,7 @@ def _deepspeed():
     assert package.runtime.zero.offload_config.OffloadDeviceEnum.nvme == "nvme"
 
 
-@pytest.mark.engines
+@pytest.mark.lightning
 def test_loggers_say_whether_they_upload():
     from lightning.pytorch.loggers import MLFlowLogger, WandbLogger
     from transformers import integrations
@@ -174,6 +174,6 @@ def test_loggers_say_whether_they_upload():
         assert f"self.{setting} = " in inspect.getsource(kind)
 
 
-@pytest.mark.engines
+@pytest.mark.deepspeed
 def test_deepspeeds_attributes():
     run(1, _deepspeed, backend=None)

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from reader import read
 from xxhash import xxh3_64_hexdigest
 
 import anyshard
+
+from .reader import read
 
 SHARDED = Path(__file__).parent / "v1" / "sharded"
 

@@ -64,7 +64,7 @@ def test_names_signatures_and_flags():
     assert library() | command_line() == {line for line in PINNED if ".integrations." not in line}
 
 
-@pytest.mark.engines
+@pytest.mark.lightning
 def test_integrations():
     assert integrations() == {line for line in PINNED if ".integrations." in line}
 

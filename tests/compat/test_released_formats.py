@@ -6,14 +6,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import single_specimens as single
 import torch
 import torch.distributed as dist
-from specimen import KINDS, VALUES, build, pattern
 
 import anyshard
 from support.oracle import assert_same, whole
 from support.ranks import run
+
+from . import single_specimens as single
+from .specimen import KINDS, VALUES, build, pattern
 
 VERSIONS = sorted(Path(__file__).parent.glob("v[0-9]*"))
 TOLERANCE = {"int8": 0.01, "int4": 0.15}
@@ -80,8 +81,13 @@ def _resume(name, version, folder):
     torch.testing.assert_close(resumed, unbroken)  # another machine may round otherwise
 
 
-@pytest.mark.engines
-@pytest.mark.parametrize("name", ["transformers", "lightning"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("transformers", marks=pytest.mark.slow),
+        pytest.param("lightning", marks=pytest.mark.lightning),
+    ],
+)
 @pytest.mark.parametrize("version", VERSIONS, ids=lambda path: path.name)
 def test_the_trainers_resume_from_released_checkpoints(name, version, tmp_path):
     run(1, _resume, name, version, tmp_path, backend=None)

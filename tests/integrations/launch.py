@@ -1,6 +1,7 @@
 """What the integrations' tests share: a launcher's environment, and data that tells on itself."""
 
 import os
+import sys
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,8 @@ def as_if_launched():
     if dist.is_initialized():
         world = str(dist.get_world_size())
         os.environ.update(LOCAL_WORLD_SIZE=world, MASTER_PORT="0", TORCHELASTIC_RUN_ID="test")
+        if lightning := sys.modules.get("lightning"):  # preloaded, so it has not seen RANK
+            lightning.pytorch.utilities.rank_zero_only.rank = dist.get_rank()
     else:
         for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
             os.environ.pop(name, None)

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from launch import Numbers, as_if_launched, backend_for, force_fsdp, is_sharded, joined
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -10,7 +9,9 @@ import anyshard
 from support.oracle import assert_same, gathered
 from support.ranks import run
 
-pytestmark = pytest.mark.engines
+from .launch import Numbers, as_if_launched, backend_for, force_fsdp, is_sharded, joined
+
+pytestmark = pytest.mark.slow
 
 
 class Stream(IterableDataset):

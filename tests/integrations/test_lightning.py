@@ -9,7 +9,6 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from launch import Numbers, as_if_launched, backend_for, is_sharded, joined
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -19,7 +18,9 @@ import anyshard
 from support.oracle import assert_same, gathered
 from support.ranks import run
 
-pytestmark = pytest.mark.engines
+from .launch import Numbers, as_if_launched, backend_for, is_sharded, joined
+
+pytestmark = pytest.mark.lightning
 
 
 class Stopped(Exception):

@@ -7,13 +7,14 @@ from unittest import mock
 
 import pytest
 import torch
-from launch import as_if_launched, backend_for, force_fsdp, is_sharded, joined
 
 import anyshard
 from support.oracle import assert_same, gathered
 from support.ranks import run
 
-pytestmark = pytest.mark.engines
+from .launch import as_if_launched, backend_for, force_fsdp, is_sharded, joined
+
+pytestmark = pytest.mark.slow
 SIZE = 48
 
 
@@ -140,7 +141,7 @@ def folders(root):
         pytest.param(1, 12, {}, id="between-epochs"),
         pytest.param(1, 16, {"model": lora}, id="peft"),
         pytest.param(1, 16, {"model": t5, "kind": "seq2seq"}, id="seq2seq"),
-        pytest.param(1, 16, {"kind": "trl"}, id="trl"),
+        pytest.param(1, 16, {"kind": "trl"}, id="trl", marks=pytest.mark.trl),
     ],
 )
 def test_a_run_stopped_in_its_second_epoch_resumes_exactly(world, stop, options, tmp_path):
@@ -352,6 +353,7 @@ def _with_deepspeed(root, stage, resume, **options):
     return from_engine({"model": trainer.model_wrapped, "optimizer": None})
 
 
+@pytest.mark.deepspeed
 def test_deepspeed_resumes_exactly(tmp_path):
     unbroken = run(2, _with_deepspeed, tmp_path, 2, None, stop=10)
     resumed = run(2, _with_deepspeed, tmp_path, 2, True, seed=5, stop=10)

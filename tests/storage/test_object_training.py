@@ -84,14 +84,12 @@ def _save_through_faults(environment, url, victim, fault, timeout):
         checkpoints = anyshard.Checkpointer(url, keep=1, timeout=timeout)
         checkpoints.save(1, state).result()
         proxy.inject(*fault)
-        began = time.monotonic()
         error = checkpoints.save(2, state | {"n": 2}).exception()
-        seconds = time.monotonic() - began
         proxy.heal()
         dist.barrier()
         after = anyshard.Checkpointer(url).restore(state).step
         checkpoints.save(3, state).result()
-    return error and str(error), seconds, after
+    return error and str(error), after
 
 
 @pytest.mark.parametrize(
@@ -106,10 +104,10 @@ def _save_through_faults(environment, url, victim, fault, timeout):
 def test_one_ranks_store_fails_twice_always_or_stalls(server, victim, fault, cause):
     url, timeout = server.url(), 5
     results = run(2, _save_through_faults, server.environment(), url, victim, fault, timeout)
-    for error, seconds, after in results:
+    for error, after in results:
         assert error is None if cause is None else cause in error and f"rank {victim}" in error
         assert after == (1 if cause else 2)
-        assert seconds < timeout
+        assert "no progress" not in (error or ""), "the store must give up before the ranks do"
     assert {key.partition("/")[0] for key in server.keys(url)} == {"checkpoint-3"}
 
 

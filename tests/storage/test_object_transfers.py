@@ -1,8 +1,8 @@
 """The object store against a real S3 server, with faults in front of it."""
 
 import os
+import re
 import sys
-import time
 import tracemalloc
 from contextlib import closing
 from pathlib import Path
@@ -89,14 +89,22 @@ def test_parts_are_retried_and_a_cut_answer_is_resumed(server, proxy):
 
 
 @pytest.mark.parametrize(("action", "cause"), [(503, "Injected503"), ("stall", "timed out")])
-def test_retries_end_with_the_cause_within_the_timeout(server, proxy, action, cause):
-    store = open_store(server.url(), timeout=1.5)
+def test_retries_end_with_the_cause(server, proxy, action, cause):
+    store = open_store(server.url(), timeout=3)
     proxy.inject(action)
-    began = time.monotonic()
     with pytest.raises(OSError, match=cause):
         store.put("a", b"contents")
-    assert time.monotonic() - began < 1.5
     assert len(proxy.requests) > 1
+
+
+@pytest.mark.parametrize("bulky", [False, True])
+@pytest.mark.parametrize("timeout", [1.5, 60, 600, 10**6])
+def test_the_last_retry_ends_within_half_of_the_timeout(server, timeout, bulky):
+    with Bucket("s3", s3.BUCKET, timeout).request("", bulky=bulky) as client:
+        retries, request = client.retry_config, client.client_options["timeout"]
+    waits = retries["retry_timeout"] + retries["backoff"]["max_backoff"]
+    count, unit = re.fullmatch(r"(\d+)(ms|s|m)", request).groups()
+    assert waits.total_seconds() + int(count) * {"ms": 0.001, "s": 1, "m": 60}[unit] <= timeout / 2
 
 
 def test_a_reader_never_mixes_two_versions(server):

@@ -13,7 +13,6 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch.distributed as dist
-from torture import job
 
 import anyshard
 from anyshard.engine.commit.catalog import Catalog
@@ -21,6 +20,7 @@ from anyshard.storage import local, open_store
 from anyshard.tools.verify import verify
 from support import faults
 from support.ranks import Ranks, run
+from torture import job
 
 
 def _without(*operations, code=errno.EOPNOTSUPP):
@@ -41,16 +41,16 @@ def test_cold_reads_go_past_the_cache_where_they_can(refused, tmp_path, monkeypa
                 raise OSError(errno.EINVAL, "no direct reads")
         return preadv(fd, buffers, offset)
 
-    try:
+    expected = []  # on a file system without direct I/O
+    with suppress(OSError):
         os.close(os.open(tmp_path / "file", os.O_DIRECT))
-    except OSError:
-        pytest.skip("this file system has no direct I/O")
+        expected = [4096]
     monkeypatch.setattr(os, "preadv", cold)
     with closing(open_store(tmp_path).open("file", once=True)) as reader:
         buffers = np.split(np.empty(len(data) - 5000, np.uint8), [1, 70_000])
         reader.read_into(5000, buffers)
         assert b"".join(buffer.tobytes() for buffer in buffers) == data[5000:]
-        assert direct == [4096]
+        assert direct == expected
         with pytest.raises(EOFError):
             reader.read_into(5001, buffers)
 
@@ -271,7 +271,7 @@ def _rival(environment, root, first):
             checkpoints.save(step, job.become(state, first + i)).result()
 
 
-@pytest.mark.parametrize("kind", ["disk", "s3"])
+@pytest.mark.parametrize("kind", ["disk", pytest.param("s3", marks=pytest.mark.s3)])
 def test_a_second_job_on_the_same_root_corrupts_nothing(tmp_path, kind, request):
     server = request.getfixturevalue("server") if kind == "s3" else None
     environment, root = (server.environment(), server.url()) if server else ({}, tmp_path)

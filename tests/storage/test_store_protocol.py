@@ -11,7 +11,7 @@ from anyshard import CheckpointError
 from anyshard.storage import open_store, read_metadata, read_range
 
 
-@pytest.fixture(params=["disk", "s3"])
+@pytest.fixture(params=["disk", pytest.param("s3", marks=pytest.mark.s3)])
 def location(request, tmp_path):
     return (
         str(tmp_path / "root")

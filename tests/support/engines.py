@@ -31,7 +31,7 @@ TORCH_LAYOUTS = {
     "fsdp1-noshard-orig": 2,
     "zero-redundancy": 3,
 }
-# Any of them may end in "-bf16" or "-fp16". They need the marker `engines`.
+# Any of them may end in "-bf16" or "-fp16". They need the mark `deepspeed`.
 DEEPSPEED_LAYOUTS = {"deepspeed-0": 2, "deepspeed-1": 2, "deepspeed-2": 3, "deepspeed-3": 3}
 
 _STRATEGIES = {

@@ -1,6 +1,8 @@
 """Imported once by the fork server, so that a rank starts in a tenth of a second."""
 
 import gc
+import os
+from importlib import import_module
 
 import peft  # noqa: F401
 import pytest  # noqa: F401
@@ -14,5 +16,9 @@ from transformers import AutoModelForCausalLM, LlamaForCausalLM  # noqa: F401
 
 import anyshard.frameworks.torch
 import anyshard.run.checkpointer  # noqa: F401
+from support.needs import PRELOAD
+
+for module in os.getenv(PRELOAD, "").split():
+    import_module(module)
 
 gc.freeze()

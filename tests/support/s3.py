@@ -27,7 +27,6 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from unittest import SkipTest
 from urllib.parse import parse_qsl, quote, urlencode
 
 from support.ports import reserved
@@ -40,8 +39,6 @@ KEY, SECRET = "test-key", "test-secret"
 def _weed():
     script = Path(__file__).parents[2] / "scripts" / "install-seaweedfs.sh"
     done = subprocess.run([script], capture_output=True, text=True, timeout=600)
-    if done.returncode == 3:
-        raise SkipTest(done.stderr.strip())
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
 

@@ -1,0 +1,84 @@
+"""Every Paddle layout into every other, in an environment without PyTorch."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+
+from support.paddle_ranks import run
+
+pytestmark = pytest.mark.paddle
+
+LAYOUTS = [
+    ("one", 1),
+    ("data", 2),
+    ("sharding", 3),
+    ("tensor", 2),
+    ("tensor+sharding", 4),
+    ("pipeline", 2),
+    ("interleaved", 2),
+    ("experts", 2),
+    ("mesh", 3),
+    ("mesh", 4),
+    ("mesh-zero", 2),
+]
+
+
+# With masters. Paddle cannot cut a bf16 tensor over a mesh on a CPU.
+HALF = [("one", 1), ("tensor+sharding", 4), ("pipeline", 2), ("mesh-zero", 2)]
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    @cache
+    def save_all(half):
+        layouts, root = HALF if half else LAYOUTS, tmp_path_factory.mktemp("layouts")
+        paths = [str(root / f"{layout}-{world}") for layout, world in layouts]
+        names = [
+            set().union(*run(world, "paddle_layouts.save_known", layout, path, half))
+            for (layout, world), path in zip(layouts, paths, strict=True)
+        ]
+        assert all(found == names[0] for found in names)
+        assert len(names[0]) == 35 * (6 if half else 5)
+        return paths, names[0]
+
+    return save_all
+
+
+@pytest.mark.parametrize(
+    ("layout", "world", "half"), [*((*x, False) for x in LAYOUTS), *((*x, True) for x in HALF)]
+)
+def test_every_layout_loads_every_other(saved, layout, world, half):
+    paths, names = saved(half)
+    checked = run(world, "paddle_layouts.load_known", layout, paths, half)
+    for by_rank in zip(*checked, strict=True):
+        assert set().union(*by_rank) == names
+
+
+def assert_same_run(resumed, unbroken):
+    for (losses, tensors), (all_losses, expected) in zip(resumed, unbroken, strict=True):
+        assert losses and losses == all_losses[-len(losses) :]
+        assert tensors.keys() == expected.keys()
+        for name, values in tensors.items():
+            np.testing.assert_array_equal(values, expected[name], name)
+
+
+@pytest.mark.parametrize(
+    ("layout", "world"), [("one", 1), ("data", 2), ("sharding", 2), ("mesh", 2), ("mesh-zero", 2)]
+)
+def test_training_continues_as_if_unbroken(tmp_path, layout, world):
+    unbroken = run(world, "paddle_layouts.train", layout, str(tmp_path / "none"), 6, None, 0)
+    saving = run(world, "paddle_layouts.train", layout, str(tmp_path), 6, 3, 0, overlap=True)
+    resumed = run(world, "paddle_layouts.train", layout, str(tmp_path), 6, None, 5)
+    assert_same_run(saving, unbroken)
+    assert_same_run(resumed, unbroken)
+    assert len(resumed[0][0]) == 3
+
+
+@pytest.mark.parametrize(("layout", "world"), [("one", 1), ("sharding", 2)])
+def test_offloading_changes_no_bit(tmp_path, layout, world):
+    root, folder = str(tmp_path / "run"), str(tmp_path / "scratch")
+    unbroken = run(world, "paddle_layouts.train", layout, str(tmp_path / "none"), 6, None, 0)
+    assert_same_run(run(world, "paddle_layouts.train", layout, root, 6, 3, 0, folder), unbroken)
+    for to in (None, "cpu", folder):
+        assert_same_run(run(world, "paddle_layouts.train", layout, root, 6, None, 5, to), unbroken)

@@ -1,0 +1,52 @@
+"""The marks that say what a test needs: how to tell that it is missing, and what to preload."""
+
+import os
+import shutil
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+REPOSITORY = Path(__file__).parents[2]
+# For each mark, the modules that its ranks would each spend seconds importing.
+PACKAGES = {
+    "deepspeed": ["deepspeed"],
+    "lightning": ["lightning"],
+    "trl": ["transformers.trainer", "trl.trainer.sft_trainer"],
+}
+ENVIRONMENTS = ("paddle", "paddlenlp")
+PRELOAD = "ANYSHARD_TEST_PRELOAD"
+
+
+def python(environment):
+    return REPOSITORY / f".venv-{environment}/bin/python"
+
+
+@cache
+def missing(mark):
+    """Why a test with this mark cannot run here, or None if it can."""
+    if mark in PACKAGES and not find_spec(mark):
+        return f"needs the package {mark}; `make test-slow` installs it"
+    if mark in ENVIRONMENTS and not python(mark).exists():
+        return f"needs .venv-{mark}; `make test-slow` sets it up"
+    if mark == "s3":
+        programs = (
+            "weed",
+            REPOSITORY / ".tools/seaweedfs/bin/weed",
+            "micromamba",
+            "mamba",
+            "conda",
+        )
+        if not any(map(shutil.which, programs)):
+            return "needs SeaweedFS: put weed on PATH, or install micromamba, mamba or conda"
+    if mark == "gpu":
+        import torch
+
+        if not torch.cuda.is_available():
+            return "needs a CUDA device"
+    return None
+
+
+def preload(marks):
+    """Have the fork server import, once, what the ranks of tests with these marks need."""
+    present = [mark for mark in PACKAGES if mark in marks and not missing(mark)]
+    os.environ[PRELOAD] = " ".join(module for mark in present for module in PACKAGES[mark])
