@@ -9,7 +9,7 @@ from anyshard.storage.pages import allocate
 
 
 class Device:
-    """Copies between host arrays and views of live tensors. This base is plain host memory.
+    """Copies between host arrays and views of live tensors. This base class is host memory.
 
     A view has a `shape`, and NumPy's slicing and `reshape`. Host arrays and views both hold raw
     elements (see `format.dtypes`).

@@ -1,4 +1,4 @@
-"""Live state as the engine sees it: named boxes of global tensors."""
+"""Live state as the engine sees it: local shards of named global tensors."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -12,16 +12,16 @@ from anyshard.engine.device import HOST, Device
 from anyshard.format.dtypes import DTYPES, VALUE, Array, as_bytes
 from anyshard.layout import Box, Layout
 
-# What it means when ranks hold the same elements with different values:
-#   parameter, piece        an error; pieces may not overlap in part either
-#   moment, buffer, state   each rank stores its own copy; an error if the tensor is sharded
-#   own                     each rank stores its own copy, different or not
+# An entry's kind says what happens when ranks hold the same elements with different values:
+#   parameter, piece        it is an error; an `anyshard.Piece` may not overlap another in part
+#   moment, buffer, state   each rank stores its own copy; it is an error if the tensor is sharded
+#   own                     each rank stores its own copy, whether they differ or not
 # A moment is optimizer state that is shaped like its parameter.
 Kind = Literal["parameter", "piece", "moment", "buffer", "state", "own"]
 
 
 class Timing(Enum):
-    """When a save takes a tensor's values."""
+    """When a save reads a live tensor."""
 
     NOW = 0  # copied before `save` returns
     LATER = 1  # copied in the background; its owner waits for that before changing it
@@ -29,14 +29,18 @@ class Timing(Enum):
 
 
 class StagingEvents(NamedTuple):
-    """When a save in flight no longer needs the live state. Both open even if it fails."""
+    """Set when a background save no longer reads the live state, also if the save fails."""
 
     copied: Event  # for tensors with the timing LATER
     drained: Event  # for those with STREAM
 
 
 class LocalShard(NamedTuple):
-    """This rank's part of a global tensor. `data` is raw, and shaped `layout.local_shape`."""
+    """This rank's memory of a global tensor, and which boxes of that tensor it holds.
+
+    `data` is a view on `device` of shape `layout.local_shape`, with raw elements (see
+    `format.dtypes`). For a plain value it is the encoded bytes.
+    """
 
     data: Any
     dtype: str
@@ -59,20 +63,20 @@ class LocalShard(NamedTuple):
             return
         dtype, whole = DTYPES[self.dtype], Box.whole(tuple(view.shape))
         scratch = np.empty(min(whole.size, limit // dtype.size), dtype.raw)
-        for chunk in whole.chunks(len(scratch)):
-            into = scratch[: chunk.size]
-            self.device.download(view[chunk.slices()], into.reshape(chunk.shape))
+        for window in whole.chunks(len(scratch)):
+            into = scratch[: window.size]
+            self.device.download(view[window.slices()], into.reshape(window.shape))
             self.device.wait()
             yield as_bytes(into)
 
 
 class EntrySpec(NamedTuple):
-    """What ranks must agree on about a name, besides its shape."""
+    """What the ranks tell each other about an entry, besides its shape and their boxes of it."""
 
     name: str
     dtype: str
     kind: Kind
-    origin: str = ""
+    origin: str = ""  # the framework and class to rebuild it as
     key: str | None = None  # set for the weights: its name in a model file
     frozen: bool = False
     alias: str | None = None  # tied to the tensor of that name, which is stored for both
@@ -81,8 +85,22 @@ class EntrySpec(NamedTuple):
 
 
 class WriteItem(NamedTuple):
+    """One entry that this rank offers to a save. The plan may have a replica write it instead."""
+
     spec: EntrySpec
     local: LocalShard
+
+
+class RankCopies(NamedTuple):
+    """What one process needs to write a checkpoint of several ranks, as a conversion does."""
+
+    world_size: int
+    shards: Mapping[str, Mapping[int, LocalShard]]  # the per-rank copies, by entry and rank
+
+
+def copy_name(name: str, rank: int) -> str:
+    """The name of one of `RankCopies.shards` while it is written. No entry can have it."""
+    return f"/{rank}/{name}"
 
 
 @dataclass
@@ -91,12 +109,22 @@ class SaveRequest:
 
     items: list[WriteItem] = field(default_factory=list)
     extras: Mapping[str, bytes] = field(default_factory=dict)  # files beside the weights
-    weights: str | None = None
-    model_extras: Mapping[str, bytes] = field(default_factory=dict)  # describe the weights, and
-    requires: frozenset[str] = frozenset()  # are written only if the model files have these keys
+    weights: str | None = None  # the top-level key whose tensors go into model files
+    # Files that describe the weights. They are written only if the model files have `requires`.
+    model_extras: Mapping[str, bytes] = field(default_factory=dict)
+    requires: frozenset[str] = frozenset()
     format_tag: str = "pt"  # the `format` that readers expect in a safetensors header
     single_file: str | None = None  # the weights must be in one file, also known by this name
-    layout: str = ""  # for people
+    max_file_bytes: int | None = None  # of a model file, if not the default
+    rank_copies: RankCopies | None = None
+    layout: str = ""  # the kinds of parallelism, for people
     lossy: list[str] = field(default_factory=list)
-    # Asked once the copies that were put off are made. Each names a tensor that changed, if any.
+    # Called once the LATER copies are made. Each returns the name of a tensor that changed, if any.
     checks: list[Callable[[], str | None]] = field(default_factory=list)
+
+    def shards_by_name(self) -> dict[str, LocalShard]:
+        shards = {spec.name: local for spec, local in self.items}
+        if self.rank_copies is not None:
+            for name, copies in self.rank_copies.shards.items():
+                shards.update((copy_name(name, rank), local) for rank, local in copies.items())
+        return shards

@@ -5,22 +5,17 @@ from typing import Any
 
 import torch
 
+from anyshard.run.introspect import Generators, global_generators, torch_generator
 from anyshard.run.logs import log
-from anyshard.state import registry
-from anyshard.state.frontend import Generator
 
 States = dict[str, Any]
 
 
-def global_generators() -> dict[str, Generator]:
-    return {k: g for front_end in registry.in_use() for k, g in front_end.generators().items()}
-
-
-def states_of(generators: Mapping[str, Generator]) -> States:
+def states_of(generators: Generators) -> States:
     return {key: generator.get() for key, generator in generators.items()}
 
 
-def assign(generators: Mapping[str, Generator], states: States) -> None:
+def assign(generators: Generators, states: States) -> None:
     for key in generators.keys() & states.keys():
         generators[key].set(states[key])
 
@@ -36,7 +31,7 @@ def sampler_of(loader: Any) -> Any:
 
 
 class Position:
-    """Counts batches, and remembers enough randomness to get to the same place again.
+    """A loader's place: its count of batches, and enough randomness to get there again.
 
     The generators' states at the start of the epoch give the same order. Their states before the
     latest batch give the same random transforms to a batch that the loader had fetched ahead.
@@ -54,7 +49,7 @@ class Position:
             base.generator = torch.Generator().manual_seed(seed)
         owners = {"loader": loader, "sampler": sampler_of(loader)}
         self._own = {
-            key: registry.framework("torch").generator(owner.generator)
+            key: torch_generator(owner.generator)
             for key, owner in owners.items()
             if isinstance(getattr(owner, "generator", None), torch.Generator)
         }
@@ -62,7 +57,9 @@ class Position:
     def follow(self, batches_from: Callable[[int], Iterable[Any]]) -> Iterator[Any]:
         """One epoch, or the rest of it. `batches_from(n)` passes over n batches."""
         shared = {key: g for key, g in global_generators().items() if key != "cuda"}
-        self.batches, self.resuming = self.batches * self.resuming, False
+        if not self.resuming:
+            self.batches = 0
+        self.resuming = False
         live = states_of(shared)
         if not (self.batches and self._start):
             self._start = live | states_of(self._own)

@@ -17,6 +17,8 @@ from anyshard.integrations._position import Position, sampler_of
 
 
 class Resumable:
+    """A mixin for Accelerate's loaders that adds `state_dict` and `load_state_dict`."""
+
     position: Position
     iteration: int  # Accelerate's name for the epoch
     _loaded_epoch: int | None = None
@@ -55,17 +57,19 @@ class Resumable:
         self.load_state_dict(states[0])  # Accelerate takes the order from rank 0 too
 
 
-class _Shard(Resumable, DataLoaderShard):  # type: ignore[misc]
-    pass
+class _ResumableShard(Resumable, DataLoaderShard):  # type: ignore[misc]
+    """A resumable loader with which each rank reads its own batches."""
 
 
-class _Dispatcher(Resumable, DataLoaderDispatcher):  # type: ignore[misc]
-    pass
+class _ResumableDispatcher(Resumable, DataLoaderDispatcher):  # type: ignore[misc]
+    """A resumable loader with which one rank reads for all."""
 
 
 def make_resumable(loader: Any) -> None:
     """In place, since the accelerator refers to the loader too. Other loaders stay as they are."""
-    kind = {DataLoaderShard: _Shard, DataLoaderDispatcher: _Dispatcher}.get(type(loader))
+    kind = {DataLoaderShard: _ResumableShard, DataLoaderDispatcher: _ResumableDispatcher}.get(
+        type(loader)
+    )
     if kind is None or (
         loader.use_stateful_dataloader and isinstance(loader.dataset, IterableDataset)
     ):

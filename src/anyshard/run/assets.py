@@ -6,24 +6,27 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from anyshard.engine.commit.folder import INDEX, SCRATCH, token_of
+from anyshard.engine.commit.folder import SCRATCH, token_of
 from anyshard.errors import CheckpointError, printable
+from anyshard.format.foreign import ADAPTER_FILE, MODEL_FILE, MODEL_INDEX
 from anyshard.format.manifest import MANIFEST
 from anyshard.format.schema import is_inside
 
-_RESERVED = (MANIFEST, INDEX, "model.safetensors", "adapter_model.safetensors", "state")
+_RESERVED = (MANIFEST, MODEL_INDEX, MODEL_FILE, ADAPTER_FILE, "state")
 
 
 class Assets:
-    """Objects with `save_pretrained` are rendered once. Paths and dicts are read at each save."""
+    """The `assets` option: files that are committed with each checkpoint.
+
+    Objects with `save_pretrained` are rendered once. Paths and dicts are read at each save.
+    """
 
     def __init__(self, assets: Any) -> None:
-        single = isinstance(assets, str | os.PathLike | Mapping) or hasattr(
-            assets, "save_pretrained"
-        )
-        if not (single or assets is None or isinstance(assets, Iterable)):
+        if isinstance(assets, str | os.PathLike | Mapping) or hasattr(assets, "save_pretrained"):
+            assets = [assets]
+        elif not (assets is None or isinstance(assets, Iterable)):
             raise TypeError(f"`assets` cannot take a {type(assets).__name__}")
-        self._sources = [_render(item) for item in ([assets] if single else assets or ())]
+        self._sources = [_render(item) for item in assets or ()]
         self.read()  # so that a wrong path shows now, not at the first save
 
     def read(self) -> dict[str, bytes]:

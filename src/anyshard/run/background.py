@@ -9,11 +9,11 @@ from anyshard.run.logs import log
 
 
 class BackgroundTask(Future[str]):
-    """A future that knows whether anyone has seen its error."""
+    """A future that runs its work on a new thread, and knows whether anyone has seen its error."""
 
     def __init__(self, work: Callable[[], str]) -> None:
         super().__init__()
-        self.noticed = False
+        self.error_seen = False
         self.set_running_or_notify_cancel()
         # Not a daemon and not a pool's thread: the interpreter must wait for the last save.
         self._thread = threading.Thread(target=self._run, args=(work,), name="anyshard-save")
@@ -36,11 +36,11 @@ class BackgroundTask(Future[str]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         error = super().exception(timeout)
-        self.noticed = True
+        self.error_seen = True
         return error
 
-    def land(self) -> BaseException | None:
-        """Wait for the end. Unlike `exception`, this does not count as noticing."""
+    def wait(self) -> BaseException | None:
+        """Wait for the work and its callbacks. Returns the error without marking it as seen."""
         if threading.current_thread() is not self._thread:  # a callback may call us
             self._thread.join()
         return super().exception()

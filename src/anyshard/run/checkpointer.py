@@ -1,32 +1,27 @@
 """A run's checkpoints."""
 
-import math
-import operator
-import time
 from collections.abc import Mapping
 from concurrent.futures import Future
-from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
 from anyshard.engine.commit.catalog import Catalog, folder_name, step_of
-from anyshard.engine.save.stage import Label, Saver
+from anyshard.engine.commit.root import Root
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.codecs import Compress
 from anyshard.interop.translate import Transpose
 from anyshard.ranks.team import Team
 from anyshard.run.advice import advise
 from anyshard.run.assets import Assets
-from anyshard.run.background import BackgroundTask
-from anyshard.run.checks import check_count, check_seconds
+from anyshard.run.checks import check_count, check_seconds, check_step
 from anyshard.run.loading import LoadOptions, LoadReport, State
 from anyshard.run.logs import log
-from anyshard.run.preemption import Due
-from anyshard.run.retention import Keep, as_policy
-from anyshard.run.saving import Captured, capture, launch
-from anyshard.run.session import Placement, Session
-from anyshard.run.teams import form_team
-from anyshard.run.tiers import FastTier
+from anyshard.run.preemption import SaveTrigger
+from anyshard.run.resume import restore_run
+from anyshard.run.retention import Keep, RunRetention, as_policy
+from anyshard.run.saver import SaveContents, Saver, SaveTarget
+from anyshard.run.teams import form_team, side_team
+from anyshard.run.tiers import FastTier, Promoter
 from anyshard.run.warmup import Warmup
 from anyshard.state.options import Omit, Only, SaveOptions
 from anyshard.state.restore.renaming import Rename
@@ -34,10 +29,40 @@ from anyshard.storage import Location, open_store
 
 
 class Checkpointer:
-    """Saves a run to `root/checkpoint-<step>` in the background, and restores it.
+    """Saves a run to `root/checkpoint-<step>` in the background, and restores it under any layout.
 
     Every rank of `group` makes the same calls to `save`, `save_if_due` and `restore`, in the same
-    order. `docs/api.md` explains the options.
+    order. A failure on one rank raises `CheckpointError` on all. Use it as a context manager, or
+    call `close`, so that a failure of the last save is raised too.
+
+    Args:
+        root: The run's folder, or an `s3://`, `gs://` or `az://` URL. It is not touched before
+            the first `save` or `restore`.
+        keep: How many of the last checkpoints to keep, or a `Keep`. None keeps all.
+        fast: A `FastTier` that takes every save first.
+        replicas: On how many nodes' disks each file lies, if the root is local to each node.
+        weights: The key of the state that is written as model files, which `transformers` opens.
+        only: Which of the modules' tensors to save: "trainable", regular expressions, or a
+            function of the name. `restore` then expects no others.
+        omit: "masters" leaves out master weights; "weights" those that their masters reproduce.
+        compress: "lossless", or "int8" or "int4" for Adam's moments.
+        assets: Files to commit beside the weights: a path, a dict from name to bytes, an object
+            with `save_pretrained` such as a tokenizer, or a list of those.
+        overlap: Copy parameters and optimizer state in the background too. The next optimizer
+            step waits for that copy, and nothing else may change them before.
+        memory: The most bytes that a rank's snapshot may take. `save` blocks while the rest is
+            written.
+        group: The process group or device mesh that saves together. By default, all ranks.
+        timeout: Seconds without progress after which every rank raises.
+
+    Example:
+        >>> state = {"model": model, "optimizer": optimizer, "rng": anyshard.RNG()}
+        >>> with anyshard.Checkpointer("runs/first", keep=3) as checkpoints:
+        ...     start = checkpoints.restore(state).step  # 0 on a fresh run
+        ...     for step in range(start + 1, 1001):
+        ...         train_one_step()
+        ...         if step % 100 == 0:
+        ...             checkpoints.save(step, state)
     """
 
     def __init__(
@@ -59,21 +84,20 @@ class Checkpointer:
     ) -> None:
         if fast is not None and not isinstance(fast, FastTier):
             raise TypeError(f"`fast` is an anyshard.FastTier or None, not {type(fast).__name__}")
-        replicas = check_count("replicas", replicas)
-        memory = None if memory is None else check_count("memory", memory, least=0)
+        self._fast, self._replicas = fast, check_count("replicas", replicas)
+        self._memory = None if memory is None else check_count("memory", memory, least=0)
         self._group, self._timeout = group, check_seconds("timeout", timeout)
-        stores = [
-            open_store(place, self._timeout) for place in ([fast.root, root] if fast else [root])
-        ]
-        self._placement = Placement(stores, as_policy(keep), fast, replicas)
-        if len({store.location for store in stores}) < len(stores):
+        places = [fast.root, root] if fast else [root]  # saves go to the first
+        self._stores = [open_store(place, self._timeout) for place in places]
+        self._retention = RunRetention(as_policy(keep))
+        if len({store.location for store in self._stores}) < len(places):
             raise ValueError("the fast tier needs a root of its own")
-        self._contents = SaveOptions(weights, only, omit, compress, overlap)
-        self._assets, self._memory = Assets(assets), memory
-        self._session: Session | None = None
-        self._flight: BackgroundTask | None = None
-        self._warmup: Warmup | None = None
-        self._due: Due | None = None
+        self._options = SaveOptions(weights, only, omit, compress, overlap)
+        self._assets = Assets(assets)
+        self._catalogs = [Catalog(store) for store in self._stores]
+        self._saver: Saver | None = None  # made, with the root, when the ranks first meet
+        self._root: Root | None = None
+        self._trigger: SaveTrigger | None = None
         self._closed = self._preempted = False
 
     def __enter__(self) -> Self:
@@ -101,31 +125,39 @@ class Checkpointer:
         metrics: Mapping[str, Any] | None = None,
         durable: bool = False,
     ) -> Future[str]:
-        """Snapshot `state` now and write it in the background. Returns a future of its path.
+        """Copy `state` now, and write it in the background. Every rank calls it.
 
         It first waits for the previous save. If that failed and nobody has seen the error, this
-        call raises it and saves nothing; the next call works again. With a fast tier, `durable`
-        sends this save on to the root, whether or not it is its turn.
+        call raises it and saves nothing; the next call works again.
+
+        Args:
+            step: A whole number from 0. Saving a step again replaces it atomically.
+            state: A dict of modules, optimizers, schedulers, tensors, plain values and objects
+                with `state_dict`. Give the objects themselves, not their `state_dict()`.
+            metrics: Numbers to record by name, for `Keep(best=...)`.
+            durable: With a fast tier, send this save on to the root even if it is not its turn.
+
+        Returns:
+            A future of the checkpoint's path, which is done once the checkpoint is committed.
+
+        Example:
+            >>> checkpoints.save(100, state, metrics={"loss": 0.42})
         """
-        began = time.monotonic()
-        unseen = self._land()
-        session = self._connect()
-        shown = printable(step)[:40]
-        self._end_warmup(wait=True)
-
-        def prepare() -> tuple[Captured, Label]:
-            if unseen is not None:
-                raise CheckpointError(
-                    f"step {shown} was not saved, because the save before it failed: {unseen}"
-                ) from unseen
-            label = Label(folder_name(_step(step)), _step(step), _metrics(metrics))
-            return capture(session.saver, state, self._contents, self._assets), label
-
-        write = partial(session.write, durable=durable)
-        self._flight = launch(session.saver, session.root, shown, prepare, write, began)
-        if self._due is not None:
-            self._due.saved()
-        return self._flight
+        saver = self._connect()
+        assert self._root is not None
+        to = SaveTarget(
+            self._root,
+            step,
+            metrics=metrics,
+            retention=(saver.promoter or self._retention).expired,
+            damaged=set(self._retention.damaged),
+            durable=durable,
+        )
+        future = saver.start(SaveContents(state, self._options, self._assets), to)
+        self._retention.saved.add(folder_name(check_step(step)))
+        if self._trigger is not None:
+            self._trigger.saved()
+        return future
 
     def save_if_due(
         self,
@@ -136,27 +168,44 @@ class Checkpointer:
         seconds: float | None = None,
         metrics: Mapping[str, Any] | None = None,
     ) -> Future[str] | None:
-        """Call it after each step. It saves if `step` is a multiple of `every`, or `seconds` have
-        passed since the last save, or any rank has received SIGTERM or SIGUSR1.
+        """Save if it is time, or if any rank has received SIGTERM or SIGUSR1.
 
-        After a signal it also waits until the save is durable, and sets `preempted`.
+        Every rank calls it after each step. After a signal it also waits until the save is
+        durable, and sets `preempted`.
+
+        Args:
+            step: The step that has just ended.
+            state: As for `save`.
+            every: Save when `step` is a multiple of this.
+            seconds: Save when this long has passed since the last save.
+            metrics: As for `save`.
+
+        Returns:
+            The future of the save, or None if none was due.
+
+        Example:
+            >>> checkpoints.save_if_due(step, state, every=1000, seconds=1800)
+            >>> if checkpoints.preempted:
+            ...     sys.exit(0)
         """
         check_count("every", 1 if every is None else every)
-        if self._due is None or self._closed:
-            self._connect()
-            self._due = Due(self._new_team())
-        verdict = self._due.check(None if seconds is None else check_seconds("seconds", seconds))
-        if verdict is None and (every is None or _step(step) % every):
+        saver = self._connect()
+        if self._trigger is None:
+            saver.require_team()
+            team = side_team(self._group, self._timeout, "agreeing on a step to save")
+            self._trigger = SaveTrigger(team)
+        vote = self._trigger.check(None if seconds is None else check_seconds("seconds", seconds))
+        if vote is None and (every is None or check_step(step) % every):
             return None
-        stop = verdict is not None and verdict.stop
-        if stop:
-            self._land()  # an earlier failure has been logged, and must not cost the last chance
-        future = self.save(step, state, metrics=metrics, durable=stop)
-        if stop:
-            self.wait()
-            self._preempted = True
-            if self._connect().team.rank == 0:
-                log.warning("a signal asked the job to stop; step %d is saved", step)
+        if vote is None or not vote.stop:
+            return self.save(step, state, metrics=metrics)
+        saver.take_error()  # an earlier failure has been logged, and must not cost the last chance
+        future = self.save(step, state, metrics=metrics, durable=True)
+        self.wait()
+        self._preempted = True
+        saver.require_team()
+        if saver.team.rank == 0:
+            log.warning("a signal asked the job to stop; step %d is saved", step)
         return future
 
     def restore(
@@ -170,97 +219,111 @@ class Checkpointer:
         transpose: Transpose = None,
         share_reads: bool | None = None,
     ) -> LoadReport:
-        """Load the newest whole checkpoint, or that of `step`, into `state` in place.
+        """Load the newest whole checkpoint into `state`, in place. Every rank calls it.
 
-        On a fresh run nothing changes, and the report's `path` is None and its `step` 0.
+        The layout may differ from the one that saved. Damaged checkpoints are passed over with a
+        warning. On a fresh run nothing changes.
+
+        Args:
+            state: As for `save`, built and sharded as this job trains it.
+            step: Load this step, not the newest.
+            strict: Whether a name that only the state or only the checkpoint has is an error.
+            cast: Allow casts that lose precision.
+            rename: From saved names to the state's: a dict from regular expression to
+                replacement, or a function. None as the result drops the entry.
+            transpose: Regular expressions for the matrices to transpose, between frameworks.
+            share_reads: Whether one rank reads what several need, and passes it on. By default,
+                on object stores and network file systems.
+
+        Returns:
+            A `LoadReport`. On a fresh run its `path` is None and its `step` is 0.
+
+        Raises:
+            StateMismatchError: If the state does not fit the checkpoint. Nothing is loaded.
+            CorruptCheckpointError: If the root has checkpoints, and none is whole.
+
+        Example:
+            >>> start = checkpoints.restore(state).step
         """
-        options = LoadOptions(strict, cast, rename, transpose, share_reads, self._contents.only)
-        if self._flight is not None:
-            self._flight.land()
-        session = self._connect()
-        self._end_warmup(wait=False)
-        advise(session.team.rank, state)
-        report = session.restore(state, None if step is None else _step(step), options)
-        self._warmup = Warmup(self._new_team(), session.saver, state, self._contents)
+        options = LoadOptions(
+            strict=strict,
+            cast=cast,
+            rename=rename,
+            transpose=transpose,
+            share_reads=share_reads,
+            only=self._options.only,
+        )
+        saver = self._connect()
+        if saver.task is not None:
+            saver.task.wait()  # its error stays for the next `save` or `close`
+        saver.require_team()
+        saver.end_warmup(wait=False)
+        advise(saver.team.rank, state)
+        step = None if step is None else check_step(step)
+        report, damaged = restore_run(saver.team, self._catalogs, state, step, options)
+        self._retention.restored = True
+        self._retention.damaged.update(damaged)
+        team = side_team(self._group, self._timeout, "preparing the first save")
+        saver.warmup = Warmup(team, saver.stager, state, self._options)
+        saver.warmup.start_after_next_step()
         return report
 
     def steps(self) -> list[int]:
-        """The committed steps that this rank sees in any tier, in ascending order."""
-        team = Team(timeout=self._timeout)
+        """The committed steps that this rank sees in any tier, ascending. One rank may call it.
+
+        Example:
+            >>> checkpoints.restore(state, step=checkpoints.steps()[-2])
+        """
+        team, found = Team(timeout=self._timeout), []
         with team.together("steps"):
-            found = [
-                item
-                for store in self._placement.stores
-                for item in team.call(Catalog(store).scan, f"listing {printable(store.location)}")
-            ]
-        return sorted({step_of(item.name) or 0 for item in found if item.summary is not None})
+            for store in self._stores:  # with new catalogs, since a save may be using ours
+                found += team.call(Catalog(store).scan, f"listing {printable(store.location)}")
+        return sorted({step_of(info.name) or 0 for info in found if info.summary is not None})
 
     def wait(self) -> None:
-        """Block until the last save is durable, and raise its error if it failed."""
-        error = None if self._flight is None else self._flight.land()
-        self._flight = None
-        self._raise_first(error)
+        """Block until the last save and any copy from the fast tier have ended. Raise what failed.
+
+        Example:
+            >>> checkpoints.save(100, state)
+            >>> checkpoints.wait()
+        """
+        if self._saver is not None:
+            self._saver.wait()
 
     def close(self) -> None:
-        """Wait, raise an error that nobody has seen yet, and release everything."""
+        """Wait, raise an error that nobody has seen yet, and release memory and signal handlers.
+
+        Leaving a `with` block does the same.
+
+        Example:
+            >>> checkpoints.close()
+        """
+        saver = self._saver
         try:
-            self._raise_first(self._land())
-            if self._session is not None:
-                self._session.leave()
+            if saver is not None:
+                saver.wait(unseen_only=True)
+                if saver.promoter and saver.promoter.fast_only and saver.team.rank == 0:
+                    text = "%s is only in the fast tier. Give a run's last save durable=True"
+                    log.warning(text, saver.promoter.fast_only)
         finally:
-            self._end_warmup(wait=False)
-            if self._due is not None:
-                self._due.close()
-            self._closed, self._session, self._due = True, None, None
+            if saver is not None:
+                saver.end_warmup(wait=False)
+            if self._trigger is not None:
+                self._trigger.close()
+            self._closed = True
+            self._saver = self._root = self._trigger = None
 
-    def _raise_first(self, error: BaseException | None) -> None:
-        copying = None if self._session is None else self._session.land_copy()
-        if (first := error or copying) is not None:
-            raise first
-
-    def _land(self) -> BaseException | None:
-        """Wait for the save in flight. Returns its error if nobody has seen that."""
-        flight = self._flight
-        error = None if flight is None else flight.land()
-        self._flight = None
-        return None if flight is None or flight.noticed else error
-
-    def _end_warmup(self, wait: bool) -> None:
-        if self._warmup is not None:
-            self._warmup.end(wait)
-            self._warmup = None
-
-    def _new_team(self) -> Team:
-        return form_team(self._group, self._timeout)
-
-    def _connect(self) -> Session:
+    def _connect(self) -> Saver:
+        """Collective the first time, if there is a fast tier."""
         if self._closed:
             raise CheckpointError("this Checkpointer is closed; make a new one")
-        if self._session is None:
-            saver = Saver(self._new_team(), self._memory, self._contents.compress)
-            self._session = Session(self._new_team, self._placement, saver)
-        if (failure := self._session.team.watchdog.failure) is not None:
-            raise CheckpointError(f"this Checkpointer is closed; make a new one. Cause: {failure}")
-        return self._session
-
-
-def _step(step: Any) -> int:
-    whole = hasattr(step, "__index__") and not isinstance(step, bool)
-    if not whole or not 0 <= operator.index(step) < 1 << 63:
-        raise CheckpointError(
-            f"a step is a whole number from 0, not {printable(repr(step))[:60]}; "
-            "the call is save(step, state)"
-        )
-    return operator.index(step)
-
-
-def _metrics(metrics: Mapping[str, Any] | None) -> dict[str, float | None]:
-    """A value that is not finite is recorded as none, and so is never the best."""
-    try:
-        numbers = {
-            "" + key: float(value.item() if hasattr(value, "item") else value)
-            for key, value in (metrics or {}).items()
-        }
-    except (TypeError, ValueError, AttributeError, RuntimeError) as error:
-        raise CheckpointError(f"`metrics` must map names to numbers: {printable(error)}") from error
-    return {key: value if math.isfinite(value) else None for key, value in numbers.items()}
+        if self._saver is None:
+            team, promoter = form_team(self._group, self._timeout), None
+            self._root = Root(team, self._catalogs[0], self._replicas)
+            if self._fast is not None:
+                copying = form_team(self._group, self._timeout)
+                durable = Root(copying, Catalog(self._stores[1]), self._replicas, quiet=True)
+                promoter = Promoter(self._fast, self._stores[0], durable, self._retention)
+                promoter.open()
+            self._saver = Saver(team, self._memory, promoter)
+        return self._saver

@@ -1,7 +1,11 @@
-"""Checks of the numbers that options take."""
+"""Checks of the numbers that users pass."""
 
+import math
 import operator
+from collections.abc import Mapping
 from typing import Any
+
+from anyshard.errors import CheckpointError, printable
 
 
 def check_count(name: str, value: Any, least: int = 1) -> int:
@@ -14,3 +18,27 @@ def check_seconds(name: str, value: float) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
         raise ValueError(f"`{name}` must be a positive number of seconds, not {value!r}")
     return min(value, 10**8)
+
+
+def check_step(step: Any) -> int:
+    whole = hasattr(step, "__index__") and not isinstance(step, bool)
+    if not whole or not 0 <= operator.index(step) < 1 << 63:
+        raise CheckpointError(
+            f"a step is a whole number from 0, not {printable(repr(step))[:60]}; "
+            "the call is save(step, state)"
+        )
+    return operator.index(step)
+
+
+def check_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float | None]:
+    """A value that is not finite is recorded as None, and so is never the best."""
+    numbers: dict[str, float | None] = {}
+    try:
+        for key, value in (metrics or {}).items():
+            if not isinstance(key, str):
+                raise TypeError(f"the name {key!r} is not a string")
+            number = float(value.item() if hasattr(value, "item") else value)
+            numbers[str.__str__(key)] = number if math.isfinite(number) else None  # no subclass
+    except (TypeError, ValueError, AttributeError, RuntimeError) as error:
+        raise CheckpointError(f"`metrics` must map names to numbers: {printable(error)}") from error
+    return numbers

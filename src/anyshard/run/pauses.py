@@ -6,8 +6,10 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def collector_paused() -> Iterator[None]:
-    """Describing a state makes many short-lived objects and no cycles. Each full collection that
+def gc_paused() -> Iterator[None]:
+    """Turn the collector off for a block.
+
+    Describing a state makes many short-lived objects and no cycles. Each full collection that
     they would set off walks the framework's whole heap, which takes longer than the save blocks.
     """
     enabled = gc.isenabled()
@@ -17,3 +19,6 @@ def collector_paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+collector_paused = gc_paused

@@ -19,29 +19,30 @@ _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _CLOSED = "a rank has closed its Checkpointer"
 
 
-class Verdict(NamedTuple):
-    after: int  # this many calls
-    stop: bool
+class Vote(NamedTuple):
+    """A rank's proposal for the next save, or the one that all have agreed on."""
+
+    after: int  # this many calls of `check`
+    stop: bool  # a signal asked for it
 
 
-class Due:
+class SaveTrigger:
+    """Tells all ranks at the same step that time is up, or that a signal has come."""
+
     def __init__(self, team: Team) -> None:
-        """Collective."""
+        """Installs the signal handlers and starts the watcher. `team` is for that thread alone."""
         self._team = team
         self._deadline = float("inf")
         self._last_save = time.monotonic()
         self._signalled = False
         self._calls = 0
         self._failure: CheckpointError | None = None
-        self._verdict: Verdict | None = None
+        self._agreed: Vote | None = None
         self._changed = threading.Condition()
         self._frozen = self._ended = False
         self._wake = threading.Event()
         self._pid = os.getpid()
         self._previous: dict[int, Any] = {}
-        team.task = "agreeing on a step to save"
-        team.barrier()
-        team.settle()
         if threading.current_thread() is threading.main_thread():
             self._previous = {number: signal.signal(number, self._on_signal) for number in _SIGNALS}
         self._thread = threading.Thread(target=self._watch, name="anyshard-due", daemon=True)
@@ -60,24 +61,25 @@ class Due:
         with self._changed:
             self._last_save, self._deadline = time.monotonic(), float("inf")
 
-    def check(self, seconds: float | None) -> Verdict | None:
-        """Called once a step. All ranks get a verdict at the same call."""
+    def check(self, seconds: float | None) -> Vote | None:
+        """Called once a step. Returns the agreed vote on all ranks at the same call."""
         with self._changed:
             self._deadline = float("inf") if seconds is None else self._last_save + seconds
             if self._team.size == 1:
-                return Verdict(0, self._signalled) if self._asking() else None
-            while not self._ended and (self._frozen or (self._signalled and not self._verdict)):
+                return Vote(0, self._signalled) if self._asking() else None
+            while not self._ended and (self._frozen or (self._signalled and not self._agreed)):
                 self._wake.set()
                 self._changed.wait(0.1)
             if self._failure is not None:  # or timed saves would stop, and signals be swallowed
                 raise self._failure
             self._calls += 1
-            verdict = self._verdict
-            if verdict is None or self._calls <= verdict.after:
+            agreed = self._agreed
+            if agreed is None or self._calls <= agreed.after:
                 return None
-            self._verdict, self._deadline = None, float("inf")
-            self._signalled &= not verdict.stop
-            return verdict
+            self._agreed, self._deadline = None, float("inf")
+            if agreed.stop:
+                self._signalled = False
+            return agreed
 
     def _asking(self) -> bool:
         return self._signalled or (self._team.rank == 0 and time.monotonic() >= self._deadline)
@@ -88,7 +90,7 @@ class Due:
             while not self._ended:
                 self._wake.wait(0.05 + team.size / 4000)
                 self._wake.clear()
-                if self._verdict is None and team.summoned(self._asking()):
+                if self._agreed is None and team.summoned(self._asking()):
                     self._agree()
         except CheckpointError as error:
             self._failure = None if str(error) == _CLOSED else error
@@ -97,17 +99,15 @@ class Due:
             self._changed.notify_all()
 
     def _agree(self) -> None:
-        def judge(votes: list[Verdict]) -> Verdict:
-            return Verdict(max(vote.after for vote in votes), any(vote.stop for vote in votes))
+        def latest(votes: list[Vote]) -> Vote:
+            return Vote(max(vote.after for vote in votes), any(vote.stop for vote in votes))
 
         self._team.barrier()  # first, so that nobody is frozen while others have yet to notice
         with self._changed:
             self._frozen = True
-        verdict = self._team.all_reduce(
-            Verdict(self._calls, self._signalled), Verdict, judge, Verdict
-        )
+        agreed = self._team.all_reduce(Vote(self._calls, self._signalled), Vote, latest, Vote)
         with self._changed:
-            self._verdict, self._frozen = verdict, False
+            self._agreed, self._frozen = agreed, False
             self._changed.notify_all()
 
     def close(self) -> None:

@@ -7,14 +7,23 @@ from typing import Literal
 from anyshard.engine.commit.catalog import CheckpointInfo
 from anyshard.errors import printable, some
 from anyshard.run.checks import check_count
+from anyshard.run.logs import log
 
 
 @dataclass(frozen=True, kw_only=True)
 class Keep:
-    """Keep the `last` N checkpoints, those whose step is a multiple of `every`, and the best.
+    """Which checkpoints a `Checkpointer` keeps. One stays if any of these rules keeps it.
 
-    `best` names a metric given to `save`; the `top` checkpoints with its lowest values are kept,
-    or with `mode="max"` its highest.
+    Args:
+        last: Keep this many of the most recently saved.
+        every: Keep those whose step is a multiple of this.
+        best: The name of a metric given to `save`. Keep the `top` checkpoints by it.
+        mode: "min" if lower values of the metric are better, "max" if higher ones are.
+        top: How many of the best to keep.
+
+    Example:
+        >>> keep = anyshard.Keep(last=2, every=10_000, best="loss", top=3)
+        >>> checkpoints = anyshard.Checkpointer("runs/first", keep=keep)
     """
 
     last: int = 1
@@ -24,8 +33,10 @@ class Keep:
     top: int = 1
 
     def __post_init__(self) -> None:
-        for name in ("last", "top", *(["every"] if self.every is not None else [])):
-            check_count(name, getattr(self, name))
+        check_count("last", self.last)
+        check_count("top", self.top)
+        if self.every is not None:
+            check_count("every", self.every)
         if self.mode not in ("min", "max"):
             raise ValueError(f"Keep's `mode` must be 'min' or 'max', not {self.mode!r}")
         if not isinstance(self.best, str | None):
@@ -40,10 +51,10 @@ def as_policy(keep: int | Keep | None) -> Keep | None:
     return Keep(last=check_count("keep", keep))
 
 
-def unknown_metric(keep: Keep | None, saves: Sequence[CheckpointInfo]) -> str | None:
+def unknown_metric(keep: Keep | None, checkpoints: Sequence[CheckpointInfo]) -> str | None:
     """Why the best cannot be told, as when its name is misspelt. Nothing is removed then."""
-    known = sorted({metric for save in saves for metric in save.metrics})
-    if keep is None or keep.best is None or not saves or keep.best in known:
+    known = sorted({metric for info in checkpoints for metric in info.metrics})
+    if keep is None or keep.best is None or not checkpoints or keep.best in known:
         return None
     return (
         f"no checkpoint has the metric {printable(keep.best)} (they have: "
@@ -51,28 +62,77 @@ def unknown_metric(keep: Keep | None, saves: Sequence[CheckpointInfo]) -> str | 
     )
 
 
-def doomed(
-    keep: Keep | None, saves: Sequence[CheckpointInfo], damaged: Collection[str] = ()
+def expired(
+    keep: Keep | None, checkpoints: Sequence[CheckpointInfo], damaged: Collection[str] = ()
 ) -> list[str]:
-    """The folders to remove, given a root's saves from the newest on.
+    """The folders to remove, given a root's checkpoints, newest first.
 
-    A damaged save takes no place among the kept, and stays until it is older than the last ones.
+    A damaged one takes no place among the kept, and stays until it is older than the last ones.
     """
     if keep is None:
         return []
-    bad = {*damaged, *(token for save in saves for token in save.damaged)}
-    good = [save for save in saves if save.whole and save.token not in bad]
+    bad = {*damaged, *(token for info in checkpoints for token in info.damaged)}
+    good = [info for info in checkpoints if info.whole and info.token not in bad]
     if len(good) < keep.last:
         return []
-    kept = {save.name for save in saves if save.sequence >= good[keep.last - 1].sequence}
+    kept = {info.name for info in checkpoints if info.sequence >= good[keep.last - 1].sequence}
     if keep.every is not None:
-        kept.update(save.name for save in saves if save.step % keep.every == 0)
+        kept.update(info.name for info in checkpoints if info.step % keep.every == 0)
     if keep.best is not None:
         sign = 1 if keep.mode == "min" else -1
         scored = [
-            (sign * value, save.sequence, save.name)
-            for save in good
-            if (value := save.metrics.get(keep.best)) is not None
+            (sign * value, info.sequence, info.name)
+            for info in good
+            if (value := info.metrics.get(keep.best)) is not None
         ]
         kept.update(name for _, _, name in sorted(scored)[: keep.top])
-    return sorted({save.name for save in saves} - kept)
+    return sorted({info.name for info in checkpoints} - kept)
+
+
+doomed = expired
+
+
+def over_limit(limit: int | None, best: str, checkpoints: Sequence[CheckpointInfo]) -> list[str]:
+    """The same under a trainer's total limit: `best` counts towards it, and the newest stays."""
+    whole = [info.name for info in checkpoints if info.whole]
+    if limit is None or limit <= 0 or not whole:
+        return []
+    kept = {whole[0], best}.intersection(whole)
+    for name in whole:
+        if len(kept) < limit:
+            kept.add(name)
+    return [info.name for info in checkpoints if info.name not in kept]
+
+
+class RunRetention:
+    """A Checkpointer's `keep`, held back where it looks like a mistake that would cost a run."""
+
+    def __init__(self, keep: Keep | None) -> None:
+        self._keep = keep
+        self.restored = False
+        self.saved: set[str] = set()  # the folders that this Checkpointer has written
+        self.damaged: set[str] = set()  # the tokens that a restore has passed over
+        self._warned: set[str] = set()
+
+    def expired(self, checkpoints: list[CheckpointInfo]) -> list[str]:
+        return self.expired_under(self._keep, checkpoints)
+
+    def expired_under(self, keep: Keep | None, checkpoints: list[CheckpointInfo]) -> list[str]:
+        has_metrics = any(info.metrics for info in checkpoints)
+        if has_metrics and (problem := unknown_metric(keep, checkpoints)):
+            self._warn_once(problem)
+            return []
+        later = {info.name for info in checkpoints if info.step > checkpoints[0].step}
+        protected = set() if self.restored else later - self.saved
+        if protected:
+            self._warn_once(
+                "the root holds later steps, and this run did not call `restore`. They are not "
+                "pruned, but a save of the same step replaces one, and `restore` now takes this "
+                "run's saves for the newest"
+            )
+        return [name for name in expired(keep, checkpoints, self.damaged) if name not in protected]
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            log.warning("%s", text)

@@ -8,6 +8,8 @@ from anyshard.ranks.team import Team
 from anyshard.run.checks import check_seconds
 from anyshard.state import registry
 
+DEFAULT_TIMEOUT = 600  # seconds
+
 
 def form_team(group: Any, timeout: float) -> Team:
     return Team(registry.communicator(group), check_seconds("timeout", timeout))
@@ -15,9 +17,18 @@ def form_team(group: Any, timeout: float) -> Team:
 
 @contextmanager
 def operation(team: Team, task: str) -> Iterator[None]:
-    """One whole call: after it, any rank may exit without stranding the others."""
+    """Collective: one whole call. After it, any rank may exit without stranding the others."""
     try:
         with team.together(task):
             yield
     finally:
         team.settle()
+
+
+def side_team(group: Any, timeout: float, task: str) -> Team:
+    """Collective: a team for a background thread. It meets now, while all ranks are here."""
+    team = form_team(group, timeout)
+    team.task = task
+    team.barrier()
+    team.settle()
+    return team

@@ -1,17 +1,18 @@
 """A fast place that takes every save, in front of the run's durable root."""
 
 import os
-from collections.abc import Callable, Collection, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from anyshard.engine.commit.catalog import CheckpointInfo, survey
 from anyshard.engine.commit.mirror import mirror
-from anyshard.engine.commit.transaction import Root
+from anyshard.engine.commit.root import Root
+from anyshard.engine.commit.transaction import Transaction
+from anyshard.engine.save.plan import SavePlan
 from anyshard.errors import CheckpointError, printable
 from anyshard.run.background import BackgroundTask
 from anyshard.run.checks import check_count
 from anyshard.run.logs import log
-from anyshard.run.retention import Keep, as_policy
+from anyshard.run.retention import Keep, RunRetention, as_policy
 from anyshard.run.teams import operation
 from anyshard.storage import Location, Store, locate, read_metadata
 
@@ -20,9 +21,18 @@ _OWNER = ".anyshard-tier"
 
 @dataclass(frozen=True)
 class FastTier:
-    """A local disk or tmpfs that takes every save and keeps `keep` of them.
+    """A local disk or tmpfs that takes every save, in front of a slower root.
 
-    Every `durable_every`-th save is then copied to the Checkpointer's root in the background.
+    A restore takes the newest checkpoint of either place.
+
+    Args:
+        root: A folder of this run's own. It may be a different disk on each node.
+        durable_every: Every so many saves are copied to the Checkpointer's root in the background.
+        keep: How many checkpoints stay in the tier, or a `Keep`. None keeps all.
+
+    Example:
+        >>> tier = anyshard.FastTier("/dev/shm/run", durable_every=10)
+        >>> checkpoints = anyshard.Checkpointer("s3://bucket/run", keep=3, fast=tier)
     """
 
     root: Location
@@ -36,17 +46,24 @@ class FastTier:
 
 
 class Promoter:
-    """Copies checkpoints to the durable root, one at a time, while later saves go on."""
+    """Copies checkpoints from the fast tier to the durable root, while later saves go on."""
 
-    def __init__(self, fast: Store, durable: Root) -> None:
-        """Collective. `durable` has a team of its own."""
-        self._fast, self._durable = fast, durable
-        self._name: str | None = None
-        self.flight: BackgroundTask | None = None
-        with operation(durable.team, "listing the durable root"):
-            durable.team.call(self._claim, f"reading {printable(fast.location)}")
-            saves = survey(durable.team, [durable.catalog]).saves
-        self.highest_sequence = max((save.sequence for save in saves), default=0)
+    def __init__(self, tier: FastTier, fast: Store, durable: Root, retention: RunRetention) -> None:
+        """`durable` has a team of its own. Call `open` before the first save."""
+        self._tier, self._fast, self._durable, self._retention = tier, fast, durable, retention
+        self.highest_sequence = 0  # in either place, so that the next save is newer than both
+        self.fast_only: str | None = None  # the last save, if it is not sent on
+        self._due: tuple[str, list[int]] | None = None  # else its name and its files' writers
+        self._task: BackgroundTask | None = None
+        self._copying: str | None = None
+
+    def open(self) -> None:
+        """Collective: claim the tier for this run, and list the durable root."""
+        team = self._durable.team
+        with operation(team, "listing the durable root"):
+            team.call(self._claim, f"reading {printable(self._fast.location)}")
+            found = survey(team, [self._durable.catalog]).saves
+        self.highest_sequence = max((info.sequence for info in found), default=0)
 
     def _claim(self) -> None:
         """Scratch disks outlive runs, and a new run must not resume an old one's checkpoints."""
@@ -64,32 +81,50 @@ class Promoter:
                 f"that run and its root has moved, delete {_OWNER} there"
             )
 
-    def in_use(self) -> str | None:
-        """The fast tier's folder that is being copied."""
-        return None if self.flight is None or self.flight.done() else self._name
+    def expired(self, checkpoints: list[CheckpointInfo]) -> list[str]:
+        """The fast tier's retention. A checkpoint stays while it is being copied."""
+        names = self._retention.expired_under(as_policy(self._tier.keep), checkpoints)
+        in_use = None if self._task is None or self._task.done() else self._copying
+        return [name for name in names if name != in_use]
 
-    def land(self, name: str | None = None) -> None:
-        """Wait for the copy in flight; given a name, only if it is that folder's."""
-        if self.flight is not None and name in (None, self._name):
-            self.flight.land()
+    def wait_for(self, name: str) -> None:
+        """Before a save replaces the folder `name`: wait if that is being copied."""
+        if self._task is not None and name == self._copying:
+            self._task.wait()
 
-    def start(
-        self,
-        name: str,
-        writers: Sequence[int],
-        doomed: Callable[[list[CheckpointInfo]], Collection[str]],
-    ) -> BaseException | None:
-        """Returns the error of the copy before this one, if it failed."""
+    def note_save(self, transaction: Transaction, plan: SavePlan, durable: bool) -> None:
+        """Collective, on the saving team: agree on whether a committed save is sent on."""
+        self.highest_sequence = transaction.sequence
+        asked = transaction.root.team.any(durable)
+        if asked or transaction.sequence % self._tier.durable_every == 0:
+            self._due, self.fast_only = (transaction.name, [f.writer for f in plan.files]), None
+        else:
+            self._due, self.fast_only = None, transaction.name
+
+    def start_if_due(self) -> None:
+        """Start the copy of the last save, and then raise if the copy before it has failed."""
+        if self._due is None:
+            return
+        name, writers = self._due
         team, path = self._durable.team, locate(self._durable.store, name)
 
         def copy() -> str:
             with operation(team, f"copying {name} to the durable root"):
-                mirror(self._fast, self._durable, name, writers, doomed)
+                mirror(self._fast, self._durable, name, writers, self._retention.expired)
             if team.rank == 0:
                 log.info("copied %s to %s", name, printable(path))
             return path
 
-        error = None if self.flight is None else self.flight.land()
-        self._name = name
-        self.flight = BackgroundTask(copy)
+        error = self.take_error()
+        self._copying, self._task = name, BackgroundTask(copy)
+        if error is not None:
+            raise CheckpointError(
+                f"{name} is in the fast tier, but the one before it never reached the "
+                f"durable root: {error}"
+            ) from error
+
+    def take_error(self) -> BaseException | None:
+        """Wait for the copy in flight, and hand over its error, which is then forgotten."""
+        error = None if self._task is None else self._task.wait()
+        self._task = None
         return error

@@ -6,60 +6,61 @@ never happens on some rank, only means that the first save does the work itself.
 """
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from anyshard.engine.save.stage import Saver
+from anyshard.engine.save.stage import Stager
 from anyshard.engine.shards import SaveRequest
 from anyshard.ranks.team import Team
 from anyshard.run.logs import log
-from anyshard.state.flatten import Collector
+from anyshard.state.flatten import flatten
 from anyshard.state.options import SaveOptions
-from anyshard.state.tree import StateTree
+from anyshard.state.tree import build_tree
 
 
 class Warmup:
+    """Rehearses a save on a thread of its own. The stager is that thread's until `end`."""
+
     def __init__(
-        self, team: Team, saver: Saver, state: Mapping[Any, Any], contents: SaveOptions
+        self, team: Team, stager: Stager, state: Mapping[Any, Any], options: SaveOptions
     ) -> None:
-        """Collective."""
-        self._team, self._saver, self._state, self._contents = team, saver, state, contents
+        self._team, self._stager, self._state, self._options = team, stager, state, options
         self._thread: threading.Thread | None = None
-        self._cued = False
-        team.task = "preparing the first save"
-        team.barrier()
-        team.settle()
-        self._unhook = None
+        self._started = False
+        self._unhook: Callable[[], None] | None = None
+
+    def start_after_next_step(self) -> None:
         with suppress(Exception):
-            optimizers = [view for views in StateTree(state).optimizers.values() for view in views]
-            if optimizers and not saver.has_plan and contents.omit != "weights":
+            tree = build_tree(self._state)
+            optimizers = [view for views in tree.optimizers.values() for view in views]
+            if optimizers and self._stager.staged is None and self._options.omit != "weights":
                 self._unhook = optimizers[-1].after_step(self._start)
 
     def _start(self) -> None:
-        if self._cued:
+        if self._started:
             return
-        self._cued = True
+        self._started = True
         with suppress(Exception):  # the save itself will explain
-            live = StateTree(self._state, self._contents.weights)
-            holdings = Collector(live, self._contents, rehearsal=True).holdings
+            tree = build_tree(self._state, self._options.weights)
+            request = flatten(tree, self._options, rehearsal=True)
             self._thread = threading.Thread(
-                target=self._prepare, args=(holdings,), name="anyshard-warmup", daemon=True
+                target=self._rehearse, args=(request,), name="anyshard-warmup", daemon=True
             )
             self._thread.start()
 
-    def _prepare(self, holdings: SaveRequest) -> None:
+    def _rehearse(self, request: SaveRequest) -> None:
         try:
             with self._team.together():
-                self._saver.rehearse(self._team, holdings)
+                self._stager.rehearse(self._team, request)
             self._team.settle()
         except Exception as error:
-            self._saver.forget()
+            self._stager.forget()
             log.debug("the first save was not prepared: %s", error)
 
     def end(self, wait: bool) -> None:
-        """Afterwards the saver is the caller's again."""
-        self._cued = True
+        """Wait for the rehearsal, or without `wait` break it off."""
+        self._started = True
         if self._unhook is not None:
             self._unhook()
         if self._thread is None or not wait:

@@ -28,7 +28,11 @@ def step_of(name: str) -> int | None:
 
 
 class FolderInfo(NamedTuple):
-    """One folder on one disk."""
+    """What one folder on one disk holds.
+
+    The status is "committed" with a readable manifest, "damaged" with an unreadable or lost one,
+    "foreign" for another tool's checkpoint, and "debris" for anything else.
+    """
 
     name: str
     status: Literal["committed", "damaged", "debris", "foreign"]
@@ -37,9 +41,14 @@ class FolderInfo(NamedTuple):
     unfinished: bool = False  # a killed save or removal left something behind
     files: dict[str, int] = {}  # noqa: RUF012
 
+    @property
+    def is_leftover(self) -> bool:
+        """Whether it is only what a killed save or removal left, and so may be deleted."""
+        return self.status == "debris" and self.unfinished
+
 
 class CheckpointInfo(NamedTuple):
-    """One committed save, as a rank reports it to the others."""
+    """One committed checkpoint, as a rank reports it to the others. See `format.manifest`."""
 
     name: str
     token: str
@@ -48,8 +57,8 @@ class CheckpointInfo(NamedTuple):
     metrics: dict[str, float | None]
     damaged: list[str]
     frozen: str | None
-    total: int  # of its files and sidecars
-    present: bytes  # a bit for each of them
+    total: int  # the number of its files and sidecars
+    present: bytes  # a bit for each of them: whether it is there, at the right size
 
     @property
     def whole(self) -> bool:
@@ -61,7 +70,7 @@ def presence(summary: Summary, files: dict[str, int]) -> bytes:
 
 
 class Catalog:
-    """Reads each manifest once, for as long as its file stays the same."""
+    """Lists the checkpoints in a root. A manifest is read again only if its file has changed."""
 
     def __init__(self, root: Store, names: Sequence[str] | None = None) -> None:
         """`names` are the folders to look at; by default every `checkpoint-<step>`."""
@@ -118,18 +127,26 @@ class Catalog:
 
 
 def report(found: Sequence[FolderInfo]) -> list[CheckpointInfo]:
+    """The committed checkpoints among one disk's folders."""
     return [
         CheckpointInfo(
-            f.name, s.token, s.sequence, s.step, s.metrics, s.damaged, s.frozen,
-            2 * len(s.files), presence(s, f.files),
+            name=info.name,
+            token=summary.token,
+            sequence=summary.sequence,
+            step=summary.step,
+            metrics=summary.metrics,
+            damaged=summary.damaged,
+            frozen=summary.frozen,
+            total=2 * len(summary.files),
+            present=presence(summary, info.files),
         )
-        for f in found
-        if (s := f.summary) is not None
-    ]  # fmt: skip
+        for info in found
+        if (summary := info.summary) is not None
+    ]
 
 
 def join(reports: Sequence[Sequence[CheckpointInfo]]) -> list[CheckpointInfo]:
-    """The saves that the disks hold between them, newest first."""
+    """The checkpoints that the disks hold between them, newest first."""
     saves: dict[tuple[str, str], CheckpointInfo] = {}
     for save in (save for saves_of_disk in reports for save in saves_of_disk):
         other = saves.get((save.name, save.token), save)
@@ -139,6 +156,8 @@ def join(reports: Sequence[Sequence[CheckpointInfo]]) -> list[CheckpointInfo]:
 
 
 class Survey(NamedTuple):
+    """What all ranks together find in a run's roots."""
+
     saves: list[CheckpointInfo]  # newest first
     unreadable: dict[str, str]  # folders whose manifest no rank can read, and why
     foreign: list[str]  # what other tools left in the root
@@ -150,15 +169,11 @@ def survey(team: Team, catalogs: Sequence[Catalog]) -> Survey:
     def look() -> Survey:
         scans = [catalog.scan() for catalog in catalogs]
         damaged = {f.name: f.problem for scan in scans for f in scan if f.status == "damaged"}
-        strangers = [
-            name
-            for catalog, scan in zip(catalogs, scans, strict=True)
-            for name in (
-                *(f.name for f in scan if f.status == "foreign"),
-                *(() if any(f.summary for f in scan) else _strangers(catalog.root)),
-            )
-        ]
-        return Survey(join([report(scan) for scan in scans]), damaged, strangers)
+        foreign = [f.name for scan in scans for f in scan if f.status == "foreign"]
+        for catalog, scan in zip(catalogs, scans, strict=True):
+            if not any(f.summary for f in scan):
+                foreign += _foreign_checkpoints(catalog.root)
+        return Survey(join([report(scan) for scan in scans]), damaged, foreign)
 
     activity = f"listing {catalogs[0].root.location}"
     key = team.call(lambda: " ".join(catalog.fingerprint() for catalog in catalogs), activity)
@@ -171,7 +186,7 @@ def survey(team: Team, catalogs: Sequence[Catalog]) -> Survey:
     return Survey(saves, unreadable, sorted({name for view in views for name in view.foreign}))
 
 
-def _strangers(root: Store, depth: int = 2) -> list[str]:
+def _foreign_checkpoints(root: Store, depth: int = 2) -> list[str]:
     """Checkpoints under names other than ours."""
     found = []
     for name, item in root.list().items():
@@ -179,5 +194,7 @@ def _strangers(root: Store, depth: int = 2) -> list[str]:
             if name == MANIFEST or folders.looks_like_checkpoint(name):
                 found.append(name)
         elif depth and step_of(name) is None and not name.startswith("."):
-            found += [f"{name}/{inner}" for inner in _strangers(root.child(name), depth - 1)[:1]]
+            found += [
+                f"{name}/{inner}" for inner in _foreign_checkpoints(root.child(name), depth - 1)[:1]
+            ]
     return found

@@ -6,28 +6,27 @@ from functools import partial
 
 import numpy as np
 
+from anyshard.engine.commit.root import Root
 from anyshard.engine.read.blocks import Block, Extent
 from anyshard.engine.read.fetch import Fetcher
 from anyshard.errors import printable
 from anyshard.format.manifest import DataFile
 from anyshard.format.sidecar import BLOCK_BYTES, decode_sidecar
+from anyshard.ranks.team import Team
 from anyshard.storage import Store, Writer, locate
 
 _WINDOW_BYTES = 64 << 20
 
 
-def copy_files(files: Fetcher, records: Sequence[DataFile], to: Store | None) -> None:
+def copy_files(team: Team, fetcher: Fetcher, files: Sequence[DataFile], to: Store | None) -> None:
     """Collective: write these files and their sidecars `to` a store, or only check them."""
-    team = files.team
-    sidecars = [np.empty(record.sidecar.size, np.uint8) for record in records]
-    files.fetch(_sidecar(record, data) for record, data in zip(records, sidecars, strict=True))
-    sizes = {
-        path: n for r in records for path, n in ((r.path, r.size), (r.sidecar_path, r.sidecar.size))
-    }
+    sidecars = [np.empty(file.sidecar.size, np.uint8) for file in files]
+    fetcher.fetch(team, map(_sidecar, files, sidecars))
+    sizes = _sizes(files)
     windows = _windows(
         block
-        for record, data in zip(records, sidecars, strict=True)
-        for block in _blocks(record, data.tobytes(), locate(files.folder, record.sidecar_path))
+        for file, data in zip(files, sidecars, strict=True)
+        for block in _blocks(file, data.tobytes(), locate(fetcher.folder, file.sidecar_path))
     )
     writers: dict[str, Writer] = {}
     with ExitStack() as stack:
@@ -47,25 +46,51 @@ def copy_files(files: Fetcher, records: Sequence[DataFile], to: Store | None) ->
         while team.any(bool(window := next(windows, []))):
             for block in window:
                 block.into = np.empty(block.extent.size, np.uint8)
-            files.fetch(window)
+            fetcher.fetch(team, window)
             if to is not None:
                 team.call(partial(write, to, window), f"copying to {printable(to.location)}")
 
 
-def _sidecar(record: DataFile, into: np.ndarray | None = None) -> Block:
-    extent = Extent(record.sidecar_path, 0, record.sidecar.size)
-    return Block(extent, record.sidecar.checksum, "the sidecar", into)
+def replicate(root: Root, folder: Store, mine: list[DataFile]) -> None:
+    """Collective: ranks on the next disks in the ring fetch this rank's files."""
+    team, disks = root.team, sorted(set(root.leaders))
+    if min(root.replicas, len(disks)) == 1:
+        return
+    ranks: dict[int, list[int]] = {leader: [] for leader in disks}
+    for rank, leader in enumerate(root.leaders):
+        ranks[leader].append(rank)
+    home = root.leaders[team.rank]
+    others = [disks[(disks.index(home) + i) % len(disks)] for i in range(1, len(disks))]
+    place = ranks[home].index(team.rank)
+    partners = [ranks[disk][place % len(ranks[disk])] for disk in others[: root.replicas - 1]]
+    theirs = team.all_to_all(dict.fromkeys(partners, mine), list[DataFile])
+    writer = {path: rank for rank, files in theirs.items() for path in _sizes(files)}
+    stores = {path: [folder] for path in _sizes(mine)}
+    stores.update((path, []) for path in writer)
+    fetcher = Fetcher(folder, stores, lambda path: [writer[path]])
+    fetcher.share_reads = False
+    copy_files(team, fetcher, [file for files in theirs.values() for file in files], folder)
 
 
-def _blocks(record: DataFile, sidecar: bytes, where: str) -> Iterator[Block]:
+def _sizes(files: Sequence[DataFile]) -> dict[str, int]:
+    """The files and their sidecars, by path."""
+    return {f.path: f.size for f in files} | {f.sidecar_path: f.sidecar.size for f in files}
+
+
+def _sidecar(file: DataFile, into: np.ndarray | None = None) -> Block:
+    extent = Extent(file.sidecar_path, 0, file.sidecar.size)
+    return Block(extent, file.sidecar.checksum, "the sidecar", into)
+
+
+def _blocks(file: DataFile, sidecar: bytes, where: str) -> Iterator[Block]:
     """A data file from its first byte to its last, and then its sidecar."""
-    at = record.header.size
-    yield Block(Extent(record.path, 0, at), record.header.checksum, "its header")
-    for key, chunk in decode_sidecar(sidecar, record.size - at, where).items():
-        for i, size in enumerate(chunk.block_sizes()):
-            yield Block(Extent(record.path, at, size), chunk.checksums[16 * i : 16 * i + 16], key)
+    at = file.header.size
+    yield Block(Extent(file.path, 0, at), file.header.checksum, "its header")
+    for key, record in decode_sidecar(sidecar, file.size - at, where).items():
+        for i, size in enumerate(record.block_sizes()):
+            yield Block(Extent(file.path, at, size), record.checksums[16 * i : 16 * i + 16], key)
             at += size
-    yield _sidecar(record)
+    yield _sidecar(file)
 
 
 def _windows(blocks: Iterator[Block]) -> Iterator[list[Block]]:

@@ -1,7 +1,7 @@
 """The life of one checkpoint folder on one disk: begun, committed, cleaned, removed.
 
 A marker file is there whenever a save or a removal is unfinished. So a folder without a manifest
-is debris if it has a marker, and a checkpoint that lost its manifest if it has none. The marker
+is unfinished if it has a marker, and a checkpoint that lost its manifest if it has none. The marker
 lists the files without a token that are ours to delete. Callers hold the root's lock.
 """
 
@@ -12,6 +12,7 @@ from contextlib import suppress
 import msgspec
 
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable, some
+from anyshard.format.foreign import CHECKPOINT_FILE, MODEL_FILE, MODEL_INDEX
 from anyshard.format.manifest import (
     MANIFEST,
     Blob,
@@ -24,16 +25,12 @@ from anyshard.format.schema import is_inside, parse
 from anyshard.ranks.watchdog import note_progress
 from anyshard.storage import FileInfo, Store, locate, read_metadata
 
-INDEX = "model.safetensors.index.json"
+INDEX = MODEL_INDEX
 SCRATCH = ".anyshard-"  # markers, probes, locks and half-written files all start so
 
 _MARKER = re.compile(r"\.anyshard-unfinished-([0-9a-f]{12})")
 _DATA = re.compile(
     r"(?:state/)?(?:model-\d+-of-\d+|rank-\d+|frozen-\d+)-([0-9a-f]{12})\.(?:safetensors|sums\.json)"
-)
-_OTHERS = re.compile(
-    r".*\.(safetensors|pt|pth|ckpt|distcp|pdparams|pdopt|index\.json)|\.metadata|latest"
-    r"|(pytorch_|adapter_|optimizer|model).*\.bin|trainer_state\.json"
 )
 
 
@@ -49,7 +46,7 @@ def token_of(path: str) -> str | None:
 
 def looks_like_checkpoint(name: str) -> bool:
     """Whether a file's name is one that other checkpoint tools use."""
-    return _OTHERS.fullmatch(name) is not None and token_of(name) is None
+    return CHECKPOINT_FILE.fullmatch(name) is not None and token_of(name) is None
 
 
 def list_files(folder: Store, top: Mapping[str, FileInfo] | None = None) -> dict[str, int]:
@@ -82,22 +79,20 @@ def has_marker(files: Iterable[str]) -> bool:
 
 
 def begin(folder: Store, token: str, extras: Collection[str], replaced: Summary | None) -> None:
-    """Announce a save, unless it would overwrite or be shadowed by what is not ours."""
+    """Put the marker, unless the save would overwrite foreign files or be shadowed by them."""
     files = list_files(folder)
     owned = {name for names in read_markers(folder, files).values() for name in names}
     owned.update(replaced.untokened if replaced else ())
-    if "model.safetensors" in files and INDEX in extras:
-        strangers = ["model.safetensors"]  # transformers would prefer it to our index
+    if MODEL_FILE in files and MODEL_INDEX in extras:
+        foreign = [MODEL_FILE]  # transformers would prefer it to our index
     elif MANIFEST in files or any(token_of(path) for path in files):
-        strangers = []
+        foreign = []
     else:
-        strangers = [
-            p for p in files if p not in owned and (p in extras or looks_like_checkpoint(p))
-        ]
-    if strangers:
+        foreign = [p for p in files if p not in owned and (p in extras or looks_like_checkpoint(p))]
+    if foreign:
         raise CheckpointError(
             f"{printable(folder.location)} holds files that anyshard did not write "
-            f"({some(strangers)}). Save to another folder, or move them away"
+            f"({some(foreign)}). Save to another folder, or move them away"
         )
     folder.put(marker(token), msgspec.json.encode(sorted(owned.union(extras))))
 
@@ -128,8 +123,8 @@ def clean(folder: Store, committed: Summary | None) -> None:
     markers = read_markers(folder, files)
     token, extras = (committed.token, committed.untokened) if committed else (None, [])
     owned = {name for names in markers.values() for name in names if name not in extras}
-    doomed = [p for p in files if token_of(p) not in (None, token) or f"{SCRATCH}tmp-" in p]
-    for path in (*doomed, *owned - {MANIFEST}):
+    stale = [p for p in files if token_of(p) not in (None, token) or f"{SCRATCH}tmp-" in p]
+    for path in (*stale, *owned - {MANIFEST}):
         folder.delete(path)
         note_progress()
     for path in sorted({p[:i] for p in owned for i, c in enumerate(p) if c == "/"}, reverse=True):

@@ -1,41 +1,39 @@
 """Commits a checkpoint that one root already has to a second one."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 
-from anyshard.engine.commit.catalog import CheckpointInfo
+from anyshard.engine.commit.cleanup import Retention
 from anyshard.engine.commit.copy import copy_files
-from anyshard.engine.commit.transaction import Begun, Content, Root
+from anyshard.engine.commit.root import Root
+from anyshard.engine.commit.transaction import begin
 from anyshard.engine.read.native import open_checkpoint
-from anyshard.format.manifest import Blob, DataFile
+from anyshard.format.manifest import Blob, Manifest
 from anyshard.format.schema import damaged
 from anyshard.storage import Store, locate, read_metadata
 
 
 def mirror(
-    source: Store,
-    root: Root,
-    name: str,
-    writers: Sequence[int],
-    doomed: Callable[[list[CheckpointInfo]], Collection[str]],
+    source: Store, root: Root, name: str, writers: Sequence[int], retention: Retention
 ) -> None:
     """Collective. Each file is copied by the rank that wrote it, and keeps its token."""
     team, folder = root.team, source.child(name)
     checkpoint = open_checkpoint(team, [folder])
-    checkpoint.files.share_reads = False
+    checkpoint.share_reads(False)
     manifest = checkpoint.manifest
     mine = [f for f, writer in zip(manifest.files, writers, strict=True) if writer == team.rank]
+    with begin(root, name, manifest.untokened, token=manifest.token) as transaction:
+        copy_files(team, checkpoint.fetcher, mine, transaction.folder)
+        transaction.gather_files(mine)
+        extras = {}
+        if root.is_leader:
+            extras = team.call(lambda: _read_extras(folder, manifest), "reading")
+        transaction.publish(manifest, extras)
+        transaction.prune(retention)
 
-    def write(begun: Begun) -> list[DataFile]:
-        copy_files(checkpoint.files, mine, begun.folder)
-        return mine
 
-    def describe(begun: Begun, _: list[DataFile]) -> Content:
-        extras = team.call(
-            lambda: {p: read_metadata(folder, p) for p in manifest.extras}, "reading"
-        )
-        for path, data in extras.items():
-            if Blob.of(data) != manifest.extras[path]:
-                raise damaged(locate(folder, path), "it fails its checksum")
-        return Content(manifest, extras)
-
-    root.commit(name, manifest.untokened, write, describe, token=manifest.token, doomed=doomed)
+def _read_extras(folder: Store, manifest: Manifest) -> dict[str, bytes]:
+    extras = {path: read_metadata(folder, path) for path in manifest.extras}
+    for path, data in extras.items():
+        if Blob.of(data) != manifest.extras[path]:
+            raise damaged(locate(folder, path), "it fails its checksum")
+    return extras

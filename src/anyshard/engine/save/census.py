@@ -1,4 +1,7 @@
-"""Who holds what. Tensors that are cut alike are described once, however many they are."""
+"""The census: which rank holds which box of each tensor.
+
+Tensors that are sharded alike form a group, which is described once however many they are.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -16,12 +19,16 @@ from anyshard.format.dtypes import Array
 from anyshard.layout import Box, BoxIndex, Layout, Shape, refine, tiles
 from anyshard.ranks.team import Team
 
-Structure = Sequence[tuple[EntrySpec, Layout]]
-Outline = dict[str, tuple[Box, ...]]  # by sheet: the boxes that a rank holds of its tensors
+Structure = Sequence[tuple[EntrySpec, Layout]]  # a rank's write items without their data
+Outline = dict[str, tuple[Box, ...]]  # the boxes that a rank holds, by the key of a `LocalGroup`
+_Held = list[tuple[int, tuple[Box, ...]]]  # ranks, each with its boxes
 
 
 class LocalGroup(NamedTuple):
-    """Tensors of one shape, of which some rank holds the same boxes. Known by its hash."""
+    """Tensors of one shape, of which one rank holds the same boxes. Its key is its hash.
+
+    Most ranks have the same local groups and differ only in the boxes, so each group travels once.
+    """
 
     shape: Shape
     specs: list[EntrySpec]
@@ -29,112 +36,119 @@ class LocalGroup(NamedTuple):
 
 @dataclass
 class ShardingGroup:
-    """Tensors that all ranks hold alike. Its cells tile each of them."""
+    """Tensors of one shape that are sharded alike over all ranks. `boxes` tile each of them."""
 
     shape: Shape
-    specs: list[EntrySpec]
-    cells: list[Box] = field(default_factory=list)
-    holders: list[list[int]] = field(default_factory=list)  # for each cell, ascending
+    specs: list[EntrySpec] = field(default_factory=list)
+    boxes: list[Box] = field(default_factory=list)
+    holders: list[list[int]] = field(default_factory=list)  # for each box its ranks, ascending
     ranks: list[int] = field(default_factory=list)  # all that know these tensors, ascending
-    uneven: bool = False  # shapes or dtypes differ, so each rank stores its own copy
+    uneven: bool = False  # shapes or dtypes differ between ranks, so each stores its own copy
 
     @property
     def whole(self) -> bool:
-        return len(self.cells) <= 1
+        return len(self.boxes) <= 1
 
     @cached_property
     def index(self) -> BoxIndex:
-        return BoxIndex(self.cells)
+        return BoxIndex(self.boxes)
 
     @cached_property
     def writers(self) -> Array:
-        """Cells by replicas: each column is one way to write every cell once."""
+        """A row of holders for each box. Each column is one way to write every box once."""
         width = max(map(len, self.holders), default=1)
-        rows = [h if len(h) == width else np.resize(h, width) for h in self.holders]
+        rows = [row if len(row) == width else np.resize(row, width) for row in self.holders]
         return np.array(rows, np.int64).reshape(len(rows), width)
 
-    def cells_of(self, rank: int) -> list[int]:
-        return [int(c) for c in np.flatnonzero((self.writers == rank).any(axis=1))]
+    def held_by(self, rank: int) -> list[int]:
+        """The positions in `boxes` of those that the rank holds."""
+        return [int(i) for i in np.flatnonzero((self.writers == rank).any(axis=1))]
 
 
 class Census(NamedTuple):
+    """The whole job's state without its data. It is the same on every rank."""
+
     world_size: int
-    families: list[ShardingGroup]
-    aliases: list[EntrySpec]
-
-
-def describe(structure: Structure) -> tuple[Outline, dict[str, LocalGroup]]:
-    alike: dict[tuple[Shape, tuple[Box, ...]], list[EntrySpec]] = defaultdict(list)
-    for spec, layout in structure:
-        alike[layout.shape, layout.boxes].append(spec)
-    outline, sheets = {}, {}
-    for (shape, boxes), specs in alike.items():
-        sheet = LocalGroup(shape, sorted(specs, key=lambda spec: spec.name))
-        key = xxhash.xxh3_128_hexdigest(msgpack.encode(sheet))
-        outline[key], sheets[key] = boxes, sheet
-    return outline, sheets
+    groups: list[ShardingGroup]
+    aliases: list[EntrySpec]  # entries that are stored under another name
 
 
 def take_census(team: Team, structure: Structure) -> Census:
-    outline, sheets = describe(structure)
+    """Collective. Raises unless the ranks together hold every element of every tensor."""
+    outline, local_groups = describe(structure)
     outlines = team.all_gather(outline, Outline)
-    return tally(outlines, team.all_gather_unique(sheets, sheets.__getitem__, LocalGroup))
+    everyones = team.all_gather_unique(local_groups, local_groups.__getitem__, LocalGroup)
+    return tally(outlines, everyones)
 
 
-def tally(outlines: Sequence[Outline], sheets: Mapping[str, LocalGroup]) -> Census:
-    """Join the ranks' descriptions, and prove that together they hold every element."""
-    holdings: dict[str, list[tuple[int, tuple[Box, ...]]]] = defaultdict(list)
+def describe(structure: Structure) -> tuple[Outline, dict[str, LocalGroup]]:
+    """One rank's part of the census."""
+    alike: dict[tuple[Shape, tuple[Box, ...]], list[EntrySpec]] = defaultdict(list)
+    for spec, layout in structure:
+        alike[layout.shape, layout.boxes].append(spec)
+    outline, local_groups = {}, {}
+    for (shape, boxes), specs in alike.items():
+        group = LocalGroup(shape, sorted(specs, key=lambda spec: spec.name))
+        key = xxhash.xxh3_128_hexdigest(msgpack.encode(group))
+        outline[key], local_groups[key] = boxes, group
+    return outline, local_groups
+
+
+def tally(outlines: Sequence[Outline], local_groups: Mapping[str, LocalGroup]) -> Census:
+    """Join all ranks' parts."""
+    held: dict[str, _Held] = defaultdict(list)
     for rank, outline in enumerate(outlines):
         for key, boxes in outline.items():
-            holdings[key].append((rank, boxes))
-    sightings: dict[str, list[tuple[str, EntrySpec]]] = defaultdict(list)
+            held[key].append((rank, boxes))
+    specs: dict[str, list[tuple[str, EntrySpec]]] = defaultdict(list)  # each with its group's key
     aliases: dict[str, EntrySpec] = {}
-    for key in holdings:
-        for spec in sheets[key].specs:
+    for key in held:
+        for spec in local_groups[key].specs:
             if spec.alias is None:
-                sightings[spec.name].append((key, spec))
+                specs[spec.name].append((key, spec))
             else:
                 aliases.setdefault(spec.name, spec)
 
-    families: dict[tuple[tuple[str, ...], bool, bool], ShardingGroup] = {}
-    for name in sorted(sightings):
-        keys = tuple(key for key, _ in sightings[name])
-        spec = sightings[name][0][1]  # the lowest rank's
-        forms = {(sheets[key].shape, other.dtype) for key, other in sightings[name]}
-        signature = (keys, len(forms) > 1, spec.kind == "piece")
-        if len(forms) > 1:
+    groups: dict[tuple[tuple[str, ...], bool, bool], ShardingGroup] = {}
+    for name in sorted(specs):
+        keys = tuple(key for key, _ in specs[name])
+        spec = specs[name][0][1]  # the lowest rank's
+        forms = {(local_groups[key].shape, other.dtype) for key, other in specs[name]}
+        uneven = len(forms) > 1
+        if uneven:
             whole = all(
-                boxes == Layout.whole(sheets[key].shape).boxes
+                boxes == Layout.whole(local_groups[key].shape).boxes
                 for key in keys
-                for _, boxes in holdings[key]
+                for _, boxes in held[key]
             )
             if spec.kind in ("parameter", "piece") or not whole:
                 raise StateMismatchError(
                     f"the ranks disagree on the shape or dtype of {printable(name)}: "
                     f"{some(sorted(forms))}. If it is split by hand, say how with anyshard.declare"
                 )
-        if signature not in families:
-            held = sorted(holding for key in keys for holding in holdings[key])
-            families[signature] = _family(spec, sheets[keys[0]].shape, held, len(forms) > 1)
-        families[signature].specs.append(spec)
-    unstored = [spec for name, spec in sorted(aliases.items()) if name not in sightings]
-    return Census(len(outlines), list(families.values()), unstored)
+        signature = (keys, uneven, spec.kind == "piece")
+        if signature not in groups:
+            by_rank = sorted(item for key in keys for item in held[key])
+            groups[signature] = _new_group(spec, local_groups[keys[0]].shape, by_rank, uneven)
+        groups[signature].specs.append(spec)
+    unstored = [spec for name, spec in sorted(aliases.items()) if name not in specs]
+    return Census(len(outlines), list(groups.values()), unstored)
 
 
-def _family(
-    spec: EntrySpec, shape: Shape, held: list[tuple[int, tuple[Box, ...]]], uneven: bool
-) -> ShardingGroup:
+def _new_group(spec: EntrySpec, shape: Shape, held: _Held, uneven: bool) -> ShardingGroup:
     ranks = [rank for rank, _ in held]
+    if uneven:
+        held = held[:1]  # the manifest describes the lowest rank's copy
     holders: dict[Box, list[int]] = defaultdict(list)
-    for rank, boxes in held[:1] if uneven else held:
+    for rank, boxes in held:
         for box in boxes:
             holders[box].append(rank)
     if not tiles(list(holders), shape):
         # Replicas may be cut at different places, as when ZeRO runs on top of uneven TP.
         finer: dict[Box, set[int]] = defaultdict(set)
-        for owners, cells in zip(holders.values(), refine(list(holders)), strict=True):
-            for cell in cells:
-                finer[cell].update(owners)
+        for owners, parts in zip(holders.values(), refine(list(holders)), strict=True):
+            for part in parts:
+                finer[part].update(owners)
         gap = not tiles(list(finer), shape)
         if gap or spec.kind == "piece":
             raise StateMismatchError(
@@ -143,6 +157,8 @@ def _family(
                 f"{some(f'rank {r[0]} holds {b.shape} at {b.offset}' for b, r in holders.items())}"
                 ". Every element needs an owner, and every rank that holds a part must take part"
             )
-        holders = {cell: sorted(owners) for cell, owners in finer.items()}
-    cells = sorted(holders)
-    return ShardingGroup(shape, [], cells, [holders[cell] for cell in cells], ranks, uneven)
+        holders = {part: sorted(owners) for part, owners in finer.items()}
+    ordered = sorted(holders)
+    return ShardingGroup(
+        shape, boxes=ordered, holders=[holders[box] for box in ordered], ranks=ranks, uneven=uneven
+    )

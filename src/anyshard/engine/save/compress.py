@@ -1,6 +1,6 @@
-"""Compresses a state file's pieces with no memory beyond the snapshot.
+"""Compresses a state file's shards with no memory beyond the snapshot.
 
-The header needs every size first. So a piece that is in the snapshot is encoded over itself, and
+The header needs every size first. So a shard that is in the snapshot is encoded over itself, and
 one that is streamed is encoded twice.
 """
 
@@ -33,35 +33,35 @@ def _blocks(arrays: Iterable[Array]) -> Iterator[Array]:
 
 def compressed(
     snapshot: Snapshot,
-    slots: Sequence[StagedShard],
-    chunks: Mapping[str, ShardRecord],
-    watch: Watchdog,
+    shards: Sequence[StagedShard],
+    records: Mapping[str, ShardRecord],
+    watchdog: Watchdog,
 ) -> Iterator[Array]:
-    """Fill in the lengths of the chunks that have a codec, and return the file's data."""
+    """Fill in the lengths of the records that have a codec, and return the file's data."""
 
-    def encoded(slot: StagedShard, codec: str) -> Iterator[Array]:
-        for block in _blocks(snapshot.stream([slot])):
-            watch.tick("compressing")
-            yield codecs.encode(codec, slot.dtype, block)
+    def encoded(shard: StagedShard, codec: str) -> Iterator[Array]:
+        for block in _blocks(snapshot.stream([shard])):
+            watchdog.tick("compressing")
+            yield codecs.encode(codec, shard.dtype, block)
 
-    for slot in slots:
-        chunk, at = chunks[slot.piece.key], slot.start
-        if chunk.codec is not None:
-            chunk.lengths = []
-            for block in encoded(slot, chunk.codec):
-                chunk.lengths.append(len(block))
-                if slot.start >= 0:
+    for shard in shards:
+        record, at = records[shard.planned.key], shard.start
+        if record.codec is not None:
+            record.lengths = []
+            for block in encoded(shard, record.codec):
+                record.lengths.append(len(block))
+                if shard.start >= 0:
                     snapshot.memory[at : at + len(block)] = block
                     at += len(block)
 
     def data() -> Iterator[Array]:
-        for slot in slots:
-            chunk = chunks[slot.piece.key]
-            if chunk.codec is None:
-                yield from snapshot.stream([slot])
-            elif slot.start >= 0:
-                yield snapshot.memory[slot.start : slot.start + chunk.nbytes]
+        for shard in shards:
+            record = records[shard.planned.key]
+            if record.codec is None:
+                yield from snapshot.stream([shard])
+            elif shard.start >= 0:
+                yield snapshot.memory[shard.start : shard.start + record.nbytes]
             else:
-                yield from encoded(slot, chunk.codec)
+                yield from encoded(shard, record.codec)
 
     return data()

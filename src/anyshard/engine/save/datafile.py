@@ -46,31 +46,34 @@ class BlockHasher:
             self._at = min(end, stop)
 
 
-def write_whole(store: Store, path: str, data: bytes) -> None:
+def _write_small(store: Store, path: str, data: bytes) -> None:
     """A small new file. Unlike `put` it is not atomic, and costs one sync instead of two."""
     with closing(store.create(path, len(data))) as writer:
         writer.write(np.frombuffer(data, np.uint8))
         writer.finish()
 
 
-def write_file(
+def stream_to_file(
     store: Store,
     path: str,
-    chunks: Mapping[str, ShardRecord],
+    records: Mapping[str, ShardRecord],
     data: Iterable[Array],
-    watch: Watchdog,
+    watchdog: Watchdog,
     format_tag: str,
 ) -> DataFile:
-    """`data` is the chunks' bytes in order. Their positions and checksums are filled in."""
+    """Write a data file and its sidecar. `data` is the bytes of the `records`, in order.
+
+    The records' positions and checksums are filled in.
+    """
     size = 0
-    for chunk in chunks.values():
-        chunk.start = size
-        size += chunk.nbytes
-    header = encode_header(chunks, format_tag)
-    blocks = [chunk.block_sizes() for chunk in chunks.values()]
+    for record in records.values():
+        record.start = size
+        size += record.nbytes
+    header = encode_header(records, format_tag)
+    blocks = [record.block_sizes() for record in records.values()]
     hasher = BlockHasher(size for sizes in blocks for size in sizes)
     activity = f"writing {locate(store, path)}"
-    watch.tick(activity)
+    watchdog.tick(activity)
     with closing(store.create(path, len(header) + size)) as writer:
         writer.write(np.frombuffer(header, np.uint8))
         for array in data:
@@ -78,14 +81,14 @@ def write_file(
                 portion = array[at : at + _WRITE_BYTES]
                 hasher.update(portion)
                 writer.write(portion)
-                watch.tick(activity)
+                watchdog.tick(activity)
         assert hasher.complete, f"{path} got fewer bytes than planned"
         writer.finish()
     at = 0
-    for chunk, sizes in zip(chunks.values(), blocks, strict=True):
-        chunk.checksums = "".join(hasher.digests[at : at + len(sizes)])
+    for record, sizes in zip(records.values(), blocks, strict=True):
+        record.checksums = "".join(hasher.digests[at : at + len(sizes)])
         at += len(sizes)
-    sidecar = encode_sidecar(chunks)
-    watch.tick(activity)
-    write_whole(store, sidecar_path(path), sidecar)
+    sidecar = encode_sidecar(records)
+    watchdog.tick(activity)
+    _write_small(store, sidecar_path(path), sidecar)
     return DataFile(path, len(header) + size, Blob.of(header), Blob.of(sidecar))

@@ -1,4 +1,4 @@
-"""Brings whole weights to the writers of the model files, from the other ranks' snapshots.
+"""Gathers whole weights at the writers of the model files, from the other ranks' snapshots.
 
 Each writer's files are cut into windows. In round k every writer assembles its k-th window, and
 each pair of ranks exchanges at most one message. Receives are posted before any send is waited
@@ -23,51 +23,64 @@ WINDOW_BYTES = 16 << 20
 _ALIGN = 16
 
 
-class Move(NamedTuple):
+class BoxCopy(NamedTuple):
+    """A box of a weight that goes from one rank's snapshot into a writer's window."""
+
     name: str
     dtype: str
     box: Box
     nbytes: int
-    chunk: Box  # the part of the weight that is in this window
+    portion: Box  # the part of the weight that is in this window
     at: int  # where that starts in the window
 
 
 @dataclass
-class Round:
+class GatherRound:
+    """What this rank receives and sends, by peer, while the writers fill one window each."""
+
     size: int = 0  # of this rank's window, if it has one
     position: int = 0  # of that window in its file's data
-    incoming: dict[int, list[Move]] = field(default_factory=lambda: defaultdict(list))
-    outgoing: dict[int, list[Move]] = field(default_factory=lambda: defaultdict(list))
+    incoming: dict[int, list[BoxCopy]] = field(default_factory=lambda: defaultdict(list))
+    outgoing: dict[int, list[BoxCopy]] = field(default_factory=lambda: defaultdict(list))
 
 
-def schedule(files: Sequence[PlannedFile], rank: int) -> list[Round]:
+class Schedule(NamedTuple):
+    """This rank's rounds, and whether any two ranks need a connection for theirs."""
+
+    rounds: list[GatherRound]
+    any_rank_sends: bool
+
+
+def schedule(files: Sequence[PlannedFile], rank: int) -> list[GatherRound]:
     """This rank's side of every round."""
-    rounds: dict[int, Round] = defaultdict(Round)
+    rounds: dict[int, GatherRound] = defaultdict(GatherRound)
     counts: dict[int, int] = defaultdict(int)
     mine: dict[int, list[int]] = {}
     for file in files:
         writer, used, position = file.writer, WINDOW_BYTES, 0
         for weight in file.weights:
-            spec, family = weight.spec, weight.family
+            spec, group = weight.spec, weight.group
             width = DTYPES[spec.dtype].size
-            if id(family) not in mine:
-                mine[id(family)] = family.cells_of(rank)
-            supplied = [c for c in mine[id(family)] if weight.source(c, writer) == rank]
-            for chunk in Box.whole(family.shape).chunks(WINDOW_BYTES // width):
-                size = chunk.size * width
+            if id(group) not in mine:
+                mine[id(group)] = group.held_by(rank)
+            supplied = [i for i in mine[id(group)] if weight.sender(i, writer) == rank]
+            for portion in Box.whole(group.shape).chunks(WINDOW_BYTES // width):
+                size = portion.size * width
                 if used + size > WINDOW_BYTES:
                     counts[writer], used = counts[writer] + 1, 0
                 if writer == rank:
                     current = rounds[counts[writer]]
                     current.position, current.size = position - used, used + size
-                    for cell, box in family.index.meeting(chunk):
-                        move = Move(spec.name, spec.dtype, box, box.size * width, chunk, used)
-                        current.incoming[weight.source(cell, writer)].append(move)
+                    for i, box in group.index.meeting(portion):
+                        copy = BoxCopy(spec.name, spec.dtype, box, box.size * width, portion, used)
+                        current.incoming[weight.sender(i, writer)].append(copy)
                 else:
-                    for cell in supplied:
-                        if (part := family.cells[cell].intersect(chunk)) is not None:
-                            move = Move(spec.name, spec.dtype, part, part.size * width, chunk, used)
-                            rounds[counts[writer]].outgoing[writer].append(move)
+                    for i in supplied:
+                        if (part := group.boxes[i].intersect(portion)) is not None:
+                            copy = BoxCopy(
+                                spec.name, spec.dtype, part, part.size * width, portion, used
+                            )
+                            rounds[counts[writer]].outgoing[writer].append(copy)
                 used, position = used + size, position + size
     return [rounds[k] for k in sorted(rounds)]
 
@@ -75,10 +88,10 @@ def schedule(files: Sequence[PlannedFile], rank: int) -> list[Round]:
 def needs_transport(files: Sequence[PlannedFile]) -> bool:
     """Whether any writer lacks any part of its weights."""
     return any(
-        weight.source(cell, file.writer) != file.writer
+        weight.sender(i, file.writer) != file.writer
         for file in files
         for weight in file.weights
-        for cell in range(len(weight.family.cells))
+        for i in range(len(weight.group.boxes))
     )
 
 
@@ -87,20 +100,22 @@ def _shaped(memory: Array, at: int, box: Box, dtype: str) -> Array:
     return memory[at : at + box.size * kind.size].view(kind.raw).reshape(box.shape)
 
 
-def _message_bytes(moves: list[Move]) -> int:
-    size = sum(move.nbytes for move in moves)
+def _message_bytes(copies: list[BoxCopy]) -> int:
+    size = sum(copy.nbytes for copy in copies)
     return size + -size % _ALIGN
 
 
-def _unpacked(message: Array, moves: list[Move]) -> Iterator[tuple[Move, Array]]:
+def _unpacked(message: Array, copies: list[BoxCopy]) -> Iterator[tuple[BoxCopy, Array]]:
     at = 0
-    for move in moves:
-        yield move, _shaped(message, at, move.box, move.dtype)
-        at += move.nbytes
+    for copy in copies:
+        yield copy, _shaped(message, at, copy.box, copy.dtype)
+        at += copy.nbytes
 
 
-def assemble(rounds: Sequence[Round], snapshot: Snapshot, team: Team) -> Iterator[Array]:
-    """This rank's windows in order. Peers depend on the iterator being run to its end."""
+def gather_weights(
+    rounds: Sequence[GatherRound], snapshot: Snapshot, team: Team
+) -> Iterator[Array]:
+    """Collective: this rank's windows in order. Peers need the iterator run to its end."""
     window_memory = allocate(WINDOW_BYTES + PAGE)
     inbox = allocate(WINDOW_BYTES + _ALIGN * team.size)
     outbox = allocate(2 * WINDOW_BYTES)
@@ -108,34 +123,34 @@ def assemble(rounds: Sequence[Round], snapshot: Snapshot, team: Team) -> Iterato
         # In step with the file modulo the page size, so that direct I/O needs no further copy.
         window = window_memory[current.position % PAGE :][: current.size]
 
-        def place(move: Move, window: Array = window) -> Array:
-            chunk = _shaped(window, move.at, move.chunk, move.dtype)
-            return chunk[move.box.within(move.chunk).slices()]
+        def place(copy: BoxCopy, window: Array = window) -> Array:
+            portion = _shaped(window, copy.at, copy.portion, copy.dtype)
+            return portion[copy.box.within(copy.portion).slices()]
 
         with team.in_lockstep():
             arriving, at = [], 0
-            for peer, moves in current.incoming.items():
+            for peer, copies in current.incoming.items():
                 if peer != team.rank:
-                    message = inbox[at : at + _message_bytes(moves)]
-                    arriving.append((team.transport().receive(peer, message), message, moves))
+                    message = inbox[at : at + _message_bytes(copies)]
+                    arriving.append((team.transport().receive(peer, message), message, copies))
                     at += len(message)
             sending: list[Callable[[], object]] = []
             at = 0
-            for peer, moves in current.outgoing.items():
-                size = _message_bytes(moves)
+            for peer, copies in current.outgoing.items():
+                size = _message_bytes(copies)
                 if at + size > len(outbox):
                     team.finish(sending)
                     sending, at = [], 0
-                for move, into in _unpacked(outbox[at:], moves):
-                    snapshot.read(move.name, move.box, into)
+                for copy, into in _unpacked(outbox[at:], copies):
+                    snapshot.read(copy.name, copy.box, into)
                 sending.append(team.transport().send(peer, outbox[at : at + size]))
                 at += size
-            for move in current.incoming.get(team.rank, ()):
-                snapshot.read(move.name, move.box, place(move))
-            for arrival, message, moves in arriving:
+            for copy in current.incoming.get(team.rank, ()):
+                snapshot.read(copy.name, copy.box, place(copy))
+            for arrival, message, copies in arriving:
                 team.finish([arrival])
-                for move, data in _unpacked(message, moves):
-                    np.copyto(place(move), data)
+                for copy, data in _unpacked(message, copies):
+                    np.copyto(place(copy), data)
             team.finish(sending)
         if current.size:
             yield window

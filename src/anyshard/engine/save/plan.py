@@ -1,4 +1,4 @@
-"""Decides who writes what, where. Every rank derives the same plan from the same census."""
+"""The save plan: who writes what, where. Every rank derives the same one from the same census."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -9,58 +9,57 @@ from typing import NamedTuple
 import numpy as np
 
 from anyshard.engine.save.census import Census, ShardingGroup
-from anyshard.engine.shards import EntrySpec
+from anyshard.engine.shards import EntrySpec, RankCopies, copy_name
 from anyshard.format.dtypes import DTYPES, Array
 from anyshard.format.manifest import CutShard, ManifestEntry, Role
 from anyshard.format.names import shard_key
 from anyshard.layout import Box
 
 MODEL_FILE_BYTES = 5 * 10**9
-_SPLIT_BYTES = 64 << 20  # a replicated cell larger than this is divided among its replicas
+_SPLIT_BYTES = 64 << 20  # a replicated box larger than this is divided among its replicas
 _TINY_BYTES = 4096  # these stay with the first replica, so that a loader opens few files
 _FROZEN_BYTES = 1 << 20  # less frozen data than this is not worth files of its own
-
 _ROLES: dict[str, Role] = {"parameter": "parameter", "buffer": "buffer"}
 
 
 class PlannedShard(NamedTuple):
-    """A box of a tensor, as one entry of a file. No box stands for all that the rank has."""
+    """A box of a tensor that this rank provides. `box` is None for a per-rank copy."""
 
-    key: str
+    key: str  # in its state file; empty if it goes into a model file
     name: str
     dtype: str
     box: Box | None
     moment: str | None = None
 
 
-class PlannedWeight(NamedTuple):
-    """A whole tensor in a model file."""
+class PlannedTensor(NamedTuple):
+    """A global tensor and its sharding. A model file stores such tensors whole."""
 
     spec: EntrySpec
-    family: ShardingGroup
-    first_only: bool  # ranks differ, and the lowest one's copy is taken
+    group: ShardingGroup
+    per_rank: bool  # ranks differ, so a model file takes the lowest one's copy
 
     @property
     def nbytes(self) -> int:
-        return prod(self.family.shape) * DTYPES[self.spec.dtype].size
+        return prod(self.group.shape) * DTYPES[self.spec.dtype].size
 
-    def source(self, cell: int, writer: int) -> int:
-        """The rank that supplies a cell to the file's writer."""
-        holders = self.family.holders[cell]
-        if self.first_only or len(holders) == 1:
+    def sender(self, position: int, writer: int) -> int:
+        """The rank that provides `group.boxes[position]` to the writer of the model file."""
+        holders = self.group.holders[position]
+        if self.per_rank or len(holders) == 1:
             return holders[0]
         return writer if writer in holders else holders[writer % len(holders)]
 
 
 @dataclass
 class PlannedFile:
+    """A state file, which has `shards`, or a model file, which has `weights`."""
+
     stem: str
     writer: int
-    frozen: bool = False
-    pieces: list[PlannedShard] = field(
-        default_factory=list
-    )  # of a state file; only its writer has them
-    weights: list[PlannedWeight] = field(default_factory=list)  # of a model file
+    frozen: bool = False  # it may be taken over from the previous checkpoint
+    shards: list[PlannedShard] = field(default_factory=list)  # known to the writer only
+    weights: list[PlannedTensor] = field(default_factory=list)
 
     def path(self, token: str) -> str:
         return f"{self.stem}-{token}.safetensors"
@@ -68,6 +67,8 @@ class PlannedFile:
 
 @dataclass
 class SavePlan:
+    """The files of a checkpoint as `rank` knows them, and the tables of its manifest."""
+
     rank: int
     world_size: int
     files: list[PlannedFile]
@@ -76,18 +77,18 @@ class SavePlan:
     tensors: dict[str, ManifestEntry] = field(default_factory=dict)
 
     def supplies(self) -> Iterator[tuple[PlannedFile, PlannedShard]]:
-        """What this rank provides, to its own files and to others' model files."""
-        mine: dict[int, list[int]] = {}
+        """What this rank provides, to its own files and to other ranks' model files."""
+        held: dict[int, list[int]] = {}
         for file in self.files:
-            for piece in file.pieces:
-                yield file, piece
+            for shard in file.shards:
+                yield file, shard
             for weight in file.weights:
-                spec, family = weight.spec, weight.family
-                if id(family) not in mine:
-                    mine[id(family)] = family.cells_of(self.rank)
-                for cell in mine[id(family)]:
-                    if weight.source(cell, file.writer) == self.rank:
-                        yield file, PlannedShard("", spec.name, spec.dtype, family.cells[cell])
+                spec, group = weight.spec, weight.group
+                if id(group) not in held:
+                    held[id(group)] = group.held_by(self.rank)
+                for position in held[id(group)]:
+                    if weight.sender(position, file.writer) == self.rank:
+                        yield file, PlannedShard("", spec.name, spec.dtype, group.boxes[position])
 
 
 def make_plan(
@@ -96,32 +97,44 @@ def make_plan(
     rank: int,
     single_file: bool = False,
     file_bytes: int | None = None,
+    copies: RankCopies | None = None,
 ) -> SavePlan:
-    planner = _Planner(census, per_rank, rank)
+    """`per_rank` names the entries that each rank stores for itself.
+
+    With `copies` the census is of one process, which writes the state files of all ranks.
+    """
+    if copies is None:
+        planner = _Planner(census, per_rank, rank, writers=list(range(census.world_size)))
+    else:
+        planner = _Planner(census, copies.shards, rank, writers=[rank] * copies.world_size)
     planner.place_weights(single_file, file_bytes or MODEL_FILE_BYTES)
     planner.place_state()
+    if copies is None:
+        planner.place_own_copies()
+    else:
+        planner.place_all_copies(copies)
     return planner.finish()
 
 
 class _Planner:
-    def __init__(self, census: Census, per_rank: Collection[str], rank: int) -> None:
+    """Hands out tensors, largest first, so that all ranks write about as many bytes."""
+
+    def __init__(
+        self, census: Census, per_rank: Collection[str], rank: int, writers: list[int]
+    ) -> None:
         self.census, self.per_rank = census, per_rank
-        self.plan = SavePlan(
-            rank,
-            census.world_size,
-            [PlannedFile(f"state/rank-{r:05d}", r) for r in range(census.world_size)],
-        )
-        self.load = np.zeros(census.world_size, np.int64)
+        files = [PlannedFile(f"state/rank-{r:05d}", writer) for r, writer in enumerate(writers)]
+        self.plan = SavePlan(rank, len(writers), files)
+        self.load = np.zeros(census.world_size, np.int64)  # bytes given to each rank so far
         self.cut_of: dict[str, int] = {}
+        self.rank_set_of: dict[str, int] = {}
         self.frozen_files: dict[int, int] = {}
-        everything = [
-            PlannedWeight(s, f, s.name in per_rank) for f in census.families for s in f.specs
-        ]
-        self.largest_first = sorted(everything, key=lambda w: -w.nbytes)
-        self.apart = sum(w.nbytes for w in everything if w.spec.frozen) >= _FROZEN_BYTES
+        tensors = [PlannedTensor(s, g, s.name in per_rank) for g in census.groups for s in g.specs]
+        self.largest_first = sorted(tensors, key=lambda tensor: -tensor.nbytes)
+        self.frozen_apart = sum(t.nbytes for t in tensors if t.spec.frozen) >= _FROZEN_BYTES
 
     def _frozen(self, spec: EntrySpec) -> bool:
-        return self.apart and spec.frozen
+        return self.frozen_apart and spec.frozen
 
     def _add_cut(self, cut: list[CutShard]) -> int:
         self.plan.cuts.append(cut)
@@ -129,126 +142,145 @@ class _Planner:
 
     def place_weights(self, single_file: bool, file_bytes: int) -> None:
         """Give each weight to the least loaded of its holders, who needs the least from others."""
-        shares: dict[tuple[bool, int], list[PlannedWeight]] = defaultdict(list)
-        holders = {id(f): np.array(f.ranks) for f in self.census.families}
+        shares: dict[tuple[bool, int], list[PlannedTensor]] = defaultdict(list)
+        holders = {id(group): np.array(group.ranks) for group in self.census.groups}
         for weight in self.largest_first:
             if weight.spec.key is not None:
-                ranks = holders[id(weight.family)]
+                ranks = holders[id(weight.group)]
                 writer = 0 if single_file else int(ranks[self.load[ranks].argmin()])
                 self.load[writer] += weight.nbytes
                 shares[self._frozen(weight.spec) and not single_file, writer].append(weight)
         files = []
-        for (frozen, writer), weights in sorted(shares.items()):
-            for group in [weights] if single_file else _pack(weights, file_bytes):
-                # Widest first, so that every tensor is aligned.
-                group.sort(key=lambda w: (-DTYPES[w.spec.dtype].size, w.spec.name))
-                files.append(PlannedFile("", writer, frozen, weights=group))
+        for (frozen, writer), share in sorted(shares.items()):
+            packed = [share] if single_file else _pack(share, file_bytes)
+            for weights in packed:
+                # Widest dtype first, so that every tensor is aligned.
+                weights.sort(key=lambda w: (-DTYPES[w.spec.dtype].size, w.spec.name))
+                files.append(PlannedFile("", writer, frozen, weights=weights))
         for number, file in enumerate(files, 1):
             file.stem = f"model-{number:05d}-of-{len(files):05d}"
             cuts: dict[Box, int] = {}
             for weight in file.weights:
-                box = Box.whole(weight.family.shape)
+                box = Box.whole(weight.group.shape)
                 if box not in cuts:
                     cuts[box] = self._add_cut([CutShard(len(self.plan.files), *box)])
                 self.cut_of[weight.spec.name] = cuts[box]
             self.plan.files.append(file)
 
     def place_state(self) -> None:
+        """Every other tensor stays sharded. Of its replicas, the least loaded ones write it."""
         divided: dict[int, tuple[list[Box], Array, Array]] = {}
         chosen: dict[tuple[int, int, bool], tuple[int, list[tuple[PlannedFile, Box]]]] = {}
-        for item in self.largest_first:
-            spec, family = item.spec, item.family
-            if spec.key is not None or spec.name in self.per_rank:
+        for tensor in self.largest_first:
+            spec, group = tensor.spec, tensor.group
+            if spec.key is not None or tensor.per_rank:
                 continue
-            if id(family) not in divided:
-                divided[id(family)] = _divide(family, DTYPES[spec.dtype].size)
-            cells, sizes, writers = divided[id(family)]
-            column = 0
-            if item.nbytes > _TINY_BYTES * len(cells):
+            if id(group) not in divided:
+                divided[id(group)] = _divide(group, DTYPES[spec.dtype].size)
+            boxes, sizes, writers = divided[id(group)]
+            column, frozen = 0, self._frozen(spec)
+            if tensor.nbytes > _TINY_BYTES * len(boxes):
                 column = int(self.load[writers].sum(axis=0).argmin())
                 np.add.at(self.load, writers[:, column], sizes * DTYPES[spec.dtype].size)
-            choice = (id(family), column, self._frozen(spec))
+            choice = (id(group), column, frozen)
             if choice not in chosen:
-                chosen[choice] = self._cut(cells, writers[:, column].tolist(), choice[2])
+                chosen[choice] = self._cut(boxes, writers[:, column].tolist(), frozen)
             self.cut_of[spec.name], mine = chosen[choice]
             for file, box in mine:
-                file.pieces.append(
-                    PlannedShard(
-                        shard_key(spec.name, box.offset), spec.name, spec.dtype, box, spec.moment
-                    )
-                )
+                key = shard_key(spec.name, box.offset)
+                file.shards.append(PlannedShard(key, spec.name, spec.dtype, box, spec.moment))
 
     def _cut(
-        self, cells: list[Box], writers: list[int], frozen: bool
+        self, boxes: list[Box], writers: list[int], frozen: bool
     ) -> tuple[int, list[tuple[PlannedFile, Box]]]:
+        """Record which file has each box. Returns the cut's number and this rank's part of it."""
         files = self.plan.files
-        for writer in writers if frozen else ():
-            if writer not in self.frozen_files:
-                self.frozen_files[writer] = len(files)
-                files.append(PlannedFile(f"state/frozen-{writer:05d}", writer, frozen=True))
-        indices = [self.frozen_files[writer] for writer in writers] if frozen else writers
-        placed = list(zip(indices, cells, strict=True))
+        numbers = [self._frozen_file(writer) for writer in writers] if frozen else writers
+        placed = list(zip(numbers, boxes, strict=True))
         mine = [(files[i], box) for i, box in placed if files[i].writer == self.plan.rank]
         return self._add_cut([CutShard(i, *box) for i, box in placed]), mine
 
-    def finish(self) -> SavePlan:
+    def _frozen_file(self, writer: int) -> int:
+        if writer not in self.frozen_files:
+            self.frozen_files[writer] = len(self.plan.files)
+            self.plan.files.append(PlannedFile(f"state/frozen-{writer:05d}", writer, frozen=True))
+        return self.frozen_files[writer]
+
+    def place_own_copies(self) -> None:
         plan = self.plan
-        for family in self.census.families:
-            own = [spec for spec in family.specs if spec.name in self.per_rank]
-            if own:
-                plan.rank_sets.append(family.ranks)
-            if plan.rank in family.ranks:
-                plan.files[plan.rank].pieces += [
-                    PlannedShard(s.name, s.name, s.dtype, None, s.moment) for s in own
-                ]
-            for spec in family.specs:
-                plan.tensors[spec.name] = ManifestEntry(
-                    spec.dtype,
-                    family.shape,
-                    _ROLES.get(spec.kind, "state"),
-                    spec.origin,
-                    self.cut_of.get(spec.name),
-                    spec.key,
-                    len(plan.rank_sets) - 1 if spec.name in self.per_rank else None,
-                )
+        for group in self.census.groups:
+            specs = [spec for spec in group.specs if spec.name in self.per_rank]
+            if not specs:
+                continue
+            self.rank_set_of.update((spec.name, len(plan.rank_sets)) for spec in specs)
+            plan.rank_sets.append(group.ranks)
+            if plan.rank in group.ranks:
+                shards = [PlannedShard(s.name, s.name, s.dtype, None, s.moment) for s in specs]
+                plan.files[plan.rank].shards += shards
+
+    def place_all_copies(self, copies: RankCopies) -> None:
+        sets: dict[tuple[int, ...], int] = {}
+        for name, by_rank in copies.shards.items():
+            self.rank_set_of[name] = sets.setdefault(tuple(by_rank), len(sets))
+            for rank, local in by_rank.items():
+                shard = PlannedShard(name, copy_name(name, rank), local.dtype, None)
+                self.plan.files[rank].shards.append(shard)
+        self.plan.rank_sets = [list(ranks) for ranks in sets]
+
+    def finish(self) -> SavePlan:
+        entries = {
+            spec.name: ManifestEntry(
+                spec.dtype,
+                group.shape,
+                role=_ROLES.get(spec.kind, "state"),
+                origin=spec.origin,
+                cut=self.cut_of.get(spec.name),
+                key=spec.key,
+                ranks=self.rank_set_of.get(spec.name),
+            )
+            for group in self.census.groups
+            for spec in group.specs
+        }
+        # Rounded weights first, since a tie may lead to one.
         for spec in sorted(self.census.aliases, key=lambda spec: not spec.rounded):
-            target = plan.tensors[spec.alias or ""]
+            target = entries[spec.alias or ""]
             if spec.rounded:
-                plan.tensors[spec.name] = ManifestEntry(
+                entries[spec.name] = ManifestEntry(
                     spec.dtype, target.shape, target.role, spec.origin, rounded=spec.alias
                 )
-                continue
-            plan.tensors[spec.name] = ManifestEntry(
-                target.dtype, target.shape, target.role, target.origin, alias=spec.alias
-            )
-        plan.tensors = dict(sorted(plan.tensors.items()))
-        return plan
+            else:
+                entries[spec.name] = ManifestEntry(
+                    target.dtype, target.shape, target.role, target.origin, alias=spec.alias
+                )
+        self.plan.tensors = dict(sorted(entries.items()))
+        return self.plan
 
 
-def _pack(weights: list[PlannedWeight], limit: int) -> list[list[PlannedWeight]]:
-    """One writer's weights, largest first, in files of even size below the limit."""
+def _pack(weights: list[PlannedTensor], limit: int) -> list[list[PlannedTensor]]:
+    """One writer's weights, given largest first, in files of even size below the limit."""
     count = max(1, -(-sum(w.nbytes for w in weights) // limit))
-    groups: list[list[PlannedWeight]] = [[] for _ in range(count)]
+    files: list[list[PlannedTensor]] = [[] for _ in range(count)]
     sizes = [0] * count
     for weight in weights:
         at = sizes.index(min(sizes))
-        if groups[at] and sizes[at] + weight.nbytes > limit:
-            at = len(groups)
-            groups.append([])
+        if files[at] and sizes[at] + weight.nbytes > limit:
+            at = len(files)
+            files.append([])
             sizes.append(0)
-        groups[at].append(weight)
+        files[at].append(weight)
         sizes[at] += weight.nbytes
-    return [group for group in groups if group]
+    return [file for file in files if file]
 
 
-def _divide(family: ShardingGroup, item_bytes: int) -> tuple[list[Box], Array, Array]:
-    """The family's cells, their sizes and their writers, with large replicated cells cut up."""
-    cells: list[Box] = []
+def _divide(group: ShardingGroup, item_bytes: int) -> tuple[list[Box], Array, Array]:
+    """The group's boxes, their sizes and their writers, with large replicated boxes cut up."""
+    boxes: list[Box] = []
     rows: list[Array] = []
-    for cell, holders, row in zip(family.cells, family.holders, family.writers, strict=True):
-        count = min(len(holders), -(-cell.size * item_bytes // _SPLIT_BYTES))
-        for turn, chunk in enumerate(cell.chunks(-(-cell.size // count)) if count > 1 else [cell]):
-            cells.append(chunk)
+    for box, holders, row in zip(group.boxes, group.holders, group.writers, strict=True):
+        count = min(len(holders), -(-box.size * item_bytes // _SPLIT_BYTES))
+        parts = box.chunks(-(-box.size // count)) if count > 1 else [box]
+        for turn, part in enumerate(parts):
+            boxes.append(part)
             rows.append(np.roll(row, -turn) if turn else row)
-    writers = np.array(rows, np.int64).reshape(len(rows), family.writers.shape[1])
-    return cells, np.array([cell.size for cell in cells], np.int64), writers
+    writers = np.array(rows, np.int64).reshape(len(rows), group.writers.shape[1])
+    return boxes, np.array([box.size for box in boxes], np.int64), writers

@@ -19,53 +19,57 @@ _SAMPLE = 1 << 12
 _SAMPLED = ("parameter", "moment")  # after the first save
 
 
-class Replicas:
-    """Compares one hash for each shared cell of a family, and single tensors only if that fails."""
+class ReplicaCheck:
+    """Compares replicas by their hashes, at every save.
+
+    A rank sends one vote for each box of a sharding group that it shares with others: the text
+    "<group> <box> <hash over all tensors>". Only if votes differ are single tensors compared.
+    """
 
     def __init__(self, census: Census, rank: int) -> None:
-        self._families = census.families
-        self._own = {
+        self._groups = census.groups
+        self._always_per_rank = {
             spec.name
-            for family in census.families
-            for spec in family.specs
-            if family.uneven or spec.kind == "own"
+            for group in census.groups
+            for spec in group.specs
+            if group.uneven or spec.kind == "own"
         }
-        self._mine = [
-            (f, c)
-            for f, family in enumerate(census.families)
-            for c in family.cells_of(rank)
-            if len(family.holders[c]) > 1
+        self._shared = [
+            (number, position)
+            for number, group in enumerate(census.groups)
+            for position in group.held_by(rank)
+            if len(group.holders[position]) > 1
         ]
-        self._needed = any(len(h) > 1 for family in census.families for h in family.holders)
+        self._needed = any(len(ranks) > 1 for group in census.groups for ranks in group.holders)
         self._saves = 0
         self._differed: set[str] = set()
 
-    def per_rank(
-        self, team: Team, live: Mapping[str, LocalShard], complete: bool = True
+    def find_per_rank(
+        self, team: Team, shards: Mapping[str, LocalShard], complete: bool = True
     ) -> frozenset[str]:
-        """The names that each rank must store for itself. Raises where that is no answer.
+        """Collective: the entries that each rank must store for itself.
 
-        If `live` is not `complete`, what it lacks is taken to be equal.
+        Raises if parameters or sharded tensors differ. Unless `shards` is `complete`, the tensors
+        that it lacks are taken to be equal.
         """
         if not self._needed:
-            return frozenset(self._own)
-        prints = {}
-        for f, c in self._mine:
-            data = self._fingerprints(self._families[f], c, live)
-            prints[f"{f} {c} {xxhash.xxh3_128_hexdigest(data)}"] = data
-        contested = team.all_reduce(list(prints), list[str], disputed, dict[str, int])
+            return frozenset(self._always_per_rank)
+        votes = {}
+        for number, position in self._shared:
+            hashes = self._hashes(self._groups[number], position, shards)
+            votes[f"{number} {position} {xxhash.xxh3_128_hexdigest(hashes)}"] = hashes
+        contested = team.all_reduce(list(votes), list[str], disputed, dict[str, int])
         differing: dict[str, tuple[ShardingGroup, EntrySpec]] = {}
         if contested:
-            mine = {key: prints[key] for key, rank in contested.items() if rank == team.rank}
-            for f, i in team.all_reduce(
-                mine, dict[str, bytes], _differences, list[tuple[int, int]]
-            ):
-                spec = self._families[f].specs[i]
-                differing[spec.name] = self._families[f], spec
+            mine = {vote: votes[vote] for vote, rank in contested.items() if rank == team.rank}
+            found = team.all_reduce(mine, dict[str, bytes], _differences, list[tuple[int, int]])
+            for number, i in found:
+                group = self._groups[number]
+                differing[group.specs[i].name] = group, group.specs[i]
         wrong = [
             name
-            for name, (family, spec) in differing.items()
-            if spec.kind in ("parameter", "piece") or not family.whole
+            for name, (group, spec) in differing.items()
+            if spec.kind in ("parameter", "piece") or not group.whole
         ]
         if wrong:
             weights = [name for name in wrong if differing[name][1].kind == "parameter"]
@@ -74,31 +78,33 @@ class Replicas:
                 "why. If they are shards or experts, describe them with anyshard.declare; if they "
                 "are replicas, they have drifted apart. Nothing was saved"
             )
-        self._saves += complete
+        if complete:
+            self._saves += 1
         self._differed.update(differing)
-        return frozenset(self._own | differing.keys())
+        return frozenset(self._always_per_rank | differing.keys())
 
-    def _fingerprints(
-        self, family: ShardingGroup, cell: int, live: Mapping[str, LocalShard]
+    def _hashes(
+        self, group: ShardingGroup, position: int, shards: Mapping[str, LocalShard]
     ) -> bytes:
+        """Eight bytes for each of the group's tensors: a hash of one box, or of a sample of it."""
         hashes: list[bytes] = []
-        coming: list[tuple[int, Array]] = []
+        downloading: list[tuple[int, Array]] = []
         devices: set[Device] = set()
 
-        def land() -> None:
+        def hash_downloads() -> None:
             for device in devices:
                 device.wait()
-            for at, array in coming:
+            for at, array in downloading:
                 hashes[at] = xxhash.xxh3_64_digest(array.tobytes())
-            coming.clear()
+            downloading.clear()
 
-        box = family.cells[cell]
+        box = group.boxes[position]
         large = box.size > _SMALL
-        for spec in family.specs:
+        for spec in group.specs:
             hashes.append(bytes(8))
-            if spec.name in self._own or spec.name not in live:
+            if spec.name in self._always_per_rank or spec.name not in shards:
                 continue
-            local = live[spec.name]
+            local = shards[spec.name]
             view = local.view(box)
             sampled = self._saves and spec.kind in _SAMPLED and spec.name not in self._differed
             if large and not sampled:
@@ -113,12 +119,12 @@ class Replicas:
                 hashes[-1] = xxhash.xxh3_64_digest(view.tobytes())
                 continue
             # One wait for many small copies, since each wait is a round trip to the device.
-            coming.append((len(hashes) - 1, np.empty(view.shape, DTYPES[local.dtype].raw)))
-            local.device.download(view, coming[-1][1])
+            downloading.append((len(hashes) - 1, np.empty(view.shape, DTYPES[local.dtype].raw)))
+            local.device.download(view, downloading[-1][1])
             devices.add(local.device)
-            if len(coming) == 64:
-                land()
-        land()
+            if len(downloading) == 64:
+                hash_downloads()
+        hash_downloads()
         return b"".join(hashes)
 
 
@@ -135,21 +141,25 @@ def _sample(view: Any, turn: int) -> Any:
     return view[tuple(index[::-1])]
 
 
-def disputed(all_keys: list[list[str]]) -> dict[str, int]:
-    """For each cell with several hashes, the first rank that has each of them."""
-    cells: dict[str, dict[str, int]] = defaultdict(dict)
-    for rank, keys in enumerate(all_keys):
-        for key in keys:
-            cells[key.rpartition(" ")[0]].setdefault(key, rank)
-    return {key: rank for seen in cells.values() if len(seen) > 1 for key, rank in seen.items()}
+def disputed(all_votes: list[list[str]]) -> dict[str, int]:
+    """The votes for boxes on which the ranks disagree, each with the first rank that cast it."""
+    by_box: dict[str, dict[str, int]] = defaultdict(dict)
+    for rank, votes in enumerate(all_votes):
+        for vote in votes:
+            by_box[vote.rpartition(" ")[0]].setdefault(vote, rank)
+    return {vote: rank for seen in by_box.values() if len(seen) > 1 for vote, rank in seen.items()}
 
 
-def _differences(all_prints: list[dict[str, bytes]]) -> list[tuple[int, int]]:
+def _differences(all_hashes: list[dict[str, bytes]]) -> list[tuple[int, int]]:
+    """The tensors whose hashes differ, each as its group's number and its place in the group."""
     firsts: dict[str, Array] = {}
     found: set[tuple[int, int]] = set()
-    for prints in all_prints:
-        for key, data in prints.items():
+    for by_vote in all_hashes:
+        for vote, data in by_vote.items():
             hashes = np.frombuffer(data, np.uint64)
-            first = firsts.setdefault(key.rpartition(" ")[0], hashes)
-            found.update((int(key.split()[0]), int(i)) for i in np.flatnonzero(first != hashes))
+            first = firsts.setdefault(vote.rpartition(" ")[0], hashes)
+            found.update((int(vote.split()[0]), int(i)) for i in np.flatnonzero(first != hashes))
     return sorted(found)
+
+
+Replicas = ReplicaCheck

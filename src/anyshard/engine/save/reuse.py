@@ -1,16 +1,15 @@
 """Takes frozen weights over from the previous checkpoint when their content is the same."""
 
 import logging
-from collections.abc import Sequence
 
 import msgspec
 import xxhash
 
 from anyshard.engine.commit.copy import copy_files
-from anyshard.engine.commit.transaction import Begun, Root
+from anyshard.engine.commit.transaction import Transaction
 from anyshard.engine.read.fetch import Fetcher
-from anyshard.engine.save.plan import PlannedFile
-from anyshard.engine.save.snapshot import Snapshot
+from anyshard.engine.save.plan import SavePlan
+from anyshard.engine.save.stage import Staged
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.manifest import DataFile, sidecar_path
 from anyshard.ranks.team import Team
@@ -18,55 +17,58 @@ from anyshard.ranks.team import Team
 log = logging.getLogger("anyshard")
 
 
-def content_hash(team: Team, frozen: Sequence[PlannedFile], snapshot: Snapshot) -> str:
-    """Collective: equal for two saves only if their frozen files would hold the same."""
+def hash_frozen(team: Team, staged: Staged) -> str | None:
+    """Collective: a hash of all that the frozen files would hold, or None if there are none."""
+    frozen, snapshot = [file for file in staged.plan.files if file.frozen], staged.snapshot
+    if not frozen:
+        return None
 
-    def mine() -> str:
+    def hash_mine() -> str:
         hasher = xxhash.xxh3_128()
         for file in frozen:
-            slots = snapshot.by_file.get(file.stem, [])
+            shards = snapshot.by_file.get(file.stem, [])
             keys = [weight.spec.key for weight in file.weights] if file.writer == team.rank else []
-            hasher.update(msgspec.msgpack.encode((file.stem, keys, [s.piece for s in slots])))
-            for data in snapshot.stream(slots):
+            hasher.update(msgspec.msgpack.encode((file.stem, keys, [s.planned for s in shards])))
+            for data in snapshot.stream(shards):
                 hasher.update(data.data)
                 team.watchdog.tick()
         return hasher.hexdigest()
 
-    def join(hashes: list[str]) -> str:
+    def hash_all(hashes: list[str]) -> str:
         return xxhash.xxh3_128_hexdigest("".join(hashes).encode())
 
-    return team.all_reduce(team.call(mine, "hashing frozen weights"), str, join, str)
+    return team.all_reduce(team.call(hash_mine, "hashing frozen weights"), str, hash_all, str)
 
 
-def take_over(
-    root: Root, begun: Begun, frozen: Sequence[PlannedFile], content: str
+def reuse_frozen(
+    transaction: Transaction, plan: SavePlan, frozen_hash: str | None
 ) -> list[DataFile] | None:
-    """Collective: link this rank's frozen files, or return None if all must be written again."""
-    team = root.team
-    if not begun.older or begun.older[0].frozen != content:
+    """Collective: verify and link this rank's frozen files. None if all must be written."""
+    root, team = transaction.root, transaction.root.team
+    if frozen_hash is None or not transaction.older or transaction.older[0].frozen != frozen_hash:
         return None
-    older = begun.older[0]
-    folder = root.store.child(older.name)
-    mine = [file for file in frozen if file.writer == team.rank]
+    older = transaction.older[0]
+    frozen = [file for file in plan.files if file.frozen]
 
-    def listed() -> dict[str, DataFile]:
-        summary, paths = (
-            root.catalog.look(older.name).summary,
-            {f.path(older.token) for f in frozen},
-        )
-        return {f.path: f for f in summary.files if f.path in paths} if summary else {}
+    def list_older() -> dict[str, DataFile]:
+        summary = root.catalog.look(older.name).summary
+        paths = {file.path(older.token) for file in frozen}
+        return {file.path: file for file in summary.files if file.path in paths} if summary else {}
 
-    records = team.all_gather_dicts(
-        team.call(listed, "listing") if root.is_leader else {}, DataFile
-    )
-    if len(records) < len(frozen):
+    listed = team.call(list_older, "listing") if root.is_leader else {}
+    old_files = team.all_gather_dicts(listed, DataFile)
+    if len(old_files) < len(frozen):
         return None
-    old = [records[file.path(older.token)] for file in mine]
+    mine = {  # the old files, by their new paths
+        file.path(transaction.token): old_files[file.path(older.token)]
+        for file in frozen
+        if file.writer == team.rank
+    }
     try:
         with team.together():
-            files = Fetcher(team, folder)
-            files.share_reads = False
-            copy_files(files, old, None)
+            fetcher = Fetcher(root.store.child(older.name))
+            fetcher.share_reads = False
+            copy_files(team, fetcher, list(mine.values()), None)
     except CheckpointError as error:
         if team.watchdog.failure is not None:
             raise
@@ -75,16 +77,13 @@ def take_over(
         return None
 
     def link() -> None:
-        for file, record in zip(mine, old, strict=True):
-            path = file.path(begun.token)
-            for source, target in ((record.path, path), (record.sidecar_path, sidecar_path(path))):
+        for path, old in mine.items():
+            for source, target in ((old.path, path), (old.sidecar_path, sidecar_path(path))):
                 root.store.copy(
-                    f"{older.name}/{source}".lstrip("/"), f"{begun.name}/{target}".lstrip("/")
+                    f"{older.name}/{source}".lstrip("/"), f"{transaction.name}/{target}".lstrip("/")
                 )
                 team.watchdog.tick()
 
-    team.call(link, f"linking in {printable(begun.folder.location)}")
-    team.barrier()  # a rank that has failed must not be waited for in the exchange
-    return [
-        msgspec.structs.replace(r, path=f.path(begun.token)) for f, r in zip(mine, old, strict=True)
-    ]
+    team.call(link, f"linking in {printable(transaction.folder.location)}")
+    team.barrier()  # a rank that has failed must not be waited for when weights are gathered
+    return [msgspec.structs.replace(old, path=path) for path, old in mine.items()]

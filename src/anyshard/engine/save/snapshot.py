@@ -17,21 +17,21 @@ from anyshard.storage.pages import PAGE
 
 @dataclass(slots=True)
 class StagedShard:
-    """One piece that this rank supplies."""
+    """One shard that this rank provides, and where its bytes are until they are written."""
 
-    piece: PlannedShard
+    planned: PlannedShard
     box: Box
     dtype: str
     nbytes: int
     timing: Timing
-    is_all: bool  # of the local tensor
-    start: int = -1  # in the buffer; pieces that are streamed have no place there
+    is_all: bool  # the box is the whole local tensor
+    start: int = -1  # in the staging buffer; values and streamed shards have no place there
     copy: Any = None
     live: LocalShard | None = None  # while a save still has to read it
 
 
 class StagingBuffer:
-    """The buffer. It outlives plans, because touching new memory costs more than a copy."""
+    """Host memory for snapshots. It outlives plans, since new pages cost more than a copy."""
 
     def __init__(self) -> None:
         self._device: Device | None = None
@@ -45,6 +45,7 @@ class StagingBuffer:
         return self._memory
 
     def touch(self) -> None:
+        """Have the system provide every page now, not during the first save."""
         self._memory[::PAGE] = 0
 
     def release(self) -> None:
@@ -52,112 +53,122 @@ class StagingBuffer:
 
 
 class Snapshot:
-    """Each state file's pieces lie in the buffer as they will in the file."""
+    """This rank's share of one save plan, copied into the staging buffer at each save.
+
+    Each state file's shards lie in the buffer as they will in the file, so direct I/O writes them
+    with no second copy. Shards beyond the budget stay in the live state and are streamed from it.
+    """
 
     def __init__(
         self,
         plan: SavePlan,
         live: Mapping[str, LocalShard],
-        arena: StagingBuffer,
+        buffer: StagingBuffer,
         budget: int | None,
     ) -> None:
         self.by_file: dict[str, list[StagedShard]] = {}
-        self.by_name: dict[str, list[StagedShard]] = {}
+        self.by_name: dict[str, list[StagedShard]] = {}  # of the weights only
         self.over_budget = False
         self.copied = threading.Event()  # tensors that are copied may change again
         self.drained = threading.Event()  # and so may those that are streamed
         files: dict[str, PlannedFile] = {}
-        for file, piece in plan.supplies():
-            local = live[piece.name]
-            box, size = piece.box or Box.whole(local.layout.shape), DTYPES[local.dtype].size
+        for file, planned in plan.supplies():
+            local = live[planned.name]
+            box, size = planned.box or Box.whole(local.layout.shape), DTYPES[local.dtype].size
             is_all = box.shape == local.layout.local_shape
-            slot = StagedShard(piece, box, local.dtype, box.size * size, local.timing, is_all)
+            shard = StagedShard(planned, box, local.dtype, box.size * size, local.timing, is_all)
             files[file.stem] = file
-            self.by_file.setdefault(file.stem, []).append(slot)
+            self.by_file.setdefault(file.stem, []).append(shard)
             if file.weights:
-                self.by_name.setdefault(piece.name, []).append(slot)
-        self.slots = [slot for slots in self.by_file.values() for slot in slots]
-        for slots in self.by_file.values():
+                self.by_name.setdefault(planned.name, []).append(shard)
+        self.shards = [shard for shards in self.by_file.values() for shard in shards]
+        for shards in self.by_file.values():
             # Widest first, so that every tensor is aligned. Values vary in length and come last.
-            slots.sort(key=lambda s: (s.dtype == VALUE, -DTYPES[s.dtype].size, s.piece.name))
+            shards.sort(key=lambda s: (s.dtype == VALUE, -DTYPES[s.dtype].size, s.planned.name))
         self._fit(budget)
-        self._timed = {t: [slot for slot in self.slots if slot.timing is t] for t in Timing}
+        self._timed = {t: [shard for shard in self.shards if shard.timing is t] for t in Timing}
         end = 0
-        for stem, slots in self.by_file.items():
-            end += 0 if files[stem].weights else -end % PAGE
-            for slot in slots:
-                if slot.dtype != VALUE and slot.timing is not Timing.STREAM:
-                    slot.start = end + -end % DTYPES[slot.dtype].size
-                    end = slot.start + slot.nbytes
+        for stem, shards in self.by_file.items():
+            if not files[stem].weights:
+                end += -end % PAGE
+            for shard in shards:
+                if shard.dtype != VALUE and shard.timing is not Timing.STREAM:
+                    shard.start = end + -end % DTYPES[shard.dtype].size
+                    end = shard.start + shard.nbytes
         self.nbytes = end
-        devices = (live[s.piece.name].device for s in self.slots if s.start >= 0)
-        self.memory = arena.reserve(end, next((d for d in devices if d is not HOST), HOST))
-        for slot in self.slots:
-            if slot.start >= 0:
-                memory = self.memory[slot.start : slot.start + slot.nbytes]
-                slot.copy = memory.view(DTYPES[slot.dtype].raw).reshape(slot.box.shape)
+        devices = (live[s.planned.name].device for s in self.shards if s.start >= 0)
+        self.memory = buffer.reserve(end, next((d for d in devices if d is not HOST), HOST))
+        for shard in self.shards:
+            if shard.start >= 0:
+                memory = self.memory[shard.start : shard.start + shard.nbytes]
+                shard.copy = memory.view(DTYPES[shard.dtype].raw).reshape(shard.box.shape)
 
     def _fit(self, budget: int | None) -> None:
-        """Stream the largest pieces until the rest fit."""
-        copied = [s for s in self.slots if s.timing is not Timing.STREAM and s.dtype != VALUE]
-        excess = 0 if budget is None else sum(slot.nbytes for slot in copied) - budget
-        for slot in sorted(copied, key=lambda s: -s.nbytes) if excess > 0 else ():
+        """Stream the largest shards until the rest fit."""
+        copied = [s for s in self.shards if s.timing is not Timing.STREAM and s.dtype != VALUE]
+        excess = 0 if budget is None else sum(shard.nbytes for shard in copied) - budget
+        if excess <= 0:
+            return
+        for shard in sorted(copied, key=lambda s: -s.nbytes):
             if excess > 0:
-                slot.timing, self.over_budget = Timing.STREAM, True
-                excess -= slot.nbytes
+                shard.timing, self.over_budget = Timing.STREAM, True
+                excess -= shard.nbytes
 
     def take(self, live: Mapping[str, LocalShard]) -> None:
         """On the training thread: copy what cannot wait, and remember the rest."""
         self.copied, self.drained = threading.Event(), threading.Event()
-        for slot in self.slots:
-            slot.live = live[slot.piece.name]
-            if slot.dtype == VALUE:
-                slot.copy, slot.nbytes, slot.live = slot.live.data, len(slot.live.data), None
+        for shard in self.shards:
+            shard.live = live[shard.planned.name]
+            if shard.dtype == VALUE:
+                shard.copy, shard.nbytes, shard.live = shard.live.data, len(shard.live.data), None
         self._copy(Timing.NOW)
 
     def take_rest(self) -> None:
+        """In the background: copy what the training thread has left."""
         self._copy(Timing.LATER)
 
     def _copy(self, timing: Timing) -> None:
         devices = set()
-        for slot in self._timed[timing]:
-            if (local := slot.live) is not None:
-                if slot.nbytes:
-                    view = local.data if slot.is_all else local.view(slot.box)
-                    local.device.download(view, slot.copy)
+        for shard in self._timed[timing]:
+            if (local := shard.live) is not None:
+                if shard.nbytes:
+                    view = local.data if shard.is_all else local.view(shard.box)
+                    local.device.download(view, shard.copy)
                 devices.add(local.device)
-                slot.live = None
+                shard.live = None
         for device in devices:
             device.wait()
 
-    def let_go(self) -> None:
-        """The live state is no longer needed."""
-        for slot in self.slots:
-            slot.live = None
+    def release(self) -> None:
+        """Drop the references to the live state, and let training change all of it."""
+        for shard in self.shards:
+            shard.live = None
         self.copied.set()
         self.drained.set()
 
-    def stream(self, slots: Sequence[StagedShard]) -> Iterator[Array]:
-        """The pieces' bytes, in as few arrays as they allow. Each is valid until the next."""
+    def stream(self, shards: Sequence[StagedShard]) -> Iterator[Array]:
+        """The shards' bytes, in as few arrays as they allow. Each is valid until the next."""
         start = end = 0
-        for slot in slots:
-            if slot.start != end and end > start:
+        for shard in shards:
+            if shard.start != end and end > start:
                 yield self.memory[start:end]
                 start = end
-            if slot.start >= 0:
-                start, end = (start if slot.start == end else slot.start), slot.start + slot.nbytes
-            elif slot.live is None:
-                yield slot.copy
-            elif slot.nbytes:
-                yield from slot.live.stream(slot.live.view(slot.box))
+            if shard.start >= 0:
+                if shard.start != end:
+                    start = shard.start
+                end = shard.start + shard.nbytes
+            elif shard.live is None:
+                yield shard.copy
+            elif shard.nbytes:
+                yield from shard.live.stream(shard.live.view(shard.box))
         if end > start:
             yield self.memory[start:end]
 
     def read(self, name: str, box: Box, into: Array) -> None:
-        """Copy out a box that lies within one piece of a weight."""
-        slot = next(s for s in self.by_name[name] if s.box == box or s.box.intersect(box) == box)
-        if slot.live is None:
-            np.copyto(into, slot.copy[box.within(slot.box).slices()])
+        """Copy out a box that lies within one shard of a weight."""
+        shard = next(s for s in self.by_name[name] if s.box == box or s.box.intersect(box) == box)
+        if shard.live is None:
+            np.copyto(into, shard.copy[box.within(shard.box).slices()])
         else:
-            slot.live.device.download(slot.live.view(box), into)
-            slot.live.device.wait()
+            shard.live.device.download(shard.live.view(box), into)
+            shard.live.device.wait()

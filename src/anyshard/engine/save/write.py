@@ -1,73 +1,73 @@
-"""Writes this rank's files from its snapshot."""
+"""Writes this rank's data files from its snapshot."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
-from anyshard.engine.commit.transaction import Begun
+from anyshard.engine.commit.transaction import Transaction
 from anyshard.engine.save.compress import compressed
-from anyshard.engine.save.datafile import write_file
-from anyshard.engine.save.gather import Round, assemble
+from anyshard.engine.save.datafile import stream_to_file
+from anyshard.engine.save.gather import Schedule, gather_weights, needs_transport, schedule
 from anyshard.engine.save.plan import PlannedFile
-from anyshard.engine.save.snapshot import Snapshot, StagedShard
+from anyshard.engine.save.snapshot import StagedShard
+from anyshard.engine.save.stage import Staged
 from anyshard.format.codecs import Compress, choose
 from anyshard.format.dtypes import VALUE, Array
 from anyshard.format.manifest import DataFile
 from anyshard.format.sidecar import ShardRecord
-from anyshard.ranks.team import Team
 from anyshard.ranks.watchdog import share_out
 
 
 def write_files(
-    team: Team,
-    begun: Begun,
-    files: Sequence[PlannedFile],
-    rounds: Sequence[Round],
-    snapshot: Snapshot,
+    transaction: Transaction,
+    staged: Staged,
     compress: Compress | None,
     format_tag: str,
+    skip_frozen: bool,
 ) -> list[DataFile]:
-    """Write those of `files` that are this rank's, and serve the other ranks' model files."""
-    mine = [file for file in files if file.writer == team.rank]
+    """Collective: write this rank's files, and send other ranks what their model files need."""
+    team, snapshot = transaction.root.team, staged.snapshot
+    files = [file for file in staged.plan.files if not (skip_frozen and file.frozen)]
+    if skip_frozen not in staged.schedules:
+        staged.schedules[skip_frozen] = Schedule(schedule(files, team.rank), needs_transport(files))
+    rounds, any_rank_sends = staged.schedules[skip_frozen]
+    if any_rank_sends:
+        team.transport()  # connecting is collective, so it cannot be left to a worker thread
+    state_files = [file for file in files if file.writer == team.rank and not file.weights]
+    model_files = [file for file in files if file.writer == team.rank and file.weights]
     written: list[DataFile] = []
 
-    def write(file: PlannedFile, chunks: dict[str, ShardRecord], data: Iterable[Array]) -> None:
-        written.append(
-            write_file(
-                begun.folder, file.path(begun.token), chunks, data, team.watchdog, format_tag
-            )
-        )
+    def store(file: PlannedFile, records: dict[str, ShardRecord], data: Iterable[Array]) -> None:
+        folder, path = transaction.folder, file.path(transaction.token)
+        written.append(stream_to_file(folder, path, records, data, team.watchdog, format_tag))
 
-    def state_file(file: PlannedFile) -> None:
-        slots = snapshot.by_file.get(file.stem, [])
-        chunks = {slot.piece.key: _chunk(slot, compress) for slot in slots}
-        data = (
-            compressed(snapshot, slots, chunks, team.watchdog)
-            if compress
-            else snapshot.stream(slots)
-        )
-        write(file, chunks, data)
+    def store_state(file: PlannedFile) -> None:
+        shards = snapshot.by_file.get(file.stem, [])
+        records = {shard.planned.key: _record(shard, compress) for shard in shards}
+        if compress:
+            store(file, records, compressed(snapshot, shards, records, team.watchdog))
+        else:
+            store(file, records, snapshot.stream(shards))
 
-    def model_files() -> None:
-        windows = assemble(rounds, snapshot, team)
+    def store_weights() -> None:
+        windows = gather_weights(rounds, snapshot, team)
         try:
-            for file in (file for file in mine if file.weights):
-                chunks = {
-                    w.spec.key or "": ShardRecord(w.spec.dtype, w.family.shape, 0)
-                    for w in file.weights
+            for file in model_files:
+                records = {
+                    weight.spec.key or "": ShardRecord(weight.spec.dtype, weight.group.shape, 0)
+                    for weight in file.weights
                 }
-                write(file, chunks, _first_bytes(windows, sum(w.nbytes for w in file.weights)))
+                store(file, records, _first_bytes(windows, sum(w.nbytes for w in file.weights)))
         finally:
-            for _ in windows:  # even if our disk has failed, the other writers need our pieces
+            for _ in windows:  # even if our disk has failed, the other writers need our shards
                 pass
 
-    state_files = [file for file in mine if not file.weights]
-    team.run([model_files, *share_out(state_file, state_files, 2)], "writing")
+    team.run([store_weights, *share_out(store_state, state_files, 2)], "writing")
     return written
 
 
-def _chunk(slot: StagedShard, compress: Compress | None) -> ShardRecord:
-    shape = (slot.nbytes,) if slot.dtype == VALUE else slot.box.shape
-    codec = compress and choose(compress, slot.piece.moment, slot.dtype, slot.box.size)
-    return ShardRecord(slot.dtype, shape, 0, codec=codec)
+def _record(shard: StagedShard, compress: Compress | None) -> ShardRecord:
+    shape = (shard.nbytes,) if shard.dtype == VALUE else shard.box.shape
+    codec = compress and choose(compress, shard.planned.moment, shard.dtype, shard.box.size)
+    return ShardRecord(shard.dtype, shape, 0, codec=codec)
 
 
 def _first_bytes(windows: Iterator[Array], size: int) -> Iterable[Array]:

@@ -14,7 +14,16 @@ with extra("accelerate"):
 
 
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
-    """Replaces Accelerate's own. Everything that it prepares can go into a state."""
+    """Replaces `accelerate.Accelerator`, so that everything it prepares can go into a state.
+
+    It takes the same arguments. Its data loaders resume in the middle of an epoch.
+
+    Example:
+        >>> from anyshard.integrations.accelerate import Accelerator
+        >>> model, optimizer, loader = Accelerator().prepare(model, optimizer, loader)
+        >>> state = {"model": model, "optimizer": optimizer, "data": loader}
+        >>> start = anyshard.Checkpointer("run").restore(state).step
+    """
 
     def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
         loader = super().prepare_data_loader(data_loader, *args, **kwargs)

@@ -9,19 +9,16 @@ from typing import Any
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, IterableDataset
 
-from anyshard.integrations._position import (
-    Position,
-    assign,
-    global_generators,
-    sampler_of,
-    states_of,
-)
+from anyshard.integrations._position import Position, assign, sampler_of, states_of
+from anyshard.run.introspect import global_generators
 from anyshard.run.logs import log
 
 _Loader: Any = DataLoader
 
 
-class _Training(_Loader):  # type: ignore[misc]
+class _TrainingLoader(_Loader):  # type: ignore[misc]
+    """A loader that follows its position, and after a resume starts from there."""
+
     position: Position
     progress: Any
 
@@ -36,8 +33,10 @@ class _Training(_Loader):  # type: ignore[misc]
         if count:
             key = "sampler" if self.batch_sampler is None else "batch_sampler"
             loader = copy.copy(self)
-            vars(loader).update({key: _After(vars(self)[key], count), "persistent_workers": False})
-        batches: Iterable[Any] = super(_Training, loader).__iter__()
+            vars(loader).update(
+                {key: _SkippingSampler(vars(self)[key], count), "persistent_workers": False}
+            )
+        batches: Iterable[Any] = super(_TrainingLoader, loader).__iter__()
         return batches
 
     def state_dict(self) -> dict[str, Any]:
@@ -48,7 +47,9 @@ class _Training(_Loader):  # type: ignore[misc]
         pass
 
 
-class _Validation(_Loader):  # type: ignore[misc]
+class _ValidationLoader(_Loader):  # type: ignore[misc]
+    """A loader whose iterators leave the global generators as they were."""
+
     def __iter__(self) -> Any:
         # Lightning skips a validation that was due at the resumed step, so it must draw nothing.
         generators = global_generators()
@@ -58,7 +59,9 @@ class _Validation(_Loader):  # type: ignore[misc]
         return iterator
 
 
-class _After:
+class _SkippingSampler:
+    """A sampler without its first `count` items."""
+
     def __init__(self, indices: Iterable[Any], count: int) -> None:
         self._indices, self._count = indices, count
 
@@ -81,7 +84,7 @@ def adapt(loader: Any, trainer: Any) -> Any:
         return loader
     ours: Any = copy.copy(loader)
     kind: type = type(loader)
-    ours.__class__ = _mixed(_Training if trainer.training else _Validation, kind)
+    ours.__class__ = _mixed(_TrainingLoader if trainer.training else _ValidationLoader, kind)
     if trainer.training:
         size = getattr(loader.batch_sampler, "batch_size", None) or 1
         ours.position = Position(ours, size * getattr(sampler_of(loader), "num_replicas", 1))
@@ -101,7 +104,7 @@ def _loaders(trainer: Any) -> list[Any]:
 def positions(trainer: Any) -> list[dict[str, Any] | None]:
     return [
         {"sampler": type(sampler_of(loader)).__name__, **loader.position.state_dict()}
-        if isinstance(loader, _Training)
+        if isinstance(loader, _TrainingLoader)
         else None
         for loader in _loaders(trainer)
     ]
@@ -113,14 +116,16 @@ def resume(trainer: Any, saved: Sequence[Mapping[str, Any] | None], whole_steps:
     `whole_steps` says that the gradients of a half-accumulated step are lost, so it starts over.
     """
     loaders, progress = _loaders(trainer), batch_progress(trainer)
-    ours = [loader for loader in loaders if isinstance(loader, _Training)]
+    ours = [loader for loader in loaders if isinstance(loader, _TrainingLoader)]
     if any(loader.position.batches for loader in ours):  # beside a stream, Lightning fetches ahead
         log.warning("loaders that are combined with an IterableDataset start their epoch over")
         return
     states = [state for state in saved if state is not None]
     done = now = progress.current.ready
     known = bool(ours) and len(states) == len(ours)
-    for loader, state in zip(ours, states if known else (), strict=False):
+    if not known:
+        states = []
+    for loader, state in zip(ours, states, strict=False):
         loader.position.load_state_dict(state)
         if state["sampler"] != type(sampler_of(loader)).__name__ and not progress.is_last_batch:
             log.warning(
@@ -129,9 +134,12 @@ def resume(trainer: Any, saved: Sequence[Mapping[str, Any] | None], whole_steps:
             )
     if known and len(ours) == len(loaders):
         now = done * states[0]["width"] // ours[0].position.width
-        now -= now % trainer.accumulate_grad_batches if whole_steps else 0
-        now = trainer.num_training_batches if progress.is_last_batch else now
+        if progress.is_last_batch:
+            now = trainer.num_training_batches
+        elif whole_steps:
+            now -= now % trainer.accumulate_grad_batches
     for field in ("ready", "started", "processed", "completed"):
         setattr(progress.current, field, max(0, getattr(progress.current, field) + now - done))
-    for loader in ours if now != done or not known else ():
-        loader.position.batches, loader.position.resuming = now % max(1, len(loader)), True
+    if now != done or not known:
+        for loader in ours:
+            loader.position.batches, loader.position.resuming = now % max(1, len(loader)), True

@@ -6,7 +6,7 @@ A `CheckpointIO` plugin would not do: it runs on one rank, and never sees sharde
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,22 +15,19 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
+from anyshard import RNG, load
 from anyshard.errors import CheckpointError, some
-from anyshard.format import values
-from anyshard.integrations._background import Background, look, remove, set_aside
-from anyshard.integrations._position import States, assign, global_generators, states_of
+from anyshard.integrations._position import States, assign, states_of
 from anyshard.integrations.lightning import data
-from anyshard.run.loading import load
+from anyshard.run.introspect import global_generators, is_plain, model_tensors
 from anyshard.run.logs import log
-from anyshard.state import registry
-from anyshard.state.markers import RNG
-from anyshard.state.tree import StateTree
+from anyshard.run.trainers import PathSaver, is_foreign
 
 _Strategy: Any = Strategy
 _SETTINGS = ("hyper_parameters", "datamodule_hyper_parameters")
 
 
-class _Record:
+class _LightningState:
     """Lightning's own dict. On another number of ranks all take rank 0's, as they would there."""
 
     def __init__(self, contents: Any = None) -> None:
@@ -59,7 +56,13 @@ class _Resume:
 
 
 class Checkpointing(_Strategy):  # type: ignore[misc]
-    _background: Background
+    """A mixin for a strategy: saves through anyshard, and loads our checkpoints or Lightning's.
+
+    Lightning restores in steps: `load_checkpoint`, `load_model_state_dict`,
+    `load_optimizer_state_dict` and `on_train_start`. A `_Resume` passes from each to the next.
+    """
+
+    _path_saver: PathSaver
     _resume: _Resume | None = None
     _shown: Mapping[str, Any] = {}
 
@@ -79,14 +82,14 @@ class Checkpointing(_Strategy):  # type: ignore[misc]
     ) -> None:
         if storage_options is not None:
             raise TypeError("anyshard's Trainer takes no `storage_options`")
-        module, background = self.lightning_module, self._background
+        module, saver = self.lightning_module, self._path_saver
         trainer, path = module.trainer, self.broadcast(os.fspath(filepath))
-        background.wait()
+        saver.wait()
         record = dict(checkpoint)
         weights, shown, self._shown = record.pop("state_dict", {}), self._shown, {}
         left_out = _frozen(module, shown.keys() - weights.keys())
         notes: dict[str, Any] = {"left_out": left_out, "edits": _replaced(weights, shown)}
-        state: dict[str, Any] = {"model": module, "lightning": _Record(record)}
+        state: dict[str, Any] = {"model": module, "lightning": _LightningState(record)}
         if "optimizer_states" in record:
             counts = len(record.pop("optimizer_states")), len(record.pop("lr_schedulers", ()))
             gradients = _pending_gradients(module)
@@ -97,21 +100,19 @@ class Checkpointing(_Strategy):  # type: ignore[misc]
             record[key] = _plain(record[key])
         record["anyshard"] = notes
 
-        replaced = self._make_room(path)
+        self._make_room(path)
         only = (lambda name: name not in left_out) if left_out else None
-        background.save(path, trainer.global_step, state, only=only)
-        if replaced is not None:
-            background.then(partial(remove, replaced))
+        saver.save(path, trainer.global_step, state, only=only)
         if not _may_lag(trainer, os.fspath(filepath)):
-            background.wait()
+            saver.wait()
 
-    def _make_room(self, path: str) -> str | None:
+    def _make_room(self, path: str) -> None:
         if not self.is_global_zero or "://" in path:
-            return None
+            return
         stock = os.path.isfile(path) or os.path.isfile(os.path.join(path, "meta.pt"))
-        replaced = set_aside(path) if stock or os.path.islink(path) else None
+        if stock or os.path.islink(path):
+            self._path_saver.set_aside(path)
         os.makedirs(path, exist_ok=True)  # now, since ModelCheckpoint looks for a free name
-        return replaced
 
     def _training_state(self, optimizers: int, schedulers: int) -> dict[str, Any]:
         state = {"rng": RNG()}
@@ -130,16 +131,14 @@ class Checkpointing(_Strategy):  # type: ignore[misc]
 
     def remove_checkpoint(self, filepath: Any) -> None:
         """Not before the checkpoint that takes its place is durable."""
-        path = os.fspath(filepath)
-        if not self._background.then(partial(remove, path)) and self.is_global_zero:
-            remove(path)
+        self._path_saver.delete(os.fspath(filepath), self.is_global_zero)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
-        self._background.wait()
+        self._path_saver.wait()
         path, self._resume = self.broadcast(os.fspath(checkpoint_path)), None
-        if look(path).status == "foreign":
+        if is_foreign(path):
             return super().load_checkpoint(checkpoint_path, weights_only=weights_only)
-        module, record = self.lightning_module, _Record()
+        module, record = self.lightning_module, _LightningState()
         load(path, {"lightning": record})
         checkpoint = record.contents
         resume = self._resume = _Resume(path, checkpoint.pop("anyshard"))
@@ -190,7 +189,7 @@ class Checkpointing(_Strategy):  # type: ignore[misc]
         counts = len(checkpoint["optimizer_states"]), len(checkpoint["lr_schedulers"])
         state = self._training_state(*counts)
         if resume.notes["gradients"] and resume.notes["layout"] == self._layout():
-            members = StateTree({"model": module}).members
+            members = model_tensors(module)
             parameters = {name: members[name].tensor for name in resume.notes["gradients"]}
             state["gradients"] = {name: torch.zeros_like(p) for name, p in parameters.items()}
             resume.gradients = [(parameters[n], grad) for n, grad in state["gradients"].items()]
@@ -217,7 +216,7 @@ class Checkpointing(_Strategy):  # type: ignore[misc]
     def teardown(self) -> None:
         self._resume = None
         try:
-            self._background.close()
+            self._path_saver.close()
         finally:
             super().teardown()
 
@@ -236,7 +235,7 @@ def adopt(strategy: Any) -> None:
     if not isinstance(strategy, Checkpointing):
         kind: type = type(strategy)
         strategy.__class__ = _mixed(kind)
-        strategy._background = Background()
+        strategy._path_saver = PathSaver()
 
 
 def _replaced(weights: Mapping[str, Any], shown: Mapping[str, Any]) -> dict[str, Any]:
@@ -249,7 +248,7 @@ def _frozen(module: Any, keys: set[str]) -> set[str]:
         return set()
     named = list(module.named_parameters(remove_duplicate=False))
     kept = {id(p) for key, p in named if p.requires_grad or key not in keys}
-    members = StateTree({"model": module}).members
+    members = model_tensors(module)
     return {name for name, m in members.items() if m.is_parameter and id(m.tensor) not in kept}
 
 
@@ -261,7 +260,7 @@ def _pending_gradients(module: Any) -> dict[str, Any]:
         or not progress.current.ready % module.trainer.accumulate_grad_batches
     ):
         return {}
-    members = StateTree({"model": module}).members.items()
+    members = model_tensors(module).items()
     pending = {n: m.tensor for n, m in members if m.trainable and m.tensor.grad is not None}
     for tensor in pending.values():
         if getattr(tensor, "placements", None) != getattr(tensor.grad, "placements", None):
@@ -274,11 +273,7 @@ def _plain(setting: Any) -> Any:
     """Nothing is pickled, so a hyperparameter that is an object is recorded as text."""
     if isinstance(setting, Mapping):
         return {str(key): _plain(value) for key, value in setting.items()}
-    try:
-        values.encode(setting, "a hyperparameter", registry.pack)
-    except CheckpointError:
-        return repr(setting)
-    return setting
+    return setting if is_plain(setting) else repr(setting)
 
 
 def _may_lag(trainer: Any, path: str) -> bool:

@@ -36,7 +36,16 @@ _SUPPORTED = (
 
 
 class Trainer(lightning.Trainer):
-    """Replaces `lightning.Trainer`, and takes the same arguments."""
+    """Replaces `lightning.Trainer`: saves in the background, and resumes under any layout.
+
+    It takes the same arguments. The strategy is one device, DDP or `ModelParallelStrategy`. Each
+    `.ckpt` is a folder, which `ckpt_path=` and `anyshard.load` read.
+
+    Example:
+        >>> from anyshard.integrations.lightning import Trainer
+        >>> trainer = Trainer(max_steps=1000, callbacks=[ModelCheckpoint("run", save_last=True)])
+        >>> trainer.fit(module, loader, ckpt_path="last")
+    """
 
     # LightningCLI reads the signature.
     @wraps(lightning.Trainer.__init__)  # type: ignore[misc]

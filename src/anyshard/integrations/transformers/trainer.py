@@ -8,25 +8,25 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
-from anyshard.engine.commit.catalog import CheckpointInfo, folder_name
+from anyshard import RNG, load
 from anyshard.errors import CorruptCheckpointError, printable
-from anyshard.integrations._background import Background, look, remove, set_aside
 from anyshard.integrations._packages import extra, require_methods
-from anyshard.integrations.transformers.folders import TRAINER_STATE, over_limit, resumable
 from anyshard.run.assets import Assets
-from anyshard.run.loading import load
+from anyshard.run.introspect import adapter_tensors, global_generators
 from anyshard.run.logs import log
-from anyshard.state.markers import RNG
-from anyshard.state.options import Only
-from anyshard.state.tree import StateTree
+from anyshard.run.resume import finished_checkpoints
+from anyshard.run.retention import over_limit
+from anyshard.run.trainers import PathSaver, is_foreign, step_path
 
 with extra("transformers"):
     import transformers
     from transformers.trainer_callback import ExportableState, TrainerCallback
 
-    from anyshard.integrations._position import States, assign, global_generators, states_of
+    from anyshard.integrations._position import States, assign, states_of
     from anyshard.integrations._prepared import Resumable, make_resumable
 
+
+_TRAINER_STATE = "trainer_state.json"
 
 _Stock: Any = transformers.Trainer
 require_methods(
@@ -57,10 +57,10 @@ _UPLOAD_SETTINGS = {
 
 
 @dataclasses.dataclass
-class _Run:
+class _TrainCall:
     """What lasts for one call of `train`."""
 
-    background: Background = dataclasses.field(default_factory=Background)
+    saver: PathSaver = dataclasses.field(default_factory=PathSaver)
     assets: dict[str, bytes] | None = None
     loader: Resumable | None = None
     contents: list[str] | None = None  # the keys in the checkpoint resumed from, if it is ours
@@ -69,11 +69,19 @@ class _Run:
 
 
 class Trainer(_Stock):  # type: ignore[misc]
-    """Replaces `transformers.Trainer`. As a mixin: `class Mine(SFTTrainer, Trainer): pass`."""
+    """Replaces `transformers.Trainer`: saves in the background, and resumes under any layout.
+
+    It takes the same arguments. It is also a mixin: `class Mine(SFTTrainer, Trainer): pass`.
+
+    Example:
+        >>> from anyshard.integrations.transformers import Trainer
+        >>> trainer = Trainer(model=model, args=TrainingArguments("run"), train_dataset=data)
+        >>> trainer.train(resume_from_checkpoint=True)
+    """
 
     @cached_property
-    def _anyshard(self) -> _Run:
-        return _Run()
+    def _anyshard(self) -> _TrainCall:
+        return _TrainCall()
 
     def train(
         self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any
@@ -86,26 +94,26 @@ class Trainer(_Stock):  # type: ignore[misc]
         if resume_from_checkpoint is not True:
             path = os.fspath(resume_from_checkpoint) if resume_from_checkpoint else None
             return self._train_from(path, args, kwargs)
-        paths = resumable(self.args.output_dir)
+        paths = finished_checkpoints(self.args.output_dir, _TRAINER_STATE)
         if not paths:
             where = printable(self.args.output_dir)
             raise ValueError(f"No valid checkpoint found in output directory ({where})")
         for path in paths[:-1]:
             try:
                 return self._train_from(path, args, kwargs)
-            except _Damaged as error:
+            except _DamagedAtResume as error:
                 log.warning("passed over %s: %s", printable(path), error)
         return self._train_from(paths[-1], args, kwargs)
 
     def _train_from(self, path: str | None, args: Any, kwargs: Any) -> Any:
-        run = self._anyshard = _Run()
+        run = self._anyshard = _TrainCall()
         try:
-            if path is not None and look(path).status != "foreign":
+            if path is not None and not is_foreign(path):
                 run.contents, run.deferred = _resuming(_contents, path), True
             return super().train(path, *args, **kwargs)
         finally:
             del self._anyshard
-            run.background.close()
+            run.saver.close()
 
     def _checkpointed_state(self) -> dict[str, Any]:
         state = {"model": self.model_wrapped, "optimizer": self.optimizer, "rng": RNG()}
@@ -115,37 +123,28 @@ class Trainer(_Stock):  # type: ignore[misc]
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         run, args = self._anyshard, self.args
-        run.background.wait()
+        run.saver.wait()
         if self.hp_search_backend is None and trial is None:
             self.store_flos()
         root, step = self._get_output_dir(trial=trial), self.state.global_step
-        path = os.path.join(root, folder_name(step))
+        path = step_path(root, step)
         if self.state.best_global_step:
-            best = os.path.join(root, folder_name(self.state.best_global_step))
+            best = step_path(root, self.state.best_global_step)
             if best == path or os.path.exists(best):
                 self.state.best_model_checkpoint = best
         state = (
             {"model": self.model_wrapped} if args.save_only_model else self._checkpointed_state()
         )
         state["contents"] = list(state)
-        leftovers = [set_aside(path)] if args.should_save and look(path).status == "foreign" else []
+        if args.should_save and is_foreign(path):
+            run.saver.set_aside(path)
         best_name = os.path.basename(self.state.best_model_checkpoint or "")
-
-        def doomed(saves: list[CheckpointInfo]) -> list[str]:
-            names = over_limit(saves, args.save_total_limit, best_name)
-            leftovers.extend(os.path.join(root, name) for name in names)  # callbacks add files
-            return names
-
-        def tidy() -> None:
-            for folder in leftovers:
-                remove(folder)
-
+        retention = partial(over_limit, args.save_total_limit, best_name)
         only, assets = _selection(self.model), self._checkpointed_files()
-        run.background.save(path, step, state, only=only, assets=assets, doomed=doomed)
-        run.background.then(tidy)
+        run.saver.save(path, step, state, only=only, assets=assets, retention=retention)
         ending = self.control.should_training_stop or not self.is_in_train
         if ending or any(map(_reads, self.callback_handler.callbacks)):
-            run.background.wait()
+            run.saver.wait()
         if args.push_to_hub and args.hub_strategy.value == "every_save":
             # Our file names differ at each save, and would pile up in the repository.
             self.save_model(_internal_call=True)
@@ -168,12 +167,13 @@ class Trainer(_Stock):  # type: ignore[misc]
         for callback in [*self.callback_handler.callbacks, self.control]:
             if isinstance(callback, ExportableState):
                 exported.setdefault(type(callback).__name__, []).append(callback.state())
-        self.state.stateful_callbacks |= {n: s if s[1:] else s[0] for n, s in exported.items()}
+        for name, states in exported.items():
+            self.state.stateful_callbacks[name] = states if len(states) > 1 else states[0]
         text = json.dumps(dataclasses.asdict(self.state), indent=2, sort_keys=True) + "\n"
-        return run.assets | {TRAINER_STATE: text.encode()}
+        return run.assets | {_TRAINER_STATE: text.encode()}
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if look(resume_from_checkpoint).status == "foreign":
+        if is_foreign(resume_from_checkpoint):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
         elif not self._anyshard.deferred:
             state = {"model": self.model_wrapped if model is None else model}
@@ -229,26 +229,26 @@ class Trainer(_Stock):  # type: ignore[misc]
         run.generators = {}
 
     def _finalize_training(self, trial: Any, num_train_samples: int, start_time: float) -> Any:
-        self._anyshard.background.wait()
+        self._anyshard.saver.wait()
         return super()._finalize_training(trial, num_train_samples, start_time)
 
     def _load_best_model(self) -> None:
         path = self.state.best_model_checkpoint
-        if look(path).status == "foreign":
+        if is_foreign(path):
             super()._load_best_model()
         else:
             self._load_from_checkpoint(path)
 
 
-class _Damaged(CorruptCheckpointError):
-    """Found before any step was trained, so an older checkpoint can take its place."""
+class _DamagedAtResume(CorruptCheckpointError):
+    """Damage found before any step was trained, so an older checkpoint can take its place."""
 
 
 def _resuming(read: Callable[[str], Any], path: str) -> Any:
     try:
         return read(path)
     except CorruptCheckpointError as error:
-        raise _Damaged(str(error)) from error
+        raise _DamagedAtResume(str(error)) from error
 
 
 def _contents(path: str) -> Any:
@@ -257,21 +257,9 @@ def _contents(path: str) -> Any:
     return state["contents"]
 
 
-def _selection(model: Any) -> Only:
+def _selection(model: Any) -> Callable[[str], bool] | None:
     """As in the stock Trainer, a PEFT model's frozen base is left out."""
-    adapters = getattr(model, "peft_config", None)
-    if not adapters:
-        return None
-    live = StateTree({"model": model})
-    exported = live.modules["model"][0].export()
-    return {
-        name
-        for name, member in live.members.items()
-        if member.trainable
-        or not member.is_parameter
-        or not adapters.keys().isdisjoint(member.path.split("."))
-        or (exported.single_file and exported.key(member.path))  # such as resized embeddings
-    }.__contains__
+    return adapter_tensors(model).__contains__ if getattr(model, "peft_config", None) else None
 
 
 def _reads(callback: Any) -> bool:

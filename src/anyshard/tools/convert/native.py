@@ -5,31 +5,33 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
-
 from anyshard.engine.commit.catalog import Catalog, step_of
-from anyshard.engine.commit.transaction import Root
+from anyshard.engine.commit.root import Root
 from anyshard.engine.device import Device
-from anyshard.engine.read.native import NativeSource
 from anyshard.engine.read.scan import WINDOW, Copy
-from anyshard.engine.save.census import describe, tally
-from anyshard.engine.save.plan import PlannedShard, SavePlan, make_plan
-from anyshard.engine.save.stage import Label, Saver
-from anyshard.engine.shards import EntrySpec, Kind, LocalShard, SaveRequest, Timing, WriteItem
+from anyshard.engine.shards import (
+    EntrySpec,
+    Kind,
+    LocalShard,
+    RankCopies,
+    SaveRequest,
+    Timing,
+    WriteItem,
+)
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.dtypes import VALUE, Array, widens
-from anyshard.format.manifest import ManifestEntry
+from anyshard.interop.writing.job import Job, Output
+from anyshard.interop.writing.model import model_of
 from anyshard.layout import Box, BoxIndex, Layout, Shape
 from anyshard.layout.box import Index
 from anyshard.ranks.team import Team
-from anyshard.tools.convert.job import Job, Output
-from anyshard.tools.convert.weights import model_of
+from anyshard.run.saver import Saver, SaveTarget
 
 _KINDS: Mapping[str, Kind] = {"parameter": "parameter", "buffer": "buffer", "state": "state"}
 
 
 @dataclass(frozen=True, slots=True)
-class _View:
+class _OutputView:
     """A box of an output, standing where the engine expects a live tensor."""
 
     output: Output
@@ -39,14 +41,17 @@ class _View:
     def shape(self) -> Shape:
         return self.box.shape
 
-    def __getitem__(self, index: Index) -> "_View":
+    def __getitem__(self, index: Index) -> "_OutputView":
         spans = [span for span in index if isinstance(span, slice)]
         inner = Box(tuple(s.start for s in spans), tuple(s.stop - s.start for s in spans))
-        return _View(self.output, inner.shift(self.box.offset))
+        return _OutputView(self.output, inner.shift(self.box.offset))
 
 
 class _SourceDevice(Device):
-    """Each writing thread goes through a tensor in order, so it keeps the window it is in."""
+    """Lets the engine read a source as if it were live memory on a device.
+
+    Each writing thread goes through a tensor in order, so it keeps the window that it is in.
+    """
 
     def __init__(self, job: Job) -> None:
         self._job = job
@@ -70,106 +75,64 @@ class _SourceDevice(Device):
             into[common.within(view.box).slices()] = mine.data[common.within(window).slices()]
 
 
-class _Save:
-    """The source as holdings and a plan. One process writes the files of all its ranks."""
+def _describe(job: Job, device: _SourceDevice) -> SaveRequest:
+    """The source's entries as write items, with the per-rank copies of all its ranks."""
+    source, model = job.source, model_of(job)
+    request = SaveRequest(
+        extras=model.assets,
+        weights=job.weights,
+        single_file=model.single_file if model.keys else None,
+        max_file_bytes=job.max_shard_size,
+        layout=source.layout or f"converted from {source.format}",
+        lossy=list(source.lossy),
+    )
+    per_rank: dict[str, dict[int, LocalShard]] = {}
 
-    def __init__(self, job: Job) -> None:
-        self.job, self.device = job, _SourceDevice(job)
-        self.keys, _, assets, single = model_of(job)
-        self.live: dict[str, LocalShard] = {}
-        self.own: dict[str, list[Copy]] = {}
-        self.outputs: list[Output] = []
-        source = job.source
-        self.holdings = SaveRequest(
-            extras=assets,
-            weights=job.weights,
-            single_file=single if self.keys else None,
-            layout=source.layout or f"converted from {source.format}",
-            lossy=list(source.lossy),
-        )
-        for name in source.entries:
-            if name not in job.scanner.refused:
-                self._hold(name)
-
-    def _local(self, name: str, copy: Copy) -> LocalShard:
+    def shard_of(name: str, copy: Copy) -> LocalShard:
         if copy.dtype == VALUE:
-            return LocalShard.of_value(self.job.scanner.encoded(copy))
-        output = self.job.output(name, copy.rank)
-        self.outputs.append(output)
+            return LocalShard.of_value(job.scanner.encoded(copy))
+        output = job.output(name, copy.rank)
+        job.expect([output])
         if not widens(copy.dtype, output.dtype):
-            if (choice := f"weights cast to {output.dtype}") not in self.holdings.lossy:
-                self.holdings.lossy.append(choice)
-        view = _View(output, Box.whole(output.shape))
-        return LocalShard(
-            view, output.dtype, Layout.whole(output.shape), self.device, Timing.STREAM
-        )
+            request.lossy.append(f"weights cast to {output.dtype}")
+        view = _OutputView(output, Box.whole(output.shape))
+        return LocalShard(view, output.dtype, Layout.whole(output.shape), device, Timing.STREAM)
 
-    def _hold(self, name: str) -> None:
-        entry, key = self.job.source.entries[name], self.keys.get(name)
-        spec = EntrySpec(name, entry.dtype, _KINDS[entry.role], entry.origin, key)
-        if entry.alias is not None and key is None:
-            nothing = LocalShard(None, entry.dtype, Layout.whole(entry.shape))
-            self.holdings.items.append(WriteItem(spec._replace(alias=entry.alias), nothing))
-            return
-        copies = self.job.scanner.copies(name)
-        if copies[0].rank is not None:
-            self.own[name] = copies
-            self.live.update((_private(name, copy), self._local(name, copy)) for copy in copies)
-            if key is None:
-                # The manifest describes the lowest rank's copy, and ties may refer to it.
-                local = self.live[_private(name, copies[0])]
-                self.holdings.items.append(WriteItem(spec._replace(dtype=local.dtype), local))
-                return
-        local = self.live[name] = self._local(name, copies[0])
-        self.holdings.items.append(WriteItem(spec._replace(dtype=local.dtype), local))
-
-    def plan(self) -> SavePlan:
-        job, source = self.job, self.job.source
-        outline, sheets = describe([(spec, local.layout) for spec, local in self.holdings.items])
-        # Loading tells by the number of ranks whether generators and loaders can go on.
-        ranks = source.world_size if self.own or isinstance(source, NativeSource) else 1
-        census = tally([outline], sheets)._replace(world_size=ranks)
-        single = self.holdings.single_file is not None
-        plan = make_plan(census, self.own.keys(), 0, single, job.max_shard_size)
-        plan.files[0].pieces = [p for p in plan.files[0].pieces if p.name not in self.own]
-        sets: dict[tuple[int, ...], int] = {}
-        for name, copies in self.own.items():
-            for copy in copies:
-                private = _private(name, copy)
-                piece = PlannedShard(name, private, self.live[private].dtype, None)
-                plan.files[copy.rank or 0].pieces.append(piece)
-            number = sets.setdefault(tuple(copy.rank or 0 for copy in copies), len(sets))
-            tensor: ManifestEntry = plan.tensors[name]
-            plan.tensors[name] = msgspec.structs.replace(tensor, ranks=number)
-        plan.rank_sets = [list(holders) for holders in sets]
-        for file in plan.files:
-            file.writer = 0
-        return plan
-
-
-def _private(name: str, copy: Copy) -> str:
-    """A rank's own copy goes by a name that no entry can have, while it is being written."""
-    return f"/{copy.rank}/{name}"
+    for name, entry in source.entries.items():
+        if name in job.scanner.refused:
+            continue
+        key = model.keys.get(name)
+        alias = entry.alias if key is None else None
+        copies = job.scanner.copies(name)
+        if alias is not None:
+            local = LocalShard(None, entry.dtype, Layout.whole(entry.shape))
+        elif copies[0].rank is None:
+            local = shard_of(name, copies[0])
+        else:
+            per_rank[name] = {copy.rank or 0: shard_of(name, copy) for copy in copies}
+            # The manifest describes the lowest rank's copy, and a model file holds it once more.
+            local = per_rank[name][copies[0].rank] if key is None else shard_of(name, copies[0])
+        spec = EntrySpec(name, local.dtype, _KINDS[entry.role], entry.origin, key, alias=alias)
+        request.items.append(WriteItem(spec, local))
+    # Loading tells by the number of ranks whether generators and loaders can go on.
+    keeps_ranks = per_rank or source.manifest is not None
+    request.rank_copies = RankCopies(source.world_size if keeps_ranks else 1, per_rank)
+    return request
 
 
 def write(job: Job) -> None:
-    source, save = job.source, _Save(job)
-    plan = save.plan()
-    job.expect(save.outputs)
+    source, device = job.source, _SourceDevice(job)
+    request = _describe(job, device)
     job.note_positional()
     job.note_refused()
     step = step_of(job.name)
-    if step is not None and source.step not in (0, step):
+    if step is None:
+        step = source.step
+    elif source.step not in (0, step):
         job.note(f"step {source.step} becomes step {step}, as {printable(job.name)} says")
-    metrics = source.manifest.metrics if isinstance(source, NativeSource) else {}
-    label = Label(job.name, source.step if step is None else step, metrics)
-    saver = Saver(Team(), budget=0)
+    saver = Saver(Team(), memory=0)
     root = Root(saver.team, Catalog(job.folder, None if job.name else [""]))
-    snapshot = saver.adopt(plan, save.live)
     try:
-        with saver.team.together("convert"):
-            saver.persist(root, save.holdings, label, lambda _: ())
+        saver.save_request(request, SaveTarget(root, step, job.name, source.metrics), "convert")
     except CheckpointError as error:
-        raise save.device.failure or error from None
-    finally:
-        snapshot.let_go()
+        raise device.failure or error from None

@@ -1,35 +1,27 @@
 """Makes a result appear whole or not at all, and never in place of what was not asked to go."""
 
 import os
-import re
 import shutil
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from anyshard.engine.commit.catalog import Catalog, step_of
+from anyshard.engine.commit.cleanup import lock_and_prune
 from anyshard.engine.commit.folder import SCRATCH, has_marker, list_files, read_summary, token_of
-from anyshard.engine.commit.transaction import Root
+from anyshard.engine.commit.root import Root
 from anyshard.errors import CheckpointError, printable
+from anyshard.format.foreign import DESCRIPTIONS, ENTRY_FILE, REPLACEABLE_FILE
 from anyshard.format.manifest import MANIFEST
 from anyshard.format.schema import digest
 from anyshard.ranks.team import Team
 from anyshard.storage import Store, open_store, split_location
 from anyshard.storage.local import LocalStore
-from anyshard.tools.convert.assets import DESCRIPTIONS
-
-_ENTRY = re.compile(
-    r"(adapter_|pytorch_|peft_)?model\.(safetensors|bin)|.*\.index\.json|\.metadata"
-)
-# Only the conventional names: any other weights in the folder are not this checkpoint's.
-_PART = re.compile(
-    r"(model|pytorch_model|adapter_model|peft_model|optimizer|master_weights)(-\d+(-of-\d+)?)?"
-    r"\.(safetensors|bin)(\.index\.json)?|\.metadata|__\d+_\d+\.distcp"
-    r"|(optimizer|scheduler|scaler)\.pt|rng_state(_\d+)?\.pth|trainer_state\.json|training_args\.bin"
-)
 
 
 class Destination:
+    """The file or folder that a conversion is to write, and what is there already."""
+
     def __init__(self, location: str, is_file: bool, overwrite: bool) -> None:
         self.store, self.is_file, self.overwrite = open_store(location), is_file, overwrite
         self.location = self.store.location
@@ -50,7 +42,8 @@ class Destination:
             raise CheckpointError(f"{where} is a folder. Give the file's name: {where}/state.pt")
         if not self.is_file and item is not None and not item.is_folder:
             raise CheckpointError(f"{where} is a file, and this format is a folder")
-        if item is None if self.is_file else not contents:
+        exists = item is not None if self.is_file else bool(contents)
+        if not exists:
             return
         if by_commit and has_marker(listing) and MANIFEST not in listing:
             return  # a killed attempt, which the engine clears
@@ -84,7 +77,7 @@ class Destination:
             yield root, name
         except BaseException:
             with suppress(CheckpointError, OSError):  # else the next save there clears it
-                Root(Team(timeout=10), Catalog(root, [name])).prune(lambda _: ())
+                lock_and_prune(Root(Team(timeout=10), Catalog(root, [name])))
             raise
 
     @contextmanager
@@ -146,7 +139,9 @@ class Destination:
 
 def _in_order(paths: Iterable[str]) -> list[str]:
     """The files that readers start from come last."""
-    return sorted(paths, key=lambda path: (path == MANIFEST, bool(_ENTRY.fullmatch(path)), path))
+    return sorted(
+        paths, key=lambda path: (path == MANIFEST, bool(ENTRY_FILE.fullmatch(path)), path)
+    )
 
 
 def _files(folder: Path) -> list[str]:
@@ -157,7 +152,11 @@ def _files(folder: Path) -> list[str]:
 def _displaced(folder: Path, coming: Collection[str]) -> list[str]:
     """The checkpoint that is in a folder, and whatever else has a new file's name."""
     store = LocalStore(str(folder))
-    paths = {p for p in list_files(store) if token_of(p) or has_marker([p]) or _PART.fullmatch(p)}
+    paths = {
+        p
+        for p in list_files(store)
+        if token_of(p) or has_marker([p]) or REPLACEABLE_FILE.fullmatch(p)
+    }
     with suppress(FileNotFoundError, CheckpointError):
         paths.update(read_summary(store).untokened)
     paths.update(coming, DESCRIPTIONS, [MANIFEST])

@@ -1,0 +1,108 @@
+"""What a leader publishes beside the data: the manifest, and small files such as config.json."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+import msgspec
+
+from anyshard.engine.commit.root import Root
+from anyshard.engine.commit.transaction import Transaction
+from anyshard.engine.save.plan import SavePlan
+from anyshard.engine.shards import SaveRequest
+from anyshard.format.foreign import MODEL_INDEX
+from anyshard.format.manifest import Blob, DataFile, Manifest
+
+
+class _Facts(NamedTuple):
+    """What a rank's request says of the whole checkpoint. Pipeline stages may each know a part."""
+
+    single_file: str | None
+    lossy: list[str]
+    created: str = ""
+
+
+def _join_facts(facts: list[_Facts]) -> _Facts:
+    return _Facts(
+        single_file=next((one.single_file for one in facts if one.single_file), None),
+        lossy=sorted({choice for one in facts for choice in one.lossy}),
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+    )
+
+
+@dataclass
+class Metadata:
+    """What the ranks have agreed on before they write. Only leaders are sent the `extras`."""
+
+    request: SaveRequest
+    plan: SavePlan
+    extras: dict[str, bytes]
+    facts: _Facts
+    has_weights: bool
+
+    def file_names(self) -> list[str]:
+        """The files that the checkpoint will have under a fixed name, without its token."""
+        if not self.has_weights:
+            return list(self.extras)
+        return [*self.extras, self.facts.single_file or MODEL_INDEX]
+
+    def build(
+        self,
+        transaction: Transaction,
+        files: Mapping[str, DataFile],
+        step: int,
+        metrics: Mapping[str, float | None],
+        damaged: Collection[str],
+        frozen_hash: str | None,
+    ) -> tuple[Manifest, dict[str, bytes]]:
+        """On a leader, once all `files` are written: the manifest, and the small files by name."""
+        plan, token, single_file = self.plan, transaction.token, self.facts.single_file
+        extras, copies = dict(self.extras), {}
+        if self.has_weights and single_file:
+            copies[single_file] = plan.world_size  # the first file after the ranks' state files
+        elif self.has_weights:
+            extras[MODEL_INDEX] = _weight_index(plan, token)
+        # A checkpoint that was found damaged stays listed for as long as the root has it.
+        listed = {other for older in transaction.older for other in older.damaged}
+        still_there = listed & {older.token for older in transaction.older}
+        manifest = Manifest(
+            step=step,
+            sequence=transaction.sequence,
+            token=token,
+            created=self.facts.created,
+            world_size=plan.world_size,
+            metrics=dict(metrics),
+            layout=self.request.layout,
+            weights=self.request.weights if self.has_weights else None,
+            lossy=self.facts.lossy,
+            frozen=frozen_hash,
+            damaged=sorted({*damaged, *still_there}),
+            files=[files[file.path(token)] for file in plan.files],
+            extras={path: Blob.of(data) for path, data in extras.items()},
+            copies=copies,
+            cuts=plan.cuts,
+            rank_sets=plan.rank_sets,
+            tensors=plan.tensors,
+        )
+        return manifest, extras
+
+
+def agree_on_metadata(root: Root, request: SaveRequest, plan: SavePlan) -> Metadata:
+    """Collective."""
+    team, keys = root.team, {weight.spec.key for file in plan.files for weight in file.weights}
+    mine = dict(request.model_extras) if request.requires <= keys else {}
+    mine.update(request.extras)
+    extras = team.all_gather_unique(mine, mine.__getitem__, bytes, to=set(root.leaders))
+    facts = team.all_reduce(_Facts(request.single_file, request.lossy), _Facts, _join_facts, _Facts)
+    return Metadata(request, plan, extras, facts, has_weights=bool(keys))
+
+
+def _weight_index(plan: SavePlan, token: str) -> bytes:
+    """The index that `transformers` reads."""
+    weights = [(weight, file) for file in plan.files for weight in file.weights]
+    index = {
+        "metadata": {"total_size": sum(weight.nbytes for weight, _ in weights)},
+        "weight_map": dict(sorted((w.spec.key, file.path(token)) for w, file in weights)),
+    }
+    return msgspec.json.format(msgspec.json.encode(index)) + b"\n"

@@ -1,0 +1,47 @@
+"""Questions about live objects that the integrations ask, answered as a save would."""
+
+from typing import Any
+
+from anyshard.errors import CheckpointError
+from anyshard.format import values
+from anyshard.state import registry
+from anyshard.state.frontend import Generator, ModuleTensor
+from anyshard.state.tree import build_tree
+
+Generators = dict[str, Generator]
+
+
+def model_tensors(model: Any) -> dict[str, ModuleTensor]:
+    """A model's parameters and buffers, by their names under the key "model"."""
+    return build_tree({"model": model}).members
+
+
+def adapter_tensors(model: Any) -> set[str]:
+    """The names in a PEFT model that are not of its frozen base."""
+    tree = build_tree({"model": model})
+    export = tree.modules["model"][0].export()
+    return {
+        name
+        for name, tensor in tree.members.items()
+        if tensor.trainable
+        or not tensor.is_parameter
+        or not model.peft_config.keys().isdisjoint(tensor.path.split("."))
+        or (export.single_file and export.key(tensor.path))  # such as resized embeddings
+    }
+
+
+def global_generators() -> Generators:
+    return {k: g for front_end in registry.in_use() for k, g in front_end.generators().items()}
+
+
+def torch_generator(generator: Any) -> Generator:
+    return registry.framework("torch").generator(generator)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether a checkpoint can hold it as a plain value."""
+    try:
+        values.encode(value, "a value", registry.pack)
+    except CheckpointError:
+        return False
+    return True

@@ -1,0 +1,217 @@
+"""A save from top to bottom: stage, write in a transaction, publish, prune.
+
+`Checkpointer`, `save`, `convert` and the integrations all save through a `Saver`.
+"""
+
+import time
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from anyshard.engine.commit.catalog import folder_name
+from anyshard.engine.commit.cleanup import Retention, keep_all
+from anyshard.engine.commit.root import Root
+from anyshard.engine.commit.transaction import begin
+from anyshard.engine.save.metadata import agree_on_metadata
+from anyshard.engine.save.reuse import hash_frozen, reuse_frozen
+from anyshard.engine.save.stage import Staged, Stager, finish_staging
+from anyshard.engine.save.write import write_files
+from anyshard.engine.shards import SaveRequest, StagingEvents, Timing
+from anyshard.errors import CheckpointError, printable
+from anyshard.format.codecs import Compress
+from anyshard.ranks.team import Team
+from anyshard.run.advice import advise
+from anyshard.run.assets import Assets
+from anyshard.run.background import BackgroundTask
+from anyshard.run.checks import check_metrics, check_step
+from anyshard.run.logs import log, size_text
+from anyshard.run.pauses import gc_paused
+from anyshard.run.teams import operation
+from anyshard.run.tiers import Promoter
+from anyshard.run.warmup import Warmup
+from anyshard.state.flatten import check_selection, flatten
+from anyshard.state.options import SaveOptions
+from anyshard.state.rounding import omit_rounded_weights
+from anyshard.state.tree import build_tree
+from anyshard.storage import locate
+
+
+class SaveContents(NamedTuple):
+    """What a save takes: the user's state, the options that select from it, and other files."""
+
+    state: Mapping[Any, Any]
+    options: SaveOptions
+    assets: Assets
+
+
+@dataclass
+class SaveTarget:
+    """Where a checkpoint goes, what its manifest says of it, and what it makes expire."""
+
+    root: Root
+    step: int
+    name: str | None = None  # of the folder in the root, if not `checkpoint-<step>`
+    metrics: Mapping[str, Any] | None = None
+    retention: Retention = keep_all
+    damaged: Collection[str] = ()  # tokens of checkpoints that a restore has passed over
+    durable: bool = False  # send it on from a fast tier, whether or not it is its turn
+
+    @property
+    def folder(self) -> str:
+        return folder_name(self.step) if self.name is None else self.name
+
+    @property
+    def path(self) -> str:
+        return locate(self.root.store, self.folder)
+
+
+class Saver:
+    """Saves for one team, with one save in flight. It reuses its plan and its staging buffer."""
+
+    def __init__(
+        self, team: Team, memory: int | None = None, promoter: Promoter | None = None
+    ) -> None:
+        """`memory` bounds the snapshot. With a `promoter`, targets are in its fast tier."""
+        self.team, self.stager, self.promoter = team, Stager(memory), promoter
+        self.warmup: Warmup | None = None
+        self.task: BackgroundTask | None = None  # the last save, until `take_error`
+        self.expired: list[str] = []  # what the last save has pruned
+
+    def start(self, contents: SaveContents, to: SaveTarget) -> BackgroundTask:
+        """Collective: wait for the last save, stage this one, and commit it in the background."""
+        began, team, step = time.monotonic(), self.team, printable(to.step)[:40]
+        unseen = self.take_error(unseen_only=True)
+        self.require_team()
+        self.end_warmup(wait=True)
+        try:
+            with team.together(f"save(step={step})", meet_at_end=False):
+                if unseen is not None:
+                    raise CheckpointError(
+                        f"step {step} was not saved, because the save before it failed: {unseen}"
+                    ) from unseen
+                to = replace(to, step=check_step(to.step), metrics=check_metrics(to.metrics))
+                request, staged = self._stage(contents)
+        except BaseException:
+            self.stager.forget()
+            team.settle()
+            raise
+        blocked = time.monotonic() - began
+
+        def in_background() -> str:
+            if self.promoter is not None:
+                self.promoter.wait_for(to.folder)
+            with operation(team, team.task):
+                size = self._commit(request, staged, to, contents.options.compress)
+            if self.promoter is not None:
+                self.promoter.start_if_due()
+            self._log(to, size, blocked, durable=time.monotonic() - began)
+            return to.path
+
+        task = BackgroundTask(in_background)
+        if staged.snapshot.over_budget:
+            try:
+                staged.snapshot.drained.wait()
+            except BaseException as error:  # the state may change now, which would tear the save
+                team.give_up(f"rank {team.rank} was interrupted by {type(error).__name__}")
+                raise
+            blocked = time.monotonic() - began
+        self.task = task
+        return task
+
+    def save(self, contents: SaveContents, to: SaveTarget) -> None:
+        """Collective: stage and commit on this thread."""
+        began = time.monotonic()
+        with operation(self.team, f"save({to.folder})"):
+            request, staged = self._stage(contents)
+            size = self._commit(request, staged, to, contents.options.compress)
+        elapsed = time.monotonic() - began
+        self._log(to, size, blocked=elapsed, durable=elapsed)
+
+    def save_request(self, request: SaveRequest, to: SaveTarget, task: str) -> None:
+        """Collective: the same for write items that come from no live state."""
+        with operation(self.team, task):
+            self._commit(request, self.stager.stage(self.team, request), to, compress=None)
+
+    @gc_paused()
+    def _stage(self, contents: SaveContents) -> tuple[SaveRequest, Staged]:
+        """Collective, on the training thread: flatten the state, plan, and take the snapshot."""
+        team, (state, options, assets) = self.team, contents
+        advise(team.rank, state, options.weights)
+        tree = build_tree(state, options.weights)
+        request = flatten(tree, options)
+        if options.only is not None:
+            check_selection(team, request)
+        if options.omit == "weights":
+            omit_rounded_weights(team, request)
+        if team.rank == 0:
+            request.extras = assets.read()
+        staged = self.stager.stage(team, request)
+        if any(local.timing is not Timing.NOW for _, local in request.items):
+            for view in (view for views in tree.optimizers.values() for view in views):
+                view.wait_for_save(StagingEvents(staged.snapshot.copied, staged.snapshot.drained))
+        request.items = []  # the snapshot refers to the little that is still needed
+        return request, staged
+
+    def _commit(
+        self, request: SaveRequest, staged: Staged, to: SaveTarget, compress: Compress | None
+    ) -> int:
+        """Collective: make the snapshot a checkpoint. Returns its size on the leaders."""
+        team, root, promoter = self.team, to.root, self.promoter
+        try:
+            finish_staging(team, request, staged.snapshot)
+            root.find_leaders()
+            metadata = agree_on_metadata(root, request, staged.plan)
+            frozen_hash = hash_frozen(team, staged)
+            above = 0 if promoter is None else promoter.highest_sequence
+            with begin(root, to.folder, metadata.file_names(), above=above) as transaction:
+                try:
+                    reused = reuse_frozen(transaction, staged.plan, frozen_hash)
+                    written = write_files(
+                        transaction, staged, compress, request.format_tag, reused is not None
+                    )
+                finally:
+                    staged.snapshot.release()  # now, since a failure first waits for all ranks
+                files = transaction.gather_files([*written, *(reused or ())])
+                manifest, extras = None, dict[str, bytes]()
+                if root.is_leader:
+                    manifest, extras = metadata.build(
+                        transaction, files, to.step, to.metrics or {}, to.damaged, frozen_hash
+                    )
+                transaction.publish(manifest, extras)
+                self.expired = transaction.prune(to.retention)
+        finally:
+            staged.snapshot.release()
+        if promoter is not None:
+            promoter.note_save(transaction, staged.plan, to.durable)
+        return 0 if manifest is None else manifest.nbytes
+
+    def _log(self, to: SaveTarget, size: int, blocked: float, durable: float) -> None:
+        if self.team.rank == 0:
+            text = "saved %s: %s, blocked for %.3f s, durable after %.3f s"
+            log.info(text, printable(to.path), size_text(size), blocked, durable)
+
+    def wait(self, unseen_only: bool = False) -> None:
+        """Wait for the save in flight and for the copy from the fast tier. Raise what failed."""
+        error = self.take_error(unseen_only)
+        if self.promoter is not None:
+            copy_error = self.promoter.take_error()
+            error = error or copy_error
+        if error is not None:
+            raise error
+
+    def take_error(self, unseen_only: bool = False) -> BaseException | None:
+        """Wait for the save in flight, and hand over its error, which is then forgotten."""
+        task = self.task
+        error = None if task is None else task.wait()
+        self.task = None
+        return None if unseen_only and task is not None and task.error_seen else error
+
+    def require_team(self) -> None:
+        """A timeout breaks a team for good. Only a `Checkpointer` keeps its saver after one."""
+        if (failure := self.team.watchdog.failure) is not None:
+            raise CheckpointError(f"this Checkpointer is closed; make a new one. Cause: {failure}")
+
+    def end_warmup(self, wait: bool) -> None:
+        if self.warmup is not None:
+            self.warmup.end(wait)
+            self.warmup = None

@@ -1,0 +1,123 @@
+"""Saves for trainers, which name their checkpoints and keep their own beside ours."""
+
+import os
+import shutil
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from anyshard.engine.commit import folder as folders
+from anyshard.engine.commit.catalog import Catalog, FolderInfo, folder_name
+from anyshard.engine.commit.cleanup import Retention, keep_all
+from anyshard.engine.commit.root import Root
+from anyshard.run.assets import Assets
+from anyshard.run.saver import SaveContents, Saver
+from anyshard.run.saving import target_at
+from anyshard.run.teams import DEFAULT_TIMEOUT, form_team
+from anyshard.state.options import Only, SaveOptions
+from anyshard.storage import open_store
+
+
+class PathSaver:
+    """Saves in the background to paths that a trainer chooses, and deletes what it has dropped.
+
+    Nothing is deleted before the save that takes its place is durable.
+    """
+
+    def __init__(self) -> None:
+        self._saver: Saver | None = None
+        self._root: Root | None = None  # of the last save
+        self._aside: list[str] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PathSaver, ()  # trainers are sent to the processes that they spawn
+
+    def set_aside(self, path: str) -> None:
+        """Free a path for the next save. What was there is deleted once that has committed."""
+        aside = str(Path(path).with_name(f"replaced-{Path(path).name}.{time.time_ns()}"))
+        os.rename(path, aside)
+        self._aside.append(aside)
+
+    def save(
+        self,
+        path: str,
+        step: int,
+        state: Mapping[str, Any],
+        *,
+        only: Only = None,
+        assets: Mapping[str, bytes] | None = None,
+        retention: Retention = keep_all,
+    ) -> None:
+        """Collective: raise the last save's error, or stage this one."""
+        aside, self._aside = self._aside, []
+        self.wait()
+        if self._saver is None or self._saver.team.watchdog.failure is not None:
+            self._saver = Saver(form_team(None, DEFAULT_TIMEOUT))
+        saver = self._saver
+        to = replace(target_at(saver.team, path), step=step, retention=retention)
+        saver.start(SaveContents(state, SaveOptions(only=only), Assets(assets)), to)
+        self._root = to.root
+
+        def delete_replaced() -> None:
+            # Pruning deletes only our own files, and a trainer's callbacks add others.
+            expired = saver.expired if saver.team.rank == 0 else []
+            for old in (*aside, *(os.path.join(os.path.dirname(path), n) for n in expired)):
+                _delete(old)
+
+        self._when_durable(delete_replaced)
+
+    def delete(self, path: str, is_first_rank: bool) -> None:
+        """Delete a checkpoint, ours or the trainer's own, once the last save is durable."""
+        if not self._when_durable(lambda: _delete(path)) and is_first_rank:
+            _delete(path)
+
+    def _when_durable(self, action: Callable[[], None]) -> bool:
+        """Have the leader of each disk do it. Returns False if there is no save to wait for."""
+        if self._saver is None or self._saver.task is None:
+            return False
+        root = self._root
+
+        def run(task: Future[str]) -> None:
+            if task.exception() is None and root is not None and root.is_leader:
+                action()
+
+        self._saver.task.add_done_callback(run)
+        return True
+
+    def wait(self) -> None:
+        """Block until the last save is durable, and raise its error if it failed."""
+        saver = self._saver
+        if saver is not None and saver.task is not None and (error := saver.task.wait()):
+            saver.task = None
+            raise error
+
+    def close(self) -> None:
+        try:
+            self.wait()
+        finally:
+            self._saver = self._root = None
+
+
+def step_path(root: str, step: int) -> str:
+    return os.path.join(root, folder_name(step))
+
+
+def is_foreign(path: str) -> bool:
+    """Whether this rank sees another tool's checkpoint at a path. Any plain file is one."""
+    return os.path.isfile(path) or _look(path).status == "foreign"
+
+
+def _look(path: str) -> FolderInfo:
+    return Catalog(open_store(path), [""]).look("")
+
+
+def _delete(path: str) -> None:
+    if os.path.islink(path) or os.path.isfile(path):
+        os.remove(path)
+        return
+    if (summary := _look(path).summary) is not None:
+        folders.remove(open_store(path), summary)  # in the order that is safe against a kill
+    shutil.rmtree(path, ignore_errors=True)
