@@ -10,8 +10,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import anyshard
-from anyshard.engine.save import snapshot
-from anyshard.engine.save import stage as save
+from anyshard.engine.save import snapshot, stage
 from anyshard.storage.local import LocalStore
 from support.models import build, train
 from support.oracle import assert_same, gathered
@@ -28,8 +27,8 @@ def _train_and_save(root, **options):
             checkpoints.save(step, state)
             state["model"].scale.mul_(1.5)
             losses += train(state)
-        arena = checkpoints._session.saver._prepared.snapshot.nbytes
-    return expected, losses, arena
+        staged_bytes = checkpoints._saver.stager.staged.snapshot.nbytes
+    return expected, losses, staged_bytes
 
 
 def test_overlap_and_a_budget_change_nothing_that_is_saved_or_trained(tmp_path):
@@ -39,13 +38,13 @@ def test_overlap_and_a_budget_change_nothing_that_is_saved_or_trained(tmp_path):
         "overlap": {"overlap": True},
         "budget": {"memory": 500},
     }.items():
-        expected, losses, arena = results[name] = run(
+        expected, losses, staged_bytes = results[name] = run(
             2, _train_and_save, tmp_path / name, **options
         )[0]
         assert losses == results["plain"][1]
         for step, state in expected.items():
             assert_same(dict(anyshard.open(tmp_path / name / f"checkpoint-{step}")), state)
-    assert arena <= 500 + 4096 < results["plain"][2] + 4096
+    assert staged_bytes <= 500 + 4096 < results["plain"][2] + 4096
 
 
 @pytest.fixture
@@ -90,8 +89,8 @@ def test_overlap_copies_at_once_what_a_forward_or_an_average_changes(gate, tmp_p
 
 
 def _first_save(root, stepping):
-    threads, make_plan = [], save.make_plan
-    save.make_plan = lambda *args: (
+    threads, make_plan = [], stage.make_plan
+    stage.make_plan = lambda *args: (
         threads.append(threading.current_thread().name) or make_plan(*args)
     )
     torch.manual_seed(0)
