@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from anyshard.engine.read.source import Source
@@ -20,7 +20,7 @@ from anyshard.interop.translate.recast import Recast, swapped
 from anyshard.layout import Shape
 from anyshard.state.frontend import ModuleTensor, ModuleView
 from anyshard.state.restore.renaming import Rename, Renamer
-from anyshard.state.tree import Node, StateTree, front_end_of
+from anyshard.state.tree import StateTree, front_end_of
 
 log = logging.getLogger("anyshard")
 
@@ -65,12 +65,6 @@ def _orientation(member: ModuleTensor) -> bool | None:
     return None
 
 
-def _walk(nodes: Iterable[Node]) -> Iterator[Node]:
-    for node in nodes:
-        yield node
-        yield from _walk(node.children.values())
-
-
 def _live_config(views: Iterable[ModuleView]) -> dict[str, Any]:
     texts = (view.export().files.get(configs.CONFIG) for view in views)
     return dict(json.loads(next(filter(None, texts), b"{}")))
@@ -111,7 +105,7 @@ class _Crossing:
         self.tensors = self.team.all_gather_dicts(
             mine, _Tensor
         )  # a pipeline stage knows only its own
-        self.keys = set(self.team.all_gather_dicts({n.name: 0 for n in live.nodes.values()}, int))
+        self.keys = set(self.team.all_gather_dicts(dict.fromkeys(live.keys, 0), int))
         self.to_paddle = any(tensor.framework == "paddle" for tensor in self.tensors.values())
 
     def _wanted(self, name: str) -> bool:
@@ -130,8 +124,8 @@ class _Crossing:
         mine = [float(beta) for beta in next(betas, ())]
         known = next(filter(None, self.team.all_gather(mine, list[float])), None)
         adam.translate_optimizers(source, self.to_paddle, self._wanted, known)
-        nodes = {n.name: n for n in _walk(self.live.nodes.values()) if n.sort == "scheduler"}
-        schedulers = sorted(self.team.all_gather_dicts(dict.fromkeys(nodes, 0), int))
+        own = self.live.schedulers
+        schedulers = sorted(self.team.all_gather_dicts(dict.fromkeys(own, 0), int))
         scheduled = any("schedule" in group.settings for view in views for group in view.groups())
         if not schedulers and self.team.any(scheduled) and self.team.rank == 0:
             log.warning(
@@ -139,7 +133,7 @@ class _Crossing:
                 "optimizers do not save theirs. Put the scheduler in the state, or step it yourself"
             )
         for name in schedulers:
-            state = nodes[name].value[0].scheduler.state_dict() if name in nodes else {}
+            state = own[name][0].scheduler.state_dict() if name in own else {}
             adam.translate_schedule(source, name, state, sorted(self.tensors))
         return source
 
