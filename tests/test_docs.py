@@ -56,12 +56,38 @@ def test_code_blocks_run(page, tmp_path):
     assert run(1, _run_page, page, tmp_path, backend=None) == [len(blocks(page))]
 
 
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
+
+
+def leads_somewhere(target, anchor):
+    """Whether the file exists and, if there is an anchor, has the heading that GitHub gives it."""
+    if not target.exists() or not anchor:
+        return target.exists()
+    headings = re.findall(r"^#+ (.*)", prose(target), re.M)
+    return anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose(page)):
+        assert leads_somewhere(page.parent / path if path else page, anchor), f"{path}#{anchor}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_files_that_a_page_names_exist(page):
+    pattern = r"(?<![\w/.])(?:benchmarks|examples|requirements|scripts|src|tests)/[\w/.-]*[\w/]"
+    paths = re.findall(pattern, page.read_text())
+    assert [path for path in paths if not (REPOSITORY / path).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    readme = prose(REPOSITORY / "README.md")
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_code_cites_pages_that_exist():
+    files = [f for d in ("src", "examples", "benchmarks") for f in (REPOSITORY / d).rglob("*.py")]
+    for file in files:
+        for path, anchor in re.findall(r"\b(docs/[\w-]+\.md)#?([\w-]*)", file.read_text()):
+            assert leads_somewhere(REPOSITORY / path, anchor), f"{file}: {path}#{anchor}"
