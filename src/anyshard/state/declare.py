@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -68,18 +68,6 @@ class Numbered:
     """
 
     numbers: Sequence[int]
-
-
-class _SplitSpec(NamedTuple):
-    """What the ranks must agree on about a `Split`: all of it but the group, as plain numbers."""
-
-    dim: int
-    parts: list[int | list[int]] | None
-    replicas: int | list[int]
-    size: int | None
-
-    def __repr__(self) -> str:
-        return f"Split({self.dim}, parts={self.parts}, replicas={self.replicas}, size={self.size})"
 
 
 def declare(module: Any, /, **layouts: Split | Sequence[Split] | Numbered) -> None:
@@ -180,26 +168,31 @@ def _join(front_end: Framework, split: Split, local: Shape) -> Layout:
 
     All ranks check the same gathered facts, so they fail alike.
     """
-    spec = _SplitSpec(
+    spec = Split(  # in plain numbers, and without the group, which cannot be sent
         operator.index(split.dim),
-        None if split.parts is None else [_ints(part) for part in split.parts],
-        _ints(split.replicas),
-        None if split.size is None else operator.index(split.size),
+        parts=None if split.parts is None else [_ints(part) for part in split.parts],
+        replicas=_ints(split.replicas),
+        size=None if split.size is None else operator.index(split.size),
     )
     rank, everyone = front_end.all_gather((local, spec), split.group)
     if rank < 0:
         raise ValueError("this rank is not a member of `group`")
     for other, (_, theirs) in enumerate(everyone):
         if theirs != everyone[0][1]:
-            raise ValueError(f"the group's ranks 0 and {other} say {everyone[0][1]} and {theirs}")
+            first, second = _describe(everyone[0][1]), _describe(theirs)
+            raise ValueError(f"the group's ranks 0 and {other} say {first} and {second}")
     return _layout(spec, rank, [shape for shape, _ in everyone])
+
+
+def _describe(split: Split) -> str:
+    return f"Split({split.dim}, parts={split.parts}, replicas={split.replicas}, size={split.size})"
 
 
 def _ints(value: Any) -> int | list[int]:
     return [*map(operator.index, value)] if isinstance(value, Iterable) else operator.index(value)
 
 
-def _layout(split: _SplitSpec, rank: int, shapes: list[Shape]) -> Layout:
+def _layout(split: Split, rank: int, shapes: list[Shape]) -> Layout:
     """The layout of rank `rank`, given the local shapes of all the group's ranks."""
     local = shapes[rank]
     if not all(-len(shape) <= split.dim < len(shape) for shape in shapes):
@@ -217,7 +210,7 @@ def _layout(split: _SplitSpec, rank: int, shapes: list[Shape]) -> Layout:
         )
     sizes = [shape[dim] for shape in shapes]
     spans, start, at = [], 0, 0
-    for shards, copies in zip(_shard_sizes(split.parts, replicas, sizes), replicas, strict=True):
+    for shards, copies in zip(_shard_sizes(split, replicas, sizes), replicas, strict=True):
         mine = rank // copies
         spans.append(Span(start + sum(shards[:mine]), shards[mine], at))
         start, at = start + sum(shards), at + shards[mine]
@@ -228,9 +221,7 @@ def _layout(split: _SplitSpec, rank: int, shapes: list[Shape]) -> Layout:
     return Layout.grid(shape, local, grid)
 
 
-def _shard_sizes(
-    parts: Sequence[int | Sequence[int]] | None, replicas: list[int], sizes: list[int]
-) -> list[list[int]]:
+def _shard_sizes(split: Split, replicas: list[int], sizes: list[int]) -> list[list[int]]:
     """The sizes of each part's shards, given each rank's local size.
 
     A part is cut as `torch.chunk` or as `torch.tensor_split` does: whichever explains `sizes`.
@@ -247,7 +238,7 @@ def _shard_sizes(
     for cut in (chunk, tensor_split):
         shards = [
             cut(part, len(sizes) // r) if isinstance(part, int) else list(part)
-            for part, r in zip(parts or [sizes[:: replicas[0]]], replicas, strict=True)
+            for part, r in zip(split.parts or [sizes[:: replicas[0]]], replicas, strict=True)
         ]
         pairs = list(zip(shards, replicas, strict=True))
         if all(len(s) * r == len(sizes) for s, r in pairs) and shards not in fitting:
@@ -255,7 +246,7 @@ def _shard_sizes(
                 fitting.append(shards)
     if len(fitting) != 1:
         raise ValueError(
-            f"parts {parts} with replicas {replicas} do not explain the ranks' sizes {sizes}. "
-            "Parts are global sizes; give one that is cut unevenly as a list of its slices"
+            f"parts {split.parts} with replicas {replicas} do not explain the ranks' sizes {sizes}."
+            " Parts are global sizes; give one that is cut unevenly as a list of its slices"
         )
     return fitting[0]
