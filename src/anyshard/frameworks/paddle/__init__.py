@@ -1,4 +1,9 @@
-"""The PaddlePaddle front end."""
+"""The PaddlePaddle front end.
+
+`framework.py` sorts Paddle's objects, and `layers.py`, `optimizers.py` and `tensors.py` describe
+each sort. What Paddle's parallelisms add to these is in `parallel.py`, which is where a new
+sharding layout starts. Only `private.py` touches Paddle's private attributes.
+"""
 
 from anyshard.frameworks.paddle.framework import Paddle
 

@@ -22,6 +22,7 @@ from anyshard.errors import CheckpointError
 from anyshard.format.dtypes import Array
 from anyshard.format.schema import digest
 from anyshard.frameworks.paddle import private
+from anyshard.ranks.communicator import Transfer
 
 _CONNECT_SECONDS = 60
 _PART_BYTES = 256 << 10  # the store copies a value several times, which is cheap within the cache
@@ -29,9 +30,11 @@ _INLINE_BYTES = 128
 _PORTS_TRIED = 5
 
 
-def _send_at_once(port: int) -> None:
-    """Paddle's client writes a request in pieces with Nagle's algorithm on, which makes each call
-    wait 40 ms for an acknowledgement. It does not give its socket away, so we look for it.
+def _disable_nagle(port: int) -> None:
+    """Turn Nagle's algorithm off on this process's connections to a port.
+
+    Paddle's client writes a request in several parts, which makes each call wait 40 ms for an
+    acknowledgement. It does not give its socket away, so we look for it.
     """
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with suppress(OSError):  # closed meanwhile, no socket, or not connected
@@ -45,20 +48,22 @@ def _send_at_once(port: int) -> None:
 
 
 class _StoreConnection:
-    """One connection, for any thread.
+    """A connection to one of Paddle's key-value stores, for any thread. It may serve it too.
 
     Paddle can neither look for a key nor delete one, and a key keeps the memory of its longest
-    value. So a flag says whether a key exists, and long values lie in slots that are used again.
+    value. So the counter `KEY?` says whether `KEY` exists. A short value is stored as "=" and its
+    bytes. A long one is cut into *slots*, which are keys of this connection that are used again
+    once the value is deleted; `KEY` then lists their owner and numbers.
     """
 
     def __init__(self, address: str, serve: bool = False) -> None:
         host, _, port = address.rpartition(":")
         self._store = private.tcp_store(host, int(port), serve, _CONNECT_SECONDS)
         self._lock = threading.RLock()
-        self._owner, self._made = secrets.token_hex(8), 0
+        self._owner, self._slot_count = secrets.token_hex(8), 0
         self._free: list[int] = []
         self._lent: deque[tuple[str, list[int]]] = deque()
-        _send_at_once(int(port))
+        _disable_nagle(int(port))
 
     def _set(self, key: str, value: bytes) -> None:
         with self._lock:
@@ -68,9 +73,13 @@ class _StoreConnection:
         with self._lock:
             return bytes(self._store.get(key))
 
-    def _slots(self, count: int) -> list[int]:
+    def _take_slots(self, count: int) -> list[int]:
+        """Free slots, then those of deleted values, and then new ones.
+
+        The search for deleted values ends after two that still exist, or many would make it slow.
+        """
         with self._lock:
-            looks = min(2, len(self._lent))  # at keys that still exist, lest many make it slow
+            looks = min(2, len(self._lent))
             while len(self._free) < count and self._lent and looks:
                 if self.has(self._lent[0][0]):
                     self._lent.rotate(-1)
@@ -78,8 +87,8 @@ class _StoreConnection:
                 else:
                     self._free += self._lent.popleft()[1]
             lacking = max(0, count - len(self._free))
-            self._free += range(self._made, self._made + lacking)
-            self._made += lacking
+            self._free += range(self._slot_count, self._slot_count + lacking)
+            self._slot_count += lacking
             return [self._free.pop() for _ in range(count)]
 
     def put(self, key: str, value: memoryview) -> None:
@@ -88,7 +97,7 @@ class _StoreConnection:
             self.add(f"{key}?", 1)
             return
         starts = range(0, len(value), _PART_BYTES)
-        slots = self._slots(len(starts))
+        slots = self._take_slots(len(starts))
         for slot, at in zip(slots, starts, strict=True):
             self._set(f"anyshard/{self._owner}/{slot}", bytes(value[at : at + _PART_BYTES]))
         self._set(key, " ".join([self._owner, *map(str, slots)]).encode())
@@ -97,6 +106,7 @@ class _StoreConnection:
             self._lent.append((key, slots))
 
     def parts(self, key: str) -> Iterator[bytes]:
+        """The value of a key that exists, a slot at a time."""
         value = self._get(key)
         if value.startswith(b"="):
             yield value[1:]
@@ -121,6 +131,7 @@ _connect = cache(_StoreConnection)
 
 @cache
 def _mailbox() -> tuple[str, _StoreConnection]:
+    """Serve this rank's own store on a free port, and return its address and a connection."""
     host = os.environ["PADDLE_CURRENT_ENDPOINT"].rpartition(":")[0]
     for _ in range(_PORTS_TRIED):
         with socket.socket() as probe:  # the store cannot tell which port it was given
@@ -134,19 +145,24 @@ def _mailbox() -> tuple[str, _StoreConnection]:
 
 
 class StoreTransport:
-    """A send is delivered at once. It ends when the peer expects it, which bounds the backlog."""
+    """A `Transport` in which a rank sends by writing into its peer's mailbox store.
+
+    The write happens at once, but the send ends only when the peer has begun the matching receive.
+    That bounds how much can pile up in a mailbox.
+    """
 
     def __init__(self, comm: "PaddleCommunicator", name: str) -> None:
         self._comm, self._name = comm, f"{comm.prefix}/{name}"
         address, self._mailbox = _mailbox()
-        comm.put(f"mailbox/{name}/{comm.rank}", address.encode())
-        self._directory = f"mailbox/{name}"
+        self._directory = f"mailbox/{name}"  # where the ranks publish their addresses
+        comm.put(f"{self._directory}/{comm.rank}", address.encode())
         self._peers: dict[int, _StoreConnection] = {}
         self._sent: Counter[int] = Counter()
         self._expected: Counter[int] = Counter()
         self._aborted = False
 
     def _until(self, ready: Callable[[], bool]) -> None:
+        """Poll, ever more slowly, until `ready()` or an abort."""
         began = time.monotonic()
         while not ready():
             if self._aborted:
@@ -160,13 +176,13 @@ class StoreTransport:
             self._peers[peer] = _connect(self._comm.get([key])[0].decode())
         return self._peers[peer]
 
-    def send(self, peer: int, data: Array) -> Callable[[], object]:
+    def send(self, peer: int, data: Array) -> Transfer:
         self._sent[peer] += 1
         mailbox, key, number = self._peer(peer), f"{self._name}/{self._comm.rank}", self._sent[peer]
         mailbox.put(f"{key}/{number}", data.data)
         return lambda: self._until(lambda: mailbox.add(f"{key}/expected", 0) >= number)
 
-    def receive(self, peer: int, into: Array) -> Callable[[], object]:
+    def receive(self, peer: int, into: Array) -> Transfer:
         self._expected[peer] += 1
         mailbox, key, number = self._mailbox, f"{self._name}/{peer}", self._expected[peer]
         mailbox.add(f"{key}/expected", 1)
@@ -186,6 +202,12 @@ class StoreTransport:
 
 
 class PaddleCommunicator:
+    """A `Communicator` on the key-value store that Paddle's launcher gives the job.
+
+    It has a connection of its own, since Paddle's is not safe to share between threads. `group` is
+    a process group, a mesh, or None for all ranks.
+    """
+
     def __init__(self, group: Any) -> None:
         if group is None:
             ranks = list(range(dist.get_world_size()))
@@ -195,7 +217,6 @@ class PaddleCommunicator:
             raise CheckpointError(f"rank {dist.get_rank()} is not a member of `group`")
         self.rank, self.size = ranks.index(dist.get_rank()), len(ranks)
         self.prefix = f"anyshard/{digest(repr(ranks).encode())}"
-        # A connection of our own: Paddle's is not safe to share between threads.
         endpoints = os.getenv("PADDLE_MASTER") or os.environ["PADDLE_TRAINER_ENDPOINTS"]
         self._store = _connect(endpoints.split(",")[0])
 

@@ -10,10 +10,10 @@ import paddle.distributed as dist
 from paddle.optimizer.lr import LRScheduler
 
 from anyshard.engine.shards import LocalShard
-from anyshard.frameworks.paddle import offload, private, tensors
+from anyshard.frameworks.paddle import offload, parallel, private, tensors
 from anyshard.frameworks.paddle.communicator import PaddleCommunicator
 from anyshard.frameworks.paddle.layers import PaddleLayer
-from anyshard.frameworks.paddle.optimizers import UNSUPPORTED, PaddleOptimizer, load_schedule
+from anyshard.frameworks.paddle.optimizers import PaddleOptimizer, load_schedule
 from anyshard.layout import Shape
 from anyshard.ranks.communicator import Communicator
 from anyshard.state.frontend import (
@@ -27,12 +27,16 @@ from anyshard.state.frontend import (
     Stateful,
 )
 
+_OPTIMIZERS = {"Optimizer", *private.OPTIMIZER_WRAPPERS, *parallel.UNSUPPORTED_OPTIMIZERS}
+
 
 def _distributed() -> bool:
     return bool(dist.is_initialized() and dist.get_world_size() > 1)
 
 
 def _tracked(tracker: Any, name: str) -> Generator:
+    """One of the named generators that fleet's tracker swaps in, as for tensor-parallel dropout."""
+
     def seed(number: int) -> None:
         with tracker.rng_state(name):
             *_, generator = private.default_generators().values()
@@ -48,6 +52,8 @@ def _tracked(tracker: Any, name: str) -> Generator:
 
 
 class Paddle(Framework):
+    """The front end for Paddle's tensors, layers, optimizers, schedulers and generators."""
+
     name = "paddle"
 
     def category(self, kind: type) -> Category | None:
@@ -57,18 +63,17 @@ class Paddle(Framework):
             return "module"
         if issubclass(kind, LRScheduler):
             return "scheduler"
-        known = {"Optimizer", *private.OPTIMIZER_WRAPPERS, *UNSUPPORTED}
-        if known.intersection(private.lineage(kind)):
+        if private.first_base_in(kind, _OPTIMIZERS):
             return "optimizer"
-        return "generator" if "Generator" in private.lineage(kind) else None
+        return "generator" if "Generator" in private.base_names(kind) else None
 
     def local(self, tensor: Any, name: str) -> LocalShard:
         return tensors.local_of(tensor, name)
 
     def empty(self, dtype: str, shape: Shape, origin: str, like: Any = None) -> Any:
-        return (
-            tensors.empty(dtype, shape) if like is None else tensors.empty_like(like, dtype, shape)
-        )
+        if like is None:
+            return tensors.empty(dtype, shape)
+        return tensors.empty_like(like, dtype, shape)
 
     def version(self, tensor: Any) -> Hashable:
         return None if tensor.is_dist() else int(tensor.inplace_version)
@@ -82,9 +87,8 @@ class Paddle(Framework):
 
     def generators(self) -> dict[str, Generator]:
         found = {name: self.generator(g) for name, g in private.default_generators().items()}
-        tracker = private.rng_tracker()
-        for name in tracker.states_ if tracker else ():
-            found[f"fleet-{name}"] = _tracked(tracker, name)
+        if tracker := private.rng_tracker():
+            found |= {f"fleet-{name}": _tracked(tracker, name) for name in tracker.states_}
         return found
 
     def module(self, value: Any, name: str) -> ModuleView:
@@ -94,15 +98,16 @@ class Paddle(Framework):
         return PaddleOptimizer(value)
 
     def scheduler(self, value: Any, modules: Sequence[ModuleView] = ()) -> SchedulerView:
-        # It gives one rate, and knows nothing of parameters.
+        """Paddle's scheduler gives one rate, and knows nothing of parameters."""
         stateful = Stateful(value.state_dict, partial(load_schedule, value))
         return SchedulerView(stateful, [ParamGroup({}, [])], frozenset())
 
     def offload(self, optimizer: Any, to: str | os.PathLike[str], master_weights: bool) -> None:
-        offload.offload(PaddleOptimizer(optimizer).internals, to, master_weights)
+        offload.attach(parallel.unwrap(optimizer).internals).offload(to, master_weights)
 
     def reload(self, optimizer: Any) -> None:
-        offload.reload(PaddleOptimizer(optimizer).internals)
+        if offloaded := offload.OffloadedAdam.of(parallel.unwrap(optimizer).internals):
+            offloaded.reload()
 
     def communicator(self, group: Any) -> Communicator | None:
         return PaddleCommunicator(group) if _distributed() else None

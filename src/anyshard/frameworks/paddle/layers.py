@@ -1,28 +1,34 @@
 """A Paddle layer's tensors, under the names that they have without wrappers or pipelines."""
 
-import gc
 import json
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import paddle
 from paddle.distributed import fleet
 
-from anyshard.frameworks.paddle import private, tensors
+from anyshard.frameworks.paddle import parallel, private, tensors
 from anyshard.frameworks.paddle.optimizers import refresh_masters
-from anyshard.layout import Layout, Shape, Span
+from anyshard.frameworks.paddle.private import LAYER_WRAPPERS
 from anyshard.state.declare import child_names, compose, declared_layouts
 from anyshard.state.frontend import Export, ModuleTensor, ModuleView
 from anyshard.state.fused import parts_cut_apart
 from anyshard.state.memo import per_class
 
 _LABELS = {"DataParallel": "DataParallel", "PipelineLayer": "pipeline"}
-_UNSUPPORTED = ("GroupShardedStage2", "GroupShardedStage3", "CUDAGraphedLayer")
 # Parameters to Paddle, but a forward pass changes them, on each rank differently.
 _STATISTICS = ("_mean", "_variance", "weight_u", "weight_v")
 
 
 class _LayerTraits(NamedTuple):
+    """What a layer's class tells us, worked out once for each class.
+
+    Attributes:
+        wrapped: The attribute that holds the real layer, if this is a wrapper.
+        label: Its kind of parallelism, for people.
+        unsupported: The name to refuse it by.
+        pipeline: Whether it is a `PipelineLayer`.
+        normalises: Whether it may keep statistics among its parameters.
+    """
+
     wrapped: str | None
     label: str | None
     unsupported: str | None
@@ -32,40 +38,38 @@ class _LayerTraits(NamedTuple):
 
 @per_class
 def _traits(kind: type) -> _LayerTraits:
-    names = private.lineage(kind)
+    names = private.base_names(kind)
     return _LayerTraits(
-        next((private.LAYER_WRAPPERS[n] for n in names if n in private.LAYER_WRAPPERS), None),
-        next((_LABELS[name] for name in names if name in _LABELS), None),
-        next((name for name in names if name in _UNSUPPORTED), None),
-        "PipelineLayer" in names,
-        any("BatchNorm" in name or name == "SpectralNorm" for name in names),
+        wrapped=next((LAYER_WRAPPERS[n] for n in names if n in LAYER_WRAPPERS), None),
+        label=next((_LABELS[name] for name in names if name in _LABELS), None),
+        unsupported=private.first_base_in(kind, parallel.UNSUPPORTED_LAYERS),
+        pipeline="PipelineLayer" in names,
+        normalises=any("BatchNorm" in name or name == "SpectralNorm" for name in names),
     )
 
 
 class PaddleLayer(ModuleView):
+    """The view of a Paddle layer: its parameters and buffers, with this rank's shard of each."""
+
     def __init__(self, layer: Any, name: str) -> None:
         self.members, self.objects, self.labels = [], {}, set()
         self._name = name
-        while (attribute := self._note(layer).wrapped) is not None:
-            layer = getattr(layer, attribute)
-        self._root, self._renamed = layer, private.single_card_names(layer)
-        self._walk(layer, "")
+        self._root, _ = self._unwrap(layer)
+        self._renamed = private.single_card_names(self._root)
+        self._walk(self._root, "")
 
-    def _note(self, layer: Any) -> _LayerTraits:
+    def _unwrap(self, layer: Any) -> tuple[Any, _LayerTraits]:
+        """The layer inside any wrappers. Notes or refuses each parallelism on the way."""
         traits = _traits(type(layer))
         if traits.unsupported:
-            raise tensors.refuse(
-                self._name, f"{traits.unsupported} is not supported; use fleet sharding or a mesh"
-            )
+            reason = f"{traits.unsupported} is not supported; use fleet sharding or a mesh"
+            raise tensors.refuse(self._name, reason)
         if traits.label:
             self.labels.add(traits.label)
-        return traits
+        return self._unwrap(getattr(layer, traits.wrapped)) if traits.wrapped else (layer, traits)
 
     def _walk(self, layer: Any, prefix: str) -> None:
-        traits = self._note(layer)
-        if traits.wrapped is not None:
-            self._walk(getattr(layer, traits.wrapped), prefix)
-            return
+        layer, traits = self._unwrap(layer)
         for attribute, tensor in private.parameters(layer).items():
             if tensor is not None:
                 statistic = traits.normalises and attribute in _STATISTICS
@@ -75,7 +79,7 @@ class PaddleLayer(ModuleView):
                 self._add(layer, prefix, attribute, tensor, is_parameter=False)
         children = private.children(layer)
         if traits.pipeline and not self._renamed:
-            children = dict(_pipeline_children(layer))
+            children = dict(parallel.pipeline_children(layer))
         if children:
             names = child_names(layer, list(children), prefix)
             for name, child in zip(names, children.values(), strict=True):
@@ -97,18 +101,26 @@ class PaddleLayer(ModuleView):
         elif getattr(tensor, "is_distributed", False) and hasattr(tensor, "split_axis"):
             group = getattr(owner, "model_parallel_group", None)
             group = group or fleet.get_hybrid_communicate_group().get_model_parallel_group()
-            parts = parts_cut_apart(path)
-            declared = _split(local.layout.shape, tensor.split_axis, group, parts)
+            shape, parts = local.layout.shape, parts_cut_apart(path)
+            declared = parallel.tensor_parallel_layout(shape, tensor.split_axis, group, parts)
             self.labels.add(f"tensor parallel {group.nranks}")
         if declared is not None:
             local = local._replace(layout=compose(declared, local.layout, name))
-        trainable = is_parameter and not tensor.stop_gradient
-        volatile = private.renormalises(owner)
-        fields = path, id(tensor), tensor, local, is_parameter, trainable, declared, volatile
-        self.members.append(ModuleTensor(*fields, owner=owner))
+        member = ModuleTensor(
+            path,
+            identity=id(tensor),
+            tensor=tensor,
+            local=local,
+            is_parameter=is_parameter,
+            trainable=is_parameter and not tensor.stop_gradient,
+            declared=declared,
+            volatile=private.renormalises(owner),
+            owner=owner,
+        )
+        self.members.append(member)
 
     def export(self) -> Export:
-        if "PretrainedModel" not in private.lineage(type(self._root)):
+        if "PretrainedModel" not in private.base_names(type(self._root)):
             return Export(format_tag="np")
         config = json.loads(self._root.config.to_json_string())
         config = {k: v for k, v in config.items() if "parallel" not in k}  # the reader's choice
@@ -118,36 +130,6 @@ class PaddleLayer(ModuleView):
 
     def loaded(self) -> None:
         """An optimizer that was left out of the state would undo the load from its masters."""
-        stale = {
-            id(m.tensor)
-            for m in self.members
-            if m.trainable and m.master is None and m.tensor.dtype in tensors.HALF
-        }
-        if not stale:
-            return
-        # Nothing leads from a parameter to its optimizer.
-        for found in gc.get_objects():
-            if issubclass(type(found), paddle.optimizer.Optimizer):
-                refresh_masters(found, stale)
-
-
-def _split(local: Shape, axis: int, group: Any, parts: int) -> Layout:
-    """Fleet's layers always cut evenly."""
-    axis, size = axis % len(local), local[axis] // parts
-    shape = (*local[:axis], local[axis] * group.nranks, *local[axis + 1 :])
-    spans = [Span((i * group.nranks + group.rank) * size, size, i * size) for i in range(parts)]
-    return Layout.grid(
-        shape, local, [spans if d == axis else [Span(0, n, 0)] for d, n in enumerate(local)]
-    )
-
-
-def _pipeline_children(pipeline: Any) -> Iterator[tuple[str, Any]]:
-    """Each layer under its place in the whole list. Virtual stages count from their own start."""
-    shared = set(map(id, pipeline.shared_layers.values()))
-    for name, child in private.children(pipeline).items():
-        if type(child).__name__ != "PipelineLayerChunk":
-            yield name, child
-            continue
-        for index, layer in private.children(child).items():
-            if id(layer) not in shared:
-                yield str(int(name) + int(index)), layer
+        trained = (m.tensor for m in self.members if m.trainable and m.master is None)
+        if stale := {id(tensor) for tensor in trained if tensor.dtype in tensors.HALF}:
+            refresh_masters(stale)

@@ -1,6 +1,9 @@
-"""Keeps Adam's moments and masters in host memory or files, and brings each in for its update."""
+"""Keeps Adam's moments and masters in host memory or files, and brings each in for its update.
 
-import os
+Paddle updates one parameter at a time, so there are no buckets and no prefetcher: each update
+fetches that parameter's state to its device, runs Paddle's own code, and writes the state back.
+"""
+
 from collections.abc import Callable
 from math import prod
 from typing import Any
@@ -11,128 +14,140 @@ from anyshard.engine.shards import LocalShard, Timing
 from anyshard.errors import CheckpointError
 from anyshard.format.dtypes import DTYPES
 from anyshard.frameworks.paddle import private, tensors
+from anyshard.frameworks.paddle.private import OptimizerInternals
 from anyshard.layout import Layout, Shape
-from anyshard.offloading.scratch import Readers, Scratch, Space
+from anyshard.offloading.backends import Destination, DiskBackend, OffloadBackend, PendingSaves
 from anyshard.storage.pages import address
 
-_OFFLOAD, _HOME = "_anyshard_offload", "_anyshard_home"
+_OFFLOAD, _SHARD = "_anyshard_offload", "_anyshard_shard"  # attributes of optimizers and of tensors
 
 
 def offloaded_shard(tensor: Any) -> LocalShard | None:
-    """The room that an offloaded tensor lies in."""
-    home: LocalShard | None = getattr(tensor, _HOME, None)
-    return home if home is not None and address(home.data) == tensor.data_ptr() else None
+    """An offloaded tensor's memory in its backend. None if it has none there, or no longer."""
+    shard: LocalShard | None = getattr(tensor, _SHARD, None)
+    return shard if shard is not None and address(shard.data) == tensor.data_ptr() else None
 
 
 class OffloadedAdam:
-    """The optimizer's tables hold CPU tensors over the room, so `state_dict` still works."""
+    """Keeps one optimizer's state in a backend, and wraps its updates.
 
-    def __init__(self, internals: private.OptimizerInternals) -> None:
-        self._internals, self.readers = internals, Readers()
-        self.space: Space | None = None
-        internals.around_creation(self._created)
+    Between updates the optimizer holds CPU tensors over the backend's memory, so `state_dict` still
+    works. After `reload`, `backend` is None and the wrappers do nothing.
+    """
+
+    def __init__(self, internals: OptimizerInternals) -> None:
+        self._internals, self.saves = internals, PendingSaves()
+        self.backend: OffloadBackend | None = None
+        internals.after_creation(self._offload_state)
         internals.around_update(self._update)
 
     @staticmethod
-    def of(internals: private.OptimizerInternals) -> "OffloadedAdam | None":
+    def of(internals: OptimizerInternals) -> "OffloadedAdam | None":
+        """None unless the optimizer is offloaded now."""
         found: OffloadedAdam | None = vars(internals.optimizer).get(_OFFLOAD)
-        return found if found is not None and found.space is not None else None
+        return found if found is not None and found.backend is not None else None
 
     def empty(self, dtype: str, shape: Shape) -> Any:
-        assert self.space is not None
+        """A new tensor in the backend."""
+        assert self.backend is not None
         kind = DTYPES[dtype]
-        array = self.space.reserve(prod(shape) * kind.size).view(kind.raw).reshape(shape)
+        array = self.backend.reserve(prod(shape) * kind.size).view(kind.raw).reshape(shape)
         tensor = private.borrow(array if dtype == "bfloat16" else array.view(kind.numpy))
-        setattr(
-            tensor, _HOME, LocalShard(array, dtype, Layout.whole(shape), self.space, Timing.STREAM)
-        )
+        shard = LocalShard(array, dtype, Layout.whole(shape), self.backend, Timing.STREAM)
+        setattr(tensor, _SHARD, shard)
         return tensor
 
-    def move_out(self, tensor: Any) -> Any:
-        home = offloaded_shard(tensor)
-        if home is not None and home.device is self.space:
+    def offloaded(self, tensor: Any) -> Any:
+        """The tensor if it is in the backend, or else a copy there."""
+        shard = offloaded_shard(tensor)
+        if shard is not None and shard.device is self.backend:
             return tensor
         moved = self.empty(tensors.NAMES[tensor.dtype], tuple(tensor.shape))
-        _write(_fetch(tensor, "cpu"), moved)
+        _write_back(_fetch(tensor, "cpu"), moved)
         return moved
 
-    def _replace(self, parameter: Any, change: Callable[[Any], Any]) -> None:
-        """All or nothing, for each tensor but the powers of beta."""
-        internals, master = self._internals, self._internals.master(parameter)
-        state = {k: t if "beta" in k else change(t) for k, t in internals.state(parameter).items()}
-        self._put(parameter, state, None if master is None else change(master))
+    def _offload_state(self, parameter: Any) -> None:
+        if self.backend is not None:
+            self._move_state(parameter, self.offloaded)
 
-    def _put(self, parameter: Any, state: dict[str, Any], master: Any) -> None:
-        self._internals.set_state(parameter, {})  # a first master changes where state is filed
+    def _fetch_state(self, parameter: Any) -> None:
+        self._move_state(parameter, lambda tensor: _fetch(tensor, parameter.place))
+
+    def _move_state(self, parameter: Any, move: Callable[[Any], Any]) -> None:
+        """Move all of a parameter's moments and its master, or none. The powers of beta stay."""
+        state, master = self._internals.state(parameter), self._internals.master(parameter)
+        state = {field: t if "beta" in field else move(t) for field, t in state.items()}
+        self._install(parameter, state, None if master is None else move(master))
+
+    def _install(self, parameter: Any, state: dict[str, Any], master: Any) -> None:
+        self._internals.set_state(parameter, {})  # a first master changes the state's key
         if master is not None:
             self._internals.set_master(parameter, master)
         self._internals.set_state(parameter, state)
 
-    def _created(self, parameter: Any) -> None:
-        if self.space is not None:
-            self._replace(parameter, self.move_out)
-
     def _update(self, parameter: Any, run: Callable[[bool], None]) -> None:
-        if self.space is None:
+        """Update one parameter. `run(on_master)` is Paddle's own update."""
+        if self.backend is None:
             run(False)
             return
-        self.readers.wait()
+        self.saves.wait()
         internals, on_host = self._internals, parameter.place.is_cpu_place()
         state, master = internals.state(parameter), internals.master(parameter)
-        in_place = on_host and not isinstance(self.space, Scratch)
+        in_place = on_host and not isinstance(self.backend, DiskBackend)
+        on_master = on_host and master is not None  # Paddle has no 16-bit Adam for a CPU
         if not in_place:
-            self._replace(parameter, lambda tensor: _fetch(tensor, parameter.place))
+            self._fetch_state(parameter)
         try:
-            run(on_host and master is not None)  # Paddle has no 16-bit Adam for a CPU
-            if on_host and master is not None:
+            run(on_master)
+            if on_master:
                 parameter.copy_(internals.master(parameter).astype(parameter.dtype), True)
             if not in_place:
-                for key, tensor in internals.state(parameter).items():
-                    if tensor is not state[key]:
-                        _write(tensor, state[key])
+                for field, tensor in internals.state(parameter).items():
+                    if tensor is not state[field]:
+                        _write_back(tensor, state[field])
                 if master is not None:
-                    _write(internals.master(parameter), master)
+                    _write_back(internals.master(parameter), master)
         finally:
-            self._put(parameter, state, master)
+            self._install(parameter, state, master)
 
-    def start(self, to: str | os.PathLike[str], master_weights: bool) -> None:
-        self.readers.wait()
-        self.space = Space(self.readers) if to == "cpu" else Scratch(self.readers, to)
+    def offload(self, to: Destination, master_weights: bool) -> None:
+        """Move the state to host memory ("cpu") or to a folder, and keep it there."""
+        self.saves.wait()
+        self.backend = OffloadBackend(self.saves) if to == "cpu" else DiskBackend(self.saves, to)
         internals = self._internals
         if master_weights:
             internals.enable_multi_precision()
         for parameter in internals.parameters():
             state = internals.state(parameter)
-            lacking = parameter.dtype in tensors.HALF and internals.master(parameter) is None
-            if state and lacking and master_weights:
-                wide = {key: tensor.astype("float32") for key, tensor in state.items()}
-                self._put(parameter, wide, parameter.detach().astype("float32"))
-            self._created(parameter)
+            lacks_master = parameter.dtype in tensors.HALF and internals.master(parameter) is None
+            if state and lacks_master and master_weights:
+                wide = {field: tensor.astype("float32") for field, tensor in state.items()}
+                self._install(parameter, wide, parameter.detach().astype("float32"))
+            self._offload_state(parameter)
 
-    def stop(self) -> None:
-        self.readers.wait()
+    def reload(self) -> None:
+        """Move the state back to the parameters' devices."""
+        self.saves.wait()
         for parameter in self._internals.parameters():
-            self._replace(parameter, lambda t, place=parameter.place: _fetch(t, place))  # type: ignore[misc]
-        self.space = None
+            self._fetch_state(parameter)
+        self.backend = None
 
 
 def _fetch(tensor: Any, place: Any) -> Any:
-    """An ordinary tensor with the same values."""
-    home = offloaded_shard(tensor)
-    if home is not None:
-        tensor = tensors.empty(home.dtype, home.layout.shape, "cpu")
-        home.device.download(home.data, tensors.local_of(tensor, "offloaded state").data)
+    """An ordinary tensor at `place` with the same values."""
+    if (shard := offloaded_shard(tensor)) is not None:
+        tensor = tensors.empty(shard.dtype, shard.layout.shape, "cpu")
+        shard.device.download(shard.data, tensors.local_of(tensor, "offloaded state").data)
     return tensor.to(place)
 
 
-def _write(tensor: Any, offloaded: Any) -> None:
-    home = getattr(offloaded, _HOME)
-    home.device.upload(tensors.local_of(tensor.cpu(), "offloaded state").data, home.data)
+def _write_back(tensor: Any, offloaded: Any) -> None:
+    shard = getattr(offloaded, _SHARD)
+    shard.device.upload(tensors.local_of(tensor.cpu(), "offloaded state").data, shard.data)
 
 
-def offload(
-    internals: private.OptimizerInternals, to: str | os.PathLike[str], master_weights: bool
-) -> None:
+def attach(internals: OptimizerInternals) -> OffloadedAdam:
+    """The optimizer's `OffloadedAdam`, made if need be. Refuses what cannot be offloaded."""
     optimizer = internals.optimizer
     if not isinstance(optimizer, paddle.optimizer.Adam | paddle.optimizer.AdamW):
         raise CheckpointError(
@@ -146,9 +161,5 @@ def offload(
         )
     if _OFFLOAD not in vars(optimizer):
         setattr(optimizer, _OFFLOAD, OffloadedAdam(internals))
-    getattr(optimizer, _OFFLOAD).start(to, master_weights)
-
-
-def reload(internals: private.OptimizerInternals) -> None:
-    if (found := OffloadedAdam.of(internals)) is not None:
-        found.stop()
+    offloaded: OffloadedAdam = getattr(optimizer, _OFFLOAD)
+    return offloaded

@@ -1,7 +1,7 @@
 """Every use of Paddle's private API, so that a new release has one place to break."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import paddle
@@ -30,9 +30,14 @@ _DECAYS = "_apply_decay_param_fun"
 _SETTINGS = ("beta1", "beta2", "epsilon", "momentum", "rho")
 
 
-def lineage(kind: type) -> list[str]:
+def base_names(kind: type) -> list[str]:
     """The names of Paddle's and PaddleNLP's classes among a class and its bases."""
     return [k.__name__ for k in kind.__mro__ if str(k.__module__).startswith("paddle")]
+
+
+def first_base_in(kind: type, names: Container[str]) -> str | None:
+    """The first of `base_names` that is among `names`."""
+    return next((name for name in base_names(kind) if name in names), None)
 
 
 def parameters(layer: Any) -> Mapping[str, Any]:
@@ -72,9 +77,9 @@ def has_memory(tensor: Any) -> bool:
 
 def keep_memory(tensor: Any) -> Any:
     """An object that keeps the tensor's present memory alive, even if the tensor gets other."""
-    keeper = core.DenseTensor()
-    keeper._share_data_with(tensor.get_tensor())
-    return keeper
+    alias = core.DenseTensor()
+    alias._share_data_with(tensor.get_tensor())
+    return alias
 
 
 def borrow(array: Array) -> Any:
@@ -121,25 +126,29 @@ def shard_function(wrapper: Any) -> Callable[[str, Any, Any], Any] | None:
     return None if type(function).__name__ == "_ShardingStage0" else function
 
 
-def sharding_of(wrapper: Any) -> tuple[list[Any], bool]:
-    """Fleet sharding's parameters, of all ranks, and whether it has fused them."""
-    return wrapper._origin_parameter_list, bool(wrapper.tensor_fusion or wrapper.comm_overlap)
+def all_parameters(wrapper: Any) -> list[Any]:
+    """The parameters of all ranks, from fleet sharding's wrapper."""
+    return wrapper._origin_parameter_list  # type: ignore[no-any-return]
 
 
 def has_masters(optimizer: Any) -> bool:
-    """Also for a wrapper, or an optimizer whose construction failed."""
+    """Safe to ask of a wrapper, or of an optimizer whose construction failed."""
     return bool(vars(optimizer).get("_master_weights"))
 
 
 class OptimizerInternals:
-    """A plain optimizer's innards. It files state under generated names, such as `linear_0.w_0`."""
+    """Reads, writes and hooks the private state of a plain, unwrapped optimizer.
+
+    Paddle keeps a table for each field, such as `moment1`. Its keys are generated names, such as
+    `linear_0.w_0`: that of the parameter, or of its master if it has one.
+    """
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
         self._prefix = "" if optimizer._name is None else f"{optimizer._name}_"
 
     def groups(self) -> list[dict[str, Any]] | None:
-        """None if it was given one flat list."""
+        """The parameter groups, or None if the optimizer was given one flat list."""
         groups: list[Any] = self.optimizer._param_groups
         return groups if groups and isinstance(groups[0], dict) else None
 
@@ -149,12 +158,12 @@ class OptimizerInternals:
 
     @property
     def rate(self) -> Any:
-        """A float or a scheduler."""
+        """The learning rate: a float or a scheduler."""
         return self.optimizer._learning_rate
 
     def defaults(self) -> dict[str, Any]:
+        """The settings that are numbers. Weight decay is not one if a function exempts from it."""
         found = {key: getattr(self.optimizer, f"_{key}", None) for key in _SETTINGS}
-        # Where a function exempts some parameters, no one number is the group's.
         if isinstance(self.optimizer, paddle.optimizer.AdamW) and not vars(self.optimizer)[_DECAYS]:
             found["weight_decay"] = self.optimizer._weight_decay
         return {key: value for key, value in found.items() if isinstance(value, int | float)}
@@ -185,17 +194,17 @@ class OptimizerInternals:
         master.name = f"{parameter.name}_fp32_master_0" if old is None else old.name
         self.optimizer._master_weights[parameter.name] = master
 
-    def _filed_under(self, parameter: Any) -> str:
+    def _state_key(self, parameter: Any) -> str:
         master = self.master(parameter)
         return str((parameter if master is None else master).name)
 
     def state(self, parameter: Any) -> dict[str, Any]:
-        name, tables = self._filed_under(parameter), self.optimizer._accumulators.items()
+        name, tables = self._state_key(parameter), self.optimizer._accumulators.items()
         return {key.removeprefix(self._prefix): t[name] for key, t in tables if name in t}
 
     def set_state(self, parameter: Any, state: Mapping[str, Any]) -> None:
-        """Paddle adds at the next step whatever it needs and does not find."""
-        name, tables = self._filed_under(parameter), self.optimizer._accumulators
+        """Replace a parameter's state. The next step creates any field that is missing."""
+        name, tables = self._state_key(parameter), self.optimizer._accumulators
         for key in list(tables):
             tables[key].pop(name, None)
             if not tables[key]:
@@ -206,16 +215,15 @@ class OptimizerInternals:
         self.optimizer._already_create_accumulator.discard(parameter.name)
 
     def forget_caches(self) -> None:
-        """A multi-tensor step keeps lists of the tensors that it found the first time."""
-        optimizer = self.optimizer
-        for attribute in (f"_{name}_dict" for name in _MULTI_TENSOR if self.multi_tensor):
-            if hasattr(optimizer, attribute):
-                setattr(optimizer, attribute, optimizer._create_multi_tensor_dict())
+        """Drop the lists in which a multi-tensor step keeps the tensors that it first found."""
         if self.multi_tensor:
-            optimizer._master_weight_dict["FP32_DenseTensor"] = None
+            for attribute in (f"_{name}_dict" for name in _MULTI_TENSOR):
+                if hasattr(self.optimizer, attribute):
+                    setattr(self.optimizer, attribute, self.optimizer._create_multi_tensor_dict())
+            self.optimizer._master_weight_dict["FP32_DenseTensor"] = None
 
     def apply_pending_state(self) -> list[str]:
-        """`set_state_dict` puts state aside until the next step.
+        """Apply now the state that `set_state_dict` has put aside until the next step.
 
         If that step would fail, nothing changes, and the keys that fit no parameter are returned.
         """
@@ -224,7 +232,7 @@ class OptimizerInternals:
             return []
         names = {p.name for p in self.parameters()}
         owners = {
-            key: names.intersection(key[:i] for i in _underscores(key))
+            key: names.intersection(key[:i] for i, letter in enumerate(key) if letter == "_")
             for key in optimizer._accumulators_holder
         }
         served = {name for found in owners.values() for name in found}
@@ -239,12 +247,17 @@ class OptimizerInternals:
         return []
 
     def before_update(self, wait: Callable[[], object]) -> None:
-        """Paddle has no step hooks. Whichever wrapper steps, it comes through one of these."""
-        for name in ("_apply_optimize", "_create_accumulators"):
-            self._wrap(name, lambda original, *a, **k: (wait(), original(*a, **k))[1])
+        """Call `wait` before state changes. Paddle has no hooks, but all steps pass these two."""
 
-    def around_creation(self, created: Callable[[Any], None]) -> None:
-        """Have state created one parameter at a time, and tell of each."""
+        def wait_first(original: Any, *args: Any, **kwargs: Any) -> Any:
+            wait()
+            return original(*args, **kwargs)
+
+        self._wrap("_apply_optimize", wait_first)
+        self._wrap("_create_accumulators", wait_first)
+
+    def after_creation(self, created: Callable[[Any], None]) -> None:
+        """Have state created for one parameter at a time, and call `created` after each."""
 
         def create(original: Any, block: Any, parameters: Any) -> None:
             if isinstance(parameters, dict):
@@ -256,7 +269,11 @@ class OptimizerInternals:
         self._wrap("_create_accumulators", create)
 
     def around_update(self, update: Callable[[Any, Callable[[bool], None]], None]) -> None:
-        """`update` gets each parameter, and a function that steps it or, if told, its master."""
+        """Route each parameter's update through `update(parameter, run)`.
+
+        `run(False)` is Paddle's own update. `run(True)` updates the master as if it were the
+        parameter, in fp32, and leaves the parameter as it was.
+        """
 
         def append(original: Any, block: Any, item: Any) -> None:
             optimizer = self.optimizer
@@ -283,7 +300,3 @@ class OptimizerInternals:
     def _wrap(self, name: str, wrapper: Callable[..., Any]) -> None:
         original = getattr(self.optimizer, name)
         setattr(self.optimizer, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
-
-
-def _underscores(text: str) -> list[int]:
-    return [i for i, character in enumerate(text) if character == "_"]

@@ -1,6 +1,7 @@
 """A Paddle tensor's memory and layout, as the engine takes them."""
 
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,9 @@ import paddle.distributed as dist
 from anyshard.engine.device import HOST
 from anyshard.engine.shards import LocalShard
 from anyshard.errors import CheckpointError, StateMismatchError, printable
-from anyshard.format.dtypes import DTYPES
+from anyshard.format.dtypes import DTYPES, Array
 from anyshard.frameworks.paddle import private
-from anyshard.frameworks.paddle.devices import ACCELERATOR, Region
+from anyshard.frameworks.paddle.devices import ACCELERATOR, BoxView
 from anyshard.layout import Box, Layout, Shape
 
 NAMES = {
@@ -23,22 +24,13 @@ NAMES = {
 HALF = (paddle.float16, paddle.bfloat16)
 
 
-class _Memory:
-    """Lends a tensor's memory to NumPy. `Tensor.numpy` would copy it."""
-
-    __slots__ = ("__array_interface__", "keeper")
-
-    def __init__(self, tensor: Any, shape: Shape, dtype: str) -> None:
-        kind = DTYPES[dtype]
-        self.keeper = private.keep_memory(tensor)
-        strides = None if tensor.is_contiguous() else tuple(s * kind.size for s in tensor.strides)
-        self.__array_interface__ = {
-            "data": (tensor.data_ptr(), False),
-            "shape": shape,
-            "strides": strides,
-            "typestr": kind.raw.str,
-            "version": 3,
-        }
+def _as_array(tensor: Any, shape: Shape, dtype: str) -> Array:
+    """A CPU tensor's memory as a raw array, which keeps it alive. `Tensor.numpy` would copy it."""
+    kind = DTYPES[dtype]
+    strides = None if tensor.is_contiguous() else tuple(s * kind.size for s in tensor.strides)
+    data, memory = (tensor.data_ptr(), False), private.keep_memory(tensor)
+    spec = {"data": data, "shape": shape, "strides": strides, "typestr": kind.raw.str, "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=spec, memory=memory))
 
 
 def refuse(name: str, reason: object) -> StateMismatchError:
@@ -66,6 +58,7 @@ def _layout(tensor: Any, shape: Shape, name: str) -> Layout:
 
 @lru_cache(maxsize=4096)
 def _cut(whole: Shape, dims: tuple[int | None, ...], counts: Shape, position: int) -> Layout:
+    """The layout at `position` in a mesh whose axis i cuts `dims[i]` in `counts[i]`."""
     offset, shape = [0] * len(whole), list(whole)
     for dim, count, index in zip(dims, counts, np.unravel_index(position, counts), strict=True):
         if dim is not None:
@@ -76,6 +69,7 @@ def _cut(whole: Shape, dims: tuple[int | None, ...], counts: Shape, position: in
 
 
 def local_of(tensor: Any, name: str) -> LocalShard:
+    """This rank's shard of a tensor, over the tensor's own memory. `name` is for errors."""
     shape, dtype, data = tuple(tensor.shape), NAMES.get(tensor.dtype), tensor
     if dtype is None or not (tensor.is_dense() or tensor.is_dist()):
         raise refuse(name, f"it is not a dense tensor of numbers ({tensor.dtype})")
@@ -84,17 +78,16 @@ def local_of(tensor: Any, name: str) -> LocalShard:
         layout = _layout(tensor, shape, name)
         data = private.local_tensor(tensor) if layout.parts else None
     if not layout.parts:
-        return LocalShard(
-            np.empty(layout.local_shape, DTYPES[dtype].raw), dtype, layout, owner=tensor
-        )
+        nothing = np.empty(layout.local_shape, DTYPES[dtype].raw)
+        return LocalShard(nothing, dtype, layout, owner=tensor)
     if not private.has_memory(data):
         raise refuse(name, "it has no memory; if it was built under LazyGuard, call initialize()")
     if tuple(data.shape) != layout.local_shape:
         raise refuse(name, f"its placements give this rank {layout.local_shape}, not {data.shape}")
     if data.place.is_cpu_place():
-        array = np.asarray(_Memory(data, layout.local_shape, dtype))
+        array = _as_array(data, layout.local_shape, dtype)
         return LocalShard(array, dtype, layout, HOST, owner=tensor)
-    return LocalShard(Region.of(data, dtype), dtype, layout, ACCELERATOR, owner=tensor)
+    return LocalShard(BoxView.of(data, dtype), dtype, layout, ACCELERATOR, owner=tensor)
 
 
 def empty(dtype: str, shape: Shape, place: Any = None) -> Any:
@@ -105,7 +98,7 @@ def empty(dtype: str, shape: Shape, place: Any = None) -> Any:
 
 
 def empty_like(like: Any, dtype: str, shape: Shape) -> Any:
-    """Where `like` is, and on a mesh placed as it is if it has that shape."""
+    """A new tensor on the device or mesh of `like`, sharded as that is if it has that shape."""
     if not like.is_dist():
         return empty(dtype, shape, like.place)
     if tuple(like.shape) != shape:
@@ -114,6 +107,6 @@ def empty_like(like: Any, dtype: str, shape: Shape) -> Any:
 
 
 def replicated(like: Any, dtype: str, shape: Shape) -> Any:
-    """Whole on every rank of the mesh that `like` is on."""
+    """A new tensor that is whole on every rank of the mesh that `like` is on."""
     mesh = like.process_mesh
     return dist.shard_tensor(empty(dtype, shape), mesh, [dist.Replicate()] * mesh.ndim)

@@ -1,7 +1,29 @@
-"""Keeps a torch optimizer's state in host memory or in files, and streams it through the step."""
+"""Keeps a torch optimizer's state in host memory or in files, and streams it through the step.
 
-import os
-from pathlib import Path
+The optimizer stays the user's object, and its state stays in `optimizer.state`, as CPU tensors over
+the memory of an offload backend. An `OffloadManager` (`manager.py`) records that backend and the
+fp32 master weights, and `hooks.py` attaches it to the optimizer.
+
+One `optimizer.step()` then goes like this:
+
+1. `hooks.py` lets torch run the step hooks and the closure, and calls `step.py` in place of the
+   optimizer's own loop over its parameter groups.
+2. `step.py` waits for any save that is still reading the state. It moves in state that is not yet
+   in the backend, and allocates what a first step will create, so that a full disk is an error
+   before any weight has changed.
+3. `buckets.py` divides each group's parameters into buckets of bounded size. It cuts a large
+   parameter into segments where that cannot change a bit of the result.
+4. For each bucket, `segment.py` presents the weights, gradients and state as plain tensors on the
+   device, and `algorithms.py` runs the optimizer's own `step` on just those. Meanwhile the thread
+   of `prefetcher.py` writes the last bucket's state back, and fetches the next one's.
+
+If the disk fails during 4, the state is partly updated, and steps and saves are refused until a
+checkpoint is loaded.
+
+Saves and loads reach the state through `views.py`, where it lies and without a snapshot.
+`memory.py` has the tensor helpers that all of these share.
+"""
+
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,73 +33,66 @@ from anyshard.frameworks.torch.devices import device_for
 from anyshard.frameworks.torch.offload import algorithms, memory
 from anyshard.frameworks.torch.offload.hooks import OffloadHooks
 from anyshard.frameworks.torch.offload.manager import OffloadManager, parameters
-from anyshard.frameworks.torch.offload.views import OffloadedView, streamed
-from anyshard.offloading.scratch import Scratch, Space
-from anyshard.state.frontend import OptimizerView
+from anyshard.frameworks.torch.offload.views import OffloadedOptimizer
+from anyshard.frameworks.torch.optimizers import TorchOptimizer
+from anyshard.offloading.backends import Destination, DiskBackend, OffloadBackend, streamed
 
-_attached: WeakKeyDictionary[Any, OffloadHooks] = WeakKeyDictionary()
+_attached: WeakKeyDictionary[Any, OffloadHooks] = WeakKeyDictionary()  # by optimizer
 
 
-def _space(optimizer: Any, manager: OffloadManager, to: str | os.PathLike[str]) -> Space:
-    current = manager.space
+def _backend_for(optimizer: Any, manager: OffloadManager, to: Destination) -> OffloadBackend:
+    """The present backend if it is at `to`, or else a new one. Host memory is pinned for CUDA."""
+    if manager.backend is not None and manager.backend.is_at(to):
+        return manager.backend
     if to != "cpu":
-        same = isinstance(current, Scratch) and current.folder == Path(to).expanduser().absolute()
-        return current if current is not None and same else Scratch(manager.readers, to)
-    if type(current) is Space:
-        return current
-    devices = (memory.local(parameter).device for parameter in parameters(optimizer))
-    gpu = next((device for device in devices if device.type == "cuda"), None)
-    return (
-        Space(manager.readers) if gpu is None else Space(manager.readers, device_for(gpu).allocate)
-    )
+        return DiskBackend(manager.saves, to)
+    for parameter in parameters(optimizer):
+        if (device := memory.local(parameter).device).type == "cuda":
+            return OffloadBackend(manager.saves, device_for(device))
+    return OffloadBackend(manager.saves)
 
 
-def offload(optimizer: Any, to: str | os.PathLike[str], master_weights: bool) -> None:
+def offload(optimizer: Any, to: Destination, master_weights: bool) -> None:
+    """Move the state to host memory ("cpu") or to a folder, and stream it from now on."""
     algorithms.check_supported(optimizer)
     manager = _attached[optimizer].manager if optimizer in _attached else OffloadManager()
-    space = _space(optimizer, manager, to)
-    manager.readers.wait()
+    backend = _backend_for(optimizer, manager, to)
     if optimizer not in _attached:  # first, since only a streamed step can use state that moved
         _attached[optimizer] = OffloadHooks(optimizer, manager)
-    before = manager.space, manager.wants_masters
-    manager.space, manager.wants_masters = space, manager.wants_masters or master_weights
-    try:
-        manager.migrate(optimizer)
-    except BaseException:
-        manager.space, manager.wants_masters = before[0], before[1] or bool(manager.masters)
-        raise
+    manager.move_to(optimizer, backend, master_weights)
 
 
 def reload(optimizer: Any) -> None:
-    if optimizer not in _attached:
-        return
-    manager = _attached[optimizer].manager
-    manager.check_intact()
-    manager.readers.wait()
-    before, manager.space = manager.space, None
-    try:
-        manager.migrate(optimizer)
-    except BaseException:  # it does not fit: the next step moves back what has come
-        manager.space = before
-        raise
-    if not manager.wants_masters:  # masters still need our step
-        _attached.pop(optimizer).remove()
+    """Move the state back to the parameters' devices."""
+    if optimizer in _attached:
+        manager = _attached[optimizer].manager
+        manager.check_intact()
+        manager.move_to(optimizer, None)
+        if not manager.wants_masters:  # masters still need our step
+            _attached.pop(optimizer).remove()
 
 
-def view(optimizer: Any, inner: OptimizerView) -> OptimizerView:
-    if optimizer not in _attached:
-        return inner
-    return OffloadedView(optimizer, _attached[optimizer].manager, inner)
+def view_of(optimizer: Any) -> TorchOptimizer:
+    """A plain optimizer's view for a save or a load, whether it is offloaded or not."""
+    if optimizer in _attached:
+        return OffloadedOptimizer(optimizer, _attached[optimizer].manager)
+    return TorchOptimizer(optimizer)
+
+
+def view(optimizer: Any, inner: object) -> TorchOptimizer:
+    return view_of(optimizer)
 
 
 def master_of(parameter: Any) -> LocalShard | None:
-    """Laid out as the parameter's own memory is."""
-    for optimizer, hooks in _attached.items() if _attached else ():
+    """The parameter's master, laid out as its own memory is, if an offloaded optimizer has one."""
+    if not _attached:  # every save asks for every parameter, and starting the loop is slow
+        return None
+    for optimizer, hooks in _attached.items():
         manager = hooks.manager
         if manager.lacks_master(optimizer, parameter):
-            manager.readers.wait()
+            manager.saves.wait()
             manager.migrate(optimizer)
         if parameter in manager.masters:
             master = manager.current_master(parameter)
-            return streamed(manager, tensors.local_of(master, "a master weight"))
+            return streamed(manager.backend, tensors.local_of(master, "a master weight"))
     return None

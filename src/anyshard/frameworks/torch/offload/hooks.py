@@ -1,14 +1,13 @@
-"""Attaches a manager to its optimizer through torch's hooks, so that it stays the user's object."""
+"""Attaches an `OffloadManager` through torch's hooks, so that the optimizer stays the user's."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from anyshard.frameworks.torch.offload import memory
 from anyshard.frameworks.torch.offload.manager import HALF, OffloadManager, parameters
+from anyshard.frameworks.torch.offload.step import step
 from anyshard.frameworks.torch.optimizers import SCALARS
 
 MASTERS = "master_weights"  # in a state dict; an optimizer without masters ignores it
@@ -35,22 +34,28 @@ class _StepProxy:
         if self._stepped:
             return self._real.param_groups
         self._stepped = True
-        self._manager.step(self._real)
+        step(self._real, self._manager)
         return []
 
 
 class _OpaqueTensor:
-    """Carries a tensor past `load_state_dict`, which would put it on the device and narrow it."""
+    """Hides a tensor from `load_state_dict`, which would move and cast it like its parameter."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
 
 
 class OffloadHooks:
+    """The hooks on one offloaded optimizer.
+
+    They replace its step with ours, add the masters to its `state_dict`, and make `load_state_dict`
+    put state in the backend without passing through the device.
+    """
+
     def __init__(self, optimizer: Any, manager: OffloadManager) -> None:
         self.manager = manager
-        self._incoming: dict[int, Tensor] = {}
-        self._handles: Sequence[RemovableHandle] = [
+        self._loaded_masters: dict[int, Tensor] = {}  # by the parameter's position
+        self._handles = [
             optimizer.register_step_pre_hook(self._before_step),
             optimizer.register_state_dict_post_hook(self._add_masters, prepend=True),
             optimizer.register_load_state_dict_pre_hook(self._before_load),
@@ -65,53 +70,49 @@ class OffloadHooks:
         return (_StepProxy(optimizer, self.manager), *args[1:]), kwargs
 
     def _add_masters(self, optimizer: Any, saved: dict[str, Any]) -> None:
-        manager = self.manager
-        manager.check_intact()
-        if manager.masters:
+        self.manager.check_intact()
+        if self.manager.masters:
             saved[MASTERS] = {
-                index: manager.current_master(parameter)
+                index: self.manager.current_master(parameter)
                 for index, parameter in enumerate(parameters(optimizer))
-                if parameter in manager.masters
+                if parameter in self.manager.masters
             }
 
     def _before_load(self, optimizer: Any, saved: dict[str, Any]) -> dict[str, Any]:
-        self.manager.readers.wait()
+        self.manager.saves.wait()
         indices = [index for group in saved["param_groups"] for index in group["params"]]
         masters = saved.get(MASTERS, {}) if self.manager.wants_masters else {}
-        self._incoming = {at: masters[i] for at, i in enumerate(indices) if i in masters}
+        self._loaded_masters = {at: masters[i] for at, i in enumerate(indices) if i in masters}
         known = set(indices)
-        state = {i: _seal(fields) if i in known else fields for i, fields in saved["state"].items()}
+        state = {i: _hide(fields) if i in known else fields for i, fields in saved["state"].items()}
         return {**saved, "state": state}
 
     def _after_load(self, optimizer: Any) -> None:
-        manager, (masters, self._incoming) = self.manager, (self._incoming, {})
-        manager.replace_masters(
-            {
-                parameter: _beside(parameter, masters[at].detach().float())
-                for at, parameter in enumerate(parameters(optimizer))
-                if at in masters and parameter.dtype in HALF
-            }
-        )
+        manager = self.manager
+        loaded, self._loaded_masters = self._loaded_masters, {}
+        half = ((at, p) for at, p in enumerate(parameters(optimizer)) if p.dtype in HALF)
+        masters = {p: _place(p, loaded[at].detach().float()) for at, p in half if at in loaded}
+        manager.replace_masters(masters)
         for parameter in parameters(optimizer):
             state = optimizer.state.get(parameter, {})
             dtype = manager.state_dtype(parameter, parameter.dtype)
             for field, value in state.items():
                 if isinstance(value, _OpaqueTensor):
                     tensor = value.tensor.detach()
-                    # `migrate` widens the state of a master, in pieces.
-                    keep = manager.state_dtype(parameter, tensor.dtype) == dtype
-                    state[field] = _beside(parameter, tensor if keep else tensor.to(dtype))
+                    if manager.state_dtype(parameter, tensor.dtype) != dtype:
+                        tensor = tensor.to(dtype)  # else `migrate` widens it, a window at a time
+                    state[field] = _place(parameter, tensor)
         manager.partly_updated = False
         manager.migrate(optimizer)
 
 
-def _seal(fields: dict[str, Any]) -> dict[str, Any]:
+def _hide(fields: dict[str, Any]) -> dict[str, Any]:
     return {
         field: _OpaqueTensor(value) if isinstance(value, Tensor) and field not in SCALARS else value
         for field, value in fields.items()
     }
 
 
-def _beside(parameter: Tensor, value: Tensor) -> Tensor:
-    """What is too small to be offloaded goes to the parameter's device."""
+def _place(parameter: Tensor, value: Tensor) -> Tensor:
+    """What cannot be offloaded goes to the parameter's device. The rest is left to `migrate`."""
     return value if memory.is_offloadable(value) else value.to(parameter.device)

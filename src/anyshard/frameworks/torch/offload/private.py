@@ -1,4 +1,4 @@
-"""Offload's uses of PyTorch's private interface. `tests/test_private_api.py` watches them."""
+"""Offload's uses of PyTorch's private interface. Tests check that they still exist."""
 
 import copy
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ UNSCALES = "_step_supports_amp_scaling"
 
 
 def dtensor_like(like: Any, local: torch.Tensor) -> Any:
-    """Unlike `from_local`, this leaves `local` on its device."""
+    """A DTensor placed as `like` is. Unlike `from_local`, this leaves `local` on its device."""
     spec = copy.copy(like._spec)
     spec.tensor_meta = spec.tensor_meta._replace(dtype=local.dtype)
     return type(like)(local, spec, requires_grad=False)
@@ -23,7 +23,7 @@ def defaults_to_foreach(parameters: Sequence[torch.Tensor]) -> bool:
 
 
 def first_foreach_dtype(parameters: Sequence[torch.Tensor]) -> torch.dtype:
-    """Of the tensors that a foreach step takes first."""
+    """The dtype of the tensors that a foreach step takes first."""
     grouped: Any = torch.optim.Optimizer._group_tensors_by_device_and_dtype([list(parameters)])
     dtype: torch.dtype = next(iter(grouped))[1]
     return dtype

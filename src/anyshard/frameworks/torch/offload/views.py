@@ -1,76 +1,54 @@
 """Offloaded state as a save or a load sees it: read and written where it lives."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
-from anyshard.engine.shards import LocalShard, StagingEvents, Timing
+from anyshard.engine.shards import LocalShard, StagingEvents
 from anyshard.frameworks.torch import tensors
 from anyshard.frameworks.torch.offload.manager import OffloadManager
+from anyshard.frameworks.torch.optimizers import TorchOptimizer
 from anyshard.layout import Shape
-from anyshard.offloading.scratch import Scratch
-from anyshard.state.frontend import Allocation, ModuleTensor, OptimizerView, ParamGroup
+from anyshard.offloading.backends import streamed
+from anyshard.state.frontend import Allocation, LoadedSettings, LoadedStates, ModuleTensor
 
 
-def streamed(manager: OffloadManager, local: LocalShard) -> LocalShard:
-    space, data = manager.space, local.data
-    if space is None or not isinstance(data, np.ndarray) or not data.ndim or not data.size:
-        return local
-    if isinstance(space, Scratch) and not space.holds(data):
-        return local
-    return local._replace(device=space, timing=Timing.STREAM)
+class OffloadedOptimizer(TorchOptimizer):
+    """The view of an optimizer that has an `OffloadManager`.
 
+    A save streams its state from the backend, and a load allocates new state there.
+    """
 
-class OffloadedView(OptimizerView):
-    def __init__(self, optimizer: Any, manager: OffloadManager, inner: OptimizerView) -> None:
-        self._optimizer, self._manager, self._inner = optimizer, manager, inner
-        self.algorithm, self.label, self.extra = inner.algorithm, inner.label, inner.extra
-        inner.empty_like = self._empty_like  # type: ignore[attr-defined]
+    def __init__(self, optimizer: Any, manager: OffloadManager) -> None:
+        super().__init__(optimizer)
+        self._manager = manager
 
-    def _empty_like(self, like: Tensor, dtype: str, shape: Shape) -> Tensor:
+    def empty_like(self, like: Tensor, dtype: str, shape: Shape) -> Tensor:
         # Other shapes are small, as factored state is, or sharded in ways that only torch knows.
         model = like if tuple(like.shape) == shape else tensors.empty_like(like, dtype, shape)
-        return self._manager.room(like, model.detach(), tensors.torch_dtype(dtype))
-
-    def groups(self) -> list[ParamGroup]:
-        return self._inner.groups()
-
-    def keeps(self, member: ModuleTensor) -> bool:
-        return self._inner.keeps(member)
-
-    def shard(self, member: ModuleTensor) -> Any:
-        return self._inner.shard(member)
-
-    def after_step(self, callback: Callable[[], None]) -> Callable[[], None] | None:
-        return self._inner.after_step(callback)
+        return self._manager.zeros(like, model.detach(), tensors.torch_dtype(dtype))
 
     def state(self, member: ModuleTensor) -> Mapping[str, Any]:
         self._manager.check_intact()
-        fields = dict(self._inner.state(member))
-        for field, value in fields.items():
-            if type(value) is LocalShard:
-                fields[field] = streamed(self._manager, value)
-        return fields
+        return {
+            field: streamed(self._manager.backend, value) if type(value) is LocalShard else value
+            for field, value in super().state(member).items()
+        }
 
     def allocate(
         self, member: ModuleTensor, field: str, dtype: str, shape: Shape, own: bool
     ) -> Allocation | None:
         dtype = tensors.NAMES[self._manager.state_dtype(member.tensor, tensors.torch_dtype(dtype))]
-        room = self._inner.allocate(member, field, dtype, shape, own)
-        if room is None or room.local is None:
-            return room
-        return room._replace(local=streamed(self._manager, room.local))
+        allocation = super().allocate(member, field, dtype, shape, own)
+        if allocation is None or allocation.local is None:
+            return allocation
+        return allocation._replace(local=streamed(self._manager.backend, allocation.local))
 
-    def install(
-        self,
-        states: Mapping[ModuleTensor, dict[str, Any]],
-        settings: Sequence[dict[str, Any] | None],
-    ) -> None:
-        self._inner.install(states, settings)
+    def install(self, states: LoadedStates, settings: LoadedSettings) -> None:
+        super().install(states, settings)
         self._manager.partly_updated = False
 
     def wait_for_save(self, events: StagingEvents) -> None:
-        self._manager.readers.add(events)
-        self._inner.wait_for_save(events)
+        self._manager.saves.add(events.drained)
+        super().wait_for_save(events)

@@ -1,4 +1,4 @@
-"""Room for offloaded state, in host memory or in nameless files. No framework is involved."""
+"""The places for offloaded state: host memory, or nameless files in a folder."""
 
 import errno
 import mmap
@@ -6,56 +6,91 @@ import os
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from anyshard.engine.device import Device
-from anyshard.engine.shards import StagingEvents
+from anyshard.engine.device import HOST, Device
+from anyshard.engine.shards import LocalShard, Timing
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.dtypes import Array, as_bytes
-from anyshard.storage.pages import address, allocate
+from anyshard.storage.pages import address
+
+Destination = str | os.PathLike[str]  # "cpu", or a folder
 
 _FIRST_FILE = 16 << 20
 _WINDOW = 4 << 20  # the most that a strided copy holds in memory
+_BOUNCE = 16 << 20  # pinned memory between the files and each accelerator
 
 
-class Readers:
-    """The saves that still read some state. Whatever would change it waits for them."""
+class PendingSaves:
+    """The background saves that still read some state. Whatever would change it waits for them."""
 
     def __init__(self) -> None:
-        self._events: list[StagingEvents] = []
+        self._events: list[threading.Event] = []
 
-    def add(self, events: StagingEvents) -> None:
-        self._events = [*(g for g in self._events if not g.drained.is_set()), events]
+    def add(self, done: threading.Event) -> None:
+        """`done` is set when the save no longer needs the state."""
+        self._events = [*(event for event in self._events if not event.is_set()), done]
 
     def wait(self) -> None:
-        for events in self._events:
-            events.drained.wait()
+        for event in self._events:
+            event.wait()
 
 
-class Space(Device):
-    """Host memory for offloaded state. As a device, its views are views of what it reserved."""
+class OffloadBackend(Device):
+    """Where offloaded state lives. This base is host memory, pinned for the device `pin_for`.
 
-    def __init__(self, readers: Readers, pages: Callable[[int], Array] = allocate) -> None:
-        self.readers, self._pages = readers, pages
+    As a `Device`, its views are NumPy views of what `reserve` gave: `download` reads state, and
+    `upload` writes it once no save is reading.
+    """
+
+    def __init__(self, saves: PendingSaves, pin_for: Device = HOST) -> None:
+        self._saves, self._pin_for = saves, pin_for
+
+    def is_at(self, to: Destination) -> bool:
+        """Whether this is the place that `to` names."""
+        return to == "cpu"
 
     def reserve(self, size: int) -> Array:
-        """Page-aligned bytes, which are given back when the last view of them is dropped."""
-        return self._pages(size)
+        """Page-aligned zero bytes, which are given back when the last view of them is dropped."""
+        return self._pin_for.allocate(size)
 
     def upload(self, data: Array, view: Array) -> None:
-        self.readers.wait()
+        self._saves.wait()
         super().upload(data, view)
 
     def zero(self, view: Array) -> None:
         self.upload(np.broadcast_to(np.zeros((), view.dtype), view.shape), view)
 
+    def to_device(self, state: Array, device: Device, view: Any) -> None:
+        """Copy bytes of state into a flat view on an accelerator."""
+        device.upload(state, view)
 
-class _File:
-    """A sparse file without a name, so that it ends with the process, and a mapping of it."""
+    def from_device(self, state: Array, device: Device, view: Any) -> None:
+        """Fill bytes of state from a flat view on an accelerator, and wait until they are there."""
+        device.download(view, state)
+        device.wait()
+
+
+def streamed(backend: OffloadBackend | None, local: LocalShard) -> LocalShard:
+    """If the shard is offloaded, mark it to be read and written through its backend.
+
+    A save then takes no snapshot of it, but reads it while writing the files.
+    """
+    data = local.data
+    if backend is None or not isinstance(data, np.ndarray) or not data.ndim or not data.size:
+        return local
+    if isinstance(backend, DiskBackend) and backend.file_of(data) is None:
+        return local
+    return local._replace(device=backend, timing=Timing.STREAM)
+
+
+class _MappedFile:
+    """A sparse file and a mapping of it. It has no name, so it vanishes with the process."""
 
     def __init__(self, folder: Path, size: int) -> None:
         with tempfile.TemporaryFile(dir=folder, prefix=".anyshard-", buffering=0) as file:
@@ -81,7 +116,7 @@ class _File:
             data, offset = data[count:], offset + count
 
     def claim(self, offset: int, size: int) -> None:
-        """Take the blocks now, so that a full disk shows before anything is changed."""
+        """Allocate disk space now, so that a full disk shows before anything is changed."""
         try:
             os.posix_fallocate(self.fd, offset, size)
         except OSError as error:
@@ -92,24 +127,29 @@ class _File:
                 self.write(zeros[: size - at], offset + at)
 
     def release(self, offset: int, size: int) -> None:
+        """Give disk space back."""
         if os.getpid() == self._pid:  # a forked worker shares the file
             with suppress(OSError):
                 self.mapping.madvise(mmap.MADV_REMOVE, offset, size)
 
 
-class Scratch(Space):
-    """Files under a folder. What it reserves is mapped, so that anyone can look at it.
+class DiskBackend(OffloadBackend):
+    """Offloaded state in files under a folder, mapped so that the user's code can still read it.
 
     Our own copies use read and write calls and never touch the mapping: nothing stays resident,
     and a failing disk is an error where a mapping would give SIGBUS.
     """
 
-    def __init__(self, readers: Readers, folder: str | os.PathLike[str]) -> None:
-        super().__init__(readers)
+    def __init__(self, saves: PendingSaves, folder: str | os.PathLike[str]) -> None:
+        super().__init__(saves)
         self.folder = Path(folder).expanduser().absolute()
-        self._files: list[weakref.ref[_File]] = []
-        self._last: _File | None = None
+        self._files: list[weakref.ref[_MappedFile]] = []
+        self._last: _MappedFile | None = None
+        self._bounces: dict[Device, Array] = {}
         self.reserve(1)  # fail now, not in the first step
+
+    def is_at(self, to: Destination) -> bool:
+        return to != "cpu" and self.folder == Path(to).expanduser().absolute()
 
     @contextmanager
     def _reporting(self, verb: str) -> Iterator[None]:
@@ -123,7 +163,7 @@ class Scratch(Space):
                 f"{'Free some space, or offload' if full else 'Offload'} to another folder"
             ) from error
 
-    def _open(self) -> list[_File]:
+    def _live_files(self) -> list[_MappedFile]:
         return [file for ref in self._files if (file := ref()) is not None]
 
     def reserve(self, size: int) -> Array:
@@ -132,9 +172,9 @@ class Scratch(Space):
             file = self._last
             if file is None or file.used + whole > file.size:
                 # Doubling keeps descriptors few, and the unused part takes no room.
-                files = self._open()
+                files = self._live_files()
                 self.folder.mkdir(parents=True, exist_ok=True)
-                file = _File(self.folder, max(whole, _FIRST_FILE, sum(f.used for f in files)))
+                file = _MappedFile(self.folder, max(whole, _FIRST_FILE, sum(f.used for f in files)))
                 self._last, self._files = file, [weakref.ref(f) for f in (*files, file)]
             try:
                 file.claim(file.used, whole)
@@ -146,17 +186,14 @@ class Scratch(Space):
         file.used += whole
         return array
 
-    def holds(self, view: Array) -> bool:
-        return self._find(view) is not None
-
     def trim(self) -> None:
         """Let go of the pages that others have looked at. Their contents stay in the files."""
-        for file in self._open():
+        for file in self._live_files():
             file.mapping.madvise(mmap.MADV_DONTNEED)
 
-    def _find(self, view: Array) -> _File | None:
+    def file_of(self, view: Array) -> _MappedFile | None:
         at = address(view)
-        return next((f for f in self._open() if f.start <= at < f.start + f.size), None)
+        return next((f for f in self._live_files() if f.start <= at < f.start + f.size), None)
 
     def download(self, view: Array, into: Array) -> None:
         with self._reporting("read"):
@@ -164,31 +201,53 @@ class Scratch(Space):
                 if part.flags.c_contiguous and ours.flags.c_contiguous:
                     file.read(as_bytes(ours), offset)
                 else:
-                    window, values = _window(part)
+                    window, values = _buffer_for(part)
                     file.read(window, offset)
                     np.copyto(ours, values)
 
     def upload(self, data: Array, view: Array) -> None:
-        self.readers.wait()
+        self._saves.wait()
         with self._reporting("written"):
             for file, offset, part, ours in self._windows(view, data):
                 with file.lock:  # another thread may be filling the gaps of a strided view
                     if part.flags.c_contiguous:
                         file.write(as_bytes(np.ascontiguousarray(ours)), offset)
                     else:
-                        window, values = _window(part)
+                        window, values = _buffer_for(part)
                         file.read(window, offset)
                         np.copyto(values, ours)
                         file.write(window, offset)
 
-    def _windows(self, view: Array, other: Array) -> Iterator[tuple[_File, int, Array, Array]]:
-        """Matching parts of both arrays, each of which is one run or a short stretch of a file."""
+    def to_device(self, state: Array, device: Device, view: Any) -> None:
+        for window, bounce in self._bounced(len(state), device):
+            self.download(state[window], bounce)
+            super().to_device(bounce, device, view[window])
+
+    def from_device(self, state: Array, device: Device, view: Any) -> None:
+        for window, bounce in self._bounced(len(state), device):
+            super().from_device(bounce, device, view[window])
+            self.upload(bounce, state[window])
+
+    def _bounced(self, size: int, device: Device) -> Iterator[tuple[slice, Array]]:
+        """The windows of a copy of `size` bytes, each with the pinned memory to pass it through."""
+        if device not in self._bounces:
+            self._bounces[device] = device.allocate(_BOUNCE)
+        for at in range(0, size, _BOUNCE):
+            yield slice(at, at + _BOUNCE), self._bounces[device][: size - at]
+
+    def _windows(
+        self, view: Array, other: Array
+    ) -> Iterator[tuple[_MappedFile, int, Array, Array]]:
+        """Cut a copy into (file, offset, part of `view`, part of `other`).
+
+        Each part is either contiguous on both sides, or spans little enough to be held in memory.
+        """
         if not view.size:
             return
         assert (view.shape, view.itemsize) == (other.shape, other.itemsize)
         direct = view.flags.c_contiguous and other.flags.c_contiguous
         if direct or _extent(view) <= _WINDOW:
-            file = self._find(view)
+            file = self.file_of(view)
             assert file is not None, "the view is not of these scratch files"
             yield file, address(view) - file.start, view, other
             return
@@ -205,7 +264,7 @@ def _extent(view: Array) -> int:
     return sum(spans) + view.itemsize
 
 
-def _window(view: Array) -> tuple[Array, Array]:
-    """Memory for the stretch that a view spans, and the same view of it."""
+def _buffer_for(view: Array) -> tuple[Array, Array]:
+    """Memory for all the bytes that a strided view spans, and a view of it with those strides."""
     window = np.empty(_extent(view), np.uint8)
     return window, np.ndarray(view.shape, view.dtype, window, strides=view.strides)
