@@ -324,14 +324,14 @@ def the_accelerator_path():
     """The code for other devices, on tensors that happen to be on the CPU."""
     from anyshard.engine.read.plan import targets_of
     from anyshard.engine.shards import LocalShard
-    from anyshard.frameworks.paddle.devices import ACCELERATOR, Region
+    from anyshard.frameworks.paddle.devices import ACCELERATOR, BoxView
     from anyshard.layout import Box, Layout
 
     whole = np.arange(24, dtype=np.uint16).reshape(4, 6) + 0x3F80
     layouts = [Layout.box((4, 6), Box((1, 2), (3, 3))), Layout.flat((4, 6), 3, 17)]
     for layout, expected in zip(layouts, [whole[1:, 2:5], whole.ravel()[3:20]], strict=True):
         tensor = paddle.ones(list(layout.local_shape), "bfloat16")
-        local = LocalShard(Region.of(tensor, "bfloat16"), "bfloat16", layout, ACCELERATOR)
+        local = LocalShard(BoxView.of(tensor, "bfloat16"), "bfloat16", layout, ACCELERATOR)
         ACCELERATOR.zero(local.data)
         assert not tensor.numpy().any()
         for target in targets_of(local):

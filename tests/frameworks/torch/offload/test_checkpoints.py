@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import anyshard
-from anyshard.offloading.scratch import Space
+from anyshard.offloading.backends import OffloadBackend
 from support.models import Net
 from support.offloading import assert_alike, step
 from support.oracle import assert_same, gathered
@@ -81,7 +81,7 @@ def test_nothing_tears_a_save_in_flight(change, to, tmp_path, monkeypatch):
         "load": lambda: anyshard.load(tmp_path / "earlier", state),
     }
     resume = threading.Event()
-    for kind in (Space, *Space.__subclasses__()):
+    for kind in (OffloadBackend, *OffloadBackend.__subclasses__()):
 
         def slow(self, view, into, download=kind.download):
             if threading.current_thread() not in (threading.main_thread(), changer):

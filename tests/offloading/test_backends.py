@@ -5,21 +5,21 @@ import os
 import resource
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 import anyshard
-from anyshard.frameworks.torch.offload import prefetcher
-from anyshard.offloading.scratch import Readers, Scratch, Space
+from anyshard.engine.device import HOST
+from anyshard.offloading.backends import DiskBackend, OffloadBackend, PendingSaves
 from support.offloading import OPTIMIZERS, assert_alike, make, scratch_bytes, step
 from support.ranks import run
 
 
 def test_strided_copies_match_numpy(tmp_path, monkeypatch):
-    monkeypatch.setattr("anyshard.offloading.scratch._WINDOW", 64)
-    random, scratch = np.random.default_rng(0), Scratch(Readers(), tmp_path)
+    monkeypatch.setattr("anyshard.offloading.backends._WINDOW", 64)
+    random, scratch = np.random.default_rng(0), DiskBackend(PendingSaves(), tmp_path)
     stored = scratch.reserve(4 * 7 * 9 * 11).view(np.uint32).reshape(7, 9, 11)
     model = np.zeros_like(stored)
     for _ in range(150):
@@ -40,7 +40,7 @@ def test_strided_copies_match_numpy(tmp_path, monkeypatch):
 
 
 def test_threads_fill_interleaved_columns(tmp_path):
-    scratch = Scratch(Readers(), tmp_path)
+    scratch = DiskBackend(PendingSaves(), tmp_path)
     stored = scratch.reserve(2000 * 64).reshape(2000, 64)
     with ThreadPoolExecutor(4) as pool:
         list(
@@ -50,7 +50,7 @@ def test_threads_fill_interleaved_columns(tmp_path):
 
 
 def test_room_is_given_back_piece_by_piece(tmp_path):
-    scratch = Scratch(Readers(), tmp_path)
+    scratch = DiskBackend(PendingSaves(), tmp_path)
     first, second = scratch.reserve(1 << 20), scratch.reserve(1 << 20)
     scratch.upload(np.ones(1 << 20, np.uint8), second)
     assert scratch_bytes(tmp_path) >= 2 << 20
@@ -121,7 +121,7 @@ def test_a_file_system_without_fallocate(tmp_path, monkeypatch):
         raise OSError(errno.EOPNOTSUPP, "Operation not supported")
 
     monkeypatch.setattr(os, "posix_fallocate", unsupported)
-    kept = Scratch(Readers(), tmp_path).reserve(5 << 20)
+    kept = DiskBackend(PendingSaves(), tmp_path).reserve(5 << 20)
     assert scratch_bytes(tmp_path) >= len(kept)
 
 
@@ -147,14 +147,19 @@ def test_a_disk_that_fails_in_a_step_blocks_saves_until_a_restore(tmp_path, monk
 
 
 @pytest.mark.parametrize("in_files", [False, True])
-def test_the_route_to_an_accelerator_with_a_host_tensor_in_its_place(
-    in_files, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(prefetcher, "_BOUNCE", 1000)
-    space = Scratch(Readers(), tmp_path) if in_files else Space(Readers())
-    there, bounces = space.reserve(3500), {}
-    sent = torch.randint(100, (3500,), dtype=torch.int8)
-    received = torch.zeros_like(sent)
-    prefetcher.move_across(space, there, sent, False, bounces)
-    prefetcher.move_across(space, there, received, True, bounces)
-    assert np.array_equal(there, sent) and torch.equal(received, sent)
+def test_the_route_to_an_accelerator_with_the_host_in_its_place(in_files, tmp_path, monkeypatch):
+    monkeypatch.setattr("anyshard.offloading.backends._BOUNCE", 1000)
+    backend = DiskBackend(PendingSaves(), tmp_path) if in_files else OffloadBackend(PendingSaves())
+    state, received = backend.reserve(3500), np.zeros(3500, np.uint8)
+    sent = np.random.default_rng(0).integers(256, size=3500, dtype=np.uint8)
+    backend.from_device(state, HOST, sent)
+    backend.to_device(state, HOST, received)
+    assert np.array_equal(state, sent) and np.array_equal(received, sent)
+
+
+def test_a_backend_knows_its_destination(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    host, disk = OffloadBackend(PendingSaves()), DiskBackend(PendingSaves(), "cpu")
+    assert host.is_at("cpu") and not host.is_at(Path("cpu"))
+    assert disk.is_at(Path("cpu")) and disk.is_at(tmp_path / "cpu")
+    assert not disk.is_at("cpu") and not disk.is_at(tmp_path)
