@@ -15,6 +15,8 @@ import numpy as np
 from anyshard.format.dtypes import Array
 from anyshard.format.schema import check_size
 
+LockCheck = Callable[[], None]  # raises if the lock has been lost
+
 
 class FileInfo(NamedTuple):
     """What a listing says about one file or folder."""
@@ -99,11 +101,8 @@ class Store(Protocol):
         None means that whoever uses this location sees the same files, and nothing was created.
         """
 
-    def lock(self, timeout: float) -> AbstractContextManager[Callable[[], None]]:
-        """Keep other jobs from writing here. A killed holder frees the lock.
-
-        The context yields a function that raises if the lock has been lost.
-        """
+    def lock(self, timeout: float) -> AbstractContextManager[LockCheck]:
+        """Keep other jobs from writing here. A killed holder frees the lock."""
 
 
 def locate(store: Store, path: str) -> str:

@@ -8,13 +8,13 @@ import errno
 import secrets
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated, NamedTuple
 
 import msgspec
 
 from anyshard.errors import CheckpointError
+from anyshard.storage.base import LockCheck
 from anyshard.storage.bucket import Bucket
 from anyshard.storage.lock import busy
 
@@ -51,7 +51,7 @@ class Lease:
         self._released = threading.Event()
         self._thread = threading.Thread(target=self._keep, name="anyshard-lease", daemon=True)
 
-    def __enter__(self) -> Callable[[], None]:
+    def __enter__(self) -> LockCheck:
         began = since = time.monotonic()
         last = None
         while True:

@@ -15,7 +15,7 @@ from functools import cached_property
 import numpy as np
 
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable
-from anyshard.storage.base import FileInfo
+from anyshard.storage.base import FileInfo, LockCheck
 from anyshard.storage.files import FileReader, FileWriter, OnceReader
 from anyshard.storage.lock import Fence, lock_folder
 
@@ -70,9 +70,8 @@ class LocalStore:
                         raise
                     continue
                 stamp = f"{info.st_ino}-{info.st_mtime_ns}-{info.st_ctime_ns}"
-                items[entry.name] = FileInfo(
-                    info.st_size, entry.is_dir(), stamp, entry.is_symlink()
-                )
+                is_folder, is_link = entry.is_dir(), entry.is_symlink()
+                items[entry.name] = FileInfo(info.st_size, is_folder, stamp, is_link)
         return items
 
     def _leads_out(self, path: str) -> bool:
@@ -95,9 +94,8 @@ class LocalStore:
     def _is_hub_blob(self, path: str) -> bool:
         """The Hugging Face cache links `<repo>/snapshots/<commit>/...` to `<repo>/blobs/`."""
         repo, found, _ = os.path.realpath(self.location).rpartition("/snapshots/")
-        return (
-            bool(found) and os.path.dirname(os.path.realpath(self._path(path))) == f"{repo}/blobs"
-        )
+        target = os.path.realpath(self._path(path))
+        return bool(found) and os.path.dirname(target) == f"{repo}/blobs"
 
     def _make_folder(self, folder: str) -> None:
         deadline = time.monotonic() + _LATE_SECONDS
@@ -191,7 +189,7 @@ class LocalStore:
             time.sleep(0.002)
         raise TimeoutError(errno.ETIMEDOUT, "another rank's file never appeared", self._path(path))
 
-    def lock(self, timeout: float) -> AbstractContextManager[Callable[[], None]]:
+    def lock(self, timeout: float) -> AbstractContextManager[LockCheck]:
         self._make_folder(self.location)
         return self._fence.behind(lock_folder(self.location, timeout))
 

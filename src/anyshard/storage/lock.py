@@ -5,10 +5,11 @@ import fcntl
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
 from anyshard.errors import CheckpointError, printable
+from anyshard.storage.base import LockCheck
 
 LOCK = ".anyshard-lock"
 
@@ -61,7 +62,7 @@ def _let_go(fd: int | None, path: str) -> None:
 
 
 @contextmanager
-def lock_folder(folder: str, timeout: float) -> Iterator[Callable[[], None]]:
+def lock_folder(folder: str, timeout: float) -> Iterator[LockCheck]:
     """Hold the folder's lock. Yields a function that raises if the lock has been lost."""
     path = os.path.join(os.path.realpath(folder), LOCK)
     deadline = time.monotonic() + timeout
@@ -97,12 +98,10 @@ class Fence:
     """
 
     def __init__(self) -> None:
-        self.check: Callable[[], None] = lambda: None
+        self.check: LockCheck = lambda: None
 
     @contextmanager
-    def behind(
-        self, lock: AbstractContextManager[Callable[[], None]]
-    ) -> Iterator[Callable[[], None]]:
+    def behind(self, lock: AbstractContextManager[LockCheck]) -> Iterator[LockCheck]:
         """Hold `lock`, and let `check` be its check. After a failure, `check` goes on raising."""
         with lock as self.check:
             try:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, suppress
 
 import numpy as np
 
-from anyshard.storage.base import FileInfo
+from anyshard.storage.base import FileInfo, LockCheck
 from anyshard.storage.bucket import Bucket
 from anyshard.storage.lease import Lease
 from anyshard.storage.lock import LOCK, Fence
@@ -77,7 +76,7 @@ class ObjectStore:
                 writer.finish()
 
     def sync(self, path: str = "") -> None:
-        pass
+        """Nothing to do: an object's name is durable once it is written."""
 
     def delete(self, path: str) -> None:
         if key := self._key(path):
@@ -86,10 +85,10 @@ class ObjectStore:
                 client.delete(key)
 
     def remove_folder(self, path: str = "") -> None:
-        pass
+        """Nothing to do: a folder goes with its last object."""
 
     def claim(self, path: str, text: str) -> None:
-        return None
+        """Nothing to claim: whoever uses a bucket sees the same objects."""
 
-    def lock(self, timeout: float) -> AbstractContextManager[Callable[[], None]]:
+    def lock(self, timeout: float) -> AbstractContextManager[LockCheck]:
         return self._fence.behind(Lease(self._bucket, self._key(LOCK), timeout))

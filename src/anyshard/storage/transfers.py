@@ -54,7 +54,7 @@ class ObjectReader:
         return np.frombuffer(data, np.uint8)
 
     def close(self) -> None:
-        pass
+        """Nothing is held open."""
 
 
 class _Abandoned(Exception):
