@@ -101,8 +101,9 @@ def measure_losses(args, root):
         anyshard.load(root / (name if name.startswith("int") else "exact"), state)
         if name == "dropped moments":
             state["optimizer"].state.clear()
-        for fields in state["optimizer"].state.values() if name == "last bit" else ():
-            fields["exp_avg"].nextafter_(torch.tensor(0.0))
+        if name == "last bit":
+            for fields in state["optimizer"].state.values():
+                fields["exp_avg"].nextafter_(torch.tensor(0.0))
         curves[name] = fit(state, tokens, steps)
     gaps = {
         name: [100 * (a / b - 1) for a, b in zip(curves[name], curves["exact"], strict=True)]

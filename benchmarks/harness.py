@@ -135,8 +135,8 @@ def sync_tree(path):
 
 def set_cache(path, warm):
     """Bring a checkpoint into the page cache, or drop it from there."""
-    for file in Path(path).rglob("*") if dist.get_rank() == 0 else ():
-        if file.is_file():
+    if dist.get_rank() == 0:
+        for file in filter(Path.is_file, Path(path).rglob("*")):
             with open(file, "rb", buffering=0) as opened:
                 while warm and opened.read(8 << 20):
                     pass

@@ -18,6 +18,8 @@ from anyshard.storage.pages import allocate
 
 
 class Contender:
+    """One way to save a state, under the clock."""
+
     def __init__(self, state, folder):
         self.state, self.folder, self.count = state, Path(folder), 0
         self.cuda = next(state["model"].parameters()).is_cuda
@@ -110,6 +112,8 @@ class RawRead:
 
 
 class Anyshard(Contender):
+    """A `Checkpointer` with its defaults."""
+
     overlap = False
 
     def __init__(self, state, folder):
@@ -126,6 +130,8 @@ class Anyshard(Contender):
 
 
 class AnyshardOverlap(Anyshard):
+    """The same, with the snapshot taken in the background."""
+
     overlap = True
 
     def hold(self):
@@ -186,6 +192,8 @@ class DcpTuned(Dcp):
 
 
 class DcpOverlap(DcpTuned):
+    """The same, with staging in the background."""
+
     background = True
 
     def hold(self):
@@ -250,6 +258,8 @@ class TorchCheckpointing(Contender):
 
 
 class TorchCheckpointingOverlap(TorchCheckpointing):
+    """The same, with staging in the background."""
+
     background = True
 
     def hold(self):

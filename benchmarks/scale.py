@@ -6,17 +6,18 @@ the other ranks would send is made beforehand, and its decoding is counted.
 
 import argparse
 import time
+from functools import partial
 
 from harness import row
 from msgspec import msgpack
 
 from anyshard.engine.read.fetch import Fetcher
 from anyshard.engine.read.native import NativeSource
-from anyshard.engine.read.plan import LoadPlan, ReadRequest, ReadTarget
+from anyshard.engine.read.plan import ReadRequest, ReadTarget, plan_load
 from anyshard.engine.save.census import Outline, describe, tally
 from anyshard.engine.save.gather import needs_transport, schedule
 from anyshard.engine.save.plan import make_plan
-from anyshard.engine.save.replicas import Replicas, disputed
+from anyshard.engine.save.replicas import ReplicaCheck, disputed
 from anyshard.engine.shards import EntrySpec
 from anyshard.format import manifest as manifests
 from anyshard.format.sidecar import ShardRecord, decode_sidecar, encode_sidecar
@@ -69,24 +70,24 @@ def structure(rank, world, tp):
 
 
 def sidecar(plan, file):
-    pieces = [(p.key, p.dtype, p.box.shape if p.box else (99,)) for p in file.pieces]
-    pieces += [(w.spec.key, w.spec.dtype, w.family.shape) for w in file.weights]
-    chunks, end = {}, 0
-    for key, dtype, shape in pieces:
-        chunk = chunks[key] = ShardRecord(dtype, shape, end)
-        chunk.checksums, end = "0" * 16 * len(chunk.block_sizes()), end + chunk.nbytes
-    return encode_sidecar(chunks), end
+    shards = [(s.key, s.dtype, s.box.shape if s.box else (99,)) for s in file.shards]
+    shards += [(w.spec.key, w.spec.dtype, w.group.shape) for w in file.weights]
+    records, end = {}, 0
+    for key, dtype, shape in shards:
+        record = records[key] = ShardRecord(dtype, shape, end)
+        record.checksums, end = "0" * 16 * len(record.block_sizes()), end + record.nbytes
+    return encode_sidecar(records), end
 
 
 class Simulated(NativeSource):
     """Decodes the sidecars that a rank would fetch. Making them is taken off the clock."""
 
     def __init__(self, manifest, census, own):
-        super().__init__(manifest, Fetcher(Team(), open_store("nowhere")))
+        super().__init__(manifest, Fetcher(open_store("nowhere")))
         self.census, self.own, self.made, self.fetched, self.idle = census, own, {}, 0, 0.0
         self.common = make_plan(census, own, 0)
 
-    def read_details(self, files):
+    def read_details(self, team, files):
         for number in set(files) - self._chunks.keys():
             began = time.perf_counter()
             plan = (
@@ -110,9 +111,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=4096)
     world, tp, own = parser.parse_args().ranks, 8, frozenset({"rng/torch"})
-    outlines, sheets, known = [], {}, {}
+    outlines, local_groups, known = [], {}, {}
     for rank in range(world):
-        # Ranks whose boxes coincide alike have the same sheets, so only the boxes are worked out.
+        # Ranks whose boxes coincide alike have the same local groups, so only the boxes are new.
         layouts = {
             form: layout(*form, rank, world, tp) for form in sorted(set(WEIGHTS.values()), key=str)
         }
@@ -120,7 +121,7 @@ def main():
         pattern = tuple(boxes.index(one) for one in boxes)
         if pattern not in known:
             outline, theirs = describe(structure(rank, world, tp))
-            sheets |= theirs
+            local_groups |= theirs
             place = {(s.shape, outline[k]): k for k, s in theirs.items()}
             known[pattern] = outline, [place[one] for one in boxes]
         first, keys = known[pattern]
@@ -129,21 +130,19 @@ def main():
 
     def first_plan(rank):
         describe(structure(rank, world, tp))
-        census = tally(msgpack.decode(message, type=list[Outline]), sheets)
+        census = tally(msgpack.decode(message, type=list[Outline]), local_groups)
         plan = make_plan(census, own, rank)
         list(plan.supplies()), needs_transport(plan.files)
-        return census, plan, Replicas(census, rank), schedule(plan.files, rank)
+        return census, plan, ReplicaCheck(census, rank), schedule(plan.files, rank)
 
     tried = [clock(lambda rank=rank: first_plan(rank)) for rank in (0, 9, world - 1)]
     (census, plan, _, rounds), _ = tried[0]
     print("| Measure | Figures | Result | Target | |\n" + "| --- " * 5 + "|")
     row("First plan", f"{len(plan.tensors)} tensors", max(t for _, t in tried), "<=", 10, " s")
 
-    shared = [
-        (f, family) for f, family in enumerate(census.families) if family.writers.shape[1] > 1
-    ]
+    shared = [(n, group) for n, group in enumerate(census.groups) if group.writers.shape[1] > 1]
     votes = [
-        msgpack.encode([f"{f} {c} {'0' * 32}" for f, x in shared for c in x.cells_of(r)])
+        msgpack.encode([f"{n} {i} {'0' * 32}" for n, group in shared for i in group.held_by(r)])
         for r in range(world)
     ]
     before, now = structure(0, world, tp), structure(0, world, tp)
@@ -152,7 +151,7 @@ def main():
     )
     row(
         "A later save's planning",
-        "on rank 0, which judges the votes",
+        "on rank 0, which reduces the votes",
         1000 * later,
         "<=",
         50,
@@ -175,22 +174,21 @@ def main():
     ):
         manifest, seconds = clock(lambda: manifests.decode_manifest(data, "manifest"))
         source = Simulated(manifest, census, own)
-        wants = [
-            ReadRequest(spec.name, [ReadTarget(box, spec.dtype, print) for box in held.boxes])
-            for spec, held in structure(77, new_world, new_tp)[1:]
+        requests = [
+            ReadRequest(spec.name, [ReadTarget(box, spec.dtype, print) for box in local.boxes])
+            for spec, local in structure(77, new_world, new_tp)[1:]
         ]
-        _, more = clock(lambda source=source, wants=wants: LoadPlan(source).want(wants))
+        _, more = clock(partial(plan_load, Team(), source, requests))
         figures = f"{len(source._chunks)} sidecars, {source.fetched / 1e6:.1f} MB"
         row(f"A rank's load plan, {name}", figures, seconds + more - source.idle, "<=", 2, " s")
 
     def traffic(side):
-        moves = [m for r in rounds for peer, m in getattr(r, side).items() if peer != 0]
-        return (
-            f"{len(moves)} messages, {sum(move.nbytes for m in moves for move in m) / 1e6:.0f} MB"
-        )
+        messages = [m for r in rounds for peer, m in getattr(r, side).items() if peer != 0]
+        nbytes = sum(copy.nbytes for message in messages for copy in message)
+        return f"{len(messages)} messages, {nbytes / 1e6:.0f} MB"
 
     print(f"\nCensus: each rank sends {len(message) // world} bytes", end=" ")
-    print(f"and receives {(len(message) + len(msgpack.encode(sheets))) / 1e6:.1f} MB, once.")
+    print(f"and receives {(len(message) + len(msgpack.encode(local_groups))) / 1e6:.1f} MB, once.")
     print(f"Each save: a vote of {len(votes[0])} bytes from each rank.")
     print(f"Weights, rank 0: sends {traffic('outgoing')}; receives {traffic('incoming')}.")
 

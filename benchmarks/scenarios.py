@@ -90,9 +90,9 @@ def _interference(options, folder, tiny):
 def interference(options, folder):
     for name, tiny in (("", False), (", 20,000 tiny tensors", True)):
         ours, seconds, raw = run(1, _interference, options, folder / str(tiny), tiny)
-        figures = f"one rank, in flight for {seconds:.1f} s" + f"; a raw write {raw:.1f}%" * (
-            not tiny
-        )
+        figures = f"one rank, in flight for {seconds:.1f} s"
+        if not tiny:
+            figures += f"; a raw write {raw:.1f}%"
         row(f"Python step slowed by a save{name}", figures, ours, "<=", 5, "%")
 
 

@@ -136,13 +136,10 @@ def loads(options, folder):
         ("into TP on 3 ranks", 3, "tp", True, 3),
     ):
         ours, theirs, raw = run(world, time_loads, options, folder, layout, warm)
-        row(
-            f"Load, {name}, DCP over ours",
-            f"{ours:.2f} s, {theirs:.2f} s" + f"; raw read {raw:.2f} s" * (world == 2),
-            theirs / ours,
-            ">=",
-            target,
-        )
+        figures = f"{ours:.2f} s, {theirs:.2f} s"
+        if world == 2:
+            figures += f"; raw read {raw:.2f} s"
+        row(f"Load, {name}, DCP over ours", figures, theirs / ours, ">=", target)
 
 
 def show(disk, tmpfs):

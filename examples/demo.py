@@ -68,12 +68,12 @@ class Job:
 
     def __exit__(self, *_):
         if self.process.poll() is None:
-            signal_all(self.family(), psutil.Process.kill)
+            signal_all(self.processes(), psutil.Process.kill)
         self.process.wait()
         self._reader.join()
         self._held.close()
 
-    def family(self):
+    def processes(self):
         return [*self.process.children(recursive=True), self.process]
 
     def finish(self):
@@ -85,16 +85,16 @@ class Job:
         """Send SIGKILL during the save of `step`, or of a later one. Returns its folder."""
         while self.process.poll() is None and not self.losses:
             time.sleep(0.01)
-        family = self.family() if self.process.poll() is None else []
+        processes = self.processes() if self.process.poll() is None else []
         while self.process.poll() is None:
             if max(self.losses) >= step and unfinished(root, step):
                 # Frozen first, so that the save cannot finish between the look and the kill.
-                signal_all(family, psutil.Process.suspend)
+                signal_all(processes, psutil.Process.suspend)
                 time.sleep(0.2)
                 if folder := unfinished(root, step):
-                    signal_all(family, psutil.Process.kill)
+                    signal_all(processes, psutil.Process.kill)
                     return folder
-                signal_all(family, psutil.Process.resume)
+                signal_all(processes, psutil.Process.resume)
             time.sleep(0.0005)
         self.finish()
         sys.exit("The job ended before a save could be caught. Give it more --steps")
@@ -185,15 +185,15 @@ def main():
     heading("2. The same run, killed in the middle of a save")
     options.append(f"--save-every={every}")
     with Job(folder / "killed.log", 2, "fsdp", root, options) as killed:
-        debris = killed.kill_while_saving(root, kill_at)
-    console.print(f"  SIGKILL left {debris} with no manifest:")
-    for path in sorted(path for path in debris.rglob("*") if path.is_file()):
-        console.print(f"    {path.relative_to(debris)} ({path.stat().st_size:,} bytes)")
+        leftover = killed.kill_while_saving(root, kill_at)
+    console.print(f"  SIGKILL left {leftover} with no manifest:")
+    for path in sorted(path for path in leftover.rglob("*") if path.is_file()):
+        console.print(f"    {path.relative_to(leftover)} ({path.stat().st_size:,} bytes)")
 
     heading("3. Resumed from the last whole checkpoint: tensor parallelism on 3 ranks")
     with Job(folder / "resumed.log", 3, "tp", root, options) as resumed:
         resumed.finish()
-    expected = int(debris.name.rpartition("-")[2]) - every
+    expected = int(leftover.name.rpartition("-")[2]) - every
     if min(resumed.losses) != expected + 1:
         sys.exit(f"The job resumed after step {min(resumed.losses) - 1}, not {expected}")
 
