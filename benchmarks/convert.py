@@ -25,8 +25,9 @@ HELP_SECONDS = 0.5
 # The peak is read from /proc, since a child's ru_maxrss starts from its parent's size.
 MEASURED = """
 import re, sys
-import anyshard.cli.checks, anyshard.cli.contents, anyshard.cli.conversion, anyshard.cli.commands
-import anyshard.tools.convert.huggingface, anyshard.tools.convert.native
+import anyshard.cli.commands, anyshard.cli.terminal
+import anyshard.tools.diff, anyshard.tools.inspect, anyshard.tools.verify
+import anyshard.tools.convert.native
 try:
     if sys.argv[1:]:
         anyshard.cli.main()

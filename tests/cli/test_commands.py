@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import anyshard
-from anyshard.cli.commands import Target
+from anyshard.cli.convert import OutputFormat
 from anyshard.engine.commit.folder import marker
 from anyshard.engine.read import scan
 from anyshard.tools.convert import TARGETS
@@ -244,7 +244,7 @@ def test_every_example_in_the_help_parses():
         assert examples
         for _, name, *args in map(str.split, examples):
             group.commands[name].make_context(name, args)
-    assert sorted(Target) == sorted(TARGETS)
+    assert sorted(OutputFormat) == sorted(TARGETS)
 
 
 def test_no_framework_is_imported_and_help_needs_no_engine(trained, tmp_path):

@@ -8,7 +8,8 @@ import torch
 from safetensors.torch import save_file
 
 import anyshard
-from anyshard.engine.commit.folder import INDEX, marker
+from anyshard.engine.commit.folder import marker
+from anyshard.format.foreign import MODEL_INDEX
 from anyshard.format.manifest import Blob, CutShard, decode_manifest, encode_manifest
 from anyshard.tools.verify import verify
 from support.shell import cli, error, files, flip, report
@@ -106,11 +107,11 @@ def test_a_second_name_of_a_data_file(root):
 
 def test_an_interrupted_replacement_is_told_from_damage(root):
     folder = root / "checkpoint-3"
-    (folder / INDEX).write_text("{}")
-    assert list(damaged(folder)) == [INDEX]
-    (folder / marker("0123456789ab")).write_text(json.dumps([INDEX]))
+    (folder / MODEL_INDEX).write_text("{}")
+    assert list(damaged(folder)) == [MODEL_INDEX]
+    (folder / marker("0123456789ab")).write_text(json.dumps([MODEL_INDEX]))
     found = report("verify", folder)
-    assert found["ok"] and found["interrupted"] == [INDEX]
+    assert found["ok"] and found["interrupted"] == [MODEL_INDEX]
     assert "never finished" in cli("verify", folder).stdout
     flip(folder / "tokenizer.json")  # which the marker does not list
     assert list(damaged(folder)) == ["tokenizer.json"]

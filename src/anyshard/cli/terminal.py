@@ -1,4 +1,4 @@
-"""Everything that reaches the terminal. Text from files is never markup or a control code."""
+"""Prints what a command reports. Text from files is never taken as markup or a control code."""
 
 import json
 import logging
@@ -7,27 +7,29 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn
 
 from rich import progress as bars
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from anyshard.cli.common import FAILED
 from anyshard.engine.read.scan import QUIET, Progress
 from anyshard.errors import CheckpointError, printable
 from anyshard.run.logs import log
 
-FOUND, FAILED = 1, 2  # exit statuses: damage or a difference, and an error
-
 
 class Terminal:
-    """Results go to stdout, as text or as JSON; notes, progress and errors go to stderr."""
+    """The output of one command, and its exit status.
+
+    Results go to stdout. A command gives them both as text (`line`, `table`) and as JSON
+    (`result`), and `--json` chooses which is printed. Warnings, progress and errors go to stderr.
+    """
 
     def __init__(self, as_json: bool) -> None:
-        self.as_json = as_json
+        self.as_json, self.status = as_json, 0
         self.warnings: list[str] = []
         self._out = Console(soft_wrap=True)
         self._err = Console(soft_wrap=True, stderr=True)
@@ -42,16 +44,18 @@ class Terminal:
         right: Collection[int] = (),
         styles: Mapping[int, str] | None = None,
     ) -> None:
-        """Aligned columns, one line a row however narrow the terminal: a name stays searchable."""
+        """Print aligned columns, leaving out empty ones. Rows never wrap, so `grep` finds a name.
+
+        `right` numbers the columns that are aligned to the right, and `styles` is by row number.
+        """
         cells = [[printable(cell) for cell in row] for row in rows]
         widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
         for number, row in enumerate(cells):
-            padded = [
-                pad + cell if i in right else cell + pad
-                for i, (cell, width) in enumerate(zip(row, widths, strict=True))
-                if width
-                for pad in [" " * (width - cell_len(cell))]
-            ]
+            padded = []
+            for i, cell in enumerate(row):
+                if widths[i]:
+                    pad = " " * (widths[i] - cell_len(cell))
+                    padded.append(pad + cell if i in right else cell + pad)
             self.line("  ".join(padded).rstrip(), (styles or {}).get(number, ""))
 
     def branch(self, last: bool) -> str:
@@ -60,7 +64,7 @@ class Terminal:
             return "`- " if last else "|- "
         return "└─ " if last else "├─ "
 
-    def result(self, **fields: Any) -> None:
+    def result(self, **fields: object) -> None:
         if self.as_json:
             print(json.dumps(_finite(fields), indent=2, allow_nan=False))
 
@@ -84,6 +88,8 @@ class Terminal:
 
 
 class _Bar(Progress):
+    """Shows progress as a bar."""
+
     def __init__(self, display: bars.Progress) -> None:
         self._display, self._task, self._total = display, display.add_task("", total=None), 0
 
@@ -95,7 +101,9 @@ class _Bar(Progress):
         self._display.advance(self._task, nbytes)
 
 
-class _Notes(logging.Handler):
+class _WarningHandler(logging.Handler):
+    """Prints the library's warnings, and keeps them for the JSON result."""
+
     def __init__(self, out: Terminal) -> None:
         super().__init__(logging.WARNING)
         self._out = out
@@ -105,7 +113,7 @@ class _Notes(logging.Handler):
         self._out.note(f"warning: {record.getMessage()}")
 
 
-def _finite(value: Any) -> Any:
+def _finite(value: object) -> object:
     """JSON has no NaN or infinity, so they become the strings "nan", "inf" and "-inf"."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
@@ -114,34 +122,31 @@ def _finite(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + "s" * (count != 1)
-
-
-def run(as_json: bool, command: Callable[[Terminal], int]) -> NoReturn:
-    """Run a command, and exit with its status."""
+@contextmanager
+def reporting(as_json: bool) -> Iterator[Terminal]:
+    """Surrounds the whole of a command: prints any error as one line, and exits with the status."""
     out = Terminal(as_json)
-    notes = _Notes(out)
-    log.addHandler(notes)
+    handler = _WarningHandler(out)
+    log.addHandler(handler)
     main = threading.current_thread() is threading.main_thread()
     # As an exception, so that a job scheduler's signal also removes a half-written result.
     before = signal.signal(signal.SIGTERM, lambda n, _: sys.exit(128 + n)) if main else None
     try:
-        status = command(out)
+        yield out
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 128 + signal.SIGPIPE
+        out.status = 128 + signal.SIGPIPE
     except KeyboardInterrupt:
-        status = 128 + signal.SIGINT
+        out.status = 128 + signal.SIGINT
     except Exception as error:  # not Python's status 1, which would read as a finding
         known = isinstance(error, CheckpointError | OSError)
         message = str(error) if known else f"{type(error).__name__}: {error}"
         out.note(f"error: {message}", "red")
         out.result(error=message)
-        status = FAILED
+        out.status = FAILED
     finally:
-        log.removeHandler(notes)
+        log.removeHandler(handler)
         if before is not None:
             signal.signal(signal.SIGTERM, before)
-    sys.exit(status)
+    sys.exit(out.status)

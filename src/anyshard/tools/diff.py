@@ -2,21 +2,24 @@
 
 import reprlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from anyshard.engine.read.scan import QUIET, Copy, Progress, Scanner, record_kind
+from anyshard.engine.read.scan import QUIET, Copy, Progress, Scanner
 from anyshard.engine.read.source import Source
 from anyshard.format import values
 from anyshard.format.dtypes import DTYPES, VALUE, Array, as_bytes, convertible
-from anyshard.format.names import GROUP, SCHEDULE, join
+from anyshard.format.names import GROUP, SCHEDULE, join, lineage
+from anyshard.format.records import GroupRecord, ScheduleRecord, record_kind
 
 Kind = Literal[
     "only in A", "only in B", "shape", "dtype", "elements", "value", "ranks", "unreadable"
 ]
+# What one checkpoint has under a name: an entry's copies, or the encoded values of a setting.
+_Content = list[Copy] | frozenset[bytes]
 
 _STEP = 1 << 18  # elements widened at once
 _SHORT = reprlib.Repr()
@@ -25,126 +28,132 @@ _SHORT.maxstring = _SHORT.maxother = 60
 
 @dataclass
 class Difference:
+    """One way in which the checkpoints A and B differ under one name."""
+
     name: str
     kind: Kind
     a: str | None = None  # each side's shape, dtype, value or ranks, for people
     b: str | None = None
-    rank: int | None = None  # if it is in one rank's own copy
+    rank: int | None = None  # if it is in a per-rank copy
     count: int | None = None  # of the elements that differ
     size: int | None = None
     largest: float | None = None  # absolute; inf where only one side is finite
 
+    @property
+    def one_sided(self) -> bool:
+        return self.kind in ("only in A", "only in B")
 
-@dataclass
-class Comparison:
-    compared: int = 0  # names that both sides have
-    differences: list[Difference] = field(default_factory=list)
+
+class Comparison(NamedTuple):
+    """The result of `compare`. The checkpoints are equal if there are no differences."""
+
+    compared: int  # names that both sides have
+    differences: list[Difference]  # sorted by name
 
 
 def compare(a: Source, b: Source, progress: Progress = QUIET) -> Comparison:
     left, right = Scanner(a, progress), Scanner(b)
-    ours, theirs = _names(left), _names(right)
-    parents = [_parents(side) for side in (ours, theirs)]
-    result = Comparison()
-    found = result.differences
-    work: list[tuple[str, Copy, Copy]] = []
+    ours, theirs = _contents(left), _contents(right)
+    parents = _parents(ours) & _parents(theirs)
+    compared, found = 0, []
+    names_of: dict[tuple[Copy, Copy], list[str]] = defaultdict(list)  # so ties are read once
     for name in sorted(ours.keys() | theirs.keys()):
         if name not in ours or name not in theirs:
-            # What was saved as a module has no entry of its own, and as a dict of tensors has one.
-            if not (name in parents[0] and name in parents[1]):
+            # A dict of tensors has an entry of its own; a module with the same tensors has none.
+            if name not in parents:
                 found.append(Difference(name, "only in A" if name in ours else "only in B"))
             continue
         if name in left.refused or name in right.refused:
             found.append(Difference(name, "unreadable"))
             continue
-        result.compared += 1
+        compared += 1
         mine, other = ours[name], theirs[name]
         if isinstance(mine, list) and isinstance(other, list):
             pairs = _pairs(mine, other)
-            work += [(name, *pair) for pair in pairs]
+            for pair in pairs:
+                names_of[pair].append(name)
             if not pairs:
                 found.append(Difference(name, "ranks", _ranks(mine), _ranks(other)))
         elif mine != other:
             found.append(Difference(name, "value", _show(mine, name), _show(other, name)))
-    distinct = {(x, y) for _, x, y in work}  # ties are read once
-    progress.expect(sum(x.nbytes for x, y in distinct if _comparable(x, y)))
-    done: dict[tuple[Copy, Copy], Difference | None] = {}
-    for name, x, y in work:
-        if (x, y) not in done:
-            done[x, y] = _compare(left, x, right, y)
-        if (difference := done[x, y]) is not None:
+    progress.expect(sum(x.nbytes for x, y in names_of if _comparable(x, y)))
+    for (x, y), names in names_of.items():
+        if (difference := _compare_copies(left, x, right, y)) is not None:
             rank = y.rank if x.rank is None else x.rank
-            found.append(replace(difference, name=name, rank=rank))
-    found.sort(key=lambda difference: difference.name)
-    return result
+            found += [replace(difference, name=name, rank=rank) for name in names]
+    return Comparison(compared, sorted(found, key=lambda difference: difference.name))
 
 
 def _parents(names: Iterable[str]) -> set[str]:
-    return {name[:i] for name in names for i, c in enumerate(name) if c == "/"}
+    return {above for name in names for above in lineage(name) if above != name}
 
 
-def _names(scanner: Scanner) -> dict[str, list[Copy] | frozenset[bytes]]:
-    """The copies of each entry, and in place of the records, what they say of each parameter.
+def _contents(scanner: Scanner) -> dict[str, _Content]:
+    """What is to be compared, by name.
 
-    Records are named by their sets of parameters, which depend on the layout.
+    Records are named after their sets of parameters, which depend on the layout. So each is
+    replaced by its settings, under a name for each parameter.
     """
     entries: dict[str, list[Copy]] = {}
-    facts: dict[str, set[bytes]] = defaultdict(set)
+    settings: dict[str, set[bytes]] = defaultdict(set)
     for name in scanner.source.entries:
         if (found := record_kind(name)) is None:
             entries[name] = scanner.copies(name)
             continue
-        prefix, kind = found
         for copy in scanner.copies(name):
-            record = scanner.record(copy, kind)
-            for key, value in (_settings if kind == GROUP else _schedule)(prefix, record):
-                facts[key].add(value)
-    return {**entries, **{key: frozenset(found) for key, found in facts.items()}}
+            if found.kind == GROUP:
+                pairs = _group_settings(found.owner, scanner.read_record(copy, GroupRecord))
+            else:
+                pairs = _schedule_settings(found.owner, scanner.read_record(copy, ScheduleRecord))
+            for key, value in pairs:
+                settings[key].add(value)
+    return {**entries, **{key: frozenset(encoded) for key, encoded in settings.items()}}
 
 
-def _settings(prefix: str, record: Mapping[str, Any]) -> Iterator[tuple[str, bytes]]:
-    settings = {key: _canonical(value, prefix) for key, value in record["settings"].items()}
-    for parameter in record["params"] or ["@empty"]:
+def _group_settings(prefix: str, record: GroupRecord) -> Iterator[tuple[str, bytes]]:
+    settings = {key: _canonical(value, prefix) for key, value in record.settings.items()}
+    for parameter in record.params or ["@empty"]:
         for key, value in settings.items():
             yield join(f"{prefix}/{parameter}/{GROUP}", key), value
-    if record.get("algorithm"):
-        yield f"{prefix}/@algorithm", _canonical(record["algorithm"], prefix)
+    if record.algorithm:
+        yield f"{prefix}/@algorithm", _canonical(record.algorithm, prefix)
 
 
-def _schedule(prefix: str, record: Mapping[str, Any]) -> Iterator[tuple[str, bytes]]:
-    """A list with an item for each group is taken to be about the groups."""
-    groups = record["groups"]
+def _schedule_settings(prefix: str, record: ScheduleRecord) -> Iterator[tuple[str, bytes]]:
+    """A list as long as the optimizer's groups is taken to hold a setting for each group."""
 
-    def walk(name: str, value: Any) -> Iterator[tuple[str, bytes]]:
+    def walk(name: str, value: object) -> Iterator[tuple[str, bytes]]:
         if type(value) is dict and value:
             for key, child in value.items():
                 yield from walk(join(name, key), child)
         elif name.endswith("/_schedulers") and type(value) is list:
             for i, child in enumerate(value):
                 yield from walk(join(name, i), child)
-        elif type(value) is list and len(value) == len(groups) and any(groups):
-            for group, item in zip(groups, value, strict=True):
+        elif type(value) is list and len(value) == len(record.groups) and any(record.groups):
+            for group, item in zip(record.groups, value, strict=True):
                 encoded, key = _canonical(item, name), name.removeprefix(prefix)
                 for parameter in group or ["@empty"]:
                     yield f"{prefix}/{parameter}/{SCHEDULE}{key}", encoded
         else:
             yield name, _canonical(value, name)
 
-    return walk(prefix, record["state"])
+    return walk(prefix, record.state)
 
 
-def _canonical(value: Any, name: str) -> bytes:
-    """Equal for equal values. The order of a plain dict's keys is no part of its value."""
+def _canonical(value: object, name: str) -> bytes:
+    """An encoding that is equal for equal values, whatever the order of a plain dict's keys."""
 
-    def ordered(item: Any) -> Any:
+    def ordered(item: object) -> object:
         if type(item) is dict:
             return {key: ordered(item[key]) for key in sorted(item, key=repr)}
-        return type(item)(map(ordered, item)) if type(item) in (list, tuple) else item
+        if type(item) is list or type(item) is tuple:
+            return type(item)(map(ordered, item))
+        return item
 
     return values.encode(ordered(value), name)
 
 
-def _show(side: list[Copy] | frozenset[bytes], name: str) -> str:
+def _show(side: _Content, name: str) -> str:
     if isinstance(side, list):
         return _form(side[0])
     return " or ".join(_SHORT.repr(values.decode(data, name)) for data in sorted(side))
@@ -159,7 +168,10 @@ def _ranks(copies: list[Copy]) -> str:
 
 
 def _pairs(ours: list[Copy], theirs: list[Copy]) -> list[tuple[Copy, Copy]]:
-    """A copy that ranks share stands for each of them. Nothing, if the ranks are not the same."""
+    """Which copies to compare. An only copy is compared with each per-rank copy of the other side.
+
+    Empty if both sides have per-rank copies, but of different ranks.
+    """
     if ours[0].rank is None or theirs[0].rank is None:
         return [(x, y) for x in ours for y in theirs]
     same = [x.rank for x in ours] == [y.rank for y in theirs]
@@ -171,7 +183,8 @@ def _comparable(x: Copy, y: Copy) -> bool:
     return VALUE not in (x.dtype, y.dtype) and x.shape == y.shape and castable
 
 
-def _compare(left: Scanner, x: Copy, right: Scanner, y: Copy) -> Difference | None:
+def _compare_copies(left: Scanner, x: Copy, right: Scanner, y: Copy) -> Difference | None:
+    """The caller fills in the name, since ties give one pair of copies several."""
     if x.dtype == y.dtype == VALUE:
         a, b = left.value(x), right.value(y)
         same = _canonical(a, x.name) == _canonical(b, y.name)
@@ -189,8 +202,8 @@ def _compare(left: Scanner, x: Copy, right: Scanner, y: Copy) -> Difference | No
     if x.dtype == y.dtype and not count:
         return None
     kind: Kind = "elements" if x.dtype == y.dtype else "dtype"
-    numeric = DTYPES[x.dtype].numpy.name == x.dtype
-    return Difference("", kind, _form(x), _form(y), None, count, size, largest if numeric else None)
+    gap_size = largest if DTYPES[x.dtype].numpy.name == x.dtype else None  # else it is packed
+    return Difference("", kind, _form(x), _form(y), count=count, size=size, largest=gap_size)
 
 
 def _gaps(a: Array, a_dtype: str, b: Array, b_dtype: str) -> tuple[int, float]:

@@ -1,6 +1,7 @@
 """What a checkpoint holds, by role, and the range of its numbers."""
 
-import re
+import reprlib
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from math import prod
@@ -8,30 +9,52 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anyshard.engine.read.scan import Scanner, is_float, record_kind
+from anyshard.engine.read.index import EntryIndex
+from anyshard.engine.read.scan import Progress, Scanner, is_float
 from anyshard.engine.read.source import Source
+from anyshard.errors import CheckpointError
 from anyshard.format.dtypes import DTYPES, VALUE
-from anyshard.format.names import GROUP, MASTER, is_under
+from anyshard.format.names import natural, top
+from anyshard.format.records import record_kind
 from anyshard.layout import Shape
 
-ROLES = ("parameters", "buffers", "masters", "optimizer", "other")
-
+_ROLES = ("parameters", "buffers", "masters", "optimizer", "other")
 _STEP = 1 << 18  # elements widened at once, so that they stay in the cache
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 40
 
 
-class Item(NamedTuple):
+class EntryInfo(NamedTuple):
+    """What the metadata says about one entry."""
+
     name: str
-    role: str
+    role: str  # one of `_ROLES`
     dtype: str
     shape: Shape
-    nbytes: int  # of all its copies, before any compression; 0 for a tie or a plain value
+    nbytes: int  # of all its copies, before any compression; 0 for a tie or a value
     tied_to: str | None
     copies: int | None  # how many ranks stored their own
+
+    @property
+    def inner_name(self) -> str:
+        """The name without its top-level key."""
+        return self.name.partition("/")[2]
+
+    @property
+    def is_value(self) -> bool:
+        return self.dtype == VALUE
+
+    @property
+    def is_record(self) -> bool:
+        return record_kind(self.name) is not None
 
 
 @dataclass
 class Stats:
-    """The extremes are those of the finite elements; for complex ones, of their two parts."""
+    """How many elements are NaN or infinite, and the range of the rest.
+
+    A complex element counts as its two parts. `min` and `max` are None if nothing is finite.
+    """
 
     nan: int = 0
     inf: int = 0
@@ -46,51 +69,83 @@ class Stats:
             self.max = other.max if self.max is None else max(self.max, other.max)
 
 
-def natural(name: str) -> list[tuple[int, str]]:
-    """A sort key that puts layer 2 before layer 10."""
-    return [(len(part) * part.isdecimal(), part) for part in re.split(r"(\d+)", name)]
+class Inspection:
+    """A checkpoint's entries, and totals over them. Only `read_stats` and `preview` read data."""
+
+    def __init__(self, source: Source) -> None:
+        self.source, self._index = source, EntryIndex(source.entries)
+        self.entries = [_describe(self._index, name) for name in source.entries]
+        self.assets = sorted(source.manifest.untokened) if source.manifest else []
+        self.bytes_by_role = {r: sum(e.nbytes for e in self.entries if e.role == r) for r in _ROLES}
+        weights = (e for e in self.entries if e.role == "parameters" and not e.tied_to)
+        self.parameters = sum(prod(entry.shape) for entry in weights)
+        self.stats: dict[str, Stats] = {}  # by name, without ties
+
+    def by_key(self) -> list[tuple[str, list[EntryInfo]]]:
+        """The entries under each top-level key, the largest key first."""
+        keys: dict[str, list[EntryInfo]] = defaultdict(list)
+        for entry in sorted(self.entries, key=lambda entry: natural(entry.name)):
+            keys[top(entry.name)].append(entry)
+        return sorted(keys.items(), key=lambda pair: -sum(entry.nbytes for entry in pair[1]))
+
+    def preview(self, name: str) -> str:
+        """A value, shortened to fit on a line."""
+        scanner = Scanner(self.source)
+        try:
+            return _SHORT.repr(scanner.value(scanner.copies(name)[0]))
+        except CheckpointError:  # the outline of a damaged checkpoint is still worth seeing
+            return "value (unreadable)"
+
+    def read_stats(self, progress: Progress) -> None:
+        """Fill `stats` for floating-point tensors, over all ranks' copies, and for plain floats."""
+        scanner = Scanner(self.source, progress)
+        copies = [copy for copy in scanner.stored() if is_float(copy.dtype) or copy.dtype == VALUE]
+        progress.expect(sum(copy.nbytes for copy in copies if copy.dtype != VALUE))
+        for copy in copies:
+            arrays: Iterable[np.ndarray]
+            if copy.dtype != VALUE:
+                arrays = (raw.view(DTYPES[copy.dtype].numpy) for raw in scanner.windows(copy))
+            elif isinstance(value := scanner.value(copy), float):
+                arrays = [np.array([value])]
+            else:
+                continue
+            stats = self.stats.setdefault(copy.name, Stats())
+            for array in arrays:
+                for at in range(0, len(array), _STEP):
+                    stats.add(_measure(array[at : at + _STEP]))
+
+    def stats_of(self, name: str) -> Stats | None:
+        """A tie has those of the tensor that it is tied to."""
+        return self.stats.get(self._index.stored_name(name))
+
+    def total_stats(self, entries: Iterable[EntryInfo]) -> Stats:
+        """The statistics of several entries together. Ties add nothing."""
+        total = Stats()
+        for entry in entries:
+            total.add(self.stats.get(entry.name, Stats()))
+        return total
+
+    def not_finite(self) -> dict[str, Stats]:
+        return {name: stats for name, stats in self.stats.items() if stats.nan or stats.inf}
 
 
-def items_of(source: Source) -> list[Item]:
-    """From the metadata alone. Ranks' own copies all count as large as the lowest rank's."""
-    records = filter(None, map(record_kind, source.entries))
-    optimizers = {prefix for prefix, kind in records if kind == GROUP}
-    items = []
-    for name, entry in source.entries.items():
-        if name.startswith(f"{MASTER}/") and name.partition("/")[2] in source.entries:
-            role = "masters"
-        elif any(is_under(name, prefix) for prefix in optimizers):
-            role = "optimizer"
-        else:
-            role = {"parameter": "parameters", "buffer": "buffers"}.get(entry.role, "other")
-        copies = None if entry.ranks is None else len(entry.ranks)
+def _describe(index: EntryIndex, name: str) -> EntryInfo:
+    """Per-rank copies all count as large as the lowest rank's."""
+    entry, tied_to = index.entries[name], index.tied_to(name)
+    if index.weight_of(name) is not None:
+        role = "masters"
+    elif index.optimizer_of(name) is not None:
+        role = "optimizer"
+    else:
+        role = {"parameter": "parameters", "buffer": "buffers"}.get(entry.role, "other")
+    copies = None if entry.ranks is None else len(entry.ranks)
+    nbytes = 0
+    if tied_to is None and entry.dtype != VALUE:
         nbytes = prod(entry.shape) * DTYPES[entry.dtype].size * (copies or 1)
-        nbytes *= entry.alias is None and entry.dtype != VALUE
-        items.append(Item(name, role, entry.dtype, entry.shape, nbytes, entry.alias, copies))
-    return items
+    return EntryInfo(name, role, entry.dtype, entry.shape, nbytes, tied_to, copies)
 
 
-def gather_stats(scanner: Scanner) -> dict[str, Stats]:
-    """For each floating-point tensor, over all ranks' copies; and for plain floats."""
-    copies = [copy for copy in scanner.stored() if is_float(copy.dtype) or copy.dtype == VALUE]
-    scanner.progress.expect(sum(copy.nbytes for copy in copies if copy.dtype != VALUE))
-    found: dict[str, Stats] = {}
-    for copy in copies:
-        arrays: Iterable[np.ndarray]
-        if copy.dtype != VALUE:
-            arrays = (raw.view(DTYPES[copy.dtype].numpy) for raw in scanner.windows(copy))
-        elif isinstance(value := scanner.value(copy), float):
-            arrays = [np.array([value])]
-        else:
-            continue
-        stats = found.setdefault(copy.name, Stats())
-        for array in arrays:
-            for at in range(0, len(array), _STEP):
-                stats.add(_stats_of(array[at : at + _STEP]))
-    return found
-
-
-def _stats_of(array: np.ndarray) -> Stats:
+def _measure(array: np.ndarray) -> Stats:
     with np.errstate(all="ignore"):
         if array.dtype.kind == "c":
             array = array.view(array.real.dtype)
@@ -98,9 +153,9 @@ def _stats_of(array: np.ndarray) -> Stats:
             array = array.astype(np.float32)
         low, high = float(array.min()), float(array.max())
     if np.isfinite([low, high]).all():
-        return Stats(0, 0, low, high)
+        return Stats(min=low, max=high)
     finite = array[np.isfinite(array)]
-    stats = Stats(int(np.isnan(array).sum()), int(np.isinf(array).sum()))
+    stats = Stats(nan=int(np.isnan(array).sum()), inf=int(np.isinf(array).sum()))
     if len(finite):
         stats.min, stats.max = float(finite.min()), float(finite.max())
     return stats

@@ -10,6 +10,7 @@ import xxhash
 from anyshard.engine.commit.folder import has_marker, list_files, read_markers, token_of
 from anyshard.engine.read.blocks import BATCH_BYTES, Block, Extent, batches
 from anyshard.engine.read.fetch import Fetcher
+from anyshard.engine.read.index import EntryIndex
 from anyshard.engine.read.native import NativeSource
 from anyshard.engine.read.scan import QUIET, Progress, Scanner
 from anyshard.engine.read.source import ShardQuery, Source
@@ -29,15 +30,15 @@ _MISSING = "it is missing"
 
 
 @dataclass
-class Verdict:
-    """Files are named as the checkpoint names them."""
+class Verification:
+    """What `verify` found. Files are named by their paths within the checkpoint."""
 
     path: str
-    format: str = "anyshard"
-    checksums: bool = True  # without them, only that everything is there and readable is known
+    format: str
+    checksums: bool = False  # without them, only that everything is there and readable is known
     files: int = 0
     nbytes: int = 0
-    damaged: dict[str, str] = field(default_factory=dict)  # and why
+    damaged: dict[str, str] = field(default_factory=dict)  # the reason, by file; "." if unknown
     # A save that was to replace this one wrote these, and then died. No load reads them.
     interrupted: list[str] = field(default_factory=list)
 
@@ -46,7 +47,7 @@ class Verdict:
         return not self.damaged
 
 
-def verify(location: Location, progress: Progress = QUIET) -> Verdict:
+def verify(location: Location, progress: Progress = QUIET) -> Verification:
     """A root stands for its newest checkpoint. Damage is reported; anything else is raised."""
     team, folder = Team(), open_store(location)
     with team.together("verify"):
@@ -57,8 +58,8 @@ def verify(location: Location, progress: Progress = QUIET) -> Verdict:
                 return _read_through(candidate.open(), progress)
         except CorruptCheckpointError as error:
             if not _is_ours(team, folder):
-                return Verdict(folder.location, "unknown", False, damaged={".": str(error)})
-        return _Check(team, folder, progress).run()
+                return Verification(folder.location, "unknown", damaged={".": str(error)})
+        return _Verifier(team, folder, progress).run()
 
 
 def _is_ours(team: Team, folder: Store) -> bool:
@@ -66,83 +67,88 @@ def _is_ours(team: Team, folder: Store) -> bool:
     return MANIFEST in files or has_marker(files) or any(map(token_of, files))
 
 
-def _read_through(source: Source, progress: Progress) -> Verdict:
-    """All that can be done for another tool's checkpoint."""
-    scanner = Scanner(source, progress)
-    verdict = Verdict(source.path, source.format, checksums=False)
+def _read_through(source: Source, progress: Progress) -> Verification:
+    """Read every tensor of another tool's checkpoint, which has no checksums that we can check."""
+    scanner, folder = Scanner(source, progress), source.folder
+    result = Verification(source.path, source.format)
     tensors = [copy for copy in scanner.stored() if copy.dtype != VALUE]
-    verdict.nbytes = sum(copy.nbytes for copy in tensors)
-    progress.expect(verdict.nbytes)
+    result.nbytes = sum(copy.nbytes for copy in tensors)
+    progress.expect(result.nbytes)
     seen: set[str] = set()
     for copy in tensors:
         paths: set[str] = set()
         try:
-            (pieces,) = source.locate([ShardQuery(copy.name, None, copy.rank)])
-            paths = {piece.path for piece in pieces if piece.data is None}
+            (shards,) = source.locate(scanner.team, [ShardQuery(copy.name, rank=copy.rank)])
+            paths = {shard.path for shard in shards if shard.data is None}
             for _ in scanner.windows(copy):
                 pass
         except CorruptCheckpointError as error:
-            named = (p for p in paths if printable(locate(source.files.folder, p)) in str(error))
-            verdict.damaged.setdefault(max(named, key=len, default="."), str(error))
+            named = (p for p in paths if folder and printable(locate(folder, p)) in str(error))
+            result.damaged.setdefault(max(named, key=len, default="."), str(error))
         seen |= paths
-    verdict.files = len(seen)
-    return verdict
+    result.files = len(seen)
+    return result
 
 
-class _Check:
+class _Verifier:
+    """Checks one of our checkpoints against its manifest.
+
+    Unlike a load, it goes on after the first damaged file, so that all of them are named.
+    """
+
     def __init__(self, team: Team, folder: Store, progress: Progress) -> None:
         self.team, self.folder, self.progress = team, folder, progress
-        self.verdict = Verdict(folder.location)
-        self.files = Fetcher(team, folder)
+        self.result = Verification(folder.location, "anyshard", checksums=True)
+        self.fetcher = Fetcher(folder)
+        self.activity = f"reading {printable(folder.location)}"
 
-    def run(self) -> Verdict:
-        verdict, folder = self.verdict, self.folder
-        activity = f"reading {printable(folder.location)}"
-        listing = self.team.call(lambda: list_files(folder), activity)
-        manifest = self.team.call(self._manifest, activity)
+    def run(self) -> Verification:
+        result, folder = self.result, self.folder
+        listing = self.team.call(lambda: list_files(folder), self.activity)
+        manifest = self.team.call(self._read_manifest, self.activity)
         if manifest is None:
             if MANIFEST not in listing and has_marker(listing):
-                verdict.damaged[MANIFEST] = "it is missing, because the save never finished"
-            return verdict
+                result.damaged[MANIFEST] = "it is missing, because the save never finished"
+            return result
         data = [(file.path, file) for file in manifest.files]
         data += [(path, manifest.files[number]) for path, number in manifest.copies.items()]
-        verdict.files = 1 + len(data) + len(manifest.files) + len(manifest.extras)
-        verdict.nbytes = sum(file.size for _, file in data)
-        self.progress.expect(verdict.nbytes)
-        verdict.nbytes += sum(file.sidecar.size for file in manifest.files)
-        verdict.nbytes += sum(blob.size for blob in manifest.extras.values())
+        result.files = 1 + len(data) + len(manifest.files) + len(manifest.extras)
+        result.nbytes = sum(file.size for _, file in data)
+        self.progress.expect(result.nbytes)
+        result.nbytes += sum(file.sidecar.size for file in manifest.files)
+        result.nbytes += sum(blob.size for blob in manifest.extras.values())
         for at in range(0, len(data), _FILES_AT_ONCE):
-            self._data_files(data[at : at + _FILES_AT_ONCE])
-        if not verdict.damaged.keys() & manifest.sizes().keys():
-            self._pieces(manifest)
-        self._each([partial(self._extra, *item) for item in manifest.extras.items()])
-        markers = self.team.call(lambda: read_markers(folder, listing), activity)
+            self._check_data_files(data[at : at + _FILES_AT_ONCE])
+        if not result.damaged.keys() & manifest.sizes().keys():
+            self._check_shards(manifest)
+        self._run_all([partial(self._check_extra, *item) for item in manifest.extras.items()])
+        # A save that died while replacing this one has listed the files that it may have changed.
+        markers = self.team.call(lambda: read_markers(folder, listing), self.activity)
         markers.pop(manifest.token, None)
-        for path in {path for paths in markers.values() for path in paths}:
-            if path in manifest.untokened and verdict.damaged.get(path, _MISSING) != _MISSING:
-                del verdict.damaged[path]
-                verdict.interrupted.append(path)
-        verdict.damaged = dict(sorted(verdict.damaged.items()))
-        verdict.interrupted.sort()
-        return verdict
+        for path in sorted({path for paths in markers.values() for path in paths}):
+            if path in manifest.untokened and result.damaged.get(path, _MISSING) != _MISSING:
+                del result.damaged[path]
+                result.interrupted.append(path)
+        result.damaged = dict(sorted(result.damaged.items()))
+        return result
 
-    def _each(self, tasks: Sequence[Callable[[], None]]) -> None:
+    def _run_all(self, tasks: Sequence[Callable[[], None]]) -> None:
         def work(task: Callable[[], None]) -> None:
             task()
             self.team.watchdog.tick()
 
-        activity = f"reading {printable(self.folder.location)}"
-        self.team.run(share_out(work, tasks, self.folder.readers), activity)
+        self.team.run(share_out(work, tasks, self.folder.readers), self.activity)
 
     def _blame(self, path: str, problem: object) -> None:
         if isinstance(problem, OSError):
             # A file that cannot be read, or a store that cannot be reached, proves no damage.
             where = printable(locate(self.folder, path))
             raise CheckpointError(f"cannot read {where}: {printable(problem)}") from problem
-        self.verdict.damaged.setdefault(path, printable(problem))
+        self.result.damaged.setdefault(path, printable(problem))
 
     @contextmanager
     def _blaming(self, path: str) -> Iterator[None]:
+        """Record damage that shows in this block against `path`, and go on after it."""
         try:
             yield
         except FileNotFoundError:
@@ -154,82 +160,84 @@ class _Check:
         except OSError as error:
             self._blame(path, error)
 
-    def _manifest(self) -> Manifest | None:
+    def _read_manifest(self) -> Manifest | None:
         with self._blaming(MANIFEST):
             return decode_manifest(read_metadata(self.folder, MANIFEST), MANIFEST)
         return None
 
-    def _data_files(self, files: Sequence[tuple[str, DataFile]]) -> None:
+    def _check_data_files(self, files: Sequence[tuple[str, DataFile]]) -> None:
         blocks: list[Block] = []
 
         def details(path: str, file: DataFile) -> None:
-            found = list(self._blocks(path, file))
+            found = list(self._check_metadata(path, file))
             blocks.extend(found)
             self.progress.advance(file.size - sum(block.extent.size for block in found))
 
         def read(batch: list[Block]) -> None:
             path = batch[0].extent.path
-            if path not in self.verdict.damaged:
+            if path not in self.result.damaged:
                 with self._blaming(path):
-                    self.files.copies.load(batch)
+                    self.fetcher.copies.load(batch)
                 if problem := next((block.problem for block in batch if block.problem), None):
                     self._blame(path, problem)
             self.progress.advance(sum(block.extent.size for block in batch))
 
-        self._each([partial(details, *item) for item in files])
+        self._run_all([partial(details, *item) for item in files])
         try:
-            self._each([partial(read, blocks[b]) for b in batches([b.extent for b in blocks])])
+            self._run_all([partial(read, blocks[b]) for b in batches([b.extent for b in blocks])])
         finally:
-            self.files.copies.close()
+            self.fetcher.copies.close()
 
-    def _blocks(self, path: str, file: DataFile) -> Iterator[Block]:
-        """Check a file's size, header and sidecar. What is left to check are these blocks."""
-        chunks: dict[str, ShardRecord] | None = None
+    def _check_metadata(self, path: str, file: DataFile) -> Iterator[Block]:
+        """Check a file's size, header and sidecar. Yields the blocks that are left to check."""
+        shards: dict[str, ShardRecord] | None = None
         with self._blaming(file.sidecar_path):
             data = read_metadata(self.folder, file.sidecar_path)
-            _compare(file.sidecar_path, Blob.of(data), file.sidecar)
-            chunks = decode_sidecar(data, file.size - file.header.size, file.sidecar_path)
+            _check_size(file.sidecar_path, len(data), file.sidecar.size)
+            _check_checksum(file.sidecar_path, digest(data), file.sidecar.checksum)
+            shards = decode_sidecar(data, file.size - file.header.size, file.sidecar_path)
         with self._blaming(path), closing(self.folder.open(path)) as reader:
-            if reader.size != file.size:
-                raise damaged(path, f"it has {reader.size} bytes instead of {file.size}")
+            _check_size(path, reader.size, file.size)
             header = read_range(reader, 0, file.header.size)
             if digest(header) != file.header.checksum:
                 raise damaged(path, "its header fails its checksum")
             if int.from_bytes(header[:8], "little") != len(header) - 8:
                 raise damaged(path, "its header is not as long as it says")
             slots = decode_header(header, file.size, path)
-            if chunks is not None and slots != {k: slot_of(c) for k, c in chunks.items()}:
+            if shards is not None and slots != {k: slot_of(c) for k, c in shards.items()}:
                 raise damaged(path, "its header and its sidecar disagree")
-        for key, chunk in (chunks or {}).items():
-            at = file.header.size + chunk.start
-            for i, size in enumerate(chunk.block_sizes()):
-                yield Block(Extent(path, at, size), chunk.checksums[16 * i : 16 * i + 16], key)
+        for key, shard in (shards or {}).items():
+            at = file.header.size + shard.start
+            for i, size in enumerate(shard.block_sizes()):
+                yield Block(Extent(path, at, size), shard.checksums[16 * i : 16 * i + 16], key)
                 at += size
 
-    def _pieces(self, manifest: Manifest) -> None:
-        """That pieces tile their tensors, and lie in the files where the manifest puts them."""
-        queries = [
-            ShardQuery(name, None, rank)
-            for name, tensor in manifest.tensors.items()
-            if tensor.alias is None
-            for rank in ([None] if tensor.ranks is None else manifest.rank_sets[tensor.ranks])
-        ]
-        checkpoint = NativeSource(manifest, self.files)
+    def _check_shards(self, manifest: Manifest) -> None:
+        """Check that shards tile their tensors, and are in the files that the manifest names."""
+        checkpoint = NativeSource(manifest, self.fetcher)
+        index = EntryIndex(checkpoint.entries)
         with self._blaming(MANIFEST):
-            checkpoint.read_details(range(len(manifest.files)))
-            for query in queries:
-                checkpoint.locate([query])
+            checkpoint.read_details(self.team, range(len(manifest.files)))
+            for name in checkpoint.entries:
+                if index.tied_to(name) is None:
+                    ranks = index.ranks(name)
+                    for rank in [None] if ranks is None else ranks:
+                        checkpoint.locate(self.team, [ShardQuery(name, rank=rank)])
 
-    def _extra(self, path: str, blob: Blob) -> None:
+    def _check_extra(self, path: str, blob: Blob) -> None:
         with self._blaming(path), closing(self.folder.open(path)) as reader:
-            hasher, size = xxhash.xxh3_64(), reader.size
-            for at in range(0, size if size == blob.size else 0, BATCH_BYTES):
-                hasher.update(read_range(reader, at, min(BATCH_BYTES, size - at)))
-            _compare(path, Blob(size, hasher.hexdigest()), blob)
+            _check_size(path, reader.size, blob.size)
+            hasher = xxhash.xxh3_64()
+            for at in range(0, blob.size, BATCH_BYTES):
+                hasher.update(read_range(reader, at, min(BATCH_BYTES, blob.size - at)))
+            _check_checksum(path, hasher.hexdigest(), blob.checksum)
 
 
-def _compare(path: str, found: Blob, expected: Blob) -> None:
-    if found.size != expected.size:
-        raise damaged(path, f"it has {found.size} bytes instead of {expected.size}")
-    if found.checksum != expected.checksum:
+def _check_size(path: str, found: int, expected: int) -> None:
+    if found != expected:
+        raise damaged(path, f"it has {found} bytes instead of {expected}")
+
+
+def _check_checksum(path: str, found: str, expected: str) -> None:
+    if found != expected:
         raise damaged(path, "it fails its checksum")

@@ -1,0 +1,81 @@
+"""Lists the checkpoint folders in a run's root, with the status of each."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from anyshard.engine.commit.catalog import Catalog, FolderInfo, step_of
+from anyshard.errors import CheckpointError, printable, some
+from anyshard.format.manifest import MANIFEST, Summary
+from anyshard.ranks.team import Team
+from anyshard.storage import Location, Store, locate, obstacle, open_store, split_location
+
+Status = Literal["committed", "incomplete", "damaged", "unfinished", "foreign"]
+
+
+class RunFolder(NamedTuple):
+    """One folder of a run, as `ls` and `prune` show it."""
+
+    name: str
+    path: str
+    step: int | None
+    status: Status
+    problem: str  # why its status is not "committed"
+    summary: Summary | None  # None if it has no readable manifest
+
+    @property
+    def nbytes(self) -> int:
+        return self.summary.nbytes if self.summary else 0
+
+
+def list_run(location: Location) -> tuple[str, list[RunFolder]]:
+    """A root's location and its folders. Given one checkpoint, its parent and that alone."""
+    team, catalog = Team(), Catalog(open_store(location))
+    with team.together("ls"):
+        if is_checkpoint(team, catalog.root):
+            parent, name = split_location(location)
+            catalog = Catalog(open_store(parent), [name])
+        return catalog.root.location, run_folders(catalog.root, scan_root(team, catalog))
+
+
+def newest_committed(folders: Sequence[RunFolder]) -> str | None:
+    return next((f.name for f in reversed(folders) if f.status == "committed"), None)
+
+
+def is_checkpoint(team: Team, store: Store) -> bool:
+    """Whether this is one checkpoint. A root that also holds a final save is still a root."""
+    return team.call(lambda: MANIFEST in store.list() and not Catalog(store).names(), "listing")
+
+
+def scan_root(team: Team, catalog: Catalog) -> list[FolderInfo]:
+    """Look at every folder. A root with nothing at all in it is an error."""
+    where = printable(catalog.root.location)
+    found = team.call(catalog.scan, f"listing {where}")
+    if not found and not team.call(catalog.root.list, f"listing {where}"):
+        why = obstacle(catalog.root) or "it is empty or does not exist"
+        raise CheckpointError(f"there is no run at {where}: {why}")
+    return found
+
+
+def run_folders(root: Store, found: Sequence[FolderInfo]) -> list[RunFolder]:
+    """Folders with a manifest come last, from the oldest save to the newest."""
+    bad = {token for info in found if info.summary for token in info.summary.damaged}
+    folders = []
+    for info in found:
+        step = info.summary.step if info.summary else step_of(info.name)
+        path = locate(root, info.name)
+        folders.append(RunFolder(info.name, path, step, *_status(info, bad), info.summary))
+    return sorted(folders, key=lambda f: (f.summary.sequence if f.summary else 0, f.step or 0))
+
+
+def _status(info: FolderInfo, damaged_tokens: set[str]) -> tuple[Status, str]:
+    if (summary := info.summary) is not None:
+        if lost := [path for path, size in summary.sizes().items() if info.files.get(path) != size]:
+            return "incomplete", f"{some(lost, 2)} missing here or of the wrong size"
+        if summary.token in damaged_tokens:
+            return "damaged", "a restore found it damaged"
+        return "committed", ""
+    if info.status == "damaged":
+        return "damaged", info.problem
+    if info.status == "foreign":
+        return "foreign", "another tool wrote it"
+    return "unfinished", "being saved, or left by a killed job"

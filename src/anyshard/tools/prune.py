@@ -1,0 +1,54 @@
+"""Prunes a run's root from outside the run."""
+
+from typing import NamedTuple
+
+from anyshard.engine.commit.catalog import Catalog, CheckpointInfo, join, report
+from anyshard.engine.commit.cleanup import lock_and_prune
+from anyshard.engine.commit.root import Root
+from anyshard.errors import CheckpointError, printable
+from anyshard.ranks.team import Team
+from anyshard.run.retention import Keep, expired, unknown_metric
+from anyshard.storage import Location, open_store
+from anyshard.tools.ls import RunFolder, is_checkpoint, run_folders, scan_root
+
+
+class Pruning(NamedTuple):
+    """What was done to a root's folders, or in a dry run what would be."""
+
+    root: str
+    removed: list[RunFolder]
+    kept: list[RunFolder]
+    failed: list[RunFolder]  # should have been removed, and are still there
+
+
+def prune_run(location: Location, keep: Keep | None, dry_run: bool) -> Pruning:
+    """Remove what a `Checkpointer` with this policy would, and what killed saves left."""
+    team, catalog = Team(), Catalog(open_store(location))
+    where = printable(catalog.root.location)
+    names: list[str] = []
+
+    def retention(checkpoints: list[CheckpointInfo]) -> list[str]:
+        if problem := unknown_metric(keep, checkpoints):
+            raise CheckpointError(f"in {where}, {problem}")
+        names[:] = expired(keep, checkpoints)
+        return names
+
+    with team.together("prune"):
+        if is_checkpoint(team, catalog.root):
+            raise CheckpointError(f"{where} is one checkpoint. Give the run's root, which holds it")
+        found = scan_root(team, catalog)
+        retention(join([report(found)]))
+        leftovers = {info.name for info in found if info.is_leftover}
+        remaining: set[str] = set()
+        if not dry_run and (names or leftovers):
+            lock_and_prune(Root(team, catalog), retention)  # which decides again, under the lock
+            after = team.call(catalog.scan, f"listing {where}")
+            leftovers -= {info.name for info in after if info.summary}  # these were being saved
+            remaining = {info.name for info in after if info.summary or info.unfinished}
+    before, going = run_folders(catalog.root, found), {*names, *leftovers}
+    return Pruning(
+        root=catalog.root.location,
+        removed=[folder for folder in before if folder.name in going - remaining],
+        kept=[folder for folder in before if folder.name not in going],
+        failed=[folder for folder in before if folder.name in going & remaining],
+    )
