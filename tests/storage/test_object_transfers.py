@@ -12,8 +12,10 @@ import pytest
 
 import anyshard
 from anyshard import CheckpointError
-from anyshard.storage import credentials, objects, open_store, read_metadata, read_range, transfers
-from anyshard.storage.bucket import Bucket
+from anyshard.storage import open_store, read_metadata, read_range
+from anyshard.storage.object import credentials, transfers
+from anyshard.storage.object import store as object_store
+from anyshard.storage.object.bucket import Bucket
 from support import s3
 
 MIB = 1 << 20
@@ -121,8 +123,8 @@ def test_a_copy_stays_on_the_server_unless_it_is_too_large(server, proxy, monkey
     store.put("a", b"0123456789")
     store.copy("a", "b")
     assert proxy.count("GET") == 0
-    monkeypatch.setattr(objects, "_COPY_BYTES", 9)
-    monkeypatch.setattr(objects, "_STEP_BYTES", 4)
+    monkeypatch.setattr(object_store, "_COPY_BYTES", 9)
+    monkeypatch.setattr(object_store, "_STEP_BYTES", 4)
     store.copy("a", "c")
     assert proxy.count("GET") == 3
     assert read_metadata(store, "b") == read_metadata(store, "c") == b"0123456789"
@@ -201,7 +203,7 @@ def test_a_bad_url_is_refused(location, message):
 
 def test_without_obstore_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "obstore", None)
-    monkeypatch.delitem(sys.modules, "anyshard.storage.bucket")
+    monkeypatch.delitem(sys.modules, "anyshard.storage.object.bucket")
     with pytest.raises(CheckpointError, match=r"pip install 'anyshard\[cloud\]'"):
         open_store("s3://bucket/run")
 

@@ -16,7 +16,8 @@ import torch.distributed as dist
 
 import anyshard
 from anyshard.engine.commit.catalog import Catalog
-from anyshard.storage import local, open_store
+from anyshard.storage import open_store
+from anyshard.storage.local import store as local
 from anyshard.tools.verify import verify
 from support import faults
 from support.ranks import Ranks, run

@@ -6,9 +6,9 @@ import re
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.schema import is_inside
 from anyshard.storage.base import FileInfo, Reader, Store, Writer, locate, read_metadata, read_range
-from anyshard.storage.credentials import SCHEMES
 from anyshard.storage.local import LocalStore
 from anyshard.storage.lock import busy
+from anyshard.storage.object.credentials import SCHEMES
 
 __all__ = [
     "FileInfo",
@@ -61,8 +61,8 @@ def open_store(location: Location, timeout: float = 600) -> Store:
     if not re.fullmatch(r"[\w.-]+", bucket) or (prefix and not is_inside(prefix)):
         raise CheckpointError(f"{printable(text)} is not of the form {scheme}://bucket/some/folder")
     try:
-        from anyshard.storage.bucket import Bucket
-        from anyshard.storage.objects import ObjectStore
+        from anyshard.storage.object.bucket import Bucket
+        from anyshard.storage.object.store import ObjectStore
     except ModuleNotFoundError as error:
         raise CheckpointError(
             f"{printable(text)} needs obstore; install it with: pip install 'anyshard[cloud]'"

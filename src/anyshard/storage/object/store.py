@@ -7,10 +7,10 @@ from contextlib import AbstractContextManager, closing, suppress
 import numpy as np
 
 from anyshard.storage.base import FileInfo, LockCheck
-from anyshard.storage.bucket import Bucket
-from anyshard.storage.lease import Lease
 from anyshard.storage.lock import LOCK, Fence
-from anyshard.storage.transfers import ObjectReader, ObjectWriter
+from anyshard.storage.object.bucket import Bucket
+from anyshard.storage.object.lease import Lease
+from anyshard.storage.object.transfers import ObjectReader, ObjectWriter
 
 _COPY_BYTES = 5 << 30  # the most that S3 copies in one request
 _STEP_BYTES = 16 << 20

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from anyshard.format.dtypes import Array
-from anyshard.storage.bucket import Bucket
+from anyshard.storage.object.bucket import Bucket
 
 _MIB = 1 << 20
 _PART_BYTES = 8 * _MIB

@@ -16,8 +16,9 @@ import numpy as np
 
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable
 from anyshard.storage.base import FileInfo, LockCheck
-from anyshard.storage.files import FileReader, FileWriter, OnceReader
-from anyshard.storage.lock import Fence, lock_folder
+from anyshard.storage.local.files import FileReader, FileWriter, OnceReader
+from anyshard.storage.local.lock import lock_folder
+from anyshard.storage.lock import Fence
 
 TEMPORARY = ".anyshard-tmp-"
 

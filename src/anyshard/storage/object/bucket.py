@@ -12,7 +12,7 @@ from obstore import exceptions
 from obstore.store import from_url
 
 from anyshard.errors import CheckpointError, printable
-from anyshard.storage import credentials
+from anyshard.storage.object import credentials
 
 _DENIED = (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError)
 _CHANGED = (exceptions.PreconditionError, exceptions.AlreadyExistsError)

@@ -15,8 +15,8 @@ import msgspec
 
 from anyshard.errors import CheckpointError
 from anyshard.storage.base import LockCheck
-from anyshard.storage.bucket import Bucket
 from anyshard.storage.lock import busy
+from anyshard.storage.object.bucket import Bucket
 
 _LONGEST_TERM = 20.0
 

@@ -1,0 +1,163 @@
+"""Reading and writing one local file."""
+
+import errno
+import fcntl
+import os
+import stat
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+
+from anyshard.format.dtypes import Array
+from anyshard.storage.pages import PAGE, address, allocate
+
+_DIRECT = getattr(os, "O_DIRECT", 0)
+_STAGE_BYTES = 4 << 20
+_SMALL_BYTES = 256 << 10  # below this, a system call of its own costs more than a copy
+_MAX_BUFFERS = 1024  # IOV_MAX
+
+_thread = threading.local()
+
+
+class FileReader:
+    """A `Reader` of a regular file, through the page cache."""
+
+    def __init__(self, path: str) -> None:
+        self._fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe must not block the open
+        info = os.fstat(self._fd)
+        if not stat.S_ISREG(info.st_mode):
+            os.close(self._fd)
+            raise FileNotFoundError(errno.ENOENT, "not a regular file", path)
+        self.size = info.st_size
+
+    def read_into(self, offset: int, buffers: Sequence[Array]) -> None:
+        left = [buffer.data for buffer in buffers if len(buffer)]
+        first = 0
+        while first < len(left):
+            count = os.preadv(self._fd, left[first : first + _MAX_BUFFERS], offset)
+            if count == 0:
+                raise EOFError(f"the file ends at byte {offset}")
+            offset += count
+            while count and count >= len(left[first]):
+                count -= len(left[first])
+                first += 1
+            if count:
+                left[first] = left[first][count:]
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+
+class OnceReader(FileReader):
+    """A `Reader` for bytes that are read only once.
+
+    What is not in the page cache is read with direct I/O, because filling the cache costs more
+    than the disk does.
+    """
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self._others: list[int] = []  # a descriptor to probe the cache, and one for direct I/O
+        with suppress(OSError):  # then every read is an ordinary one
+            for flags in (0, _DIRECT):
+                self._others.append(os.open(f"/proc/self/fd/{self._fd}", os.O_RDONLY | flags))
+            os.posix_fadvise(self._others[0], 0, 0, os.POSIX_FADV_RANDOM)  # a probe reads one page
+
+    def read_into(self, offset: int, buffers: Sequence[Array]) -> None:
+        size, head = sum(map(len, buffers)), offset % PAGE
+        if _SMALL_BYTES <= size <= _STAGE_BYTES and self._is_cold(offset + size // 2):
+            if not hasattr(_thread, "stage"):
+                _thread.stage = allocate(_STAGE_BYTES + PAGE)
+            pages = _thread.stage[: head + size + -(head + size) % PAGE]
+            with suppress(OSError):  # the ordinary read says what is wrong, if anything is
+                if os.preadv(self._others[1], [pages.data], offset - head) >= head + size:
+                    for buffer in buffers:
+                        buffer[:] = pages[head : head + len(buffer)]
+                        head += len(buffer)
+                    return
+        super().read_into(offset, buffers)
+
+    def _is_cold(self, offset: int) -> bool:
+        try:
+            if len(self._others) == 2:
+                os.preadv(self._others[0], [bytearray(1)], offset, os.RWF_NOWAIT)
+        except OSError as error:
+            return error.errno == errno.EAGAIN
+        return False
+
+    def close(self) -> None:
+        for fd in (self._fd, *self._others):
+            os.close(fd)
+
+
+class FileWriter:
+    """A `Writer` of a new file, with direct I/O where the file system allows it.
+
+    Direct I/O takes whole pages from page-aligned memory. Data whose address agrees with its file
+    offset modulo the page size goes out as it is; the rest passes through an aligned buffer.
+    """
+
+    def __init__(self, path: str, size: int, direct: bool) -> None:
+        self._path = path
+        self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        self._direct = direct and size >= _SMALL_BYTES and self._set_direct(True)
+        self._stage = allocate(min(_STAGE_BYTES, size + PAGE - size % PAGE))
+        self._staged = 0
+        self._size = 0
+
+    def _set_direct(self, on: bool) -> bool:
+        try:
+            fcntl.fcntl(self._fd, fcntl.F_SETFL, _DIRECT if on else 0)
+        except OSError:
+            return False
+        return on and _DIRECT != 0
+
+    def write(self, data: Array) -> None:
+        if len(data) >= _SMALL_BYTES and (
+            not self._direct or address(data) % PAGE == self._size % PAGE
+        ):
+            head = -self._size % PAGE
+            tail = len(data) - (len(data) - head) % PAGE
+            self._append(data[:head])
+            self._flush()
+            self._write(data[head:tail])
+            self._size += tail - head
+            data = data[tail:]
+        self._append(data)
+
+    def _append(self, data: Array) -> None:
+        self._size += len(data)
+        while len(data):
+            count = min(len(data), len(self._stage) - self._staged)
+            self._stage[self._staged : self._staged + count] = data[:count]
+            self._staged += count
+            data = data[count:]
+            if self._staged == len(self._stage):
+                self._flush()
+
+    def _flush(self) -> None:
+        self._write(self._stage[: self._staged])
+        self._staged = 0
+
+    def _write(self, data: Array) -> None:
+        while len(data):
+            try:
+                data = data[os.write(self._fd, data.data) :]
+            except OSError as error:
+                if not (self._direct and error.errno in (errno.EINVAL, errno.EFAULT)):
+                    raise OSError(error.errno, error.strerror, self._path) from None
+                self._direct = self._set_direct(False)  # accepted at first, refused in use
+
+    def finish(self) -> None:
+        padding = -self._staged % PAGE if self._direct else 0
+        self._staged += padding
+        self._flush()
+        if padding:
+            os.ftruncate(self._fd, self._size)
+        try:
+            os.fsync(self._fd)
+        except OSError as error:  # where NFS reports a full disk
+            raise OSError(error.errno, error.strerror, self._path) from None
+
+    def close(self) -> None:
+        os.close(self._fd)
