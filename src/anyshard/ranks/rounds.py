@@ -26,7 +26,7 @@ from msgspec import msgpack
 from anyshard.errors import CheckpointError
 from anyshard.ranks.communicator import Communicator, Transport
 from anyshard.ranks.keyvalue import KeyValueClient
-from anyshard.ranks.watchdog import Stalled, Watchdog
+from anyshard.ranks.watchdog import POLL_SECONDS, Stalled, Watchdog
 
 _OFFER, _NO_OFFER = "open", b"-"
 _WARN_AFTER_SECONDS = 60
@@ -163,7 +163,8 @@ class Rounds:
         now = time.monotonic()
         if now < self._next_look:
             return False
-        self._next_look = now + min(self._watchdog.timeout / 50, 0.25 + self._comm.size / 1000)
+        pause = POLL_SECONDS + self._comm.size / 1000  # more ranks put more load on the store
+        self._next_look = now + min(self._watchdog.timeout / 50, pause)
         if self._keys.has("abort"):
             raise CheckpointError(self._keys.read(["abort"])[0].decode())
         ticks = self._watchdog.ticks

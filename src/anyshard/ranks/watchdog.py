@@ -10,6 +10,8 @@ from anyshard.errors import CheckpointError
 
 T = TypeVar("T")
 
+POLL_SECONDS = 0.25  # how often a waiting rank looks at the progress of others
+
 _worker = threading.local()  # on a watched thread, `.watchdog` is the one that started it
 
 
@@ -78,7 +80,7 @@ class Watchdog:
             thread.start()
         seen, since = self.ticks, time.monotonic()
         while alive := [thread for thread in threads if thread.is_alive()]:
-            alive[0].join(min(self.timeout / 50, 0.25))
+            alive[0].join(min(self.timeout / 50, POLL_SECONDS))
             if not any(thread.is_alive() for thread in alive):
                 break
             waiting = all(thread.ident in self._waiting for thread in alive)
