@@ -17,9 +17,7 @@ from anyshard.ranks import rounds
 from anyshard.ranks.inprocess import InProcessCommunicator
 from anyshard.ranks.rounds import Message, Rounds
 from anyshard.ranks.watchdog import Stalled, Watchdog
-from support.threads import DEAD, Fault, Job
-
-SHORT = 0.05
+from support.threads import DEAD, PATIENT, SHORT, Fault, Job
 
 
 def call(team):
@@ -53,8 +51,8 @@ def test_a_fault_at_any_call_ends_in_an_error_or_the_right_result(seed):
     size, action = rng.randint(2, 4), rng.choice(["kill", "stall", "fail", "fail on"])
     # Calls that are not polls, so that a seed names the same point in every run.
     on, calls = rng.choice([("kv.put", 6), ("kv.put", 6), ("kv.delete", 2), ("transport", 2)])
-    fault = Fault(rng.randrange(size), action, rng.randrange(calls), on)
-    outcomes = Job(size, SHORT, [fault]).outcomes(call)
+    fault = Fault(rng.randrange(size), action, rng.randrange(calls), on, noticed_by=range(size))
+    outcomes = Job(size, [fault]).outcomes(call)
     for outcome, right in zip(outcomes, expected(size), strict=True):
         assert outcome in (right, DEAD) or type(outcome) is CheckpointError
     if on == "transport" and action != "stall":  # the last round cannot have been passed
@@ -112,13 +110,12 @@ def test_all_ranks_learn_who_did_not_come_and_the_team_stays_broken(impatient):
 
 
 def test_a_rank_that_stalls_tells_the_others_what_it_was_doing():
-    job = Job(3, faults=[Fault(1, "stall", on="disk")])
+    job = Job(3, faults=[Fault(1, "stall", on="disk", noticed_by=[1])])
 
     def rank(team):
         with team.together("save"):
             team.barrier()
             if team.rank == 1:
-                team.watchdog.timeout = SHORT
                 team.call(lambda: job.point(1, "disk"), "writing")
 
     reason = f"save failed: rank 1 made no progress within the timeout of {SHORT} s while writing"
@@ -158,7 +155,7 @@ def test_a_death_after_the_last_round_does_not_fail_the_call_but_breaks_the_team
 @pytest.mark.parametrize("peer_works", [True, False])
 def test_a_rank_waits_for_as_long_as_a_peer_makes_progress(monkeypatch, peer_works):
     job = Job(2)
-    watchdogs = [Watchdog(job.timeout) for _ in range(2)]
+    watchdogs = [Watchdog(PATIENT) for _ in range(2)]
     leader, peer = (Rounds(InProcessCommunicator(job.hub, r, 2), watchdogs[r]) for r in range(2))
     meet = [
         lambda: leader.lead(lambda _: Message(""), None),
@@ -168,12 +165,12 @@ def test_a_rank_waits_for_as_long_as_a_peer_makes_progress(monkeypatch, peer_wor
 
     def sleep(_):
         """Each of the leader's pauses takes a quarter of the timeout. It works itself, too."""
-        clock.now += job.timeout / 4
+        clock.now += PATIENT / 4
         watchdogs[0].tick()
         if peer_works:
             watchdogs[1].tick()
         peer.peers_moved()
-        if clock.now > began + 5 * job.timeout:
+        if clock.now > began + 5 * PATIENT:
             raise InterruptedError
 
     began = time.monotonic()

@@ -50,6 +50,17 @@ def test_ranks_outside_to_do_not_read_the_result():
     assert {r for r, name, args in job.calls if name == "kv.get" and "body" in str(args)} == {1}
 
 
+@pytest.mark.xfail(strict=True, reason="rank 1 reads a body that rank 0 has not posted")
+def test_an_error_on_rank_0_reaches_a_rank_that_gathers_to_some():
+    def rank(team):
+        with team.together("save"):
+            if team.rank == 0:
+                raise CheckpointError("the disk is full")
+            team.all_gather(team.rank, int, to={1})
+
+    assert [str(error) for error in Job(2).outcomes(rank)] == ["the disk is full"] * 2
+
+
 @dataclass
 class Unhashable(Exception):
     pass

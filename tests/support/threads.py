@@ -5,19 +5,27 @@
 To inject a fault, make the `Job` first. Every call that a rank makes to the key-value store or
 the transport is a numbered point, and so is every call to an object wrapped by `Job.watched`:
 
-    job = threads.Job(3, timeout=0.2, faults=[Fault(rank=1, action="kill", at=5)])
+    job = threads.Job(3, faults=[Fault(rank=1, action="kill", at=5, noticed_by=[0, 2])])
     outcomes = job.outcomes(function)  # for each rank a result, an exception, or DEAD
 """
 
 import threading
 import time
+from collections.abc import Collection
 from dataclasses import dataclass
+from unittest import mock
 
+from anyshard.ranks import rounds, watchdog
 from anyshard.ranks.inprocess import Hub, InProcessCommunicator
 from anyshard.ranks.team import Team
 
 PATIENT = 60  # a team's timeout, in seconds, that no test expects to reach
+SHORT = 0.05  # the timeout of a rank that is to notice a fault; it may also fire without cause
 DEAD = "dead"  # the outcome of a rank that was killed
+
+# Calls whose results are watched too, and under which name.
+_CHILDREN = {"kv.connect": "transport", "store.child": "store", "store.create": "store.writer"}
+_CANNOT_FAIL = ("transport.abort", "store.child", "store.writer.close")
 
 
 class Killed(BaseException):
@@ -31,13 +39,23 @@ class Fault:
     "fail" raises `OSError` from that call, and "fail on" from all matching calls from then on.
     "stall" blocks that call until `Job.release`, or the job's end. "kill" ends the rank as if its
     host had been lost: the call has no effect, nor has any later one, and nobody is told.
+
+    The ranks in `noticed_by` get the SHORT timeout when the fault strikes. Until then no timeout
+    can fire, so the fault is reached however loaded the machine is.
     """
 
     rank: int
     action: str
     at: int = 0
     on: str = ""  # the start of a call's name: "kv.put", "transport", or that of a watched object
+    noticed_by: Collection[int] = ()
+    first_argument: str | None = None  # if given, only calls with it match
     seen: int = 0
+
+    def matches(self, rank, name, arguments):
+        if rank != self.rank or not name.startswith(self.on):
+            return False
+        return self.first_argument is None or arguments[0] == self.first_argument
 
     @property
     def struck(self):
@@ -47,15 +65,13 @@ class Fault:
 class Job:
     """`size` ranks that share a key-value store. `calls` lists their (rank, name, arguments)."""
 
-    def __init__(self, size, timeout=PATIENT, faults=(), hub=None):
-        self.size, self.timeout, self.faults, self.hub = size, timeout, faults, hub or Hub()
+    def __init__(self, size, faults=(), hub=None):
+        self.size, self.faults, self.hub = size, faults, hub or Hub()
         self.calls, self.dead = [], set()
         self._lock, self._released = threading.Lock(), threading.Event()
         self._transports = []
-
-    def team(self, rank):
-        comm = self.watched(InProcessCommunicator(self.hub, rank, self.size), rank, "kv")
-        return Team(comm, self.timeout)
+        comms = [InProcessCommunicator(self.hub, rank, size) for rank in range(size)]
+        self.teams = [Team(self.watched(comm, comm.rank, "kv"), PATIENT) for comm in comms]
 
     def watched(self, target, rank, name):
         """`target`, with a point called "`name`.METHOD" before each call of a method."""
@@ -69,9 +85,11 @@ class Job:
                 raise Killed
             self.calls.append((rank, name, arguments))
             for fault in self.faults:
-                if fault.rank == rank and name.startswith(fault.on):
+                if fault.matches(rank, name, arguments):
                     if fault.seen == fault.at or (fault.struck and fault.action == "fail on"):
                         actions.add(fault.action)
+                        for other in fault.noticed_by:
+                            self.teams[other].watchdog.timeout = SHORT
                     fault.seen += 1
             if "kill" in actions:
                 self.dead.add(rank)
@@ -85,6 +103,8 @@ class Job:
         """Let stalled calls go on."""
         self._released.set()
 
+    @mock.patch.object(rounds, "POLL_SECONDS", 0.01)
+    @mock.patch.object(watchdog, "POLL_SECONDS", 0.01)
     def outcomes(self, function, deadline=2 * PATIENT):
         """What `function(team)` returned or raised on each rank. Fails if a rank hangs.
 
@@ -94,7 +114,7 @@ class Job:
 
         def main(rank):
             try:
-                outcomes[rank] = function(self.team(rank))
+                outcomes[rank] = function(self.teams[rank])
             except BaseException as error:
                 outcomes[rank] = error
 
@@ -150,12 +170,15 @@ class _Watched:
 
         def call(*args, **kwargs):
             name = f"{self._name}.{attribute}"
-            if name != "transport.abort" or self._rank in self._job.dead:  # it cannot fail
+            if name not in _CANNOT_FAIL:
                 self._job.point(self._rank, name, args)
+            elif name == "transport.abort" and self._rank in self._job.dead:
+                raise Killed
             result = member(*args, **kwargs)
             if name == "kv.connect":
                 self._job._transports.append(result)
-                return self._job.watched(result, self._rank, "transport")
+            if name in _CHILDREN:
+                return self._job.watched(result, self._rank, _CHILDREN[name])
             return result
 
         return call
