@@ -8,7 +8,7 @@ from anyshard.errors import printable
 from anyshard.run.logs import log
 
 
-def _is_copy(value: Any) -> bool:
+def _is_copy(value: object) -> bool:
     """Whether a module's or an optimizer's `state_dict` made it."""
     return isinstance(value, dict) and (
         hasattr(value, "_metadata") or value.keys() == {"state", "param_groups"}
@@ -33,7 +33,8 @@ def _warn_once(doubt: str) -> None:
     log.warning("%s", doubt)
 
 
-def advise(rank: int, state: Any, weights: str | None = None) -> None:
+def advise(rank: int, state: object, weights: str | None = None) -> None:
+    """On rank 0, warn once of each likely mistake in a state that is to be saved or loaded."""
     if rank == 0 and isinstance(state, Mapping):
         for doubt in _doubts(state, weights):
             _warn_once(doubt)

@@ -4,28 +4,26 @@ import inspect
 import time
 from collections.abc import Iterable, MutableMapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from anyshard.engine.read.plan import plan_load
 from anyshard.engine.read.source import Source
-from anyshard.errors import CorruptCheckpointError, StateMismatchError, printable, some
-from anyshard.format.names import top
+from anyshard.errors import CorruptCheckpointError, printable, some
 from anyshard.interop.translate import Transpose, cross, patterns_judge
 from anyshard.ranks.team import Team
 from anyshard.run.advice import advise
 from anyshard.run.logs import log, size_text
-from anyshard.run.pauses import collector_paused
+from anyshard.run.pauses import gc_paused
 from anyshard.run.sources import Candidate, resolve
 from anyshard.run.teams import form_team, operation
 from anyshard.state.options import Only, selector
-from anyshard.state.restore.bind import Binder, dividers, generator_prints
-from anyshard.state.restore.binding import Binding
+from anyshard.state.restore.agree import check_fit
+from anyshard.state.restore.generators import generators_to_reseed
+from anyshard.state.restore.planner import dividers, plan_restore
 from anyshard.state.restore.renaming import Rename, Renamer
-from anyshard.state.restore.saved import Saved
 from anyshard.state.restore.ties import check_ties
-from anyshard.state.tree import StateTree
+from anyshard.state.restore.view import view_checkpoint
+from anyshard.state.tree import build_tree
 from anyshard.storage import Location, open_store
 
 State = MutableMapping[Any, Any]
@@ -33,17 +31,33 @@ State = MutableMapping[Any, Any]
 
 @dataclass(frozen=True, kw_only=True)
 class LoadReport:
-    """What a load did. Apart from `path`, it is the same on every rank."""
+    """What `load` or `Checkpointer.restore` did. Apart from `path`, it is the same on every rank.
+
+    Attributes:
+        step: The step that the checkpoint was saved at. 0 on a fresh run, or if it records none.
+        path: The checkpoint that was loaded. None on a fresh run.
+        missing: Names that are in the state and not in the checkpoint. They keep their values.
+            Empty unless `strict=False`.
+        unexpected: Names in the checkpoint, under a key of the state, that no rank loaded. With
+            `strict=True`, only those that `rename` dropped.
+        skipped: The paths of damaged checkpoints that were passed over for an older one.
+
+    Example:
+        report = anyshard.load("pretrained", {"model": model}, strict=False)
+        print("left as initialized:", report.missing)
+    """
 
     step: int = 0
-    path: str | None = None  # None on a fresh run
-    missing: list[str] = field(default_factory=list)  # in the state, not in the checkpoint
-    unexpected: list[str] = field(default_factory=list)  # in the checkpoint, loaded by no rank
-    skipped: list[str] = field(default_factory=list)  # damaged checkpoints that were passed over
+    path: str | None = None
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class LoadOptions:
+    """The arguments of `load` that say how to match and read, checked."""
+
     strict: bool
     cast: bool
     rename: Rename
@@ -56,16 +70,6 @@ class LoadOptions:
         Renamer(self.rename)
         patterns_judge(self.transpose)
         selector(self.only)
-
-
-class _Findings(NamedTuple):
-    """What one rank made of a checkpoint."""
-
-    missing: list[str]
-    problems: list[str]
-    warnings: dict[str, list[str]]
-    used: bytes  # a bit for each entry
-    expected: bytes  # likewise: under a key that this rank has, or dropped by `rename`
 
 
 def load(
@@ -81,11 +85,53 @@ def load(
     group: Any = None,
     timeout: float = 600,
 ) -> LoadReport:
-    """Load a checkpoint into `state`, in place, whatever layout saved it. All ranks call it.
+    """Collective: load a checkpoint into `state`, in place, whatever layout saved it.
 
-    `path` may also be a run's root, or another tool's checkpoint.
+    Every rank calls it. Names, shapes and dtypes are checked on all ranks before anything is
+    changed, and checksums are verified while reading.
+
+    Args:
+        path: A checkpoint's folder or URL; a run's root, which stands for its newest whole
+            checkpoint; or another tool's checkpoint.
+        state: A dict of modules, optimizers, schedulers, tensors, objects with `load_state_dict`
+            and plain values. Only its keys are loaded. Plain values are replaced in the dict.
+        strict: Raise if, under those keys, the state or the checkpoint has a name that the other
+            lacks. If False, such names are listed in the report.
+        cast: Allow conversions that lose precision, such as float32 to bfloat16.
+        rename: Changes the checkpoint's names, such as "model/head.weight", before they are
+            matched: a dict from regular expressions to replacements, or a function. None as the
+            new name drops the entry. Optimizer state and master weights follow their parameter.
+        transpose: Between Paddle and PyTorch: regular expressions for the saved matrices to
+            transpose, where neither their layer nor their shape tells.
+        share_reads: Whether bytes that several ranks need are read by one and sent to the others.
+            By default they are if the storage is remote.
+        only: The `only` that the checkpoint was saved with. The modules' tensors that it leaves
+            out may then be absent. Whatever the checkpoint does have is still loaded.
+        group: The process group whose ranks load together. By default, all ranks.
+        timeout: The seconds without progress after which every rank raises.
+
+    Returns:
+        A `LoadReport`, with the checkpoint's step.
+
+    Raises:
+        StateMismatchError: The state and the checkpoint do not fit. Nothing was loaded.
+        CorruptCheckpointError: The checkpoint is damaged, or all those in the root are. The
+            message says if the state was partly overwritten.
+        CheckpointError: There is no checkpoint at `path`, or a rank or the storage failed.
+
+    Example:
+        state = {"model": model, "optimizer": optimizer, "epoch": 0}
+        report = anyshard.load("runs/demo", state)
+        print(report.step, state["epoch"])
     """
-    options = LoadOptions(strict, cast, rename, transpose, share_reads, only)
+    options = LoadOptions(
+        strict=strict,
+        cast=cast,
+        rename=rename,
+        transpose=transpose,
+        share_reads=share_reads,
+        only=only,
+    )
     location, team = open_store(path).location, form_team(group, timeout)
     advise(team.rank, state)
     with operation(team, "load"):
@@ -122,119 +168,50 @@ def load_newest(
         return replace(report, skipped=[path for path, _ in skipped])
     reasons = "; ".join(str(error) for _, error in skipped[:5])
     many = f"none of the {len(skipped)} checkpoints is whole: " if len(skipped) > 1 else ""
-    partly = (
-        ". The state is partly overwritten; do not train on it" if team.any(bool(touched)) else ""
-    )
-    raise CorruptCheckpointError(many + reasons + partly)
+    if team.any(bool(touched)):
+        reasons += ". The state is partly overwritten; do not train on it"
+    raise CorruptCheckpointError(many + reasons)
 
 
-@collector_paused()
+@gc_paused()
 def _load(
     team: Team, source: Source, state: State, options: LoadOptions, touched: set[str]
 ) -> tuple[LoadReport, int]:
-    live = StateTree(state)
+    """Collective: load one checkpoint. Returns the report, and the bytes that this rank got.
+
+    `touched` has the names that earlier, damaged candidates overwrote. This one's are added.
+    """
+    # Give the source's entries the names and the orientation that the live state has.
+    tree = build_tree(state)
     rename = None if options.rename is None else Renamer(options.rename)
-    source = source.fit(team, lambda: live.destination()._replace(rename=rename))
+    source = source.fit(team, lambda: tree.outline()._replace(rename=rename))
     if "team" in inspect.signature(cross).parameters:  # to be deleted
-        source = cross(team, source, live, options.rename, options.transpose)
+        source = cross(team, source, tree, options.rename, options.transpose)
     else:
-        source = cross(source, live, options.rename, options.transpose)
+        source = cross(source, tree, options.rename, options.transpose)
     if options.share_reads is not None:
         source.share_reads(options.share_reads)
-    keys = {node.name for node in live.nodes.values()}
-    saved = Saved(team, source, keys, options.rename, dividers(live))
-    apart: list[str] = []
-    if source.world_size == 1 < team.size:
-        # One rank cannot show whether ranks are meant to share a stream. This job's seeds can.
-        apart = team.all_reduce(generator_prints(live), dict[str, str], _differing, list[str])
-    binding = Binding(saved, options.cast)
-    binder = Binder(live, binding, options.only, apart)
-    if stale := sorted(touched - binding.touched):
+
+    # Decide what each live value gets.
+    keys = set(tree.keys)
+    saved = view_checkpoint(team, source, keys, options.rename, from_all=dividers(tree))
+    reseed = generators_to_reseed(team, tree, source.world_size)
+    plan = plan_restore(tree, saved, only=options.only, cast=options.cast, reseed=reseed)
+
+    # Check everything.
+    if stale := sorted(touched - plan.touched):
         raise CorruptCheckpointError(
             f"{printable(source.path)} lacks {some(stale)}, which a damaged one has overwritten"
         )
-    report = _agree(team, source, binding, keys, options.strict)
-    check_ties(team, source, binding.ties)
-    reading = plan_load(team, source, binding.wants)
-    team.barrier()  # nothing is touched before every rank has found everything
-    touched |= binding.touched
-    for device in binding.devices:
-        device.begin()
-    for local in binding.padded:
-        local.device.zero(local.data)
-    try:
-        reading.run(team)
-    finally:
-        for device in binding.devices:
-            device.wait()
+    missing, unexpected = check_fit(team, plan, keys, options.strict)
+    check_ties(team, source, plan.ties)
+    blocks = plan_load(team, source, plan.requests)
     team.barrier()
-    binder.finish(state)
-    return report, reading.nbytes
 
-
-def _differing(prints: list[dict[str, str]]) -> list[str]:
-    seen: dict[str, str] = {}
-    return sorted({n for mine in prints for n, d in mine.items() if seen.setdefault(n, d) != d})
-
-
-def _agree(
-    team: Team, source: Source, binding: Binding, keys: set[str], strict: bool
-) -> LoadReport:
-    """Join all ranks' findings, and raise if the state and the checkpoint do not fit."""
-    saved, names = binding.saved, list(source.entries)
-
-    def bits(flags: Iterable[bool]) -> bytes:
-        return np.packbits(np.fromiter(flags, bool, len(names))).tobytes()
-
-    def anywhere(bitmaps: Iterable[bytes]) -> Any:
-        joined = np.bitwise_or.reduce([np.frombuffer(b, np.uint8) for b in set(bitmaps)])
-        return np.unpackbits(joined)[: len(names)].astype(bool)
-
-    def judge(everyone: list[_Findings]) -> tuple[list[str], list[str]]:
-        missing = sorted({name for one in everyone for name in one.missing})
-        problems = list(dict.fromkeys(problem for one in everyone for problem in one.problems))
-        used = anywhere(one.used for one in everyone)
-        left = [
-            names[i] for i in np.flatnonzero(anywhere(one.expected for one in everyone) & ~used)
-        ]
-        unexpected = [saved.new[name] for name in left if name in saved.new]
-        matched = {top(saved.new.get(names[i], "")) for i in np.flatnonzero(used)}
-        unmatched = {top(n) for n in missing} & {top(n) for n in unexpected} - matched
-        if missing and (unmatched or not used.any()):
-            theirs = [n for n in unexpected if top(n) in unmatched] or names
-            ours = [n for n in missing if top(n) in unmatched] or missing
-            problems.append(
-                f"no name matches: the state has {some(ours, 3)}, the checkpoint has "
-                f"{some(theirs, 3)} (`rename` maps one to the other)"
-            )
-        elif strict:
-            cure = "(strict=False leaves them out; `rename` maps names)"
-            problems += [f"the checkpoint lacks {some(missing)} {cure}"] * bool(missing)
-            problems += [f"the state lacks {some(unexpected)} {cure}"] * bool(
-                unexpected and not binding.problems
-            )
-        if problems:
-            raise StateMismatchError(
-                f"{printable(source.path)} does not fit the state, and nothing was loaded: "
-                + "; ".join(problems[:5])
-                + f"; and {len(problems) - 5} more" * (len(problems) > 5)
-            )
-        warnings: dict[str, set[str]] = {}
-        for sentence, about in (item for one in everyone for item in one.warnings.items()):
-            warnings.setdefault(sentence, set()).update(about)
-        for sentence, subjects in warnings.items():
-            log.warning("%s: %s", sentence, some(sorted(subjects)))
-        return missing, sorted(saved.new.get(name, name) for name in left)
-
-    entries = source.entries
-    findings = _Findings(
-        binding.missing,
-        binding.problems[:20],
-        {sentence: about[:20] for sentence, about in binding.warnings.items()},
-        bits(name in saved.used for name in names),
-        bits(
-            entries[name].alias is None and top(saved.new.get(name, name)) in keys for name in names
-        ),
-    )
-    missing, unexpected = team.all_reduce(findings, _Findings, judge, tuple[list[str], list[str]])
-    return LoadReport(step=source.step, path=source.path, missing=missing, unexpected=unexpected)
+    # Only now, when every rank has found everything, touch the state.
+    touched |= plan.touched
+    plan.read(team, blocks)
+    team.barrier()
+    plan.install(state)
+    report = LoadReport(step=source.step, path=source.path, missing=missing, unexpected=unexpected)
+    return report, blocks.nbytes

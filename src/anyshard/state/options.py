@@ -14,6 +14,8 @@ Omit = Literal["masters", "weights"] | None
 
 @dataclass(frozen=True)
 class SaveOptions:
+    """What of the state is saved, and how. The fields are `Checkpointer`'s arguments, checked."""
+
     weights: str | None = "model"
     only: Only = None
     omit: Omit = None

@@ -1,54 +1,63 @@
-"""Makes a scheduler's lists with an item for each group follow the parameters' names."""
+"""A scheduler keeps lists with an item for each group. Here they follow the parameters' names."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 from anyshard.errors import StateMismatchError, printable
 from anyshard.format import values
+from anyshard.format.records import ScheduleRecord
 from anyshard.state.frontend import SchedulerView
 from anyshard.state.tree import StateTree
 
-Place = tuple[dict[str, Any], int]  # a saved record, and a group's position in it
+_SavedGroup = tuple[int, int]  # a record's number, and the group's position in that record
 
 
-def group_names(live: StateTree, view: SchedulerView, prefix: str) -> list[list[list[str]]]:
-    """For each group, each parameter's names. A lone group needs none."""
+def group_names(tree: StateTree, view: SchedulerView, prefix: str) -> list[list[str]]:
+    """For each group, all names of all its parameters, sorted. A lone group can do without."""
     try:
-        return [[names for names, _ in live.parameters(group, prefix)] for group in view.groups]
+        found = [tree.parameters(group, prefix) for group in view.groups]
     except StateMismatchError:
         if len(view.groups) == 1:
             return [[]]
         raise
+    return [sorted(name for names, _ in group for name in names) for group in found]
+
+
+def _match(groups: list[list[str]], records: Sequence[ScheduleRecord]) -> list[list[_SavedGroup]]:
+    """For each live group, the saved groups that had its parameters."""
+    saved = {(r, i): names for r, one in enumerate(records) for i, names in enumerate(one.groups)}
+    by_name: dict[str, list[_SavedGroup]] = defaultdict(list)
+    for place, names in saved.items():
+        for name in names:
+            by_name[name].append(place)
+    if len(groups) == 1 and not (groups[0] and by_name):
+        return [list(saved)]
+    nameless = (place for place, names in saved.items() if not names)  # matched in their order
+    return [
+        list(dict.fromkeys(place for name in group for place in by_name[name]))
+        if group
+        else list(islice(nameless, 1))
+        for group in groups
+    ]
 
 
 def regroup(
-    live: StateTree, view: SchedulerView, records: Sequence[dict[str, Any]], prefix: str
+    tree: StateTree, view: SchedulerView, records: Sequence[ScheduleRecord], prefix: str
 ) -> dict[str, Any] | None:
     """The state for this scheduler's own groups, or None if no record knows its parameters."""
-    groups = group_names(live, view, prefix)
-    # Ranks with different experts share some parameters, but each has a record of its own.
-    ours = [{name for names in group for name in names} for group in groups]
-    records = [r for r in records if any(ours) and list(map(set, r["groups"])) == ours] or records
-    everywhere = [(record, i) for record in records for i in range(len(record["groups"]))]
-    by_name: dict[str, list[Place]] = {}
-    for record, i in everywhere:
-        for name in record["groups"][i]:
-            by_name.setdefault(name, []).append((record, i))
-    nameless = iter([(record, i) for record, i in everywhere if not record["groups"][i]])
-    places: list[list[Place]] = []
-    for group in groups:
-        found = {
-            (id(r), i): (r, i) for names in group for n in names for r, i in by_name.get(n, ())
-        }
-        if len(groups) == 1 and not (group and by_name):
-            places.append(everywhere)
-        else:
-            places.append([*found.values()] if group else [*filter(None, [next(nameless, None)])])
-    used = list({id(record): record for found in places for record, _ in found}.values())
-    if not used:
+    groups = group_names(tree, view, prefix)
+    if any(groups):
+        # Ranks with different experts share some parameters, but each has a record of its own.
+        ours = list(map(set, groups))
+        records = [record for record in records if list(map(set, record.groups)) == ours] or records
+    matches = _match(groups, records)
+    states = {r: records[r].state for found in matches for r, _ in found}
+    if not states:
         return None
 
-    def only(candidates: list[Any], what: str) -> Any:
+    def agreed(candidates: list[object], what: str) -> object:
         if len({values.encode(candidate, prefix) for candidate in candidates}) > 1:
             raise StateMismatchError(
                 f"{printable(prefix)} now covers parameters that were saved with different values "
@@ -57,13 +66,14 @@ def regroup(
         return candidates[0]
 
     def merge(saved: dict[int, Any], current: Any, key: str) -> Any:
+        """One value for `key`, from what each record has for it and what the scheduler has now."""
         first = next(iter(saved.values()))
         if key in view.per_group and all(
-            isinstance(saved[id(r)], list) and len(saved[id(r)]) == len(r["groups"]) for r in used
+            isinstance(s, list) and len(s) == len(records[r].groups) for r, s in saved.items()
         ):
             return [
-                only([saved[id(r)][i] for r, i in found], key) if found else current[at]
-                for at, found in enumerate(places)
+                agreed([saved[r][i] for r, i in found], key) if found else current[at]
+                for at, found in enumerate(matches)
             ]
         if type(first) is dict and all(
             type(s) is dict and s.keys() == first.keys() for s in saved.values()
@@ -74,9 +84,16 @@ def regroup(
             return [
                 merge({r: s[i] for r, s in saved.items()}, c, "") for i, c in enumerate(current)
             ]
-        return only(list(saved.values()), key or "its state")
+        return agreed(list(saved.values()), key or "its state")
 
-    state: dict[str, Any] = merge(
-        {id(r): r["state"] for r in used}, view.scheduler.state_dict(), ""
-    )
+    state: dict[str, Any] = merge(states, view.scheduler.state_dict(), "")
     return state
+
+
+def unknown_settings(saved: dict[str, Any], live: dict[str, Any]) -> list[str] | None:
+    """The saved settings of a scheduler of another kind. Versions of one kind only gain some."""
+    theirs, ours = ({str(key) for key in state if str(key)[:1] != "_"} for state in (saved, live))
+    inner = saved.get("_schedulers", ()), live.get("_schedulers", ())
+    if (theirs - ours and ours - theirs) or len(inner[0]) != len(inner[1]):
+        return sorted(theirs - ours) or [f"{len(inner[0])} inner schedulers"]
+    return next(filter(None, map(unknown_settings, *inner)), None)

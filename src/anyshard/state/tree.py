@@ -1,159 +1,109 @@
-"""One walk over a state dict, which sorts its values and names its parameters."""
+"""One walk over a user's state dict, which tells what each value is and names the parameters."""
 
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from anyshard.engine.read.source import StateOutline
 from anyshard.errors import CheckpointError, StateMismatchError, printable
 from anyshard.format.names import MASTER, escape, join
-from anyshard.format.values import MAX_DEPTH
-from anyshard.state.frontend import (
-    Framework,
-    ModuleTensor,
-    ModuleView,
-    OptimizerView,
-    ParamGroup,
-    SchedulerView,
-)
+from anyshard.state import frontend
+from anyshard.state.categories import category_of, front_end_of, items_of, shard_of, tensor_of
+from anyshard.state.frontend import ModuleTensor, ModuleView, OptimizerView, SchedulerView
 from anyshard.state.markers import RNG, Piece
-from anyshard.state.registry import classify
+from anyshard.state.registry import classify, in_use
 
-MAPPINGS = (dict, OrderedDict, defaultdict, Counter)
-SEQUENCES = (list, tuple, deque)
-_PLAIN = {type(None), bool, int, float, str, bytes}
-_STAGED = ("module", "optimizer", "scheduler")
+_STAGED = ("module", "optimizer", "scheduler")  # a list of one of these is a pipeline's stages
 
 
-class Node(NamedTuple):
+class Staged(NamedTuple):
+    """A module, an optimizer or a scheduler. The tree has its views, one for each stage."""
+
     name: str
-    sort: str  # a framework's sort, or: piece, rng, stateful, branch, plain
-    value: Any  # for modules, optimizers and schedulers, a list of their views
-    children: Mapping[Any, "Node"] = {}
+    category: frontend.Category
 
 
-def sort_of(value: Any) -> str:
-    """A container is a branch if there is more than plain values in it."""
-    return _sort_of(value, 0)
+class Branch(NamedTuple):
+    """A container that holds more than plain values."""
+
+    name: str
+    container: Any
+    children: Mapping[Hashable, "Node"]
 
 
-def _sort_of(value: Any, depth: int) -> str:
-    kind = type(value)
-    if kind in MAPPINGS or kind in SEQUENCES:
-        items = value.values() if kind in MAPPINGS else value
-        if depth > MAX_DEPTH:
-            raise CheckpointError(
-                f"the state contains itself or is nested more than {MAX_DEPTH} deep; flatten it"
-            )
-        found = (_sort_of(item, depth + 1) for item in items if type(item) not in _PLAIN)
-        return "branch" if any(sort != "plain" for sort in found) else "plain"
-    front_end, sort = classify(kind)
-    if front_end is not None and sort == "tensor" and not front_end.is_dense(value):
-        return "plain"
-    if sort is not None:
-        return sort
-    if kind in (RNG, Piece):
-        return kind.__name__.lower()
-    stateful = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-    return "stateful" if stateful else "plain"
+class Leaf(NamedTuple):
+    """A tensor, a `Piece` or a plain value."""
+
+    name: str
+    value: object
+    is_plain: bool
 
 
-def items_of(container: Any) -> Iterable[tuple[Any, str, Any]]:
-    """Each child's key, the segment of its name, and its value."""
-    if isinstance(container, Mapping):
-        return ((key, escape(key), value) for key, value in container.items())
-    return ((i, str(i), value) for i, value in enumerate(container))
+class StatefulNode(NamedTuple):
+    """Any other object with `state_dict` and `load_state_dict`."""
+
+    name: str
+    target: frontend.Stateful
 
 
-def front_end_of(value: Any) -> Framework:
-    front_end, _ = classify(type(value))
-    assert front_end is not None
-    return front_end
+class GeneratorNode(NamedTuple):
+    """One random generator, or `RNG()` for all the global ones."""
+
+    name: str
+    value: object
+
+    def generators(self) -> dict[str, frontend.Generator]:
+        """By entry name."""
+        if type(self.value) is not RNG:
+            return {self.name: front_end_of(self.value).generator(self.value)}
+        found = (item for front_end in in_use() for item in front_end.generators().items())
+        return {join(self.name, key): generator for key, generator in found}
 
 
+Node = Staged | Branch | Leaf | StatefulNode | GeneratorNode
+
+
+@dataclass(kw_only=True)
 class StateTree:
-    def __init__(self, state: Mapping[Any, Any], first: str | None = None) -> None:
-        """Tensors that are tied across keys are named after the key `first`."""
-        if not isinstance(state, Mapping):
-            raise CheckpointError(
-                f"the state must be a dict such as {{'model': model}}, not {type(state).__name__}"
-            )
-        if MASTER in state:
-            raise CheckpointError(
-                f"the key {MASTER!r} is where a checkpoint keeps master weights. Use another one"
-            )
-        self.members: dict[str, ModuleTensor] = {}
-        self.names: dict[Hashable, list[str]] = defaultdict(list)  # the first is the stored one
-        self.modules: dict[str, list[ModuleView]] = {}
-        self.optimizers: dict[str, list[OptimizerView]] = {}
-        self.schedulers: dict[str, list[SchedulerView]] = {}
-        self._bare: dict[Hashable, tuple[str, Any]] = {}
-        self._deferred: list[Callable[[], None]] = []
-        keys = sorted(state, key=lambda key: key != first)
-        self.nodes = {key: self._scan(escape(key), state[key]) for key in keys}
-        for make_views in self._deferred:
-            make_views()
-        firsts = {identity: self.members[names[0]] for identity, names in self.names.items()}
-        for view in (view for views in self.optimizers.values() for view in views):
-            view.adopt(firsts)
+    """A user's state dict as this rank holds it, for one save or load. `build_tree` makes it.
 
-    def _scan(self, name: str, value: Any) -> Node:
-        sort, stages = sort_of(value), [value]
-        if sort == "branch" and type(value) in (list, tuple):
-            sorts = set(map(sort_of, value))
-            if len(sorts) == 1 and sorts <= set(_STAGED):
-                sort, stages = sorts.pop(), list(value)
-        if sort == "module":
-            self.modules[name] = [front_end_of(s).module(s, name) for s in stages]
-            for view in self.modules[name]:
-                for member in view.members:
-                    self._add(join(name, member.path), member)
-            return Node(name, sort, self.modules[name])
-        if sort in ("optimizer", "scheduler"):
-            # After all modules, since an engine tells what has become of its optimizer's groups.
-            views: list[Any] = []
-            made = (getattr(front_end_of(s), sort)(s) for s in stages)
-            self._deferred.append(lambda: views.extend(made))
-            if sort == "optimizer":
-                self.optimizers[name] = views
-            else:
-                self.schedulers[name] = views
-            return Node(name, sort, views)
-        if sort == "branch":
-            children = {k: self._scan(f"{name}/{s}", child) for k, s, child in items_of(value)}
-            return Node(name, sort, value, children)
-        if sort == "stateful" and (front_end := classify(type(value))[0]) is not None:
-            front_end.check_object(value, name)
-        if sort in ("tensor", "piece"):
-            tensor = value.tensor if sort == "piece" else value
-            self._bare.setdefault(front_end_of(tensor).identity(tensor), (name, value))
-        return Node(name, sort, value)
+    Attributes:
+        nodes: The top-level values, by their keys in the state.
+        modules: Each module's views, by its name. Likewise `optimizers` and `schedulers`.
+        members: The modules' parameters and buffers, by entry name.
+        names: All the entry names of each member, by its identity. A tie has more than one.
+        leaves: The tensors and `Piece`s outside any module, by identity.
+        objects: The other objects with a `state_dict`, at any depth. Likewise `generators`.
+    """
 
-    def _add(self, name: str, member: ModuleTensor) -> None:
-        other = self.members.setdefault(name, member)
-        if other is member:
-            tied = self.names[member.identity]
-            if tied and self.members[tied[0]].declared != member.declared:
-                raise StateMismatchError(
-                    f"{printable(tied[0])} and {printable(name)} are tied but declared "
-                    "differently. Declare the same layout on both modules"
-                )
-            tied.append(name)
-        elif other.identity != member.identity:
-            raise StateMismatchError(
-                f"two stages have different tensors named {printable(name)}. Keep each layer's "
-                "global name, or put unrelated modules under keys of their own"
-            )
+    nodes: dict[Hashable, Node] = field(default_factory=dict)
+    modules: dict[str, list[ModuleView]] = field(default_factory=dict)
+    optimizers: dict[str, list[OptimizerView]] = field(default_factory=dict)
+    schedulers: dict[str, list[SchedulerView]] = field(default_factory=dict)
+    members: dict[str, ModuleTensor] = field(default_factory=dict)
+    names: dict[Hashable, list[str]] = field(default_factory=lambda: defaultdict(list))
+    leaves: dict[Hashable, Leaf] = field(default_factory=dict)
+    objects: list[StatefulNode] = field(default_factory=list)
+    generators: list[GeneratorNode] = field(default_factory=list)
 
-    def parameters(self, group: ParamGroup, owner: str) -> list[tuple[list[str], ModuleTensor]]:
-        """The names and the member of each parameter in an optimizer's group."""
+    @property
+    def keys(self) -> list[str]:
+        """The top-level keys, as they appear in names."""
+        return [node.name for node in self.nodes.values()]
+
+    def parameters(
+        self, group: frontend.ParamGroup, owner: str
+    ) -> list[tuple[list[str], ModuleTensor]]:
+        """The names and the member of each parameter in a group of the optimizer `owner`."""
         found = []
         for identity in group.parameters:
             if identity in self.names:
                 names = self.names[identity]
                 found.append((names, self.members[names[0]]))
-            elif identity in self._bare:
-                found.append(self._bare_parameter(identity))
+            elif identity in self.leaves:
+                leaf = self.leaves[identity]
+                found.append(([leaf.name], _as_member(leaf, identity)))
             else:
                 raise StateMismatchError(
                     f"{printable(owner)} works on a parameter that is nowhere in the state, so it "
@@ -162,22 +112,7 @@ class StateTree:
                 )
         return found
 
-    def _bare_parameter(self, identity: Hashable) -> tuple[list[str], ModuleTensor]:
-        name, value = self._bare[identity]
-        if isinstance(value, Piece):
-            local, tensor, declared = value._local(name), value.tensor, value._layout
-        else:
-            local, tensor, declared = front_end_of(value).local(value, name), value, None
-        return [name], ModuleTensor(
-            name, identity, tensor, local, True, True, declared, volatile=True
-        )
-
-    @property
-    def keys(self) -> list[str]:
-        """The top-level keys, as they appear in names."""
-        return [node.name for node in self.nodes.values()]
-
-    def destination(self) -> StateOutline:
+    def outline(self) -> StateOutline:
         return StateOutline(
             keys=self.keys,
             modules=list(self.modules),
@@ -195,4 +130,99 @@ class StateTree:
 
 
 def build_tree(state: Mapping[Any, Any], weights: str | None = None) -> StateTree:
-    return StateTree(state, weights)
+    """Walk `state`, and make a view of each module, optimizer and scheduler in it.
+
+    This is not collective, but it has effects: a sharded module drops its gathered weights, and an
+    offloaded optimizer allocates the masters that it lacks. Tensors that are tied across keys are
+    named after the key `weights`.
+    """
+    if not isinstance(state, Mapping):
+        raise CheckpointError(
+            f"the state must be a dict such as {{'model': model}}, not {type(state).__name__}"
+        )
+    if MASTER in state:
+        raise CheckpointError(
+            f"the key {MASTER!r} is where a checkpoint keeps master weights. Use another one"
+        )
+    tree = StateTree()
+    later: list[tuple[Staged, list[object]]] = []
+    for key in sorted(state, key=lambda key: key != weights):
+        tree.nodes[key] = _walk(tree, escape(key), state[key], later)
+    # After all modules, since an engine tells what has become of its optimizer's groups.
+    modules = [view for views in tree.modules.values() for view in views]
+    for (name, category), stages in later:
+        if category == "optimizer":
+            tree.optimizers[name] = [front_end_of(s).optimizer(s, modules) for s in stages]
+        else:
+            tree.schedulers[name] = [front_end_of(s).scheduler(s, modules) for s in stages]
+    firsts = {identity: tree.members[names[0]] for identity, names in tree.names.items()}
+    for views in tree.optimizers.values():
+        for view in views:
+            view.adopt(firsts)
+    return tree
+
+
+def _walk(tree: StateTree, name: str, value: Any, later: list[tuple[Staged, list[object]]]) -> Node:
+    """Optimizers and schedulers are only added to `later`, each with its stages."""
+    category, stages = category_of(value), [value]
+    if category == "branch" and type(value) in (list, tuple):
+        inner = set(map(category_of, value))
+        if len(inner) == 1 and inner.issubset(_STAGED):
+            category, stages = inner.pop(), list(value)
+    match category:
+        case "module":
+            tree.modules[name] = [front_end_of(stage).module(stage, name) for stage in stages]
+            for view in tree.modules[name]:
+                for member in view.members:
+                    _add_member(tree, join(name, member.path), member)
+            return Staged(name, category)
+        case "optimizer" | "scheduler":
+            later.append((Staged(name, category), stages))
+            return Staged(name, category)
+        case "branch":
+            children = {k: _walk(tree, f"{name}/{s}", v, later) for k, s, v in items_of(value)}
+            return Branch(name, value, children)
+        case "stateful":
+            if (front_end := classify(type(value))[0]) is not None:
+                front_end.check_object(value, name)
+            tree.objects.append(StatefulNode(name, value))
+            return tree.objects[-1]
+        case "generator":
+            tree.generators.append(GeneratorNode(name, value))
+            return tree.generators[-1]
+    leaf = Leaf(name, value, is_plain=category == "plain")
+    if not leaf.is_plain:
+        tensor = tensor_of(value)
+        tree.leaves.setdefault(front_end_of(tensor).identity(tensor), leaf)
+    return leaf
+
+
+def _add_member(tree: StateTree, name: str, member: ModuleTensor) -> None:
+    other = tree.members.setdefault(name, member)
+    if other is member:
+        tied = tree.names[member.identity]
+        if tied and tree.members[tied[0]].declared != member.declared:
+            raise StateMismatchError(
+                f"{printable(tied[0])} and {printable(name)} are tied but declared "
+                "differently. Declare the same layout on both modules"
+            )
+        tied.append(name)
+    elif other.identity != member.identity:
+        raise StateMismatchError(
+            f"two stages have different tensors named {printable(name)}. Keep each layer's "
+            "global name, or put unrelated modules under keys of their own"
+        )
+
+
+def _as_member(leaf: Leaf, identity: Hashable) -> ModuleTensor:
+    """A parameter that an optimizer works on, and that is in the state outside any module."""
+    return ModuleTensor(
+        path=leaf.name,
+        identity=identity,
+        tensor=tensor_of(leaf.value),
+        local=shard_of(leaf.value, leaf.name),
+        is_parameter=True,
+        trainable=True,
+        declared=leaf.value._layout if isinstance(leaf.value, Piece) else None,
+        volatile=True,
+    )

@@ -4,13 +4,13 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 
 from anyshard.errors import StateMismatchError, printable, some
-from anyshard.format.names import MASTER
+from anyshard.format.names import lineage, master_name
 
 Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
 
 
 class Renamer:
-    """Optimizer state and master weights follow their parameter, and are dropped with it."""
+    """The user's `rename`, checked, as a function from a name to its new name or None."""
 
     def __init__(self, rename: Rename) -> None:
         self._function = rename if callable(rename) else None
@@ -45,20 +45,24 @@ class Renamer:
         return name
 
     def apply(self, names: Iterable[str], records: Mapping[str, list[str]]) -> dict[str, str]:
-        """Old names by new. `records` are the optimizers' group records, with their parameters."""
+        """The old name of each new one. `records` has the parameters of each group record.
+
+        Optimizer state and master weights follow their parameter, and are dropped with it.
+        """
         owners: dict[str, str | None] = {}
         for record, parameters in records.items():
             old, new = (name and name.rsplit("/", 2)[0] for name in (record, self(record)))
             for parameter in parameters:
                 renamed = self(parameter)
                 owners[f"{old}/{parameter}"] = new and renamed and f"{new}/{renamed}"
-                owners[f"{MASTER}/{parameter}"] = renamed and f"{MASTER}/{renamed}"
+                owners[master_name(parameter)] = renamed and master_name(renamed)
         result: dict[str, str] = {}
         for name in names:
-            owner = name
-            while owner and owner not in owners:
-                owner = owner.rpartition("/")[0]
-            new = self(name) if not owner else (to := owners[owner]) and to + name[len(owner) :]
+            owner = next((above for above in lineage(name) if above in owners), None)
+            if owner is None:
+                new = self(name)
+            else:
+                new = (moved := owners[owner]) and moved + name.removeprefix(owner)
             if new and result.setdefault(new, name) != name:
                 raise StateMismatchError(
                     f"`rename` turns both {some([result[new], name])} into {printable(new)}"

@@ -13,7 +13,7 @@ from anyshard.format.dtypes import Array
 from anyshard.layout import Box
 from anyshard.ranks.team import Team
 
-Tie = tuple[LocalShard, Sequence[ReadRequest]]
+Tie = tuple[LocalShard, Sequence[ReadRequest]]  # a live tensor, and the entries that would fill it
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
@@ -42,24 +42,20 @@ class _Fingerprint:
 
 
 def check_ties(team: Team, source: Source, ties: Sequence[Tie]) -> None:
-    """Collective."""
+    """Collective: read the entries of each tie without keeping them, and raise if they differ."""
     if not team.any(bool(ties)):
         return
-    prints = [[_Fingerprint() for _ in wants] for _, wants in ties]
-    plan_load(
-        team,
-        source,
-        [
-            want._replace(
-                targets=[ReadTarget(box, local.dtype, mark.put) for box in local.layout.boxes]
-            )
-            for (local, wants), marks in zip(ties, prints, strict=True)
-            for want, mark in zip(wants, marks, strict=True)
-        ],
-    ).run(team)
-    for (_, wants), marks in zip(ties, prints, strict=True):
+    prints = [[_Fingerprint() for _ in requests] for _, requests in ties]
+    reads = []
+    for (local, requests), marks in zip(ties, prints, strict=True):
+        for request, mark in zip(requests, marks, strict=True):
+            targets = [ReadTarget(box, local.dtype, mark.put) for box in local.layout.boxes]
+            reads.append(request._replace(targets=targets))
+    plan_load(team, source, reads).run(team)
+    for (_, requests), marks in zip(ties, prints, strict=True):
         if len({mark.value for mark in marks}) > 1:
+            names = some(request.name for request in requests)
             raise StateMismatchError(
-                f"{some(want.name for want in wants)} are tied here but differ in the checkpoint. "
+                f"{names} are tied here but differ in the checkpoint. "
                 "Give each memory of its own, or drop one with `rename`. Nothing was loaded"
             )

@@ -1,0 +1,172 @@
+"""What a load has decided to read, where to, and what to do afterwards."""
+
+from collections.abc import Callable, Hashable, MutableMapping
+from typing import Any
+
+import numpy as np
+
+from anyshard.engine.device import HOST, Device
+from anyshard.engine.read.plan import LoadPlan, ReadRequest, targets_of
+from anyshard.engine.shards import LocalShard
+from anyshard.errors import StateMismatchError, printable
+from anyshard.format import values
+from anyshard.format.dtypes import VALUE, convertible, widens
+from anyshard.layout import Shape
+from anyshard.ranks.team import Team
+from anyshard.state import registry
+from anyshard.state.categories import category_of, front_end_of, items_of, shard_of
+from anyshard.state.restore.ties import Tie
+from anyshard.state.restore.view import CheckpointView
+from anyshard.storage.pages import address
+
+Thunk = Callable[[], Any]  # gives a value once the tensors have been read
+
+
+class RestorePlan:
+    """This rank's part of a load: read requests into live memory, and the calls that follow them.
+
+    Planning writes to no live tensor. What does not fit is noted and not raised, so that one
+    error can list it for all ranks. Then `read` and `install` change the state.
+
+    Attributes:
+        missing: The names that the state has and the checkpoint lacks.
+        problems: Why the load must be refused.
+        warnings: Sentences to log, each with the names that it is true of.
+        touched: The names whose live memory `read` writes to.
+        ties: Live tensors that several entries would fill, which must therefore be equal.
+    """
+
+    def __init__(self, saved: CheckpointView, cast: bool) -> None:
+        self.saved, self._cast = saved, cast
+        self.requests: list[ReadRequest] = []
+        self.missing: list[str] = []
+        self.problems: list[str] = []
+        self.warnings: dict[str, list[str]] = {}
+        self.touched: set[str] = set()
+        self.ties: list[Tie] = []
+        # What `install` does, in this order.
+        self.after_read: list[Thunk] = []  # tell modules and tensors; give optimizers their state
+        self.load_objects: list[Thunk] = []
+        self.new_values: dict[Hashable, Thunk] = {}  # by top-level key
+        self.set_generators: list[Thunk] = []  # last, since loading anything may draw from them
+        self._padded: list[LocalShard] = []
+        self._devices: set[Device] = set()
+        self._claimed: dict[int, tuple[LocalShard, ReadRequest]] = {}  # by address
+
+    def read(self, team: Team, blocks: LoadPlan) -> None:
+        """Collective: overwrite the live tensors. `blocks` is the load plan of `requests`."""
+        for device in self._devices:
+            device.begin()
+        for local in self._padded:
+            local.device.zero(local.data)
+        try:
+            blocks.run(team)
+        finally:
+            for device in self._devices:
+                device.wait()
+
+    def install(self, state: MutableMapping[Any, Any]) -> None:
+        """Hand what was read to its owners. This runs the user's `load_state_dict` methods."""
+        for action in (*self.after_read, *self.load_objects):
+            action()
+        for key, thunk in self.new_values.items():
+            if (value := thunk()) is not state[key]:
+                state[key] = value
+        for action in self.set_generators:
+            action()
+
+    def warn(self, sentence: str, name: str) -> None:
+        self.warnings.setdefault(sentence, []).append(name)
+
+    def fill(self, name: str, local: LocalShard, rank: int | None, lossless: bool = False) -> None:
+        """Plan to read an entry into `local`. `lossless`: a wider copy keeps what a cast loses."""
+        dtype, shape = self.saved.form(name, rank)
+        stored, shown = self.saved.use(name), printable(name)
+        if dtype == VALUE:
+            self.problems.append(f"{shown} is a tensor here and a plain value in the checkpoint")
+        elif shape != local.layout.shape:
+            self.problems.append(
+                f"{shown} has shape {local.layout.shape} here and {shape} in the checkpoint (to "
+                "leave it out, `rename` it to None and pass strict=False)"
+            )
+        elif not convertible(dtype, local.dtype):
+            self.problems.append(f"{shown} was saved as {dtype}, which cannot become {local.dtype}")
+        elif not (self._cast or lossless or widens(dtype, local.dtype)):
+            self.problems.append(
+                f"{shown} would lose precision from {dtype} to {local.dtype} (cast=True allows it)"
+            )
+        elif local.device is HOST and not local.data.flags.writeable:
+            self.problems.append(f"{shown} is read-only")
+        elif local.layout.parts or local.layout.padded:
+            if local.layout.parts:
+                request = ReadRequest(stored, targets_of(local), rank)
+                other, first = self._claimed.setdefault(_address(local), (local, request))
+                if first is not request and _form(other) == _form(local):  # one memory, two names
+                    self.ties.append((local, [first, request]))
+                    return
+                self.requests.append(request)
+            self._devices.add(local.device)
+            if local.layout.padded:
+                self._padded.append(local)
+
+    def rebuild(self, name: str, live: object = None, as_rank: int | None = None) -> Thunk:
+        """Plan to build the saved value, in whatever form it had.
+
+        Its tensors go into those at the same place in `live` if they fit, or else into new ones.
+        """
+        rank = self.saved.whose_copy(name, as_rank)
+        dtype, shape = self.saved.form(name, rank)
+        if dtype != VALUE:
+            return self._tensor(name, live, rank, dtype, shape)
+        data, parts = self.saved.encoded(name, rank), {}
+        known = (
+            {s: child for _, s, child in items_of(live)} if category_of(live) == "branch" else {}
+        )
+
+        def plan(ref: values.Ref) -> None:
+            child = f"{name}/{ref.segment}"
+            if child not in self.saved:
+                raise StateMismatchError(
+                    f"{printable(child)} cannot be rebuilt from the checkpoint alone. Put the "
+                    "module, optimizer or other object that was saved there in the state"
+                )
+            parts[ref] = self.rebuild(child, known.get(ref.segment), as_rank)
+
+        values.decode(data, name, plan)
+        return lambda: values.decode(data, name, lambda ref: parts[ref](), registry.unpack)
+
+    def _tensor(self, name: str, live: object, rank: int | None, dtype: str, shape: Shape) -> Thunk:
+        category, origin = category_of(live), self.saved.entry(name).origin or "numpy"
+        if category == "piece":
+            self.fill(name, shard_of(live, name), rank)
+            return lambda: live
+        if category == "tensor":
+            front_end = front_end_of(live)
+            local = front_end.local(live, name)
+            writable = local.device is not HOST or local.data.flags.writeable
+            fits = (local.dtype, local.layout.shape) == (dtype, shape) and writable
+            # In place, so that a large average needs no second copy; unless the memory is shared.
+            if fits and _address(local) not in self._claimed:
+                self.fill(name, local, rank)
+                return lambda: written(live)
+        else:
+            front_end, live = registry.framework(origin.partition(":")[0]), None
+        tensor = front_end.empty(dtype, shape, origin, live)
+        self.fill(name, front_end.local(tensor, name), rank)
+        return lambda: tensor
+
+
+def _form(local: LocalShard) -> object:
+    data = local.data
+    return local.dtype, local.layout, data.stride() if hasattr(data, "stride") else data.strides
+
+
+def _address(local: LocalShard) -> int:
+    data = local.data
+    return address(data) if isinstance(data, np.ndarray) else int(data.data_ptr())
+
+
+def written(tensor: object) -> object:
+    """Tell the framework that a tensor's memory has changed, and return the tensor."""
+    front_end_of(tensor).written(tensor)
+    return tensor

@@ -1,0 +1,166 @@
+"""A checkpoint as one loading rank sees it: under the names after `rename`, its values read."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import TypeVar
+
+from anyshard.engine.read.index import EntryIndex, NameTree
+from anyshard.engine.read.plan import read_whole
+from anyshard.engine.read.source import Entry, ShardQuery, Source
+from anyshard.errors import StateMismatchError, printable
+from anyshard.format import values
+from anyshard.format.dtypes import VALUE
+from anyshard.format.names import GROUP, is_under, master_name, top, unescape
+from anyshard.format.records import GroupRecord, ScheduleRecord
+from anyshard.layout import Shape
+from anyshard.ranks.team import Team
+from anyshard.state.restore.renaming import Rename, Renamer
+
+R = TypeVar("R", GroupRecord, ScheduleRecord)
+_CopyKey = tuple[str, int | None]  # a name in the source, and whose copy if ranks stored their own
+
+
+class CheckpointView:
+    """Looks entries up by their new names, and notes which of them the load uses.
+
+    `view_checkpoint` makes it. After that, nothing here reads or communicates.
+
+    Attributes:
+        old: The source's name for each new name.
+        new: The reverse. It lacks the entries that `rename` dropped.
+        used: The entries that are loaded, under the source's names.
+        same_world: Whether as many ranks load as saved.
+    """
+
+    def __init__(self, source: Source, rank: int, same_world: bool, renamer: Renamer) -> None:
+        self.source, self.rank, self.same_world, self._renamer = source, rank, same_world, renamer
+        self.index = EntryIndex(source.entries)
+        self.used: set[str] = set()
+        self._values: dict[_CopyKey, bytes] = {}
+        self._forms: dict[_CopyKey, tuple[str, Shape]] = {}
+
+    def _set_names(self, old: Mapping[str, str], keys: Collection[str]) -> None:
+        self.old, self.new = old, {before: after for after, before in old.items()}
+        self.names = NameTree({name: None for name in old if top(name) in keys})
+
+    def _nearest(self, old: str) -> _CopyKey:
+        """This rank's own copy of an entry if it has one, or else the lowest rank's."""
+        ranks = self.source.entries[old].ranks
+        if ranks is None:
+            return old, None
+        return old, self.rank if self.same_world and self.rank in ranks else ranks[0]
+
+    def _read(self, team: Team, copies: Iterable[_CopyKey]) -> None:
+        """Collective: keep the bytes of those that are values, and the form of all."""
+        entries = self.source.entries
+        queries = [ShardQuery(old, rank=r) for old, r in copies if not self.index.tied_to(old)]
+        tensors = [query for query in queries if entries[query.name].dtype != VALUE]
+        for query, (shard,) in zip(tensors, self.source.locate(team, tensors), strict=True):
+            self._forms[query.name, query.rank] = shard.dtype, shard.box.shape
+        # One rank may have saved a value under a name for which another saved a tensor.
+        plain = [query for query in queries if entries[query.name].dtype == VALUE]
+        plain += [query for query in tensors if self._forms[query.name, query.rank][0] == VALUE]
+        for query, (dtype, data) in zip(plain, read_whole(team, self.source, plain), strict=True):
+            self._forms[query.name, query.rank] = dtype, ()
+            self._values[query.name, query.rank] = data.tobytes()
+
+    def _record(self, kind: type[R], old: str, rank: int | None) -> R:
+        value = values.decode(self._values.get((old, rank), b""), old)
+        return kind.from_value(value, old, self.source.path)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.old
+
+    def use(self, name: str) -> str:
+        """Mark an entry as loaded. Returns the source's name for what is stored for it."""
+        stored = self.index.stored_name(self.old[name])
+        self.used.update((self.old[name], stored))
+        return stored
+
+    def pass_over(self, name: str) -> None:
+        """Do not report the entries at and under a name as unexpected."""
+        self.used.update(self.old[entry] for entry in self.names.below(name))
+
+    def entry(self, name: str) -> Entry:
+        """For a tie, the entry that is stored."""
+        return self.index.stored_entry(self.old[name])
+
+    def stored_as(self, name: str) -> str:
+        """The name of the tensor that this one was tied to, if it was; else its own."""
+        if name not in self.old:
+            return name
+        return self.new.get(self.index.stored_name(self.old[name]), name)
+
+    def master_of(self, name: str) -> str | None:
+        """The master of a weight, if it has one that all ranks share."""
+        master = master_name(self.stored_as(name))
+        return master if master in self.old and not self.entry(master).ranks else None
+
+    def is_mine(self, name: str) -> bool:
+        """Whether there is one copy for all ranks, or else one that this rank saved."""
+        ranks = self.entry(name).ranks
+        return ranks is None or (self.same_world and self.rank in ranks)
+
+    def whose_copy(self, name: str, as_rank: int | None = None) -> int | None:
+        """The rank whose copy this rank gets, or None if there is one copy for all."""
+        if self.entry(name).ranks is None:
+            return None
+        if as_rank is not None or self.is_mine(name):
+            return self.rank if as_rank is None else as_rank
+        raise StateMismatchError(
+            f"{printable(name)} differed between the {self.source.world_size} ranks that saved it, "
+            "so it can only return to those ranks. Resume on as many ranks; or leave "
+            f"{printable(unescape(top(name)))!r} out of the state; or, if it is an object of "
+            "yours, give it load_rank_state_dicts(states) to divide the saved states anew"
+        )
+
+    def form(self, name: str, rank: int | None) -> tuple[str, Shape]:
+        """The dtype and shape of an entry, or of one rank's copy of it."""
+        entry = self.entry(name)
+        if entry.ranks is None:
+            return entry.dtype, entry.shape
+        return self._forms.get((self.old[self.stored_as(name)], rank), (entry.dtype, entry.shape))
+
+    def encoded(self, name: str, rank: int | None) -> bytes:
+        """A plain value as it is stored. It now counts as loaded."""
+        try:
+            return self._values[self.use(name), rank]
+        except KeyError:
+            raise StateMismatchError(f"{printable(name)} was not saved as a plain value") from None
+
+    def records(self, kind: type[R], parent: str) -> list[R]:
+        """The records of all stages. They still name parameters as the source does."""
+        names = sorted(self.names.children(parent))
+        return [self._record(kind, self.use(name), self.whose_copy(name)) for name in names]
+
+    def renamed(self, parameters: Iterable[str]) -> list[str]:
+        """The new names of a record's parameters, without those that are dropped."""
+        return [new for name in parameters if (new := self._renamer(name))]
+
+
+def view_checkpoint(
+    team: Team, source: Source, keys: Collection[str], rename: Rename, from_all: Collection[str]
+) -> CheckpointView:
+    """Collective: apply `rename`, and read the plain values under the state's top-level `keys`.
+
+    Of per-rank copies it reads one, but every rank's under the names in `from_all`.
+    """
+    renamer = Renamer(rename)
+    view = CheckpointView(source, team.rank, source.world_size == team.size, renamer)
+    old = {name: name for name in source.entries}
+    if team.any(rename is not None):
+        # Optimizer state follows its parameter, and only the records say what is a parameter.
+        records = [view._nearest(name) for name in view.index.records(GROUP)]
+        view._read(team, records)
+        parameters = {name: view._record(GroupRecord, name, rank).params for name, rank in records}
+        old = renamer.apply(source.entries, parameters)
+    view._set_names(old, keys)
+    wanted: list[_CopyKey] = []
+    for name, before in old.items():
+        if top(name) in keys:
+            entry = source.entries[before]
+            if entry.ranks is not None and any(is_under(name, prefix) for prefix in from_all):
+                wanted += [(before, rank) for rank in entry.ranks]
+            elif entry.ranks is not None or entry.dtype == VALUE:
+                wanted.append(view._nearest(before))
+    view._read(team, wanted)
+    return view
