@@ -70,9 +70,8 @@ class Scanner:
             return [Copy(name, None, entry.dtype, entry.shape)]
         with self._lock:
             if name not in self._copies:
-                found = self.source.locate(
-                    self.team, [ShardQuery(name, rank=r) for r in entry.ranks]
-                )
+                queries = [ShardQuery(name, rank=rank) for rank in entry.ranks]
+                found = self.source.locate(self.team, queries)
                 self._copies[name] = [
                     Copy(name, rank, shard.dtype, () if shard.dtype == VALUE else shard.box.shape)
                     for rank, (shard, *_) in zip(entry.ranks, found, strict=True)
@@ -119,10 +118,9 @@ class Scanner:
 
     def encoded(self, copy: Copy) -> bytes:
         """A value's bytes as they are stored."""
+        query = ShardQuery(copy.name, rank=copy.rank)
         with self._lock:
-            ((_, data),) = read_whole(
-                self.team, self.source, [ShardQuery(copy.name, rank=copy.rank)]
-            )
+            ((_, data),) = read_whole(self.team, self.source, [query])
         return data.tobytes()
 
     def value(self, copy: Copy) -> object:
