@@ -1,7 +1,10 @@
-"""A program written against a release keeps working: lines may be added to `interface.txt`, never
-changed or removed."""
+"""A program written against a release keeps working.
+
+The code must match `interface.txt`. Lines may be added at its end, never changed or removed.
+"""
 
 import dataclasses
+import hashlib
 import importlib
 import inspect
 import json
@@ -18,7 +21,11 @@ import anyshard
 from anyshard.cli.commands import app
 
 REPOSITORY = Path(__file__).parents[2]
-PINNED = set(Path(__file__).with_name("interface.txt").read_text().splitlines())
+LINES = Path(__file__).with_name("interface.txt").read_text().splitlines()
+PINNED = set(LINES)
+# For each release, its number of lines and their hash: `head -n COUNT interface.txt | sha256sum`.
+# A release adds an entry. No entry ever changes.
+RELEASED = {169: "225a96c04b010d969a2d00f63ee569f992ef314126410e7b3f5522a5ed5bda6b"}
 
 
 def describe(name, value):
@@ -58,6 +65,24 @@ def command_line():
             if isinstance(option.default, Enum):
                 lines.update(f"{start} {choice}" for choice in type(option.default))
     return lines
+
+
+def keeps_released_lines(lines):
+    def digest(count):
+        return hashlib.sha256("".join(f"{line}\n" for line in lines[:count]).encode()).hexdigest()
+
+    return {count: digest(count) for count in RELEASED} == RELEASED
+
+
+def test_no_released_line_was_changed_or_removed():
+    assert keeps_released_lines(LINES), "put the line back, and add new lines at the end"
+
+
+def test_only_an_addition_passes_that_check():
+    assert keeps_released_lines([*LINES, "anyshard.new"])
+    for i in range(max(RELEASED)):
+        assert not keeps_released_lines([*LINES[:i], *LINES[i + 1 :], "anyshard.new"])
+        assert not keeps_released_lines([*LINES[:i], LINES[i] + "0", *LINES[i + 1 :]])
 
 
 def test_names_signatures_and_flags():
