@@ -4,23 +4,35 @@ BIN := .venv/bin
 # On PyPI for Linux this version is the CUDA build. For the small one, point pip at PyTorch's CPU
 # index: PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu make test
 TORCH ?= torch==2.13.0
+WORKERS ?= 2
+
+# Compiling every module would be most of an install's time, and few are ever imported. Those few
+# are compiled at first use, so Python must be allowed to keep their bytecode.
+INSTALL := install -q --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
+# A file's tests stay on one worker, where they share its ranks and checkpoints.
+PYTEST := $(BIN)/pytest -q -n $(WORKERS) --dist loadfile
 
 export OMP_NUM_THREADS ?= 1
 export HF_HUB_DISABLE_TELEMETRY = 1
 
-.PHONY: test test-slow lint demo bench bench-all torture fuzz
+.PHONY: test test-slow test-all environments lint demo bench bench-all torture fuzz
 
 test: .venv/ready
-	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow and not exhaustive" $(ARGS)
+	$(PYTEST) -m "not slow and not exhaustive" $(ARGS)
 
-test-slow: .venv/engines .venv-paddle/ready .venv-paddlenlp/ready
-	$(BIN)/pytest -q -m "slow and not exhaustive" $(ARGS)
+test-slow: environments
+	$(PYTEST) -m "slow and not exhaustive" $(ARGS)
 
-lint: .venv/engines
+test-all: environments
+	$(PYTEST) -m "" $(ARGS)
+
+lint: .venv/slow
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/mypy
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -38,28 +50,37 @@ torture: .venv/ready
 fuzz: .venv/ready
 	$(BIN)/python tests/torture/fuzz.py $(ARGS)
 
+environments: .venv/slow .venv-paddle/ready .venv-paddlenlp/ready
+
+# The imports compile the largest packages once, and not in several processes at the same time.
 .venv/ready: pyproject.toml requirements/dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q "$(TORCH)"
-	$(BIN)/pip install -q "$(TORCH)" -r requirements/dev.txt -e .
+	$(BIN)/pip $(INSTALL) "$(TORCH)" -r requirements/dev.txt -e .
+	$(BIN)/python -c "import peft, torch._dynamo, torch.distributed.fsdp"
 	touch $@
 
-.venv/engines: .venv/ready requirements/slow.txt
-	$(BIN)/pip install -q setuptools wheel ninja
-	DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/pip install -q --no-build-isolation "$(TORCH)" -r requirements/slow.txt
+.venv/slow: .venv/ready requirements/slow.txt
+	$(BIN)/pip $(INSTALL) setuptools wheel ninja
+	DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/pip $(INSTALL) --no-build-isolation "$(TORCH)" -r requirements/slow.txt
 	touch $@
 
+# Here everything is compiled, so that no measurement includes compiling. Some packages ship files
+# that do not compile.
 .venv/bench: .venv/ready requirements/bench.txt
-	$(BIN)/pip install -q "$(TORCH)" -r requirements/bench.txt
+	$(BIN)/pip $(INSTALL) "$(TORCH)" -r requirements/bench.txt
+	$(BIN)/python -m compileall -qq -j 0 .venv/lib src || true
 	touch $@
 
-# Paddle is tested without torch, and PaddleNLP needs old versions of several packages.
+# Paddle is tested without torch.
 .venv-paddle/ready: pyproject.toml requirements/paddle.txt
 	$(PYTHON) -m venv .venv-paddle
-	.venv-paddle/bin/pip install -q -r requirements/paddle.txt -e .
+	.venv-paddle/bin/pip $(INSTALL) -r requirements/paddle.txt -e .
 	touch $@
 
-.venv-paddlenlp/ready: requirements/paddlenlp.txt
+# PaddleNLP needs old versions of several packages. It borrows the rest from .venv-paddle.
+SITE := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
+.venv-paddlenlp/ready: .venv-paddle/ready requirements/paddlenlp.txt
 	$(PYTHON) -m venv .venv-paddlenlp
-	.venv-paddlenlp/bin/pip install -q -r requirements/paddlenlp.txt
+	.venv-paddle/bin/python $(SITE) > "$$(.venv-paddlenlp/bin/python $(SITE))/borrowed.pth"
+	.venv-paddlenlp/bin/pip $(INSTALL) -r requirements/paddlenlp.txt
 	touch $@
