@@ -1,20 +1,13 @@
-"""What a reader finds in another tool's checkpoint, before it has our names."""
+"""State dicts as PyTorch's tools save them, before they have our names."""
 
-from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from anyshard.errors import CheckpointError
+from anyshard.interop.checks import MalformedError
 from anyshard.interop.tensors import LazyTensor
 
 _STEPS = ("global_step", "global_steps", "step", "iteration")
-
-
-class Refused(NamedTuple):
-    """A value that cannot be read, which matters only to those who ask for it."""
-
-    error: CheckpointError
 
 
 class PerRank(NamedTuple):
@@ -25,32 +18,50 @@ class PerRank(NamedTuple):
 
 @dataclass
 class ForeignState:
+    """What a reader found in a checkpoint that holds state dicts.
+
+    Attributes:
+        format: The tool's name, for people.
+        tree: Plain values and `LazyTensor`s, nested as the tool had them.
+        keyed: False if the reader, and not the user, chose the keys "model", "optimizer" and
+            "scheduler". They then fit whatever the live state calls those.
+        ordered: Whether the weights are listed in the model's own order.
+        origin: The framework that saved it.
+        assets: Reads the files that describe the weights, if those are not at the folder's top.
+        config, adapter, masters, buffers: These describe `tree["model"]`: its config.json,
+            whether it is a PEFT adapter, its masters by path, and the paths of its buffers.
+    """
+
     format: str
-    tree: Any  # plain values and `LazyTensor`s, nested as the tool had them
-    keyed: bool = True  # False: we chose the keys "model", "optimizer" and "scheduler"
-    ordered: bool = True  # the weights are listed in the model's own order
+    tree: Any
+    keyed: bool = True
+    ordered: bool = True
     origin: str = "torch"
-    assets: Callable[[], dict[str, bytes]] | None = None  # if they are not at the top
+    assets: Callable[[], dict[str, bytes]] | None = None
     step: int = 0
     world_size: int = 1
     layout: str = ""
-    # These describe tree["model"].
     config: Mapping[str, Any] = field(default_factory=dict)
     adapter: bool = False
     masters: Mapping[str, LazyTensor] = field(default_factory=dict)
     buffers: Collection[str] = ()
 
 
-def step_in(tree: Any) -> int:
-    values = (tree.get(key) for key in _STEPS) if isinstance(tree, dict) else ()
+def step_in(tree: object) -> int:
+    """The training step, if the tree has one under a usual key, and else 0."""
+    values = [tree.get(key) for key in _STEPS] if isinstance(tree, dict) else []
     return next((value for value in values if type(value) is int and 0 <= value < 1 << 63), 0)
 
 
-def is_container(value: Any) -> bool:
-    return isinstance(value, dict) or type(value) in (list, tuple, deque)
+def parameter_state(states: Mapping[Any, Any], id_: object) -> dict[Any, Any]:
+    """A parameter's fields in an optimizer's "state". It has none before its first step."""
+    fields = states.get(id_, {}) if isinstance(id_, Hashable) else None
+    if not isinstance(fields, dict):
+        raise MalformedError("a parameter's optimizer state is no dict")
+    return fields
 
 
-def is_optimizer(value: Any) -> bool:
+def is_optimizer(value: object) -> bool:
     """Whether it has the form of `Optimizer.state_dict()`."""
     if not isinstance(value, dict) or not isinstance(value.get("state", {}), dict):
         return False
@@ -60,7 +71,7 @@ def is_optimizer(value: Any) -> bool:
     )
 
 
-def is_flat(value: Any) -> bool:
+def is_flat(value: object) -> bool:
     """Whether it has the form of `Module.state_dict()`."""
     return (
         isinstance(value, dict)

@@ -1,29 +1,20 @@
-"""Another tool's folder, and the small files in it: JSON and safetensors headers."""
+"""Another tool's folder, and the small files in it."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import msgspec
-
-from anyshard.engine.read.source import StoredShard
 from anyshard.errors import CorruptCheckpointError, printable, some
-from anyshard.format.dtypes import BY_TAG
-from anyshard.format.header import decode_header, header_size
-from anyshard.format.schema import check_size, damaged, is_inside, parse
-from anyshard.layout import Box
+from anyshard.format.schema import check_size, damaged, is_inside
+from anyshard.interop.checks import parse_json
 from anyshard.ranks.team import Team
 from anyshard.ranks.watchdog import share_out
 from anyshard.storage import FileInfo, Reader, Store, locate, read_range
 
 T = TypeVar("T")
 R = TypeVar("R")
-
-
-class _Header(msgspec.Struct):
-    metadata: dict[str, Any] | None = msgspec.field(default=None, name="__metadata__")
 
 
 @contextmanager
@@ -38,68 +29,23 @@ def opened(store: Store, path: str) -> Iterator[Reader]:
         raise damaged(locate(store, path), "it is cut short") from None
 
 
-def read_small(store: Store, path: str) -> bytes:
-    with opened(store, path) as reader:
-        check_size(reader.size, locate(store, path))
-        return read_range(reader, 0, reader.size)
-
-
-def read_text(store: Store, path: str) -> str:
-    """Text as an editor may have saved it: UTF-8 or UTF-16, with or without a BOM."""
-    data = read_small(store, path)
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeError as error:
-        raise damaged(locate(store, path), f"it is not UTF-8 text ({error})") from None
-
-
-def read_json(store: Store, path: str, kind: type[T]) -> T:
-    try:  # Python's dialect, since configs and training logs hold NaN and Infinity
-        return msgspec.convert(json.loads(read_text(store, path)), kind)
-    except (ValueError, RecursionError, msgspec.MsgspecError) as error:
-        raise damaged(locate(store, path), f"it is not the JSON expected ({error})") from None
-
-
-def read_header(store: Store, path: str) -> tuple[dict[str, StoredShard], dict[str, Any]]:
-    """A safetensors file's tensors and metadata."""
-    where = locate(store, path)
-    with opened(store, path) as reader:
-        size = header_size(read_range(reader, 0, min(8, reader.size)), reader.size, where)
-        header = read_range(reader, 0, size)
-        slots = decode_header(header, reader.size, where)
-    tensors = {
-        key: StoredShard(Box.whole(s.shape), BY_TAG[s.dtype].name, path, size + s.data_offsets[0])
-        for key, s in slots.items()
-    }
-    return tensors, parse(header[8:], _Header, where).metadata or {}
-
-
-def read_safetensors(store: Store, path: str) -> dict[str, StoredShard]:
-    return read_header(store, path)[0]
-
-
-@contextmanager
-def expecting(tool: str, where: str) -> Iterator[None]:
-    """Code in here may take a file's structure for granted."""
-    try:
-        yield
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        detail = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
-        raise damaged(where, f"it is not laid out as {tool} writes it: {detail}") from error
-
-
 class Folder:
-    """A checkpoint's folder or one within it. `path` gives names as the store knows them."""
+    """A checkpoint's folder or one within it, listed once.
+
+    Nothing here is collective: the team only lends its threads and its watchdog.
+    """
 
     def __init__(self, team: Team, store: Store, prefix: str = "") -> None:
         self.team, self.store, self._prefix = team, store, prefix
 
     def path(self, name: str) -> str:
+        """A file's name as the store knows it."""
         if not is_inside(name):
             raise damaged(self.where(), f"it names a file outside its folder: {name}")
         return f"{self._prefix}/{name}" if self._prefix else name
 
     def where(self, name: str | None = None) -> str:
+        """The full location of the folder, or of a file in it, for messages."""
         return locate(self.store, self._prefix if name is None else self.path(name))
 
     def child(self, name: str) -> "Folder":
@@ -111,6 +57,7 @@ class Folder:
 
     @cached_property
     def files(self) -> dict[str, int]:
+        """Their sizes, by name."""
         return {name: item.size for name, item in self._items.items() if not item.is_folder}
 
     @cached_property
@@ -120,8 +67,22 @@ class Folder:
     def first(self, *names: str) -> str | None:
         return next((name for name in names if name in self.files), None)
 
+    def read(self, name: str) -> bytes:
+        """A whole file that ought to be small."""
+        with opened(self.store, self.path(name)) as reader:
+            check_size(reader.size, self.where(name))
+            return read_range(reader, 0, reader.size)
+
+    def text(self, name: str) -> str:
+        """Text as an editor or a shell may have saved it: UTF-8 or UTF-16, with a BOM or none."""
+        data = self.read(name)
+        try:
+            return data.decode(json.detect_encoding(data))
+        except UnicodeError as error:
+            raise damaged(self.where(name), f"it is not UTF-8 text ({error})") from None
+
     def json(self, name: str, kind: type[T]) -> T:
-        return read_json(self.store, self.path(name), kind)
+        return parse_json(self.read(name), kind, self.where(name))
 
     def incomplete(self, tool: str, missing: Iterable[str]) -> CorruptCheckpointError:
         return CorruptCheckpointError(
@@ -131,6 +92,7 @@ class Folder:
         )
 
     def require(self, tool: str, names: Iterable[str]) -> None:
+        """Raise unless the files are there. Those in subfolders are checked when opened."""
         paths = {name: self.path(name) for name in names}
         if missing := [name for name in paths if name not in self.files and "/" not in name]:
             raise self.incomplete(tool, missing)

@@ -1,17 +1,17 @@
-"""Other tools' checkpoints as a source for the engine."""
+"""The one source through which every other tool's checkpoint is read."""
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from anyshard.engine.read.fetch import Fetcher
 from anyshard.engine.read.source import (
     Entry,
+    FileSource,
     ShardQuery,
-    Source,
     StateOutline,
     StoredShard,
     check_cover,
@@ -20,163 +20,100 @@ from anyshard.errors import CheckpointError, printable
 from anyshard.format import values
 from anyshard.format.dtypes import BY_NUMPY, DTYPES, VALUE
 from anyshard.format.manifest import Role
-from anyshard.format.names import GROUP, MASTER, SCHEDULE, escape, join
 from anyshard.format.schema import check_size, damaged
-from anyshard.interop.contents import ForeignState, PerRank, Refused, is_container
-from anyshard.interop.files import Folder, expecting, opened
+from anyshard.interop.checks import expecting
+from anyshard.interop.contents import PerRank
+from anyshard.interop.files import Folder, opened
 from anyshard.interop.pickles.torchfile import Size
-from anyshard.interop.tensors import LazyTensor, Slab
-from anyshard.interop.translate.fitting import Fit, destinations
-from anyshard.interop.translate.optimizers import schedule_record, with_names
-from anyshard.interop.translate.weights import Weights, weights_of
+from anyshard.interop.tensors import LazyTensor
+from anyshard.interop.translate.fitting import gather_outlines
 from anyshard.layout import Box, BoxIndex
-from anyshard.state.flatten import record_name
+from anyshard.ranks.team import Team
+from anyshard.state.categories import items_of, skeleton
 from anyshard.storage import read_range
 
 
-class ForeignSource(Source):
-    """Has the entries that a checkpoint of ours would have for the same state."""
+class Refused(NamedTuple):
+    """A value that cannot be read, which matters only to those who ask for it."""
 
-    def __init__(
-        self, folder: Folder, path: str, contents: ForeignState, live: Sequence[StateOutline] = ()
-    ) -> None:
-        self.path, self.files, self.format = (
-            path,
-            Fetcher(folder.team, folder.store),
-            contents.format,
-        )
-        self.step, self.world_size = contents.step, contents.world_size
-        self.layout = contents.layout
+    error: CheckpointError
+
+
+class ForeignSource(FileSource):
+    """Another tool's checkpoint, with the entries that ours of the same state would have.
+
+    A reader makes an empty one, and adds lazy tensors and plain values under our names. For files
+    that hold state dicts, `translate.entries.source_of` does that.
+
+    Attributes:
+        refit: Set if the files leave something open that the live state can settle. It makes the
+            source again, given the distinct outlines of all ranks' states.
+        assets: Reads the files that describe the weights, if those are not at the folder's top.
+    """
+
+    refit: Callable[[Sequence[StateOutline]], "ForeignSource"] | None = None
+    assets: Callable[[], dict[str, bytes]] | None = None
+
+    def __init__(self, format: str, folder: Folder, file: str | None = None) -> None:
+        super().__init__(folder.where(file), Fetcher(folder.store))
+        self.format, self._folder = format, folder
         self.entries: dict[str, Entry] = {}
-        self.positional: list[str] = []  # optimizers left as plain values, for lack of names
-        self._folder, self._contents = folder, contents
-        self._slabs: dict[str, Sequence[Slab]] = {}
+        self._tensors: dict[str, LazyTensor] = {}
         self._values: dict[str, Any] = {}
-        with expecting(self.format, path):
-            self._arrange(Fit(contents, live))
 
-    @property
-    def assets(self) -> dict[str, bytes] | None:
-        """What describes the weights, if it does not lie in the checkpoint's own folder."""
-        return None if self._contents.assets is None else self._contents.assets()
+    def provided_assets(self) -> dict[str, bytes] | None:
+        return None if self.assets is None else self.assets()
 
-    def fit(self, destination: Callable[[], StateOutline]) -> Source:
-        """Collective."""
-        live = destinations(self.files.team, destination())
-        return ForeignSource(self._folder, self.path, self._contents, live)
+    def fit(self, team: Team, outline: Callable[[], StateOutline]) -> "ForeignSource":
+        return self if self.refit is None else self.refit(gather_outlines(team, outline()))
 
-    def _arrange(self, fit: Fit) -> None:
-        parts = dict(fit.parts())
-        models = {
-            name: weights_of(name, value, fit)
-            for name, (sort, value) in parts.items()
-            if sort == "module"
-        }
-        self.weights = fit.main if fit.main in models else next(iter(models), None)
-        for weights in models.values():
-            self._add_weights(weights)
-        groups = []
-        for name, (sort, value) in parts.items():
-            if sort == "optimizer":
-                groups += self._add_optimizer(name, value, list(models.values()), fit)
-        for name, (sort, value) in parts.items():
-            record = schedule_record(name, value, groups) if sort == "scheduler" else None
-            if record is not None:
-                names = sorted(name for group in record["groups"] for name in group)
-                self._add_value(record_name(name, SCHEDULE, names), record)
-            elif sort == "branch":
-                self._add_value(name, _skeleton(value))
-            elif sort == "rng":
-                for key, state in value.items():
-                    self._add_value(join(name, key), state)
-            elif sort not in ("module", "optimizer"):
-                self._add(name, value)
-
-    def _add_weights(self, weights: Weights) -> None:
-        for name, value in weights.tensors.items():
-            role: Role = "buffer" if name in weights.buffers else "parameter"
-            if name in weights.ties:
-                origin, first = self._contents.origin, weights.ties[name]
-                self._enter(name, Entry(value.dtype, value.shape, role, origin, first))
-            else:
-                self._add(name, value, role)
-        for name, master in weights.masters.items():
-            self._add(f"{MASTER}/{name}", master, "parameter")
-
-    def _add_optimizer(
-        self, prefix: str, saved: dict[str, Any], models: list[Weights], fit: Fit
-    ) -> list[list[list[str]]]:
-        """Returns its groups, with all names of tied parameters, unless it has no names."""
-        groups = with_names(prefix, saved, models, fit, self.path)
-        if groups is None:
-            self.positional.append(prefix)
-            self._add(prefix, saved)
-            return []
-        empty = (f"{prefix}/{GROUP}/empty-{i:04d}" for i in range(len(groups)))
-        for position, group in enumerate(groups):
-            names = sorted(group.states)
-            place = {name: i for i, name in enumerate(names)}
-            record: dict[str, Any] = {"algorithm": group.algorithm} if group.algorithm else {}
-            record |= {"params": names, "settings": group.settings, "position": position}
-            record["order"] = [place[name] for name in group.states]
-            self._add_value(record_name(prefix, GROUP, names) if names else next(empty), record)
-            for name, state in group.states.items():
-                for field, value in state.items():
-                    self._add(join(f"{prefix}/{name}", field), value)
-        ties = {name: first for weights in models for name, first in weights.ties.items()}
-        tied = [[name for name, first in ties.items() if first in g.states] for g in groups]
-        return [[sorted([*g.states, *more]) for g, more in zip(groups, tied, strict=True)]]
-
-    def _enter(self, name: str, entry: Entry) -> None:
+    def add_entry(self, name: str, entry: Entry) -> None:
+        """By itself, only for a tie, which has nothing stored."""
         if self.entries.setdefault(name, entry) is not entry:
             raise damaged(self.path, f"two things in it would both be named {name}")
 
-    def _add(self, name: str, value: Any, role: Role = "state") -> None:
+    def add(self, name: str, value: Any, origin: str, role: Role = "state") -> None:
         """Tensors and plain values, nested in any way."""
-        origin = self._contents.origin
         if _is_array(value):
-            value, origin = LazyTensor.of_array(value, BY_NUMPY[value.dtype].name), "numpy"
+            value, origin = LazyTensor.of_array(value), "numpy"
         if isinstance(value, LazyTensor):
-            self._enter(name, Entry(value.dtype, value.shape, role, origin))
-            self._slabs[name] = value.slabs
-        elif is_container(value) and _has_entries(value):
-            self._add_value(name, _skeleton(value))
-            for segment, child in _children(value).values():
-                self._add(f"{name}/{segment}", child)
+            self.add_entry(name, Entry(value.dtype, value.shape, role, origin))
+            self._tensors[name] = value
+        elif _is_container(value) and _has_entries(value):
+            self.add_value(name, skeleton(value))
+            for _, segment, child in items_of(value):
+                self.add(f"{name}/{segment}", child, origin)
         else:
-            self._add_value(name, value)
+            self.add_value(name, value)
 
-    def _add_value(self, name: str, value: Any) -> None:
+    def add_value(self, name: str, value: Any) -> None:
+        """One entry, whatever is nested in it. It is encoded when it is asked for."""
         ranks = range(self.world_size) if isinstance(value, PerRank) else None
-        self._enter(name, Entry(VALUE, (), ranks=ranks))
+        self.add_entry(name, Entry(VALUE, (), ranks=ranks))
         self._values[name] = value
 
-    def locate(self, queries: Sequence[ShardQuery]) -> list[list[StoredShard]]:
-        jobs = [self._jobs(query) for query in queries]
+    def locate(self, team: Team, queries: Sequence[ShardQuery]) -> list[list[StoredShard]]:
+        tasks = [self._tasks(query) for query in queries]
         with expecting(self.format, self.path):
-            found = iter(self._folder.each(lambda job: job(), [j for some in jobs for j in some]))
-        return [[piece for _ in some for piece in next(found)] for some in jobs]
+            found = iter(self._folder.each(lambda task: task(), [t for own in tasks for t in own]))
+        return [[shard for _ in own for shard in next(found)] for own in tasks]
 
-    def _jobs(self, query: ShardQuery) -> list[Callable[[], list[StoredShard]]]:
+    def _tasks(self, query: ShardQuery) -> list[Callable[[], list[StoredShard]]]:
+        """Each finds some of the query's stored shards, and may read a header for that."""
         if query.name in self._values:
             return [partial(self._encoded, query.name, query.rank)]
-        slabs = self._slabs[query.name]
-        index = BoxIndex([slab.box for slab in slabs])
-        check_cover(index.boxes, self.entries[query.name].shape, query.name, self.path)
-        if query.boxes is not None:
-            slabs = [
-                slabs[i] for i in sorted({i for b in query.boxes for i, _ in index.meeting(b)})
-            ]
-        return [slab.pieces for slab in slabs]
+        tensor = self._tensors[query.name]
+        index = BoxIndex([shard.box for shard in tensor.shards])
+        check_cover(index.boxes, tensor.shape, query.name, self.path)
+        boxes = [Box.whole(tensor.shape)] if query.boxes is None else query.boxes
+        wanted = {i for box in boxes for i, _ in index.meeting(box)}
+        return [tensor.shards[i].stored for i in sorted(wanted)]
 
     def _encoded(self, name: str, rank: int | None) -> list[StoredShard]:
         value = self._values[name]
-        if isinstance(value, Refused):
-            raise type(value.error)(*value.error.args)
         if isinstance(value, PerRank):
             value = value.read(rank or 0)
-        data = np.frombuffer(values.encode(value, name, self._pack), np.uint8)
-        return [StoredShard(Box.whole(data.shape), VALUE, "", 0, data=data)]
+        return [StoredShard.of_value(values.encode(value, name, self._pack))]
 
     def _pack(self, value: Any) -> values.Packed | None:
         if isinstance(value, Size):
@@ -191,16 +128,19 @@ class ForeignSource(Source):
 
 def small_tensor(folder: Folder, tensor: LazyTensor) -> bytes:
     """The bytes of a tensor that serves as a plain value."""
-    pieces = [piece for slab in tensor.slabs for piece in slab.pieces()]
-    if not pieces:
+    shard = next(iter(tensor.stored()), None)
+    if shard is None:
         return b""
-    piece = pieces[0]
-    if piece.decode is not None or piece.box.shape != tensor.shape:
+    if shard.decode is not None or shard.box.shape != tensor.shape:
         raise CheckpointError(f"{printable(folder.where())} has a setting that lies in pieces")
-    size = piece.box.size * DTYPES[piece.dtype].size
+    size = shard.box.size * DTYPES[shard.dtype].size
     check_size(size, folder.where())
-    with opened(folder.store, piece.path) as reader:
-        return read_range(reader, piece.offset, size)
+    with opened(folder.store, shard.path) as reader:
+        return read_range(reader, shard.offset, size)
+
+
+def _is_container(value: object) -> bool:
+    return isinstance(value, dict) or type(value) in (list, tuple, deque)
 
 
 def _is_array(value: Any) -> bool:
@@ -208,21 +148,6 @@ def _is_array(value: Any) -> bool:
 
 
 def _has_entries(value: Any) -> bool:
-    if is_container(value):
+    if _is_container(value):
         return any(map(_has_entries, value.values() if isinstance(value, dict) else value))
     return isinstance(value, LazyTensor | Refused) or _is_array(value)
-
-
-def _children(container: Any) -> dict[Any, tuple[str, Any]]:
-    if isinstance(container, dict):
-        return {key: (escape(key), value) for key, value in container.items()}
-    return {i: (str(i), value) for i, value in enumerate(container)}
-
-
-def _skeleton(container: Any) -> Any:
-    refs = {key: values.Ref(segment) for key, (segment, _) in _children(container).items()}
-    if isinstance(container, defaultdict):
-        return defaultdict(container.default_factory, refs)
-    if isinstance(container, deque):
-        return deque(refs.values(), container.maxlen)
-    return type(container)(refs if isinstance(container, dict) else refs.values())

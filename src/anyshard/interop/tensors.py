@@ -1,9 +1,14 @@
-"""Tensors that are still in their files, and the ways to put them together."""
+"""Tensors that have not been read yet, and the ways to cut, join and transpose them.
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+Readers build them from ranges of files, and translations from the entries of another source. No
+operation reads anything: each only works out where the stored shards lie in the result.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from math import prod
+from operator import add
 from typing import NamedTuple
 
 import numpy as np
@@ -11,34 +16,69 @@ import numpy as np
 from anyshard.engine.read.source import StoredShard
 from anyshard.format.dtypes import DTYPES, Array, as_bytes, convert
 from anyshard.format.sidecar import BLOCK_BYTES
+from anyshard.interop.checks import MalformedError
 from anyshard.layout import Box, Shape, run_boxes
 
+# An entry's name, or a function that finds a tensor's stored shards and may read a header for it.
+Origin = Callable[[], Sequence[StoredShard]] | str
 
-class Slab(NamedTuple):
-    """A box of a tensor. `find` may read a header, and counts from the box's corner."""
+
+class LazyShard(NamedTuple):
+    """A box of a lazy tensor, which shows a part of a stored tensor, its origin.
+
+    Attributes:
+        box: The part of the lazy tensor that it fills.
+        origin: The stored tensor.
+        corner: Where the origin's first element would lie in the lazy tensor. It is outside of
+            `box` if the origin's beginning was cut off.
+        transposed: Whether the origin's last two dimensions are swapped.
+    """
 
     box: Box
-    find: Callable[[], Sequence[StoredShard]]
+    origin: Origin
+    corner: Shape
+    transposed: bool = False
 
-    def pieces(self) -> list[StoredShard]:
-        placed = []
-        for piece in self.find():
-            extra = len(self.box.shape) - len(piece.box.shape)  # dimensions added by stacking
-            box = Box((0,) * extra + piece.box.offset, (1,) * extra + piece.box.shape)
-            placed.append(replace(piece, box=box.shift(self.box.offset)))
-        return placed
+    @staticmethod
+    def filling(box: Box, origin: Origin) -> "LazyShard":
+        """A box that shows all of its origin."""
+        return LazyShard(box, origin, box.offset)
+
+    def moved(self, by: Shape) -> "LazyShard":
+        return self._replace(box=self.box.shift(by), corner=tuple(map(add, self.corner, by)))
+
+    def stored(self, located: Mapping[str, Sequence[StoredShard]] = {}) -> list[StoredShard]:
+        """Its stored shards, in the lazy tensor's coordinates. `located` has those of entries."""
+        found = located[self.origin] if isinstance(self.origin, str) else self.origin()
+        return [placed for shard in found if (placed := self._place(shard)) is not None]
+
+    def _place(self, shard: StoredShard) -> StoredShard | None:
+        box, region, axes = shard.box, shard.region, shard.axes
+        if box == self.box and not self.transposed and not any(self.corner):
+            return shard
+        if self.transposed:
+            plain = tuple(range(len(box.shape)))
+            order = swapped(plain)
+            box, region = box.permute(order), region.permute(order)
+            axes = tuple(order[axis] for axis in axes or plain)
+            axes = None if axes == plain else axes
+        box, region = (_lifted(b, len(self.corner)).shift(self.corner) for b in (box, region))
+        shown = region.intersect(self.box)
+        if shown is None:
+            return None
+        return replace(shard, box=box, window=None if shown == box else shown, axes=axes)
 
 
 class Storage(NamedTuple):
-    """A range of a file."""
+    """A range of a file that holds the elements of tensors. `start` may read a header."""
 
     path: str
     size: int
     start: Callable[[], int]
 
 
-class View(NamedTuple):
-    """Elements of a storage, as torch describes them."""
+class StorageView(NamedTuple):
+    """A tensor in a storage, as torch describes it. The offset and the strides count elements."""
 
     storage: Storage
     dtype: str
@@ -56,16 +96,16 @@ class View(NamedTuple):
         steps = zip(self.shape, self.strides, row_major(self.shape), strict=True)
         return all(n == 1 or ours == plain for n, ours, plain in steps)
 
-    def part(self, box: Box) -> "View":
+    def part(self, box: Box) -> "StorageView":
         skipped = sum(at * step for at, step in zip(box.offset, self.strides, strict=True))
         return self._replace(offset=self.offset + skipped, shape=box.shape)
 
-    def pieces(self) -> list[StoredShard]:
+    def stored(self) -> list[StoredShard]:
+        """One shard if it is contiguous, and else small ones that gather their elements."""
         width, path, start = DTYPES[self.dtype].size, self.storage.path, self.storage.start()
+        whole = Box.whole(self.shape)
         if self.contiguous:
-            return [
-                StoredShard(Box.whole(self.shape), self.dtype, path, start + self.offset * width)
-            ]
+            return [StoredShard(whole, self.dtype, path, start + self.offset * width)]
         return [
             StoredShard(
                 box,
@@ -76,10 +116,10 @@ class View(NamedTuple):
                 lengths=[part.span * width],
                 decode=part._gather,
             )
-            for box, part in self._blocks(Box.whole(self.shape), BLOCK_BYTES // width)
+            for box, part in self._blocks(whole, BLOCK_BYTES // width)
         ]
 
-    def _blocks(self, box: Box, limit: int) -> Iterator[tuple[Box, "View"]]:
+    def _blocks(self, box: Box, limit: int) -> Iterator[tuple[Box, "StorageView"]]:
         """Halve a box until both its elements and the range that they lie in are few."""
         part = self.part(box)
         if max(part.span, box.size) <= limit:
@@ -93,106 +133,159 @@ class View(NamedTuple):
             yield from self._blocks(half, limit)
 
     def _gather(self, data: Array, _: int) -> Array:
-        dtype = DTYPES[self.dtype]
-        strides = [s * dtype.size * (n > 1) for n, s in zip(self.shape, self.strides, strict=True)]
+        dtype, steps = DTYPES[self.dtype], zip(self.shape, self.strides, strict=True)
+        strides = [step * dtype.size if n > 1 else 0 for n, step in steps]
         return as_bytes(np.ndarray(self.shape, dtype.raw, data, strides=strides).copy())
 
 
-@dataclass(frozen=True, eq=False)
 class LazyTensor:
-    dtype: str
-    shape: Shape
-    slabs: Sequence[Slab]
-    view: View | None = None  # if all of it lies in one storage
+    """A tensor whose dtype and shape are known, and whose shards say where its elements are.
+
+    `view` is set if all of it lies in one storage. It is no dataclass, since `msgspec.convert`
+    would then make one out of any dict in a file.
+    """
+
+    def __init__(
+        self, dtype: str, shape: Shape, shards: Iterable[LazyShard], view: StorageView | None = None
+    ) -> None:
+        self.dtype, self.shape, self.shards, self.view = dtype, shape, tuple(shards), view
 
     @staticmethod
-    def of(view: View) -> "LazyTensor":
-        slabs = [Slab(Box.whole(view.shape), view.pieces)] if prod(view.shape) else []
-        return LazyTensor(view.dtype, view.shape, slabs, view)
+    def whole(dtype: str, shape: Shape, origin: Origin) -> "LazyTensor":
+        return LazyTensor(dtype, shape, [LazyShard.filling(Box.whole(shape), origin)])
 
     @staticmethod
-    def of_array(array: Array, dtype: str) -> "LazyTensor":
-        box = Box.whole(array.shape)
-        piece = StoredShard(box, dtype, "", 0, data=as_bytes(array.copy()))
-        return LazyTensor(dtype, array.shape, [Slab(box, lambda: [piece])] if box.size else [])
+    def of_view(view: StorageView) -> "LazyTensor":
+        shards = [LazyShard.filling(Box.whole(view.shape), view.stored)] if prod(view.shape) else []
+        return LazyTensor(view.dtype, view.shape, shards, view)
+
+    @staticmethod
+    def of_stored(shard: StoredShard) -> "LazyTensor":
+        return LazyTensor.whole(shard.dtype, shard.box.shape, lambda: [shard])
+
+    @staticmethod
+    def of_array(array: Array) -> "LazyTensor":
+        return LazyTensor.of_stored(StoredShard.of_array(array.copy(), array.dtype.name))
 
     @property
     def identity(self) -> Hashable:
-        """Equal for tensors that were tied."""
-        return self.view if self.view is not None and self.slabs else self
+        """Equal for tensors that were tied in their file."""
+        return self.view if self.view is not None and self.shards else self
+
+    @property
+    def entry_names(self) -> list[str]:
+        """The entries that it is made of."""
+        return list({shard.origin: None for shard in self.shards if isinstance(shard.origin, str)})
+
+    def stored(self, located: Mapping[str, Sequence[StoredShard]] = {}) -> list[StoredShard]:
+        return [stored for shard in self.shards for stored in shard.stored(located)]
+
+    def made_of(self, names: Mapping[str, str]) -> "LazyTensor":
+        """The same cuts of other entries."""
+        shards = (shard._replace(origin=names[str(shard.origin)]) for shard in self.shards)
+        return LazyTensor(self.dtype, self.shape, shards)
+
+    def transposed(self) -> "LazyTensor":
+        """With its last two dimensions swapped."""
+        shards = (
+            LazyShard(Box(*map(swapped, s.box)), s.origin, swapped(s.corner), not s.transposed)
+            for s in self.shards
+        )
+        return LazyTensor(self.dtype, swapped(self.shape), shards)
+
+    def narrow(self, dim: int, start: int, length: int) -> "LazyTensor":
+        """As `torch.narrow`."""
+        zero = (0,) * len(self.shape)
+        kept = Box(_with(zero, dim, start), _with(self.shape, dim, length))
+        shards = (
+            shard._replace(box=common).moved(_with(zero, dim, -start))
+            for shard in self.shards
+            if (common := shard.box.intersect(kept) if kept.size else kept)
+        )
+        return LazyTensor(self.dtype, kept.shape, shards)
 
     def cast(self, dtype: str) -> "LazyTensor":
-        """The same values, rounded as they are read. The slabs must be contiguous."""
+        """The same values, rounded as they are read. Each shard must be contiguous in its file."""
         if dtype == self.dtype:
             return self
-
-        def find(slab: Slab) -> list[StoredShard]:
-            return [_cast(piece, dtype) for piece in slab.find()]
-
-        return LazyTensor(dtype, self.shape, [Slab(s.box, partial(find, s)) for s in self.slabs])
+        zero = (0,) * len(self.shape)
+        shards = (LazyShard(s.box, partial(_cast, s, dtype), zero) for s in self.shards)
+        return LazyTensor(dtype, self.shape, shards)
 
 
-def _cast(piece: StoredShard, dtype: str) -> StoredShard:
-    old, total = DTYPES[piece.dtype], piece.box.size
-    step = BLOCK_BYTES // old.size
-    return replace(
-        piece,
-        dtype=dtype,
-        block_bytes=step * DTYPES[dtype].size,
-        lengths=[min(step, total - at) * old.size for at in range(0, total, step)],
-        decode=lambda data, _: as_bytes(convert(data.view(old.raw), old.name, dtype)),
+def concat(tensors: Sequence[LazyTensor], dim: int) -> LazyTensor:
+    """As `torch.cat`. The caller checks that the dtypes and the other dimensions agree."""
+    first, shards, at = tensors[0], list[LazyShard](), 0
+    for tensor in tensors:
+        shards += (shard.moved(_with((0,) * len(first.shape), dim, at)) for shard in tensor.shards)
+        at += tensor.shape[dim]
+    return LazyTensor(first.dtype, _with(first.shape, dim, at), shards)
+
+
+def stack(tensors: Sequence[LazyTensor]) -> LazyTensor:
+    """As `torch.stack`, for tensors of one dtype and shape that have not been transposed."""
+    shape = (len(tensors), *tensors[0].shape)
+    shards = (
+        LazyShard(Box((i, *s.box.offset), (1, *s.box.shape)), s.origin, (i, *s.corner))
+        for i, tensor in enumerate(tensors)
+        for s in tensor.shards
     )
+    return LazyTensor(tensors[0].dtype, shape, shards)
 
 
-def _with(values: Shape, dim: int, value: int) -> Shape:
-    return (*values[:dim], value, *values[dim + 1 :])
+def unflatten(shape: Shape, runs: Sequence[tuple[LazyTensor, int, int]], dtype: str) -> LazyTensor:
+    """The tensor whose row-major elements are these runs. What is left over is padding.
 
-
-def row_major(shape: Shape) -> Shape:
-    return tuple(prod(shape[d + 1 :]) for d in range(len(shape)))
-
-
-class Run(NamedTuple):
-    """`count` elements of a contiguous tensor, from its element `start` on."""
-
-    flat: LazyTensor
-    start: int
-    count: int  # type: ignore[assignment]
-
-
-def from_runs(dtype: str, shape: Shape, runs: Sequence[Run]) -> LazyTensor:
-    """The tensor whose row-major elements are these runs. What is left over is padding."""
-    slabs, at, total = [], 0, prod(shape)
+    A run is a contiguous tensor in a storage, the first element to take from it, and a count.
+    """
+    shards, at, total = [], 0, prod(shape)
     for flat, start, count in runs:
         view, count = flat.view, min(count, total - at)
         if count <= 0:
             continue
         if view is None or not view.contiguous or view.dtype != dtype:
-            raise ValueError(f"a partition is not a flat tensor of {dtype}")
+            raise MalformedError(f"a partition is not a flat tensor of {dtype}")
         if start + count > prod(view.shape):
-            raise ValueError("a partition is shorter than its parameters")
+            raise MalformedError("a partition is shorter than its parameters")
         offset = view.offset + start
         for box in run_boxes(shape, at, at + count):
-            part = View(view.storage, dtype, offset, box.shape, row_major(box.shape))
-            slabs.append(Slab(box, part.pieces))
+            part = StorageView(view.storage, dtype, offset, box.shape, row_major(box.shape))
+            shards.append(LazyShard.filling(box, part.stored))
             offset += box.size
         at += count
     if at != total:
-        raise ValueError("the partitions are shorter than their parameters")
-    return LazyTensor(dtype, shape, slabs)
+        raise MalformedError("the partitions are shorter than their parameters")
+    return LazyTensor(dtype, shape, shards)
 
 
-def stack(rows: Sequence[Sequence[LazyTensor]]) -> LazyTensor | None:
-    """Each row joined along its first dimension, and the rows stacked. None if they differ."""
-    first = rows[0][0]
-    forms = {(len(row), t.dtype, t.shape) for row in rows for t in row}
-    if len(forms) > 1 or not first.shape:
-        return None
-    height, rest = first.shape[0], first.shape[1:]
-    slabs = [
-        Slab(Box((i, j * height + box.offset[0], *box.offset[1:]), (1, *box.shape)), find)
-        for i, row in enumerate(rows)
-        for j, tensor in enumerate(row)
-        for box, find in tensor.slabs
-    ]
-    return LazyTensor(first.dtype, (len(rows), len(rows[0]) * height, *rest), slabs)
+def _cast(lazy: LazyShard, dtype: str) -> list[StoredShard]:
+    (shard,) = lazy.stored()
+    old, total = DTYPES[shard.dtype], shard.box.size
+    step = BLOCK_BYTES // old.size
+    lengths = [min(step, total - at) * old.size for at in range(0, total, step)]
+
+    def decode(data: Array, _: int) -> Array:
+        return as_bytes(convert(data.view(old.raw), old.name, dtype))
+
+    block_bytes = step * DTYPES[dtype].size
+    return [replace(shard, dtype=dtype, block_bytes=block_bytes, lengths=lengths, decode=decode)]
+
+
+def _lifted(box: Box, ndim: int) -> Box:
+    """With the leading dimensions that stacking has added."""
+    extra = ndim - len(box.shape)
+    return Box((0,) * extra + box.offset, (1,) * extra + box.shape)
+
+
+def _with(values: Shape, dim: int, value: int) -> Shape:
+    dim %= len(values)
+    return (*values[:dim], value, *values[dim + 1 :])
+
+
+def swapped(shape: Shape) -> Shape:
+    return (*shape[:-2], shape[-1], shape[-2])
+
+
+def row_major(shape: Shape) -> Shape:
+    """The strides of a contiguous tensor."""
+    return tuple(prod(shape[d + 1 :]) for d in range(len(shape)))

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import anyshard
-from anyshard.interop.translate.experts import FAMILIES, as_saved
+from anyshard.interop.translate.experts import ARCHITECTURES, as_saved
 from support.oracle import assert_same, gathered
 from support.ranks import run
 
@@ -270,7 +270,7 @@ def test_a_peft_adapter(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", sorted(FAMILIES))
+@pytest.mark.parametrize("kind", sorted(ARCHITECTURES))
 def test_every_family_agrees_with_transformers(kind):
     """Default sizes on the meta device, through the step that `save_pretrained` converts with."""
     from transformers.core_model_loading import revert_weight_conversion

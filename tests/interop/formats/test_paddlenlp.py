@@ -11,8 +11,8 @@ import torch
 from safetensors.numpy import load_file, save_file
 
 import anyshard
+from anyshard.interop.writing.job import Job
 from anyshard.tools.convert import convert
-from anyshard.tools.convert.job import Job
 from support.paddle_ranks import SAMPLES, run
 
 NAMES = ["fp32", "grouped", "bf16", "int8", "int4", "unmerged"]

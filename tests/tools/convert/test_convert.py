@@ -24,8 +24,9 @@ from torch.distributed.checkpoint.state_dict import (
 import anyshard
 from anyshard.cli.conversion import parse_size
 from anyshard.engine.read import scan
+from anyshard.interop.writing import job
 from anyshard.storage.files import FileWriter
-from anyshard.tools.convert import job, native
+from anyshard.tools.convert import native
 from support import models, oracle, ranks
 from support.shell import cli, error, files, flip, grouped, llama, own_state, report
 

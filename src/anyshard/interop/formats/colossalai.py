@@ -1,58 +1,74 @@
 """ColossalAI's folders: one for the model, and one for the optimizer."""
 
-import json
 import re
 from collections import defaultdict
 from functools import partial
 from typing import Any
 
+import msgspec
+
 from anyshard.errors import CheckpointError, printable, some
+from anyshard.format.foreign import CONFIG
 from anyshard.format.schema import damaged
+from anyshard.interop.checks import MalformedError, parse_json
 from anyshard.interop.contents import ForeignState, step_in
-from anyshard.interop.files import Folder, read_text
+from anyshard.interop.files import Folder
+from anyshard.interop.formats.base import Format
 from anyshard.interop.formats.huggingface import read_model
+from anyshard.interop.formats.tensorfiles import FileIndex, TensorFile, read_listed, read_tensors
 from anyshard.interop.pickles.unpickle import unpickle
-from anyshard.interop.shards import Index, Loaded, read_file, read_shards
-from anyshard.interop.source import small_tensor
+from anyshard.interop.source import ForeignSource, small_tensor
+from anyshard.interop.translate.entries import source_of
 
 NAME = "ColossalAI"
 
 _INDEX = re.compile(r".*optim.*\.index\.json")
+_USUAL_INDEX = "pytorch_optim.bin.index.json"
 _PART = re.compile(r".*pytorch_optim.*|optimizer.*-\d{5}\.safetensors")
 _FLAT_KEY = re.compile(r"state[.-](.+)[.-](\w+)")
 _MODELS = ("model", "modeling")
 
 
-def is_optimizer_index(name: str) -> bool:
-    return bool(_INDEX.fullmatch(name))
+def read_folder(folder: Folder) -> ForeignSource | None:
+    """An optimizer's folder. The model's files may be in it too."""
+    if (optimizer := _read_optimizer(folder)) is None:
+        return None
+    model = read_model(folder) if any("model" in name for name in folder.files) else None
+    return source_of(folder, _together(model, optimizer))
 
 
-def read_optimizer_index(folder: Folder, name: str) -> ForeignState:
-    index = folder.json(name, Index)
+def read_file(folder: Folder, name: str) -> ForeignSource | None:
+    """An optimizer's index."""
+    return source_of(folder, _read_index(folder, name), name) if _INDEX.fullmatch(name) else None
+
+
+def _read_index(folder: Folder, name: str) -> ForeignState:
+    index = folder.json(name, FileIndex)
     groups = (index.metadata or {}).get("param_groups")
     if not isinstance(groups, str):
         raise damaged(folder.where(name), "it does not name the file of the parameter groups")
     folder.require(NAME, [groups, *index.weight_map.values()])
     state: dict[Any, Any] = {}
-    for shard, loaded in read_shards(folder, NAME, index).items():
-        for id_, fields in _states(folder, shard, loaded).items():
-            if index.weight_map.get(str(id_)) == shard:
+    for file_name, file in read_listed(folder, NAME, index).items():
+        for id_, fields in _states(folder, file_name, file).items():
+            if index.weight_map.get(str(id_)) == file_name:
                 state[id_] = fields
     if lacking := sorted(index.weight_map.keys() - map(str, state)):
         raise damaged(folder.where(name), f"no file has the state of parameter {some(lacking)}")
-    optimizer = {"state": state, "param_groups": read_file(folder, groups).value}
+    optimizer = {"state": state, "param_groups": read_tensors(folder, groups).value}
     return ForeignState(NAME, {"optimizer": optimizer}, keyed=False)
 
 
-def _states(folder: Folder, name: str, loaded: Loaded) -> dict[Any, Any]:
+def _states(folder: Folder, name: str, file: TensorFile) -> dict[Any, Any]:
     """Asynchronous saves flatten the state into safetensors, and pickle what is no tensor."""
-    if loaded.metadata is None:
-        return dict(loaded.value)
-    pickled = json.loads(loaded.metadata.get("non_tensor_keys", "[]"))
+    if file.metadata is None:
+        return dict(file.value)
+    listed = msgspec.convert(file.metadata.get("non_tensor_keys", "[]"), str)
+    pickled = parse_json(listed, list[str], folder.where(name))
     states: dict[Any, dict[str, Any]] = defaultdict(dict)
-    for key, value in loaded.value.items():
+    for key, value in file.value.items():
         if not (found := _FLAT_KEY.fullmatch(key)):
-            raise ValueError(f"{key} is no parameter's state")
+            raise MalformedError(f"{key} is no parameter's state")
         if key in pickled:
             value = unpickle(small_tensor(folder, value), folder.where(name))
         states[int(found[1]) if found[1].isdecimal() else found[1]][found[2]] = value
@@ -62,21 +78,13 @@ def _states(folder: Folder, name: str, loaded: Loaded) -> dict[Any, Any]:
 def _read_optimizer(folder: Folder) -> ForeignState | None:
     if not any(map(_PART.fullmatch, folder.files)):
         return None
-    if name := next(filter(is_optimizer_index, folder.files), None):
-        return read_optimizer_index(folder, name)
-    raise folder.incomplete(NAME, ["pytorch_optim.bin.index.json"])
+    if name := next(filter(_INDEX.fullmatch, folder.files), None):
+        return _read_index(folder, name)
+    raise folder.incomplete(NAME, [_USUAL_INDEX])
 
 
-def read_optimizer_folder(folder: Folder) -> ForeignState | None:
-    """The model's files may be in the same folder."""
-    optimizer = _read_optimizer(folder)
-    if optimizer is None or not any("model" in name for name in folder.files):
-        return optimizer
-    return _together(read_model(folder), optimizer)
-
-
-def read_parent(folder: Folder) -> ForeignState | None:
-    """The subfolders' names are the user's choice, so it goes by what is in them."""
+def read_parent(folder: Folder) -> ForeignSource | None:
+    """The folder above the two. Their names are the user's choice, so their files decide."""
     if len(folder.folders) > 8:
         return None
     children = {name: folder.child(name) for name in folder.folders}
@@ -94,25 +102,29 @@ def read_parent(folder: Folder) -> ForeignState | None:
     if usual and not models:
         raise children[usual[0]].incomplete(NAME, ["the model's index and shards"])
     if "optimizer" in children and not optimizers:
-        raise children["optimizer"].incomplete(NAME, ["pytorch_optim.bin.index.json"])
-    contents = _together(next(iter(models.values()), None), next(iter(optimizers.values()), None))
+        raise children["optimizer"].incomplete(NAME, [_USUAL_INDEX])
+    state = _together(next(iter(models.values()), None), next(iter(optimizers.values()), None))
     for name in models:
-        contents.assets = partial(_descriptions, children[name])
+        state.assets = partial(_descriptions, children[name])
     if "lr_scheduler" in folder.files:
-        contents.tree["scheduler"] = read_file(folder, "lr_scheduler").value
+        state.tree["scheduler"] = read_tensors(folder, "lr_scheduler").value
     if "running_states.json" in folder.files:
-        contents.step = step_in(folder.json("running_states.json", dict[str, Any]))
-    return contents
+        state.step = step_in(folder.json("running_states.json", dict[str, Any]))
+    return source_of(folder, state)
 
 
 def _descriptions(folder: Folder) -> dict[str, bytes]:
-    names = [name for name in ("config.json", "generation_config.json") if name in folder.files]
-    return {name: read_text(folder.store, folder.path(name)).encode() for name in names}
+    names = [name for name in (CONFIG, "generation_config.json") if name in folder.files]
+    return {name: folder.text(name).encode() for name in names}
 
 
 def _together(model: ForeignState | None, optimizer: ForeignState | None) -> ForeignState:
-    contents = model or ForeignState(NAME, {}, keyed=False)
+    state = model or ForeignState(NAME, {}, keyed=False)
     if optimizer is not None:
-        contents.format = NAME
-        contents.tree |= optimizer.tree
-    return contents
+        state.format = NAME
+        state.tree |= optimizer.tree
+    return state
+
+
+FORMAT = Format(NAME, read_folder, read_file)
+PARENT_FORMAT = Format(NAME, read_parent)

@@ -1,23 +1,33 @@
-"""Folders of `torch.distributed.checkpoint`: a pickled index, and a `torch.save` for each piece."""
+"""Folders of `torch.distributed.checkpoint`: a pickled index, and a `torch.save` for each shard."""
 
 import re
+import warnings
 from collections import Counter, defaultdict
 from functools import partial
-from typing import Any
+from typing import Any, Generic, TypeVar
+
+import msgspec
 
 from anyshard.engine.read.source import StoredShard
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable
+from anyshard.format.foreign import DCP_METADATA as METADATA
 from anyshard.format.schema import damaged, plausible
 from anyshard.format.values import MAX_DEPTH
-from anyshard.interop.contents import ForeignState, Refused, step_in
-from anyshard.interop.files import Folder, opened, read_small
-from anyshard.interop.pickles.torchfile import TORCH_NAMES, dims, dtype_name, read_torch_range
-from anyshard.interop.pickles.unpickle import records, unpickle
-from anyshard.interop.tensors import LazyTensor, Slab
+from anyshard.interop.checks import Bounded, BoundedShape, MalformedError, required
+from anyshard.interop.contents import ForeignState, step_in
+from anyshard.interop.files import Folder
+from anyshard.interop.formats.base import Format, FormatWriter
+from anyshard.interop.pickles.torchfile import TORCH_NAMES, dtype_name, read_torch
+from anyshard.interop.pickles.unpickle import stand_ins, unpickle
+from anyshard.interop.source import ForeignSource, Refused
+from anyshard.interop.tensors import LazyShard, LazyTensor
+from anyshard.interop.translate.entries import source_of
+from anyshard.interop.writing.job import Job
 from anyshard.layout import Box
 
+T = TypeVar("T")
+
 NAME = "DCP"
-METADATA = ".metadata"
 
 _CLASSES = (
     *("metadata.Metadata", "metadata.MetadataIndex", "metadata.StorageMeta"),
@@ -25,14 +35,69 @@ _CLASSES = (
     *("metadata.ChunkStorageMetadata", "metadata.TensorProperties"),
     *("metadata._MEM_FORMAT_ENCODING", "filesystem._StorageInfo"),
 )
-_ALLOWED = TORCH_NAMES | records(*(f"torch.distributed.checkpoint.{name}" for name in _CLASSES))
+_ALLOWED = TORCH_NAMES | stand_ins(*(f"torch.distributed.checkpoint.{name}" for name in _CLASSES))
 _DATA = re.compile(r"__(\d{1,7})_\d+\.distcp")
 _INTEGER = re.compile(r"0|-?[1-9]\d{0,17}")
 
-Place = dict[str, Any]  # relative_path, offset and length
+Path = tuple[str | int, ...]  # keys of dicts and positions in lists, from the top down
 
 
-def read_dcp(folder: Folder) -> ForeignState | None:
+class _Pickled(msgspec.Struct, Generic[T], frozen=True):
+    """An instance of one of DCP's classes, as the unpickler leaves it."""
+
+    kind: str
+    state: T
+
+
+class _ItemKey(msgspec.Struct, frozen=True):
+    """DCP's `MetadataIndex`: a value, or the shard of a tensor at an offset."""
+
+    fqn: str
+    offset: BoundedShape | None = None
+
+
+class _Place(msgspec.Struct):
+    """DCP's `_StorageInfo`: where an item is."""
+
+    relative_path: str
+    offset: Bounded
+    length: Bounded
+    transform_descriptors: Any = None
+
+
+class _Chunk(msgspec.Struct):
+    """DCP's `ChunkStorageMetadata`: a box."""
+
+    offsets: BoundedShape
+    sizes: BoundedShape
+
+
+class _TensorMetadata(msgspec.Struct):
+    """DCP's `TensorStorageMetadata`. Its properties are a tuple, or a dict in old versions."""
+
+    properties: _Pickled[list[Any] | dict[str, Any]]
+    size: BoundedShape
+    chunks: list[_Pickled[_Chunk]]
+
+
+class _Metadata(msgspec.Struct):
+    """The index. `planner_data` has the path that each key had before DCP flattened the state."""
+
+    state_dict_metadata: dict[str, _Pickled[Any]]
+    storage_data: dict[_Pickled[_ItemKey], _Pickled[_Place]]
+    planner_data: Any = None
+
+
+def read_folder(folder: Folder) -> ForeignSource | None:
+    state = read_state(folder)
+    return None if state is None else source_of(folder, state)
+
+
+def read_file(folder: Folder, name: str) -> ForeignSource | None:
+    return read_folder(folder) if name == METADATA else None
+
+
+def read_state(folder: Folder) -> ForeignState | None:
     ranks = {int(found[1]) for name in folder.files if (found := _DATA.fullmatch(name))}
     if METADATA not in folder.files:
         if f"__0{METADATA}" in folder.files:
@@ -43,51 +108,47 @@ def read_dcp(folder: Folder) -> ForeignState | None:
         if ranks:
             raise folder.incomplete(NAME, [METADATA])
         return None
-    data = read_small(folder.store, folder.path(METADATA))
-    metadata = unpickle(data, folder.where(METADATA), _ALLOWED).state
+    pickled = unpickle(folder.read(METADATA), folder.where(METADATA), _ALLOWED)
+    metadata = msgspec.convert(pickled, _Pickled[_Metadata], from_attributes=True).state
     places = {
-        (index.state["fqn"], tuple(index.state.get("offset") or ())): info.state
-        for index, info in metadata["storage_data"].items()
+        (k.state.fqn, k.state.offset or ()): p.state for k, p in metadata.storage_data.items()
     }
     _check_files(folder, list(places.values()))
-    items = metadata["state_dict_metadata"]
-    flat = {
+    items = metadata.state_dict_metadata
+    flat: dict[str, Any] = {
         key: _tensor(folder, key, item.state, places)
         for key, item in items.items()
         if item.kind == "TensorStorageMetadata"
     }
     others = [key for key in items if key not in flat]
-    flat |= zip(
-        others, folder.each(lambda key: _value(folder, places[key, ()]), others), strict=True
-    )
-    paths = metadata.get("planner_data") or {}
-    tree = _nest([(tuple(paths.get(key, (key,))), flat[key]) for key in items])
+    values = folder.each(lambda key: _value(folder, required(places, (key, ()))), others)
+    flat.update(zip(others, values, strict=True))
+    planned = msgspec.convert(metadata.planner_data or {}, dict)
+    paths = msgspec.convert([planned.get(key, (key,)) for key in items], list[Path])
+    tree = _nest([(path, flat[key]) for path, key in zip(paths, items, strict=True)])
     return ForeignState(NAME, tree, step=step_in(tree), world_size=max(ranks, default=0) + 1)
 
 
-def _check_files(folder: Folder, places: list[Place]) -> None:
+def _check_files(folder: Folder, places: list[_Place]) -> None:
     ends: dict[str, int] = defaultdict(int)
     for place in places:
-        if place.get("transform_descriptors"):
+        if place.transform_descriptors:
             raise CheckpointError(
                 f"{printable(folder.where())} was saved with a DCP extension, such as compression. "
                 "Load it with DCP, and save it again without"
             )
-        name = place["relative_path"]
-        ends[name] = max(ends[name], sum(dims([place["offset"], place["length"]])))
+        ends[place.relative_path] = max(ends[place.relative_path], place.offset + place.length)
     folder.require(NAME, ends)
     for name, end in ends.items():
         if folder.files.get(name, end) < end:
             raise damaged(folder.where(name), "it is cut short")
 
 
-def _read(folder: Folder, place: Place) -> Any:
-    path = folder.path(place["relative_path"])
-    with opened(folder.store, path) as reader:
-        return read_torch_range(folder.store, path, reader, place["offset"], place["length"])
+def _read(folder: Folder, place: _Place) -> Any:
+    return read_torch(folder, place.relative_path, span=(place.offset, place.length))
 
 
-def _value(folder: Folder, place: Place) -> Any:
+def _value(folder: Folder, place: _Place) -> Any:
     """Each value is a pickle of its own, so one that is refused need not spoil the others."""
     try:
         return _read(folder, place)
@@ -97,47 +158,57 @@ def _value(folder: Folder, place: Place) -> Any:
         return Refused(error)
 
 
-def _tensor(folder: Folder, key: str, item: Any, places: dict[Any, Place]) -> LazyTensor:
-    properties, shape = item["properties"].state, dims(item["size"])
-    dtype = dtype_name(properties["dtype"] if isinstance(properties, dict) else properties[0])
-    boxes = [Box(dims(c.state["offsets"]), dims(c.state["sizes"])) for c in item["chunks"]]
+def _tensor(folder: Folder, key: str, pickled: object, places: dict[Any, _Place]) -> LazyTensor:
+    item = msgspec.convert(pickled, _TensorMetadata, from_attributes=True)
+    properties, shape = item.properties.state, item.size
+    first = (
+        properties.get("dtype") if isinstance(properties, dict) else next(iter(properties), None)
+    )
+    dtype, boxes = dtype_name(first), [Box(c.state.offsets, c.state.sizes) for c in item.chunks]
     if not plausible(shape) or any(len(side) != len(shape) for box in boxes for side in box):
-        raise ValueError(f"the shape of {key} or of a piece is impossible")
+        raise MalformedError(f"the shape of {key} or of a piece is impossible")
 
-    def find(box: Box, place: Place) -> list[StoredShard]:
-        piece = _read(folder, place)
-        if not isinstance(piece, LazyTensor) or (piece.dtype, piece.shape) != (dtype, box.shape):
-            where = folder.where(place["relative_path"])
+    def find(box: Box, place: _Place) -> list[StoredShard]:
+        found = _read(folder, place)
+        if not isinstance(found, LazyTensor) or (found.dtype, found.shape) != (dtype, box.shape):
+            where = folder.where(place.relative_path)
             raise damaged(where, f"it does not hold {key} as {METADATA} describes it")
-        return [stored for slab in piece.slabs for stored in slab.pieces()]
+        return found.stored()
 
-    slabs = [Slab(box, partial(find, box, places[key, box.offset])) for box in boxes if box.size]
-    return LazyTensor(dtype, shape, slabs)
+    shards = (
+        LazyShard.filling(box, partial(find, box, required(places, (key, box.offset))))
+        for box in boxes
+        if box.size
+    )
+    return LazyTensor(dtype, shape, shards)
 
 
-def _nest(leaves: list[tuple[tuple[Any, ...], Any]]) -> dict[Any, Any]:
+def _nest(leaves: list[tuple[Path, Any]]) -> Any:
     """DCP flattens dicts and lists. It turns keys into strings, and drops empty dicts."""
 
-    def build(items: list[tuple[tuple[Any, ...], Any]], depth: int) -> Any:
+    def build(items: list[tuple[Path, Any]], depth: int) -> Any:
         if depth > MAX_DEPTH:
-            raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
+            raise MalformedError(f"it is nested more than {MAX_DEPTH} deep")
         if len(items) == 1 and len(items[0][0]) == depth:
             return items[0][1]
-        below = defaultdict(list)
-        for item in items:
-            below[item[0][depth]].append(item)
+        below: dict[Any, list[tuple[Path, Any]]] = defaultdict(list)
+        for path, value in items:
+            if len(path) == depth:
+                raise MalformedError(f"{path} is both a value and a container")
+            below[path[depth]].append((path, value))
         children = {key: build(found, depth + 1) for key, found in below.items()}
-        if all(type(key) is int for key in children) and depth:
+        if depth and all(type(key) is int for key in children):
             if max(children) > len(leaves) + 4096:
-                raise ValueError("a list is impossibly long")
+                raise MalformedError("a list is impossibly long")
             return [children.get(i, {}) for i in range(max(children) + 1)]
-        if all(_INTEGER.fullmatch(key) for key in children) and depth:
+        if any(type(key) is int for key in children):
+            raise MalformedError("a dict has a position among its keys")
+        if depth and all(_INTEGER.fullmatch(key) for key in children):
             numbered = {int(key): child for key, child in children.items()}
             return Counter(numbered) if items[0][0][depth - 1] == "milestones" else numbered
         return _regrouped(children) or children
 
-    tree: dict[Any, Any] = build(leaves, 0)
-    return tree
+    return build(leaves, 0)
 
 
 def _regrouped(flat: dict[str, Any]) -> dict[str, Any] | None:
@@ -154,3 +225,26 @@ def _regrouped(flat: dict[str, Any]) -> dict[str, Any] | None:
         settings.pop("param_names", None)
         groups.setdefault(repr(settings), {**settings, "params": []})["params"].append(name)
     return {"state": dict(parts["state"]), "param_groups": [*groups.values()]} if groups else None
+
+
+def write(job: Job) -> None:
+    """PyTorch writes the files itself, from a state that is all in memory."""
+    from torch.distributed.checkpoint.api import CheckpointException
+    from torch.distributed.checkpoint.state_dict_saver import save
+
+    from anyshard.interop.writing.torchstate import build_state
+
+    job.note_positional()
+    state = build_state(job, by_name=True)
+    with job.local_folder() as folder, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is")  # that this is one process
+        try:
+            save(state, checkpoint_id=folder, no_dist=True)
+        except CheckpointException as error:  # which is no `Exception`
+            cause = next(iter(error.failures.values()))[0]
+            if not isinstance(cause, Exception):
+                raise cause from None
+            raise CheckpointError(f"DCP could not save this state: {printable(cause)}") from cause
+
+
+FORMAT = Format(NAME, read_folder, read_file, FormatWriter("dcp", write, needs_torch=True))

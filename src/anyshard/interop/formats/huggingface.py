@@ -1,18 +1,40 @@
 """Hugging Face's model folders, and the checkpoints of its Trainer and of Accelerate."""
 
+import json
 import re
+import sys
+from dataclasses import replace
 from functools import cache, partial
+from math import prod
 from typing import Any
 
 import msgspec
 
+from anyshard.errors import some
+from anyshard.format import foreign
+from anyshard.format.dtypes import VALUE
+from anyshard.format.foreign import CONFIG, INDEX_SUFFIX, TRAINER_STATE
+from anyshard.format.names import natural
 from anyshard.format.schema import Count
+from anyshard.interop.checks import required
 from anyshard.interop.contents import ForeignState, PerRank
 from anyshard.interop.files import Folder
-from anyshard.interop.formats.dcp import read_dcp
-from anyshard.interop.formats.deepspeed import read_deepspeed
-from anyshard.interop.shards import INDEX_SUFFIX, Index, read_file, read_indexed
-from anyshard.interop.source import small_tensor
+from anyshard.interop.formats import dcp
+from anyshard.interop.formats.base import Format, FormatWriter
+from anyshard.interop.formats.tensorfiles import (
+    FileIndex,
+    read_indexed,
+    read_tensors,
+    write_safetensors,
+)
+from anyshard.interop.source import ForeignSource, small_tensor
+from anyshard.interop.tensors import LazyTensor
+from anyshard.interop.translate.configs import parse_config
+from anyshard.interop.translate.converting import as_transformers
+from anyshard.interop.translate.entries import source_of
+from anyshard.interop.translate.experts import as_saved
+from anyshard.interop.writing.job import Job
+from anyshard.interop.writing.model import model_of
 
 NAME = "Hugging Face"
 
@@ -25,8 +47,8 @@ MODELS = [
     )
     for suffix in ("", INDEX_SUFFIX)
 ]
-_SHARD = re.compile(r"(.+?)(-stage-\d+-shard)?-\d{5}(-of-\d{5})?\.(safetensors|bin)")
-_STATE = "trainer_state.json"
+_NUMBERED = re.compile(r"(.+?)(-stage-\d+-shard)?-\d{5}(-of-\d{5})?\.(safetensors|bin)")
+_TRAINING = re.compile(r"trainer_state\.json|.*\.(bin|pt|pth|pkl)")  # no part of a model
 _BESIDE = {
     "optimizer": ("optimizer.pt", "optimizer.bin"),
     "scheduler": ("scheduler.pt", "scheduler.bin"),
@@ -36,99 +58,150 @@ _FSDP = {"model": "pytorch_model_fsdp_0", "optimizer": "optimizer_0"}
 
 
 class _TrainerState(msgspec.Struct):
+    """What we need of trainer_state.json."""
+
     global_step: Count
 
 
-def read_model_file(folder: Folder, name: str) -> ForeignState:
-    """The weights in a file, or in the shards of an index."""
-    tool = NAME
-    if name.endswith(INDEX_SUFFIX):
-        index = folder.json(name, Index)
-        if type((index.metadata or {}).get("total_size")) is float:  # it counts in MiB
-            tool = "ColossalAI"
-        loaded = read_indexed(folder, tool, index)
-    else:
-        loaded = read_file(folder, name)
-    contents = ForeignState(tool, {"model": loaded.value}, keyed=False, ordered=loaded.ordered)
-    contents.origin, contents.adapter = loaded.origin, name.startswith("adapter_model.")
-    if not contents.adapter and "config.json" in folder.files:
-        contents.config = folder.json("config.json", dict[str, Any])
-    return contents
-
-
-def read_model(folder: Folder) -> ForeignState | None:
-    if name := folder.first(*MODELS):
-        return read_model_file(folder, name)
-    shards = [found for name in folder.files if (found := _SHARD.fullmatch(name))]
-    if shards:
-        name = f"{shards[0][1]}.{shards[0][4]}{INDEX_SUFFIX}"
-        if name in folder.files:
-            return read_model_file(folder, name)
-        raise folder.incomplete(NAME if shards[0][3] else "ColossalAI", [name])
+def read_folder(folder: Folder) -> ForeignSource | None:
+    """A model, with whatever a training run left beside it."""
+    if state := _read_fsdp(folder) or read_model(folder):
+        return source_of(folder, with_training(folder, state))
+    if folder.first(CONFIG, foreign.ADAPTER_CONFIG, TRAINER_STATE, *_BESIDE["scheduler"]):
+        raise folder.incomplete(NAME, ["the weights (model.safetensors or pytorch_model.bin)"])
     return None
 
 
-def read_huggingface(folder: Folder) -> ForeignState | None:
-    """A model, with whatever a training run left beside it."""
-    contents = _read_sharded(folder) or read_model(folder)
-    if contents is None:
-        if folder.first("config.json", "adapter_config.json", _STATE, *_BESIDE["scheduler"]):
-            raise folder.incomplete(NAME, ["the weights (model.safetensors or pytorch_model.bin)"])
-        return None
-    return _with_training(folder, contents)
+def read_file(folder: Folder, name: str) -> ForeignSource | None:
+    """The weights alone."""
+    if name in MODELS or name.endswith(INDEX_SUFFIX):
+        return source_of(folder, _read_weights(folder, name), name)
+    return None
 
 
-def read_around_deepspeed(folder: Folder) -> ForeignState | None:
-    """DeepSpeed's files, with the Trainer's if it wrote them. Its copy of the weights is left."""
-    contents = read_deepspeed(folder, optional=folder.first(*MODELS) is not None)
-    return None if contents is None else _with_training(folder, contents)
+def _read_weights(folder: Folder, name: str) -> ForeignState:
+    """The weights in a file, or in the files of an index."""
+    tool = NAME
+    if name.endswith(INDEX_SUFFIX):
+        index = folder.json(name, FileIndex)
+        if type((index.metadata or {}).get("total_size")) is float:  # it counts in MiB
+            tool = "ColossalAI"
+        file = read_indexed(folder, tool, index)
+    else:
+        file = read_tensors(folder, name)
+    state = ForeignState(tool, {"model": file.value}, keyed=False, ordered=file.ordered)
+    state.origin, state.adapter = file.origin, name.startswith("adapter_model.")
+    if not state.adapter and CONFIG in folder.files:
+        state.config = folder.json(CONFIG, dict[str, Any])
+    return state
 
 
-def _with_training(folder: Folder, contents: ForeignState) -> ForeignState:
+def read_model(folder: Folder) -> ForeignState | None:
+    """The weights in a folder, under a usual name or in numbered files."""
+    if name := folder.first(*MODELS):
+        return _read_weights(folder, name)
+    numbered = [found for name in folder.files if (found := _NUMBERED.fullmatch(name))]
+    if numbered:
+        name = f"{numbered[0][1]}.{numbered[0][4]}{INDEX_SUFFIX}"
+        if name in folder.files:
+            return _read_weights(folder, name)
+        raise folder.incomplete(NAME if numbered[0][3] else "ColossalAI", [name])
+    return None
+
+
+def with_training(folder: Folder, state: ForeignState) -> ForeignState:
+    """Adds the optimizer, the scheduler and the rest, if the Trainer or Accelerate left them."""
     for key, names in _BESIDE.items():
-        if key not in contents.tree and (name := folder.first(*names)):
-            contents.tree[key] = read_file(folder, name).value
-    if _STATE in folder.files:
-        contents.step = folder.json(_STATE, _TrainerState).global_step
-        contents.format = f"{NAME} Trainer"
-        _add_generators(folder, contents)
-    elif "training_args.bin" in folder.files and "optimizer" in contents.tree:
-        raise folder.incomplete(f"{NAME} Trainer", [_STATE])  # which it writes last
-    return contents
+        if key not in state.tree and (name := folder.first(*names)):
+            state.tree[key] = read_tensors(folder, name).value
+    if TRAINER_STATE in folder.files:
+        state.step = folder.json(TRAINER_STATE, _TrainerState).global_step
+        state.format = f"{NAME} Trainer"
+        _add_generators(folder, state)
+    elif "training_args.bin" in folder.files and "optimizer" in state.tree:
+        raise folder.incomplete(f"{NAME} Trainer", [TRAINER_STATE])  # which it writes last
+    return state
 
 
-def _read_sharded(folder: Folder) -> ForeignState | None:
+def _read_fsdp(folder: Folder) -> ForeignState | None:
     """Under FSDP, Accelerate writes a DCP folder for the model and one for the optimizer."""
     if _FSDP["model"] not in folder.folders:
         return None
-    contents = ForeignState("Accelerate", {}, keyed=False)
+    state = ForeignState("Accelerate", {}, keyed=False)
     for key, name in _FSDP.items():
         if name in folder.folders:
-            part = read_dcp(folder.child(name))
+            part = dcp.read_state(folder.child(name))
             if part is None:
-                raise folder.child(name).incomplete("DCP", [".metadata"])
-            contents.tree[key], contents.world_size = part.tree[key], part.world_size
-    return contents
+                raise folder.child(name).incomplete(dcp.NAME, [foreign.DCP_METADATA])
+            state.tree[key], state.world_size = required(part.tree, key), part.world_size
+    return state
 
 
-def _add_generators(folder: Folder, contents: ForeignState) -> None:
-    count = sum(bool(re.fullmatch(r"rng_state_\d+\.pth", name)) for name in folder.files)
+def _add_generators(folder: Folder, state: ForeignState) -> None:
+    count = sum(1 for name in folder.files if re.fullmatch(r"rng_state_\d+\.pth", name))
     names = [f"rng_state_{rank}.pth" for rank in range(count)] or ["rng_state.pth"]
-    if not all(name in folder.files for name in names) or contents.world_size not in (1, count):
+    if not all(name in folder.files for name in names) or state.world_size not in (1, count):
         return  # each node kept its own ranks' files
 
     @cache
-    def states(rank: int) -> Any:
-        return read_file(folder, names[rank]).value
+    def states(rank: int) -> dict[Any, Any]:
+        return msgspec.convert(read_tensors(folder, names[rank]).value, dict)
 
-    def state(key: str, rank: int) -> Any:
-        value = states(rank)[key]
-        if key == "cuda" and isinstance(value, list):  # one for each device of the node
+    def generator(key: str, rank: int) -> Any:
+        value = required(states(rank), key)
+        if key not in ("cpu", "cuda"):
+            return value
+        if key == "cuda" and isinstance(value, list) and value:  # one for each device of the node
             value = value[rank % len(value)]
-        return small_tensor(folder, value) if key in ("cpu", "cuda") else value
+        return small_tensor(folder, msgspec.convert(value, LazyTensor))
 
     ours = {"python": "python", "numpy": "numpy", "cpu": "torch", "cuda": "cuda"}
-    contents.world_size = len(names)
-    contents.tree["rng"] = {
-        name: PerRank(partial(state, key)) for key, name in ours.items() if key in states(0)
+    state.world_size = len(names)
+    state.tree["rng"] = {
+        name: PerRank(partial(generator, key)) for key, name in ours.items() if key in states(0)
     }
+
+
+def write(job: Job) -> None:
+    """The weights alone, as `save_pretrained` writes them."""
+    job = job.translated(as_transformers)
+    job.require_weights()
+    entries = job.source.entries
+    keys, ties, assets, single = model_of(job)
+    config = parse_config(assets[CONFIG]) if CONFIG in assets else None
+    if single is None and config is None:
+        job.note("there is no config.json for these weights; from_pretrained needs one added")
+    # Nothing would tell a reader of these ties: there is no config, or they were made by hand.
+    if single is None and (config is None or config.get("tie_word_embeddings") is False):
+        keys |= ties
+    if own := [name for name in keys if job.scanner.index.ranks(name)]:
+        job.note(f"buffers that differed between ranks take the lowest rank's copy: {some(own)}")
+    below = (name for name in entries if name.startswith(f"{job.weights}/"))
+    if plain := [name for name in below if entries[name].dtype == VALUE]:
+        job.note(f"left out, since safetensors holds only tensors: {some(plain)}")
+    outputs = {keys[name]: job.output(name) for name in sorted(keys, key=natural)}
+    parameters = sum(prod(entries[n].shape) for n in keys if entries[n].role == "parameter")
+    if config is not None:
+        parts = as_saved(config, {key: output.shape for key, output in outputs.items()})
+        outputs = {n: outputs[key]._replace(box=b, shape=s) for n, (key, b, s) in parts.items()}
+
+    def file_name(number: int, count: int) -> str:
+        if count == 1:
+            return single or foreign.MODEL_FILE
+        return f"model-{number:05d}-of-{count:05d}.safetensors"
+
+    job.expect(outputs.values())
+    for path, data in assets.items():
+        if not _TRAINING.fullmatch(path):
+            job.folder.put(path, data)
+    if single is not None:
+        job = replace(job, max_shard_size=sys.maxsize)
+    weight_map = write_safetensors(job, outputs, file_name)
+    if len(set(weight_map.values())) > 1:
+        size = sum(output.nbytes for output in outputs.values())
+        metadata = {"total_parameters": parameters, "total_size": size}
+        index = json.dumps({"metadata": metadata, "weight_map": weight_map}, indent=2)
+        job.folder.put(foreign.MODEL_INDEX, index.encode() + b"\n")
+
+
+FORMAT = Format(NAME, read_folder, read_file, FormatWriter("hf", write, sharded=True))

@@ -4,26 +4,29 @@ import io
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache, partial
 from math import prod
 from typing import IO, Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.dtypes import DTYPES, VALUE
 from anyshard.format.schema import check_size, damaged
 from anyshard.format.values import Packed
-from anyshard.interop.files import expecting, opened
+from anyshard.interop.checks import MalformedError, expecting, required
+from anyshard.interop.files import Folder, opened
 from anyshard.interop.pickles.unpickle import unpickle
-from anyshard.interop.tensors import LazyTensor, Storage, View
+from anyshard.interop.tensors import LazyTensor, Storage, StorageView
 from anyshard.layout import Shape
-from anyshard.storage import Reader, Store, locate, read_range
+from anyshard.storage import Reader, read_range
 
 _ZIP = b"PK\x03\x04"
 _LEGACY = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # the number in its first pickle
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_ZIP_ERRORS = (zipfile.BadZipFile, NotImplementedError, struct.error, ValueError, OverflowError)
 _MAX_EXPANDED = 1 << 34  # elements of a tensor that repeats its storage
 _SMALL = 16 << 10  # a range of this size is read in one request
 
@@ -47,12 +50,14 @@ class Size(tuple[int, ...]):
     """A `torch.Size`."""
 
 
-class _Typed(NamedTuple):
+class _TypedStorage(NamedTuple):
+    """What the pickle refers to in place of a tensor's data."""
+
     storage: Storage
     dtype: str
 
 
-def dims(values: Any) -> Shape:
+def _dims(values: Any) -> Shape:
     shape = tuple(values)
     if len(shape) > 32 or not all(type(n) is int and 0 <= n < 1 << 48 for n in shape):
         raise ValueError("a shape or an offset is impossible")
@@ -61,21 +66,21 @@ def dims(values: Any) -> Shape:
 
 def dtype_name(value: Any) -> str:
     if not isinstance(value, Packed) or value.kind != "dtype":
-        raise ValueError("a tensor has no dtype")
+        raise MalformedError("a tensor has no dtype")
     return str(value.content)
 
 
-def _tensor(typed: _Typed, offset: int, shape: Any, strides: Any, *rest: Any) -> LazyTensor:
+def _tensor(typed: _TypedStorage, offset: int, shape: Any, strides: Any, *rest: Any) -> LazyTensor:
     if rest[2:] and any((rest[2] or {}).values()):
         raise ValueError("it holds a lazily conjugated or negated tensor")
-    view = View(typed.storage, typed.dtype, dims([offset])[0], dims(shape), dims(strides))
+    view = StorageView(typed.storage, typed.dtype, _dims([offset])[0], _dims(shape), _dims(strides))
     size, end = prod(view.shape), (view.offset + view.span) * DTYPES[view.dtype].size
     if size and (end > view.storage.size or size > max(view.span, _MAX_EXPANDED)):
         raise ValueError("a tensor reaches past its storage")
-    return LazyTensor.of(view)
+    return LazyTensor.of_view(view)
 
 
-def _tensor_v3(typed: _Typed, *args: Any) -> LazyTensor:
+def _tensor_v3(typed: _TypedStorage, *args: Any) -> LazyTensor:
     return _tensor(typed._replace(dtype=dtype_name(args[5])), *args[:5], *args[6:])
 
 
@@ -88,7 +93,7 @@ TORCH_NAMES: dict[str, Any] = {
     "torch._tensor._rebuild_from_type_v2": lambda rebuild, kind, args, state: rebuild(*args),
     "torch.Tensor": "LazyTensor",
     "torch.nn.parameter.Parameter": "Parameter",
-    "torch.Size": lambda values: Size(dims(values)),
+    "torch.Size": lambda values: Size(_dims(values)),
     "torch.device": lambda *parts: Packed("torch", "device", ":".join(map(str, parts))),
     "torch.serialization._get_layout": str,
     "torch.storage.UntypedStorage": "uint8",
@@ -99,7 +104,7 @@ TORCH_NAMES: dict[str, Any] = {
 }
 
 
-class _Window(io.RawIOBase):
+class _FileRange(io.RawIOBase):
     """A range of a store's file, as a file."""
 
     def __init__(self, reader: Reader, start: int, size: int) -> None:
@@ -127,125 +132,118 @@ def is_torch_file(head: bytes) -> bool:
     return head.startswith(_ZIP) or (head.startswith(b"\x80") and _LEGACY in head[:32])
 
 
-def read_torch(store: Store, path: str, allowed: Mapping[str, Any] | None = None) -> Any:
-    """What `torch.load` would give, with `LazyTensor`s in place of tensors."""
-    with opened(store, path) as reader:
-        return read_torch_range(store, path, reader, 0, reader.size, allowed)
-
-
-def read_torch_range(
-    store: Store,
-    path: str,
-    reader: Reader,
-    start: int,
-    size: int,
-    allowed: Mapping[str, Any] | None = None,
+def read_torch(
+    folder: Folder,
+    name: str,
+    allowed: Mapping[str, Any] = TORCH_NAMES,
+    span: tuple[int, int] | None = None,
 ) -> Any:
-    where, names = locate(store, path), {**TORCH_NAMES, **allowed} if allowed else TORCH_NAMES
-    head = read_range(reader, start, min(size, _SMALL))
-    file: IO[bytes] = io.BytesIO(head)
-    if size > _SMALL:
-        file = io.BufferedReader(_Window(reader, start, size), _SMALL)
-    if not is_torch_file(head):
-        raise damaged(where, "it is not a file that torch.save wrote")
-    with expecting("torch.save", where):
-        if not head.startswith(_ZIP):
-            return _read_legacy(file, path, where, start, size, names)
+    """What `torch.load` would give, with `LazyTensor`s in place of tensors.
 
-        def fetch(offset: int, count: int) -> bytes:
-            if offset + count <= len(head):
-                return head[offset : offset + count]
-            with opened(store, path) as again:
-                return read_range(again, start + offset, count)
+    `allowed` says what the pickle's names stand for. `span` is the start and the size of what
+    `torch.save` wrote, if that is not the whole file.
+    """
+    with opened(folder.store, folder.path(name)) as reader:
+        file = _TorchFile(folder, name, reader, *(span or (0, reader.size)))
+        if not is_torch_file(file.head):
+            raise damaged(file.where, "it is not a file that torch.save wrote")
+        with expecting("torch.save", file.where):
+            return (file.read_zip if file.head.startswith(_ZIP) else file.read_legacy)(allowed)
 
-        def data_start(header: int, length: int) -> int:
-            magic, name, extra = _LOCAL_HEADER.unpack(fetch(header, _LOCAL_HEADER.size))
-            offset: int = header + _LOCAL_HEADER.size + name + extra
-            if magic != _ZIP or offset + length > size:
-                raise damaged(where, "a record is not where its directory says")
-            return start + offset
 
+class _TorchFile:
+    """One output of `torch.save`: a zip archive, or pickles and storages one after another."""
+
+    def __init__(self, folder: Folder, name: str, reader: Reader, start: int, size: int) -> None:
+        self.store, self.path, self.where = folder.store, folder.path(name), folder.where(name)
+        self.start, self.size = start, size
+        self.head = read_range(reader, start, min(size, _SMALL))
+        self.file: IO[bytes] = io.BytesIO(self.head)
+        if size > _SMALL:
+            self.file = io.BufferedReader(_FileRange(reader, start, size), _SMALL)
+
+    def read_zip(self, allowed: Mapping[str, Any]) -> Any:
         try:
-            return _read_zip(file, path, where, start, size, names, data_start)
-        except (zipfile.BadZipFile, NotImplementedError, struct.error) as error:
-            raise damaged(where, f"it is cut short, or its archive is broken ({error})") from None
+            listed = zipfile.ZipFile(self.file).infolist()
+        except _ZIP_ERRORS as error:
+            reason = f"it is cut short, or its archive is broken ({error})"
+            raise damaged(self.where, reason) from None
+        members = {info.filename.partition("/")[2]: info for info in listed}
+        if "data.pkl" not in members or "constants.pkl" in members:
+            raise CheckpointError(
+                f"{printable(self.where)} is a zip archive that torch.save did not write. Unpack "
+                "it; or, if it is TorchScript, save its state_dict()"
+            )
 
+        @cache
+        def storage(key: str) -> Storage:
+            info = self._checked(members[f"data/{key}"])
+            return Storage(self.path, info.file_size, cache(partial(self._data_start, info)))
 
-def _read_zip(
-    file: IO[bytes],
-    path: str,
-    where: str,
-    start: int,
-    size: int,
-    names: Mapping[str, Any],
-    data_start: Callable[[int, int], int],
-) -> Any:
-    records = {info.filename.partition("/")[2]: info for info in zipfile.ZipFile(file).infolist()}
-    if "data.pkl" not in records or "constants.pkl" in records:
-        raise CheckpointError(
-            f"{printable(where)} is a zip archive that torch.save did not write. Unpack it; or, "
-            "if it is TorchScript, save its state_dict()"
-        )
+        if "byteorder" in members and self._read(members["byteorder"]) != b"little":
+            raise self._big_endian()
+        data = self._read(members["data.pkl"])
+        return unpickle(data, self.where, allowed, lambda i: _TypedStorage(storage(i[2]), i[1]))
 
-    def record(name: str) -> zipfile.ZipInfo:
-        info = records[name]
+    def _checked(self, info: zipfile.ZipInfo) -> zipfile.ZipInfo:
         if info.compress_type != zipfile.ZIP_STORED or info.flag_bits & 1:
             raise CheckpointError(
-                f"{printable(where)} was compressed after torch.save wrote it, so it cannot be "
-                "read in parts. Load it with torch and save it again"
+                f"{printable(self.where)} was compressed after torch.save wrote it, so it cannot "
+                "be read in parts. Load it with torch and save it again"
             )
-        if not 0 <= info.header_offset <= size - info.file_size - _LOCAL_HEADER.size:
-            raise ValueError(f"{name} lies outside the file")
+        if not 0 <= info.header_offset <= self.size - info.file_size - _LOCAL_HEADER.size:
+            raise MalformedError(f"{info.filename} lies outside the file")
         return info
 
-    def read(name: str) -> bytes:
-        info = record(name)
-        check_size(info.file_size, where)
-        file.seek(data_start(info.header_offset, info.file_size) - start)
-        data = file.read(info.file_size)
+    def _read(self, info: zipfile.ZipInfo) -> bytes:
+        check_size(self._checked(info).file_size, self.where)
+        self.file.seek(self._data_start(info) - self.start)
+        data = self.file.read(info.file_size)
         if info.CRC not in (0, zlib.crc32(data)):  # torch can be told to leave it at 0
-            raise damaged(where, f"its {name} fails its checksum")
+            raise damaged(self.where, f"its {info.filename.partition('/')[2]} fails its checksum")
         return data
 
-    @cache
-    def storage(key: str) -> Storage:
-        info = record(f"data/{key}")
-        find = cache(partial(data_start, info.header_offset, info.file_size))
-        return Storage(path, info.file_size, find)
+    def _data_start(self, info: zipfile.ZipInfo) -> int:
+        """For a storage, this is asked after the file was closed, and only if it is needed."""
+        end = info.header_offset + _LOCAL_HEADER.size
+        header = self.head[info.header_offset : end]
+        if end > len(self.head):
+            with opened(self.store, self.path) as reader:
+                header = read_range(reader, self.start + info.header_offset, _LOCAL_HEADER.size)
+        magic, name, extra = _LOCAL_HEADER.unpack(header)
+        offset: int = end + name + extra
+        if magic != _ZIP or offset + info.file_size > self.size:
+            raise damaged(self.where, "a record is not where its directory says")
+        return self.start + offset
 
-    if "byteorder" in records and read("byteorder") != b"little":
-        raise _big_endian(where)
-    return unpickle(read("data.pkl"), where, names, lambda id_: _Typed(storage(id_[2]), id_[1]))
+    def read_legacy(self, allowed: Mapping[str, Any]) -> Any:
+        """Five pickles, then each storage after its length."""
+        storages: dict[str, Storage] = {}
+        starts: dict[str, int] = {}
 
+        def persistent(id_: Any) -> _TypedStorage:
+            _, dtype, key, _, count, view = id_
+            if view is not None:
+                raise ValueError("it has views of storages, which torch stopped writing in 0.4")
+            storage = Storage(
+                self.path, _dims([count])[0] * DTYPES[dtype].size, lambda: starts[key]
+            )
+            return _TypedStorage(storages.setdefault(key, storage), dtype)
 
-def _read_legacy(
-    file: IO[bytes], path: str, where: str, start: int, size: int, names: Mapping[str, Any]
-) -> Any:
-    """Five pickles, then each storage after its length."""
-    storages: dict[str, Storage] = {}
-    starts: dict[str, int] = {}
+        _, _, machine = (unpickle(self.file, self.where) for _ in range(3))
+        if not required(machine, "little_endian"):
+            raise self._big_endian()
+        value = unpickle(self.file, self.where, allowed, persistent)
+        keys = msgspec.convert(unpickle(self.file, self.where), list[str])
+        at = self.file.tell()
+        for key in keys:
+            starts[key] = self.start + at + 8
+            at += 8 + required(storages, key).size
+        if at != self.size or starts.keys() != storages.keys():
+            raise damaged(self.where, f"it has {self.size} bytes, its pickle describes {at}")
+        return value
 
-    def persistent(id_: Any) -> _Typed:
-        _, dtype, key, _, count, view = id_
-        if view is not None:
-            raise ValueError("it has views of storages, which torch stopped writing in 0.4")
-        length = dims([count])[0] * DTYPES[dtype].size
-        return _Typed(storages.setdefault(key, Storage(path, length, lambda: starts[key])), dtype)
-
-    _, _, machine = (unpickle(file, where) for _ in range(3))
-    if not machine["little_endian"]:
-        raise _big_endian(where)
-    value, keys = unpickle(file, where, names, persistent), unpickle(file, where)
-    at = file.tell()
-    for key in keys:
-        starts[key] = start + at + 8
-        at += 8 + storages[key].size
-    if at != size or starts.keys() != storages.keys():
-        raise damaged(where, f"it has {size} bytes, its pickle describes {at}")
-    return value
-
-
-def _big_endian(where: str) -> CheckpointError:
-    return CheckpointError(
-        f"{printable(where)} is big-endian. Load it with torch here and save it again"
-    )
+    def _big_endian(self) -> CheckpointError:
+        return CheckpointError(
+            f"{printable(self.where)} is big-endian. Load it with torch here and save it again"
+        )

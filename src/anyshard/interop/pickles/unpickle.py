@@ -25,7 +25,7 @@ _MAX_ITEMS = 1 << 26  # after shared references are written out
 
 
 @dataclass(eq=False)
-class Record:
+class Instance:
     """Stands in for an instance of another tool's class: its arguments and its state."""
 
     kind: str
@@ -33,18 +33,18 @@ class Record:
     state: Any = None
 
 
-def records(*names: str) -> dict[str, Callable[..., Record]]:
-    """Entries for `allowed` that turn instances of these classes into `Record`s."""
+def stand_ins(*names: str) -> dict[str, Callable[..., Instance]]:
+    """Entries for `allowed` that turn instances of these classes into `Instance`s."""
 
-    def maker(name: str) -> Callable[..., Record]:
-        return lambda *args: Record(name.rpartition(".")[2], args)
+    def maker(name: str) -> Callable[..., Instance]:
+        return lambda *args: Instance(name.rpartition(".")[2], args)
 
     return {name: maker(name) for name in names}
 
 
-def _numpy_dtype(record: Record) -> np.dtype[Any]:
-    dtype: np.dtype[Any] = np.dtype("" + record.args[0])
-    if dtype.kind not in "biufcSU" or not dtype.itemsize or record.state[1] == ">":
+def _numpy_dtype(pickled: Instance) -> np.dtype[Any]:
+    dtype: np.dtype[Any] = np.dtype("" + pickled.args[0])
+    if dtype.kind not in "biufcSU" or not dtype.itemsize or pickled.state[1] == ">":
         raise ValueError(f"it holds a NumPy array of the unsupported type {dtype}")
     return dtype
 
@@ -52,14 +52,14 @@ def _numpy_dtype(record: Record) -> np.dtype[Any]:
 def _fill_array(array: Any, state: tuple[Any, ...]) -> None:
     if array.size:  # it would free memory that views of it still use
         raise ValueError("it fills a NumPy array twice")
-    _, shape, record, fortran, data = state
-    dtype = _numpy_dtype(record)
+    _, shape, pickled, fortran, data = state
+    dtype = _numpy_dtype(pickled)
     if type(data) is not bytes or len(data) != prod(shape) * dtype.itemsize:
         raise ValueError("a NumPy array does not fit its shape")
     array.__setstate__((1, shape, dtype, bool(fortran), data))
 
 
-def _from_buffer(data: bytes, dtype: Record, shape: Any, order: Any) -> Any:
+def _from_buffer(data: bytes, dtype: Instance, shape: Any, order: Any) -> Any:
     return np.frombuffer(data, _numpy_dtype(dtype)).reshape(shape, order=order).copy()
 
 
@@ -85,14 +85,14 @@ _PLAIN: dict[str, Any] = {
     "pathlib.PosixPath": PurePosixPath,
     "pathlib._local.PosixPath": PurePosixPath,
     "numpy.ndarray": "ndarray",
-    **records("numpy.dtype"),
+    **stand_ins("numpy.dtype"),
     **{f"numpy.{core}.{n}": make for core in ("core", "_core") for n, make in _NUMPY.items()},
 }
 
 
 def _build(self: Any) -> None:
     state, target = self.stack.pop(), self.stack[-1]
-    if type(target) is Record:
+    if type(target) is Instance:
         target.state = state
     elif type(target) is Namespace:
         vars(target).update(state)
@@ -109,6 +109,8 @@ def _bytearray(self: Any) -> None:
 # The C unpickler cannot be kept from setting attributes, on the table's entries too, and it
 # allocates whatever a damaged index asks for.
 class _Unpickler(pickle._Unpickler):
+    """Python's own unpickler, less the opcodes that would import, construct or alter anything."""
+
     dispatch = {
         code: step
         for code, step in pickle._Unpickler.dispatch.items()

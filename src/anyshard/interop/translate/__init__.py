@@ -1,7 +1,12 @@
-"""Presents what one framework saved as the other would have saved it. Imports neither."""
+"""Gives other tools' tensors our names, and one framework's tensors the other's form.
 
-from anyshard.interop.translate.converting import as_paddlenlp, as_transformers
+For foreign state dicts, start at `entries`. Between Paddle and PyTorch, start at `loading` if there
+is a live state, and at `converting` if there is none. Nothing here imports either framework.
+"""
+
 from anyshard.interop.translate.loading import cross
-from anyshard.interop.translate.modules import Transpose, patterns_judge
+from anyshard.interop.translate.modules import Transpose, transpose_rule
 
-__all__ = ["Transpose", "as_paddlenlp", "as_transformers", "cross", "patterns_judge"]
+patterns_judge = transpose_rule  # to be deleted
+
+__all__ = ["Transpose", "cross", "patterns_judge", "transpose_rule"]

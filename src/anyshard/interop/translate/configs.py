@@ -1,4 +1,4 @@
-"""config.json of Llama, Qwen2 and Mistral, between PaddleNLP and transformers."""
+"""config.json: how it is read and written, and translated between PaddleNLP and transformers."""
 
 import json
 from contextlib import suppress
@@ -7,11 +7,11 @@ from typing import Any
 
 from anyshard.engine.read.source import Source
 from anyshard.errors import CheckpointError, printable
-from anyshard.format.schema import damaged
+from anyshard.format.foreign import CONFIG
+from anyshard.interop.checks import parse_json
 from anyshard.interop.translate.decoders import FAMILIES, Config
 from anyshard.storage import locate, read_metadata
 
-CONFIG = "config.json"
 _SHARED = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "hidden_act"),
     *("num_attention_heads", "num_key_value_heads", "max_position_embeddings", "rms_norm_eps"),
@@ -20,14 +20,20 @@ _SHARED = (
 )
 
 
+def parse_config(data: bytes, where: str = CONFIG) -> dict[str, Any]:
+    return parse_json(data, dict[str, Any], where)
+
+
+def encode_json(value: Config) -> bytes:
+    """As transformers and PaddleNLP write their configs."""
+    return json.dumps(value, indent=2, sort_keys=True).encode() + b"\n"
+
+
 def saved_config(source: Source) -> dict[str, Any]:
     """Empty if this rank sees none."""
-    folder = source.files.folder
     with suppress(FileNotFoundError):
-        try:
-            return dict(json.loads(read_metadata(folder, CONFIG)))
-        except (ValueError, TypeError, RecursionError) as error:
-            raise damaged(locate(folder, CONFIG), error) from None
+        if (folder := source.folder) is not None:
+            return parse_config(read_metadata(folder, CONFIG), locate(folder, CONFIG))
     return {}
 
 
@@ -98,7 +104,3 @@ def for_paddlenlp(config: Config, family: str, tied: bool, dtype: str) -> dict[s
     if width and width * config.get("num_attention_heads", 0) != config.get("hidden_size"):
         raise _refuse(config, "PaddleNLP", "a head_dim of its own")
     return result
-
-
-def encode(config: Config) -> bytes:
-    return json.dumps(config, indent=2, sort_keys=True).encode() + b"\n"

@@ -1,24 +1,18 @@
-"""Crossing without a live state, as conversions do."""
+"""Translates between Paddle and PyTorch without a live state, as conversions do."""
 
-import logging
 from functools import partial
 from typing import NamedTuple
 
+from anyshard.engine.read.index import EntryIndex
 from anyshard.engine.read.source import Source
 from anyshard.errors import CheckpointError, StateMismatchError, printable
-from anyshard.format.names import GROUP, is_under, join
-from anyshard.interop.translate import adam, configs, decoders
-from anyshard.interop.translate.modules import (
-    SavedModule,
-    Transpose,
-    complete,
-    patterns_judge,
-    recast,
-    saved_modules,
-)
+from anyshard.format.foreign import CONFIG
+from anyshard.format.names import is_under, join
+from anyshard.interop import log
+from anyshard.interop.translate import adam, configs, decoders, modules
+from anyshard.interop.translate.modules import SavedModule, Translation, Transpose, saved_modules
 from anyshard.interop.translate.recast import Recast
-
-log = logging.getLogger("anyshard")
+from anyshard.ranks.team import Team
 
 _CURE = (
     "Give --transpose PATTERN, a regular expression, for the saved matrices that are to be "
@@ -26,60 +20,54 @@ _CURE = (
 )
 
 
-class Converted(NamedTuple):
+class Translated(NamedTuple):
+    """A source in the other framework's form, and the files to write in place of its own."""
+
     source: Source
-    files: dict[str, bytes] | None  # to be written in place of the source's own
+    files: dict[str, bytes]
 
 
-def _weights(source: Source, key: str | None) -> SavedModule | None:
-    return saved_modules(source).get(key or source.weights or "model")
-
-
-def _dtype(source: Source, module: SavedModule) -> str:
-    dtypes = (source.entries[join(module.prefix, path)].dtype for path in module.shapes)
-    return next((dtype for dtype in dtypes if "float" in dtype), "float32")
+def _dtype(module: SavedModule) -> str:
+    return next((t.dtype for t in module.tensors.values() if "float" in t.dtype), "float32")
 
 
 def as_transformers(
-    source: Source, transpose: Transpose = None, key: str | None = None
-) -> Converted:
-    """What Paddle saved, as PyTorch would have. Anything else is left as it is.
+    team: Team, source: Source, key: str, transpose: Transpose
+) -> Translated | None:
+    """What Paddle saved, as PyTorch would have. None if Paddle did not save it.
 
     The weights, under `key`, must cross. Whatever else cannot is left out, with a warning.
     """
-    weights, judge = _weights(source, key), patterns_judge(transpose) or (lambda *_: None)
-    if weights is None or weights.framework != "paddle":
-        return Converted(source, None)
-    if any(path.endswith(".lora_A") for path in weights.shapes) and transpose is None:
+    saved, rule = saved_modules(source), modules.transpose_rule(transpose)
+    if key not in saved or saved[key].framework != "paddle":
+        return None
+    if any(path.endswith(".lora_A") for path in saved[key].tensors) and transpose is None:
         raise CheckpointError(
             f"{printable(source.path)} holds a LoRA adapter of PaddleNLP's. Merge it into its base "
             "model there, and convert that"
         )
     config, files = configs.saved_config(source), {}
-    for module in saved_modules(source).values():
-        family, known, body = decoders.family_of(module.shapes), {}, ("", "")
+    for prefix, module in saved.items():
+        family = decoders.family_of(module.tensors)
         try:
-            if family is not None:
-                tied = decoders.saved_tied(module.shapes, module.aliases, family, config)
-                known = decoders.to_transformers(module.shapes, family, config, tied)
-                body = f"{family}.", "model."
-                if config and module == weights:
-                    theirs = configs.for_transformers(config, family, tied, _dtype(source, module))
-                    files[configs.CONFIG] = configs.encode(theirs)
-            recipes = complete(module, known, body, judge, _CURE)
-            source = recast(source, module.prefix, recipes, "torch")
+            known = decoders.to_transformers(module, family, config) if family else Translation()
+            if family and config and prefix == key:
+                tied = decoders.saved_tied(module, family, config)
+                theirs = configs.for_transformers(config, family, tied, _dtype(module))
+                files[CONFIG] = configs.encode_json(theirs)
+            tensors = modules.complete(module, known, rule, _CURE)
+            source = modules.recast(team, source, tensors, "torch")
         except StateMismatchError as error:
-            if module == weights:
+            if prefix == key:
                 raise
-            source = _without(source, module.prefix, error)
-    for prefix in {name.partition(f"/{GROUP}/")[0] for name in source.entries if GROUP in name}:
+            source = _without(source, prefix, error)
+    for prefix in EntryIndex(source.entries).optimizers:
         try:
-            result = Recast(source)
-            adam.translate_optimizers(result, False, partial(is_under, prefix=prefix), None)
-            source = result
+            wanted = partial(is_under, prefix=prefix)
+            source = adam.translate_optimizers(team, source, wanted, to_paddle=False)
         except StateMismatchError as error:
             source = _without(source, prefix, error)
-    return Converted(source, files)
+    return Translated(source, files)
 
 
 def _without(source: Source, prefix: str, reason: Exception) -> Source:
@@ -89,28 +77,26 @@ def _without(source: Source, prefix: str, reason: Exception) -> Source:
     return result
 
 
-def as_paddlenlp(source: Source, transpose: Transpose = None, key: str | None = None) -> Converted:
-    """What PyTorch saved, as PaddleNLP would have. What Paddle saved is left as it is."""
-    module, judge = _weights(source, key), patterns_judge(transpose) or (lambda *_: None)
+def as_paddlenlp(team: Team, source: Source, key: str, transpose: Transpose) -> Translated | None:
+    """What PyTorch saved, as PaddleNLP would have. None if Paddle saved it."""
+    module, rule = saved_modules(source).get(key), modules.transpose_rule(transpose)
     if module is None or module.framework == "paddle":
-        return Converted(source, None)
+        return None
     config = configs.saved_config(source)
-    family, known, body, files = config.get("model_type"), {}, ("", ""), {}
+    family, known, files = config.get("model_type"), Translation(), {}
     if isinstance(family, str) and family in decoders.FAMILIES:
-        shapes, embedding = dict(module.shapes), f"model.{decoders.EMBEDDING}"
-        tied = bool(config.get("tie_word_embeddings")) and embedding in shapes
-        if tied and decoders.HEAD not in shapes:  # PaddleNLP wants it under both names
-            source = Recast(source)
-            name = join(module.prefix, embedding)
-            head = source.entries[name]._replace(alias=name)
-            source.entries[join(module.prefix, decoders.HEAD)] = head
-            module = saved_modules(source)[module.prefix]
+        embedding = f"model.{decoders.EMBEDDING}"
+        tied = bool(config.get("tie_word_embeddings")) and embedding in module.tensors
+        if tied and decoders.HEAD not in module.tensors:  # PaddleNLP wants it under both names
+            source, name = Recast(source), join(key, embedding)
+            source.entries[join(key, decoders.HEAD)] = source.entries[name]._replace(alias=name)
+            module = saved_modules(source)[key]
         tied = tied and family != "mistral"
-        known = decoders.to_paddlenlp(module.shapes, family, config, tied)
-        body = "model.", f"{family}."
-        config = configs.for_paddlenlp(config, family, tied, _dtype(source, module))
-        files[configs.CONFIG] = configs.encode(config)
-    recipes = complete(module, known, body, judge, _CURE)
-    result = Recast(recast(source, module.prefix, recipes, "paddle"))
-    adam.translate_optimizers(result, True, lambda _: True, None)
-    return Converted(result, files)
+        known = decoders.to_paddlenlp(module, family, config, tied)
+        files[CONFIG] = configs.encode_json(
+            configs.for_paddlenlp(config, family, tied, _dtype(module))
+        )
+    source = modules.recast(team, source, modules.complete(module, known, rule, _CURE), "paddle")
+    return Translated(
+        adam.translate_optimizers(team, source, lambda _: True, to_paddle=True), files
+    )

@@ -8,8 +8,9 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from anyshard.errors import StateMismatchError, printable
-from anyshard.interop.translate.recast import Recipe, Slab, swapped
-from anyshard.layout import Box, Shape
+from anyshard.interop.tensors import LazyTensor, concat
+from anyshard.interop.translate.modules import SavedModule, Translation
+from anyshard.layout import Shape
 
 FAMILIES = {"llama": "Llama", "qwen2": "Qwen2", "mistral": "Mistral"}
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_fused_proj": ("gate_proj", "up_proj")}
@@ -21,7 +22,6 @@ _LINEAR = re.compile(
 )
 _FUSED_INTO = {part: fused for fused, parts in FUSED.items() for part in parts}
 
-Shapes = Mapping[str, Shape]
 Config = Mapping[str, Any]
 
 
@@ -31,10 +31,11 @@ def family_of(paths: Collection[str]) -> str | None:
 
 
 def fusions(paths: Collection[str]) -> set[str]:
+    """The kinds of fused layer that these paths have."""
     return {kind for kind in FUSED for path in paths if f".{kind}." in path}
 
 
-def head_is_tied(shapes: Shapes, family: str, said: bool) -> bool:
+def head_is_tied(shapes: Mapping[str, Shape], family: str, said: bool) -> bool:
     """PaddleNLP's head is [hidden, vocabulary], unless it is the embedding itself."""
     head, embedding = shapes.get(HEAD), shapes.get(f"{family}.{EMBEDDING}")
     if head is None or embedding is None or len(set(head)) == 1:
@@ -42,10 +43,11 @@ def head_is_tied(shapes: Shapes, family: str, said: bool) -> bool:
     return head == embedding
 
 
-def saved_tied(shapes: Shapes, aliases: Collection[str], family: str, config: Config) -> bool:
+def saved_tied(module: SavedModule, family: str, config: Config) -> bool:
     """PaddleNLP's config leaves the setting out when it is true."""
     said = config.get("tie_word_embeddings", bool(config))
-    return head_is_tied(shapes, family, HEAD in aliases or bool(said))
+    shapes = {path: tensor.shape for path, tensor in module.tensors.items()}
+    return head_is_tied(shapes, family, HEAD in module.ties or bool(said))
 
 
 def _runs(
@@ -81,58 +83,62 @@ def _runs(
             at += share * unit
 
 
-def to_transformers(shapes: Shapes, family: str, config: Config, tied: bool) -> dict[str, Recipe]:
-    """Recipes by transformers' names, for the tensors that the table knows."""
-    recipes: dict[str, Recipe] = {}
-    for path, shape in shapes.items():
-        rest = path.removeprefix(f"{family}.")
-        found, matrix = _LINEAR.fullmatch(rest), len(shape) == 2
+def _known(
+    module: SavedModule, old: str, new: str, tied: bool
+) -> Iterator[tuple[str, LazyTensor, re.Match[str] | None]]:
+    """The tensors that the table knows, with the linear layers' matrices transposed.
+
+    Each comes with its path, in which the body's name `old` has become `new`, and with the parts of
+    that path if it is a projection's.
+    """
+    for path, tensor in module.tensors.items():
+        rest, ndim = path.removeprefix(old), len(tensor.shape)
         if path == HEAD:
-            recipes[path] = Recipe.whole(path, shape, matrix and not tied)
-        elif rest == path or not (found or rest == EMBEDDING or len(shape) < 2):
+            yield path, tensor.transposed() if ndim == 2 and not tied else tensor, None
+        elif rest != path and (found := _LINEAR.fullmatch(rest)):
+            yield new + rest, tensor.transposed() if ndim == 2 else tensor, found
+        elif rest != path and (rest == EMBEDDING or ndim < 2):
+            yield new + rest, tensor, None
+
+
+def to_transformers(module: SavedModule, family: str, config: Config) -> Translation:
+    """Splits what is fused."""
+    tensors: dict[str, LazyTensor] = {}
+    tied = saved_tied(module, family, config)
+    for path, tensor, found in _known(module, f"{family}.", "model.", tied):
+        if not found or found["kind"] not in FUSED:
+            tensors[path] = tensor
             continue
-        elif not found or found["kind"] not in FUSED:
-            recipes[f"model.{rest}"] = Recipe.whole(path, shape, bool(found) and matrix)
-        else:
-            inputs, zero = shape[:-1], (0,) * len(shape[:-1])
-            for part, start, at, count in _runs(found["kind"], inputs, shape[-1], config, path):
-                name = f"model.{found['layer']}.{part}.{found['leaf']}"
-                slab = Slab(path, Box((*zero, at), (*inputs, count)), (start, *zero), matrix)
-                before = recipes[name].slabs if name in recipes else ()
-                recipes[name] = Recipe((start + count, *inputs), (*before, slab))
-    return recipes
+        kind, (total, *inputs) = found["kind"], tensor.shape
+        runs = list(_runs(kind, tuple(inputs), total, config, f"{family}.{found[0]}"))
+        for part in FUSED[kind]:
+            cuts = [tensor.narrow(0, at, count) for owner, _, at, count in runs if owner == part]
+            tensors[f"model.{found['layer']}.{part}.{found['leaf']}"] = concat(cuts, 0)
+    return Translation(tensors, f"{family}.", "model.")
 
 
 def to_paddlenlp(
-    shapes: Shapes, family: str, config: Config, tied: bool, fuse: Collection[str] = ()
-) -> dict[str, Recipe]:
-    """Recipes by PaddleNLP's names, for the tensors that the table knows."""
-    recipes: dict[str, Recipe] = {}
-    for path, shape in shapes.items():
-        rest = path.removeprefix("model.")
-        found, matrix = _LINEAR.fullmatch(rest), len(shape) == 2
-        if path == HEAD:
-            recipes[path] = Recipe.whole(path, shape, matrix and not tied)
-        elif rest == path or not (found or rest == EMBEDDING or len(shape) < 2):
+    module: SavedModule, family: str, config: Config, tied: bool, fuse: Collection[str] = ()
+) -> Translation:
+    """Fuses the kinds of layer in `fuse`."""
+    tensors: dict[str, LazyTensor] = {}
+    for path, tensor, found in _known(module, "model.", f"{family}.", tied):
+        if not found or (kind := _FUSED_INTO.get(found["kind"], "")) not in fuse:
+            tensors[path] = tensor
             continue
-        elif not found or (kind := _FUSED_INTO.get(found["kind"], "")) not in fuse:
-            recipes[f"{family}.{rest}"] = Recipe.whole(path, shape, bool(found) and matrix)
-        else:
-            name = f"{family}.{found['layer']}.{kind}.{found['leaf']}"
-            parts = {p: f"model.{found['layer']}.{p}.{found['leaf']}" for p in FUSED[kind]}
-            if name not in recipes and all(part in shapes for part in parts.values()):
-                recipes[name] = _fuse(kind, parts, shapes, config, name)
-    return recipes
+        name = f"{family}.{found['layer']}.{kind}.{found['leaf']}"
+        paths = {part: f"model.{found['layer']}.{part}.{found['leaf']}" for part in FUSED[kind]}
+        if name not in tensors and all(path in module.tensors for path in paths.values()):
+            parts = {part: module.tensors[path] for part, path in paths.items()}
+            tensors[name] = _fused(kind, parts, config, name)
+    return Translation(tensors, "model.", f"{family}.")
 
 
-def _fuse(kind: str, parts: dict[str, str], shapes: Shapes, config: Config, name: str) -> Recipe:
-    inputs = shapes[parts[FUSED[kind][0]]][1:]
-    total, zero = sum(shapes[path][0] for path in parts.values()), (0,) * len(inputs)
-    slabs, ends = [], {}
-    for part, start, at, count in _runs(kind, inputs, total, config, name):
-        box = Box((start, *zero), (count, *inputs))
-        slabs.append(Slab(parts[part], box, (*zero, at), bool(inputs)))
-        ends[parts[part]] = (start + count, *inputs)
-    if any(shapes[path] != shape for path, shape in ends.items()):
+def _fused(kind: str, parts: dict[str, LazyTensor], config: Config, name: str) -> LazyTensor:
+    inputs, total = parts[FUSED[kind][0]].shape[1:], sum(part.shape[0] for part in parts.values())
+    runs = list(_runs(kind, inputs, total, config, name))
+    shapes = {part: (start + count, *inputs) for part, start, _, count in runs}
+    if any(parts[part].shape != shape for part, shape in shapes.items()):
         raise StateMismatchError(f"the saved parts of {printable(name)} do not fit its config")
-    return Recipe(swapped((total, *inputs)) if inputs else (total,), tuple(slabs))
+    fused = concat([parts[part].narrow(0, start, count) for part, start, _, count in runs], 0)
+    return fused.transposed() if inputs else fused

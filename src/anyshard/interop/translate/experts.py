@@ -9,11 +9,14 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from anyshard.interop.tensors import LazyTensor, stack
+from anyshard.interop.checks import required
+from anyshard.interop.tensors import LazyTensor, concat, stack
 from anyshard.layout import Box, Shape
 
 
-class Family(NamedTuple):
+class Architecture(NamedTuple):
+    """How the files of a kind of model differ from the model in memory."""
+
     stacks: Mapping[str, tuple[str, ...]] = {}  # a stacked tensor's name: each expert's parts
     renames: tuple[tuple[str, str], ...] = ()  # in the files, in memory; ^ is the name's start
 
@@ -48,37 +51,37 @@ _QWEN_VL = (
 _TABLE = {
     "afmoe cohere2_moe deepseek_v2 deepseek_v3 deepseek_v32 dots1 flex_olmo glm4_moe glm4_moe_lite "
     "glm_moe_dsa hunyuan_v1_moe jamba longcat_flash olmoe qwen2_moe qwen3_moe qwen3_next "
-    "solar_open": Family(_PROJ),
-    "ernie4_5_moe": Family(_PROJ, ((".mlp.moe_statics.", ".mlp.gate.moe_statics."),)),
-    "exaone_moe": Family(_PROJ, ((".mlp.e_score_", ".mlp.gate.e_score_"),)),
-    "lfm2_moe": Family(_NUMBERED),
-    "minimax minimax_m2 mixtral": Family(_NUMBERED, (_SPARSE,)),
-    "phimoe": Family(_NUMBERED, ((".block_sparse_moe.gate.", ".mlp.router."), _SPARSE)),
-    "nemotron_h": Family(
+    "solar_open": Architecture(_PROJ),
+    "ernie4_5_moe": Architecture(_PROJ, ((".mlp.moe_statics.", ".mlp.gate.moe_statics."),)),
+    "exaone_moe": Architecture(_PROJ, ((".mlp.e_score_", ".mlp.gate.e_score_"),)),
+    "lfm2_moe": Architecture(_NUMBERED),
+    "minimax minimax_m2 mixtral": Architecture(_NUMBERED, (_SPARSE,)),
+    "phimoe": Architecture(_NUMBERED, ((".block_sparse_moe.gate.", ".mlp.router."), _SPARSE)),
+    "nemotron_h": Architecture(
         {"up_proj": ("up_proj",), "down_proj": ("down_proj",)}, (("^backbone.", "^model."),)
     ),
-    "granitemoe granitemoehybrid granitemoeshared": Family(renames=_GRANITE),
-    "gpt_neox": Family(renames=(("^embed_out.", "^lm_head."),)),
-    "gemma3 llava mistral3 paligemma": Family(renames=_TOWERS),
-    "qwen2_vl qwen2_5_vl": Family(renames=_QWEN_VL),
+    "granitemoe granitemoehybrid granitemoeshared": Architecture(renames=_GRANITE),
+    "gpt_neox": Architecture(renames=(("^embed_out.", "^lm_head."),)),
+    "gemma3 llava mistral3 paligemma": Architecture(renames=_TOWERS),
+    "qwen2_vl qwen2_5_vl": Architecture(renames=_QWEN_VL),
 }
-FAMILIES = {kind: family for kinds, family in _TABLE.items() for kind in kinds.split()}
+ARCHITECTURES = {name: kind for names, kind in _TABLE.items() for name in names.split()}
 
 _EXPERT = re.compile(r"((?:.*\.)?experts)\.(\d{1,9})\.(.+)")
 
 
-def family_of(config: Mapping[str, Any]) -> Family:
-    return FAMILIES.get(str(config.get("model_type")), Family())
+def _architecture(config: Mapping[str, Any]) -> Architecture:
+    return ARCHITECTURES.get(str(config.get("model_type")), Architecture())
 
 
 def as_saved(
     config: Mapping[str, Any], shapes: Mapping[str, Shape]
 ) -> dict[str, tuple[str, Box, Shape]]:
     """For each name that `save_pretrained` writes: its tensor in memory, the box, and its shape."""
-    family, saved = family_of(config), {}
+    kind, saved = _architecture(config), {}
     for name, shape in shapes.items():
-        owner, _, last = family.renamed(name, to_memory=False).rpartition(".")
-        parts = family.stacks.get(last) if owner.rpartition(".")[2] == "experts" else None
+        owner, _, last = kind.renamed(name, to_memory=False).rpartition(".")
+        parts = kind.stacks.get(last) if owner.rpartition(".")[2] == "experts" else None
         if parts is None or len(shape) != 3 or shape[1] % len(parts):
             saved[f"{owner}.{last}" if owner else last] = name, Box.whole(shape), shape
             continue
@@ -90,36 +93,36 @@ def as_saved(
     return saved
 
 
-def _in_memory(family: Family, tensors: Mapping[str, Any]) -> dict[str, Any]:
-    renamed = {family.renamed(name, to_memory=True): value for name, value in tensors.items()}
+def _in_memory(kind: Architecture, tensors: Mapping[str, Any]) -> dict[str, Any]:
+    renamed = {kind.renamed(name, to_memory=True): value for name, value in tensors.items()}
     if len(renamed) != len(tensors):
         return dict(tensors)
     layers: dict[str, dict[tuple[int, str], Any]] = defaultdict(dict)
     for name, value in renamed.items():
         if found := _EXPERT.fullmatch(name):
             layers[found[1]][int(found[2]), found[3]] = value
-    stacked = {owner: _stacked(family, owner, parts) for owner, parts in layers.items()}
-    result = {}
+    stacked = {owner: _stacked(kind, owner, parts) for owner, parts in layers.items()}
+    result: dict[str, Any] = {}
     for name, value in renamed.items():
         found = _EXPERT.fullmatch(name)
-        result.update((found and stacked[found[1]]) or {name: value})
+        result.update(stacked[found[1]] if found and stacked[found[1]] else {name: value})
     return result
 
 
 def _stacked(
-    family: Family, owner: str, found: Mapping[tuple[int, str], Any]
+    kind: Architecture, owner: str, found: Mapping[tuple[int, str], Any]
 ) -> dict[str, LazyTensor]:
-    """Nothing, unless the layer has exactly the family's parts for experts 0, 1, 2 and so on."""
+    """Nothing, unless the layer has exactly the expected parts for experts 0, 1, 2 and so on."""
     experts = range(len({number for number, _ in found}))
-    parts = [f"{part}.weight" for names in family.stacks.values() for part in names]
+    parts = [f"{part}.weight" for names in kind.stacks.values() for part in names]
     if found.keys() != {(e, part) for e in experts for part in parts}:
         return {}
     stacked = {}
-    for name, names in family.stacks.items():
-        tensor = stack([[found[e, f"{part}.weight"] for part in names] for e in experts])
-        if tensor is None:
+    for name, names in kind.stacks.items():
+        rows = [[required(found, (e, f"{n}.weight"), LazyTensor) for n in names] for e in experts]
+        if len({(t.dtype, t.shape) for row in rows for t in row}) > 1 or not rows[0][0].shape:
             return {}
-        stacked[f"{owner}.{name}"] = tensor
+        stacked[f"{owner}.{name}"] = stack([concat(row, 0) for row in rows])
     return stacked
 
 
@@ -128,11 +131,11 @@ def as_in_memory(
 ) -> dict[str, Any]:
     """The tensors as the model has them. Its `live` names outrank what the config says."""
     if live is None:
-        return _in_memory(family_of(config), tensors)
+        return _in_memory(_architecture(config), tensors)
     if all(name in live for name in tensors):
         return dict(tensors)
-    families = [Family(), family_of(config)]
+    candidates = [Architecture(), _architecture(config)]
     if any(map(_EXPERT.fullmatch, tensors)):  # a lone file, or a model that the table lacks
-        families += [family for family in _TABLE.values() if family.stacks]
-    forms = (_in_memory(family, tensors) for family in families)
+        candidates += [kind for kind in _TABLE.values() if kind.stacks]
+    forms = (_in_memory(kind, tensors) for kind in candidates)
     return max(forms, key=lambda form: sum(name in live for name in form))

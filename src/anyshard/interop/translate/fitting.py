@@ -1,7 +1,7 @@
 """Decides what each part of a foreign checkpoint is, and under which key it appears."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
 
 from msgspec import msgpack
 
@@ -13,9 +13,10 @@ from anyshard.interop.tensors import LazyTensor
 from anyshard.layout import Shape
 from anyshard.ranks.team import Team
 
-_Outline = tuple[
-    list[str], list[str], dict[str, Shape], dict[str, list[list[tuple[str, bool]]]], list[str]
-]
+# A branch is a dict that leads to a live module or the like.
+PartKind = Literal["module", "optimizer", "scheduler", "rng", "branch", "data"]
+_Groups = Mapping[str, list[list[tuple[str, bool]]]]
+_Outline = tuple[Sequence[str], Sequence[str], Mapping[str, Shape], _Groups, Sequence[str]]
 
 
 def _spellings(*stems: str) -> list[str]:
@@ -30,14 +31,11 @@ _USUAL = {
 }
 
 
-def destinations(team: Team, mine: StateOutline) -> list[StateOutline]:
+def gather_outlines(team: Team, mine: StateOutline) -> list[StateOutline]:
     """Collective: the ranks' distinct outlines. Pipeline stages and experts make them differ."""
     outline = (mine.keys, mine.modules, mine.shapes, mine.groups, mine.schedulers)
     found = team.all_gather_unique([digest(msgpack.encode(outline))], lambda _: outline, _Outline)
-    return [
-        mine._replace(keys=keys, modules=modules, shapes=shapes, groups=groups, schedulers=rest)
-        for keys, modules, shapes, groups, rest in found.values()
-    ]
+    return [StateOutline(*one, rename=mine.rename) for one in found.values()]
 
 
 def merged(live: Sequence[StateOutline]) -> StateOutline:
@@ -52,15 +50,15 @@ def merged(live: Sequence[StateOutline]) -> StateOutline:
     )
 
 
-def everyone(team: Team, mine: StateOutline) -> StateOutline:
-    """Collective: one outline for all ranks, since they must agree on a source's entries."""
-    return merged(destinations(team, mine))
-
-
 class Fit:
-    """The contents as seen from a live state, or from none.
+    """A foreign state's top-level parts, matched to a live state if there is one.
 
-    With `rename` the keys stay as `open` shows them, since that is what its patterns expect.
+    Attributes:
+        stages: The ranks' distinct outlines. There are none if the checkpoint is only opened.
+        live: All of them merged.
+        guide: The same, if it is to decide the keys. With `rename` they stay as `open` shows them,
+            since that is what its patterns expect.
+        main: The key of the model's weights, or empty.
     """
 
     def __init__(self, contents: ForeignState, stages: Sequence[StateOutline]) -> None:
@@ -79,6 +77,7 @@ class Fit:
             self._move("scheduler", guide.schedulers)
 
     def _top_level(self, tree: Any) -> dict[str, Any]:
+        """The parts by escaped key. A bare state dict or optimizer is given its usual key."""
         wanted = self.guide.keys if self.guide else ()
         if is_optimizer(tree) or not isinstance(tree, dict):
             self._keyed = False
@@ -103,9 +102,9 @@ class Fit:
         guide = self.guide
         return guide is not None and any(join(name, key) in guide.shapes for name in guide.modules)
 
-    def _move(self, sort: str, names: Sequence[str]) -> str | None:
-        """Give the state's only module, optimizer or scheduler the checkpoint's."""
-        usual, taken = _USUAL[sort], self.guide.keys if self.guide else ()
+    def _move(self, kind: str, names: Sequence[str]) -> str | None:
+        """If the live state has one part of a kind, give the saved one its key. Returns that."""
+        usual, taken = _USUAL[kind], self.guide.keys if self.guide else ()
         if len(names) != 1 or "/" in (name := names[0]):
             return None
         found = [key for key in usual if key in self._tree and key not in taken]
@@ -117,16 +116,16 @@ class Fit:
             self._tree[name] = value[0]
         return name if moves else None
 
-    def parts(self) -> Iterator[tuple[str, tuple[str, Any]]]:
-        """Each name, with its sort and its value. A branch leads to a live module or the like."""
+    def parts(self) -> Iterator[tuple[str, PartKind, Any]]:
+        """Each name, with its kind and its value."""
         pending = list(self._tree.items())
         for name, value in pending:
-            sort = self._sort(name, value)
-            if sort == "branch":
+            kind = self._kind(name, value)
+            if kind == "branch":
                 pending += [(join(name, key), child) for key, child in value.items()]
-            yield name, (sort, value)
+            yield name, kind, value
 
-    def _sort(self, name: str, value: Any) -> str:
+    def _kind(self, name: str, value: object) -> PartKind:
         if not isinstance(value, dict):
             return "data"
         if name == "rng" and value and all(isinstance(v, PerRank) for v in value.values()):

@@ -1,28 +1,22 @@
-"""Crossing into a live state, whose modules say which way round their matrices are."""
+"""Translates between Paddle and PyTorch for a live state, whose layers say what they need."""
 
-import json
-import logging
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from anyshard.engine.read.source import Source
+from anyshard.format.foreign import CONFIG
 from anyshard.format.names import top, unescape
-from anyshard.interop.translate import adam, configs, decoders
-from anyshard.interop.translate.modules import (
-    SavedModule,
-    Transpose,
-    complete,
-    patterns_judge,
-    recast,
-    saved_modules,
-)
-from anyshard.interop.translate.recast import Recast, swapped
+from anyshard.interop import log
+from anyshard.interop.tensors import swapped
+from anyshard.interop.translate import adam, configs, decoders, modules
+from anyshard.interop.translate.modules import SavedModule, Translation, saved_modules
 from anyshard.layout import Shape
+from anyshard.ranks.team import Team
+from anyshard.state.categories import front_end_of
 from anyshard.state.frontend import ModuleTensor, ModuleView
 from anyshard.state.restore.renaming import Rename, Renamer
-from anyshard.state.tree import StateTree, front_end_of
-
-log = logging.getLogger("anyshard")
+from anyshard.state.tree import StateTree
 
 # By the start of a class's module and its name: whether its weight is transposed in the other.
 _KNOWN_LAYERS = {
@@ -48,10 +42,12 @@ _CURE = (
 )
 
 
-class _Tensor(NamedTuple):
+class _LiveTensor(NamedTuple):
+    """What the ranks tell each other about a live parameter or buffer."""
+
     framework: str
     shape: Shape
-    transposed: bool | None
+    transposed: bool | None  # in the other framework; None if its layer is not known
     tied: bool
 
 
@@ -66,64 +62,77 @@ def _orientation(member: ModuleTensor) -> bool | None:
 
 
 def _live_config(views: Iterable[ModuleView]) -> dict[str, Any]:
-    texts = (view.export().files.get(configs.CONFIG) for view in views)
-    return dict(json.loads(next(filter(None, texts), b"{}")))
+    texts = (view.export().files.get(CONFIG) for view in views)
+    return configs.parse_config(next(filter(None, texts), b"{}"))
 
 
 def cross(
-    source: Source, live: StateTree, rename: Rename = None, transpose: Transpose = None
+    team: Team, source: Source, live: StateTree, rename: Rename, transpose: modules.Transpose
 ) -> Source:
-    """Collective: the source as the live state's framework would have saved it."""
-    given, team = patterns_judge(transpose), source.files.team
+    """Collective: the source as the live state's framework would have saved it.
+
+    A Paddle checkpoint is also recast for a Paddle model that fuses other layers than it did.
+    """
+    rule = modules.transpose_rule(transpose)
     origins = {entry.origin for entry in source.entries.values()}
     firsts = (view.members[0] for views in live.modules.values() for view in views if view.members)
     in_paddle = any(front_end_of(member.tensor).name == "paddle" for member in firsts)
     if not team.any(in_paddle or ("paddle" in origins and bool(live.members))):
         return source
-    modules = saved_modules(source)
-    paths = [path for module in modules.values() for path in module.shapes]
+    saved = saved_modules(source).values()
+    paths = [path for module in saved for path in module.tensors]
     fused = decoders.fusions([member.path for member in live.members.values()])
-    native = in_paddle and {m.framework for m in modules.values()} <= {"paddle"}
+    native = in_paddle and all(module.framework == "paddle" for module in saved)
     if not team.any(bool(live.members) and not (native and fused == decoders.fusions(paths))):
         return source
-    return _Crossing(source, live, Renamer(rename), given).run(modules)
+    mine = {
+        name: _LiveTensor(
+            framework=front_end_of(member.tensor).name,
+            shape=member.local.layout.shape,
+            transposed=_orientation(member),
+            tied=len(live.names[member.identity]) > 1,
+        )
+        for name, member in live.members.items()
+    }
+    tensors = team.all_gather_dicts(mine, _LiveTensor)  # a pipeline stage knows only its own
+    keys = team.all_gather_dicts(dict.fromkeys(live.keys, 0), int)
+    return _Crossing(team, source, live, tensors, keys, Renamer(rename), rule).run(saved)
 
 
+@dataclass
 class _Crossing:
-    def __init__(self, source: Source, live: StateTree, rename: Renamer, given: Any) -> None:
-        self.source, self.live, self.rename, self.given = source, live, rename, given
-        self.team = source.files.team
-        mine = {
-            name: _Tensor(
-                front_end_of(member.tensor).name,
-                member.local.layout.shape,
-                _orientation(member),
-                len(live.names[member.identity]) > 1,
-            )
-            for name, member in live.members.items()
-        }
-        self.tensors = self.team.all_gather_dicts(
-            mine, _Tensor
-        )  # a pipeline stage knows only its own
-        self.keys = set(self.team.all_gather_dicts(dict.fromkeys(live.keys, 0), int))
+    """One translation. `tensors` and `keys` are those of all ranks, and `given` is the user's rule.
+
+    `source` is replaced as each module is recast.
+    """
+
+    team: Team
+    source: Source
+    live: StateTree
+    tensors: dict[str, _LiveTensor]
+    keys: Collection[str]
+    rename: Renamer
+    given: modules.TransposeRule
+
+    def __post_init__(self) -> None:
         self.to_paddle = any(tensor.framework == "paddle" for tensor in self.tensors.values())
 
     def _wanted(self, name: str) -> bool:
         return top(self.rename(name) or "") in self.keys
 
-    def run(self, modules: dict[str, SavedModule]) -> Source:
-        crossed = False
-        for module in modules.values():
-            if self._wanted(f"{module.prefix}/{next(iter(module.shapes))}"):
-                crossed |= self._module(module)
-        if not crossed:
+    def run(self, saved: Iterable[SavedModule]) -> Source:
+        """Collective: the modules, and if any is the other framework's, the rest of the state."""
+        wanted = [m for m in saved if self._wanted(f"{m.prefix}/{next(iter(m.tensors))}")]
+        crossed = [self._module(module) for module in wanted]
+        if not any(crossed):
             return self.source
-        source = Recast(self.source)
         views = [view for views in self.live.optimizers.values() for view in views]
         betas = (g.settings["betas"] for v in views for g in v.groups() if "betas" in g.settings)
         mine = [float(beta) for beta in next(betas, ())]
         known = next(filter(None, self.team.all_gather(mine, list[float])), None)
-        adam.translate_optimizers(source, self.to_paddle, self._wanted, known)
+        source = adam.translate_optimizers(
+            self.team, self.source, self._wanted, to_paddle=self.to_paddle, betas=known
+        )
         own = self.live.schedulers
         schedulers = sorted(self.team.all_gather_dicts(dict.fromkeys(own, 0), int))
         scheduled = any("schedule" in group.settings for view in views for group in view.groups())
@@ -134,7 +143,7 @@ class _Crossing:
             )
         for name in schedulers:
             state = own[name][0].scheduler.state_dict() if name in own else {}
-            adam.translate_schedule(source, name, state, sorted(self.tensors))
+            adam.translate_schedule(self.team, source, name, state, sorted(self.tensors))
         return source
 
     def _config(self, prefix: str) -> dict[str, Any]:
@@ -149,47 +158,50 @@ class _Crossing:
         return dict(self.team.all_gather_dicts({"": config} if config else {}, Any).get("", {}))
 
     def _module(self, module: SavedModule) -> bool:
-        """Returns whether it comes from the other framework."""
+        """Collective: recast a module. Returns whether it comes from the other framework.
+
+        transformers' form is the common one. Tensors leave PaddleNLP's form for it, enter
+        PaddleNLP's form from it, or do both in order to be fused otherwise.
+        """
         prefix, from_paddle = module.prefix, module.framework == "paddle"
         ours = {n: t for n, t in self.tensors.items() if n.rpartition("/")[0] == prefix}
         theirs = {unescape(n.rpartition("/")[2]): t for n, t in (ours or self.tensors).items()}
-        family, live_family = decoders.family_of(module.shapes), decoders.family_of(theirs)
+        family, live_family = decoders.family_of(module.tensors), decoders.family_of(theirs)
         fuse = decoders.fusions(theirs)
-        refit = from_paddle and self.to_paddle
-        if refit and (
-            not family or family != live_family or fuse == decoders.fusions(module.shapes)
+        within_paddle = from_paddle and self.to_paddle
+        if within_paddle and (
+            not family or family != live_family or fuse == decoders.fusions(module.tensors)
         ):
             return False
-        opening = bool(from_paddle and family and (refit or not live_family))
-        closing = bool(self.to_paddle and live_family and (refit or not family))
-        if not (opening or closing or (from_paddle or module.framework == "torch")):
+        leaves = bool(from_paddle and family and (within_paddle or not live_family))
+        enters = bool(self.to_paddle and live_family and (within_paddle or not family))
+        if not (leaves or enters or from_paddle or module.framework == "torch"):
             return False  # nothing says that it was the other framework's
         if not (from_paddle or self.to_paddle):
             return False
-        config = self._config(prefix) if opening or closing else {}
-        judge = (lambda *_: False) if refit else self._judge
-        if opening or not closing:
-            known, body = {}, ("", "")
-            if opening and family:
-                tied = decoders.saved_tied(module.shapes, module.aliases, family, config)
-                known = decoders.to_transformers(module.shapes, family, config, tied)
-                body = f"{family}.", "model."
+        config = self._config(prefix) if leaves or enters else {}
+        rule = (lambda *_: False) if within_paddle else self._transposes
+        if leaves or not enters:
+            known = Translation()
+            if leaves and family:
+                known = decoders.to_transformers(module, family, config)
+            tensors = modules.complete(module, known, rule, _CURE)
             origin = "paddle" if self.to_paddle else "torch"
-            recipes = complete(module, known, body, judge, _CURE)
-            self.source = recast(self.source, prefix, recipes, origin)
+            self.source = modules.recast(self.team, self.source, tensors, origin)
             module = saved_modules(self.source)[prefix]
-        if closing and live_family:
+        if enters and live_family:
             head = theirs.get(decoders.HEAD)
             shapes = {path: tensor.shape for path, tensor in theirs.items()}
             tied = decoders.head_is_tied(shapes, live_family, head is None or head.tied)
-            known = decoders.to_paddlenlp(module.shapes, live_family, config, tied, fuse)
-            recipes = complete(module, known, ("model.", f"{live_family}."), judge, _CURE)
-            self.source = recast(self.source, prefix, recipes, "paddle")
-        return not refit
+            known = decoders.to_paddlenlp(module, live_family, config, tied, fuse)
+            tensors = modules.complete(module, known, rule, _CURE)
+            self.source = modules.recast(self.team, self.source, tensors, "paddle")
+        return not within_paddle
 
-    def _judge(self, old: str, new: str, shape: Shape) -> bool | None:
+    def _transposes(self, old: str, new: str, shape: Shape) -> bool | None:
+        """Goes by the live layer's class, the user's patterns and the two shapes."""
         tensor = self.tensors.get(self.rename(new) or "")
-        said: bool | None = self.given and self.given(old, new, shape)
+        said = self.given(old, new, shape)
         if tensor is None:
             return bool(said)  # no live module has it
         square = shape[-1] == shape[-2]

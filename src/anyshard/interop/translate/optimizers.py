@@ -3,13 +3,18 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from anyshard.errors import StateMismatchError, printable
+from anyshard.format.adam import FIRST_MOMENT, SECOND_MOMENT, STEP
 from anyshard.format.names import join
+from anyshard.format.records import ScheduleRecord, Settings
+from anyshard.interop.checks import paired
+from anyshard.interop.contents import parameter_state
 from anyshard.interop.tensors import LazyTensor
 from anyshard.interop.translate.fitting import Fit
-from anyshard.interop.translate.weights import Weights, unwrapped
+from anyshard.interop.translate.weights import NamedWeights, unwrapped
 from anyshard.layout import Shape
 
 LiveGroup = list[tuple[str, bool]]  # names, and whether they are trainable
@@ -22,24 +27,27 @@ _ALGORITHMS = {
 }
 # Adams that count steps in a Python number: torch's before 1.12, DeepSpeed's and transformers'.
 _COUNTING = {"amsgrad", "bias_correction", "correct_bias"}
-_MOMENTS = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg")
+_MOMENTS = (FIRST_MOMENT, SECOND_MOMENT, "momentum_buffer", "square_avg")
 
 
-class Group(NamedTuple):
-    algorithm: str | None
-    settings: dict[str, Any]
+class NamedGroup(NamedTuple):
+    """A saved parameter group, whose parameters have been given entry names."""
+
+    algorithm: str  # empty if unknown
+    settings: Settings
     states: dict[str, dict[str, Any]]  # by parameter, in the group's order
+    names: list[str]  # sorted, and with all names of tied parameters
 
 
 def with_names(
-    prefix: str, saved: Mapping[str, Any], models: Sequence[Weights], fit: Fit, where: str
-) -> list[Group] | None:
+    prefix: str, saved: Mapping[str, Any], models: Sequence[NamedWeights], fit: Fit, where: str
+) -> list[NamedGroup] | None:
     """None if the state goes by position, and there is no live optimizer to say whose it is."""
     groups, states = saved["param_groups"], saved.get("state", {})
     key = fit.live_name(prefix) or ""
     live = fit.live.groups.get(key) if fit.live else None
     ties = {name: first for weights in models for name, first in weights.ties.items()}
-    labels = [group.get("param_names", group["params"]) for group in groups]
+    labels = msgspec.convert([g.get("param_names", g["params"]) for g in groups], list[list[Any]])
     names = None
     if all(isinstance(label, str) for group in labels for label in group):
         names = _by_label(labels, models, live, fit)
@@ -47,42 +55,43 @@ def with_names(
         known = {name for weights in models for name in weights.tensors}
         if known and any("param_names" in group for group in groups):
             names = names if all(name in known for group in names for name in group) else None
-    if names is not None:
-        owners = [
-            dict(zip(group["params"], found, strict=True))
-            for group, found in zip(groups, names, strict=True)
-        ]
-    elif live is None:
+    if names is None and live is None:
         return None
-    else:
+    ids = [group["params"] for group in groups]
+    msgspec.convert(ids, list[set[Any]])  # they are keys of the state
+    if names is None:
         owners = _Positions(prefix, saved, models, fit, where).owners(key)
+    else:
+        owners = [dict(paired(*p, "parameters and names")) for p in zip(ids, names, strict=True)]
     result = []
     for group, owner in zip(groups, owners, strict=True):
         named: dict[str, dict[str, Any]] = {}
         for id_, name in owner.items():
             name = ties.get(name, name)
-            named[name] = named.get(name) or _fields(states.get(id_, {}), group)
-        algorithm = next((a for a, marks in _ALGORITHMS.items() if marks <= group.keys()), None)
+            named[name] = named.get(name) or _fields(parameter_state(states, id_), group)
+        algorithm = next((a for a, marks in _ALGORITHMS.items() if marks <= group.keys()), "")
         settings = {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
-        result.append(Group(algorithm, settings, named))
+        tied = [name for name, first in ties.items() if first in named]
+        result.append(NamedGroup(algorithm, settings, named, sorted([*named, *tied])))
     return result
 
 
 def _fields(state: Mapping[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:
-    step = state.get("step", group.get("step"))
-    if type(step) in (int, float) and "exp_avg_sq" in state and _COUNTING & group.keys():
-        return {**state, "step": LazyTensor.of_array(np.array(step, np.float32), "float32")}
+    """One parameter's state, with its step as the tensor that today's Adam expects."""
+    step = state.get(STEP, group.get(STEP))
+    if type(step) in (int, float) and SECOND_MOMENT in state and _COUNTING & group.keys():
+        return {**state, STEP: LazyTensor.of_array(np.array(step, np.float32))}
     return dict(state)
 
 
 def _by_label(
-    labels: list[list[str]], models: Sequence[Weights], live: list[LiveGroup] | None, fit: Fit
+    labels: list[list[str]], models: Sequence[NamedWeights], live: list[LiveGroup] | None, fit: Fit
 ) -> list[list[str]]:
     """The entry names of these paths, in the module that has most of them."""
     paths = [label for group in labels for label in group]
     wanted = [name for group in live or () for name, _ in group]
 
-    def rank(weights: Weights) -> tuple[int, bool, bool]:
+    def rank(weights: NamedWeights) -> tuple[int, bool, bool]:
         prefix = f"{fit.live_name(weights.prefix)}/"
         found = sum(path in weights.paths or unwrapped(path) in weights.paths for path in paths)
         return found, any(name.startswith(prefix) for name in wanted), weights.prefix == fit.main
@@ -99,7 +108,12 @@ class _Positions:
     """Matches the saved groups to the live ones, item by item, and checks all that it can."""
 
     def __init__(
-        self, prefix: str, saved: Mapping[str, Any], models: Sequence[Weights], fit: Fit, where: str
+        self,
+        prefix: str,
+        saved: Mapping[str, Any],
+        models: Sequence[NamedWeights],
+        fit: Fit,
+        where: str,
     ) -> None:
         assert fit.live is not None
         self._prefix, self._fit, self._where, self._shapes = prefix, fit, where, fit.live.shapes
@@ -118,6 +132,7 @@ class _Positions:
         )
 
     def owners(self, key: str) -> list[dict[Any, str]]:
+        """For each saved group, its parameters' names by their saved ids."""
         live = self._whole_groups(
             [one.groups[key] for one in self._fit.stages if key in one.groups]
         )
@@ -138,6 +153,7 @@ class _Positions:
         return [self._joined([stage[i] for stage in stages]) for i in range(count)]
 
     def _joined(self, parts: list[LiveGroup]) -> LiveGroup:
+        """The stages' parts of one group, in the order of the saved weights."""
         places: dict[int, tuple[str, bool]] = {}
         for part in parts:
             names = [self._before.get(name, name) for name, _ in part]
@@ -166,7 +182,7 @@ class _Positions:
             names, ids = trainable, ids if len(trainable) == len(ids) else stepped
         for id_, name in zip(ids, names, strict=True):
             shape = self._shapes.get(name)
-            if shape is not None and (misfit := _misfit(self._states.get(id_, {}), shape)):
+            if shape is not None and (misfit := _misfit(parameter_state(self._states, id_), shape)):
                 raise self._refuse(f"{misfit} at position {id_}, where {name} has shape {shape}")
         return {id_: self._before.get(name, name) for id_, name in zip(ids, names, strict=True)}
 
@@ -188,8 +204,8 @@ def _misfit(state: Mapping[str, Any], shape: Shape) -> str | None:
 
 
 def schedule_record(
-    name: str, state: Any, optimizers: list[list[list[str]]]
-) -> dict[str, Any] | None:
+    name: str, state: dict[str, Any], optimizers: list[list[NamedGroup]]
+) -> ScheduleRecord | None:
     """A scheduler's state with the names of its groups, if only one optimizer can be its own."""
     if "last_batch_iteration" in state:  # torch's would take it, and start from the beginning
         raise StateMismatchError(
@@ -199,4 +215,4 @@ def schedule_record(
     rates = state.get("base_lrs", state.get("_last_lr"))
     if len(optimizers) != 1 or not isinstance(rates, list) or len(rates) != len(optimizers[0]):
         return None
-    return {"groups": optimizers[0], "state": state}
+    return ScheduleRecord(groups=[group.names for group in optimizers[0]], state=state)

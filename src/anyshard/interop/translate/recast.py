@@ -1,132 +1,89 @@
 """A source whose tensors are renamed, transposed, split or joined as they are read."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
+from anyshard.engine.read.blocks import Block
+from anyshard.engine.read.index import EntryIndex
 from anyshard.engine.read.plan import read_whole
 from anyshard.engine.read.source import Entry, ShardQuery, Source, StoredShard
 from anyshard.format import values
-from anyshard.format.dtypes import DTYPES, VALUE, Array, as_bytes
-from anyshard.layout import Box, Shape
-
-
-class Slab(NamedTuple):
-    """A box of a saved tensor, and its corner in the new one."""
-
-    name: str
-    box: Box
-    at: Shape
-    transposed: bool = False  # in its last two dimensions
-
-
-class Recipe(NamedTuple):
-    shape: Shape
-    slabs: tuple[Slab, ...]
-
-    @staticmethod
-    def whole(name: str, shape: Shape, transposed: bool = False) -> "Recipe":
-        slab = Slab(name, Box.whole(shape), (0,) * len(shape), transposed)
-        return Recipe(swapped(shape) if transposed else shape, (slab,))
-
-    @property
-    def sources(self) -> list[str]:
-        return list(dict.fromkeys(slab.name for slab in self.slabs))
-
-    def of(self, names: dict[str, str]) -> "Recipe":
-        """The same cuts, of other tensors."""
-        return Recipe(self.shape, tuple(s._replace(name=names[s.name]) for s in self.slabs))
-
-
-def swapped(shape: Shape) -> Shape:
-    return (*shape[:-2], shape[-1], shape[-2])
+from anyshard.format.dtypes import DTYPES, VALUE, Array
+from anyshard.format.records import GroupRecord
+from anyshard.interop.tensors import LazyTensor
+from anyshard.ranks.team import Team
 
 
 class Recast(Source):
-    """Starts as the source that it wraps. All ranks must make the same changes to `entries`."""
+    """Another source with some of its entries replaced.
 
-    entries: dict[str, Entry]
+    It starts with the entries of the source that it wraps. All ranks must make the same changes.
+    """
 
     def __init__(self, inner: Source) -> None:
-        self.inner, self.entries = inner, dict(inner.entries)
-        self.path, self.files, self.step = inner.path, inner.files, inner.step
+        self.inner = inner
+        self.entries: dict[str, Entry] = dict(inner.entries)
+        self.path, self.folder, self.step = inner.path, inner.folder, inner.step
         self.world_size, self.weights, self.lossy = inner.world_size, inner.weights, inner.lossy
         self.layout, self.format = inner.layout, inner.format
-        self._recipes: dict[str, Recipe] = {}
+        self._tensors: dict[str, LazyTensor] = {}
         self._renamed: dict[str, str] = {}
-        self._computed: dict[str, StoredShard] = {}
 
-    def add(self, name: str, recipe: Recipe, **changes: Any) -> None:
-        first = self.inner.entries[recipe.slabs[0].name]
-        self.entries[name] = first._replace(shape=recipe.shape, **changes)
-        self._recipes[name] = recipe
+    def add(self, name: str, entry: Entry, tensor: LazyTensor) -> None:
+        """The tensor is made of the wrapped source's entries, or is in memory."""
+        self.entries[name], self._tensors[name] = entry, tensor
 
-    def add_alike(self, name: str, saved: str) -> None:
+    def add_renamed(self, name: str, saved: str) -> None:
         self.entries[name], self._renamed[name] = self.inner.entries[saved], saved
 
     def add_array(self, name: str, array: Array) -> None:
-        dtype = array.dtype.name
-        self.entries[name] = Entry(dtype, array.shape)
-        self._computed[name] = StoredShard(
-            Box.whole(array.shape), dtype, "", 0, data=as_bytes(array)
-        )
+        self.add(name, Entry(array.dtype.name, array.shape), LazyTensor.of_array(array))
 
-    def add_value(self, name: str, value: Any) -> None:
-        data = np.frombuffer(values.encode(value, name), np.uint8)
-        self.entries[name] = Entry(VALUE, ())
-        self._computed[name] = StoredShard(Box.whole(data.shape), VALUE, "", 0, data=data)
+    def add_value(self, name: str, value: object) -> None:
+        encoded = StoredShard.of_value(values.encode(value, name))
+        self.add(name, Entry(VALUE, ()), LazyTensor.of_stored(encoded))
 
-    def locate(self, queries: Sequence[ShardQuery]) -> list[list[StoredShard]]:
-        asked = list(dict.fromkeys((n, q.rank) for q in queries for n in self._sources(q.name)))
-        located = self.inner.locate([ShardQuery(name, None, rank) for name, rank in asked])
+    def locate(self, team: Team, queries: Sequence[ShardQuery]) -> list[list[StoredShard]]:
+        asked = list(dict.fromkeys((n, q.rank) for q in queries for n in self._origins(q.name)))
+        located = self.inner.locate(team, [ShardQuery(name, None, rank) for name, rank in asked])
         found = dict(zip(asked, located, strict=True))
 
-        def pieces(name: str, rank: int | None) -> list[StoredShard]:
-            if name in self._computed:
-                return [self._computed[name]]
-            if name not in self._recipes:
+        def shards(name: str, rank: int | None) -> list[StoredShard]:
+            if name not in self._tensors:
                 return found[self._renamed.get(name, name), rank]
-            moved = (_move(p, s) for s in self._recipes[name].slabs for p in found[s.name, rank])
-            return [piece for piece in moved if piece is not None]
+            return self._tensors[name].stored({n: found[n, rank] for n in self._origins(name)})
 
-        return [pieces(query.name, query.rank) for query in queries]
+        return [shards(query.name, query.rank) for query in queries]
 
-    def _sources(self, name: str) -> list[str]:
-        if name in self._computed:
-            return []
-        recipe = self._recipes.get(name)
-        return recipe.sources if recipe else [self._renamed.get(name, name)]
+    def _origins(self, name: str) -> list[str]:
+        tensor = self._tensors.get(name)
+        return [self._renamed.get(name, name)] if tensor is None else tensor.entry_names
 
+    def fetch(self, team: Team, blocks: Iterable[Block]) -> None:
+        self.inner.fetch(team, blocks)
 
-def _move(piece: StoredShard, slab: Slab) -> StoredShard | None:
-    """What a piece has of a slab, in the new tensor's coordinates."""
-    window, axes = piece.region.intersect(slab.box), piece.axes
-    if window is None:
-        return None
-    box, window = piece.box.within(slab.box), window.within(slab.box)
-    if slab.transposed:
-        plain = tuple(range(len(box.shape)))
-        order = swapped(plain)
-        box, window = box.permute(order), window.permute(order)
-        axes = tuple(order[axis] for axis in axes or plain)
-        axes = None if axes == plain else axes
-    shown = None if window == box else window.shift(slab.at)
-    return replace(piece, box=box.shift(slab.at), window=shown, axes=axes)
+    def share_reads(self, share: bool) -> None:
+        self.inner.share_reads(share)
 
 
-def read_small(source: Source, names: Sequence[str]) -> dict[str, Any]:
-    """Collective: plain values, and small tensors as arrays. Of several copies, the first."""
-    queries = [ShardQuery(n, None, next(iter(source.entries[n].ranks or ()), None)) for n in names]
-    return {
-        name: (
-            values.decode(raw.tobytes(), name, unpack=_number)
-            if dtype == VALUE
-            else raw.view(DTYPES[dtype].numpy)
-        )
-        for name, (dtype, raw) in zip(names, read_whole(source, queries), strict=True)
-    }
+def read_small(team: Team, source: Source, names: Sequence[str]) -> dict[str, Any]:
+    """Collective: plain values, and small tensors as arrays. Of per-rank copies, the first."""
+    index, found = EntryIndex(source.entries), {}
+    queries = [ShardQuery(name, None, index.lowest_rank(name)) for name in names]
+    for name, (dtype, raw) in zip(names, read_whole(team, source, queries), strict=True):
+        if dtype == VALUE:
+            found[name] = values.decode(raw.tobytes(), name, unpack=_number)
+        else:
+            found[name] = raw.view(DTYPES[dtype].numpy)
+    return found
+
+
+def read_groups(team: Team, source: Source, names: Sequence[str]) -> dict[str, GroupRecord]:
+    """Collective: these records of parameter groups."""
+    found = read_small(team, source, names).items()
+    return {name: GroupRecord.from_value(value, name, source.path) for name, value in found}
 
 
 def _number(packed: values.Packed) -> float | None:

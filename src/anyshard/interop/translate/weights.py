@@ -6,6 +6,7 @@ from collections.abc import Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
 from anyshard.format.names import join, unescape
+from anyshard.interop.checks import MalformedError
 from anyshard.interop.tensors import LazyTensor
 from anyshard.interop.translate.experts import as_in_memory
 from anyshard.interop.translate.fitting import Fit
@@ -25,8 +26,8 @@ _PEFT = "base_model.model."
 _ADAPTED = r"lora_A|lora_B|lora_embedding_A|lora_embedding_B|lora_magnitude_vector|ia3_l"
 
 
-class Weights(NamedTuple):
-    """All but `paths` go by entry name."""
+class NamedWeights(NamedTuple):
+    """A module's state dict under our names. All but `paths` go by entry name."""
 
     prefix: str
     tensors: dict[str, Any]
@@ -40,7 +41,8 @@ def unwrapped(path: Any) -> str:
     return _WRAPPER.sub("", str(path))
 
 
-def weights_of(prefix: str, saved: Mapping[Any, Any], fit: Fit) -> Weights:
+def weights_of(prefix: str, saved: Mapping[Any, Any], fit: Fit) -> NamedWeights:
+    """Undoes what wrappers, PEFT and `save_pretrained` do to names, and finds the ties."""
     contents, main, live = fit.contents, prefix == fit.main, None
     if fit.guide is not None and prefix in fit.guide.modules:
         names = (name for name in fit.guide.shapes if name.startswith(f"{prefix}/"))
@@ -48,7 +50,7 @@ def weights_of(prefix: str, saved: Mapping[Any, Any], fit: Fit) -> Weights:
     plain = _plain_paths(saved, live)
     tensors = {plain[key]: value for key, value in saved.items()}
     if len(tensors) != len(saved):
-        raise ValueError(f"two tensors of {prefix} differ only in their wrappers")
+        raise MalformedError(f"two tensors of {prefix} differ only in their wrappers")
     if main and contents.adapter:
         tensors = _with_adapter_name(tensors, live)
     else:
@@ -65,11 +67,12 @@ def weights_of(prefix: str, saved: Mapping[Any, Any], fit: Fit) -> Weights:
             ties[name] = stored[value.identity]
     paths = {path: join(prefix, path) for path in tensors}
     paths |= {str(key): join(prefix, path) for key, path in plain.items() if path in tensors}
-    masters = {paths[k]: t for k, t in contents.masters.items() if k in paths} if main else {}
-    buffers = {paths[key] for key in contents.buffers if key in paths} if main else set()
-    return Weights(
-        prefix, named, ties, {ties.get(n, n): t for n, t in masters.items()}, buffers, paths
-    )
+    masters, buffers = {}, set()
+    if main:
+        saved_masters = {paths[key]: t for key, t in contents.masters.items() if key in paths}
+        masters = {ties.get(name, name): master for name, master in saved_masters.items()}
+        buffers = {paths[key] for key in contents.buffers if key in paths}
+    return NamedWeights(prefix, named, ties, masters, buffers, paths)
 
 
 def _plain_paths(keys: Collection[Any], live: Collection[str] | None) -> dict[Any, str]:

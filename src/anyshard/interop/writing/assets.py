@@ -1,24 +1,21 @@
 """The small files that travel with the weights: configs, tokenizers, model code."""
 
 import codecs
-import json
 import re
-from collections.abc import Mapping
 from itertools import accumulate
-from typing import Any
 
-from anyshard.engine.commit.folder import INDEX, looks_like_checkpoint
-from anyshard.engine.read.native import NativeSource
+from anyshard.engine.commit.folder import looks_like_checkpoint
 from anyshard.engine.read.source import Source
 from anyshard.errors import CheckpointError, printable, some
+from anyshard.format.foreign import MODEL_INDEX, TRAINER_STATE
 from anyshard.format.manifest import Blob
 from anyshard.format.schema import damaged, is_inside
 from anyshard.interop import log
+from anyshard.interop.translate.configs import encode_json, parse_config
+from anyshard.ranks.team import Team
 from anyshard.storage import Store, locate, read_metadata
 
-DESCRIPTIONS = ("config.json", "generation_config.json", "adapter_config.json")  # of the weights
-TRAINING = re.compile(r"trainer_state\.json|.*\.(bin|pt|pth|pkl)")
-
+# Besides what shows a checkpoint: other formats' weights, hidden files, and DeepSpeed's script.
 _DATA = re.compile(
     r"\..*|.*\.(bin|pkl|h5|msgpack|gguf|onnx|onnx_data|ot|tflite|npz|pdz|pdstates)|zero_to_fp32\.py"
 )
@@ -26,14 +23,13 @@ _FOLDERS = ("additional_chat_templates",)
 _LARGEST = 100 << 20  # tokenizers reach a third of this
 
 
-def read_assets(source: Source) -> dict[str, bytes]:
-    folder, team = source.files.folder, source.files.team
-    given: Mapping[str, bytes] | None = getattr(source, "assets", None)
-    if given is not None:
-        return dict(given)
+def read_assets(team: Team, source: Source) -> dict[str, bytes]:
+    folder, given = source.folder, source.provided_assets()
+    if given is not None or folder is None:
+        return given or {}
     activity = f"reading {printable(folder.location)}"
-    if isinstance(source, NativeSource):
-        extras = {path: blob for path, blob in source.manifest.extras.items() if path != INDEX}
+    if source.manifest is not None:
+        extras = {p: blob for p, blob in source.manifest.extras.items() if p != MODEL_INDEX}
         return team.call(lambda: {p: _checked(folder, p, b) for p, b in extras.items()}, activity)
     if source.path != folder.location:  # one file, whose neighbours may be anything
         return {}
@@ -59,7 +55,7 @@ def _beside(folder: Store) -> dict[str, bytes]:
         path: item.size
         for path, item in sorted(items.items())
         if not item.is_folder and is_inside(path) and not _DATA.fullmatch(path)
-        if path == "trainer_state.json" or not looks_like_checkpoint(path)
+        if path == TRAINER_STATE or not looks_like_checkpoint(path)
     }
     order = sorted(sizes, key=sizes.__getitem__)  # all are held at once, so the limit is for all
     totals = accumulate(sizes[path] for path in order)
@@ -72,16 +68,6 @@ def _beside(folder: Store) -> dict[str, bytes]:
     }
 
 
-def parse_config(data: bytes) -> dict[str, Any]:
-    try:
-        config = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise damaged("config.json", error) from error
-    if not isinstance(config, dict):
-        raise damaged("config.json", "it is not a JSON object")
-    return config
-
-
 def with_dtype(data: bytes, dtype: str) -> bytes:
     """`from_pretrained` casts the weights to whatever the config and its parts state."""
     config = parse_config(data)
@@ -90,4 +76,4 @@ def with_dtype(data: bytes, dtype: str) -> bytes:
     config.setdefault("dtype", dtype)
     for part in (config, *(value for value in config.values() if isinstance(value, dict))):
         part.update({key: dtype for key in ("dtype", "torch_dtype") if key in part})
-    return json.dumps(config, indent=2, sort_keys=True).encode() + b"\n"
+    return encode_json(config)

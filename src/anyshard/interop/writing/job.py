@@ -1,10 +1,13 @@
-"""What a target is given: the source, where to write, and the options."""
+"""What a writer is given: the source, where to write, and the options."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,14 +16,21 @@ from anyshard.engine.read.source import Source
 from anyshard.engine.save.plan import MODEL_FILE_BYTES
 from anyshard.errors import CheckpointError, printable, some
 from anyshard.format.dtypes import DTYPES, VALUE, Array, convert, widens
-from anyshard.format.names import MASTER, is_under, top, unescape
+from anyshard.format.foreign import CONFIG, DCP_METADATA
+from anyshard.format.names import is_under, top, unescape
+from anyshard.format.records import GroupRecord, ScheduleRecord
 from anyshard.interop import log
+from anyshard.interop.translate.converting import Translated
 from anyshard.interop.writing.assets import read_assets, with_dtype
 from anyshard.layout import Box, Shape
 from anyshard.storage import Store
+from anyshard.storage.local import LocalStore
+
+R = TypeVar("R", GroupRecord, ScheduleRecord)
 
 # What --dtype casts from and to. Narrower floats come with scales that a cast would not apply.
 CASTABLE = ("bfloat16", "float16", "float32", "float64")
+_UPLOAD_BYTES = 16 << 20
 
 
 class Output(NamedTuple):
@@ -39,19 +49,36 @@ class Output(NamedTuple):
 
 @dataclass
 class Job:
+    """One conversion: what to read, where to write, and the user's options.
+
+    Attributes:
+        folder: Where to write. Whoever made the job publishes or removes what is there.
+        name: In the folder: the file, or the run's checkpoint, to write.
+        weights: The name that the weights lie under, if there are any.
+        dtype: What to cast the weights to.
+        replaced: Assets that take the place of the source's own, after a translation.
+    """
+
     source: Source
-    folder: Store  # staged: whoever made the job publishes or removes what is written there
-    name: str = ""  # in the folder: the file, or the run's checkpoint, to write
-    weights: str = "model"  # the name that the weights lie under, if there are any
+    folder: Store
+    name: str = ""
+    weights: str = "model"
     dtype: str | None = None
     max_shard_size: int = MODEL_FILE_BYTES
     transpose: Sequence[str] | None = None
     progress: Progress = QUIET
-    replaced: Mapping[str, bytes] | None = None  # assets that a translation of the source made
+    replaced: Mapping[str, bytes] | None = None
 
     @cached_property
     def scanner(self) -> Scanner:
         return Scanner(self.source)
+
+    def translated(self, translate: Callable[..., Translated | None]) -> "Job":
+        """The job with its source as another framework would have saved it, if that differs."""
+        result = translate(self.scanner.team, self.source, self.weights, self.transpose)
+        if result is None:
+            return self
+        return replace(self, source=result.source, replaced=self.assets() | result.files)
 
     def note(self, text: str) -> None:
         log.warning("%s", text)
@@ -68,38 +95,37 @@ class Job:
             )
 
     def note_positional(self) -> None:
-        """For targets whose optimizers go by name."""
-        if names := getattr(self.source, "positional", ()):
+        """For formats whose optimizers go by name."""
+        if names := self.source.positional:
             self.note(
                 f"{some(names)} knows its parameters only by position, so it is kept as plain data "
                 "and will not load into an optimizer. To resume, give the source to anyshard.load"
             )
 
     def note_refused(self) -> None:
-        """For targets that take the whole state."""
+        """For formats that take the whole state."""
         if names := sorted(self.scanner.refused):
             self.note(f"left out, since only running a pickle would give them: {some(names)}")
 
     def assets(self) -> dict[str, bytes]:
         """The source's config, tokenizer and such. The config states the dtype asked for."""
-        files = {**read_assets(self.source), **(self.replaced or {})}
-        if self.dtype is not None and "config.json" in files:
-            files["config.json"] = with_dtype(files["config.json"], self.dtype)
+        files = {**read_assets(self.scanner.team, self.source), **(self.replaced or {})}
+        if self.dtype is not None and CONFIG in files:
+            files[CONFIG] = with_dtype(files[CONFIG], self.dtype)
         return files
 
-    def value(self, name: str) -> Any:
-        return self.scanner.value(self.scanner.copies(name)[0])
+    def record(self, name: str, kind: type[R]) -> R:
+        return self.scanner.read_record(self.scanner.copies(name)[0], kind)
 
     def output(self, name: str, rank: int | None = None) -> Output:
         """A whole tensor, with --dtype applied if it is a weight."""
         copy = self._copy(name, rank)
         if not (self.dtype and copy.dtype in CASTABLE and is_under(name, self.weights)):
             return Output(copy.name, copy.dtype, copy.shape, None, copy.rank)
-        master = self.source.entries.get(f"{MASTER}/{copy.name}")
-        if self.dtype != copy.dtype and master is not None and not master.ranks:
-            if master.shape == copy.shape and widens(copy.dtype, master.dtype):
-                # It has the digits that the weight lost.
-                return Output(f"{MASTER}/{copy.name}", self.dtype, copy.shape)
+        if self.dtype != copy.dtype and (master := self.scanner.index.master_of(name)):
+            wide = self.source.entries[master]
+            if not wide.ranks and wide.shape == copy.shape and widens(copy.dtype, wide.dtype):
+                return Output(master, self.dtype, copy.shape)  # it has the digits that were lost
         return Output(copy.name, self.dtype, copy.shape, None, copy.rank)
 
     def expect(self, outputs: Iterable[Output]) -> None:
@@ -126,6 +152,22 @@ class Job:
         assert whole.size == prod(output.shape), f"{whole} does not fill {output}"
         for window in whole.chunks(WINDOW):
             yield self.read(output, window).reshape(-1)
+
+    @contextmanager
+    def local_folder(self) -> Iterator[str]:
+        """For PyTorch, which writes only to disks. Files for a bucket pass through one."""
+        if isinstance(self.folder, LocalStore):
+            yield self.folder.location
+            return
+        with tempfile.TemporaryDirectory(prefix="anyshard-") as folder:
+            yield folder
+            for name in sorted(os.listdir(folder), key=lambda name: name == DCP_METADATA):
+                path = os.path.join(folder, name)
+                size = os.path.getsize(path)
+                with open(path, "rb") as file, closing(self.folder.create(name, size)) as writer:
+                    while data := file.read(_UPLOAD_BYTES):
+                        writer.write(np.frombuffer(data, np.uint8))
+                    writer.finish()
 
     def _copy(self, name: str, rank: int | None) -> Copy:
         copies = self.scanner.copies(name)

@@ -2,38 +2,28 @@
 
 import re
 from collections import Counter
-from dataclasses import replace
 from typing import NamedTuple
 
-from anyshard.engine.read.native import NativeSource
 from anyshard.engine.read.source import Source
 from anyshard.errors import CheckpointError, some
 from anyshard.format.dtypes import VALUE
+from anyshard.format.foreign import ADAPTER_CONFIG, ADAPTER_FILE, CONFIG, DESCRIPTIONS
 from anyshard.format.names import unescape
-from anyshard.interop.translate import as_transformers
-from anyshard.interop.writing.assets import DESCRIPTIONS
 from anyshard.interop.writing.job import Job
 
-_ADAPTER = "adapter_model.safetensors"
 # The reader gives an adapter's tensors their names in a live model; its file has them without this.
 _ADAPTER_NAME = re.compile(
     r"(?<=magnitude_vector)\.default\.weight$|(\.modules_to_save)?\.default(?![^.])"
 )
 
 
-class Model(NamedTuple):
+class ModelFiles(NamedTuple):
+    """What goes into a folder that `from_pretrained` can read."""
+
     keys: dict[str, str]  # by name; ties are left out
     ties: dict[str, str]  # likewise, those that a reader must restore
     assets: dict[str, bytes]
     single_file: str | None  # the name of the one file, if its reader takes no index
-
-
-def for_pytorch(job: Job) -> Job:
-    """The job with Paddle's names and orientations translated, if its source has those."""
-    source, files = as_transformers(job.source, job.transpose, job.weights)
-    if source is job.source:
-        return job
-    return replace(job, source=source, replaced={**job.assets(), **(files or {})})
 
 
 def _paths(source: Source, prefix: str) -> dict[str, str]:
@@ -44,7 +34,8 @@ def _paths(source: Source, prefix: str) -> dict[str, str]:
     }
 
 
-def model_of(job: Job) -> Model:
+def model_of(job: Job) -> ModelFiles:
+    """The config stays only if the chosen weights have the paths of those that it describes."""
     source, assets = job.source, job.assets()
     paths = _paths(source, job.weights)
     own = _paths(source, source.weights) if source.weights else paths
@@ -61,18 +52,18 @@ def model_of(job: Job) -> Model:
         raise CheckpointError(
             f"two things in the model files would be named {some(clashes)}. Choose other --weights"
         )
-    adapter = "adapter_config.json" in assets and "config.json" not in assets
-    if adapter and not isinstance(source, NativeSource):
+    adapter = ADAPTER_CONFIG in assets and CONFIG not in assets
+    if adapter and source.manifest is None:
         keys = {name: _ADAPTER_NAME.sub("", key) for name, key in keys.items()}
-    ties = {name: key for name, key in keys.items() if source.entries[name].alias in keys}
+    ties = {name: key for name, key in keys.items() if job.scanner.index.tied_to(name) in keys}
     keys = {name: key for name, key in keys.items() if name not in ties}
-    return Model(keys, ties, assets, _ADAPTER if adapter else None)
+    return ModelFiles(keys, ties, assets, ADAPTER_FILE if adapter else None)
 
 
 def _keys(source: Source, paths: dict[str, str]) -> dict[str, str]:
     """An adapter's file has keys of its own, and leaves the base model out."""
-    if not isinstance(source, NativeSource):
+    if source.manifest is None:
         return paths
-    tensors, adapter = source.manifest.tensors, _ADAPTER in source.manifest.copies
+    tensors, adapter = source.manifest.tensors, ADAPTER_FILE in source.manifest.copies
     keys = {name: tensors[name].key or ("" if adapter else path) for name, path in paths.items()}
     return {name: key for name, key in keys.items() if key}

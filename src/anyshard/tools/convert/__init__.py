@@ -1,35 +1,27 @@
 """Writes any readable checkpoint in another format, in one process."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib import import_module
 from typing import NamedTuple
 
 from anyshard.engine.read.scan import QUIET, Progress
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.names import escape, is_under
-from anyshard.interop import log
+from anyshard.interop.formats import FORMATS
+from anyshard.interop.formats.base import FormatWriter
 from anyshard.interop.writing.job import Job
+from anyshard.run.logs import log
 from anyshard.run.sources import open_source
+from anyshard.tools.convert import native
 from anyshard.tools.convert.staging import Destination
 
-
-class Target(NamedTuple):
-    module: str  # in this package, imported when it is chosen
-    function: str = "write"  # takes a `Job`
-    is_file: bool = False
-    sharded: bool = True  # it honours --max-shard-size
-
-
-TARGETS = {
-    "anyshard": Target("native"),
-    "hf": Target("huggingface"),
-    "dcp": Target("pytorch", "write_dcp", sharded=False),
-    "torch": Target("pytorch", "write_torch", is_file=True, sharded=False),
-    "paddlenlp": Target("paddlenlp", sharded=False),
-}
+TARGETS = {"anyshard": FormatWriter("anyshard", native.write, sharded=True)}
+TARGETS |= {format.writer.name: format.writer for format in FORMATS if format.writer}
 
 
 class Converted(NamedTuple):
+    """What was read, and where the result is."""
+
     source: str
     format: str  # the source's
     destination: str
@@ -47,6 +39,7 @@ def convert(
     overwrite: bool = False,
     progress: Progress = QUIET,
 ) -> Converted:
+    """What `anyshard convert` does, with its options. The result appears whole or not at all."""
     target = TARGETS[to]
     if max_shard_size is not None and not target.sharded:
         raise CheckpointError(f"--max-shard-size has no meaning for --to {to}. Leave it out")
@@ -56,7 +49,8 @@ def convert(
     place = Destination(destination, target.is_file, overwrite)
     by_commit = to == "anyshard" and place.takes_commit()
     place.check(opened.path, by_commit)
-    write = _writer(to)
+    if target.needs_torch:
+        _require_torch(to)
     prefix = opened.weights or "model"
     if weights is not None:  # a key, or failing that the name of something nested
         known = any(is_under(name, escape(weights)) for name in opened.entries)
@@ -66,18 +60,16 @@ def convert(
     if weights is not None or dtype is not None:
         job.require_weights()
     with place.committed() if by_commit else place.staged(opened.path) as (job.folder, job.name):
-        write(job)
+        target.write(job)
     return Converted(opened.path, opened.format, place.location)
 
 
-def _writer(to: str) -> Callable[[Job], None]:
+def _require_torch(to: str) -> None:
     try:
-        module = import_module(f"{__name__}.{TARGETS[to].module}")
+        import_module("torch")
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise
         raise CheckpointError(
             f"--to {printable(to)} needs PyTorch; install it with: pip install 'anyshard[torch]'"
         ) from error
-    write: Callable[[Job], None] = getattr(module, TARGETS[to].function)
-    return write

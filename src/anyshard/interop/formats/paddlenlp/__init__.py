@@ -1,16 +1,6 @@
 """PaddleNLP's unified checkpoints."""
 
-from anyshard.engine.read.source import Source
-from anyshard.interop.files import Folder, expecting
-from anyshard.interop.formats.paddlenlp.families import NAME, is_unified
-from anyshard.interop.formats.paddlenlp.source import Unified
-from anyshard.ranks.team import Team
-from anyshard.storage import Store
+from anyshard.interop.formats.base import Format, FormatWriter
+from anyshard.interop.formats.paddlenlp import files, reader, writer
 
-
-def open_paddlenlp(team: Team, store: Store, file: str | None = None) -> Source | None:
-    folder = Folder(team, store)
-    if file is not None or not is_unified(folder):
-        return None
-    with expecting(NAME, folder.where()):
-        return Unified(folder)
+FORMAT = Format(files.NAME, reader.read_folder, writer=FormatWriter("paddlenlp", writer.write))

@@ -7,12 +7,14 @@ one, scaled by column for every 32 rows.
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
 from anyshard.engine.read.source import StoredShard
 from anyshard.format.dtypes import DTYPES, Array, as_bytes
 from anyshard.format.sidecar import BLOCK_BYTES
+from anyshard.interop.checks import MalformedError, required
 from anyshard.interop.files import opened
 from anyshard.storage import Store, read_range
 
@@ -20,17 +22,22 @@ _GROUP_ROWS = 32
 _EPSILON = np.float32(1e-8)
 
 
-def expand(
-    store: Store, fields: Mapping[str, StoredShard]
-) -> tuple[dict[str, StoredShard], int | None]:
-    """One parameter's state with float32 moments, and the bits that they were stored in."""
+class Expanded(NamedTuple):
+    """One parameter's state with plain moments, and the bits they were quantised to, if any."""
+
+    fields: dict[str, StoredShard]
+    bits: int | None = None
+
+
+def expand(store: Store, fields: Mapping[str, StoredShard]) -> Expanded:
+    """Quantised moments become float32 ones, which are decoded as they are read."""
     plain = {key: tensor for key, tensor in fields.items() if "@" not in key}
     if len(plain) == len(fields):
         if any("float" not in tensor.dtype for tensor in plain.values()):
-            raise ValueError("a quantised moment has no scales")
-        return plain, None
-    second, packed = fields["moment2_0"], "moment1_0" not in fields
-    low, high = fields["moment2_0@min_scales"], fields["moment2_0@max_scales"]
+            raise MalformedError("a quantised moment has no scales")
+        return Expanded(plain)
+    second, packed = required(fields, "moment2_0"), "moment1_0" not in fields
+    low, high = required(fields, "moment2_0@min_scales"), required(fields, "moment2_0@max_scales")
     top = np.float32(7 if packed else 127)
 
     def first(codes: Array, scale: Array) -> Array:
@@ -43,10 +50,10 @@ def expand(
         result: Array = np.square(1 / (fraction * (most - least) + least) - _EPSILON)
         return result
 
-    codes, scales = fields.get("moment1_0", second), [fields["moment1_0@scales"]]
+    codes, scales = fields.get("moment1_0", second), [required(fields, "moment1_0@scales")]
     plain["moment1_0"] = _decoded(store, codes, scales, packed, first)
     plain["moment2_0"] = _decoded(store, second, [low, high], packed, variance)
-    return plain, 4 if packed else 8
+    return Expanded(plain, 4 if packed else 8)
 
 
 def _decoded(
@@ -58,11 +65,11 @@ def _decoded(
 ) -> StoredShard:
     shape, total = codes.box.shape, codes.box.size
     columns = shape[-1] if len(shape) > 1 else 1
-    expected = (shape[0] // _GROUP_ROWS, columns) if grouped else shape[1:][-1:]
+    expected = (prod(shape[:1]) // _GROUP_ROWS, columns) if grouped else shape[1:][-1:]
     if DTYPES[codes.dtype].size != 1 or (grouped and prod(expected) * _GROUP_ROWS != total):
-        raise ValueError(f"a quantised moment is {codes.dtype} of {shape}")
+        raise MalformedError(f"a quantised moment is {codes.dtype} of {shape}")
     if any(scale.box.shape != expected or "float" not in scale.dtype for scale in scales):
-        raise ValueError(f"the scales of a moment of {shape} are not {expected} floats")
+        raise MalformedError(f"the scales of a moment of {shape} are not {expected} floats")
     group = _GROUP_ROWS * max(columns, 1)
     step = max(BLOCK_BYTES // 4 // group, 1) * group
 

@@ -2,22 +2,26 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Annotated, Any
 
-from anyshard.interop.files import Folder, read_small
-from anyshard.interop.formats.paddlenlp.families import NAME
-from anyshard.interop.pickles.unpickle import Record, records, unpickle
+import msgspec
+
+from anyshard.format.foreign import TRAINER_STATE
+from anyshard.interop.checks import required
+from anyshard.interop.files import Folder
+from anyshard.interop.formats.paddlenlp.files import AXES, NAME
+from anyshard.interop.pickles.unpickle import Instance, stand_ins, unpickle
 
 _SIGNAL = re.compile(r"\.(model|optimizer|master)_weight\.done\.(\d{1,7})")
 
 
-class _Inert(Mapping[str, Callable[..., Record]]):
-    """Scripts subclass the arguments, so any class may appear. None is imported."""
+class _Inert(Mapping[str, Callable[..., Instance]]):
+    """Lets a pickle name any class, since scripts subclass the arguments. None is imported."""
 
-    def __getitem__(self, name: str) -> Callable[..., Record]:
+    def __getitem__(self, name: str) -> Callable[..., Instance]:
         if name.partition(".")[0] in ("builtins", "collections", "numpy", "_codecs"):
             raise KeyError(name)
-        return records(name)[name]
+        return stand_ins(name)[name]
 
     def __iter__(self) -> Iterator[str]:
         return iter(())
@@ -32,51 +36,65 @@ class _Inert(Mapping[str, Callable[..., Record]]):
 def read_pickle(folder: Folder, name: str) -> Any:
     if name not in folder.files:
         return None
-    return unpickle(read_small(folder.store, folder.path(name)), folder.where(name), _Inert())
+    return unpickle(folder.read(name), folder.where(name), _Inert())
 
 
 def read_arguments(folder: Folder) -> dict[str, Any]:
     found = read_pickle(folder, "training_args.bin")
-    return {} if found is None else dict(found.state)
+    if found is None:
+        return {}
+    return msgspec.convert(found.state if isinstance(found, Instance) else None, dict)
+
+
+def degrees(arguments: Mapping[str, Any]) -> dict[str, int]:
+    """The number of ranks along each axis."""
+    return {tag: _count(arguments.get(f"{axis}_parallel_degree", 1)) for tag, axis in AXES.items()}
+
+
+def _count(ranks: object) -> int:
+    count: int = msgspec.convert(ranks, Annotated[int, msgspec.Meta(le=10**7)], strict=False)
+    return count
 
 
 def read_step(folder: Folder) -> int:
-    if "trainer_state.json" not in folder.files:
+    if TRAINER_STATE not in folder.files:
         named = re.search(r"checkpoint-(\d{1,18})/?$", folder.where())
         return int(named[1]) if named else 0
-    return int(folder.json("trainer_state.json", dict[str, Any])["global_step"])
+    step = required(folder.json(TRAINER_STATE, dict[str, Any]), "global_step")
+    return msgspec.convert(step, int, strict=False)
 
 
-def options(arguments: Mapping[str, Any]) -> list[str]:
+def _options(arguments: Mapping[str, Any]) -> list[str]:
     given = arguments.get("unified_checkpoint_config") or []
-    return re.split(r"[ ,]+", given) if isinstance(given, str) else list(given)
+    return re.split(r"[ ,]+", given) if isinstance(given, str) else msgspec.convert(given, list)
 
 
-def require_finished(folder: Folder, arguments: Mapping[str, Any], has_masters: bool) -> None:
+def require_finished(folder: Folder, arguments: Mapping[str, Any]) -> None:
     """Each rank of an asynchronous save leaves a sign for each family that it has written.
 
     Signs that were sent to another folder are out of reach. Then the files' sizes must do.
     """
     signs = [found for name in folder.files if (found := _SIGNAL.fullmatch(name))]
-    saving = read_pickle(folder, ".saving_info") or {}
+    saving = msgspec.convert(read_pickle(folder, ".saving_info") or {}, dict)
     sizes = [re.fullmatch(r"rng_state_(\d{1,7})\.pth", name) for name in folder.files]
-    degrees = [arguments.get(f"{kind}_parallel_degree", 1) for kind in ("data", "sharding")]
     world = max(
-        int(saving.get("world_size", 1)),
-        *(int(degree) for degree in degrees),
+        _count(saving.get("world_size", 1)),
+        *(degrees(arguments)[tag] for tag in ("moe", "shard")),
         *(int(size[1]) for size in sizes if size),
         *(int(sign[2]) + 1 for sign in signs),
     )
     here = arguments.get("output_signal_dir") in (None, arguments.get("output_dir"))
-    asynchronous = "async_save" in options(arguments) and world > 1  # one rank saves at once
+    asynchronous = "async_save" in _options(arguments) and world > 1  # one rank saves at once
     if not (signs or (asynchronous and here)):
         return
-    skips = "skip_save_model_weight" in options(arguments) or saving.get("skip_save_model_weight")
+    skips = "skip_save_model_weight" in _options(arguments) or saving.get("skip_save_model_weight")
     kinds = {sign[1] for sign in signs} - {"master"} | (set() if skips else {"model"})
     if any(name.startswith("optimizer") for name in folder.files) or (
         arguments and not arguments.get("ignore_save_lr_and_optim")
     ):
-        kinds |= {"optimizer"} | ({"master"} if has_masters and not skips else set())
+        kinds.add("optimizer")
+        if not skips and any(name.startswith("master_weights") for name in folder.files):
+            kinds.add("master")
     folder.require(
         f"(its asynchronous save never finished) {NAME}",
         (f".{kind}_weight.done.{rank}" for kind in sorted(kinds) for rank in range(world)),

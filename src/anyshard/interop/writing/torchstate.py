@@ -4,7 +4,7 @@ import datetime
 import inspect
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from decimal import Decimal
 from pathlib import PurePath
 from typing import Any
@@ -12,44 +12,43 @@ from typing import Any
 import numpy as np
 import torch
 
-from anyshard.engine.read.scan import record_kind
+from anyshard.engine.read.index import NameTree
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable, some
 from anyshard.format import values
 from anyshard.format.dtypes import BY_NUMPY, VALUE, as_bytes
-from anyshard.format.names import EXTRA, GROUP, SCHEDULE, unescape
+from anyshard.format.names import EXTRA, GROUP, SCHEDULE, natural, top, unescape
+from anyshard.format.records import GroupRecord, ScheduleRecord, Settings, record_kind
 from anyshard.frameworks.torch.tensors import torch_dtype
-from anyshard.interop.writing.job import Job, Output
+from anyshard.interop.translate.converting import as_transformers
+from anyshard.interop.writing.job import Job, Output, R
 from anyshard.state import registry
-from anyshard.tools.inspect import natural
-
-Record = dict[str, Any]
 
 # A checkpoint leaves out how the step is computed; DCP insists on finding it.
 _KERNEL = ("foreach", "fused", "capturable", "differentiable")
 
 
-class StateBuilder:
+def build_state(job: Job, by_name: bool) -> dict[str, Any]:
     """`by_name` gives optimizers the shape of `get_state_dict`, and not of `state_dict`."""
+    return _StateBuilder(job.translated(as_transformers), by_name).build()
+
+
+class _StateBuilder:
+    """Walks the entries' names as a tree, and reads each tensor once, so that ties stay ties."""
 
     def __init__(self, job: Job, by_name: bool) -> None:
         self.job, self.by_name = job, by_name
-        self.entries = job.source.entries
+        self.entries = dict(sorted(job.source.entries.items(), key=lambda item: natural(item[0])))
+        self._names = NameTree(self.entries)
         self._tensors: dict[Output, torch.Tensor] = {}
         self._notes: dict[str, dict[str, None]] = defaultdict(dict)
-        self._children: dict[str, dict[str, None]] = defaultdict(dict)
-        for name in sorted(self.entries, key=natural):
-            while name:
-                parent = name.rpartition("/")[0]
-                self._children[parent][name] = None
-                name = parent
 
     def build(self) -> dict[str, Any]:
         job = self.job
         stored = (copy for copy in job.scanner.stored() if copy.dtype != VALUE)
         job.expect(job.output(copy.name, copy.rank) for copy in stored)
         job.note_refused()
-        keys = [name for name in self._children[""] if name not in job.scanner.refused]
-        state = {_key(name): self._node(name, None) for name in keys}
+        keys = dict.fromkeys(map(top, self.entries))
+        state = {_key(n): self._node(n, None) for n in keys if n not in job.scanner.refused}
         for sentence, names in self._notes.items():
             job.note(f"{sentence}: {some(names)}")
         return state
@@ -57,15 +56,9 @@ class StateBuilder:
     def _note(self, sentence: str, name: str) -> None:
         self._notes[sentence][name] = None
 
-    def _below(self, name: str) -> Iterator[str]:
-        if name in self.entries:
-            yield name
-        for child in self._children.get(name, ()):
-            yield from self._below(child)
-
     def _ranks(self, name: str) -> list[int]:
         """The ranks that each need their own version of all that is under a name."""
-        below = list(self._below(name))
+        below = list(self._names.below(name))
         entry = self.entries.get(name)
         if entry is None or not entry.ranks or entry.role == "buffer":
             if any(self.entries[n].role != "state" or record_kind(n) for n in below):
@@ -73,7 +66,8 @@ class StateBuilder:
         return sorted({rank for n in below for rank in self.entries[n].ranks or ()})
 
     def _node(self, name: str, rank: int | None) -> Any:
-        children = self._children.get(name, {})
+        """All that is at and under a name. `rank` says whose copies, once that is chosen."""
+        children = self._names.children(name)
         if name in self.job.scanner.refused:
             return None
         if f"{name}/{GROUP}" in children:
@@ -125,20 +119,20 @@ class StateBuilder:
         self._note(sentence, name)
         return self._plain(simple, name)
 
-    def _records(self, name: str, kind: str) -> list[Record]:
+    def _records(self, name: str, segment: str, kind: type[R]) -> list[R]:
+        """With frameworks' objects unpacked. All ranks' copies must agree, but for their order."""
         scanner, records = self.job.scanner, []
-        for child in self._children[f"{name}/{kind}"]:
-            copies = scanner.copies(child)
-            scanner.record(copies[0], kind)
-            found = [
-                values.decode(scanner.encoded(c), child, unpack=registry.unpack) for c in copies
-            ]
-            essence = {_encoded({**r, "order": None, "position": None}) for r in found}
-            if len(essence) > 1:
+        for child in self._names.children(f"{name}/{segment}"):
+            self.job.record(child, kind)  # checks that it is one
+            encoded = [scanner.encoded(copy) for copy in scanner.copies(child)]
+            found = [values.decode(data, child, unpack=registry.unpack) for data in encoded]
+            if len({_encoded({**r, "order": None, "position": None}) for r in found}) > 1:
                 raise self._per_rank([name])
             if len(found) > 1:
                 found[0].pop("order", None)
-            records.append(self._plain(found[0], name))
+            records.append(
+                kind.from_value(self._plain(found[0], name), child, self.job.source.path)
+            )
         return records
 
     def _per_rank(self, names: list[str]) -> CheckpointError:
@@ -148,23 +142,25 @@ class StateBuilder:
         )
 
     def _scheduler(self, name: str) -> Any:
-        states = [record["state"] for record in self._records(name, SCHEDULE)]
+        states = [record.state for record in self._records(name, SCHEDULE, ScheduleRecord)]
         distinct = list({_encoded(state): state for state in states}.values())
         if len(distinct) > 1:
             self._note("pipeline stages' different schedulers became a list", name)
         return distinct if len(distinct) > 1 else distinct[0]
 
     def _optimizer(self, name: str) -> dict[str, Any]:
-        records = sorted(self._records(name, GROUP), key=lambda r: r.get("position", 0))
-        if own := [n for n in self._below(name) if self.entries[n].ranks and not record_kind(n)]:
+        records = sorted(self._records(name, GROUP, GroupRecord), key=lambda r: r.position or 0)
+        if own := [
+            n for n in self._names.below(name) if self.entries[n].ranks and not record_kind(n)
+        ]:
             raise self._per_rank(own)
-        modules = {p.rpartition("/")[0] for record in records for p in record["params"]}
+        modules = {p.rpartition("/")[0] for record in records for p in record.params}
 
         def label(parameter: str) -> str:
             return _key(parameter) if len(modules) == 1 else unescape(parameter.replace("/", "."))
 
-        ordered = [r.get("position") for r in records] == list(range(len(records)))
-        ordered = ordered and all("order" in record for record in records)
+        ordered = [r.position for r in records] == list(range(len(records)))
+        ordered = ordered and all(record.order is not None for record in records)
         numbered = ordered and not self.by_name
         if not ordered and not self.by_name:
             sentence = (
@@ -173,12 +169,12 @@ class StateBuilder:
             )
             self._note(sentence, name)
         state: dict[Any, Any] = {}
-        groups: dict[object, Record] = {}
+        groups: dict[object, Settings] = {}
         count = 0
         for i, record in enumerate(records):
-            settings = _kernel(record.get("algorithm")) | record["settings"]
+            settings = _kernel(record.algorithm) | record.settings
             # Stages' groups are one of the whole model. Left apart, a load by position refuses.
-            same = (record.get("position"), _encoded(settings)) if self.by_name else i
+            same = (record.position, _encoded(settings)) if self.by_name else i
             group = groups.setdefault(same, {**settings, "params": []})
             for parameter in _in_order(record, name):
                 key = count if numbered else label(parameter)
@@ -186,10 +182,10 @@ class StateBuilder:
                 group["params"].append(key)
                 if numbered or self.by_name:  # DCP insists on them if the live optimizer has them
                     group.setdefault("param_names", []).append(label(parameter))
-                if fields := self._children.get(f"{name}/{parameter}"):
+                if fields := self._names.children(f"{name}/{parameter}"):
                     state[key] = {_key(field): self._node(field, None) for field in fields}
         result = {"state": state, "param_groups": list(groups.values())}
-        for child in self._children.get(f"{name}/{EXTRA}", ()):
+        for child in self._names.children(f"{name}/{EXTRA}"):
             extra = self._node(child, None)
             state.update(extra.pop("state", {}))
             result.update(extra)
@@ -204,16 +200,17 @@ def _encoded(value: Any) -> bytes:
     return values.encode(value, "a setting", registry.pack)
 
 
-def _in_order(record: Record, name: str) -> list[str]:
-    names = record["params"]
-    if "order" not in record:
+def _in_order(record: GroupRecord, name: str) -> list[str]:
+    names = record.params
+    if record.order is None:
         return sorted(names, key=natural)
-    if sorted(record["order"]) != list(range(len(names))):
+    if sorted(record.order) != list(range(len(names))):
         raise CorruptCheckpointError(f"a group of {printable(name)} has an impossible order")
-    return [names[i] for i in record["order"]]
+    return [names[i] for i in record.order]
 
 
-def _kernel(algorithm: Any) -> Record:
+def _kernel(algorithm: str | None) -> Settings:
+    """The defaults of the settings in `_KERNEL`, for the PyTorch optimizer of that name."""
     kind = getattr(torch.optim, str(algorithm), None)
     if not (isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)):
         return {}
@@ -230,6 +227,7 @@ def _generators(found: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _simpler(value: Any) -> Any:
+    """The nearest type that `weights_only=True` takes, or else the value itself."""
     if isinstance(value, np.ndarray) and value.dtype in BY_NUMPY:
         data = torch.from_numpy(as_bytes(np.ascontiguousarray(value)).copy())
         dtype = torch_dtype(value.dtype.name)

@@ -1,40 +1,53 @@
-"""The files of a unified checkpoint: one family each for weights, optimizer state and masters."""
+"""The tensor files of a unified checkpoint: a family each for weights, masters and optimizer."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from anyshard.engine.read.source import StoredShard
 from anyshard.errors import CheckpointError, printable
+from anyshard.format import adam
+from anyshard.format.foreign import CONFIG
 from anyshard.format.schema import damaged
-from anyshard.interop.files import Folder, read_header, read_safetensors
+from anyshard.interop.files import Folder
+from anyshard.interop.formats.tensorfiles import read_header
 
 NAME = "PaddleNLP"
 INDEX = ".safetensors.index.json"
+SCHEDULER = "scheduler.pdparams"
+AXES = {"tp": "tensor", "pp": "pipeline", "shard": "sharding", "moe": "data"}  # by their tags
+
 _OWN_FILE = re.compile(
     r"(peft_model|optimizer|master_weights)(-\d{5}-of-\d{5}|\.(tp|pp|shard|moe)\d\w*)\.safetensors"
 )
-_AXES = {"tp": "tensor", "pp": "pipeline", "shard": "sharding", "moe": "data"}
+_OUR_FIELDS = {f"{theirs}_0": ours for theirs, ours in adam.FROM_PADDLE.items()}
+_THEIR_FIELDS = {ours: theirs for theirs, ours in _OUR_FIELDS.items()}
+
+# For each key, its whole tensor, or its shards in the order of the tensor-parallel ranks.
+Tensors = dict[str, list[StoredShard]]
 
 
-class Family(NamedTuple):
-    """For each key, its whole tensor or its slices in the order of the tensor-parallel ranks."""
+def our_field(key: str) -> str:
+    return _OUR_FIELDS.get(key, key.removesuffix("_0"))
 
-    slices: dict[str, list[StoredShard]]
-    settings: dict[str, Any]  # its index file
+
+def their_field(field: str) -> str:
+    return _THEIR_FIELDS.get(field, f"{field}_0")
 
 
 def is_unified(folder: Folder) -> bool:
     if folder.first(f"optimizer{INDEX}", f"peft_model{INDEX}", f"master_weights{INDEX}"):
         return True
     weights = [n for n in folder.files if re.fullmatch(r"model(-.*)?\.safetensors", n)]
-    if "config.json" not in folder.files or not weights:
+    if CONFIG not in folder.files or not weights:
         return any(map(_OWN_FILE.fullmatch, folder.files))
     # A config may outlive a conversion, so the files have the last word.
-    return "paddlenlp_version" in folder.json("config.json", dict[str, Any]) and (
-        read_header(folder.store, folder.path(weights[0]))[1].get("format") != "pt"
+    return "paddlenlp_version" in folder.json(CONFIG, dict[str, Any]) and (
+        read_header(folder, weights[0])[1].get("format") != "pt"
     )
 
 
@@ -43,38 +56,55 @@ def _headers(folder: Folder, names: list[str]) -> list[dict[str, StoredShard]]:
     folder.require(NAME, names)
     return [
         {k: replace(t, dtype="bfloat16") if t.dtype == "uint16" else t for k, t in found.items()}
-        for found in folder.each(lambda n: read_safetensors(folder.store, folder.path(n)), names)
+        for found, _ in folder.each(lambda name: read_header(folder, name), names)
     ]
 
 
-def read_family(folder: Folder, stem: str, arguments: Mapping[str, Any]) -> Family | None:
+def read_all(
+    folder: Folder, degrees: Mapping[str, int]
+) -> tuple[Tensors, Tensors | None, Tensors | None]:
+    """The weights, the masters and the optimizer's state. `degrees` counts ranks, by axis."""
+    stem = "peft_model" if any(name.startswith("peft_model") for name in folder.files) else "model"
+    model, _ = _read_family(folder, stem, degrees)
+    optimizer, index = _read_family(folder, "optimizer", degrees)
+    masters, _ = _read_family(folder, "master_weights", degrees)
+    weights = masters if model is None else model  # skip_save_model_weight leaves only masters
+    if weights is None:
+        raise folder.incomplete(NAME, [f"model{INDEX}"])
+    if index.get("master_weights") and masters is None:
+        if any(shards[0].dtype != "float32" for shards in weights.values()):
+            raise folder.incomplete(NAME, [f"master_weights{INDEX}"])
+    return weights, masters, optimizer
+
+
+def _read_family(
+    folder: Folder, stem: str, degrees: Mapping[str, int]
+) -> tuple[Tensors | None, dict[str, Any]]:
+    """The tensors of the files that share a stem, if there are any, and their index."""
     index = folder.json(stem + INDEX, dict[str, Any]) if stem + INDEX in folder.files else {}
     if "weight_map" not in index:
         if any(name.startswith(f"{stem}-") and ".safetensors" in name for name in folder.files):
             raise folder.incomplete(NAME, [stem + INDEX])
-        slices = _unmerged(folder, stem, arguments)
-        if index and slices is None:
+        unmerged = _unmerged(folder, stem, degrees)
+        if index and unmerged is None:
             raise folder.incomplete(NAME, [f"the {stem} files"])
-        return None if slices is None else Family(slices, index)
-    names = sorted(set(index["weight_map"].values()))
+        return unmerged, index
+    listed = msgspec.convert(index["weight_map"], dict[str, str])
+    names = sorted(set(listed.values()))
     files = dict(zip(names, _headers(folder, names), strict=True))
-    for key, name in index["weight_map"].items():
+    for key, name in listed.items():
         # Four-bit first moments are listed, but lie within the second ones.
         if key not in files[name] and f"{key}@scales" not in files[name]:
             raise damaged(folder.where(name), f"it lacks {key}, which the index places there")
-    listed = index["weight_map"]
-    slices = {
+    return {
         key: [tensor]
         for name, tensors in files.items()
         for key, tensor in tensors.items()
         if listed.get(key.partition("@")[0]) == name
-    }
-    return Family(slices, index)
+    }, index
 
 
-def _unmerged(
-    folder: Folder, stem: str, arguments: Mapping[str, Any]
-) -> dict[str, list[StoredShard]] | None:
+def _unmerged(folder: Folder, stem: str, degrees: Mapping[str, int]) -> Tensors | None:
     """A file for each rank, such as optimizer.tp01_shard02.safetensors."""
     places = {}
     for name in folder.files:
@@ -83,20 +113,14 @@ def _unmerged(
             places[name] = {axis: int(number) for axis, number in found}
     if not places:
         return None
-    axes = [axis for axis in _AXES if any(axis in place for place in places.values())]
-    counts = [
-        max(
-            int(arguments.get(f"{_AXES[axis]}_parallel_degree", 0)),
-            *(place.get(axis, 0) + 1 for place in places.values()),
-        )
-        for axis in axes
-    ]
+    axes = [axis for axis in AXES if any(axis in place for place in places.values())]
+    counts = [max(degrees[a], *(place.get(a, 0) + 1 for place in places.values())) for a in axes]
     present = {tuple(place.get(axis) for axis in axes) for place in places.values()}
     for wanted in product(*map(range, counts)):
         if wanted not in present:
             suffix = "_".join(f"{axis}{n:02d}" for axis, n in zip(axes, wanted, strict=True))
             raise folder.incomplete(NAME, [f"{stem}.{suffix}.safetensors"])
-    slices: dict[str, dict[int, StoredShard]] = {}
+    shards: dict[str, dict[int, StoredShard]] = {}
     experts: dict[str, int] = {}
     for place, tensors in zip(places.values(), _headers(folder, list(places)), strict=True):
         for key, tensor in tensors.items():
@@ -107,5 +131,5 @@ def _unmerged(
                     "experts, and save with anyshard"
                 )
             # Pipeline stages that share a parameter each keep the same state for it.
-            slices.setdefault(key, {}).setdefault(place.get("tp", 0), tensor)
-    return {key: [by_rank[rank] for rank in sorted(by_rank)] for key, by_rank in slices.items()}
+            shards.setdefault(key, {}).setdefault(place.get("tp", 0), tensor)
+    return {key: [by_rank[rank] for rank in sorted(by_rank)] for key, by_rank in shards.items()}

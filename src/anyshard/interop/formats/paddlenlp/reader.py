@@ -1,0 +1,156 @@
+"""Reads a unified checkpoint, under the names that ours of the same Paddle state would have."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial
+from numbers import Real
+from typing import Any, NoReturn
+
+import msgspec
+
+from anyshard.engine.read.source import StateOutline, StoredShard
+from anyshard.errors import StateMismatchError, printable, some
+from anyshard.format import adam, values
+from anyshard.format.manifest import Role
+from anyshard.format.names import GROUP, SCHEDULE, join, master_name, top
+from anyshard.format.records import GroupRecord, ScheduleRecord, record_name
+from anyshard.interop.checks import MalformedError, expecting, paired, required
+from anyshard.interop.files import Folder
+from anyshard.interop.formats.paddlenlp import files, quantised, trainer
+from anyshard.interop.formats.paddlenlp.files import NAME, Tensors
+from anyshard.interop.source import ForeignSource
+from anyshard.interop.tensors import LazyTensor, concat
+from anyshard.interop.translate.fitting import merged
+from anyshard.layout import Shape
+from anyshard.state.fused import parts_cut_apart
+
+_ALGORITHMS = {adam.FIRST_MOMENT: "Adam", "velocity": "Momentum"}
+
+
+def read_folder(folder: Folder) -> ForeignSource | None:
+    return _read(folder) if files.is_unified(folder) else None
+
+
+def _read(folder: Folder, live: Sequence[StateOutline] = ()) -> ForeignSource:
+    with expecting(NAME, folder.where()):
+        step, arguments = trainer.read_step(folder), trainer.read_arguments(folder)
+        trainer.require_finished(folder, arguments)
+        weights, masters, optimizer = files.read_all(folder, trainer.degrees(arguments))
+        entries = _Entries(folder, weights, merged(live) if live else None)
+        for prefix, tensors in (("model", weights), (master_name("model"), masters or {})):
+            for path, shards in tensors.items():
+                entries.add_tensor(join(prefix, path), path, shards, "parameter")
+        schedule = trainer.read_pickle(folder, files.SCHEDULER)
+        if schedule is not None:
+            record = ScheduleRecord(groups=[[]], state=schedule)
+            entries.add_value(record_name("scheduler", SCHEDULE, label="0"), record.to_value())
+        if optimizer is not None:
+            entries.add_optimizer(optimizer, _settings(arguments, schedule))
+        if scaler := trainer.read_pickle(folder, "scaler.pdparams"):
+            entries.add_value("scaler", scaler)
+    source = entries.source
+    source.weights, source.step = "model", step
+    if entries.unplaced:
+        source.refit = partial(_read, folder)
+    if wanted := [name for name in entries.unplaced if any(top(name) in s.keys for s in live)]:
+        _refuse_unplaced(source.path, wanted)
+    return source
+
+
+class _Entries:
+    """Fills a source, and puts tensor-parallel shards together on the way.
+
+    No file records the axis that they were cut along, so it is inferred from the shape of the whole
+    parameter, which the saved weights or the live model may give. Entries for which neither does
+    are `unplaced`: they are listed, but cannot be read.
+    """
+
+    def __init__(self, folder: Folder, weights: Tensors, live: StateOutline | None) -> None:
+        self.source, self.unplaced = ForeignSource(NAME, folder), list[str]()
+        self._weights, self._live = weights, live
+
+    def add_value(self, name: str, value: object) -> None:
+        values.encode(value, name)  # refuses a pickled class now, and not when it is read
+        self.source.add_value(name, value)
+
+    def add_tensor(self, name: str, path: str, shards: list[StoredShard], role: Role) -> None:
+        dtype, local = shards[0].dtype, shards[0].box.shape
+        whole = local if len(shards) == 1 else self._whole_shape(path)
+        if whole is None:
+            self.unplaced.append(name)
+            refuse = partial(_refuse_unplaced, self.source.path, [name])
+            tensor = LazyTensor.whole(dtype, local, refuse)
+        else:
+            tensor = _joined(path, shards, whole)
+        self.source.add(name, tensor, "paddle", role)
+
+    def _whole_shape(self, path: str) -> Shape | None:
+        if len(saved := self._weights.get(path, [])) == 1:
+            return saved[0].box.shape
+        if (live := self._live) is None:
+            return None
+        name = join("model", path)
+        return live.shapes.get((live.rename(name) or "") if live.rename else name)
+
+    def add_optimizer(self, tensors: Tensors, settings: dict[str, Any]) -> None:
+        states: dict[str, Tensors] = defaultdict(dict)
+        for key, shards in tensors.items():
+            path, field = msgspec.convert(key.split("/"), tuple[str, str])
+            states[path][field] = shards
+        bits, algorithm = set(), None
+        for path, state in states.items():
+            ranks = [quantised.expand(self.source.folder, one) for one in _by_rank(path, state)]
+            bits.add(ranks[0].bits)
+            for key in ranks[0].fields:
+                field, shards = files.our_field(key), [rank.fields[key] for rank in ranks]
+                algorithm = algorithm or _ALGORITHMS.get(field)
+                name = join(join("optimizer/model", path), field)
+                if "pow_acc" in field:
+                    self.source.add(name, LazyTensor.of_stored(shards[0]), origin="")
+                else:
+                    self.add_tensor(name, path, shards, "state")
+        self.source.lossy = [f"optimizer moments in {n} bits" for n in sorted(filter(None, bits))]
+        names = sorted(join("model", path) for path in states)
+        record = GroupRecord(algorithm=algorithm, params=names, settings=settings)
+        self.add_value(record_name("optimizer", GROUP, label="0"), record.to_value())
+
+
+def _by_rank(path: str, state: Tensors) -> Iterator[dict[str, StoredShard]]:
+    if len({len(shards) for shards in state.values()}) > 1:
+        raise MalformedError(f"the ranks have different state for {path}")
+    return (dict(zip(state, one, strict=True)) for one in zip(*state.values(), strict=True))
+
+
+def _refuse_unplaced(where: str, names: list[str]) -> NoReturn:
+    raise StateMismatchError(
+        f"{printable(where)} has {some(names, 3)} only as tensor-parallel slices, and "
+        "no file records their axis. Load it into the Paddle model, under the key 'model' "
+        "and in any layout, and save that"
+    )
+
+
+def _joined(path: str, shards: list[StoredShard], whole: Shape) -> LazyTensor:
+    """The axis is the one along which the shards are shorter than their parameter."""
+    ranks = [LazyTensor.of_stored(shard) for shard in shards]
+    local, count, parts = ranks[0].shape, len(ranks), parts_cut_apart(path)
+    if local == whole:
+        return ranks[0]
+    axes = [d for d, (a, b) in enumerate(paired(local, whole, f"{path}'s dimensions")) if a != b]
+    if len(axes) != 1 or local[axes[0]] * count != whole[axes[0]] or local[axes[0]] % parts:
+        raise MalformedError(f"{count} slices of {local} do not make up {path}, of {whole}")
+    if len({(rank.shape, rank.dtype) for rank in ranks}) > 1:
+        raise MalformedError(f"the slices of {path} differ in shape or dtype")
+    axis, size = axes[0], local[axes[0]] // parts
+    return concat([rank.narrow(axis, p * size, size) for p in range(parts) for rank in ranks], axis)
+
+
+def _settings(arguments: dict[str, Any], schedule: object) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    if "adam_beta1" in arguments:
+        keys = ("adam_beta1", "adam_beta2", "adam_epsilon")
+        beta1, beta2, eps = (float(required(arguments, key, Real)) for key in keys)
+        settings |= {"betas": (beta1, beta2), "eps": eps}
+    if schedule is not None:
+        rate = float(required(schedule, "last_lr", Real))
+        settings |= {"lr": rate, "base_lr": rate, "schedule": schedule}
+    return settings

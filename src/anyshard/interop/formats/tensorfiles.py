@@ -1,0 +1,200 @@
+"""Files of tensors: safetensors, and what `torch.save` wrote.
+
+One such file is a checkpoint by itself. Most other formats are made of them, often with an index
+that says which file has which key.
+"""
+
+import os
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from anyshard.engine.read.source import StoredShard
+from anyshard.errors import CheckpointError, CorruptCheckpointError, printable
+from anyshard.format.dtypes import BY_TAG, DTYPES, as_bytes
+from anyshard.format.header import decode_header, encode_header, header_size
+from anyshard.format.schema import damaged, parse
+from anyshard.format.sidecar import ShardRecord
+from anyshard.interop.contents import ForeignState, step_in
+from anyshard.interop.files import Folder, opened
+from anyshard.interop.formats.base import Format, FormatWriter
+from anyshard.interop.pickles.torchfile import is_torch_file, read_torch
+from anyshard.interop.source import ForeignSource
+from anyshard.interop.tensors import LazyTensor
+from anyshard.interop.translate.entries import source_of
+from anyshard.interop.writing.job import Job, Output
+from anyshard.layout import Box
+from anyshard.storage import read_range
+
+_ORIGINS = {"np": "numpy", "pd": "paddle", "paddle": "paddle"}
+_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+
+
+class _Header(msgspec.Struct):
+    """What a safetensors header has besides its tensors."""
+
+    metadata: dict[str, Any] | None = msgspec.field(default=None, name="__metadata__")
+
+
+class FileIndex(msgspec.Struct):
+    """An index file, which says for each key which file has it."""
+
+    weight_map: dict[str, str]
+    metadata: dict[str, Any] | None = None
+
+
+class TensorFile(NamedTuple):
+    """What a file holds, or all the files of an index, with lazy tensors in place of tensors."""
+
+    value: Any
+    metadata: dict[str, Any] | None = None  # only safetensors has it
+
+    @property
+    def ordered(self) -> bool:
+        """Whether the keys are in the order in which they were given. Safetensors sorts them."""
+        return self.metadata is None
+
+    @property
+    def origin(self) -> str:
+        """The framework that wrote it, which decides how its matrices lie."""
+        return _ORIGINS.get(str((self.metadata or {}).get("format")), "torch")
+
+
+def read_header(folder: Folder, name: str) -> tuple[dict[str, StoredShard], dict[str, Any]]:
+    """A safetensors file's tensors and metadata."""
+    path, where = folder.path(name), folder.where(name)
+    with opened(folder.store, path) as reader:
+        size = header_size(read_range(reader, 0, min(8, reader.size)), reader.size, where)
+        header = read_range(reader, 0, size)
+        entries = decode_header(header, reader.size, where)
+    tensors = {
+        key: StoredShard(Box.whole(e.shape), BY_TAG[e.dtype].name, path, size + e.data_offsets[0])
+        for key, e in entries.items()
+    }
+    return tensors, parse(header[8:], _Header, where).metadata or {}
+
+
+def _recognise(folder: Folder, name: str) -> TensorFile | None:
+    """Goes by the first bytes, whatever the name says."""
+    with opened(folder.store, folder.path(name)) as reader:
+        head = read_range(reader, 0, min(32, reader.size))
+    if is_torch_file(head):
+        return TensorFile(read_torch(folder, name))
+    if head[6:9] == b"\0\0{":
+        shards, metadata = read_header(folder, name)
+        return TensorFile({key: LazyTensor.of_stored(s) for key, s in shards.items()}, metadata)
+    if head.startswith(b"version https://git-lfs"):
+        raise CorruptCheckpointError(
+            f"{printable(folder.where(name))} is a Git LFS pointer. Fetch it with: git lfs pull"
+        )
+    return None
+
+
+def read_tensors(folder: Folder, name: str) -> TensorFile:
+    """A file that must be of one of the two kinds."""
+    if (file := _recognise(folder, name)) is None:
+        raise damaged(folder.where(name), "it is neither safetensors nor a file from torch.save")
+    return file
+
+
+def read_listed(folder: Folder, tool: str, index: FileIndex) -> dict[str, TensorFile]:
+    """The files that an index names. Each holds a dict."""
+    names = list(dict.fromkeys(index.weight_map.values()))
+    folder.require(tool, names)
+    files = folder.each(lambda name: read_tensors(folder, name), names)
+    msgspec.convert([file.value for file in files], list[dict[Any, Any]])
+    return dict(zip(names, files, strict=True))
+
+
+def read_indexed(folder: Folder, tool: str, index: FileIndex) -> TensorFile:
+    """Every tensor that an index names."""
+    files = read_listed(folder, tool, index)
+    for key, name in index.weight_map.items():
+        if key not in files[name].value:
+            raise damaged(folder.where(name), f"it lacks {key}, which the index places there")
+    # Indexes are often sorted, so the order comes from the files.
+    tensors = {
+        key: value
+        for name in sorted(files)
+        for key, value in files[name].value.items()
+        if index.weight_map.get(key) == name
+    }
+    return TensorFile(tensors, next((f.metadata for f in files.values() if not f.ordered), None))
+
+
+def read_file(folder: Folder, name: str) -> ForeignSource | None:
+    """None for a file that neither is one of tensors nor claims to be by its name."""
+    file = read_tensors(folder, name) if name.endswith(_SUFFIXES) else _recognise(folder, name)
+    if file is None:
+        return None
+    tool, step = "torch.save" if file.metadata is None else "safetensors", step_in(file.value)
+    state = ForeignState(tool, file.value, ordered=file.ordered, origin=file.origin, step=step)
+    return source_of(folder, state, name)
+
+
+def write_torch(job: Job) -> None:
+    """PyTorch writes the file itself, from a state that is all in memory."""
+    import torch
+
+    from anyshard.interop.writing.torchstate import build_state
+
+    state = build_state(job, by_name=False)
+    with job.local_folder() as folder, open(os.path.join(folder, job.name), "wb") as file:
+        torch.save(state, file)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_safetensors(
+    job: Job,
+    outputs: Mapping[str, Output],
+    file_name: Callable[[int, int], str],
+    format_tag: str = "pt",
+) -> dict[str, str]:
+    """Stream tensors into files of bounded size, in the order given.
+
+    `file_name` gets a number from 1, and the count of files.
+    Returns each key's file. A tensor larger than the limit has a file of its own.
+    """
+    files: list[list[str]] = [[]]
+    size = 0
+    for key, output in outputs.items():
+        if DTYPES[output.dtype].tag is None:
+            raise CheckpointError(
+                f"{printable(output.name)} is {output.dtype}, which safetensors cannot hold. "
+                "Convert to anyshard or torch instead"
+            )
+        if files[-1] and size + output.nbytes > job.max_shard_size:
+            files.append([])
+            size = 0
+        files[-1].append(key)
+        size += output.nbytes
+    weight_map = {}
+    for number, keys in enumerate(files, 1):
+        path = file_name(number, len(files))
+        # Widest first, so that every tensor is aligned.
+        keys.sort(key=lambda key: -DTYPES[outputs[key].dtype].size)
+        _write_file(job, path, {key: outputs[key] for key in keys}, format_tag)
+        weight_map.update(dict.fromkeys(keys, path))
+    return dict(sorted(weight_map.items()))
+
+
+def _write_file(job: Job, path: str, outputs: Mapping[str, Output], format_tag: str) -> None:
+    records, size = {}, 0
+    for key, output in outputs.items():
+        records[key] = ShardRecord(output.dtype, output.shape, size)
+        size += output.nbytes
+    header = encode_header(records, format_tag)
+    with closing(job.folder.create(path, len(header) + size)) as writer:
+        writer.write(np.frombuffer(header, np.uint8))
+        for output in outputs.values():
+            for array in job.stream(output):
+                writer.write(as_bytes(array))
+        writer.finish()
+
+
+_WRITER = FormatWriter("torch", write_torch, is_file=True, needs_torch=True)
+FORMAT = Format("its tool", read_file=read_file, writer=_WRITER)
