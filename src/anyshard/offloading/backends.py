@@ -153,14 +153,16 @@ class DiskBackend(OffloadBackend):
 
     @contextmanager
     def _reporting(self, verb: str) -> Iterator[None]:
+        """Turn an `OSError` into an error that names the folder and the cure."""
         try:
             yield
         except OSError as error:
             full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+            problem = "is full" if full else f"cannot be {verb}"
+            cure = "Free some space, or offload" if full else "Offload"
             raise CheckpointError(
-                f"the offload folder {printable(self.folder)} "
-                f"{'is full' if full else f'cannot be {verb}'} ({error.strerror}). "
-                f"{'Free some space, or offload' if full else 'Offload'} to another folder"
+                f"the offload folder {printable(self.folder)} {problem} ({error.strerror}). "
+                f"{cure} to another folder"
             ) from error
 
     def _live_files(self) -> list[_MappedFile]:
@@ -192,6 +194,7 @@ class DiskBackend(OffloadBackend):
             file.mapping.madvise(mmap.MADV_DONTNEED)
 
     def file_of(self, view: Array) -> _MappedFile | None:
+        """The file that a view lies in, or None if it is not of this backend."""
         at = address(view)
         return next((f for f in self._live_files() if f.start <= at < f.start + f.size), None)
 
@@ -235,27 +238,26 @@ class DiskBackend(OffloadBackend):
         for at in range(0, size, _BOUNCE):
             yield slice(at, at + _BOUNCE), self._bounces[device][: size - at]
 
-    def _windows(
-        self, view: Array, other: Array
-    ) -> Iterator[tuple[_MappedFile, int, Array, Array]]:
-        """Cut a copy into (file, offset, part of `view`, part of `other`).
+    def _windows(self, view: Array, ours: Array) -> Iterator[tuple[_MappedFile, int, Array, Array]]:
+        """Cut a copy into (file, offset, part of `view`, part of `ours`).
 
         Each part is either contiguous on both sides, or spans little enough to be held in memory.
         """
         if not view.size:
             return
-        assert (view.shape, view.itemsize) == (other.shape, other.itemsize)
-        direct = view.flags.c_contiguous and other.flags.c_contiguous
+        assert (view.shape, view.itemsize) == (ours.shape, ours.itemsize)
+        direct = view.flags.c_contiguous and ours.flags.c_contiguous
         if direct or _extent(view) <= _WINDOW:
             file = self.file_of(view)
             assert file is not None, "the view is not of these scratch files"
-            yield file, address(view) - file.start, view, other
+            yield file, address(view) - file.start, view, ours
             return
-        axis = max(range(view.ndim), key=lambda a: view.strides[a] * (view.shape[a] > 1))
+        long_axes = (axis for axis in range(view.ndim) if view.shape[axis] > 1)
+        axis = max(long_axes, key=lambda a: view.strides[a])
         step = max(_WINDOW // view.strides[axis], 1)
         for at in range(0, view.shape[axis], step):
             index = (*[slice(None)] * axis, slice(at, at + step))
-            yield from self._windows(view[index], other[index])
+            yield from self._windows(view[index], ours[index])
 
 
 def _extent(view: Array) -> int:

@@ -1,7 +1,7 @@
 """The PaddlePaddle front end.
 
-`framework.py` sorts Paddle's objects, and `layers.py`, `optimizers.py` and `tensors.py` describe
-each sort. What Paddle's parallelisms add to these is in `parallel.py`, which is where a new
+`framework.py` classifies Paddle's objects, and `layers.py`, `optimizers.py` and `tensors.py`
+describe them. What Paddle's parallelisms add to these is in `parallel.py`, which is where a new
 sharding layout starts. Only `private.py` touches Paddle's private attributes.
 """
 

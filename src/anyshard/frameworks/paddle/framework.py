@@ -1,4 +1,4 @@
-"""Sorts Paddle's objects, and hands each to the code that knows it."""
+"""Classifies Paddle's objects, and hands each to the code that knows it."""
 
 import os
 from collections.abc import Hashable, Sequence
