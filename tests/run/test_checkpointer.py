@@ -15,8 +15,8 @@ import pytest
 import torch
 
 import anyshard
-from anyshard.storage.files import FileWriter
 from anyshard.storage.local import LocalStore
+from anyshard.storage.local.files import FileWriter
 from support.models import build, train
 from support.oracle import assert_same, gathered
 from support.ports import reserved

@@ -89,9 +89,6 @@ def expired(
     return sorted({info.name for info in checkpoints} - kept)
 
 
-doomed = expired
-
-
 def over_limit(limit: int | None, best: str, checkpoints: Sequence[CheckpointInfo]) -> list[str]:
     """The same under a trainer's total limit: `best` counts towards it, and the newest stays."""
     whole = [info.name for info in checkpoints if info.whole]

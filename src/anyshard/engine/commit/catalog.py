@@ -31,11 +31,11 @@ class FolderInfo(NamedTuple):
     """What one folder on one disk holds.
 
     The status is "committed" with a readable manifest, "damaged" with an unreadable or lost one,
-    "foreign" for another tool's checkpoint, and "debris" for anything else.
+    "foreign" for another tool's checkpoint, and "uncommitted" for anything else.
     """
 
     name: str
-    status: Literal["committed", "damaged", "debris", "foreign"]
+    status: Literal["committed", "damaged", "uncommitted", "foreign"]
     summary: Summary | None = None
     problem: str = ""
     unfinished: bool = False  # a killed save or removal left something behind
@@ -44,7 +44,7 @@ class FolderInfo(NamedTuple):
     @property
     def is_leftover(self) -> bool:
         """Whether it is only what a killed save or removal left, and so may be deleted."""
-        return self.status == "debris" and self.unfinished
+        return self.status == "uncommitted" and self.unfinished
 
 
 class CheckpointInfo(NamedTuple):
@@ -103,7 +103,7 @@ class Catalog:
             except CorruptCheckpointError as error:
                 return FolderInfo(name, "damaged", problem=str(error))
             except FileNotFoundError:  # pruned while we looked
-                return FolderInfo(name, "debris", unfinished=True)
+                return FolderInfo(name, "uncommitted", unfinished=True)
         if not unfinished and any(map(folders.token_of, files)):
             if folder.list().keys() != top.keys():  # committed or pruned while we looked
                 return self.look(name)
@@ -115,7 +115,7 @@ class Catalog:
             folder.list(n) or folders.looks_like_checkpoint(n) for n in others
         ):
             return FolderInfo(name, "foreign")
-        return FolderInfo(name, "debris", unfinished=unfinished or not others)
+        return FolderInfo(name, "uncommitted", unfinished=unfinished or not others)
 
     def fingerprint(self) -> str:
         """Equal on ranks that see the same folders, without reading any of them."""

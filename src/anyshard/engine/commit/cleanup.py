@@ -27,13 +27,13 @@ class _Decision(NamedTuple):
     newest: dict[str, str]  # for each committed folder its last token; empty if that lacks files
 
 
-def lock_and_prune(root: Root, retention: Retention = keep_all) -> None:
-    """Collective: prune outside a save."""
+def lock_and_prune(root: Root, retention: Retention = keep_all) -> list[str]:
+    """Collective: `prune` outside a save."""
     root.find_leaders()
     with ExitStack() as locks:
         if root.is_leader:
             root.call(lambda: locks.enter_context(root.lock()), "locking")
-        prune(root, retention, fresh=None)
+        return prune(root, retention, fresh=None)
 
 
 def prune(root: Root, retention: Retention, fresh: str | None) -> list[str]:

@@ -25,7 +25,6 @@ from anyshard.format.schema import is_inside, parse
 from anyshard.ranks.watchdog import note_progress
 from anyshard.storage import FileInfo, Store, locate, read_metadata
 
-INDEX = MODEL_INDEX
 SCRATCH = ".anyshard-"  # markers, probes, locks and half-written files all start so
 
 _MARKER = re.compile(r"\.anyshard-unfinished-([0-9a-f]{12})")

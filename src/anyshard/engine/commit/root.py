@@ -71,11 +71,6 @@ class Root:
         """Gives up before the watchdog does, so that the error says that the root is busy."""
         return self.store.lock(self.team.watchdog.timeout * 0.7)
 
-    def prune(self, retention: Callable[..., list[str]]) -> None:
-        from anyshard.engine.commit.cleanup import lock_and_prune
-
-        lock_and_prune(self, retention)
-
     def links(self) -> set[str]:
         """Folders that lead elsewhere, perhaps into another run, and are not ours to delete."""
         return {name for name, info in self.store.list().items() if info.is_link and info.is_folder}

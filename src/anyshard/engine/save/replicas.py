@@ -160,6 +160,3 @@ def _differences(all_hashes: list[dict[str, bytes]]) -> list[tuple[int, int]]:
             first = firsts.setdefault(vote.rpartition(" ")[0], hashes)
             found.update((int(vote.split()[0]), int(i)) for i in np.flatnonzero(first != hashes))
     return sorted(found)
-
-
-Replicas = ReplicaCheck
