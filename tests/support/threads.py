@@ -55,7 +55,7 @@ class Fault:
     def matches(self, rank, name, arguments):
         if rank != self.rank or not name.startswith(self.on):
             return False
-        return self.first_argument is None or arguments[0] == self.first_argument
+        return self.first_argument is None or arguments[:1] == (self.first_argument,)
 
     @property
     def struck(self):

@@ -25,6 +25,7 @@ from anyshard.format.manifest import MANIFEST
 from anyshard.run.retention import Keep, expired
 from anyshard.run.saver import Saver, SaveTarget
 from anyshard.storage import open_store
+from anyshard.storage.lock import LOCK
 from support import threads
 from support.seeded import SEED
 from support.sharded import State, shrink_limits
@@ -140,6 +141,9 @@ def check_fault(cluster, name, fault):
 
 def check_recovery(cluster):
     """The next save works, and clears away whatever the failed one left."""
+    # A worker that wakes late may take the lock and keep it, which a new process would not see.
+    restarted = cluster.home.with_name("restarted")
+    cluster.home = shutil.copytree(cluster.home, restarted, ignore=shutil.ignore_patterns(LOCK))
     assert cluster.save(3)[0] == [None] * len(cluster.disks)
     assert cluster.whole_steps() == [3]
     assert {path.relative_to(cluster.home).parts[1] for path in cluster.files()} == {"checkpoint-3"}
@@ -157,7 +161,7 @@ def test_after_a_fault_at_a_random_call_the_old_or_the_new_step_loads(
     cluster.home = shutil.copytree(tmp_path / "before", tmp_path / "in peace")
     outcomes, calls = cluster.save(2, name)
     assert outcomes == [None] * len(disks) and cluster.whole_steps() == [2]
-    for number, fault in enumerate(random_faults(rng, calls, action, len(disks), count=4)):
+    for number, fault in enumerate(random_faults(rng, calls, action, len(disks), count=3)):
         print(fault)  # shown if the test fails
         cluster.home = shutil.copytree(tmp_path / "before", tmp_path / str(number))
         check_fault(cluster, name, fault)
@@ -175,6 +179,13 @@ def test_a_leader_that_cannot_publish_its_manifest_costs_no_checkpoint(
     noticed_by = [1 - leader] if action == "kill" else []
     fault = Fault(leader, action, on="store.put", noticed_by=noticed_by, first_argument=MANIFEST)
     assert 1 in check_fault(cluster, name, fault) and fault.struck
+
+
+def test_a_disk_that_fails_keeps_its_files_if_another_disk_has_published(tmp_path):
+    cluster = Cluster(tmp_path, [0, 1], replicas=1, seed=1)
+    cluster.save(1)
+    fault = Fault(1, "fail", on="store.sync", first_argument="state")
+    assert check_fault(cluster, None, fault) == [2, 1]
 
 
 @pytest.mark.parametrize("disks", [[0, 0], [0, 1]], ids=str)

@@ -2,13 +2,16 @@
 
 from collections import defaultdict
 
+import numpy as np
 import pytest
 
 from anyshard.engine.save.gather import gather_weights, needs_transport, schedule
 from anyshard.engine.save.plan import make_plan
 from anyshard.engine.save.stage import Stager
+from anyshard.engine.shards import EntrySpec
+from anyshard.layout import Layout
 from support import threads
-from support.sharded import WINDOW_BYTES, State, region, shrink_limits
+from support.sharded import WINDOW_BYTES, Held, State, Tensor, region, shrink_limits
 
 
 @pytest.fixture(autouse=True)
@@ -49,11 +52,7 @@ def test_sends_and_receives_pair_up_and_no_round_can_deadlock(seed):
         at[free[0]] += 1
 
 
-@pytest.mark.parametrize("seed", range(25))
-def test_the_windows_add_up_to_the_whole_weights(seed):
-    state = State(seed)
-    budget = state.rng.choice([None, None, 0, 100])  # what exceeds it is read from the live state
-
+def check_windows(state, budget=None):
     def rank(team):
         staged = Stager(budget).stage(team, state.request(team.rank))
         assert staged.per_rank == state.per_rank
@@ -69,3 +68,19 @@ def test_the_windows_add_up_to_the_whole_weights(seed):
 
     gathered = [name for names in threads.run(state.size, rank) for name in names]
     assert sorted(gathered) == sorted(n for n, t in state.stored.items() if t.spec.key is not None)
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_the_windows_add_up_to_the_whole_weights(seed):
+    state = State(seed)
+    # What exceeds the budget is read from the live state.
+    check_windows(state, budget=state.rng.choice([None, None, 0, 100]))
+
+
+def test_one_rank_may_supply_more_in_a_round_than_its_outbox_holds():
+    state, length = State(0, size=6), 10 * WINDOW_BYTES
+    lengths = [length, 0, 0, 0, 0, 0]
+    held = {r: Held(Layout.flat((length,), 0, n), np.arange(n)) for r, n in enumerate(lengths)}
+    specs = [EntrySpec(f"model/{key}", "uint8", "parameter", key=key) for key in "abcdef"]
+    state.tensors = {spec.name: Tensor(spec, (length,), held) for spec in specs}
+    check_windows(state)
