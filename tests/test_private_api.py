@@ -12,18 +12,27 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from anyshard.frameworks.torch import private
+from anyshard import StateMismatchError
+from anyshard.frameworks.torch import FRAMEWORK, parallel, private
 from anyshard.frameworks.torch.offload import private as offloading
-from anyshard.frameworks.torch.parallel import deepspeed
+from anyshard.frameworks.torch.parallel import deepspeed, dtensor
+from anyshard.layout import Layout
 from support import engines
 from support.ranks import run
 
+_TORCH_CLASSES = [
+    known
+    for parallelism in parallel.implementations()
+    for known in parallelism.classes
+    if known.module.startswith("torch.")
+]
 
-@pytest.mark.parametrize(("module", "name"), list(private.WRAPPERS))
-def test_each_wrapper_is_a_class_that_sets_its_attribute(module, name):
-    kind = getattr(import_module(module), name)
-    assert private.derives(kind, module, name)
-    assert f"self.{private.WRAPPERS[module, name]} = " in inspect.getsource(kind)
+
+@pytest.mark.parametrize("known", _TORCH_CLASSES, ids=lambda known: known.name)
+def test_each_known_class_exists_and_a_wrapper_sets_its_attribute(known):
+    kind = getattr(import_module(known.module), known.name)
+    assert parallel.lookup(kind) is known
+    assert known.inner is None or f"self.{known.inner} = " in inspect.getsource(kind)
 
 
 def test_a_modules_registers():
@@ -39,11 +48,10 @@ def test_a_modules_registers():
     assert list(private.buffers(module)) == ["kept", "passing"]
     assert private.transient_buffers(module) == {"passing"}
     assert dict(private.children(module)) == {"0": child, "1": child}
-    assert private.overrides_saving(Saving)
-    assert not private.overrides_saving(nn.Linear)
-    assert not private.has_state_dict_hooks(module)
+    assert private.customises_saving(Saving())
+    assert not private.customises_saving(module)
     module.register_state_dict_post_hook(lambda *_: None)
-    assert private.has_state_dict_hooks(module)
+    assert private.customises_saving(module)
 
 
 def test_a_tensors_version_and_sparse_parts():
@@ -84,36 +92,37 @@ def _distributed():
     assert isinstance(private.default_store(), dist.Store)
     mesh = init_device_mesh("cpu", (1, 2))
     tensor = distribute_tensor(torch.arange(4.0), mesh, [Replicate(), Shard(0)])
-    assert private.local_tensor(tensor).tolist() == [2 * rank, 2 * rank + 1]
-    spec = private.dtensor_spec(tensor)
+    assert dtensor.local_tensor(tensor).tolist() == [2 * rank, 2 * rank + 1]
+    spec = tensor._spec
     assert (spec.mesh, spec.placements, spec.shape) == (mesh, tensor.placements, (4,))
-    assert private.shard_order(spec) == {0: (1,)}
+    assert [(entry.tensor_dim, entry.mesh_dims) for entry in spec.shard_order] == [(0, (1,))]
     assert offloading.dtensor_like(tensor, torch.ones(2).double()).dtype is torch.float64
-    assert private.split_factor(_StridedShard(0, split_factor=3)) == 3
-    assert not private.overlaps_with_ddp(
-        engines.wrap(nn.Linear(3, 3), "zero-redundancy")["optimizer"]
-    )
+    assert _StridedShard(0, split_factor=3).split_factor == 3
+    zero = engines.wrap(nn.Linear(3, 3), "zero-redundancy")["optimizer"]
+    assert parallel.stepper(zero) is zero.optim
 
     first, second = nn.Linear(3, 3), nn.Linear(3, 3, bias=False)
     second.weight = first.weight
     unit = engines.wrap(nn.Sequential(first, second), "fsdp1-full")["model"]
-    flat = private.fsdp1_handle(unit).flat_param
-    assert private.parameters(unit.module)[private.FLAT_PARAMETER] is flat
-    assert private.is_flat(flat)
-    assert private.is_flat_view(first.weight)
-    assert private.FLATTENED in vars(flat)
-    assert private.fsdp1_handle(unit).uses_sharded_strategy
-    places = [(first, "weight"), (second, "weight")]
+    (flat,) = unit.parameters()
+    assert "_fsdp_flattened" in vars(flat)
+    with pytest.raises(StateMismatchError, match="FSDP1 has flattened it"):
+        FRAMEWORK.module(first, "model")  # its weight is a view of the flat parameter
+    # Where each shard starts in the flat parameter's and in its own parameter, and its length.
     weight, bias = [((0, 0, 6), (0, 0, 0)), ((0, 6, 3), (3, 0, 3))][rank]
-    assert private.flattened(flat) == [
-        (places, None, (3, 3), True, None, *weight),
-        ([(first, "bias")], None, (3,), True, None, *bias),
+    members = FRAMEWORK.module(unit, "model").members
+    assert [(m.path, m.identity, m.flat.start, m.local.layout) for m in members] == [
+        ("0.weight", (id(flat), 0), weight[0], Layout.flat((3, 3), *weight[1:])),
+        ("0.bias", (id(flat), 1), bias[0], Layout.flat((3,), *bias[1:])),
+        ("1.weight", (id(flat), 0), weight[0], Layout.flat((3, 3), *weight[1:])),
     ]
     with torch.no_grad():
         assert unit(torch.ones(3)).any()
-        assert private.flat_shard(flat) is not flat
-        private.flat_shard(flat).zero_()
-        private.drop_gathered(unit)
+        view = FRAMEWORK.module(unit, "model")
+        shard = view.members[0].flat.buffer.data
+        assert shard is not flat
+        shard.zero_()
+        view.loaded()
         assert not unit(torch.ones(3)).any()
 
 
@@ -157,7 +166,7 @@ def _deepspeed():
         missing = {*wanted.split(), *deepspeed.FLATTENING.get(name, ())} - found - set(dir(kind))
         assert not missing, f"{place} no longer has {missing}"
         assert deepspeed.is_optimizer(kind) == ("Optimizer" in name)
-    assert private.derives(package.DeepSpeedEngine, *deepspeed.ENGINE)
+    assert parallel.lookup(package.DeepSpeedEngine) is deepspeed.ENGINE
     assert package.runtime.zero.utils.QUANT_SCALE_ATTR == "ds_quant_scale"
     assert package.runtime.zero.offload_config.OffloadDeviceEnum.nvme == "nvme"
 

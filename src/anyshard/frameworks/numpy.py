@@ -12,6 +12,8 @@ from anyshard.state.frontend import Category, Framework, Generator
 
 
 class NumPy(Framework):
+    """The front end that needs no framework. Its tensors are always whole and in host memory."""
+
     name = "numpy"
 
     def category(self, kind: type) -> Category | None:
@@ -25,17 +27,16 @@ class NumPy(Framework):
 
     def local(self, tensor: Any, name: str) -> LocalShard:
         dtype = BY_NUMPY[tensor.dtype]
-        return LocalShard(
-            np.asarray(tensor).view(dtype.raw), dtype.name, Layout.whole(tensor.shape)
-        )
+        raw = np.asarray(tensor).view(dtype.raw)
+        return LocalShard(raw, dtype.name, Layout.whole(tensor.shape))
 
     def empty(self, dtype: str, shape: Shape, origin: str, like: Any = None) -> Any:
         return np.empty(shape, DTYPES[dtype].numpy)
 
     def generator(self, value: Any) -> Generator:
-        if hasattr(value, "getstate"):
+        if hasattr(value, "getstate"):  # Python's
             return Generator(value.getstate, value.setstate, value.seed)
-        if hasattr(value, "get_state"):
+        if hasattr(value, "get_state"):  # NumPy's legacy RandomState
             return Generator(lambda: value.get_state(legacy=False), value.set_state, value.seed)
         bits = value.bit_generator
 

@@ -11,20 +11,14 @@ from anyshard.ranks.communicator import Communicator
 from anyshard.state.frontend import Category, Framework
 from anyshard.state.memo import per_class
 
-# The packages whose classes each front end knows.
-_PACKAGES = {
-    "torch": "torch",
-    "deepspeed": "torch",
-    "accelerate": "torch",
-    "paddle": "paddle",
-    "numpy": "numpy",
-    "random": "numpy",
-}
+# The front end for each package. Each also knows its `Framework.libraries`.
+_PACKAGES = {"torch": "torch", "paddle": "paddle", "numpy": "numpy", "random": "numpy"}
 _FRONT_ENDS = sorted(set(_PACKAGES.values()))
 
 
 @cache
 def framework(name: str) -> Framework:
+    """The front end of that name, which imports its framework."""
     if name not in _FRONT_ENDS:
         raise CheckpointError(f"the checkpoint holds objects of {printable(name)}, unknown here")
     try:
@@ -38,18 +32,24 @@ def framework(name: str) -> Framework:
 
 @per_class
 def classify(kind: type) -> tuple[Framework | None, Category | None]:
-    for base in kind.__mro__:
-        name = _PACKAGES.get(str(base.__module__).partition(".")[0])
-        if name is not None:
+    """The front end that knows a class, and what it takes the class for. Either may be None."""
+    packages = [str(base.__module__).partition(".")[0] for base in kind.__mro__]
+    for package in packages:
+        if name := _PACKAGES.get(package):
             return framework(name), framework(name).category(kind)
+    for front_end in in_use():
+        if front_end.libraries.intersection(packages):
+            return front_end, front_end.category(kind)
     return None, None
 
 
 def in_use() -> list[Framework]:
+    """The front ends of the frameworks that the program has imported."""
     return [framework(name) for name in _FRONT_ENDS if name in sys.modules]
 
 
 def communicator(group: Any) -> Communicator | None:
+    """A way to reach the other ranks of the group, or None if this is a single process."""
     for front_end in in_use():
         if (found := front_end.communicator(group)) is not None:
             return found
@@ -58,7 +58,8 @@ def communicator(group: Any) -> Communicator | None:
     return None
 
 
-def pack(value: Any) -> Packed | None:
+def pack(value: object) -> Packed | None:
+    """A framework's object as plain values and dense tensors, or None for anything else."""
     front_end, _ = classify(type(value))
     return None if front_end is None else front_end.pack(value)
 

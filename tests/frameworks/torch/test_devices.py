@@ -37,7 +37,7 @@ def _raw(samples):
 
 def test_the_blocking_copies_keep_the_bits_of_every_dtype_and_stride():
     device, expected, found = (
-        devices.Accelerator(),
+        devices.TorchAccelerator(),
         _raw(_samples("cpu", 0)),
         _raw(_samples("cpu", 1)),
     )

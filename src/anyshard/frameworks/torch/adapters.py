@@ -17,20 +17,18 @@ _WRAPPED = "base_model.model."  # what `PeftModel` puts before the base model's 
 
 
 def active(model: Any) -> str:
+    """The name of the adapter that is exported."""
     names = model.active_adapters  # a property in PEFT, and a method in transformers
     return str(next(iter((names() if callable(names) else names) or model.peft_config)))
 
 
 def describe(model: Any, members: Sequence[ModuleTensor], wrapped: bool) -> Export:
-    """`wrapped` is False for a transformers model that has had adapters put into it."""
+    """Export the active adapter. `wrapped` is False if it was put into a transformers model."""
     adapter = active(model)
     try:
         keys = _keys(model, members, adapter)
-        others = {
-            path
-            for other in model.peft_config.keys() - {adapter}
-            for path in _keys(model, members, other)
-        }
+        inactive = model.peft_config.keys() - {adapter}
+        others = {path for other in inactive for path in _keys(model, members, other)}
         # PEFT loads any base weight that it finds in the file. These cannot come from elsewhere.
         extra = {m.path: m.path for m in members if m.trainable and m.path not in others}
         if _embeddings_changed(model, adapter):
@@ -84,6 +82,7 @@ def _embeddings_changed(model: Any, adapter: str) -> bool:
 
 
 def _config(model: Any, adapter: str, wrapped: bool) -> bytes:
+    """`adapter_config.json`, as `save_pretrained` would write it."""
     settings = model.peft_config[adapter].to_dict() | {"inference_mode": True}
     base = model.get_base_model() if wrapped else model
     if not settings.get("base_model_name_or_path"):

@@ -1,6 +1,6 @@
 """Reaches the other ranks through torch.distributed, apart from the training's collectives."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -14,8 +14,9 @@ from anyshard.errors import CheckpointError
 from anyshard.format.dtypes import Array
 from anyshard.format.schema import digest
 from anyshard.frameworks.torch import private
+from anyshard.ranks.communicator import Transfer
 
-_NEVER = timedelta(days=7)  # the engine knows whether others make progress, so it keeps the time
+_NEVER = timedelta(days=7)  # the watchdog keeps the time: it knows if others make progress
 
 
 def process_group(group: Any) -> Any:
@@ -24,15 +25,17 @@ def process_group(group: Any) -> Any:
 
 
 class GlooTransport:
-    def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
+    """A `Transport` over a gloo group of our own, whatever back end the training uses."""
+
+    def __init__(self, store: PrefixStore, rank: int, size: int, timeout: float) -> None:
         # Built directly: `new_group` needs every rank of the job, and dies with the default group.
         self._group: Any = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
         self._peers = [peer for peer in range(size) if peer != rank]
 
-    def send(self, peer: int, data: Array) -> Callable[[], object]:
+    def send(self, peer: int, data: Array) -> Transfer:
         return partial(self._group.send([torch.from_numpy(data)], peer, 0).wait, _NEVER)
 
-    def receive(self, peer: int, into: Array) -> Callable[[], object]:
+    def receive(self, peer: int, into: Array) -> Transfer:
         return partial(self._group.recv([torch.from_numpy(into)], peer, 0).wait, _NEVER)
 
     def abort(self) -> None:
@@ -43,6 +46,8 @@ class GlooTransport:
 
 
 class TorchCommunicator:
+    """A `Communicator` for a process group or a mesh, over the job's own key-value store."""
+
     def __init__(self, group: Any) -> None:
         if hasattr(group, "mesh"):
             ranks = group.mesh.flatten().tolist()
@@ -56,7 +61,7 @@ class TorchCommunicator:
         # Holding it keeps a server on this rank alive after `destroy_process_group`.
         self._default = private.default_store()
         prefix = f"anyshard/{digest(repr(ranks).encode())}"
-        # A connection of our own, so that nobody's blocking wait holds up the other.
+        # Our own connection, so that we and the training never queue behind the other's wait.
         own = self._default.clone() if self.size > 1 else self._default
         self._store: Any = PrefixStore(prefix, own)
 

@@ -19,6 +19,7 @@ def _subclasses(kind: Any) -> Iterator[Any]:
 
 
 def take_apart(tensor: Any) -> dict[str, Any]:
+    """Its inner tensors, and the plain values that `put_together` needs besides."""
     attributes, context = tensor.__tensor_flatten__()
     return {
         "class": _name(type(tensor)),
@@ -30,7 +31,7 @@ def take_apart(tensor: Any) -> dict[str, Any]:
 
 
 def put_together(parts: dict[str, Any]) -> Any:
-    """Only as a tensor class that the program has defined: a checkpoint never causes an import."""
+    """Undo `take_apart`. The class must be defined already: a checkpoint never causes an import."""
     for kind in _subclasses(torch.Tensor):
         if _name(kind) == parts["class"] and hasattr(kind, "__tensor_unflatten__"):
             shape, stride = torch.Size(parts["shape"]), tuple(parts["stride"])

@@ -21,25 +21,25 @@ RAW = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.
 
 
 def _as_tensor(array: Array) -> torch.Tensor:
-    return torch.from_numpy(
-        array if array.itemsize == 16 else array.view(f"int{8 * array.itemsize}")
-    )
+    """The same memory, with the dtype that `RAW` gives for its width."""
+    signed = array if array.itemsize == 16 else array.view(f"int{8 * array.itemsize}")
+    return torch.from_numpy(signed)
 
 
-class Accelerator(Device):
+class TorchAccelerator(Device):
     """Any device, with plain blocking copies."""
 
-    def download(self, view: Any, into: Array) -> None:
+    def download(self, view: torch.Tensor, into: Array) -> None:
         _as_tensor(into).copy_(view)
 
-    def upload(self, data: Array, view: Any) -> None:
+    def upload(self, data: Array, view: torch.Tensor) -> None:
         view.copy_(_as_tensor(np.require(data, requirements=["C", "A", "W"])))
 
-    def zero(self, view: Any) -> None:
+    def zero(self, view: torch.Tensor) -> None:
         view.zero_()
 
 
-class Cuda(Accelerator):
+class Cuda(TorchAccelerator):
     """Copies on a side stream, so that they overlap with training and with NCCL."""
 
     def __init__(self, device: torch.device) -> None:
@@ -47,7 +47,7 @@ class Cuda(Accelerator):
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
     @contextmanager
-    def _aside(self) -> Iterator[None]:
+    def _on_side_stream(self) -> Iterator[None]:
         # The device first: a new thread starts on GPU 0, and restoring that one's stream would
         # give every rank a context there.
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
@@ -76,17 +76,17 @@ class Cuda(Accelerator):
         with torch.cuda.device(self._device):
             runtime.cudaHostUnregister(start)
 
-    def download(self, view: Any, into: Array) -> None:
-        with self._aside():
+    def download(self, view: torch.Tensor, into: Array) -> None:
+        with self._on_side_stream():
             _as_tensor(into).copy_(view, non_blocking=True)
             view.record_stream(self._stream)  # training may free the tensor before the copy ends
 
-    def upload(self, data: Array, view: Any) -> None:
-        with self._aside():
+    def upload(self, data: Array, view: torch.Tensor) -> None:
+        with self._on_side_stream():
             super().upload(data, view)
 
-    def zero(self, view: Any) -> None:
-        with self._aside():
+    def zero(self, view: torch.Tensor) -> None:
+        with self._on_side_stream():
             view.zero_()
 
     def wait(self) -> None:
@@ -95,4 +95,4 @@ class Cuda(Accelerator):
 
 @cache
 def device_for(device: torch.device) -> Device:
-    return Cuda(device) if device.type == "cuda" else Accelerator()
+    return Cuda(device) if device.type == "cuda" else TorchAccelerator()

@@ -7,19 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.optim.lr_scheduler import LRScheduler
 
 from anyshard.engine.shards import LocalShard
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.values import Packed
-from anyshard.frameworks.torch import composite, private, tensors
-from anyshard.frameworks.torch import offload as offloading
+from anyshard.frameworks.torch import composite, offload, parallel, private, tensors
 from anyshard.frameworks.torch.communicator import TorchCommunicator, process_group
-from anyshard.frameworks.torch.modules import TorchModule, traits
-from anyshard.frameworks.torch.optimizers import TorchOptimizer
-from anyshard.frameworks.torch.parallel import deepspeed, fsdp1
-from anyshard.frameworks.torch.parallel.flat import FlatOptimizer
-from anyshard.frameworks.torch.parallel.zero1 import RedundancyOptimizer, local_optimizer
+from anyshard.frameworks.torch.modules import TorchModule
 from anyshard.layout import Shape
 from anyshard.ranks.communicator import Communicator
 from anyshard.state.frontend import (
@@ -32,74 +26,39 @@ from anyshard.state.frontend import (
     Stateful,
 )
 
+# The lists in a scheduler's state that have an item for each parameter group.
 _PER_GROUP = frozenset(
     {"base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums"}
 )
-# Each keeps what it wraps in the attribute that is the key here.
-_WRAPPERS = {
-    "optimizer": [
-        ("accelerate.optimizer", "AcceleratedOptimizer"),
-        ("lightning.pytorch.core.optimizer", "LightningOptimizer"),
-        ("pytorch_lightning.core.optimizer", "LightningOptimizer"),
-    ],
-    "scheduler": [("accelerate.scheduler", "AcceleratedScheduler")],
+_CATEGORIES: dict[type, Category] = {
+    torch.Tensor: "tensor",
+    torch.nn.Module: "module",
+    torch.optim.Optimizer: "optimizer",
+    torch.optim.lr_scheduler.LRScheduler: "scheduler",
+    torch.Generator: "generator",
 }
 
 
-def _distributed() -> bool:
+def _is_initialized() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def _is_composite(value: Any) -> bool:
-    return not tensors.is_dtensor(type(value)) and tensors.is_composite(value)
-
-
-def _wraps(kind: type, what: str) -> bool:
-    return any(private.derives(kind, module, name) for module, name in _WRAPPERS[what])
-
-
-def _bare(value: Any, what: str) -> Any:
-    """The optimizer or scheduler within a trainer's wrappers."""
-    while _wraps(type(value), what):
-        value = getattr(value, what)
-    return value
-
-
-def _stepper(value: Any) -> Any:
-    """The optimizer that computes this rank's steps."""
-    optimizer = _bare(value, "optimizer")
-    return deepspeed.wrapper_of(optimizer) or local_optimizer(optimizer) or optimizer
-
-
-def _optimizer_view(optimizer: Any) -> OptimizerView:
-    if (local := local_optimizer(optimizer)) is not None:
-        return RedundancyOptimizer(optimizer, _optimizer_view(local))
-    view = offloading.view(optimizer, TorchOptimizer(optimizer))
-    contents = fsdp1.contents(optimizer)
-    return view if contents is None else FlatOptimizer(view, contents)
-
-
-def _generator(get: Any, assign: Any, seed: Any) -> Generator:
-    return Generator(
-        lambda: get().numpy().tobytes(),
-        lambda state: assign(torch.frombuffer(bytearray(memoryview(state)), dtype=torch.uint8)),
-        seed,
-    )
+def _is_composite(tensor: torch.Tensor) -> bool:
+    return parallel.distributed(type(tensor)) is None and tensors.is_composite(tensor)
 
 
 class Torch(Framework):
+    """The PyTorch front end."""
+
     name = "torch"
+    libraries = frozenset(name for kind in parallel.implementations() for name in kind.libraries)
 
     def category(self, kind: type) -> Category | None:
-        if issubclass(kind, torch.Tensor):
-            return "tensor"
-        if issubclass(kind, torch.nn.Module) or traits(kind).wrapped:
-            return "module"
-        if issubclass(kind, torch.optim.Optimizer) or deepspeed.is_optimizer(kind):
-            return "optimizer"
-        if issubclass(kind, LRScheduler) or _wraps(kind, "scheduler"):
-            return "scheduler"
-        return "generator" if issubclass(kind, torch.Generator) else None
+        for base, category in _CATEGORIES.items():
+            if issubclass(kind, base):
+                return category
+        known = parallel.lookup(kind)
+        return None if known is None else known.category
 
     def local(self, tensor: Any, name: str) -> LocalShard:
         return tensors.local_of(tensor, name)
@@ -117,8 +76,7 @@ class Torch(Framework):
         return tensors.empty(dtype, shape, "cuda" if on_gpu else "cpu")
 
     def version(self, tensor: Any) -> Hashable:
-        data = private.local_tensor(tensor) if tensors.is_dtensor(type(tensor)) else tensor
-        return private.version(tensor), private.version(data)
+        return private.version(tensor), private.version(tensors.local_tensor(tensor))
 
     def written(self, tensor: Any) -> None:
         tensors.written(tensor)
@@ -133,7 +91,7 @@ class Torch(Framework):
             return Packed("torch", "sparse", parts)
         if isinstance(value, torch.Tensor) and _is_composite(value):
             return Packed("torch", "composite", composite.take_apart(value))
-        if isinstance(value, torch.Tensor) and not tensors.is_dtensor(type(value)):
+        if isinstance(value, torch.Tensor) and parallel.distributed(type(value)) is None:
             # Within an optimizer's settings or a scheduler's state, such as a learning rate.
             local = tensors.local_of(value.detach().cpu(), "a setting")
             return Packed("torch", "tensor", [local.dtype, list(value.shape), local.data.tobytes()])
@@ -161,14 +119,17 @@ class Torch(Framework):
         return super().unpack(packed)
 
     def generator(self, value: Any) -> Generator:
-        return _generator(value.get_state, value.set_state, value.manual_seed)
+        def assign(state: bytes) -> None:
+            value.set_state(torch.frombuffer(bytearray(memoryview(state)), dtype=torch.uint8))
+
+        return Generator(lambda: value.get_state().numpy().tobytes(), assign, value.manual_seed)
 
     def generators(self) -> dict[str, Generator]:
         found = {"torch": self.generator(torch.default_generator)}
         if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             # Counted from the rank's own device, whose number may be another one after a restart.
-            all_, own = torch.cuda.default_generators, torch.cuda.current_device()
-            for i, generator in enumerate([*all_[own:], *all_[:own]]):
+            cuda, own = torch.cuda.default_generators, torch.cuda.current_device()
+            for i, generator in enumerate([*cuda[own:], *cuda[:own]]):
                 found[f"cuda+{i}" if i else "cuda"] = self.generator(generator)
         return found
 
@@ -185,28 +146,25 @@ class Torch(Framework):
         return TorchModule(value, name)
 
     def optimizer(self, value: Any, modules: Sequence[ModuleView] = ()) -> OptimizerView:
-        optimizer = _bare(value, "optimizer")
-        zero = deepspeed.wrapper_of(optimizer)
-        view = _optimizer_view(optimizer) if zero is None else deepspeed.ZeroOptimizer(zero)
-        view.engine = deepspeed.progress(zero or optimizer)
-        return view
+        seen = [p for view in modules if isinstance(view, TorchModule) for p in view.parallelisms]
+        return parallel.optimizer_view(value, offload.view_of, seen)
 
     def offload(self, optimizer: Any, to: str | os.PathLike[str], master_weights: bool) -> None:
-        offloading.offload(_stepper(optimizer), to, master_weights)
+        offload.offload(parallel.stepper(optimizer), to, master_weights)
 
     def reload(self, optimizer: Any) -> None:
-        offloading.reload(_stepper(optimizer))
+        offload.reload(parallel.stepper(optimizer))
 
     def scheduler(self, value: Any, modules: Sequence[ModuleView] = ()) -> SchedulerView:
-        value = _bare(value, "scheduler")
+        value = parallel.unwrap(value)
         groups = self.optimizer(value.optimizer, modules).groups()
         return SchedulerView(Stateful(value.state_dict, value.load_state_dict), groups, _PER_GROUP)
 
     def communicator(self, group: Any) -> Communicator | None:
-        return TorchCommunicator(group) if _distributed() else None
+        return TorchCommunicator(group) if _is_initialized() else None
 
     def all_gather(self, value: Any, group: Any) -> tuple[int, list[Any]]:
-        if not _distributed():
+        if not _is_initialized():
             return 0, [value]
         group = process_group(group)
         gathered = [None] * dist.get_world_size(group)

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -20,13 +20,8 @@ from anyshard.state.frontend import Export, ModuleTensor
 
 log = logging.getLogger("anyshard")
 
-
-class _Known(NamedTuple):
-    signature: object
-    export: Export
-
-
-_known: WeakKeyDictionary[nn.Module, _Known] = WeakKeyDictionary()
+# Each model's last export, with a signature of all that it depends on. Making one is slow.
+_exports: WeakKeyDictionary[nn.Module, tuple[object, Export]] = WeakKeyDictionary()
 
 
 def _is_pretrained(module: nn.Module) -> bool:
@@ -34,6 +29,7 @@ def _is_pretrained(module: nn.Module) -> bool:
 
 
 def export(model: Any, members: Sequence[ModuleTensor]) -> Export:
+    """What transformers or PEFT needs to open the folder. Nothing, for any other model."""
     wrapped = private.derives(type(model), "peft.peft_model", "PeftModel")
     if not wrapped and not _is_pretrained(model):
         return Export()
@@ -48,9 +44,9 @@ def export(model: Any, members: Sequence[ModuleTensor]) -> Export:
         generation = getattr(model, "generation_config", None)
         signature = (repr(vars(model.config)), generation and repr(vars(generation)), dtype, shapes)
         describe = partial(_describe, model, shapes, dtype)
-    if model not in _known or _known[model].signature != signature:
-        _known[model] = _Known(signature, describe())
-    return _known[model].export
+    if model not in _exports or _exports[model][0] != signature:
+        _exports[model] = signature, describe()
+    return _exports[model][1]
 
 
 def _describe(model: Any, shapes: dict[str, Shape], dtype: str | None) -> Export:
@@ -58,17 +54,14 @@ def _describe(model: Any, shapes: dict[str, Shape], dtype: str | None) -> Export
     kind = next(k for k in type(model).__mro__ if not k.__module__.startswith("torch."))
     config = copy.deepcopy(model.config)
     vars(config).pop("distributed_config", None)  # the reader chooses its own parallelism
-    expected, tied = _blueprint(kind, config) or (
-        shapes,
-        getattr(model, "all_tied_weights_keys", {}),
-    )
-    strange = [path for path, shape in shapes.items() if expected.get(path) != shape]
-    if strange:
-        log.warning("no config.json is saved, since it does not describe %s", some(strange))
+    expected, tied = _blueprint(kind, config) or (shapes, _ties(model))
+    if unlike := [path for path, shape in shapes.items() if expected.get(path) != shape]:
+        log.warning("no config.json is saved, since it does not describe %s", some(unlike))
         return Export()
     config.architectures = [kind.__name__]
     settings = json.loads(config.to_json_string(use_diff=True))
-    settings |= {"dtype": dtype} if dtype else {}
+    if dtype:
+        settings["dtype"] = dtype
     files = {"config.json": json.dumps(settings, indent=2, sort_keys=True).encode() + b"\n"}
     if getattr(model, "generation_config", None) is not None:
         files["generation_config.json"] = model.generation_config.to_json_string().encode()
@@ -78,13 +71,12 @@ def _describe(model: Any, shapes: dict[str, Shape], dtype: str | None) -> Export
 @contextmanager
 def _generators_kept() -> Iterator[None]:
     """A model's own code may draw random numbers, which training must not notice."""
-    kept = [
-        (g, g.get()) for front_end in registry.in_use() for g in front_end.generators().values()
-    ]
+    generators = [g for front_end in registry.in_use() for g in front_end.generators().values()]
+    states = [generator.get() for generator in generators]
     try:
         yield
     finally:
-        for generator, state in kept:
+        for generator, state in zip(generators, states, strict=True):
             generator.set(state)
 
 
@@ -97,13 +89,18 @@ def _blueprint(kind: Any, config: Any) -> tuple[dict[str, Shape], dict[str, str]
         return None
     state = model.state_dict()
     shapes = {k: tuple(t.shape) for k, t in state.items() if isinstance(t, torch.Tensor)}
-    return shapes, getattr(model, "all_tied_weights_keys", {})
+    return shapes, _ties(model)
+
+
+def _ties(model: nn.Module) -> dict[str, str]:
+    return getattr(model, "all_tied_weights_keys", {})
 
 
 def fill_transient_buffers(model: Any, owners: Sequence[nn.Module]) -> None:
-    """No checkpoint has buffers such as rotary frequencies, and `to_empty` leaves them as noise.
+    """Have transformers compute the buffers that no checkpoint has, such as rotary frequencies.
 
-    transformers marks the modules that it has initialised, which those built on meta are not.
+    `to_empty` leaves them as noise. Only modules that were built on the meta device need this,
+    and they lack the mark that transformers puts on those that it has initialised.
     """
     if not owners:
         return

@@ -1,7 +1,5 @@
 """A torch tensor's memory and layout, as the engine takes them."""
 
-import weakref
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,22 +8,14 @@ import torch
 from anyshard.engine.device import HOST
 from anyshard.engine.shards import LocalShard, Timing
 from anyshard.errors import CheckpointError, StateMismatchError, printable
-from anyshard.format.dtypes import DTYPES, Array
-from anyshard.frameworks.torch import private
+from anyshard.format.dtypes import DTYPES
 from anyshard.frameworks.torch.devices import RAW, device_for
-from anyshard.frameworks.torch.parallel import dtensor
+from anyshard.frameworks.torch.parallel import distributed
 from anyshard.layout import Layout, Shape
 from anyshard.state.memo import per_class
 
-NAMES = {
-    getattr(torch, name): name
-    for name in DTYPES
-    if isinstance(getattr(torch, name, 0), torch.dtype)
-}
+NAMES = {v: name for name, v in vars(torch).items() if name in DTYPES and type(v) is torch.dtype}
 _TYPESTR = {name: dtype.raw.str for name, dtype in DTYPES.items()}
-# By the identity of a spec, which a DTensor keeps from step to step. Comparing specs is slow.
-_layouts: dict[int, tuple[Any, Layout, object]] = {}
-is_dtensor = dtensor.is_dtensor
 
 
 def torch_dtype(name: str) -> torch.dtype:
@@ -35,50 +25,47 @@ def torch_dtype(name: str) -> torch.dtype:
     return dtype
 
 
-class _Memory:
+class _TorchMemory:
     """Lends a tensor's memory to NumPy. `Tensor.numpy` would forbid resizing it for ever after."""
 
     __slots__ = ("__array_interface__", "storage")
 
     def __init__(self, tensor: torch.Tensor, storage: object, shape: Shape, dtype: str) -> None:
-        self.storage = storage
+        self.storage = storage  # keeps the memory alive
+        strides = None
+        if not tensor.is_contiguous():
+            strides = tuple(stride * DTYPES[dtype].size for stride in tensor.stride())
         self.__array_interface__ = {
             "data": (tensor.data_ptr(), False),
             "shape": shape,
-            "strides": None
-            if tensor.is_contiguous()
-            else tuple(s * DTYPES[dtype].size for s in tensor.stride()),
+            "strides": strides,
             "typestr": _TYPESTR[dtype],
             "version": 3,
         }
 
 
 def refuse(name: str, reason: object) -> StateMismatchError:
+    """The error for a tensor that cannot be described as shards."""
     return StateMismatchError(f"{printable(name)} cannot be saved or loaded: {reason}")
 
 
-def _layout(tensor: Any, shape: Shape, name: str) -> Layout:
-    spec = private.dtensor_spec(tensor)
-    key = id(spec)
-    known = _layouts.get(key)
-    if known is not None and known[0] is spec.placements:
-        if known[1].local_shape == shape and known[1].shape == spec.shape:
-            return known[1]
-    try:
-        layout = dtensor.layout_of(spec, shape)
-    except ValueError as error:
-        raise refuse(name, error) from None
-    _layouts[key] = spec.placements, layout, weakref.ref(spec, lambda _: _layouts.pop(key, None))
-    return layout
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """A distributed tensor's local one. Anything else is returned as it is."""
+    handler = distributed(type(tensor))
+    return tensor if handler is None else handler.local_tensor(tensor)
 
 
 def local_of(tensor: torch.Tensor, name: str) -> LocalShard:
-    sharded = is_dtensor(type(tensor))
-    data = private.local_tensor(tensor) if sharded else tensor
+    """This rank's shard of a tensor. Its data is the tensor's own memory, never a copy."""
+    handler = distributed(type(tensor))
+    data = tensor if handler is None else handler.local_tensor(tensor)
     if type(data) is not torch.Tensor and type(data) is not torch.nn.Parameter:
         data = _plain(data, name)
     shape, dtype = tuple(data.shape), NAMES.get(data.dtype)
-    layout = _layout(tensor, shape, name) if sharded else Layout.whole(shape)
+    try:
+        layout = Layout.whole(shape) if handler is None else handler.layout(tensor, shape)
+    except ValueError as error:
+        raise refuse(name, error) from None
     if dtype is None or data.layout is not torch.strided:
         raise refuse(name, f"it is a {data.layout} tensor of {data.dtype}; make it a dense one")
     if data.is_meta:
@@ -91,56 +78,43 @@ def local_of(tensor: torch.Tensor, name: str) -> LocalShard:
     if storage.nbytes() == 0:
         raise refuse(name, "its memory has been freed")
     if data.is_cpu:
-        array: Array = np.asarray(_Memory(data, storage, shape, dtype))
+        array = np.asarray(_TorchMemory(data, storage, shape, dtype))
         return LocalShard(array, dtype, layout, HOST, Timing.NOW, tensor)
     raw = data.detach().view(RAW[data.element_size()])
     return LocalShard(raw, dtype, layout, device_for(data.device), owner=tensor)
 
 
-def _plain(tensor: Any, name: str) -> torch.Tensor:
-    """The ordinary tensor within a subclass."""
+def _plain(tensor: torch.Tensor, name: str) -> torch.Tensor:
+    """A tensor whose memory holds the values of this instance of a subclass."""
     if torch.nn.parameter.is_lazy(tensor):
         raise refuse(name, "it belongs to a lazy module; run one forward pass first")
     if hasattr(tensor, "trigger_wait"):  # the result of a collective
         return _plain(tensor.trigger_wait(), name)
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise refuse(name, f"it is a {type(tensor).__name__}, whose memory is not its values")
-    plain: torch.Tensor = tensor
-    return plain
+    return tensor
 
 
-def empty(dtype: str, shape: Shape, device: Any) -> torch.Tensor:
+def empty(dtype: str, shape: Shape, device: torch.device | str) -> torch.Tensor:
     return torch.empty(shape, dtype=torch_dtype(dtype), device=device)
 
 
 def empty_like(like: torch.Tensor, dtype: str, shape: Shape) -> torch.Tensor:
-    """On the device and the mesh of `like`; sharded and strided as it is if it has that shape."""
+    """A tensor on the device and mesh of `like`, and if of its shape, sharded and strided alike."""
     if tuple(like.shape) == shape:
         return torch.empty_like(like, dtype=torch_dtype(dtype), requires_grad=False)
     return like.detach().new_empty(shape, dtype=torch_dtype(dtype))
 
 
 def written(tensor: torch.Tensor) -> None:
+    """Tell autograd that the tensor's memory has changed."""
     if not tensor.is_inference():
         torch.autograd.graph.increment_version(tensor)
 
 
-def placed_like(like: Any, local: torch.Tensor, shape: Shape, replicated: Sequence[bool]) -> Any:
-    """A DTensor that is sharded as `like` is, except along the mesh dimensions in `replicated`."""
-    from torch.distributed.tensor import Replicate  # not above, where it would slow every import
-
-    pairs = zip(replicated, like.placements, strict=True)
-    placements = [Replicate() if whole else placement for whole, placement in pairs]
-    stride = like.stride() if shape == like.shape else torch.empty(shape, device="meta").stride()
-    return type(like).from_local(
-        local, like.device_mesh, placements, shape=torch.Size(shape), stride=stride
-    )
-
-
 def is_composite(tensor: Any) -> bool:
     """Whether it is a subclass made of inner tensors, as 8-bit optimizer state is."""
-    data = private.local_tensor(tensor) if is_dtensor(type(tensor)) else tensor
-    return _has_inner_tensors(type(data))
+    return _has_inner_tensors(type(local_tensor(tensor) if distributed(type(tensor)) else tensor))
 
 
 @per_class

@@ -79,10 +79,6 @@ def view_of(optimizer: Any) -> TorchOptimizer:
     return TorchOptimizer(optimizer)
 
 
-def view(optimizer: Any, inner: object) -> TorchOptimizer:
-    return view_of(optimizer)
-
-
 def master_of(parameter: Any) -> LocalShard | None:
     """The parameter's master, laid out as its own memory is, if an offloaded optimizer has one."""
     if not _attached:  # every save asks for every parameter, and starting the loop is slow

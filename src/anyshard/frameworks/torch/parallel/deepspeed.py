@@ -1,203 +1,139 @@
 """DeepSpeed's engines and optimizers. Every use of its internals is here.
 
-`tests/test_private_api.py` fails when one moves. DeepSpeed itself is never imported.
+`test_private_api.py` fails when one moves. DeepSpeed itself is never imported.
 """
 
-import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.distributed as dist
+from torch import Tensor, nn
 
+from anyshard.engine.shards import LocalShard
 from anyshard.errors import StateMismatchError
 from anyshard.frameworks.torch import private, tensors
 from anyshard.frameworks.torch.optimizers import TorchOptimizer
-from anyshard.frameworks.torch.parallel.flat import Buffer, FlatOptimizer
+from anyshard.frameworks.torch.parallel import KnownClass, MakeView, Parallelism, flat
+from anyshard.frameworks.torch.parallel.flat import FlatBuffer, FlatOptimizer, FlatShard
 from anyshard.layout import Layout
-from anyshard.state.frontend import ModuleTensor, Stateful
+from anyshard.state.frontend import (
+    LoadedSettings,
+    LoadedStates,
+    ModuleTensor,
+    OptimizerView,
+    Stateful,
+)
 
-ENGINE = ("deepspeed.runtime.engine", "DeepSpeedEngine")
-OPTIMIZER = ("deepspeed.runtime.base_optimizer", "DeepSpeedOptimizer")
+ENGINE = KnownClass("deepspeed.runtime.engine", "DeepSpeedEngine", "module", inner="module")
+OPTIMIZER = KnownClass("deepspeed.runtime.base_optimizer", "DeepSpeedOptimizer", "optimizer")
 COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 LOSS_SCALE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
+_STAGE_2 = "DeepSpeedZeroOptimizer"  # and stage 1
 _STAGE_3 = "DeepSpeedZeroOptimizer_Stage3"
 _UNFUSED = "FP16_UnfusedOptimizer"
 # Optimizers that flatten each group: its parameters, their flat copy, and what is stepped.
 FLATTENING = {
-    "DeepSpeedZeroOptimizer": (
-        "bit16_groups",
-        "bit16_groups_flat",
-        "single_partition_of_fp32_groups",
-    ),
+    _STAGE_2: ("bit16_groups", "bit16_groups_flat", "single_partition_of_fp32_groups"),
     "BF16_Optimizer": ("bf16_groups", "bf16_groups_flat", "fp32_groups_flat_partition"),
     "FP16_Optimizer": ("fp16_groups", "fp16_groups_flat", "fp32_groups_flat"),
 }
 
-# By optimizer, since none of them knows its engine.
-_engines: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
 
-
-class Slice(NamedTuple):
+class SteppedShard(NamedTuple):
     """The elements `first:first + length` of a parameter, stepped in `buffer` from `start`."""
 
     parameter: Any
     group: int
-    buffer: Buffer
-    start: int
-    first: int
-    length: int
+    buffer: FlatBuffer
+    start: int = 0
+    first: int = 0
+    length: int = 0
 
-    def layout(self) -> Layout:
+    def flat(self) -> FlatShard:
         shape = tuple(getattr(self.parameter, "ds_shape", self.parameter.shape))
         if self.buffer.tensor.dim() != 1:  # a master of its own, which was never flattened
-            return Layout.whole(shape)
-        return Layout.flat(shape, self.first, self.length)
+            return FlatShard(self.buffer, self.start, Layout.whole(shape))
+        return FlatShard(self.buffer, self.start, Layout.flat(shape, self.first, self.length))
 
     @property
     def is_master(self) -> bool:
-        """Otherwise the buffer only repeats the parameter, and need not be stored."""
+        """If not, the buffer only repeats the parameter, and need not be stored."""
         return bool(self.buffer.tensor.dtype != self.parameter.dtype)
 
 
-def is_optimizer(kind: type) -> bool:
-    return private.derives(kind, *OPTIMIZER)
+class DeepSpeed(Parallelism):
+    """Finds each parameter's values and master, and links optimizers to their engines."""
 
+    classes = (ENGINE, OPTIMIZER)
+    libraries = ("deepspeed",)
 
-def _unsupported(mode: str) -> StateMismatchError:
-    return StateMismatchError(
-        f"DeepSpeed's {mode} is not supported. Turn it off, or save with engine.save_checkpoint"
-    )
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._engines: list[Any] = []
+        self._optimizers: list[Any] = []  # as engines have them; also ZeRO-3's stand-in for none
+        self._stepped: dict[int, SteppedShard] = {}  # by the parameter's identity
+        self._partitioned: list[Any] = []  # ZeRO-3's parameters
 
-
-def _check_optimizer(optimizer: Any) -> None:
-    kind = type(optimizer).__name__
-    if kind not in (*FLATTENING, _STAGE_3, _UNFUSED):
-        raise _unsupported(kind)
-    if type(optimizer.optimizer).__name__ == "MuonWithAuxAdam":
-        raise _unsupported("Muon optimizer")
-    if getattr(optimizer, "swap_optimizer", False):
-        raise _unsupported("NVMe offload")
-    if hasattr(optimizer, "backup_optimizer"):
-        raise _unsupported("partial offload (offload_optimizer.ratio)")
-    if getattr(optimizer, "zenflow", False):
-        raise _unsupported("ZenFlow")
-    if getattr(optimizer, "offloaded_states", None):
-        raise StateMismatchError("DeepSpeed's states are offloaded; call reload_states() first")
-
-
-def _slices(optimizer: Any) -> Iterator[Slice]:
-    if not is_optimizer(type(optimizer)):
-        return
-    _check_optimizer(optimizer)
-    kind = type(optimizer).__name__
-    if kind == _STAGE_3:
-        for sub, parameters in enumerate(optimizer.fp16_groups):
-            buffer, at = Buffer(optimizer.fp32_partitioned_groups_flat[sub]), 0
-            for parameter in parameters:
-                first, length = _partition(parameter)
-                group = optimizer.sub_group_to_group_id[sub]
-                yield Slice(parameter, group, buffer, at, first, length)
-                at += length
-    elif kind == _UNFUSED:
-        for group, parameters in enumerate(optimizer.fp16_groups):
-            for parameter, master in zip(parameters, optimizer.fp32_groups[group], strict=True):
-                yield Slice(parameter, group, Buffer(master), 0, 0, parameter.numel())
-    else:
-        lists = (getattr(optimizer, attribute) for attribute in FLATTENING[kind])
-        ranks = getattr(optimizer, "real_dp_process_group", None)
-        for group, (parameters, flat, stepped) in enumerate(zip(*lists, strict=True)):
-            low = dist.get_rank(ranks[group]) * stepped.numel() if ranks else 0
-            yield from _group_slices(group, parameters, flat, Buffer(stepped), low)
-
-
-def _group_slices(
-    group: int, parameters: Sequence[Any], flat: torch.Tensor, buffer: Buffer, low: int
-) -> Iterator[Slice]:
-    """Parameters are views of `flat`, which tells where they are whatever the order and padding."""
-    high, width = low + buffer.tensor.numel(), flat.element_size()
-    for parameter in parameters:
-        at, size = (parameter.data_ptr() - flat.data_ptr()) // width, parameter.numel()
-        if not 0 <= at <= flat.numel() - size:
-            raise StateMismatchError(
-                f"a parameter of shape {tuple(parameter.shape)} has left DeepSpeed's flat buffer. "
-                "Change weights in place, and do not move or cast the model after initialize"
-            )
-        begin, end = max(at, low), min(at + size, high)
-        if end > begin:
-            yield Slice(parameter, group, buffer, begin - low, begin - at, end - begin)
-        else:
-            yield Slice(parameter, group, buffer, 0, 0, 0)
-
-
-def _partition(parameter: Any) -> tuple[int, int]:
-    """Where this rank's part of a ZeRO-3 parameter begins, and its length with the padding."""
-    length = int(parameter.ds_tensor.ds_numel)
-    return dist.get_rank(parameter.ds_process_group) * length, length
-
-
-def is_managed(attributes: Mapping[str, Any]) -> bool:
-    """Given `vars(parameter)`."""
-    return "ds_tensor" in attributes or "_hp_mapping" in attributes
-
-
-class Engines:
-    """What DeepSpeed has done to the parameters of one module."""
-
-    def __init__(self) -> None:
-        self.slices: dict[int, Slice] = {}
-        self._optimizers: dict[int, Any] = {}
-        self._partitioned: list[Any] = []
-
-    def enter(self, engine: Any) -> str:
-        """Returns a label."""
-        for kind in type(engine).__mro__:
-            if kind.__module__.startswith("deepspeed.") and kind.__name__ != ENGINE[1]:
+    def enter(self, module: Any) -> None:
+        for kind in type(module).__mro__:
+            if kind.__module__.startswith("deepspeed.") and kind.__name__ != ENGINE.name:
                 raise _unsupported(kind.__name__)
-        if engine.has_moe_layers:
+        if module.has_moe_layers:
             raise _unsupported("mixture of experts")
-        if engine.autotp_size() > 1:
+        if module.autotp_size() > 1:
             raise _unsupported("AutoTP")
-        if engine.is_deepcompile_enabled():
+        if module.is_deepcompile_enabled():
             raise _unsupported("DeepCompile")
-        for optimizer in (engine.optimizer, engine.basic_optimizer):
-            if optimizer is not None:
-                _engines[optimizer] = weakref.ref(engine)
-        self._add(engine.optimizer)
-        return f"DeepSpeed ZeRO-{int(engine.zero_optimization_stage())}"
+        self._engines.append(module)
+        self._add_optimizer(module.optimizer)
+        self.labels.add(f"DeepSpeed ZeRO-{int(module.zero_optimization_stage())}")
 
-    def _add(self, optimizer: Any) -> None:
-        if optimizer is not None and id(optimizer) not in self._optimizers:
-            self._optimizers[id(optimizer)] = optimizer
-            self.slices.update((id(found.parameter), found) for found in _slices(optimizer))
+    def _add_optimizer(self, optimizer: Any) -> None:
+        if optimizer is not None and optimizer not in self._optimizers:
+            self._optimizers.append(optimizer)
+            if is_optimizer(type(optimizer)):
+                self._stepped.update((id(s.parameter), s) for s in _stepped_shards(optimizer))
 
-    def held(self, parameter: Any, name: str) -> tuple[torch.Tensor, Layout | None]:
-        """The tensor with a managed parameter's values, and its layout unless that is whole."""
-        if "ds_tensor" not in vars(parameter):
-            if id(parameter) not in self.slices:  # its master would undo a load at the next step
-                raise tensors.refuse(name, "put its engine in the state, not `engine.module`")
-            return parameter, None
-        self._add(getattr(parameter, "_z3_optimizer", None))
+    def describe(self, owner: nn.Module, tensor: Tensor, path: str) -> ModuleTensor | None:
+        if "ds_tensor" in vars(tensor):
+            local = self._partition_of(tensor, f"{self.name}/{path}")
+        elif id(tensor) in self._stepped:
+            local = tensors.local_of(tensor, f"{self.name}/{path}")
+        elif "_hp_mapping" in vars(tensor):  # its master would undo a load at the next step
+            raise tensors.refuse(f"{self.name}/{path}", DeepSpeedOptimizer.cure)
+        else:
+            return None
+        if (stepped := self._stepped.get(id(tensor))) is None:
+            return flat.ManagedParameter(path, id(tensor), tensor, local)
+        member = flat.FlatMember(path, id(tensor), tensor, local, stepped.flat())
+        if stepped.is_master:
+            member.master = member.flat.cut(stepped.buffer.local(f"{self.name}/{path}"))
+        return member
+
+    def _partition_of(self, parameter: Any, name: str) -> LocalShard:
+        """This rank's shard of a ZeRO-3 parameter, which also works without the engine."""
+        self._add_optimizer(getattr(parameter, "_z3_optimizer", None))
         self._partitioned.append(parameter)
         if parameter.ds_tensor.final_location == "nvme":
             raise _unsupported("NVMe offload")
         if hasattr(parameter.ds_tensor, "ds_quant_scale"):
             raise _unsupported("zero_quantized_nontrainable_weights")
-        return parameter.ds_tensor, Layout.flat(tuple(parameter.ds_shape), *_partition(parameter))
+        layout = Layout.flat(tuple(parameter.ds_shape), *_partition_range(parameter))
+        return tensors.local_of(parameter.ds_tensor, name)._replace(layout=layout)
 
     @torch.no_grad()
     def loaded(self) -> None:
-        """Bring every other copy of the weights up to date."""
-        for found in self.slices.values():
-            if not found.is_master:
-                parameter, _, buffer, start, first, length = found
+        """Collective under ZeRO-3: bring every other copy of the weights up to date."""
+        for stepped in self._stepped.values():
+            if not stepped.is_master:
+                parameter, _, buffer, start, first, length = stepped
                 source = getattr(parameter, "ds_tensor", None)
                 if source is None:
                     source = parameter.view(-1)[first : first + length]
                 buffer.tensor.view(-1)[start : start + length].copy_(source)
-        optimizers = self._optimizers.values()
-        for optimizer in optimizers:
+        for optimizer in self._optimizers:
             offload = getattr(optimizer, "parameter_offload", optimizer)
             if hasattr(offload, "partition_all_parameters"):
                 offload.partition_all_parameters()
@@ -205,17 +141,60 @@ class Engines:
             if parameter.ds_status.name == "AVAILABLE":  # a gathered copy of the old values
                 parameter.partition()
             parameter.ds_secondary_tensor = None
-        for optimizer in optimizers:
+        for optimizer in self._optimizers:
             if type(optimizer).__name__ == _STAGE_3:
                 optimizer.checkpoint_event_epilogue()  # gathers the small, persistent parameters
 
+    @classmethod
+    def optimizer_view(cls, optimizer: Any, inner: MakeView, seen: Sequence[Self]) -> OptimizerView:
+        """The state may hold DeepSpeed's optimizer, or the torch one that it has taken over."""
+        engines = (engine for walk in seen for engine in walk._engines)
+        engine = next((e for e in engines if optimizer in (e.optimizer, e.basic_optimizer)), None)
+        if engine is not None:
+            outer = engine.optimizer
+        else:  # ZeRO-3's parameters have led to their optimizer even so
+            found = (outer for walk in seen for outer in walk._optimizers)
+            outer = next((o for o in found if vars(o).get("optimizer") is optimizer), optimizer)
+        wrapped = is_optimizer(type(outer))
+        view = DeepSpeedOptimizer(outer) if wrapped else inner(optimizer)
+        if wrapped or engine is not None:
+            state = EngineState(engine, outer)
+            view.engine = Stateful(state.state_dict, state.load_state_dict)
+        return view
 
-class _Progress:
+
+class DeepSpeedOptimizer(FlatOptimizer):
+    """One of DeepSpeed's optimizers, which has a torch optimizer step its flat buffers."""
+
+    cure = "put its engine in the state, not `engine.module`"
+
+    def __init__(self, optimizer: Any) -> None:
+        contents: list[list[Hashable]] = [[] for _ in optimizer.optimizer.param_groups]
+        for stepped in _stepped_shards(optimizer):
+            contents[stepped.group].append(id(stepped.parameter))
+        super().__init__(TorchOptimizer(optimizer.optimizer), contents)
+        self._optimizer = optimizer
+
+    def after_step(self, callback: Callable[[], None]) -> None:
+        """Not possible: the torch optimizer steps once for each buffer, amid DeepSpeed's step."""
+
+    def install(self, states: LoadedStates, settings: LoadedSettings) -> None:
+        super().install(states, settings)
+        if hasattr(self._optimizer, "_hp_optimizer_states_linked"):
+            # Parameters keep views of the state, for `safe_get_full_optimizer_state`.
+            self._optimizer._hp_optimizer_states_linked = False
+            state = self._optimizer.optimizer.state
+            if all(state.get(group["params"][0]) for group in self._optimizer.param_groups):
+                self._optimizer._lazy_init_hp_params_optimizer_state()
+
+
+class EngineState:
     """The counters and the loss scale. They are alike on all ranks, however many there are."""
 
     def __init__(self, engine: Any, optimizer: Any) -> None:
+        """`engine` is None if it is not in the state."""
         self._engine = engine
-        self._fields: dict[str, tuple[Any, Sequence[str]]] = {}
+        self._fields: dict[str, tuple[Any, Sequence[str]]] = {}  # an object, and its attributes
         scaler = getattr(optimizer, "loss_scaler", getattr(optimizer, "loss_scale_config", None))
         if getattr(scaler, "dynamic", getattr(scaler, "dynamic_loss_scale", False)):
             self._fields["loss_scale"] = scaler, LOSS_SCALE
@@ -248,47 +227,84 @@ class _Progress:
             engine.micro_steps = engine.global_steps * engine.gradient_accumulation_steps()
 
 
-class ZeroOptimizer(FlatOptimizer):
-    def __init__(self, optimizer: Any) -> None:
-        contents: list[list[Hashable]] = [[] for _ in optimizer.optimizer.param_groups]
-        for found in _slices(optimizer):
-            contents[found.group].append(id(found.parameter))
-        super().__init__(TorchOptimizer(optimizer.optimizer), contents)
-        self._optimizer = optimizer
-
-    def after_step(self, callback: Callable[[], None]) -> None:
-        """The torch optimizer steps once for each buffer, in the midst of DeepSpeed's step."""
-
-    def install(
-        self,
-        states: Mapping[ModuleTensor, dict[str, Any]],
-        settings: Sequence[dict[str, Any] | None],
-    ) -> None:
-        super().install(states, settings)
-        if hasattr(self._optimizer, "_hp_optimizer_states_linked"):
-            # Parameters keep views of the state, for `safe_get_full_optimizer_state`.
-            self._optimizer._hp_optimizer_states_linked = False
-            state = self._optimizer.optimizer.state
-            if all(state.get(group["params"][0]) for group in self._optimizer.param_groups):
-                self._optimizer._lazy_init_hp_params_optimizer_state()
+def is_optimizer(kind: type) -> bool:
+    return private.derives(kind, OPTIMIZER.module, OPTIMIZER.name)
 
 
-def _engine_of(optimizer: Any) -> Any:
-    known = _engines.get(optimizer)
-    return known and known()
+def _unsupported(mode: str) -> StateMismatchError:
+    return StateMismatchError(
+        f"DeepSpeed's {mode} is not supported. Turn it off, or save with engine.save_checkpoint"
+    )
 
 
-def wrapper_of(optimizer: Any) -> Any:
-    """DeepSpeed's optimizer, also given the torch one that it has taken over; else None."""
-    engine = _engine_of(optimizer)
-    optimizer = optimizer if engine is None else engine.optimizer
-    return optimizer if is_optimizer(type(optimizer)) else None
+def _check_optimizer(optimizer: Any) -> None:
+    kind = type(optimizer).__name__
+    if kind not in (*FLATTENING, _STAGE_3, _UNFUSED):
+        raise _unsupported(kind)
+    if type(optimizer.optimizer).__name__ == "MuonWithAuxAdam":
+        raise _unsupported("Muon optimizer")
+    if getattr(optimizer, "swap_optimizer", False):
+        raise _unsupported("NVMe offload")
+    if hasattr(optimizer, "backup_optimizer"):
+        raise _unsupported("partial offload (offload_optimizer.ratio)")
+    if getattr(optimizer, "zenflow", False):
+        raise _unsupported("ZenFlow")
+    if getattr(optimizer, "offloaded_states", None):
+        raise StateMismatchError("DeepSpeed's states are offloaded; call reload_states() first")
 
 
-def progress(optimizer: Any) -> Stateful | None:
-    """What DeepSpeed keeps besides the state of its parameters, if it drives this optimizer."""
-    engine = _engine_of(optimizer)
-    if engine is None and not is_optimizer(type(optimizer)):
-        return None
-    found = _Progress(engine, optimizer)
-    return Stateful(found.state_dict, found.load_state_dict)
+def _stepped_shards(optimizer: Any) -> Iterator[SteppedShard]:
+    """Where one of DeepSpeed's optimizers steps each of its parameters on this rank."""
+    _check_optimizer(optimizer)
+    kind = type(optimizer).__name__
+    if kind == _STAGE_3:
+        for sub, parameters in enumerate(optimizer.fp16_groups):
+            buffer, start = FlatBuffer(optimizer.fp32_partitioned_groups_flat[sub]), 0
+            for parameter in parameters:
+                first, length = _partition_range(parameter)
+                group = optimizer.sub_group_to_group_id[sub]
+                yield SteppedShard(parameter, group, buffer, start, first, length)
+                start += length
+    elif kind == _UNFUSED:
+        for group, parameters in enumerate(optimizer.fp16_groups):
+            for parameter, master in zip(parameters, optimizer.fp32_groups[group], strict=True):
+                yield SteppedShard(parameter, group, FlatBuffer(master), length=parameter.numel())
+    else:
+        lists = (getattr(optimizer, attribute) for attribute in FLATTENING[kind])
+        ranks = getattr(optimizer, "real_dp_process_group", None)
+        for group, (parameters, whole, stepped) in enumerate(zip(*lists, strict=True)):
+            low = dist.get_rank(ranks[group]) * stepped.numel() if ranks else 0
+            yield from _group_shards(group, parameters, whole, FlatBuffer(stepped), low)
+
+
+def _group_shards(
+    group: int, parameters: Sequence[Tensor], whole: Tensor, buffer: FlatBuffer, low: int
+) -> Iterator[SteppedShard]:
+    """The shards within `buffer`, which stands for the elements of `whole` from `low` on.
+
+    Parameters are views of `whole`, so their addresses place them whatever the order and padding.
+    """
+    high, width = low + buffer.tensor.numel(), whole.element_size()
+    for parameter in parameters:
+        at, size = (parameter.data_ptr() - whole.data_ptr()) // width, parameter.numel()
+        if not 0 <= at <= whole.numel() - size:
+            raise StateMismatchError(
+                f"a parameter of shape {tuple(parameter.shape)} has left DeepSpeed's flat buffer. "
+                "Change weights in place, and do not move or cast the model after initialize"
+            )
+        begin, end = max(at, low), min(at + size, high)
+        if end > begin:
+            yield SteppedShard(
+                parameter, group, buffer, start=begin - low, first=begin - at, length=end - begin
+            )
+        else:
+            yield SteppedShard(parameter, group, buffer)
+
+
+def _partition_range(parameter: Any) -> tuple[int, int]:
+    """Where this rank's shard of a ZeRO-3 parameter begins, and its length with the padding."""
+    length = int(parameter.ds_tensor.ds_numel)
+    return dist.get_rank(parameter.ds_process_group) * length, length
+
+
+PARALLELISM = DeepSpeed

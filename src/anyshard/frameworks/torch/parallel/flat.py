@@ -1,6 +1,6 @@
-"""Optimizers that step flat buffers, each a run of several parameters: FSDP1's and DeepSpeed's.
+"""For parallelisms whose optimizer steps flat buffers, each holding shards of several parameters.
 
-A buffer's state is cut into a window for each parameter, so it is named like any other layout's.
+A buffer's state is cut up by parameter, so that it is saved and named as any other layout's is.
 """
 
 import logging
@@ -11,25 +11,32 @@ from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
 
-import torch
+from torch import Tensor
 
 from anyshard.engine.shards import LocalShard, StagingEvents
 from anyshard.errors import some
 from anyshard.frameworks.torch import tensors
-from anyshard.frameworks.torch.optimizers import SCALARS, CodeWatch, is_entangled
+from anyshard.frameworks.torch.optimizers import SCALARS, QuantizationDetector, is_entangled
 from anyshard.layout import Layout, Shape
-from anyshard.state.frontend import Allocation, ModuleTensor, OptimizerView, ParamGroup
+from anyshard.state.frontend import (
+    Allocation,
+    LoadedSettings,
+    LoadedStates,
+    ModuleTensor,
+    OptimizerView,
+    ParamGroup,
+)
 
 log = logging.getLogger("anyshard")
 
 
 @dataclass(eq=False)
-class Buffer:
-    """What the optimizer takes for one parameter."""
+class FlatBuffer:
+    """A tensor that the optimizer takes for one parameter, and that holds shards of `members`."""
 
-    tensor: torch.Tensor
-    data: torch.Tensor | None = None  # where its values are, if not always in `tensor`
-    members: list["PackedMember"] = field(default_factory=list)
+    tensor: Tensor
+    data: Tensor | None = None  # where its values are, if not always in `tensor`
+    members: list["FlatMember"] = field(default_factory=list)
     _local: LocalShard | None = None
 
     def local(self, name: str) -> LocalShard:
@@ -38,16 +45,16 @@ class Buffer:
         return self._local
 
     @cached_property
-    def member(self) -> ModuleTensor:
+    def as_member(self) -> ModuleTensor:
+        """The buffer as a parameter, for the plain view of the optimizer that steps it."""
         path = self.members[0].path
-        local = self.local(path)
-        return ModuleTensor(path, id(self.tensor), self.tensor, local, True, True, volatile=True)
+        return ManagedParameter(path, id(self.tensor), self.tensor, self.local(path))
 
 
-class Window(NamedTuple):
-    """Where a buffer keeps this rank's part of a parameter."""
+class FlatShard(NamedTuple):
+    """This rank's shard of a parameter, as the elements of a buffer from `start` on."""
 
-    buffer: Buffer
+    buffer: FlatBuffer
     start: int
     layout: Layout
 
@@ -56,26 +63,39 @@ class Window(NamedTuple):
         return self.start + prod(self.layout.local_shape)
 
     def cut(self, whole: LocalShard) -> LocalShard:
-        """The parameter's part of something that is shaped like the buffer."""
+        """The parameter's share of something that is shaped like the buffer."""
         data, shape = whole.data, self.layout.local_shape
         if whole.layout.local_shape != shape:
             data = data[self.start : self.stop].reshape(shape)
         return whole._replace(data=data, layout=self.layout)
 
 
-@dataclass(slots=True, eq=False, kw_only=True)
-class PackedMember(ModuleTensor):
-    window: Window
+class ManagedParameter(ModuleTensor):
+    """A parameter whose memory a parallelism may move or reuse in any forward or backward pass."""
+
+    def __init__(self, path: str, identity: Hashable, tensor: Tensor, local: LocalShard) -> None:
+        super().__init__(path, identity, tensor, local, True, tensor.requires_grad, volatile=True)
 
 
-class _Room(NamedTuple):
-    """A buffer's whole state tensor, which its parameters each fill a window of."""
+class FlatMember(ManagedParameter):
+    """A parameter that is stepped as part of a buffer. Making one adds it to that buffer."""
 
-    value: Any
-    local: LocalShard
+    def __init__(
+        self, path: str, identity: Hashable, tensor: Tensor, local: LocalShard, flat: FlatShard
+    ) -> None:
+        super().__init__(path, identity, tensor, local)
+        self.flat = flat
+        flat.buffer.members.append(self)
 
 
 class FlatOptimizer(OptimizerView):
+    """Shows an optimizer of flat buffers as an optimizer of the parameters within them.
+
+    Parameters that the optimizer steps directly may be mixed in, and are left to the inner view.
+    """
+
+    cure = "put the wrapper that flattened it in the state"  # for a parameter found without it
+
     def __init__(self, inner: OptimizerView, contents: Sequence[list[Hashable]]) -> None:
         """`inner` sees the buffers. `contents` are the real parameters of each of its groups."""
         self._inner = inner
@@ -83,86 +103,78 @@ class FlatOptimizer(OptimizerView):
         groups = inner.groups()
         self._groups = [ParamGroup(g.settings, c) for g, c in zip(groups, contents, strict=True)]
         self._direct = {identity for group in groups for identity in group.parameters}
-        self._states: dict[Buffer, Mapping[str, Any]] = {}
-        self._rooms: dict[tuple[Buffer, str], _Room] = {}
-        self._watch = CodeWatch()
+        self._states: dict[FlatBuffer, Mapping[str, Any]] = {}
+        self._allocated: dict[tuple[FlatBuffer, str], Allocation] = {}  # by field
+        self._quantization = QuantizationDetector()
 
     def groups(self) -> list[ParamGroup]:
         return self._groups
 
-    def _window(self, member: ModuleTensor) -> Window | None:
-        """None for a parameter that the optimizer steps by itself."""
+    def _flat(self, member: ModuleTensor) -> FlatShard | None:
+        """Where the parameter is stepped, or None if the optimizer steps it directly."""
         if member.identity in self._direct:
             return None
-        if not isinstance(member, PackedMember):
-            raise tensors.refuse(member.path, "put its engine in the state, not `engine.module`")
-        return member.window
+        if not isinstance(member, FlatMember):
+            raise tensors.refuse(member.path, self.cure)
+        return member.flat
 
     def keeps(self, member: ModuleTensor) -> bool:
-        return self._window(member) is not None or self._inner.keeps(member)
+        return self._flat(member) is not None or self._inner.keeps(member)
 
-    def shard(self, member: ModuleTensor) -> Any:
-        window = self._window(member)
-        if window is None:
+    def shard(self, member: ModuleTensor) -> object:
+        if (flat := self._flat(member)) is None:
             return self._inner.shard(member)
         return [
-            [m.path, m.window.start, [[*box.offset, *box.shape] for box in m.window.layout.boxes]]
-            for m in window.buffer.members
+            [m.path, m.flat.start, [[*box.offset, *box.shape] for box in m.flat.layout.boxes]]
+            for m in flat.buffer.members
         ]
 
     def state(self, member: ModuleTensor) -> Mapping[str, Any]:
-        window = self._window(member)
-        if window is None:
+        if (flat := self._flat(member)) is None:
             return self._inner.state(member)
-        buffer = window.buffer
+        buffer = flat.buffer
         if buffer not in self._states:
-            self._states[buffer] = self._inner.state(buffer.member)
+            self._states[buffer] = self._inner.state(buffer.as_member)
         state = self._states[buffer]
         if is_entangled(self.algorithm, state, flat=True):
-            # It cannot be cut by parameter, so it is kept in one piece, under the first one's name.
+            # It cannot be cut by parameter, so it is kept whole, under the first one's name.
             if member.identity != buffer.members[0].identity:
                 return {}
             return {key: v.owner if type(v) is LocalShard else v for key, v in state.items()}
-        if not window.layout.parts and 0 not in window.layout.shape:
+        if not flat.layout.parts and 0 not in flat.layout.shape:  # it is all on other ranks
             return {}
-        return {key: window.cut(v) if type(v) is LocalShard else v for key, v in state.items()}
+        return {key: flat.cut(v) if type(v) is LocalShard else v for key, v in state.items()}
 
     def allocate(
         self, member: ModuleTensor, field: str, dtype: str, shape: Shape, own: bool
     ) -> Allocation | None:
-        window = self._window(member)
-        if window is None:
+        if (flat := self._flat(member)) is None:
             return self._inner.allocate(member, field, dtype, shape, own)
-        whole = window.buffer.member
-        scalar = not shape and (field in SCALARS or bool(window.layout.shape))
-        if not own and self._watch.sees(member, field, dtype, not scalar):
+        buffer, key = flat.buffer.as_member, (flat.buffer, field)
+        scalar = not shape and (field in SCALARS or bool(flat.layout.shape))
+        if not own and self._quantization.detects(member, field, dtype, not scalar):
             return None
         if own or scalar:
-            return self._inner.allocate(whole, field, dtype, shape, own)
-        if shape != window.layout.shape:
+            return self._inner.allocate(buffer, field, dtype, shape, own)
+        if shape != flat.layout.shape:
             return None
-        room = self._rooms.get((window.buffer, field))
-        if room is None:
-            found = self._inner.allocate(whole, field, dtype, whole.local.layout.shape, False)
-            if found is None or found.local is None:
-                return None
-            room = self._rooms[window.buffer, field] = _Room(found.value, found.local)
-        return Allocation(room, window.cut(room.local))
+        whole = self._allocated.get(key)
+        if whole is None:
+            whole = self._inner.allocate(buffer, field, dtype, buffer.local.layout.shape, own=False)
+        if whole is None or whole.local is None:
+            return None
+        self._allocated[key] = whole
+        return Allocation(whole, flat.cut(whole.local))  # each parameter fills its own shard
 
-    def install(
-        self,
-        states: Mapping[ModuleTensor, dict[str, Any]],
-        settings: Sequence[dict[str, Any] | None],
-    ) -> None:
+    def install(self, states: LoadedStates, settings: LoadedSettings) -> None:
         ready: dict[ModuleTensor, dict[str, Any]] = {}
-        packed: dict[Buffer, list[tuple[ModuleTensor, Window]]] = defaultdict(list)
+        by_buffer: dict[FlatBuffer, list[tuple[str, FlatShard, dict[str, Any]]]] = defaultdict(list)
         for member, state in states.items():
-            if (window := self._window(member)) is None:
+            if (flat := self._flat(member)) is None:
                 ready[member] = state
             else:
-                packed[window.buffer].append((member, window))
-        for buffer, contents in packed.items():
-            ready[buffer.member] = _join([(m.path, w, states[m]) for m, w in contents])
+                by_buffer[flat.buffer].append((member.path, flat, state))
+        ready |= {buffer.as_member: _join(contents) for buffer, contents in by_buffer.items()}
         self._inner.install(ready, settings)
 
     def after_step(self, callback: Callable[[], None]) -> Callable[[], None] | None:
@@ -172,22 +184,27 @@ class FlatOptimizer(OptimizerView):
         self._inner.wait_for_save(events)
 
 
-def _join(contents: list[tuple[str, Window, dict[str, Any]]]) -> dict[str, Any]:
-    """One state for a buffer, as if its parameters had always been stepped together."""
+def _join(contents: list[tuple[str, FlatShard, dict[str, Any]]]) -> dict[str, Any]:
+    """One state for a buffer, as if its parameters had always been stepped together.
+
+    A field that is shaped like the parameters comes as the `Allocation` for the whole buffer.
+    """
     joined: dict[str, Any] = {}
-    furthest = max((state for _, _, state in contents), key=_progress)
-    for key in dict.fromkeys(key for _, _, state in contents for key in state):
-        having = [(window, state[key]) for _, window, state in contents if key in state]
-        room = next((value for _, value in having if type(value) is _Room), None)
-        if room is None:
-            joined[key] = furthest.get(key, having[0][1])
+    states = [state for _, _, state in contents]
+    furthest = max(states, key=lambda state: (bool(state), float(state.get("step", 0))))
+    for key in dict.fromkeys(key for state in states for key in state):
+        values = [state[key] for state in states if key in state]
+        whole: Any = next((value for value in values if type(value) is Allocation), None)
+        if whole is None:
+            joined[key] = furthest.get(key, values[0])
         else:
-            _clear_around(room.local, [w for w, value in having if type(value) is _Room])
-            joined[key] = room.value
-    if any(type(value) is _Room for value in furthest.values()):
-        behind = {path: w for path, w, state in contents if _shared(state) != _shared(furthest)}
+            filled = [flat for _, flat, state in contents if type(state.get(key)) is Allocation]
+            _clear_around(whole.local, filled)
+            joined[key] = whole.value
+    if any(type(value) is Allocation for value in furthest.values()):
+        behind = {path: f for path, f, state in contents if _scalars(state) != _scalars(furthest)}
         # Said once, by the rank that has the first element of such a parameter.
-        if any(not any(box.offset) for window in behind.values() for box in window.layout.boxes):
+        if any(not any(box.offset) for flat in behind.values() for box in flat.layout.boxes):
             log.warning(
                 "%s had other step counts or scalars than the parameters that share a flat buffer "
                 "with them here, and take those of the one that has stepped most",
@@ -196,24 +213,20 @@ def _join(contents: list[tuple[str, Window, dict[str, Any]]]) -> dict[str, Any]:
     return joined
 
 
-def _shared(state: dict[str, Any]) -> dict[str, Any]:
-    """What a buffer has only one of."""
+def _scalars(state: dict[str, Any]) -> dict[str, Any]:
+    """The fields that a buffer has only one of, for all its parameters."""
     return {
-        key: value.tolist() if isinstance(value, torch.Tensor) else value
+        key: value.tolist() if isinstance(value, Tensor) else value
         for key, value in state.items()
-        if type(value) is not _Room
+        if type(value) is not Allocation
     }
 
 
-def _progress(state: dict[str, Any]) -> tuple[bool, float]:
-    return bool(state), float(state.get("step", 0))
-
-
-def _clear_around(whole: LocalShard, filled: list[Window]) -> None:
-    """Zero the padding, and the windows of parameters that the checkpoint has no state for."""
+def _clear_around(whole: LocalShard, filled: list[FlatShard]) -> None:
+    """Zero the padding, and the shards of parameters that the checkpoint has no state for."""
     at, size = 0, prod(whole.layout.local_shape)
     whole.device.begin()
-    for start, stop in [*sorted((w.start, w.stop) for w in filled), (size, size)]:
+    for start, stop in [*sorted((flat.start, flat.stop) for flat in filled), (size, size)]:
         if start > at:
             whole.device.zero(whole.data[at:start])
         at = max(at, stop)

@@ -1,28 +1,50 @@
 """`ZeroRedundancyOptimizer`: each parameter's whole state is on one rank, and stays there."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from anyshard.engine.shards import StagingEvents
 from anyshard.errors import StateMismatchError
 from anyshard.frameworks.torch import private
 from anyshard.frameworks.torch.optimizers import call_after_step, groups_of, update_settings
+from anyshard.frameworks.torch.parallel import MakeView, Parallelism
 from anyshard.layout import Shape
-from anyshard.state.frontend import Allocation, ModuleTensor, OptimizerView, ParamGroup
+from anyshard.state.frontend import (
+    Allocation,
+    LoadedSettings,
+    LoadedStates,
+    ModuleTensor,
+    OptimizerView,
+    ParamGroup,
+)
+
+_OPTIMIZER = ("torch.distributed.optim", "ZeroRedundancyOptimizer")
 
 
-def local_optimizer(optimizer: Any) -> Any:
-    """The optimizer of this rank's share, or None if this is no ZeroRedundancyOptimizer."""
-    if not private.derives(type(optimizer), "torch.distributed.optim", "ZeroRedundancyOptimizer"):
-        return None
-    if private.overlaps_with_ddp(optimizer):
-        raise StateMismatchError(
-            "ZeroRedundancyOptimizer's overlap_with_ddp is not supported; turn it off"
-        )
-    return optimizer.optim
+class Zero1(Parallelism):
+    """Finds the local optimizer, which steps this rank's share of the parameters."""
+
+    @classmethod
+    def stepper(cls, optimizer: Any) -> Any:
+        if not private.derives(type(optimizer), *_OPTIMIZER):
+            return optimizer
+        if optimizer._overlap_with_ddp:
+            raise StateMismatchError(
+                "ZeroRedundancyOptimizer's overlap_with_ddp is not supported; turn it off"
+            )
+        return optimizer.optim
+
+    @classmethod
+    def optimizer_view(cls, optimizer: Any, inner: MakeView, seen: Sequence[Self]) -> OptimizerView:
+        local = cls.stepper(optimizer)
+        if local is optimizer:
+            return inner(optimizer)
+        return Zero1Optimizer(optimizer, cls.optimizer_view(local, inner, seen))
 
 
-class RedundancyOptimizer(OptimizerView):
+class Zero1Optimizer(OptimizerView):
+    """Has the groups of the whole optimizer, and the state of the local one."""
+
     label = "ZeRO"
 
     def __init__(self, optimizer: Any, inner: OptimizerView) -> None:
@@ -44,21 +66,17 @@ class RedundancyOptimizer(OptimizerView):
     ) -> Allocation | None:
         return self._inner.allocate(member, field, dtype, shape, own)
 
-    def install(
-        self,
-        states: Mapping[ModuleTensor, dict[str, Any]],
-        settings: Sequence[dict[str, Any] | None],
-    ) -> None:
-        self._inner.install(
-            {m: s for m, s in states.items() if m.identity in self._owned}, settings
-        )
-        for group, saved in zip(self._optimizer.param_groups, settings, strict=True):
-            update_settings(group, saved)
+    def install(self, states: LoadedStates, settings: LoadedSettings) -> None:
+        owned = {m: state for m, state in states.items() if m.identity in self._owned}
+        self._inner.install(owned, settings)
+        update_settings(self._optimizer, settings)
 
     def after_step(self, callback: Callable[[], None]) -> Callable[[], None]:
         return call_after_step(self._optimizer, callback)
 
     def wait_for_save(self, events: StagingEvents) -> None:
-        self._inner.wait_for_save(
-            events
-        )  # its step comes before the broadcast of the others' parameters
+        # The local step comes before the broadcast that changes the other ranks' parameters here.
+        self._inner.wait_for_save(events)
+
+
+PARALLELISM = Zero1
