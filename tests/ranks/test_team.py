@@ -50,7 +50,6 @@ def test_ranks_outside_to_do_not_read_the_result():
     assert {r for r, name, args in job.calls if name == "kv.get" and "body" in str(args)} == {1}
 
 
-@pytest.mark.xfail(strict=True, reason="rank 1 reads a body that rank 0 has not posted")
 def test_an_error_on_rank_0_reaches_a_rank_that_gathers_to_some():
     def rank(team):
         with team.together("save"):

@@ -104,7 +104,8 @@ class Rounds:
         else:
             self._wait(admitted, joined=False)
         result = msgpack.decode(keys.read([f"{n}/result"])[0], type=Message)
-        if to is not None and self._comm.rank in to:
+        # After an error there may be no body: a rank 0 that failed did not know of `to`.
+        if result.error is None and to is not None and self._comm.rank in to:
             return result._replace(body=keys.read([f"{n}/body"])[0])
         return result
 

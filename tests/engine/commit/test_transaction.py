@@ -188,12 +188,13 @@ def test_a_disk_that_fails_keeps_its_files_if_another_disk_has_published(tmp_pat
     assert check_fault(cluster, None, fault) == [2, 1]
 
 
+@pytest.mark.parametrize("rank", [0, 1])
 @pytest.mark.parametrize("disks", [[0, 0], [0, 1]], ids=str)
-def test_a_save_that_fails_before_publishing_leaves_no_file(disks, tmp_path):
+def test_a_save_that_fails_before_publishing_leaves_no_file(disks, rank, tmp_path):
     cluster = Cluster(tmp_path, disks, replicas=1, seed=2)
     cluster.save(1)
     before = cluster.files()
-    check_fault(cluster, None, Fault(1, "fail", on="store.writer.finish"))
+    check_fault(cluster, None, Fault(rank, "fail", on="store.writer.finish"))
     assert cluster.files() == before
 
 
