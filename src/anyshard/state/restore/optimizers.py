@@ -55,13 +55,11 @@ def _plan_stage(
             for record in groups[known[0]]:
                 found.setdefault(id(record), (known[0], record))
             # Stages that each held a copy of a tied parameter each kept its state.
-            with_state = [
-                name for name in known if saved.names.children(f"{prefix}/{name}")
-            ] or known
-            parent = f"{prefix}/{with_state[0]}"
+            parents = [f"{prefix}/{name}" for name in known]
+            parent, *copies = list(filter(saved.names.children, parents)) or parents
             states[member] = _fields(plan, parent, view, member) if view.keeps(member) else {}
-            for name in with_state[1:]:
-                for entry in saved.names.below(f"{prefix}/{name}"):
+            for copy in copies:
+                for entry in saved.names.below(copy):
                     saved.use(entry)
         if not group.parameters and (unnamed := next(empty, None)):
             found[id(unnamed)] = "an empty group", unnamed

@@ -119,9 +119,8 @@ class RestorePlan:
         if dtype != VALUE:
             return self._tensor(name, live, rank, dtype, shape)
         data, parts = self.saved.encoded(name, rank), {}
-        known = (
-            {s: child for _, s, child in items_of(live)} if category_of(live) == "branch" else {}
-        )
+        children = items_of(live) if category_of(live) == "branch" else ()
+        known = {segment: child for _, segment, child in children}
 
         def plan(ref: values.Ref) -> None:
             child = f"{name}/{ref.segment}"
