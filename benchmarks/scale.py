@@ -88,7 +88,7 @@ class Simulated(NativeSource):
         self.common = make_plan(census, own, 0)
 
     def read_details(self, team, files):
-        for number in set(files) - self._chunks.keys():
+        for number in set(files) - self._sidecars.keys():
             began = time.perf_counter()
             plan = (
                 make_plan(self.census, self.own, number)
@@ -97,7 +97,7 @@ class Simulated(NativeSource):
             )
             data, size = sidecar(plan, plan.files[number])
             self.idle += time.perf_counter() - began
-            self._chunks[number] = decode_sidecar(data, size, "sidecar")
+            self._sidecars[number] = decode_sidecar(data, size, "sidecar")
             self.fetched += len(data)
         return []
 
@@ -179,7 +179,7 @@ def main():
             for spec, local in structure(77, new_world, new_tp)[1:]
         ]
         _, more = clock(partial(plan_load, Team(), source, requests))
-        figures = f"{len(source._chunks)} sidecars, {source.fetched / 1e6:.1f} MB"
+        figures = f"{len(source._sidecars)} sidecars, {source.fetched / 1e6:.1f} MB"
         row(f"A rank's load plan, {name}", figures, seconds + more - source.idle, "<=", 2, " s")
 
     def traffic(side):

@@ -1,6 +1,5 @@
 """A load from end to end: check everything, then read, then install; or fall back."""
 
-import inspect
 import time
 from collections.abc import Iterable, MutableMapping
 from dataclasses import dataclass, field, replace
@@ -9,7 +8,7 @@ from typing import Any
 from anyshard.engine.read.plan import plan_load
 from anyshard.engine.read.source import Source
 from anyshard.errors import CorruptCheckpointError, printable, some
-from anyshard.interop.translate import Transpose, cross, patterns_judge
+from anyshard.interop.translate import Transpose, cross, transpose_rule
 from anyshard.ranks.team import Team
 from anyshard.run.advice import advise
 from anyshard.run.logs import log, size_text
@@ -68,7 +67,7 @@ class LoadOptions:
     def __post_init__(self) -> None:
         """A mistake must show on a fresh run too, not only at the first resume."""
         Renamer(self.rename)
-        patterns_judge(self.transpose)
+        transpose_rule(self.transpose)
         selector(self.only)
 
 
@@ -185,10 +184,7 @@ def _load(
     tree = build_tree(state)
     rename = None if options.rename is None else Renamer(options.rename)
     source = source.fit(team, lambda: tree.outline()._replace(rename=rename))
-    if "team" in inspect.signature(cross).parameters:  # to be deleted
-        source = cross(team, source, tree, options.rename, options.transpose)
-    else:
-        source = cross(source, tree, options.rename, options.transpose)
+    source = cross(team, source, tree, options.rename, options.transpose)
     if options.share_reads is not None:
         source.share_reads(options.share_reads)
 

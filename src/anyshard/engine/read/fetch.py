@@ -7,7 +7,6 @@ from operator import attrgetter
 
 from anyshard.engine.read.blocks import BATCH_BYTES, Block, BlockReader, Extent, batches
 from anyshard.engine.read.relay import relay
-from anyshard.engine.read.transition import kept_team, optional_team
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable
 from anyshard.ranks.team import Team
 from anyshard.ranks.watchdog import share_out
@@ -34,7 +33,6 @@ class Fetcher:
         size: That of all files together, if it is known.
     """
 
-    @kept_team
     def __init__(
         self,
         folder: Store,
@@ -47,7 +45,6 @@ class Fetcher:
         self.share_reads = folder.remote
         self._peers, self._size = peers, size
 
-    @optional_team
     def fetch(self, team: Team, wanted: Iterable[Block]) -> None:
         """Collective: deliver every block, checked, or raise."""
         blocks = sorted(wanted, key=attrgetter("extent"))

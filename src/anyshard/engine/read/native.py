@@ -51,7 +51,7 @@ class NativeSource(FileSource):
             )
             for name, stored in manifest.tensors.items()
         }
-        self._chunks: dict[int, dict[str, ShardRecord]] = {}  # the sidecars, by file
+        self._sidecars: dict[int, dict[str, ShardRecord]] = {}  # by file
         self._answers: dict[tuple[object, ...], list[int]] = {}
         self._indices: dict[tuple[int, Shape], BoxIndex] = {}
 
@@ -97,24 +97,24 @@ class NativeSource(FileSource):
     def read_details(self, team: Team, files: Iterable[int]) -> list[dict[str, ShardRecord]]:
         """Collective: check the files' headers, and read their sidecars."""
         files = list(files)
-        blocks, sidecars = [], {}
-        for number in set(files) - self._chunks.keys():
+        blocks, buffers = [], {}
+        for number in set(files) - self._sidecars.keys():
             file = self.manifest.files[number]
-            sidecars[number] = np.empty(file.sidecar.size, np.uint8)
+            buffers[number] = np.empty(file.sidecar.size, np.uint8)
             header, sidecar = Extent(file.path, 0, file.header.size), file.sidecar_path
             blocks.append(Block(header, file.header.checksum, "its header"))
             extent = Extent(sidecar, 0, file.sidecar.size)
-            blocks.append(Block(extent, file.sidecar.checksum, "the sidecar", sidecars[number]))
+            blocks.append(Block(extent, file.sidecar.checksum, "the sidecar", buffers[number]))
         self.fetch(team, blocks)
-        for number, data in sidecars.items():
+        for number, data in buffers.items():
             file = self.manifest.files[number]
             where = locate(self.folder, file.sidecar_path)
             size = file.size - file.header.size
-            self._chunks[number] = decode_sidecar(data.tobytes(), size, where)
-        return [self._chunks[number] for number in files]
+            self._sidecars[number] = decode_sidecar(data.tobytes(), size, where)
+        return [self._sidecars[number] for number in files]
 
     def _stored(self, name: str, number: int, key: str, box: Box | None) -> StoredShard:
-        file, record = self.manifest.files[number], self._chunks[number].get(key)
+        file, record = self.manifest.files[number], self._sidecars[number].get(key)
         tensor = self.manifest.tensors[name]
         dtype, where = self.entries[tensor.rounded or name].dtype, locate(self.folder, file.path)
         if record is not None and (box is None or dtype == VALUE):
@@ -151,5 +151,4 @@ def open_checkpoint(team: Team, folders: Sequence[Store], token: str | None = No
     seen = team.call(partial(scan_folders, folders, token), f"reading {printable(where)}")
     manifest = find_manifest(team, seen, where)
     fetcher, absent = find_files(team, seen, manifest)
-    fetcher.team = team  # to be deleted
     return NativeSource(manifest, fetcher, absent)

@@ -10,7 +10,6 @@ import numpy as np
 from anyshard.engine.device import HOST
 from anyshard.engine.read.blocks import Block, Extent
 from anyshard.engine.read.source import ShardQuery, Source, StoredShard
-from anyshard.engine.read.transition import optional_first_team, optional_team, team_of
 from anyshard.engine.shards import LocalShard
 from anyshard.errors import CorruptCheckpointError, printable
 from anyshard.format.dtypes import DTYPES, VALUE, Array, as_bytes, convert
@@ -73,15 +72,11 @@ class LoadPlan:
         self._computed: list[Callable[[], None]] = []
         self.nbytes = 0
 
-    def want(self, wants: Sequence[ReadRequest]) -> "LoadPlan":
-        """To be deleted."""
-        return plan_load(team_of(self), self._source, wants)
-
     def add(self, name: str, shards: Sequence[StoredShard], targets: Sequence[ReadTarget]) -> None:
         """Plan the copies from an entry's stored shards to the targets."""
         if len(shards) == len(targets) == 1 and self._add_whole(name, shards[0], targets[0]):
             return
-        index = BoxIndex([piece.region for piece in shards])
+        index = BoxIndex([shard.region for shard in shards])
         for target in targets:
             met = index.meeting(target.box)
             if sum(common.size for _, common in met) != target.box.size:
@@ -92,7 +87,6 @@ class LoadPlan:
                 self._add_copy(name, shards[i], target, common)
             self.nbytes += target.box.size * DTYPES[target.dtype].size
 
-    @optional_team
     def run(self, team: Team) -> None:
         """Collective: fill the targets."""
         for deliver in self._computed:
@@ -194,7 +188,6 @@ def plan_load(team: Team, source: Source, requests: Sequence[ReadRequest]) -> Lo
     return plan
 
 
-@optional_first_team
 def read_whole(
     team: Team, source: Source, queries: Iterable[ShardQuery]
 ) -> Iterator[tuple[str, Array]]:

@@ -9,7 +9,6 @@ import numpy as np
 
 from anyshard.engine.read.blocks import Block
 from anyshard.engine.read.fetch import Fetcher
-from anyshard.engine.read.transition import optional_team
 from anyshard.errors import CorruptCheckpointError, printable
 from anyshard.format.dtypes import VALUE, Array, as_bytes
 from anyshard.format.manifest import Manifest, Role
@@ -116,35 +115,20 @@ class Source(ABC):
     absent: Sequence[str] = ()  # files that no rank has at the right size
     positional: Sequence[str] = ()  # optimizers left as plain values, for lack of parameter names
 
-    @property
-    def files(self) -> Fetcher:  # to be deleted
-        return self._files
-
-    @files.setter
-    def files(self, fetcher: Fetcher) -> None:
-        self._files, self.folder = fetcher, fetcher.folder
-
-    def __init_subclass__(cls) -> None:  # to be deleted
-        for name in ("locate", "fit", "read_details"):
-            if name in vars(cls):
-                setattr(cls, name, optional_team(vars(cls)[name]))
-
     @abstractmethod
     def locate(self, team: Team, queries: Sequence[ShardQuery]) -> list[list[StoredShard]]:
         """Collective: for each query, stored shards that cover its boxes exactly once."""
 
+    @abstractmethod
     def fetch(self, team: Team, blocks: Iterable[Block]) -> None:
         """Collective: have every block `accept` its bytes, or raise."""
-        self.files.fetch(team, blocks)  # to be abstract
 
     def fit(self, team: Team, outline: Callable[[], StateOutline]) -> "Source":
         """Collective: this source with the names that the live state would have given it."""
         return self
 
-    def share_reads(self, share: bool) -> None:
+    def share_reads(self, share: bool) -> None:  # noqa: B027
         """Choose whether ranks that need the same bytes fetch them once and pass them on."""
-        if hasattr(self, "files"):  # to be deleted
-            self.files.share_reads = share
 
     def provided_assets(self) -> dict[str, bytes] | None:
         """The config and such that describe the weights. None: look for them in `folder`."""
@@ -162,37 +146,12 @@ class FileSource(Source):
 
     def __init__(self, path: str, fetcher: Fetcher) -> None:
         self.path, self.fetcher, self.folder = path, fetcher, fetcher.folder
-        self.files = fetcher  # to be deleted
 
     def fetch(self, team: Team, blocks: Iterable[Block]) -> None:
         self.fetcher.fetch(team, blocks)
 
     def share_reads(self, share: bool) -> None:
         self.fetcher.share_reads = share
-
-
-class ListedSource(FileSource):
-    """A source whose shards are all known from the start, as other tools' checkpoints are."""
-
-    def __init__(self, path: str, fetcher: Fetcher, format: str) -> None:
-        super().__init__(path, fetcher)
-        self.format = format
-        self.entries: dict[str, Entry] = {}
-        self.pieces: dict[tuple[str, int | None], list[StoredShard]] = {}
-
-    def add(
-        self, name: str, entry: Entry, pieces: list[StoredShard], rank: int | None = None
-    ) -> None:
-        self.entries[name] = entry
-        self.pieces[name, rank] = pieces
-
-    def locate(self, team: Team, queries: Sequence[ShardQuery]) -> list[list[StoredShard]]:
-        found = [self.pieces[query.name, query.rank] for query in queries]
-        for query, pieces in zip(queries, found, strict=True):
-            entry = self.entries[query.name]
-            if entry.dtype != "value" and entry.ranks is None:
-                check_cover([piece.region for piece in pieces], entry.shape, query.name, self.path)
-        return found
 
 
 def check_cover(boxes: Sequence[Box], shape: Shape, name: str, path: str) -> None:
