@@ -34,7 +34,7 @@ from anyshard.state.categories import (
 from anyshard.state.frontend import Export, ModuleTensor, ModuleView, OptimizerView, Stateful
 from anyshard.state.options import SaveOptions, selector
 from anyshard.state.schedules import group_names
-from anyshard.state.tree import Branch, GeneratorNode, Leaf, Node, Staged, StatefulNode, StateTree
+from anyshard.state.tree import Branch, GeneratorNode, Leaf, Node, StatefulNode, StateTree, ViewNode
 
 
 def flatten(tree: StateTree, options: SaveOptions, *, rehearsal: bool = False) -> SaveRequest:
@@ -93,9 +93,9 @@ class _Flattener:
     def add_node(self, node: Node) -> None:
         """Modules are not added here, but beforehand."""
         match node:
-            case Staged(name, "optimizer"):
+            case ViewNode(name, "optimizer"):
                 self.add_optimizer(name)
-            case Staged(name, "scheduler"):
+            case ViewNode(name, "scheduler"):
                 self.add_scheduler(name)
             case GeneratorNode():
                 for name, generator in node.generators().items():

@@ -14,11 +14,11 @@ from anyshard.state.frontend import ModuleTensor, ModuleView, OptimizerView, Sch
 from anyshard.state.markers import RNG, Piece
 from anyshard.state.registry import classify, in_use
 
-_STAGED = ("module", "optimizer", "scheduler")  # a list of one of these is a pipeline's stages
+_VIEWED = ("module", "optimizer", "scheduler")  # a list of one of these is a pipeline's stages
 
 
-class Staged(NamedTuple):
-    """A module, an optimizer or a scheduler. The tree has its views, one for each stage."""
+class ViewNode(NamedTuple):
+    """A module, an optimizer or a scheduler. The tree has its views, one a pipeline stage."""
 
     name: str
     category: frontend.Category
@@ -61,7 +61,8 @@ class GeneratorNode(NamedTuple):
         return {join(self.name, key): generator for key, generator in found}
 
 
-Node = Staged | Branch | Leaf | StatefulNode | GeneratorNode
+Node = ViewNode | Branch | Leaf | StatefulNode | GeneratorNode
+_Postponed = list[tuple[ViewNode, list[object]]]  # optimizers and schedulers, with their stages
 
 
 @dataclass(kw_only=True)
@@ -145,7 +146,7 @@ def build_tree(state: Mapping[Any, Any], weights: str | None = None) -> StateTre
             f"the key {MASTER!r} is where a checkpoint keeps master weights. Use another one"
         )
     tree = StateTree()
-    later: list[tuple[Staged, list[object]]] = []
+    later: _Postponed = []
     for key in sorted(state, key=lambda key: key != weights):
         tree.nodes[key] = _walk(tree, escape(key), state[key], later)
     # After all modules, since an engine tells what has become of its optimizer's groups.
@@ -162,12 +163,12 @@ def build_tree(state: Mapping[Any, Any], weights: str | None = None) -> StateTre
     return tree
 
 
-def _walk(tree: StateTree, name: str, value: Any, later: list[tuple[Staged, list[object]]]) -> Node:
-    """Optimizers and schedulers are only added to `later`, each with its stages."""
+def _walk(tree: StateTree, name: str, value: Any, later: _Postponed) -> Node:
+    """Optimizers and schedulers are only added to `later`."""
     category, stages = category_of(value), [value]
     if category == "branch" and type(value) in (list, tuple):
         inner = set(map(category_of, value))
-        if len(inner) == 1 and inner.issubset(_STAGED):
+        if len(inner) == 1 and inner.issubset(_VIEWED):
             category, stages = inner.pop(), list(value)
     match category:
         case "module":
@@ -175,10 +176,10 @@ def _walk(tree: StateTree, name: str, value: Any, later: list[tuple[Staged, list
             for view in tree.modules[name]:
                 for member in view.members:
                     _add_member(tree, join(name, member.path), member)
-            return Staged(name, category)
+            return ViewNode(name, category)
         case "optimizer" | "scheduler":
-            later.append((Staged(name, category), stages))
-            return Staged(name, category)
+            later.append((ViewNode(name, category), stages))
+            return ViewNode(name, category)
         case "branch":
             children = {k: _walk(tree, f"{name}/{s}", v, later) for k, s, v in items_of(value)}
             return Branch(name, value, children)

@@ -22,7 +22,7 @@ from anyshard.ranks.team import Team
 from anyshard.storage import Store, locate
 
 
-class _Place(NamedTuple):
+class _ShardPlace(NamedTuple):
     """Where the manifest puts a stored shard."""
 
     file: int
@@ -71,13 +71,13 @@ class NativeSource(FileSource):
             for query, found in zip(queries, places, strict=True)
         ]
 
-    def _places(self, query: ShardQuery) -> list[_Place]:
+    def _places(self, query: ShardQuery) -> list[_ShardPlace]:
         """The stored shards that the query needs."""
         name = self.manifest.tensors[query.name].rounded or query.name
         tensor = self.manifest.tensors[name]
         if tensor.ranks is not None:
             assert query.rank is not None
-            return [_Place(query.rank, name, None)]
+            return [_ShardPlace(query.rank, name, None)]
         assert tensor.cut is not None
         cut, key = self.manifest.cuts[tensor.cut], (tensor.cut, tensor.shape)
         if key not in self._indices:
@@ -90,7 +90,7 @@ class NativeSource(FileSource):
         if question not in self._answers:
             self._answers[question] = sorted({i for box in wanted for i, _ in index.meeting(box)})
         return [
-            _Place(cut[i].file, tensor.key or shard_key(name, cut[i].offset), index.boxes[i])
+            _ShardPlace(cut[i].file, tensor.key or shard_key(name, cut[i].offset), index.boxes[i])
             for i in self._answers[question]
         ]
 

@@ -21,7 +21,7 @@ from anyshard.state.restore.optimizers import plan_optimizer
 from anyshard.state.restore.plan import RestorePlan, Thunk, written
 from anyshard.state.restore.view import CheckpointView
 from anyshard.state.schedules import regroup, unknown_settings
-from anyshard.state.tree import Branch, GeneratorNode, Leaf, Node, Staged, StatefulNode, StateTree
+from anyshard.state.tree import Branch, GeneratorNode, Leaf, Node, StatefulNode, StateTree, ViewNode
 
 _DIVIDE = "load_rank_state_dicts"
 
@@ -68,14 +68,14 @@ class _RestorePlanner:
         """The thunk gives what belongs in the node's place. None leaves the object there."""
         plan, saved = self.plan, self.saved
         match node:
-            case Staged(name, "module"):
+            case ViewNode(name, "module"):
                 for view in self.tree.modules[name]:
                     plan.after_read.append(view.loaded)
                     for path, stateful in view.objects.items():
                         self._stateful(join(name, path), stateful)
-            case Staged(name, "optimizer"):
+            case ViewNode(name, "optimizer"):
                 plan_optimizer(plan, self.tree, name)
-            case Staged(name, "scheduler"):
+            case ViewNode(name, "scheduler"):
                 self._scheduler(name)
             case GeneratorNode():
                 plan_generators(plan, node, self._reseed)
