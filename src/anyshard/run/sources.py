@@ -38,9 +38,8 @@ def candidates(team: Team, roots: Sequence[Store], found: Survey) -> Iterator[Ca
     for name, reason in found.unreadable.items():
         yield Candidate(locate(roots[0], name), partial(fail, reason))
     for save in found.saves:
-        yield Candidate(
-            locate(roots[0], save.name), partial(whole, save.name, save.token), save.token
-        )
+        opener = partial(whole, save.name, save.token)
+        yield Candidate(locate(roots[0], save.name), opener, save.token)
 
 
 def resolve(team: Team, location: Location) -> list[Candidate]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -20,14 +19,6 @@ from anyshard.format.sidecar import BLOCK_BYTES, ShardRecord, decode_sidecar
 from anyshard.layout import Box, BoxIndex, Shape
 from anyshard.ranks.team import Team
 from anyshard.storage import Store, locate
-
-
-class _ShardPlace(NamedTuple):
-    """Where the manifest puts a stored shard."""
-
-    file: int
-    key: str
-    box: Box | None  # None for a per-rank copy, whose shape only the sidecar has
 
 
 class NativeSource(FileSource):
@@ -65,19 +56,19 @@ class NativeSource(FileSource):
 
     def locate(self, team: Team, queries: Sequence[ShardQuery]) -> list[list[StoredShard]]:
         places = [self._places(query) for query in queries]
-        self.read_details(team, {place.file for found in places for place in found})
+        self.read_details(team, {file for found in places for file, _, _ in found})
         return [
             [self._stored(query.name, *place) for place in found]
             for query, found in zip(queries, places, strict=True)
         ]
 
-    def _places(self, query: ShardQuery) -> list[_ShardPlace]:
-        """The stored shards that the query needs."""
+    def _places(self, query: ShardQuery) -> list[tuple[int, str, Box | None]]:
+        """Each needed shard's file, key and box. Only the sidecar has a per-rank copy's box."""
         name = self.manifest.tensors[query.name].rounded or query.name
         tensor = self.manifest.tensors[name]
         if tensor.ranks is not None:
             assert query.rank is not None
-            return [_ShardPlace(query.rank, name, None)]
+            return [(query.rank, name, None)]
         assert tensor.cut is not None
         cut, key = self.manifest.cuts[tensor.cut], (tensor.cut, tensor.shape)
         if key not in self._indices:
@@ -90,7 +81,7 @@ class NativeSource(FileSource):
         if question not in self._answers:
             self._answers[question] = sorted({i for box in wanted for i, _ in index.meeting(box)})
         return [
-            _ShardPlace(cut[i].file, tensor.key or shard_key(name, cut[i].offset), index.boxes[i])
+            (cut[i].file, tensor.key or shard_key(name, cut[i].offset), index.boxes[i])
             for i in self._answers[question]
         ]
 
@@ -101,10 +92,10 @@ class NativeSource(FileSource):
         for number in set(files) - self._sidecars.keys():
             file = self.manifest.files[number]
             buffers[number] = np.empty(file.sidecar.size, np.uint8)
-            header, sidecar = Extent(file.path, 0, file.header.size), file.sidecar_path
+            header = Extent(file.path, 0, file.header.size)
+            sidecar = Extent(file.sidecar_path, 0, file.sidecar.size)
             blocks.append(Block(header, file.header.checksum, "its header"))
-            extent = Extent(sidecar, 0, file.sidecar.size)
-            blocks.append(Block(extent, file.sidecar.checksum, "the sidecar", buffers[number]))
+            blocks.append(Block(sidecar, file.sidecar.checksum, "the sidecar", buffers[number]))
         self.fetch(team, blocks)
         for number, data in buffers.items():
             file = self.manifest.files[number]

@@ -33,10 +33,6 @@ class ReadRequest(NamedTuple):
     targets: Sequence[ReadTarget]
     rank: int | None = None
 
-    @property
-    def query(self) -> ShardQuery:
-        return ShardQuery(self.name, [target.box for target in self.targets], self.rank)
-
 
 def targets_of(local: LocalShard) -> list[ReadTarget]:
     """The boxes of a live tensor."""
@@ -47,9 +43,8 @@ def targets_of(local: LocalShard) -> list[ReadTarget]:
         def put(box: Box, data: Array, view: Array = view, outer: Box = part.box) -> None:
             local.device.upload(data, view[box.within(outer).slices()])
 
-        targets.append(
-            ReadTarget(part.box, local.dtype, put, view if local.device is HOST else None)
-        )
+        memory = view if local.device is HOST else None
+        targets.append(ReadTarget(part.box, local.dtype, put, memory))
     return targets
 
 
@@ -182,8 +177,8 @@ def _scatter(
 def plan_load(team: Team, source: Source, requests: Sequence[ReadRequest]) -> LoadPlan:
     """Collective: find the blocks that the requests need. No target is written to yet."""
     plan = LoadPlan(source)
-    found = source.locate(team, [request.query for request in requests])
-    for request, shards in zip(requests, found, strict=True):
+    queries = [ShardQuery(r.name, [target.box for target in r.targets], r.rank) for r in requests]
+    for request, shards in zip(requests, source.locate(team, queries), strict=True):
         plan.add(request.name, shards, request.targets)
     return plan
 
