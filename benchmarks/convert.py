@@ -26,8 +26,7 @@ HELP_SECONDS = 0.5
 MEASURED = """
 import re, sys
 import anyshard.cli.commands, anyshard.cli.terminal
-import anyshard.tools.diff, anyshard.tools.inspect, anyshard.tools.verify
-import anyshard.tools.convert.native
+import anyshard.tools.convert, anyshard.tools.diff, anyshard.tools.inspect, anyshard.tools.verify
 try:
     if sys.argv[1:]:
         anyshard.cli.main()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from anyshard.engine.read.index import EntryIndex
-from anyshard.engine.read.scan import Progress, Scanner, is_float
+from anyshard.engine.read.scan import Progress, Scanner
 from anyshard.engine.read.source import Source
 from anyshard.errors import CheckpointError
 from anyshard.format.dtypes import DTYPES, VALUE
@@ -99,7 +99,7 @@ class Inspection:
     def read_stats(self, progress: Progress) -> None:
         """Fill `stats` for floating-point tensors, over all ranks' copies, and for plain floats."""
         scanner = Scanner(self.source, progress)
-        copies = [copy for copy in scanner.stored() if is_float(copy.dtype) or copy.dtype == VALUE]
+        copies = [copy for copy in scanner.stored() if _is_float(copy.dtype) or copy.dtype == VALUE]
         progress.expect(sum(copy.nbytes for copy in copies if copy.dtype != VALUE))
         for copy in copies:
             arrays: Iterable[np.ndarray]
@@ -143,6 +143,11 @@ def _describe(index: EntryIndex, name: str) -> EntryInfo:
     if tied_to is None and entry.dtype != VALUE:
         nbytes = prod(entry.shape) * DTYPES[entry.dtype].size * (copies or 1)
     return EntryInfo(name, role, entry.dtype, entry.shape, nbytes, tied_to, copies)
+
+
+def _is_float(dtype: str) -> bool:
+    """Whether this is a floating-point or complex dtype that NumPy can compute with."""
+    return ("float" in dtype or "complex" in dtype) and DTYPES[dtype].numpy.name == dtype
 
 
 def _measure(array: np.ndarray) -> Stats:

@@ -25,23 +25,21 @@ def prune_run(location: Location, keep: Keep | None, dry_run: bool) -> Pruning:
     """Remove what a `Checkpointer` with this policy would, and what killed saves left."""
     team, catalog = Team(), Catalog(open_store(location))
     where = printable(catalog.root.location)
-    names: list[str] = []
 
     def retention(checkpoints: list[CheckpointInfo]) -> list[str]:
         if problem := unknown_metric(keep, checkpoints):
             raise CheckpointError(f"in {where}, {problem}")
-        names[:] = expired(keep, checkpoints)
-        return names
+        return expired(keep, checkpoints)
 
     with team.together("prune"):
         if is_checkpoint(team, catalog.root):
             raise CheckpointError(f"{where} is one checkpoint. Give the run's root, which holds it")
         found = scan_root(team, catalog)
-        retention(join([report(found)]))
+        names = retention(join([report(found)]))
         leftovers = {info.name for info in found if info.is_leftover}
         remaining: set[str] = set()
         if not dry_run and (names or leftovers):
-            lock_and_prune(Root(team, catalog), retention)  # which decides again, under the lock
+            names = lock_and_prune(Root(team, catalog), retention)  # decided again, under the lock
             after = team.call(catalog.scan, f"listing {where}")
             leftovers -= {info.name for info in after if info.summary}  # these were being saved
             remaining = {info.name for info in after if info.summary or info.unfinished}

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator
 from functools import cached_property
 from math import prod
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from anyshard.engine.read.index import EntryIndex
 from anyshard.engine.read.plan import ReadRequest, array_target, plan_load, read_whole
@@ -12,9 +12,7 @@ from anyshard.engine.read.source import ShardQuery, Source
 from anyshard.errors import CheckpointError, CorruptCheckpointError
 from anyshard.format import values
 from anyshard.format.dtypes import DTYPES, VALUE, Array
-from anyshard.format.names import GROUP
-from anyshard.format.records import GroupRecord, ScheduleRecord
-from anyshard.format.records import record_kind as record_kind
+from anyshard.format.records import GroupRecord, ScheduleRecord, record_kind
 from anyshard.layout import Box, Shape
 from anyshard.ranks.team import Team
 
@@ -131,13 +129,3 @@ class Scanner:
         """A record, as `GroupRecord` or `ScheduleRecord`. Anything else there is damage."""
         value = self.value(copy) if copy.dtype == VALUE else None
         return kind.from_value(value, copy.name, self.source.path)
-
-    def record(self, copy: Copy, kind: str) -> dict[str, Any]:  # to be deleted
-        if kind == GROUP:
-            return self.read_record(copy, GroupRecord).to_value()
-        return self.read_record(copy, ScheduleRecord).to_value()
-
-
-def is_float(dtype: str) -> bool:
-    """Whether this is a floating-point or complex dtype that NumPy can compute with."""
-    return ("float" in dtype or "complex" in dtype) and DTYPES[dtype].numpy.name == dtype
