@@ -19,11 +19,6 @@ from anyshard.ranks.communicator import Transfer
 _NEVER = timedelta(days=7)  # the watchdog keeps the time: it knows if others make progress
 
 
-def process_group(group: Any) -> Any:
-    """A process group, from one or from a one-dimensional mesh."""
-    return group.get_group() if hasattr(group, "mesh") else group
-
-
 class GlooTransport:
     """A `Transport` over a gloo group of our own, whatever back end the training uses."""
 

@@ -8,11 +8,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from anyshard.engine.shards import LocalShard
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.values import Packed
-from anyshard.frameworks.torch import composite, offload, parallel, private, tensors
-from anyshard.frameworks.torch.communicator import TorchCommunicator, process_group
+from anyshard.frameworks.torch import offload, parallel, private, tensors
+from anyshard.frameworks.torch.communicator import TorchCommunicator
 from anyshard.frameworks.torch.modules import TorchModule
 from anyshard.layout import Shape
 from anyshard.ranks.communicator import Communicator
@@ -52,6 +51,8 @@ class Torch(Framework):
 
     name = "torch"
     libraries = frozenset(name for kind in parallel.implementations() for name in kind.libraries)
+    local = staticmethod(tensors.local_of)
+    written = staticmethod(tensors.written)
 
     def category(self, kind: type) -> Category | None:
         for base, category in _CATEGORIES.items():
@@ -59,9 +60,6 @@ class Torch(Framework):
                 return category
         known = parallel.lookup(kind)
         return None if known is None else known.category
-
-    def local(self, tensor: Any, name: str) -> LocalShard:
-        return tensors.local_of(tensor, name)
 
     def origin(self, tensor: Any) -> str:
         return "torch" if tensor.is_cpu else f"torch:{tensor.device.type}"
@@ -78,9 +76,6 @@ class Torch(Framework):
     def version(self, tensor: Any) -> Hashable:
         return private.version(tensor), private.version(tensors.local_tensor(tensor))
 
-    def written(self, tensor: Any) -> None:
-        tensors.written(tensor)
-
     def pack(self, value: Any) -> Packed | None:
         if isinstance(value, torch.dtype | torch.device):
             return Packed("torch", type(value).__name__, str(value).removeprefix("torch."))
@@ -90,7 +85,7 @@ class Torch(Framework):
             parts = [*private.sparse_parts(value), list(value.shape), value.is_coalesced()]
             return Packed("torch", "sparse", parts)
         if isinstance(value, torch.Tensor) and _is_composite(value):
-            return Packed("torch", "composite", composite.take_apart(value))
+            return Packed("torch", "composite", tensors.take_apart(value))
         if isinstance(value, torch.Tensor) and parallel.distributed(type(value)) is None:
             # Within an optimizer's settings or a scheduler's state, such as a learning rate.
             local = tensors.local_of(value.detach().cpu(), "a setting")
@@ -109,7 +104,7 @@ class Torch(Framework):
             *parts, coalesced = content
             return torch.sparse_coo_tensor(*parts, is_coalesced=coalesced, check_invariants=True)
         if kind == "composite":
-            return composite.put_together(content)
+            return tensors.put_together(content)
         if kind == "tensor":
             dtype, shape, data = content
             if not data:
@@ -166,7 +161,7 @@ class Torch(Framework):
     def all_gather(self, value: Any, group: Any) -> tuple[int, list[Any]]:
         if not _is_initialized():
             return 0, [value]
-        group = process_group(group)
+        group = group.get_group() if hasattr(group, "mesh") else group  # a one-dimensional mesh
         gathered = [None] * dist.get_world_size(group)
         with torch.device("cpu"):  # models are often built under the meta device
             dist.all_gather_object(gathered, value, group)

@@ -9,7 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from anyshard.engine.shards import LocalShard, StagingEvents
-from anyshard.frameworks.torch import composite, tensors
+from anyshard.frameworks.torch import tensors
 from anyshard.frameworks.torch.parallel import distributed
 from anyshard.layout import Shape
 from anyshard.offloading.backends import PendingSaves
@@ -96,9 +96,9 @@ class TorchOptimizer(OptimizerView):
     ) -> Allocation | None:
         parameter, layout = member.tensor, member.local.layout
         like_parameter = shape == layout.shape and not own and (bool(shape) or field not in SCALARS)
-        if not own and self._quantization.detects(member, field, dtype, like_parameter):
-            if _is_cut(member):
-                return None
+        quantized = not own and self._quantization.detects(member, field, dtype, like_parameter)
+        if quantized and _is_cut(member):
+            return None
         wanted = tuple(parameter.shape) if like_parameter else shape
         # A distributed parameter's state is distributed too, so torch can cut it in any shape.
         placed = bool(distributed(type(parameter)) and not own and (like_parameter or shape))
@@ -274,13 +274,13 @@ def _as_local(value: object, member: ModuleTensor) -> object:
         reason = "it is quantized, and sharded in another way than its parameter"
         raise tensors.refuse(f"the optimizer state of {member.path}", reason)
     local = handler.local_tensor(value)
-    saved = composite.take_apart(local) if tensors.is_composite(local) else local
+    saved = tensors.take_apart(local) if tensors.is_composite(local) else local
     return {_LOCAL_TENSOR: saved, **placement}
 
 
 def _from_local(saved: dict[str, Any], parameter: torch.Tensor) -> Any:
     """Undo `_as_local`."""
     local = saved[_LOCAL_TENSOR]
-    local = composite.put_together(local) if type(local) is dict else local
+    local = tensors.put_together(local) if type(local) is dict else local
     handler = distributed(type(parameter))
     return local if handler is None else handler.place(local, saved, parameter)

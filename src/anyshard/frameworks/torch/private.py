@@ -79,7 +79,7 @@ def customises_saving(module: nn.Module) -> bool:
 @per_class
 def resizes_on_load(kind: type[Any]) -> bool:
     """Quantization's observers take their buffers' shapes from what they load."""
-    return kind._load_from_state_dict.__module__.startswith("torch.ao.quantization.")
+    return str(kind._load_from_state_dict.__module__).startswith("torch.ao.quantization.")
 
 
 def load_hooks(module: nn.Module) -> list[Any]:

@@ -1,5 +1,6 @@
-"""A torch tensor's memory and layout, as the engine takes them."""
+"""A torch tensor as the engine takes it: as its memory and layout, or else as inner tensors."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -120,3 +121,36 @@ def is_composite(tensor: Any) -> bool:
 @per_class
 def _has_inner_tensors(kind: type) -> bool:
     return hasattr(kind, "__tensor_flatten__") and not hasattr(kind, "trigger_wait")
+
+
+def take_apart(tensor: Any) -> dict[str, Any]:
+    """A composite's inner tensors, and the plain values that `put_together` needs besides."""
+    attributes, context = tensor.__tensor_flatten__()
+    return {
+        "class": _class_name(type(tensor)),
+        "context": context,
+        "shape": list(tensor.shape),
+        "stride": list(tensor.stride()),
+        "inner": {attribute: getattr(tensor, attribute) for attribute in attributes},
+    }
+
+
+def put_together(parts: dict[str, Any]) -> Any:
+    """Undo `take_apart`. The class must be defined already: a checkpoint never causes an import."""
+    for kind in _subclasses(torch.Tensor):
+        if _class_name(kind) == parts["class"] and hasattr(kind, "__tensor_unflatten__"):
+            shape, stride = torch.Size(parts["shape"]), tuple(parts["stride"])
+            return kind.__tensor_unflatten__(parts["inner"], parts["context"], shape, stride)
+    raise CheckpointError(
+        f"the checkpoint holds a {printable(str(parts['class']))}; import that class before loading"
+    )
+
+
+def _class_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _subclasses(kind: Any) -> Iterator[Any]:
+    for subclass in kind.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)

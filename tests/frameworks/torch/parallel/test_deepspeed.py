@@ -307,6 +307,20 @@ def test_stage_3_saves_and_loads_after_a_forward_pass_alone(run, tmp_path):
     run(2, _forward_only, tmp_path)
 
 
+def _with_the_torch_optimizer(root):
+    for layout in ("deepspeed-2", "deepspeed-3"):
+        state = build(layout)
+        train(state, range(2))
+        engine = state["model"]
+        model = engine.module if layout == "deepspeed-3" else engine
+        anyshard.save(root / layout, {"optimizer": engine.basic_optimizer, "model": model})
+        assert_same(dict(anyshard.open(root / layout)), gathered(state))
+
+
+def test_the_torch_optimizer_stands_for_deepspeeds_that_took_it_over(run, tmp_path):
+    run(2, _with_the_torch_optimizer, tmp_path)
+
+
 def _partitioned_at_birth(path):
     plain = nn.Linear(5, 3)
     nn.init.constant_(plain.weight, 2), nn.init.constant_(plain.bias, 1)

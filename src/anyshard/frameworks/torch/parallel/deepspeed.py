@@ -15,7 +15,6 @@ from anyshard.errors import StateMismatchError
 from anyshard.frameworks.torch import private, tensors
 from anyshard.frameworks.torch.optimizers import TorchOptimizer
 from anyshard.frameworks.torch.parallel import KnownClass, MakeView, Parallelism, flat
-from anyshard.frameworks.torch.parallel.flat import FlatBuffer, FlatOptimizer, FlatShard
 from anyshard.layout import Layout
 from anyshard.state.frontend import (
     LoadedSettings,
@@ -46,16 +45,16 @@ class SteppedShard(NamedTuple):
 
     parameter: Any
     group: int
-    buffer: FlatBuffer
+    buffer: flat.FlatBuffer
     start: int = 0
     first: int = 0
     length: int = 0
 
-    def flat(self) -> FlatShard:
+    def shard(self) -> flat.FlatShard:
         shape = tuple(getattr(self.parameter, "ds_shape", self.parameter.shape))
         if self.buffer.tensor.dim() != 1:  # a master of its own, which was never flattened
-            return FlatShard(self.buffer, self.start, Layout.whole(shape))
-        return FlatShard(self.buffer, self.start, Layout.flat(shape, self.first, self.length))
+            return flat.FlatShard(self.buffer, self.start, Layout.whole(shape))
+        return flat.FlatShard(self.buffer, self.start, Layout.flat(shape, self.first, self.length))
 
     @property
     def is_master(self) -> bool:
@@ -107,7 +106,7 @@ class DeepSpeed(Parallelism):
             return None
         if (stepped := self._stepped.get(id(tensor))) is None:
             return flat.ManagedParameter(path, id(tensor), tensor, local)
-        member = flat.FlatMember(path, id(tensor), tensor, local, stepped.flat())
+        member = flat.FlatMember(path, id(tensor), tensor, local, stepped.shard())
         if stepped.is_master:
             member.master = member.flat.cut(stepped.buffer.local(f"{self.name}/{path}"))
         return member
@@ -163,7 +162,7 @@ class DeepSpeed(Parallelism):
         return view
 
 
-class DeepSpeedOptimizer(FlatOptimizer):
+class DeepSpeedOptimizer(flat.FlatOptimizer):
     """One of DeepSpeed's optimizers, which has a torch optimizer step its flat buffers."""
 
     cure = "put its engine in the state, not `engine.module`"
@@ -259,7 +258,7 @@ def _stepped_shards(optimizer: Any) -> Iterator[SteppedShard]:
     kind = type(optimizer).__name__
     if kind == _STAGE_3:
         for sub, parameters in enumerate(optimizer.fp16_groups):
-            buffer, start = FlatBuffer(optimizer.fp32_partitioned_groups_flat[sub]), 0
+            buffer, start = flat.FlatBuffer(optimizer.fp32_partitioned_groups_flat[sub]), 0
             for parameter in parameters:
                 first, length = _partition_range(parameter)
                 group = optimizer.sub_group_to_group_id[sub]
@@ -268,17 +267,18 @@ def _stepped_shards(optimizer: Any) -> Iterator[SteppedShard]:
     elif kind == _UNFUSED:
         for group, parameters in enumerate(optimizer.fp16_groups):
             for parameter, master in zip(parameters, optimizer.fp32_groups[group], strict=True):
-                yield SteppedShard(parameter, group, FlatBuffer(master), length=parameter.numel())
+                buffer = flat.FlatBuffer(master)
+                yield SteppedShard(parameter, group, buffer, length=parameter.numel())
     else:
         lists = (getattr(optimizer, attribute) for attribute in FLATTENING[kind])
         ranks = getattr(optimizer, "real_dp_process_group", None)
         for group, (parameters, whole, stepped) in enumerate(zip(*lists, strict=True)):
             low = dist.get_rank(ranks[group]) * stepped.numel() if ranks else 0
-            yield from _group_shards(group, parameters, whole, FlatBuffer(stepped), low)
+            yield from _group_shards(group, parameters, whole, flat.FlatBuffer(stepped), low)
 
 
 def _group_shards(
-    group: int, parameters: Sequence[Tensor], whole: Tensor, buffer: FlatBuffer, low: int
+    group: int, parameters: Sequence[Tensor], whole: Tensor, buffer: flat.FlatBuffer, low: int
 ) -> Iterator[SteppedShard]:
     """The shards within `buffer`, which stands for the elements of `whole` from `low` on.
 

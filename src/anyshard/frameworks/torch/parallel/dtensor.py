@@ -91,6 +91,7 @@ class DTensors(Parallelism):
         module.reshard()  # after a forward pass it holds gathered copies, not its shards
 
     def describe(self, owner: nn.Module, tensor: Any, path: str) -> None:
+        """Only notes the mesh: `local_of` describes a DTensor as it does any tensor."""
         if is_dtensor(type(tensor)) and id(mesh := tensor._spec.mesh) not in self._meshes:
             self._meshes[id(mesh)] = mesh
             axes = zip(mesh.mesh_dim_names or [""] * mesh.ndim, mesh.shape, strict=True)

@@ -158,8 +158,7 @@ class FlatOptimizer(OptimizerView):
             return self._inner.allocate(buffer, field, dtype, shape, own)
         if shape != flat.layout.shape:
             return None
-        whole = self._allocated.get(key)
-        if whole is None:
+        if (whole := self._allocated.get(key)) is None:
             whole = self._inner.allocate(buffer, field, dtype, buffer.local.layout.shape, own=False)
         if whole is None or whole.local is None:
             return None
