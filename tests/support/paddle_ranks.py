@@ -4,6 +4,7 @@ Run as a script there, it is the server that imports Paddle once and forks the r
 """
 
 import atexit
+import gc
 import os
 import pickle
 import signal
@@ -135,8 +136,10 @@ def _serve(environment):
     if environment == "paddlenlp":
         import_module("paddlenlp.utils.downloader").DOWNLOAD_CHECK = True  # no usage ping
         import_module("paddlenlp.trainer")
-    import_module("anyshard")
+    for name in ("anyshard.frameworks.paddle", "anyshard.run.checkpointer"):
+        import_module(name)  # beside Paddle, loading their extensions takes a second
     _separate_gloo_groups()
+    gc.freeze()
     with suppress(EOFError):
         while True:
             pickle.dump(_launch(*pickle.load(sys.stdin.buffer)), answers)

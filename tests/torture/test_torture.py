@@ -14,6 +14,7 @@ def test_kills():
     assert (tally.broken, tally.counts["kills"]) == ([], 12)
 
 
+@pytest.mark.slow
 def test_power_cuts():
     tally = power.run(seed=SEED, saves=3, keep=1, shuffles=0)
     assert tally.broken == []

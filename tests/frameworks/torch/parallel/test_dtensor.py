@@ -10,6 +10,8 @@ from support.oracle import assert_same, gathered
 from support.ranks import run
 from support.seeded import partners
 
+pytestmark = pytest.mark.slow
+
 LAYOUTS = [("single", 1), ("ddp", 2), ("fsdp2", 3), ("tp", 3), ("hsdp", 4), ("fsdp2+tp", 4)]
 
 

@@ -17,7 +17,7 @@ from .jobs import FIELDS, LAYOUTS, Job, build, initial_weights, numbered
 pytestmark = pytest.mark.timeout(900)  # the first test saves every source
 
 STEPS = 2
-QUICK = ["One process", "FSDP1", "FSDP2", "Declared TP", "Declared experts", "Pipeline"]
+QUICK = ["One process", "FSDP1", "FSDP2", "DTensor TP", "Declared TP", "Pipeline"]
 
 
 def joined(ranks):
