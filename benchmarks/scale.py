@@ -14,8 +14,8 @@ from msgspec import msgpack
 from anyshard.engine.read.fetch import Fetcher
 from anyshard.engine.read.native import NativeSource
 from anyshard.engine.read.plan import ReadRequest, ReadTarget, plan_load
-from anyshard.engine.save.census import Outline, describe, tally
-from anyshard.engine.save.gather import needs_transport, schedule
+from anyshard.engine.save.census import Outline, build_census, group_locally
+from anyshard.engine.save.gather import needs_transport, plan_rounds
 from anyshard.engine.save.plan import make_plan
 from anyshard.engine.save.replicas import ReplicaCheck, disputed
 from anyshard.engine.shards import EntrySpec
@@ -120,7 +120,7 @@ def main():
         boxes = [(one.shape, one.boxes) for one in layouts.values()]
         pattern = tuple(boxes.index(one) for one in boxes)
         if pattern not in known:
-            outline, theirs = describe(structure(rank, world, tp))
+            outline, theirs = group_locally(structure(rank, world, tp))
             local_groups |= theirs
             place = {(s.shape, outline[k]): k for k, s in theirs.items()}
             known[pattern] = outline, [place[one] for one in boxes]
@@ -129,11 +129,11 @@ def main():
     message = msgpack.encode(outlines)
 
     def first_plan(rank):
-        describe(structure(rank, world, tp))
-        census = tally(msgpack.decode(message, type=list[Outline]), local_groups)
+        group_locally(structure(rank, world, tp))
+        census = build_census(msgpack.decode(message, type=list[Outline]), local_groups)
         plan = make_plan(census, own, rank)
         list(plan.supplies()), needs_transport(plan.files)
-        return census, plan, ReplicaCheck(census, rank), schedule(plan.files, rank)
+        return census, plan, ReplicaCheck(census, rank), plan_rounds(plan.files, rank)
 
     tried = [clock(lambda rank=rank: first_plan(rank)) for rank in (0, 9, world - 1)]
     (census, plan, _, rounds), _ = tried[0]

@@ -209,7 +209,7 @@ def test_groups_save_apart(tmp_path):
 def _peer_dies_after_the_commit(root):
     state, checkpoints = {"x": torch.ones(3)}, anyshard.Checkpointer(root, timeout=3)
     if dist.get_rank() == 1:
-        Team.settle = lambda _: os._exit(1)
+        Team.end_call = lambda _: os._exit(1)
     checkpoints.save(1, state).result()
     with pytest.raises(anyshard.CheckpointError, match=r"closed.*after save\(step=1\), a rank"):
         checkpoints.save(2, state)

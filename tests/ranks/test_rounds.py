@@ -31,14 +31,16 @@ def call(team):
             transport, byte = team.transport(), np.zeros(1, np.uint8)
 
             def exchange():
-                with team.in_lockstep():
+                with team.abort_on_error():
                     mine = np.full(1, team.rank, np.uint8)
-                    team.finish([transport.send(after, mine), transport.receive(before, byte)])
+                    team.wait_for_transfers(
+                        [transport.send(after, mine), transport.receive(before, byte)]
+                    )
 
             team.call(exchange, "exchanging")
             return total, came[before], byte[0]
     finally:
-        team.settle()
+        team.end_call()
 
 
 def expected(size):
@@ -146,7 +148,7 @@ def test_a_death_after_the_last_round_does_not_fail_the_call_but_breaks_the_team
             pass
         if team.rank == 0:
             team.watchdog.timeout = SHORT
-            team.settle()
+            team.end_call()
         return str(team.watchdog.failure)
 
     assert Job(2).outcomes(rank)[0].startswith("after save, a rank made no progress")

@@ -83,7 +83,7 @@ def test_the_first_error_is_raised_on_all_ranks_and_the_team_goes_on(seed):
                 if number == step:
                     raise kind(f"from {team.rank}")
                 collective()
-        team.settle()
+        team.end_call()
         assert team.all_to_all({team.rank: 2}, int) == {team.rank: 2}
         assert team.all_gather(team.rank, int) == list(range(size))
         return raised.type, str(raised.value)
@@ -157,11 +157,11 @@ def test_a_value_of_the_wrong_type_is_refused():
 def test_any_rank_can_ask_for_the_next_round():
     def rank(team):
         team.barrier()
-        unasked = team.summoned(False)
+        unasked = team.round_requested(False)
         team.barrier()
-        while not team.summoned(team.rank == 2):
+        while not team.round_requested(team.rank == 2):
             time.sleep(0.001)
         team.barrier()
-        return unasked, team.summoned(False)
+        return unasked, team.round_requested(False)
 
     assert Job(3).results(rank) == [(False, False)] * 3

@@ -8,7 +8,7 @@ import pytest
 
 from anyshard.errors import CheckpointError
 from anyshard.ranks import watchdog as module
-from anyshard.ranks.watchdog import Stalled, Watchdog, note_progress, share_out
+from anyshard.ranks.watchdog import Stalled, Watchdog, note_progress, worker_tasks
 
 TIMEOUT = 0.01
 POLLS = 16  # in one timeout
@@ -98,9 +98,9 @@ def test_a_worker_that_was_given_up_on_stops_at_its_next_tick(clock):
 
 def test_shared_items_are_each_taken_once(clock):
     taken = []
-    Watchdog(TIMEOUT).run(share_out(taken.append, range(500), threads=4), lambda: False)
+    Watchdog(TIMEOUT).run(worker_tasks(taken.append, range(500), threads=4), lambda: False)
     assert sorted(taken) == list(range(500))
-    assert [len(share_out(print, range(n), threads=4)) for n in (0, 2, 9)] == [0, 2, 4]
+    assert [len(worker_tasks(print, range(n), threads=4)) for n in (0, 2, 9)] == [0, 2, 4]
 
 
 def test_a_failing_item_stops_the_other_tasks():
@@ -111,7 +111,7 @@ def test_a_failing_item_stops_the_other_tasks():
         if item == 2:
             raise IndexError  # which must not be taken for the end of the queue
 
-    first, second = share_out(work, range(9), threads=2)
+    first, second = worker_tasks(work, range(9), threads=2)
     with pytest.raises(IndexError):
         first()
     second()

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from anyshard.engine.save import gather, plan
-from anyshard.engine.save.census import describe, tally
+from anyshard.engine.save.census import build_census, group_locally
 from anyshard.engine.shards import EntrySpec, LocalShard, SaveRequest, WriteItem
 from anyshard.format.dtypes import VALUE
 from anyshard.layout import Box, Layout, Span
@@ -213,8 +213,12 @@ class State:
 
     def census(self):
         """The census, taken without a team."""
-        outlines, groups = zip(*map(describe, map(self.structure, range(self.size))), strict=True)
-        return tally(outlines, {key: group for part in groups for key, group in part.items()})
+        outlines, groups = zip(
+            *map(group_locally, map(self.structure, range(self.size))), strict=True
+        )
+        return build_census(
+            outlines, {key: group for part in groups for key, group in part.items()}
+        )
 
 
 def shrink_limits(monkeypatch):

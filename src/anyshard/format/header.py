@@ -20,7 +20,7 @@ class HeaderEntry(msgspec.Struct, gc=False):
     data_offsets: tuple[Count, Count]
 
 
-def slot_of(record: ShardRecord) -> HeaderEntry:
+def header_entry(record: ShardRecord) -> HeaderEntry:
     """How a stored shard appears to a safetensors reader."""
     dtype, offsets = DTYPES[record.dtype], (record.start, record.start + record.nbytes)
     if record.codec is not None:
@@ -31,7 +31,7 @@ def slot_of(record: ShardRecord) -> HeaderEntry:
 
 
 def encode_header(records: Mapping[str, ShardRecord], framework: str = "pt") -> bytes:
-    entries = {key: slot_of(record) for key, record in records.items()}
+    entries = {key: header_entry(record) for key, record in records.items()}
     text = msgspec.json.encode({"__metadata__": {"format": framework}, **entries})
     text += b" " * (-(len(text) + 8) % ALIGNMENT)
     return len(text).to_bytes(8, "little") + text

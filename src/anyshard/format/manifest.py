@@ -96,7 +96,7 @@ class Summary(msgspec.Struct, kw_only=True):
     copies: dict[str, Count] = {}  # second names of data files, for readers that need a fixed one
 
     @property
-    def untokened(self) -> list[str]:
+    def fixed_names(self) -> list[str]:
         """The files whose names stay the same from save to save."""
         return [*self.extras, *self.copies]
 
@@ -152,7 +152,7 @@ def _unseal(data: bytes, kind: type[S], path: str) -> S:
         raise CheckpointError(f"{printable(path)} {newer}. Upgrade anyshard")
     summary = parse(data, kind, path)
     paths = [file.path for file in summary.files]
-    for name in (*paths, *summary.untokened):
+    for name in (*paths, *summary.fixed_names):
         if not is_inside(name):
             raise damaged(path, f"it names a file outside its folder: {name}")
     if len(paths) < summary.world_size or len(summary.sizes()) != 2 * len(paths):

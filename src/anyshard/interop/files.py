@@ -10,7 +10,7 @@ from anyshard.errors import CorruptCheckpointError, printable, some
 from anyshard.format.schema import check_size, damaged, is_inside
 from anyshard.interop.checks import parse_json
 from anyshard.ranks.team import Team
-from anyshard.ranks.watchdog import share_out
+from anyshard.ranks.watchdog import worker_tasks
 from anyshard.storage import FileInfo, Reader, Store, locate, read_range
 
 T = TypeVar("T")
@@ -106,6 +106,6 @@ class Folder:
             self.team.watchdog.tick()
 
         threads = self.store.readers if self.store.remote else 1
-        if tasks := share_out(one, range(len(listed)), threads):
+        if tasks := worker_tasks(one, range(len(listed)), threads):
             self.team.run(tasks, f"reading {printable(self.where())}")
         return [results[index] for index in range(len(listed))]

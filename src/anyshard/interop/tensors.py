@@ -66,7 +66,7 @@ class LazyShard(NamedTuple):
         shown = region.intersect(self.box)
         if shown is None:
             return None
-        return replace(shard, box=box, window=None if shown == box else shown, axes=axes)
+        return replace(shard, box=box, crop=None if shown == box else shown, axes=axes)
 
 
 class Storage(NamedTuple):

@@ -109,7 +109,7 @@ class Rounds:
             return result._replace(body=keys.read([f"{n}/body"])[0])
         return result
 
-    def settle(self) -> None:
+    def end_call(self) -> None:
         """Collective: rank 0 waits until all have read the last result, and deletes it."""
         keys, n = self._keys, self._number
         if keys.session:

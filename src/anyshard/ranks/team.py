@@ -64,7 +64,7 @@ class Team:
                 self._meet(self._failed(error), cause=error)
             raise
         except BaseException as error:
-            self.give_up(f"rank {self.rank} was interrupted by {type(error).__name__}")
+            self.abort(f"rank {self.rank} was interrupted by {type(error).__name__}")
             raise
         if meet_at_end:
             self.barrier()
@@ -133,20 +133,20 @@ class Team:
         """Collective: send each value to its rank alone. Returns what came, by sender in order."""
         if self._rounds is None:
             return values
-        with self.in_lockstep():
+        with self.abort_on_error():
             for peer, value in values.items():
                 self._rounds.send(peer, msgpack.encode((self.rank, value)))
         self.barrier()
-        with self.in_lockstep():
+        with self.abort_on_error():
             decoder = msgpack.Decoder(tuple[int, kind])  # type: ignore[valid-type]
             return dict(sorted(map(decoder.decode, self._rounds.receive()), key=lambda x: x[0]))
 
-    def summoned(self, asking: bool) -> bool:
+    def round_requested(self, asking: bool) -> bool:
         """Whether any rank has asked for the next round, as `asking` does. Waits for nobody."""
-        with self.in_lockstep():
+        with self.abort_on_error():
             return asking if self._rounds is None else self._rounds.requested(asking)
 
-    def settle(self) -> None:
+    def end_call(self) -> None:
         """Collective: end a call, so that any rank may exit. Never raises.
 
         Rank 0, which may host the key-value store, waits until all have read the last result.
@@ -154,23 +154,23 @@ class Team:
         if self._rounds is not None and self.watchdog.failure is None:
             with suppress(Exception):  # the outcome is decided, whatever happens to a peer now
                 try:
-                    self._rounds.settle()
+                    self._rounds.end_call()
                 except Stalled:  # break now, or the next call would wait out a second timeout
-                    self.give_up(f"after {self.task}, a rank {self._stalled()}: it died or stalled")
+                    self.abort(f"after {self.task}, a rank {self._stalled()}: it died or stalled")
 
     def transport(self) -> Transport:
         """Collective the first time, when it connects. Needs more than one rank."""
         if self._transport is None:
             assert self._rounds is not None
             self.barrier()
-            with self.in_lockstep():
+            with self.abort_on_error():
                 self._transport = self._rounds.connect()
         return self._transport
 
-    def finish(self, transfers: Sequence[Transfer]) -> None:
+    def wait_for_transfers(self, transfers: Sequence[Transfer]) -> None:
         """On a worker: wait for transfers, for as long as any rank makes progress."""
         for wait in transfers:
-            with self.in_lockstep(), self.watchdog.waiting_for_peers():
+            with self.abort_on_error(), self.watchdog.waiting_for_peers():
                 wait()
 
     def run(self, tasks: Sequence[Callable[[], T]], activity: str) -> list[T]:
@@ -181,7 +181,7 @@ class Team:
         """
 
         def peers_moved() -> bool:
-            with self.in_lockstep():
+            with self.abort_on_error():
                 if self.watchdog.failure is not None:
                     raise self.watchdog.failure
                 return self._rounds is not None and self._rounds.peers_moved()
@@ -196,7 +196,7 @@ class Team:
         """`run` one task."""
         return self.run([task], activity)[0]
 
-    def give_up(self, reason: str) -> CheckpointError:
+    def abort(self, reason: str) -> CheckpointError:
         """Break the team, and tell the others why. Returns the error that first broke it."""
         if self.watchdog.failure is None:
             self.watchdog.failure = CheckpointError(reason)
@@ -208,7 +208,7 @@ class Team:
         return self.watchdog.failure
 
     @contextmanager
-    def in_lockstep(self) -> Iterator[None]:
+    def abort_on_error(self) -> Iterator[None]:
         """A block in which peers wait for our messages or transfers: an error breaks the team.
 
         It cannot be brought to the next round, because the peers would never get there.
@@ -220,13 +220,13 @@ class Team:
                 raise self.watchdog.failure from None
             with suppress(Exception):  # a peer that gave up knows the cause better than we do
                 if self._rounds is not None and (reason := self._rounds.abort_reason()) is not None:
-                    self.give_up(reason)
+                    self.abort(reason)
             if isinstance(error, Stalled):
                 self._break(self._absence())
             self._break(f"rank {self.rank} lost touch with its peers: {printable(error)}")
 
     def _break(self, reason: str) -> NoReturn:
-        raise self.give_up(f"{self.task} failed: {reason}")
+        raise self.abort(f"{self.task} failed: {reason}")
 
     def _stalled(self) -> str:
         return f"made no progress within the timeout of {self.watchdog.timeout:g} s"
@@ -278,7 +278,7 @@ class Team:
         if (rounds := self._rounds) is None:
             result = decide([])
         else:
-            with self.in_lockstep():
+            with self.abort_on_error():
                 result = rounds.lead(decide, to) if self.rank == 0 else rounds.follow(mine, to)
         if result.error is None:
             return result.body if to is None or self.rank in to else b""

@@ -94,7 +94,7 @@ class Watchdog:
         return [results[index] for index in range(len(tasks))]
 
 
-def share_out(
+def worker_tasks(
     work: Callable[[T], None], items: Iterable[T], threads: int
 ) -> list[Callable[[], None]]:
     """Tasks that take items from one queue, in order, until it is empty or one of them fails."""

@@ -19,6 +19,3 @@ def gc_paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
-
-
-collector_paused = gc_paused

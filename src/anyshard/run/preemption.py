@@ -90,7 +90,7 @@ class SaveTrigger:
             while not self._ended:
                 self._wake.wait(0.05 + team.size / 4000)
                 self._wake.clear()
-                if self._agreed is None and team.summoned(self._asking()):
+                if self._agreed is None and team.round_requested(self._asking()):
                     self._agree()
         except CheckpointError as error:
             self._failure = None if str(error) == _CLOSED else error
@@ -113,7 +113,7 @@ class SaveTrigger:
     def close(self) -> None:
         self._ended = True
         self._wake.set()
-        self._team.give_up(_CLOSED)
+        self._team.abort(_CLOSED)
         if self._thread.is_alive():
             self._thread.join()
         if threading.current_thread() is threading.main_thread():

@@ -31,7 +31,7 @@ def restore_run(
         if step is not None:
             choices = [c for c in choices if c.path == locate(stores[0], folder_name(step))]
             if not choices:
-                steps = some(sorted({info.step for info in found.saves}), 20) or "none"
+                steps = some(sorted({info.step for info in found.checkpoints}), 20) or "none"
                 raise CheckpointError(f"{where} has no step {step}; it has {steps}")
         if not choices:
             _require_fresh(team, stores[-1], found.foreign)
@@ -79,9 +79,9 @@ def finished_checkpoints(root: str, last_file: str) -> list[str]:
 
 def _order(root: str, found: Survey, last_file: str) -> list[str]:
     theirs = sorted(filter(step_of, found.foreign), key=lambda name: -(step_of(name) or 0))
-    everything = [*(info.name for info in found.saves), *found.unreadable, *theirs]
+    everything = [*(info.name for info in found.checkpoints), *found.unreadable, *theirs]
     times = {name: _written_at(Path(root, name, last_file)) for name in everything}
-    ours = [info for info in found.saves if info.whole and times[info.name]]
+    ours = [info for info in found.checkpoints if info.whole and times[info.name]]
     finished = [name for name in theirs if times[name]]
     newer = [
         name

@@ -93,7 +93,7 @@ class Saver:
                 request, staged = self._stage(contents)
         except BaseException:
             self.stager.forget()
-            team.settle()
+            team.end_call()
             raise
         blocked = time.monotonic() - began
 
@@ -112,7 +112,7 @@ class Saver:
             try:
                 staged.snapshot.drained.wait()
             except BaseException as error:  # the state may change now, which would tear the save
-                team.give_up(f"rank {team.rank} was interrupted by {type(error).__name__}")
+                team.abort(f"rank {team.rank} was interrupted by {type(error).__name__}")
                 raise
             blocked = time.monotonic() - began
         self.task = task

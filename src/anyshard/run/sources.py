@@ -37,7 +37,7 @@ def candidates(team: Team, roots: Sequence[Store], found: Survey) -> Iterator[Ca
 
     for name, reason in found.unreadable.items():
         yield Candidate(locate(roots[0], name), partial(fail, reason))
-    for save in found.saves:
+    for save in found.checkpoints:
         opener = partial(whole, save.name, save.token)
         yield Candidate(locate(roots[0], save.name), opener, save.token)
 
@@ -62,8 +62,8 @@ def resolve(team: Team, location: Location) -> list[Candidate]:
         cause = "its save never finished" if has_marker(files) else f"{MANIFEST} is missing"
         raise CorruptCheckpointError(f"{where} is incomplete: {cause}. Use an older checkpoint")
     found = survey(team, [Catalog(store)])
-    if found.saves or found.unreadable:
-        last = found.saves[0].step if found.saves else 0
+    if found.checkpoints or found.unreadable:
+        last = found.checkpoints[0].step if found.checkpoints else 0
         later = [name for name in found.foreign if (step_of(name) or 0) > last]
         if later and team.rank == 0:
             log.warning("passed over %s, which another tool wrote; give its own path", some(later))

@@ -22,7 +22,7 @@ def operation(team: Team, task: str) -> Iterator[None]:
         with team.together(task):
             yield
     finally:
-        team.settle()
+        team.end_call()
 
 
 def side_team(group: Any, timeout: float, task: str) -> Team:
@@ -30,5 +30,5 @@ def side_team(group: Any, timeout: float, task: str) -> Team:
     team = form_team(group, timeout)
     team.task = task
     team.barrier()
-    team.settle()
+    team.end_call()
     return team

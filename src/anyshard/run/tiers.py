@@ -62,7 +62,7 @@ class Promoter:
         team = self._durable.team
         with operation(team, "listing the durable root"):
             team.call(self._claim, f"reading {printable(self._fast.location)}")
-            found = survey(team, [self._durable.catalog]).saves
+            found = survey(team, [self._durable.catalog]).checkpoints
         self.highest_sequence = max((info.sequence for info in found), default=0)
 
     def _claim(self) -> None:

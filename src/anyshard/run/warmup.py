@@ -53,7 +53,7 @@ class Warmup:
         try:
             with self._team.together():
                 self._stager.rehearse(self._team, request)
-            self._team.settle()
+            self._team.end_call()
         except Exception as error:
             self._stager.forget()
             log.debug("the first save was not prepared: %s", error)
@@ -64,6 +64,6 @@ class Warmup:
         if self._unhook is not None:
             self._unhook()
         if self._thread is None or not wait:
-            self._team.give_up("a rank has moved on")
+            self._team.abort("a rank has moved on")
         if self._thread is not None:
             self._thread.join()

@@ -75,7 +75,7 @@ class Inspection:
     def __init__(self, source: Source) -> None:
         self.source, self._index = source, EntryIndex(source.entries)
         self.entries = [_describe(self._index, name) for name in source.entries]
-        self.assets = sorted(source.manifest.untokened) if source.manifest else []
+        self.assets = sorted(source.manifest.fixed_names) if source.manifest else []
         self.bytes_by_role = {r: sum(e.nbytes for e in self.entries if e.role == r) for r in _ROLES}
         weights = (e for e in self.entries if e.role == "parameters" and not e.tied_to)
         self.parameters = sum(prod(entry.shape) for entry in weights)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from anyshard.engine.commit.catalog import Catalog, CheckpointInfo, join, report
+from anyshard.engine.commit.catalog import Catalog, CheckpointInfo, committed_in, merge_disks
 from anyshard.engine.commit.cleanup import lock_and_prune
 from anyshard.engine.commit.root import Root
 from anyshard.errors import CheckpointError, printable
@@ -35,7 +35,7 @@ def prune_run(location: Location, keep: Keep | None, dry_run: bool) -> Pruning:
         if is_checkpoint(team, catalog.root):
             raise CheckpointError(f"{where} is one checkpoint. Give the run's root, which holds it")
         found = scan_root(team, catalog)
-        names = retention(join([report(found)]))
+        names = retention(merge_disks([committed_in(found)]))
         leftovers = {info.name for info in found if info.is_leftover}
         remaining: set[str] = set()
         if not dry_run and (names or leftovers):

@@ -16,12 +16,12 @@ from anyshard.engine.read.scan import QUIET, Progress, Scanner
 from anyshard.engine.read.source import ShardQuery, Source
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable
 from anyshard.format.dtypes import VALUE
-from anyshard.format.header import decode_header, slot_of
+from anyshard.format.header import decode_header, header_entry
 from anyshard.format.manifest import MANIFEST, Blob, DataFile, Manifest, decode_manifest
 from anyshard.format.schema import damaged, digest
 from anyshard.format.sidecar import ShardRecord, decode_sidecar
 from anyshard.ranks.team import Team
-from anyshard.ranks.watchdog import share_out
+from anyshard.ranks.watchdog import worker_tasks
 from anyshard.run.sources import newest, resolve
 from anyshard.storage import Location, Store, locate, open_store, read_metadata, read_range
 
@@ -126,7 +126,7 @@ class _Verifier:
         markers = self.team.call(lambda: read_markers(folder, listing), self.activity)
         markers.pop(manifest.token, None)
         for path in sorted({path for paths in markers.values() for path in paths}):
-            if path in manifest.untokened and result.damaged.get(path, _MISSING) != _MISSING:
+            if path in manifest.fixed_names and result.damaged.get(path, _MISSING) != _MISSING:
                 del result.damaged[path]
                 result.interrupted.append(path)
         result.damaged = dict(sorted(result.damaged.items()))
@@ -137,7 +137,7 @@ class _Verifier:
             task()
             self.team.watchdog.tick()
 
-        self.team.run(share_out(work, tasks, self.folder.readers), self.activity)
+        self.team.run(worker_tasks(work, tasks, self.folder.readers), self.activity)
 
     def _blame(self, path: str, problem: object) -> None:
         if isinstance(problem, OSError):
@@ -204,7 +204,7 @@ class _Verifier:
             if int.from_bytes(header[:8], "little") != len(header) - 8:
                 raise damaged(path, "its header is not as long as it says")
             slots = decode_header(header, file.size, path)
-            if shards is not None and slots != {k: slot_of(c) for k, c in shards.items()}:
+            if shards is not None and slots != {k: header_entry(c) for k, c in shards.items()}:
                 raise damaged(path, "its header and its sidecar disagree")
         for key, shard in (shards or {}).items():
             at = file.header.size + shard.start

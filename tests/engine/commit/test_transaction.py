@@ -78,7 +78,7 @@ class Cluster:
             store, steps = self.store(team.rank), []
             found = survey(team, [Catalog(store)])
             assert not found.unreadable and not found.foreign
-            for info in found.saves:
+            for info in found.checkpoints:
                 try:
                     with team.together():
                         source = open_checkpoint(team, [store.child(info.name)], info.token)

@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
-from anyshard.engine.save.gather import gather_weights, needs_transport, schedule
+from anyshard.engine.save.gather import gather_weights, needs_transport, plan_rounds
 from anyshard.engine.save.plan import make_plan
 from anyshard.engine.save.stage import Stager
 from anyshard.engine.shards import EntrySpec
@@ -23,7 +23,7 @@ def small_windows(monkeypatch):
 def test_sends_and_receives_pair_up_and_no_round_can_deadlock(seed):
     state = State(seed)
     files = make_plan(state.census(), state.per_rank, 0, single_file=seed % 5 == 0).files
-    schedules = [schedule(files, rank) for rank in range(state.size)]
+    schedules = [plan_rounds(files, rank) for rank in range(state.size)]
     sends, receives = defaultdict(list), defaultdict(list)  # by pair: (round, copies), in order
     for rank, rounds in enumerate(schedules):
         for number, current in enumerate(rounds):
@@ -59,7 +59,7 @@ def check_windows(state, budget=None):
         files = staged.plan.files
         if needs_transport(files):
             team.transport()
-        windows = gather_weights(schedule(files, team.rank), staged.snapshot, team)
+        windows = gather_weights(plan_rounds(files, team.rank), staged.snapshot, team)
         found = team.call(lambda: [window.tobytes() for window in windows], "gathering")
         assert all(len(window) <= WINDOW_BYTES for window in found)
         names = [w.spec.name for file in files if file.writer == team.rank for w in file.weights]

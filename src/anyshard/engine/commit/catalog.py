@@ -126,7 +126,7 @@ class Catalog:
         )
 
 
-def report(found: Sequence[FolderInfo]) -> list[CheckpointInfo]:
+def committed_in(found: Sequence[FolderInfo]) -> list[CheckpointInfo]:
     """The committed checkpoints among one disk's folders."""
     return [
         CheckpointInfo(
@@ -145,20 +145,20 @@ def report(found: Sequence[FolderInfo]) -> list[CheckpointInfo]:
     ]
 
 
-def join(reports: Sequence[Sequence[CheckpointInfo]]) -> list[CheckpointInfo]:
+def merge_disks(reports: Sequence[Sequence[CheckpointInfo]]) -> list[CheckpointInfo]:
     """The checkpoints that the disks hold between them, newest first."""
-    saves: dict[tuple[str, str], CheckpointInfo] = {}
-    for save in (save for saves_of_disk in reports for save in saves_of_disk):
-        other = saves.get((save.name, save.token), save)
-        present = bytes(a | b for a, b in zip(save.present, other.present, strict=False))
-        saves[save.name, save.token] = save._replace(present=present)
-    return sorted(saves.values(), key=lambda s: (s.sequence, s.step, s.token), reverse=True)
+    checkpoints: dict[tuple[str, str], CheckpointInfo] = {}
+    for info in (info for of_disk in reports for info in of_disk):
+        other = checkpoints.get((info.name, info.token), info)
+        present = bytes(a | b for a, b in zip(info.present, other.present, strict=False))
+        checkpoints[info.name, info.token] = info._replace(present=present)
+    return sorted(checkpoints.values(), key=lambda s: (s.sequence, s.step, s.token), reverse=True)
 
 
 class Survey(NamedTuple):
     """What all ranks together find in a run's roots."""
 
-    saves: list[CheckpointInfo]  # newest first
+    checkpoints: list[CheckpointInfo]  # newest first
     unreadable: dict[str, str]  # folders whose manifest no rank can read, and why
     foreign: list[str]  # what other tools left in the root
 
@@ -173,17 +173,19 @@ def survey(team: Team, catalogs: Sequence[Catalog]) -> Survey:
         for catalog, scan in zip(catalogs, scans, strict=True):
             if not any(f.summary for f in scan):
                 foreign += _foreign_checkpoints(catalog.root)
-        return Survey(join([report(scan) for scan in scans]), damaged, foreign)
+        return Survey(merge_disks([committed_in(scan) for scan in scans]), damaged, foreign)
 
     activity = f"listing {catalogs[0].root.location}"
     key = team.call(lambda: " ".join(catalog.fingerprint() for catalog in catalogs), activity)
     views = team.all_gather_unique([key], lambda _: team.call(look, activity), Survey).values()
-    saves = join([view.saves for view in views])
-    readable = {save.name for save in saves}
+    checkpoints = merge_disks([view.checkpoints for view in views])
+    readable = {info.name for info in checkpoints}
     unreadable = {
         n: why for view in views for n, why in view.unreadable.items() if n not in readable
     }
-    return Survey(saves, unreadable, sorted({name for view in views for name in view.foreign}))
+    return Survey(
+        checkpoints, unreadable, sorted({name for view in views for name in view.foreign})
+    )
 
 
 def _foreign_checkpoints(root: Store, depth: int = 2) -> list[str]:

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from anyshard.engine.commit import folder as folders
-from anyshard.engine.commit.catalog import CheckpointInfo, FolderInfo, join, report
+from anyshard.engine.commit.catalog import CheckpointInfo, FolderInfo, committed_in, merge_disks
 from anyshard.engine.commit.root import PROBE, Root
 from anyshard.errors import printable, some
 
@@ -44,11 +44,11 @@ def prune(root: Root, retention: Retention, fresh: str | None) -> list[str]:
             found = root.call(root.catalog.scan, "listing")
 
     def decide(reports: list[list[CheckpointInfo]]) -> _Decision:
-        checkpoints = join(reports)
+        checkpoints = merge_disks(reports)
         newest = {info.name: info.token if info.whole else "" for info in reversed(checkpoints)}
         return _Decision(list(retention(checkpoints)), newest)
 
-    decision = root.team.all_reduce(report(found), list[CheckpointInfo], decide, _Decision)
+    decision = root.team.all_reduce(committed_in(found), list[CheckpointInfo], decide, _Decision)
     if found:
         with _warning(f"pruning {where}"):
             root.call(lambda: _delete(root, found, decision, fresh), "pruning")

@@ -81,7 +81,7 @@ def begin(folder: Store, token: str, extras: Collection[str], replaced: Summary 
     """Put the marker, unless the save would overwrite foreign files or be shadowed by them."""
     files = list_files(folder)
     owned = {name for names in read_markers(folder, files).values() for name in names}
-    owned.update(replaced.untokened if replaced else ())
+    owned.update(replaced.fixed_names if replaced else ())
     if MODEL_FILE in files and MODEL_INDEX in extras:
         foreign = [MODEL_FILE]  # transformers would prefer it to our index
     elif MANIFEST in files or any(token_of(path) for path in files):
@@ -120,7 +120,7 @@ def clean(folder: Store, committed: Summary | None) -> None:
     """Delete all that is ours and no part of the committed save, markers last."""
     files = list_files(folder)
     markers = read_markers(folder, files)
-    token, extras = (committed.token, committed.untokened) if committed else (None, [])
+    token, extras = (committed.token, committed.fixed_names) if committed else (None, [])
     owned = {name for names in markers.values() for name in names if name not in extras}
     stale = [p for p in files if token_of(p) not in (None, token) or f"{SCRATCH}tmp-" in p]
     for path in (*stale, *owned - {MANIFEST}):
@@ -139,7 +139,7 @@ def clean(folder: Store, committed: Summary | None) -> None:
 
 
 def remove(folder: Store, committed: Summary) -> None:
-    folder.put(marker(committed.token), msgspec.json.encode(committed.untokened))
+    folder.put(marker(committed.token), msgspec.json.encode(committed.fixed_names))
     folder.delete(MANIFEST)
     folder.sync()
     clean(folder, None)

@@ -21,7 +21,7 @@ def mirror(
     checkpoint.share_reads(False)
     manifest = checkpoint.manifest
     mine = [f for f, writer in zip(manifest.files, writers, strict=True) if writer == team.rank]
-    with begin(root, name, manifest.untokened, token=manifest.token) as transaction:
+    with begin(root, name, manifest.fixed_names, token=manifest.token) as transaction:
         copy_files(team, checkpoint.fetcher, mine, transaction.folder)
         transaction.gather_files(mine)
         extras = {}

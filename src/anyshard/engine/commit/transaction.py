@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 
 from anyshard.engine.commit import folder as folders
-from anyshard.engine.commit.catalog import CheckpointInfo, join, report
+from anyshard.engine.commit.catalog import CheckpointInfo, committed_in, merge_disks
 from anyshard.engine.commit.cleanup import Retention, clear_unfinished, prune
 from anyshard.engine.commit.copy import replicate
 from anyshard.engine.commit.root import Root, new_token
@@ -74,7 +74,7 @@ class Transaction:
                 "this save would replace. Remove the link, or save another step"
             )
         folders.begin(self.folder, self.token, extras, replaced)
-        return report(found)
+        return committed_in(found)
 
     def _roll_back(self) -> None:
         """Collective: delete our files, unless some disk may have published and so needs them."""
@@ -104,7 +104,9 @@ def begin(
                 seen = []
                 if root.is_leader:
                     seen = root.call(lambda: transaction._open(locks, extras), "preparing")
-                older = team.all_reduce(seen, list[CheckpointInfo], join, list[CheckpointInfo])
+                older = team.all_reduce(
+                    seen, list[CheckpointInfo], merge_disks, list[CheckpointInfo]
+                )
                 transaction.older = older
                 transaction.sequence = 1 + max([above, *(info.sequence for info in older)])
                 yield transaction

@@ -9,7 +9,7 @@ from anyshard.engine.read.blocks import BATCH_BYTES, Block, BlockReader, Extent,
 from anyshard.engine.read.relay import relay
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable
 from anyshard.ranks.team import Team
-from anyshard.ranks.watchdog import share_out
+from anyshard.ranks.watchdog import worker_tasks
 from anyshard.storage import Store, locate
 
 _COHORT = 32  # ranks that share reads, so that no rank's bookkeeping grows with the job
@@ -98,7 +98,9 @@ class Fetcher:
         # Each thread takes long stretches, since the kernel reads ahead only for those.
         step = len(queue) // (2 * threads) + 1
         stretches = [queue[at : at + step] for at in range(0, len(queue), step)]
-        team.run(share_out(read, stretches, threads), f"reading {printable(self.folder.location)}")
+        team.run(
+            worker_tasks(read, stretches, threads), f"reading {printable(self.folder.location)}"
+        )
 
     def _share(self, team: Team, blocks: Sequence[Block]) -> None:
         """Collective: of the ranks that need a block, one reads it and sends it to the others."""

@@ -13,7 +13,7 @@ import numpy as np
 from anyshard.engine.read.blocks import BATCH_BYTES, Block, BlockReader, Extent, batches
 from anyshard.format.dtypes import Array
 from anyshard.ranks.team import Team
-from anyshard.ranks.watchdog import share_out
+from anyshard.ranks.watchdog import worker_tasks
 
 _READ_BYTES = 32 << 20
 _SEND_BYTES = 64 << 20
@@ -45,7 +45,7 @@ def relay(team: Team, copies: BlockReader, asks: Mapping[int, Sequence[Block]]) 
         blocks = [next(queues[peer]) for _ in range(count)]
         message = np.empty(sum(b.extent.size + 1 for b in blocks), np.uint8) if own is None else own
         if own is None:
-            team.finish([transport.receive(peer, message)])
+            team.wait_for_transfers([transport.receive(peer, message)])
         at = 0
         for block, status in zip(blocks, message[-count:].tolist(), strict=True):
             failed = f"rank {peer} cannot read it"
@@ -58,7 +58,7 @@ def relay(team: Team, copies: BlockReader, asks: Mapping[int, Sequence[Block]]) 
             at += block.extent.size
 
     def exchange(number: int, data: dict[Extent, Array | None]) -> None:
-        with team.in_lockstep():
+        with team.abort_on_error():
             parts: dict[int, list[Extent]] = defaultdict(list)
             for extent in data:
                 for client in clients[extent]:
@@ -69,7 +69,7 @@ def relay(team: Team, copies: BlockReader, asks: Mapping[int, Sequence[Block]]) 
             for peer, schedule in promised.items():
                 if number < len(schedule) and schedule[number]:
                     receive(peer, schedule[number], messages[peer] if peer == team.rank else None)
-            team.finish(sends)
+            team.wait_for_transfers(sends)
 
     def read(into: dict[Extent, Array | None], batch: Sequence[Extent]) -> None:
         buffers = [np.empty(extent.size, np.uint8) for extent in batch]
@@ -89,7 +89,7 @@ def relay(team: Team, copies: BlockReader, asks: Mapping[int, Sequence[Block]]) 
         extents = rounds[number + 1] if number + 1 < len(rounds) else []
         coming: dict[Extent, Array | None] = dict.fromkeys(extents)
         reads = (extents[batch] for batch in batches(extents))
-        tasks = share_out(partial(read, coming), reads, _READ_BYTES // BATCH_BYTES)
+        tasks = worker_tasks(partial(read, coming), reads, _READ_BYTES // BATCH_BYTES)
         if number >= 0:
             tasks.append(partial(exchange, number, data))
         team.run(tasks, "reading for other ranks")

@@ -54,7 +54,7 @@ class StoredShard:
     # Turns a block's bytes, given with its number, into raw elements.
     decode: Callable[[Array, int], Array] | None = None
     axes: tuple[int, ...] | None = None  # the box's dimensions from slowest to fastest in the file
-    window: Box | None = None  # the part of the box that counts, if not all of it
+    crop: Box | None = None  # the part of the box that counts, if not all of it
     data: Array | None = None  # the box's bytes, for what is computed and in no file
 
     @staticmethod
@@ -69,11 +69,11 @@ class StoredShard:
     @property
     def is_plain(self) -> bool:
         """Whether the file holds just the box's elements, in row-major order."""
-        return self.data is None and not (self.decode or self.axes or self.window or self.lengths)
+        return self.data is None and not (self.decode or self.axes or self.crop or self.lengths)
 
     @property
     def region(self) -> Box:
-        return self.window or self.box
+        return self.crop or self.box
 
     def checksum(self, block: int) -> str | None:
         return self.checksums and self.checksums[16 * block : 16 * block + 16]

@@ -75,13 +75,13 @@ class Census(NamedTuple):
 
 def take_census(team: Team, structure: Structure) -> Census:
     """Collective. Raises unless the ranks together hold every element of every tensor."""
-    outline, local_groups = describe(structure)
+    outline, local_groups = group_locally(structure)
     outlines = team.all_gather(outline, Outline)
     everyones = team.all_gather_unique(local_groups, local_groups.__getitem__, LocalGroup)
-    return tally(outlines, everyones)
+    return build_census(outlines, everyones)
 
 
-def describe(structure: Structure) -> tuple[Outline, dict[str, LocalGroup]]:
+def group_locally(structure: Structure) -> tuple[Outline, dict[str, LocalGroup]]:
     """One rank's part of the census."""
     alike: dict[tuple[Shape, tuple[Box, ...]], list[EntrySpec]] = defaultdict(list)
     for spec, layout in structure:
@@ -94,7 +94,7 @@ def describe(structure: Structure) -> tuple[Outline, dict[str, LocalGroup]]:
     return outline, local_groups
 
 
-def tally(outlines: Sequence[Outline], local_groups: Mapping[str, LocalGroup]) -> Census:
+def build_census(outlines: Sequence[Outline], local_groups: Mapping[str, LocalGroup]) -> Census:
     """Join all ranks' parts."""
     held: dict[str, _Held] = defaultdict(list)
     for rank, outline in enumerate(outlines):

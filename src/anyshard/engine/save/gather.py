@@ -51,7 +51,7 @@ class Schedule(NamedTuple):
     any_rank_sends: bool
 
 
-def schedule(files: Sequence[PlannedFile], rank: int) -> list[GatherRound]:
+def plan_rounds(files: Sequence[PlannedFile], rank: int) -> list[GatherRound]:
     """This rank's side of every round."""
     rounds: dict[int, GatherRound] = defaultdict(GatherRound)
     counts: dict[int, int] = defaultdict(int)
@@ -127,7 +127,7 @@ def gather_weights(
             portion = _shaped(window, copy.at, copy.portion, copy.dtype)
             return portion[copy.box.within(copy.portion).slices()]
 
-        with team.in_lockstep():
+        with team.abort_on_error():
             arriving, at = [], 0
             for peer, copies in current.incoming.items():
                 if peer != team.rank:
@@ -139,7 +139,7 @@ def gather_weights(
             for peer, copies in current.outgoing.items():
                 size = _message_bytes(copies)
                 if at + size > len(outbox):
-                    team.finish(sending)
+                    team.wait_for_transfers(sending)
                     sending, at = [], 0
                 for copy, into in _unpacked(outbox[at:], copies):
                     snapshot.read(copy.name, copy.box, into)
@@ -148,9 +148,9 @@ def gather_weights(
             for copy in current.incoming.get(team.rank, ()):
                 snapshot.read(copy.name, copy.box, place(copy))
             for arrival, message, copies in arriving:
-                team.finish([arrival])
+                team.wait_for_transfers([arrival])
                 for copy, data in _unpacked(message, copies):
                     np.copyto(place(copy), data)
-            team.finish(sending)
+            team.wait_for_transfers(sending)
         if current.size:
             yield window

@@ -32,7 +32,7 @@ def _join_facts(facts: list[_Facts]) -> _Facts:
 
 
 @dataclass
-class Metadata:
+class SaveMetadata:
     """What the ranks have agreed on before they write. Only leaders are sent the `extras`."""
 
     request: SaveRequest
@@ -88,14 +88,14 @@ class Metadata:
         return manifest, extras
 
 
-def agree_on_metadata(root: Root, request: SaveRequest, plan: SavePlan) -> Metadata:
+def agree_on_metadata(root: Root, request: SaveRequest, plan: SavePlan) -> SaveMetadata:
     """Collective."""
     team, keys = root.team, {weight.spec.key for file in plan.files for weight in file.weights}
     mine = dict(request.model_extras) if request.requires <= keys else {}
     mine.update(request.extras)
     extras = team.all_gather_unique(mine, mine.__getitem__, bytes, to=set(root.leaders))
     facts = team.all_reduce(_Facts(request.single_file, request.lossy), _Facts, _join_facts, _Facts)
-    return Metadata(request, plan, extras, facts, has_weights=bool(keys))
+    return SaveMetadata(request, plan, extras, facts, has_weights=bool(keys))
 
 
 def _weight_index(plan: SavePlan, token: str) -> bytes:

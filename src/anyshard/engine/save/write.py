@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from anyshard.engine.commit.transaction import Transaction
 from anyshard.engine.save.compress import compressed
 from anyshard.engine.save.datafile import stream_to_file
-from anyshard.engine.save.gather import Schedule, gather_weights, needs_transport, schedule
+from anyshard.engine.save.gather import Schedule, gather_weights, needs_transport, plan_rounds
 from anyshard.engine.save.plan import PlannedFile
 from anyshard.engine.save.snapshot import StagedShard
 from anyshard.engine.save.stage import Staged
@@ -13,7 +13,7 @@ from anyshard.format.codecs import Compress, choose
 from anyshard.format.dtypes import VALUE, Array
 from anyshard.format.manifest import DataFile
 from anyshard.format.sidecar import ShardRecord
-from anyshard.ranks.watchdog import share_out
+from anyshard.ranks.watchdog import worker_tasks
 
 
 def write_files(
@@ -27,7 +27,9 @@ def write_files(
     team, snapshot = transaction.root.team, staged.snapshot
     files = [file for file in staged.plan.files if not (skip_frozen and file.frozen)]
     if skip_frozen not in staged.schedules:
-        staged.schedules[skip_frozen] = Schedule(schedule(files, team.rank), needs_transport(files))
+        staged.schedules[skip_frozen] = Schedule(
+            plan_rounds(files, team.rank), needs_transport(files)
+        )
     rounds, any_rank_sends = staged.schedules[skip_frozen]
     if any_rank_sends:
         team.transport()  # connecting is collective, so it cannot be left to a worker thread
@@ -60,7 +62,7 @@ def write_files(
             for _ in windows:  # even if our disk has failed, the other writers need our shards
                 pass
 
-    team.run([store_weights, *share_out(store_state, state_files, 2)], "writing")
+    team.run([store_weights, *worker_tasks(store_state, state_files, 2)], "writing")
     return written
 
 

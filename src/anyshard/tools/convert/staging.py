@@ -158,7 +158,7 @@ def _displaced(folder: Path, coming: Collection[str]) -> list[str]:
         if token_of(p) or has_marker([p]) or REPLACEABLE_FILE.fullmatch(p)
     }
     with suppress(FileNotFoundError, CheckpointError):
-        paths.update(read_summary(store).untokened)
+        paths.update(read_summary(store).fixed_names)
     paths.update(coming, DESCRIPTIONS, [MANIFEST])
     for path in paths:
         parent = (folder / path).parent
