@@ -1,6 +1,7 @@
 """Another tool's folder, and the small files in it."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from functools import cached_property
@@ -27,6 +28,11 @@ def opened(store: Store, path: str) -> Iterator[Reader]:
         raise damaged(locate(store, path), "it is missing") from None
     except EOFError:
         raise damaged(locate(store, path), "it is cut short") from None
+
+
+def read_at(store: Store, path: str, offset: int, size: int) -> bytes:
+    with opened(store, path) as reader:
+        return read_range(reader, offset, size)
 
 
 class Folder:
@@ -66,6 +72,9 @@ class Folder:
 
     def first(self, *names: str) -> str | None:
         return next((name for name in names if name in self.files), None)
+
+    def matching(self, pattern: re.Pattern[str] | str) -> list[re.Match[str]]:
+        return [found for name in self.files if (found := re.fullmatch(pattern, name))]
 
     def read(self, name: str) -> bytes:
         """A whole file that ought to be small."""

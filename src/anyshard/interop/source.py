@@ -23,14 +23,13 @@ from anyshard.format.manifest import Role
 from anyshard.format.schema import check_size, damaged
 from anyshard.interop.checks import expecting
 from anyshard.interop.contents import PerRank
-from anyshard.interop.files import Folder, opened
+from anyshard.interop.files import Folder, read_at
 from anyshard.interop.pickles.torchfile import Size
 from anyshard.interop.tensors import LazyTensor
 from anyshard.interop.translate.fitting import gather_outlines
 from anyshard.layout import Box, BoxIndex
 from anyshard.ranks.team import Team
 from anyshard.state.categories import items_of, skeleton
-from anyshard.storage import read_range
 
 
 class Refused(NamedTuple):
@@ -79,7 +78,7 @@ class ForeignSource(FileSource):
         if isinstance(value, LazyTensor):
             self.add_entry(name, Entry(value.dtype, value.shape, role, origin))
             self._tensors[name] = value
-        elif _is_container(value) and _has_entries(value):
+        elif _has_entries(value) and not isinstance(value, Refused):
             self.add_value(name, skeleton(value))
             for _, segment, child in items_of(value):
                 self.add(f"{name}/{segment}", child, origin)
@@ -135,12 +134,7 @@ def small_tensor(folder: Folder, tensor: LazyTensor) -> bytes:
         raise CheckpointError(f"{printable(folder.where())} has a setting that lies in pieces")
     size = shard.box.size * DTYPES[shard.dtype].size
     check_size(size, folder.where())
-    with opened(folder.store, shard.path) as reader:
-        return read_range(reader, shard.offset, size)
-
-
-def _is_container(value: object) -> bool:
-    return isinstance(value, dict) or type(value) in (list, tuple, deque)
+    return read_at(folder.store, shard.path, shard.offset, size)
 
 
 def _is_array(value: Any) -> bool:
@@ -148,6 +142,7 @@ def _is_array(value: Any) -> bool:
 
 
 def _has_entries(value: Any) -> bool:
-    if _is_container(value):
+    """Whether it is, or holds, something that needs an entry of its own."""
+    if isinstance(value, dict) or type(value) in (list, tuple, deque):
         return any(map(_has_entries, value.values() if isinstance(value, dict) else value))
     return isinstance(value, LazyTensor | Refused) or _is_array(value)

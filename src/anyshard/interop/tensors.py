@@ -96,10 +96,6 @@ class StorageView(NamedTuple):
         steps = zip(self.shape, self.strides, row_major(self.shape), strict=True)
         return all(n == 1 or ours == plain for n, ours, plain in steps)
 
-    def part(self, box: Box) -> "StorageView":
-        skipped = sum(at * step for at, step in zip(box.offset, self.strides, strict=True))
-        return self._replace(offset=self.offset + skipped, shape=box.shape)
-
     def stored(self) -> list[StoredShard]:
         """One shard if it is contiguous, and else small ones that gather their elements."""
         width, path, start = DTYPES[self.dtype].size, self.storage.path, self.storage.start()
@@ -121,7 +117,8 @@ class StorageView(NamedTuple):
 
     def _blocks(self, box: Box, limit: int) -> Iterator[tuple[Box, "StorageView"]]:
         """Halve a box until both its elements and the range that they lie in are few."""
-        part = self.part(box)
+        skipped = sum(at * step for at, step in zip(box.offset, self.strides, strict=True))
+        part = self._replace(offset=self.offset + skipped, shape=box.shape)
         if max(part.span, box.size) <= limit:
             yield box, part
             return
@@ -208,8 +205,15 @@ class LazyTensor:
         """The same values, rounded as they are read. Each shard must be contiguous in its file."""
         if dtype == self.dtype:
             return self
-        zero = (0,) * len(self.shape)
-        shards = (LazyShard(s.box, partial(_cast, s, dtype), zero) for s in self.shards)
+        old = DTYPES[self.dtype]
+
+        def decode(data: Array, _: int) -> Array:
+            return as_bytes(convert(data.view(old.raw), old.name, dtype))
+
+        def find(shard: LazyShard) -> list[StoredShard]:
+            return [decoded(s, dtype, BLOCK_BYTES // old.size, decode) for s in shard.stored()]
+
+        shards = (LazyShard(s.box, partial(find, s), (0,) * len(self.shape)) for s in self.shards)
         return LazyTensor(dtype, self.shape, shards)
 
 
@@ -258,17 +262,13 @@ def unflatten(shape: Shape, runs: Sequence[tuple[LazyTensor, int, int]], dtype: 
     return LazyTensor(dtype, shape, shards)
 
 
-def _cast(lazy: LazyShard, dtype: str) -> list[StoredShard]:
-    (shard,) = lazy.stored()
-    old, total = DTYPES[shard.dtype], shard.box.size
-    step = BLOCK_BYTES // old.size
-    lengths = [min(step, total - at) * old.size for at in range(0, total, step)]
-
-    def decode(data: Array, _: int) -> Array:
-        return as_bytes(convert(data.view(old.raw), old.name, dtype))
-
-    block_bytes = step * DTYPES[dtype].size
-    return [replace(shard, dtype=dtype, block_bytes=block_bytes, lengths=lengths, decode=decode)]
+def decoded(
+    shard: StoredShard, dtype: str, step: int, decode: Callable[[Array, int], Array]
+) -> StoredShard:
+    """A contiguous shard whose elements become `dtype` as they are read, `step` at a time."""
+    total, width, block_bytes = shard.box.size, DTYPES[shard.dtype].size, step * DTYPES[dtype].size
+    lengths = [min(step, total - at) * width for at in range(0, total, step)]
+    return replace(shard, dtype=dtype, block_bytes=block_bytes, lengths=lengths, decode=decode)
 
 
 def _lifted(box: Box, ndim: int) -> Box:

@@ -76,10 +76,10 @@ def _states(folder: Folder, name: str, file: TensorFile) -> dict[Any, Any]:
 
 
 def _read_optimizer(folder: Folder) -> ForeignState | None:
-    if not any(map(_PART.fullmatch, folder.files)):
+    if not folder.matching(_PART):
         return None
-    if name := next(filter(_INDEX.fullmatch, folder.files), None):
-        return _read_index(folder, name)
+    if indexes := folder.matching(_INDEX):
+        return _read_index(folder, indexes[0].string)
     raise folder.incomplete(NAME, [_USUAL_INDEX])
 
 

@@ -4,7 +4,7 @@ import re
 import warnings
 from collections import Counter, defaultdict
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
 
@@ -75,7 +75,7 @@ class _Chunk(msgspec.Struct):
 class _TensorMetadata(msgspec.Struct):
     """DCP's `TensorStorageMetadata`. Its properties are a tuple, or a dict in old versions."""
 
-    properties: _Pickled[list[Any] | dict[str, Any]]
+    properties: _Pickled[Annotated[list[Any], msgspec.Meta(min_length=1)] | dict[str, Any]]
     size: BoundedShape
     chunks: list[_Pickled[_Chunk]]
 
@@ -98,7 +98,7 @@ def read_file(folder: Folder, name: str) -> ForeignSource | None:
 
 
 def read_state(folder: Folder) -> ForeignState | None:
-    ranks = {int(found[1]) for name in folder.files if (found := _DATA.fullmatch(name))}
+    ranks = {int(found[1]) for found in folder.matching(_DATA)}
     if METADATA not in folder.files:
         if f"__0{METADATA}" in folder.files:
             raise CheckpointError(
@@ -110,19 +110,12 @@ def read_state(folder: Folder) -> ForeignState | None:
         return None
     pickled = unpickle(folder.read(METADATA), folder.where(METADATA), _ALLOWED)
     metadata = msgspec.convert(pickled, _Pickled[_Metadata], from_attributes=True).state
-    places = {
-        (k.state.fqn, k.state.offset or ()): p.state for k, p in metadata.storage_data.items()
-    }
+    items, stored = metadata.state_dict_metadata, metadata.storage_data.items()
+    places = {(key.state.fqn, key.state.offset or ()): place.state for key, place in stored}
     _check_files(folder, list(places.values()))
-    items = metadata.state_dict_metadata
-    flat: dict[str, Any] = {
-        key: _tensor(folder, key, item.state, places)
-        for key, item in items.items()
-        if item.kind == "TensorStorageMetadata"
-    }
-    others = [key for key in items if key not in flat]
-    values = folder.each(lambda key: _value(folder, required(places, (key, ()))), others)
-    flat.update(zip(others, values, strict=True))
+    keys = [key for key, item in items.items() if item.kind != "TensorStorageMetadata"]
+    flat = dict(folder.each(lambda key: (key, _value(folder, required(places, (key, ())))), keys))
+    flat |= {k: _tensor(folder, k, items[k].state, places) for k in items if k not in flat}
     planned = msgspec.convert(metadata.planner_data or {}, dict)
     paths = msgspec.convert([planned.get(key, (key,)) for key in items], list[Path])
     tree = _nest([(path, flat[key]) for path, key in zip(paths, items, strict=True)])
@@ -161,10 +154,8 @@ def _value(folder: Folder, place: _Place) -> Any:
 def _tensor(folder: Folder, key: str, pickled: object, places: dict[Any, _Place]) -> LazyTensor:
     item = msgspec.convert(pickled, _TensorMetadata, from_attributes=True)
     properties, shape = item.properties.state, item.size
-    first = (
-        properties.get("dtype") if isinstance(properties, dict) else next(iter(properties), None)
-    )
-    dtype, boxes = dtype_name(first), [Box(c.state.offsets, c.state.sizes) for c in item.chunks]
+    dtype = dtype_name(properties.get("dtype") if isinstance(properties, dict) else properties[0])
+    boxes = [Box(chunk.state.offsets, chunk.state.sizes) for chunk in item.chunks]
     if not plausible(shape) or any(len(side) != len(shape) for box in boxes for side in box):
         raise MalformedError(f"the shape of {key} or of a piece is impossible")
 
@@ -175,12 +166,8 @@ def _tensor(folder: Folder, key: str, pickled: object, places: dict[Any, _Place]
             raise damaged(where, f"it does not hold {key} as {METADATA} describes it")
         return found.stored()
 
-    shards = (
-        LazyShard.filling(box, partial(find, box, required(places, (key, box.offset))))
-        for box in boxes
-        if box.size
-    )
-    return LazyTensor(dtype, shape, shards)
+    filled = [(box, required(places, (key, box.offset))) for box in boxes if box.size]
+    return LazyTensor(dtype, shape, [LazyShard.filling(b, partial(find, b, p)) for b, p in filled])
 
 
 def _nest(leaves: list[tuple[Path, Any]]) -> Any:

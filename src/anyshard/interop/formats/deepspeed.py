@@ -1,7 +1,7 @@
 """DeepSpeed's folders. ZeRO keeps each group's masters and moments flat, cut among the ranks."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from itertools import accumulate
 from math import prod
 from typing import Annotated, Any
@@ -36,7 +36,7 @@ _ALLOWED = TORCH_NAMES | stand_ins(
     "builtins.getattr",  # how some Pythons pickle an enum
 )
 
-Cut = Callable[[Sequence[LazyTensor]], LazyTensor]  # takes a parameter out of the ranks' partitions
+Runs = list[tuple[int, int, int]]  # each a rank, a start in its partition, and a count
 
 
 class _ModelFile(msgspec.Struct):
@@ -113,8 +113,7 @@ def _read_tag(folder: Folder, with_optimizer: bool = True) -> ForeignState:
     def read(name: str) -> dict[Any, Any]:
         return msgspec.convert(read_torch(folder, name, _ALLOWED), dict)
 
-    models = [found for name in folder.files if (found := _MODEL.fullmatch(name))]
-    parts = [found for name in folder.files if (found := _OPTIMIZER.fullmatch(name))]
+    models, parts = folder.matching(_MODEL), folder.matching(_OPTIMIZER)
     split = [found[0] for found in (*models, *parts) if int(found[2])]
     split += filter(_SPLIT.fullmatch, folder.files)
     if split:
@@ -208,9 +207,7 @@ def _by_parameter(
     in_files = all(isinstance(flat, LazyTensor) for flat in flats[0].values())
     if not in_files or "offloaded_tensors" in folder.folders:
         raise _unsupported(folder, "its optimizer on NVMe")
-    paddings = dict(
-        enumerate(msgspec.convert(ranks[0].get("param_alignment_paddings") or [], list))
-    )
+    paddings = msgspec.convert(ranks[0].get("param_alignment_paddings") or [], list)
     # To the optimizer, each flat partition is one parameter. ZeRO-3 may make several of a group.
     groups = [{**group, "params": []} for group in inner[0]["param_groups"]]
     ids = [(id_, groups[i]) for i, g in enumerate(inner[0]["param_groups"]) for id_ in g["params"]]
@@ -224,30 +221,29 @@ def _by_parameter(
             if isinstance(value, LazyTensor) and value.shape and field != "step"
         }
         own, sizes = list(named.values()), [prod(partition.shape) for partition in partitions]
-        pads = required(paddings, index) if paddings and not stage3 else None
+        pads = required(dict(enumerate(paddings)), index) if paddings and not stage3 else None
         cuts = _sliced(own, sizes) if stage3 else _joined(own, sizes, pads)
-        for name, cut in zip(named, cuts, strict=True):
+        for (name, shape), runs in zip(named.items(), cuts, strict=True):
             group["params"].append(name)
-            masters[name] = cut(partitions)
-            state[name] = fields[0] | {field: cut(parts) for field, parts in flat.items()}
+            masters[name] = _cut(partitions, shape, runs)
+            state[name] = fields[0] | {key: _cut(parts, shape, runs) for key, parts in flat.items()}
     return masters, {"state": state, "param_groups": groups}
 
 
-def _cut(shape: Shape, spans: list[tuple[int, int, int]]) -> Cut:
-    """`spans` are a rank, a start in its partition and a count."""
-    return lambda flats: unflatten(shape, [(flats[r], at, n) for r, at, n in spans], flats[0].dtype)
+def _cut(partitions: list[LazyTensor], shape: Shape, runs: Runs) -> LazyTensor:
+    return unflatten(shape, [(partitions[r], at, n) for r, at, n in runs], partitions[0].dtype)
 
 
-def _sliced(shapes: list[Shape], sizes: list[int]) -> Iterator[Cut]:
+def _sliced(shapes: list[Shape], sizes: list[int]) -> Iterator[Runs]:
     """ZeRO-3: every rank has an equal, padded share of every parameter."""
     shares = [-(-prod(shape) // len(sizes)) for shape in shapes]
     if set(sizes) != {sum(shares)}:
         raise MalformedError(f"partitions of {some(set(sizes))} elements should have {sum(shares)}")
-    for shape, at, share in zip(shapes, accumulate(shares, initial=0), shares, strict=False):
-        yield _cut(shape, [(rank, at, share) for rank in range(len(sizes))])
+    for at, share in zip(accumulate(shares, initial=0), shares, strict=False):
+        yield [(rank, at, share) for rank in range(len(sizes))]
 
 
-def _joined(shapes: list[Shape], sizes: list[int], paddings: object) -> Iterator[Cut]:
+def _joined(shapes: list[Shape], sizes: list[int], paddings: object) -> Iterator[Runs]:
     """ZeRO-1 and 2: the parameters lie end to end, and each rank has a stretch of that."""
     pads = msgspec.convert(paddings or [0] * len(shapes), list[Bounded])
     padded = [prod(shape) + pad for shape, pad in paired(shapes, pads, "parameters and paddings")]
@@ -256,12 +252,11 @@ def _joined(shapes: list[Shape], sizes: list[int], paddings: object) -> Iterator
     stretches = list(enumerate(zip(accumulate(sizes, initial=0), sizes, strict=False)))
     for shape, low in zip(shapes, accumulate(padded, initial=0), strict=False):
         high = low + prod(shape)
-        spans = [
+        yield [
             (rank, max(low, at) - at, min(high, at + size) - max(low, at))
             for rank, (at, size) in stretches
             if at < high and low < at + size
         ]
-        yield _cut(shape, spans)
 
 
 FORMAT = Format(NAME, read_folder, read_file)

@@ -2,8 +2,6 @@
 
 import json
 import re
-import sys
-from dataclasses import replace
 from functools import cache, partial
 from math import prod
 from typing import Any
@@ -19,21 +17,13 @@ from anyshard.format.schema import Count
 from anyshard.interop.checks import required
 from anyshard.interop.contents import ForeignState, PerRank
 from anyshard.interop.files import Folder
-from anyshard.interop.formats import dcp
+from anyshard.interop.formats import dcp, tensorfiles
 from anyshard.interop.formats.base import Format, FormatWriter
-from anyshard.interop.formats.tensorfiles import (
-    FileIndex,
-    read_indexed,
-    read_tensors,
-    write_safetensors,
-)
 from anyshard.interop.source import ForeignSource, small_tensor
 from anyshard.interop.tensors import LazyTensor
-from anyshard.interop.translate.configs import parse_config
-from anyshard.interop.translate.converting import as_transformers
+from anyshard.interop.translate import configs, converting, experts
 from anyshard.interop.translate.entries import source_of
-from anyshard.interop.translate.experts import as_saved
-from anyshard.interop.writing.job import Job
+from anyshard.interop.writing.job import Job, Output
 from anyshard.interop.writing.model import model_of
 
 NAME = "Hugging Face"
@@ -83,12 +73,12 @@ def _read_weights(folder: Folder, name: str) -> ForeignState:
     """The weights in a file, or in the files of an index."""
     tool = NAME
     if name.endswith(INDEX_SUFFIX):
-        index = folder.json(name, FileIndex)
+        index = folder.json(name, tensorfiles.FileIndex)
         if type((index.metadata or {}).get("total_size")) is float:  # it counts in MiB
             tool = "ColossalAI"
-        file = read_indexed(folder, tool, index)
+        file = tensorfiles.read_indexed(folder, tool, index)
     else:
-        file = read_tensors(folder, name)
+        file = tensorfiles.read_tensors(folder, name)
     state = ForeignState(tool, {"model": file.value}, keyed=False, ordered=file.ordered)
     state.origin, state.adapter = file.origin, name.startswith("adapter_model.")
     if not state.adapter and CONFIG in folder.files:
@@ -100,8 +90,7 @@ def read_model(folder: Folder) -> ForeignState | None:
     """The weights in a folder, under a usual name or in numbered files."""
     if name := folder.first(*MODELS):
         return _read_weights(folder, name)
-    numbered = [found for name in folder.files if (found := _NUMBERED.fullmatch(name))]
-    if numbered:
+    if numbered := folder.matching(_NUMBERED):
         name = f"{numbered[0][1]}.{numbered[0][4]}{INDEX_SUFFIX}"
         if name in folder.files:
             return _read_weights(folder, name)
@@ -113,7 +102,7 @@ def with_training(folder: Folder, state: ForeignState) -> ForeignState:
     """Adds the optimizer, the scheduler and the rest, if the Trainer or Accelerate left them."""
     for key, names in _BESIDE.items():
         if key not in state.tree and (name := folder.first(*names)):
-            state.tree[key] = read_tensors(folder, name).value
+            state.tree[key] = tensorfiles.read_tensors(folder, name).value
     if TRAINER_STATE in folder.files:
         state.step = folder.json(TRAINER_STATE, _TrainerState).global_step
         state.format = f"{NAME} Trainer"
@@ -138,14 +127,14 @@ def _read_fsdp(folder: Folder) -> ForeignState | None:
 
 
 def _add_generators(folder: Folder, state: ForeignState) -> None:
-    count = sum(1 for name in folder.files if re.fullmatch(r"rng_state_\d+\.pth", name))
+    count = len(folder.matching(r"rng_state_\d+\.pth"))
     names = [f"rng_state_{rank}.pth" for rank in range(count)] or ["rng_state.pth"]
     if not all(name in folder.files for name in names) or state.world_size not in (1, count):
         return  # each node kept its own ranks' files
 
     @cache
     def states(rank: int) -> dict[Any, Any]:
-        return msgspec.convert(read_tensors(folder, names[rank]).value, dict)
+        return msgspec.convert(tensorfiles.read_tensors(folder, names[rank]).value, dict)
 
     def generator(key: str, rank: int) -> Any:
         value = required(states(rank), key)
@@ -164,11 +153,11 @@ def _add_generators(folder: Folder, state: ForeignState) -> None:
 
 def write(job: Job) -> None:
     """The weights alone, as `save_pretrained` writes them."""
-    job = job.translated(as_transformers)
+    job = job.translated(converting.as_transformers)
     job.require_weights()
     entries = job.source.entries
     keys, ties, assets, single = model_of(job)
-    config = parse_config(assets[CONFIG]) if CONFIG in assets else None
+    config = configs.parse_config(assets[CONFIG]) if CONFIG in assets else None
     if single is None and config is None:
         job.note("there is no config.json for these weights; from_pretrained needs one added")
     # Nothing would tell a reader of these ties: there is no config, or they were made by hand.
@@ -182,26 +171,37 @@ def write(job: Job) -> None:
     outputs = {keys[name]: job.output(name) for name in sorted(keys, key=natural)}
     parameters = sum(prod(entries[n].shape) for n in keys if entries[n].role == "parameter")
     if config is not None:
-        parts = as_saved(config, {key: output.shape for key, output in outputs.items()})
+        parts = experts.as_saved(config, {key: output.shape for key, output in outputs.items()})
         outputs = {n: outputs[key]._replace(box=b, shape=s) for n, (key, b, s) in parts.items()}
-
-    def file_name(number: int, count: int) -> str:
-        if count == 1:
-            return single or foreign.MODEL_FILE
-        return f"model-{number:05d}-of-{count:05d}.safetensors"
-
     job.expect(outputs.values())
     for path, data in assets.items():
         if not _TRAINING.fullmatch(path):
             job.folder.put(path, data)
-    if single is not None:
-        job = replace(job, max_shard_size=sys.maxsize)
-    weight_map = write_safetensors(job, outputs, file_name)
-    if len(set(weight_map.values())) > 1:
-        size = sum(output.nbytes for output in outputs.values())
-        metadata = {"total_parameters": parameters, "total_size": size}
-        index = json.dumps({"metadata": metadata, "weight_map": weight_map}, indent=2)
-        job.folder.put(foreign.MODEL_INDEX, index.encode() + b"\n")
+    files = [outputs] if single else _split(outputs, job.max_shard_size)
+    if len(files) == 1:
+        tensorfiles.write_safetensors(job, single or foreign.MODEL_FILE, outputs, "pt")
+        return
+    weight_map: dict[str, str] = {}
+    for number, file in enumerate(files, 1):
+        path = f"model-{number:05d}-of-{len(files):05d}.safetensors"
+        tensorfiles.write_safetensors(job, path, file, "pt")
+        weight_map |= dict.fromkeys(file, path)
+    size = sum(output.nbytes for output in outputs.values())
+    metadata = {"total_parameters": parameters, "total_size": size}
+    index = {"metadata": metadata, "weight_map": dict(sorted(weight_map.items()))}
+    job.folder.put(foreign.MODEL_INDEX, json.dumps(index, indent=2).encode() + b"\n")
+
+
+def _split(outputs: dict[str, Output], limit: int) -> list[dict[str, Output]]:
+    """Fills files in the order given. A tensor larger than the limit has a file of its own."""
+    files, size = [dict[str, Output]()], 0
+    for key, output in outputs.items():
+        if files[-1] and size + output.nbytes > limit:
+            files.append({})
+            size = 0
+        files[-1][key] = output
+        size += output.nbytes
+    return files
 
 
 FORMAT = Format(NAME, read_folder, read_file, FormatWriter("hf", write, sharded=True))

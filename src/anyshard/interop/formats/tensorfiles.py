@@ -5,7 +5,7 @@ that says which file has which key.
 """
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -148,43 +148,17 @@ def write_torch(job: Job) -> None:
         os.fsync(file.fileno())
 
 
-def write_safetensors(
-    job: Job,
-    outputs: Mapping[str, Output],
-    file_name: Callable[[int, int], str],
-    format_tag: str = "pt",
-) -> dict[str, str]:
-    """Stream tensors into files of bounded size, in the order given.
-
-    `file_name` gets a number from 1, and the count of files.
-    Returns each key's file. A tensor larger than the limit has a file of its own.
-    """
-    files: list[list[str]] = [[]]
-    size = 0
+def write_safetensors(job: Job, path: str, outputs: Mapping[str, Output], format_tag: str) -> None:
+    """Stream tensors into one plain file."""
+    # Widest first, so that every tensor is aligned.
+    outputs = dict(sorted(outputs.items(), key=lambda item: -DTYPES[item[1].dtype].size))
+    records, size = {}, 0
     for key, output in outputs.items():
         if DTYPES[output.dtype].tag is None:
             raise CheckpointError(
                 f"{printable(output.name)} is {output.dtype}, which safetensors cannot hold. "
                 "Convert to anyshard or torch instead"
             )
-        if files[-1] and size + output.nbytes > job.max_shard_size:
-            files.append([])
-            size = 0
-        files[-1].append(key)
-        size += output.nbytes
-    weight_map = {}
-    for number, keys in enumerate(files, 1):
-        path = file_name(number, len(files))
-        # Widest first, so that every tensor is aligned.
-        keys.sort(key=lambda key: -DTYPES[outputs[key].dtype].size)
-        _write_file(job, path, {key: outputs[key] for key in keys}, format_tag)
-        weight_map.update(dict.fromkeys(keys, path))
-    return dict(sorted(weight_map.items()))
-
-
-def _write_file(job: Job, path: str, outputs: Mapping[str, Output], format_tag: str) -> None:
-    records, size = {}, 0
-    for key, output in outputs.items():
         records[key] = ShardRecord(output.dtype, output.shape, size)
         size += output.nbytes
     header = encode_header(records, format_tag)

@@ -17,7 +17,7 @@ from anyshard.format.dtypes import DTYPES, VALUE
 from anyshard.format.schema import check_size, damaged
 from anyshard.format.values import Packed
 from anyshard.interop.checks import MalformedError, expecting, required
-from anyshard.interop.files import Folder, opened
+from anyshard.interop.files import Folder, opened, read_at
 from anyshard.interop.pickles.unpickle import unpickle
 from anyshard.interop.tensors import LazyTensor, Storage, StorageView
 from anyshard.layout import Shape
@@ -205,11 +205,10 @@ class _TorchFile:
 
     def _data_start(self, info: zipfile.ZipInfo) -> int:
         """For a storage, this is asked after the file was closed, and only if it is needed."""
-        end = info.header_offset + _LOCAL_HEADER.size
-        header = self.head[info.header_offset : end]
+        begin, end = info.header_offset, info.header_offset + _LOCAL_HEADER.size
+        header = self.head[begin:end]
         if end > len(self.head):
-            with opened(self.store, self.path) as reader:
-                header = read_range(reader, self.start + info.header_offset, _LOCAL_HEADER.size)
+            header = read_at(self.store, self.path, self.start + begin, end - begin)
         magic, name, extra = _LOCAL_HEADER.unpack(header)
         offset: int = end + name + extra
         if magic != _ZIP or offset + info.file_size > self.size:
@@ -225,9 +224,8 @@ class _TorchFile:
             _, dtype, key, _, count, view = id_
             if view is not None:
                 raise ValueError("it has views of storages, which torch stopped writing in 0.4")
-            storage = Storage(
-                self.path, _dims([count])[0] * DTYPES[dtype].size, lambda: starts[key]
-            )
+            length = _dims([count])[0] * DTYPES[dtype].size
+            storage = Storage(self.path, length, lambda: starts[key])
             return _TypedStorage(storages.setdefault(key, storage), dtype)
 
         _, _, machine = (unpickle(self.file, self.where) for _ in range(3))

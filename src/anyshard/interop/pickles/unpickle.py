@@ -152,12 +152,12 @@ def _count(value: Any, known: dict[int, int], depth: int = 0) -> int:
 def unpickle(
     data: bytes | IO[bytes],
     where: str,
-    allowed: Mapping[str, Any] | None = None,
+    allowed: Mapping[str, Any] = {},
     persistent: Callable[[Any], Any] | None = None,
 ) -> Any:
     """The next pickle's value. `allowed` says what further dotted names stand for."""
     unpickler = _Unpickler(io.BytesIO(data) if isinstance(data, bytes) else data, encoding="utf-8")
-    unpickler.allowed, unpickler.where = allowed or {}, where
+    unpickler.allowed, unpickler.where = allowed, where
     if persistent is not None:
         unpickler.persistent_load = persistent  # type: ignore[method-assign,assignment]
     try:

@@ -93,10 +93,8 @@ def as_paddlenlp(team: Team, source: Source, key: str, transpose: Transpose) -> 
             module = saved_modules(source)[key]
         tied = tied and family != "mistral"
         known = decoders.to_paddlenlp(module, family, config, tied)
-        files[CONFIG] = configs.encode_json(
-            configs.for_paddlenlp(config, family, tied, _dtype(module))
-        )
+        theirs = configs.for_paddlenlp(config, family, tied, _dtype(module))
+        files[CONFIG] = configs.encode_json(theirs)
     source = modules.recast(team, source, modules.complete(module, known, rule, _CURE), "paddle")
-    return Translated(
-        adam.translate_optimizers(team, source, lambda _: True, to_paddle=True), files
-    )
+    source = adam.translate_optimizers(team, source, lambda _: True, to_paddle=True)
+    return Translated(source, files)

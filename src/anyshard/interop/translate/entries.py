@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import count
 
 from anyshard.engine.read.source import Entry, StateOutline
 from anyshard.format.manifest import Role
@@ -63,10 +62,8 @@ def _add_parts(source: ForeignSource, fit: Fit) -> None:
 def _add_weights(source: ForeignSource, weights: NamedWeights, origin: str) -> None:
     for name, value in weights.tensors.items():
         role: Role = "buffer" if name in weights.buffers else "parameter"
-        if name in weights.ties:
-            source.add_entry(
-                name, Entry(value.dtype, value.shape, role, origin, weights.ties[name])
-            )
+        if first := weights.ties.get(name):
+            source.add_entry(name, Entry(value.dtype, value.shape, role, origin, alias=first))
         else:
             source.add(name, value, origin, role)
     for name, master in weights.masters.items():
@@ -74,12 +71,10 @@ def _add_weights(source: ForeignSource, weights: NamedWeights, origin: str) -> N
 
 
 def _add_groups(source: ForeignSource, owner: str, groups: list[NamedGroup], origin: str) -> None:
-    empties = count()
+    empty_names = (empty_group_name(owner, number) for number in range(len(groups)))
     for position, (algorithm, settings, states, _) in enumerate(groups):
         record = GroupRecord.of(list(states), settings, algorithm=algorithm, position=position)
-        name = (
-            record_name(owner, GROUP, states) if states else empty_group_name(owner, next(empties))
-        )
+        name = record_name(owner, GROUP, states) if states else next(empty_names)
         source.add_value(name, record.to_value())
         for parameter, fields in states.items():
             for field, value in fields.items():

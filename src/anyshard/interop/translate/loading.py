@@ -61,6 +61,11 @@ def _orientation(member: ModuleTensor) -> bool | None:
     return None
 
 
+def _describe(member: ModuleTensor, live: StateTree) -> _LiveTensor:
+    framework, tied = front_end_of(member.tensor).name, len(live.names[member.identity]) > 1
+    return _LiveTensor(framework, member.local.layout.shape, _orientation(member), tied)
+
+
 def _live_config(views: Iterable[ModuleView]) -> dict[str, Any]:
     texts = (view.export().files.get(CONFIG) for view in views)
     return configs.parse_config(next(filter(None, texts), b"{}"))
@@ -85,15 +90,7 @@ def cross(
     native = in_paddle and all(module.framework == "paddle" for module in saved)
     if not team.any(bool(live.members) and not (native and fused == decoders.fusions(paths))):
         return source
-    mine = {
-        name: _LiveTensor(
-            framework=front_end_of(member.tensor).name,
-            shape=member.local.layout.shape,
-            transposed=_orientation(member),
-            tied=len(live.names[member.identity]) > 1,
-        )
-        for name, member in live.members.items()
-    }
+    mine = {name: _describe(member, live) for name, member in live.members.items()}
     tensors = team.all_gather_dicts(mine, _LiveTensor)  # a pipeline stage knows only its own
     keys = team.all_gather_dicts(dict.fromkeys(live.keys, 0), int)
     return _Crossing(team, source, live, tensors, keys, Renamer(rename), rule).run(saved)
@@ -169,16 +166,13 @@ class _Crossing:
         family, live_family = decoders.family_of(module.tensors), decoders.family_of(theirs)
         fuse = decoders.fusions(theirs)
         within_paddle = from_paddle and self.to_paddle
-        if within_paddle and (
-            not family or family != live_family or fuse == decoders.fusions(module.tensors)
-        ):
+        fused_alike = fuse == decoders.fusions(module.tensors)
+        if within_paddle and (not family or family != live_family or fused_alike):
             return False
         leaves = bool(from_paddle and family and (within_paddle or not live_family))
         enters = bool(self.to_paddle and live_family and (within_paddle or not family))
-        if not (leaves or enters or from_paddle or module.framework == "torch"):
+        if not (from_paddle or enters or (self.to_paddle and module.framework == "torch")):
             return False  # nothing says that it was the other framework's
-        if not (from_paddle or self.to_paddle):
-            return False
         config = self._config(prefix) if leaves or enters else {}
         rule = (lambda *_: False) if within_paddle else self._transposes
         if leaves or not enters:

@@ -130,7 +130,7 @@ def recast(team: Team, source: Source, tensors: Mapping[str, LazyTensor], origin
             if entry.dtype != VALUE and entry.shape == index.stored_entry(parts[0]).shape:
                 _add(result, before + name + after, tensor.made_of(theirs), entry.origin)
             else:  # such as a step, which all parts share
-                result.add_renamed(before + name + after, theirs[parts[0]])
+                result.add(before + name + after, entry, theirs[parts[0]])
     for name, record in records.items():
         if any(saved in becomes for saved in record.params):
             params = sorted({new for saved in record.params for new in becomes.get(saved, [saved])})

@@ -133,12 +133,9 @@ class _Positions:
 
     def owners(self, key: str) -> list[dict[Any, str]]:
         """For each saved group, its parameters' names by their saved ids."""
-        live = self._whole_groups(
-            [one.groups[key] for one in self._fit.stages if key in one.groups]
-        )
-        return [
-            self._match(i, *pair) for i, pair in enumerate(zip(self._groups, live, strict=True))
-        ]
+        ranks = [stage.groups[key] for stage in self._fit.stages if key in stage.groups]
+        pairs = zip(self._groups, self._whole_groups(ranks), strict=True)
+        return [self._match(i, ids, live) for i, (ids, live) in enumerate(pairs)]
 
     def _whole_groups(self, ranks: list[list[LiveGroup]]) -> list[LiveGroup]:
         """The groups as they would be if one optimizer had the whole model."""

@@ -28,15 +28,11 @@ class Recast(Source):
         self.path, self.folder, self.step = inner.path, inner.folder, inner.step
         self.world_size, self.weights, self.lossy = inner.world_size, inner.weights, inner.lossy
         self.layout, self.format = inner.layout, inner.format
-        self._tensors: dict[str, LazyTensor] = {}
-        self._renamed: dict[str, str] = {}
+        self._changed: dict[str, LazyTensor | str] = {}  # a tensor, or the name that it had
 
-    def add(self, name: str, entry: Entry, tensor: LazyTensor) -> None:
-        """The tensor is made of the wrapped source's entries, or is in memory."""
-        self.entries[name], self._tensors[name] = entry, tensor
-
-    def add_renamed(self, name: str, saved: str) -> None:
-        self.entries[name], self._renamed[name] = self.inner.entries[saved], saved
+    def add(self, name: str, entry: Entry, content: LazyTensor | str) -> None:
+        """`content` is a tensor in memory, one made of the wrapped entries, or such an entry."""
+        self.entries[name], self._changed[name] = entry, content
 
     def add_array(self, name: str, array: Array) -> None:
         self.add(name, Entry(array.dtype.name, array.shape), LazyTensor.of_array(array))
@@ -51,15 +47,15 @@ class Recast(Source):
         found = dict(zip(asked, located, strict=True))
 
         def shards(name: str, rank: int | None) -> list[StoredShard]:
-            if name not in self._tensors:
-                return found[self._renamed.get(name, name), rank]
-            return self._tensors[name].stored({n: found[n, rank] for n in self._origins(name)})
+            if isinstance(content := self._changed.get(name, name), str):
+                return found[content, rank]
+            return content.stored({origin: found[origin, rank] for origin in content.entry_names})
 
         return [shards(query.name, query.rank) for query in queries]
 
     def _origins(self, name: str) -> list[str]:
-        tensor = self._tensors.get(name)
-        return [self._renamed.get(name, name)] if tensor is None else tensor.entry_names
+        content = self._changed.get(name, name)
+        return [content] if isinstance(content, str) else content.entry_names
 
     def fetch(self, team: Team, blocks: Iterable[Block]) -> None:
         self.inner.fetch(team, blocks)

@@ -1,7 +1,7 @@
 """The small files that travel with the weights: configs, tokenizers, model code."""
 
-import codecs
 import re
+from codecs import BOM_UTF8
 from itertools import accumulate
 
 from anyshard.engine.commit.folder import looks_like_checkpoint
@@ -11,9 +11,9 @@ from anyshard.format.foreign import MODEL_INDEX, TRAINER_STATE
 from anyshard.format.manifest import Blob
 from anyshard.format.schema import damaged, is_inside
 from anyshard.interop import log
+from anyshard.interop.files import Folder
 from anyshard.interop.translate.configs import encode_json, parse_config
 from anyshard.ranks.team import Team
-from anyshard.storage import Store, locate, read_metadata
 
 # Besides what shows a checkpoint: other formats' weights, hidden files, and DeepSpeed's script.
 _DATA = re.compile(
@@ -24,48 +24,42 @@ _LARGEST = 100 << 20  # tokenizers reach a third of this
 
 
 def read_assets(team: Team, source: Source) -> dict[str, bytes]:
-    folder, given = source.folder, source.provided_assets()
-    if given is not None or folder is None:
+    store, given = source.folder, source.provided_assets()
+    if given is not None or store is None:
         return given or {}
-    activity = f"reading {printable(folder.location)}"
+    folder, activity = Folder(team, store), f"reading {printable(store.location)}"
     if source.manifest is not None:
         extras = {p: blob for p, blob in source.manifest.extras.items() if p != MODEL_INDEX}
         return team.call(lambda: {p: _checked(folder, p, b) for p, b in extras.items()}, activity)
-    if source.path != folder.location:  # one file, whose neighbours may be anything
+    if source.path != store.location:  # one file, whose neighbours may be anything
         return {}
     return team.call(lambda: _beside(folder), activity)
 
 
-def _checked(folder: Store, path: str, blob: Blob) -> bytes:
-    try:
-        data = read_metadata(folder, path)
-    except FileNotFoundError:
-        raise damaged(locate(folder, path), "it is missing") from None
-    if Blob.of(data) != blob:
-        raise damaged(locate(folder, path), "it has changed since it was saved")
+def _checked(folder: Folder, path: str, blob: Blob) -> bytes:
+    if Blob.of(data := folder.read(path)) != blob:
+        raise damaged(folder.where(path), "it has changed since it was saved")
     return data
 
 
-def _beside(folder: Store) -> dict[str, bytes]:
+def _beside(folder: Folder) -> dict[str, bytes]:
     """What lies beside another tool's weights, and is not itself a part of its checkpoint."""
-    items = folder.list()
-    for name in items.keys() & _FOLDERS:
-        items |= {f"{name}/{inner}": item for inner, item in folder.list(name).items()}
-    sizes = {
-        path: item.size
-        for path, item in sorted(items.items())
-        if not item.is_folder and is_inside(path) and not _DATA.fullmatch(path)
-        if path == TRAINER_STATE or not looks_like_checkpoint(path)
-    }
+    listed = dict(folder.files)
+    for name in set(folder.folders) & set(_FOLDERS):
+        listed |= {f"{name}/{inner}": size for inner, size in folder.child(name).files.items()}
+    sizes = {path: size for path, size in sorted(listed.items()) if _is_asset(path)}
     order = sorted(sizes, key=sizes.__getitem__)  # all are held at once, so the limit is for all
     totals = accumulate(sizes[path] for path in order)
     if large := [path for path, total in zip(order, totals, strict=True) if total > _LARGEST]:
         log.warning("too large to be copied as assets: %s", some(large))
-    files = {path: read_metadata(folder, path) for path in sizes if path not in large}
+    files = {path: folder.read(path) for path in sizes if path not in large}
     # transformers cannot read past the mark that some editors put first.
-    return {
-        p: d.removeprefix(codecs.BOM_UTF8) if p.endswith(".json") else d for p, d in files.items()
-    }
+    return files | {p: d.removeprefix(BOM_UTF8) for p, d in files.items() if p.endswith(".json")}
+
+
+def _is_asset(path: str) -> bool:
+    is_checkpoint = looks_like_checkpoint(path) and path != TRAINER_STATE
+    return is_inside(path) and not is_checkpoint and not _DATA.fullmatch(path)
 
 
 def with_dtype(data: bytes, dtype: str) -> bytes:

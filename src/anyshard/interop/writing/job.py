@@ -7,26 +7,23 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
-from anyshard.engine.read.scan import QUIET, WINDOW, Copy, Progress, Scanner
+from anyshard.engine.read.scan import QUIET, WINDOW, Copy, Progress, R, Scanner
 from anyshard.engine.read.source import Source
 from anyshard.engine.save.plan import MODEL_FILE_BYTES
 from anyshard.errors import CheckpointError, printable, some
 from anyshard.format.dtypes import DTYPES, VALUE, Array, convert, widens
 from anyshard.format.foreign import CONFIG, DCP_METADATA
 from anyshard.format.names import is_under, top, unescape
-from anyshard.format.records import GroupRecord, ScheduleRecord
 from anyshard.interop import log
 from anyshard.interop.translate.converting import Translated
 from anyshard.interop.writing.assets import read_assets, with_dtype
 from anyshard.layout import Box, Shape
 from anyshard.storage import Store
 from anyshard.storage.local import LocalStore
-
-R = TypeVar("R", GroupRecord, ScheduleRecord)
 
 # What --dtype casts from and to. Narrower floats come with scales that a cast would not apply.
 CASTABLE = ("bfloat16", "float16", "float32", "float64")
@@ -119,7 +116,7 @@ class Job:
 
     def output(self, name: str, rank: int | None = None) -> Output:
         """A whole tensor, with --dtype applied if it is a weight."""
-        copy = self._copy(name, rank)
+        copy = self.copy_of(name, rank)
         if not (self.dtype and copy.dtype in CASTABLE and is_under(name, self.weights)):
             return Output(copy.name, copy.dtype, copy.shape, None, copy.rank)
         if self.dtype != copy.dtype and (master := self.scanner.index.master_of(name)):
@@ -133,7 +130,7 @@ class Job:
 
     def read(self, output: Output, box: Box) -> Array:
         """A box of the source's tensor as a new raw array of the output's dtype."""
-        copy = self._copy(output.name, output.rank)
+        copy = self.copy_of(output.name, output.rank)
         raw = self.scanner.read(copy, box)
         cast = convert(raw, copy.dtype, output.dtype)
         if not widens(copy.dtype, output.dtype) and output.dtype in CASTABLE:
@@ -148,7 +145,7 @@ class Job:
 
     def stream(self, output: Output) -> Iterator[Array]:
         """An output's raw elements in row-major order, in flat arrays of bounded size."""
-        whole = output.box or Box.whole(self._copy(output.name, output.rank).shape)
+        whole = output.box or Box.whole(self.copy_of(output.name, output.rank).shape)
         assert whole.size == prod(output.shape), f"{whole} does not fill {output}"
         for window in whole.chunks(WINDOW):
             yield self.read(output, window).reshape(-1)
@@ -169,7 +166,8 @@ class Job:
                         writer.write(np.frombuffer(data, np.uint8))
                     writer.finish()
 
-    def _copy(self, name: str, rank: int | None) -> Copy:
+    def copy_of(self, name: str, rank: int | None) -> Copy:
+        """That rank's copy if it has one, and else the lowest rank's or the only one."""
         copies = self.scanner.copies(name)
         if rank is not None and rank < len(copies) and copies[rank].rank == rank:
             return copies[rank]

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from anyshard.engine.read.index import NameTree
+from anyshard.engine.read.scan import R
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable, some
 from anyshard.format import values
 from anyshard.format.dtypes import BY_NUMPY, VALUE, as_bytes
@@ -20,7 +21,7 @@ from anyshard.format.names import EXTRA, GROUP, SCHEDULE, natural, top, unescape
 from anyshard.format.records import GroupRecord, ScheduleRecord, Settings, record_kind
 from anyshard.frameworks.torch.tensors import torch_dtype
 from anyshard.interop.translate.converting import as_transformers
-from anyshard.interop.writing.job import Job, Output, R
+from anyshard.interop.writing.job import Job, Output
 from anyshard.state import registry
 
 # A checkpoint leaves out how the step is computed; DCP insists on finding it.
@@ -80,8 +81,7 @@ class _StateBuilder:
         if name not in self.entries:
             found = {_key(child): self._node(child, rank) for child in children}
             return _generators(found) if {"python", "numpy"} <= found.keys() else found
-        copies = self.job.scanner.copies(name)
-        copy = next((c for c in copies if c.rank == rank), copies[0])
+        copy = self.job.copy_of(name, rank)
         if copy.rank is not None and rank is None:
             self._note("buffers that differed between ranks take the lowest rank's copy", name)
         if copy.dtype != VALUE:
@@ -90,9 +90,8 @@ class _StateBuilder:
         def child(ref: values.Ref) -> Any:
             return self._node(f"{name}/{ref.segment}", rank)
 
-        return self._plain(
-            values.decode(self.job.scanner.encoded(copy), name, child, registry.unpack), name
-        )
+        encoded = self.job.scanner.encoded(copy)
+        return self._plain(values.decode(encoded, name, child, registry.unpack), name)
 
     def _tensor(self, output: Output) -> torch.Tensor:
         if output not in self._tensors:
@@ -100,9 +99,7 @@ class _StateBuilder:
             for array in self.job.stream(output):
                 memory.numpy()[at : at + array.nbytes] = as_bytes(array)
                 at += array.nbytes
-            dtype = torch_dtype(output.dtype)
-            tensor = memory.view(dtype) if at else torch.empty(0, dtype=dtype)
-            self._tensors[output] = tensor.reshape(output.shape)
+            self._tensors[output] = _typed(memory, output.dtype, output.shape)
         return self._tensors[output]
 
     def _plain(self, value: Any, name: str) -> Any:
@@ -130,9 +127,7 @@ class _StateBuilder:
                 raise self._per_rank([name])
             if len(found) > 1:
                 found[0].pop("order", None)
-            records.append(
-                kind.from_value(self._plain(found[0], name), child, self.job.source.path)
-            )
+            records.append(kind.from_value(self._plain(found[0], name), child, scanner.source.path))
         return records
 
     def _per_rank(self, names: list[str]) -> CheckpointError:
@@ -150,9 +145,8 @@ class _StateBuilder:
 
     def _optimizer(self, name: str) -> dict[str, Any]:
         records = sorted(self._records(name, GROUP, GroupRecord), key=lambda r: r.position or 0)
-        if own := [
-            n for n in self._names.below(name) if self.entries[n].ranks and not record_kind(n)
-        ]:
+        below = self._names.below(name)
+        if own := [n for n in below if self.entries[n].ranks and not record_kind(n)]:
             raise self._per_rank(own)
         modules = {p.rpartition("/")[0] for record in records for p in record.params}
 
@@ -190,6 +184,12 @@ class _StateBuilder:
             state.update(extra.pop("state", {}))
             result.update(extra)
         return result
+
+
+def _typed(data: torch.Tensor, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
+    """Bytes as a tensor. PyTorch cannot view an empty one as another dtype."""
+    kind = torch_dtype(dtype)
+    return data.view(kind).reshape(shape) if data.numel() else torch.empty(shape, dtype=kind)
 
 
 def _key(name: str) -> str:
@@ -230,8 +230,7 @@ def _simpler(value: Any) -> Any:
     """The nearest type that `weights_only=True` takes, or else the value itself."""
     if isinstance(value, np.ndarray) and value.dtype in BY_NUMPY:
         data = torch.from_numpy(as_bytes(np.ascontiguousarray(value)).copy())
-        dtype = torch_dtype(value.dtype.name)
-        return (data.view(dtype) if value.size else data.to(dtype)).reshape(value.shape)
+        return _typed(data, value.dtype.name, value.shape)
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     if isinstance(value, defaultdict | Namespace):

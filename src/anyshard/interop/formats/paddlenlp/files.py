@@ -24,30 +24,22 @@ AXES = {"tp": "tensor", "pp": "pipeline", "shard": "sharding", "moe": "data"}  #
 _OWN_FILE = re.compile(
     r"(peft_model|optimizer|master_weights)(-\d{5}-of-\d{5}|\.(tp|pp|shard|moe)\d\w*)\.safetensors"
 )
-_OUR_FIELDS = {f"{theirs}_0": ours for theirs, ours in adam.FROM_PADDLE.items()}
-_THEIR_FIELDS = {ours: theirs for theirs, ours in _OUR_FIELDS.items()}
+# Our names for the fields of optimizer state. The others differ only by the "_0".
+FIELDS = {f"{theirs}_0": ours for theirs, ours in adam.FROM_PADDLE.items()}
 
 # For each key, its whole tensor, or its shards in the order of the tensor-parallel ranks.
 Tensors = dict[str, list[StoredShard]]
 
 
-def our_field(key: str) -> str:
-    return _OUR_FIELDS.get(key, key.removesuffix("_0"))
-
-
-def their_field(field: str) -> str:
-    return _THEIR_FIELDS.get(field, f"{field}_0")
-
-
 def is_unified(folder: Folder) -> bool:
     if folder.first(f"optimizer{INDEX}", f"peft_model{INDEX}", f"master_weights{INDEX}"):
         return True
-    weights = [n for n in folder.files if re.fullmatch(r"model(-.*)?\.safetensors", n)]
+    weights = folder.matching(r"model(-.*)?\.safetensors")
     if CONFIG not in folder.files or not weights:
-        return any(map(_OWN_FILE.fullmatch, folder.files))
+        return bool(folder.matching(_OWN_FILE))
     # A config may outlive a conversion, so the files have the last word.
     return "paddlenlp_version" in folder.json(CONFIG, dict[str, Any]) and (
-        read_header(folder, weights[0])[1].get("format") != "pt"
+        read_header(folder, weights[0].string)[1].get("format") != "pt"
     )
 
 
@@ -64,7 +56,7 @@ def read_all(
     folder: Folder, degrees: Mapping[str, int]
 ) -> tuple[Tensors, Tensors | None, Tensors | None]:
     """The weights, the masters and the optimizer's state. `degrees` counts ranks, by axis."""
-    stem = "peft_model" if any(name.startswith("peft_model") for name in folder.files) else "model"
+    stem = "peft_model" if folder.matching("peft_model.*") else "model"
     model, _ = _read_family(folder, stem, degrees)
     optimizer, index = _read_family(folder, "optimizer", degrees)
     masters, _ = _read_family(folder, "master_weights", degrees)
@@ -83,7 +75,7 @@ def _read_family(
     """The tensors of the files that share a stem, if there are any, and their index."""
     index = folder.json(stem + INDEX, dict[str, Any]) if stem + INDEX in folder.files else {}
     if "weight_map" not in index:
-        if any(name.startswith(f"{stem}-") and ".safetensors" in name for name in folder.files):
+        if folder.matching(rf"{stem}-.*\.safetensors.*"):
             raise folder.incomplete(NAME, [stem + INDEX])
         unmerged = _unmerged(folder, stem, degrees)
         if index and unmerged is None:
@@ -107,10 +99,9 @@ def _read_family(
 def _unmerged(folder: Folder, stem: str, degrees: Mapping[str, int]) -> Tensors | None:
     """A file for each rank, such as optimizer.tp01_shard02.safetensors."""
     places = {}
-    for name in folder.files:
-        if re.fullmatch(rf"{stem}(\.(_?(tp|pp|shard|moe)\d{{1,6}})+)?\.safetensors", name):
-            found = re.findall(r"(tp|pp|shard|moe)(\d+)", name)
-            places[name] = {axis: int(number) for axis, number in found}
+    for file in folder.matching(rf"{stem}(\.(_?(tp|pp|shard|moe)\d{{1,6}})+)?\.safetensors"):
+        found = re.findall(r"(tp|pp|shard|moe)(\d+)", file.string)
+        places[file.string] = {axis: int(number) for axis, number in found}
     if not places:
         return None
     axes = [axis for axis in AXES if any(axis in place for place in places.values())]

@@ -5,7 +5,6 @@ one, scaled by column for every 32 rows.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
@@ -15,8 +14,9 @@ from anyshard.engine.read.source import StoredShard
 from anyshard.format.dtypes import DTYPES, Array, as_bytes
 from anyshard.format.sidecar import BLOCK_BYTES
 from anyshard.interop.checks import MalformedError, required
-from anyshard.interop.files import opened
-from anyshard.storage import Store, read_range
+from anyshard.interop.files import read_at
+from anyshard.interop.tensors import decoded
+from anyshard.storage import Store
 
 _GROUP_ROWS = 32
 _EPSILON = np.float32(1e-8)
@@ -51,12 +51,12 @@ def expand(store: Store, fields: Mapping[str, StoredShard]) -> Expanded:
         return result
 
     codes, scales = fields.get("moment1_0", second), [required(fields, "moment1_0@scales")]
-    plain["moment1_0"] = _decoded(store, codes, scales, packed, first)
-    plain["moment2_0"] = _decoded(store, second, [low, high], packed, variance)
+    plain["moment1_0"] = _dequantised(store, codes, scales, packed, first)
+    plain["moment2_0"] = _dequantised(store, second, [low, high], packed, variance)
     return Expanded(plain, 4 if packed else 8)
 
 
-def _decoded(
+def _dequantised(
     store: Store,
     codes: StoredShard,
     scales: list[StoredShard],
@@ -75,8 +75,7 @@ def _decoded(
 
     def read(scale: StoredShard, start: int, count: int) -> Array:
         kind = DTYPES[scale.dtype]
-        with opened(store, scale.path) as reader:
-            data = read_range(reader, scale.offset + start * kind.size, count * kind.size)
+        data = read_at(store, scale.path, scale.offset + start * kind.size, count * kind.size)
         return np.frombuffer(data, kind.numpy).astype(np.float32).reshape(-1, 1, columns)
 
     def decode(data: Array, number: int) -> Array:
@@ -86,5 +85,4 @@ def _decoded(
             values = formula(data.reshape(len(factors[0]), -1, columns), *factors)
         return as_bytes(values)
 
-    lengths = [min(step, total - at) for at in range(0, total, step)]
-    return replace(codes, dtype="float32", block_bytes=4 * step, lengths=lengths, decode=decode)
+    return decoded(codes, "float32", step, decode)

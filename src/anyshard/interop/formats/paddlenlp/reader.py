@@ -1,7 +1,7 @@
 """Reads a unified checkpoint, under the names that ours of the same Paddle state would have."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from numbers import Real
 from typing import Any, NoReturn
@@ -99,10 +99,14 @@ class _Entries:
             states[path][field] = shards
         bits, algorithm = set(), None
         for path, state in states.items():
-            ranks = [quantised.expand(self.source.folder, one) for one in _by_rank(path, state)]
+            if len({len(shards) for shards in state.values()}) > 1:
+                raise MalformedError(f"the ranks have different state for {path}")
+            each = (dict(zip(state, one, strict=True)) for one in zip(*state.values(), strict=True))
+            ranks = [quantised.expand(self.source.folder, fields) for fields in each]
             bits.add(ranks[0].bits)
             for key in ranks[0].fields:
-                field, shards = files.our_field(key), [rank.fields[key] for rank in ranks]
+                field = files.FIELDS.get(key, key.removesuffix("_0"))
+                shards = [rank.fields[key] for rank in ranks]
                 algorithm = algorithm or _ALGORITHMS.get(field)
                 name = join(join("optimizer/model", path), field)
                 if "pow_acc" in field:
@@ -113,12 +117,6 @@ class _Entries:
         names = sorted(join("model", path) for path in states)
         record = GroupRecord(algorithm=algorithm, params=names, settings=settings)
         self.add_value(record_name("optimizer", GROUP, label="0"), record.to_value())
-
-
-def _by_rank(path: str, state: Tensors) -> Iterator[dict[str, StoredShard]]:
-    if len({len(shards) for shards in state.values()}) > 1:
-        raise MalformedError(f"the ranks have different state for {path}")
-    return (dict(zip(state, one, strict=True)) for one in zip(*state.values(), strict=True))
 
 
 def _refuse_unplaced(where: str, names: list[str]) -> NoReturn:

@@ -1,7 +1,7 @@
 """What the Trainer leaves beside the tensors: arguments, progress and signs of completion."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import msgspec
@@ -15,28 +15,20 @@ from anyshard.interop.pickles.unpickle import Instance, stand_ins, unpickle
 _SIGNAL = re.compile(r"\.(model|optimizer|master)_weight\.done\.(\d{1,7})")
 
 
-class _Inert(Mapping[str, Callable[..., Instance]]):
+class _AnyClass(dict[str, object]):
     """Lets a pickle name any class, since scripts subclass the arguments. None is imported."""
 
-    def __getitem__(self, name: str) -> Callable[..., Instance]:
-        if name.partition(".")[0] in ("builtins", "collections", "numpy", "_codecs"):
-            raise KeyError(name)
+    def __contains__(self, name: object) -> bool:
+        return str(name).partition(".")[0] not in ("builtins", "collections", "numpy", "_codecs")
+
+    def __missing__(self, name: str) -> object:
         return stand_ins(name)[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(())
-
-    def __len__(self) -> int:
-        return 0
-
-    def __bool__(self) -> bool:
-        return True
 
 
 def read_pickle(folder: Folder, name: str) -> Any:
     if name not in folder.files:
         return None
-    return unpickle(folder.read(name), folder.where(name), _Inert())
+    return unpickle(folder.read(name), folder.where(name), _AnyClass())
 
 
 def read_arguments(folder: Folder) -> dict[str, Any]:
@@ -52,8 +44,7 @@ def degrees(arguments: Mapping[str, Any]) -> dict[str, int]:
 
 
 def _count(ranks: object) -> int:
-    count: int = msgspec.convert(ranks, Annotated[int, msgspec.Meta(le=10**7)], strict=False)
-    return count
+    return int(msgspec.convert(ranks, Annotated[int, msgspec.Meta(le=10**7)], strict=False))
 
 
 def read_step(folder: Folder) -> int:
@@ -74,13 +65,12 @@ def require_finished(folder: Folder, arguments: Mapping[str, Any]) -> None:
 
     Signs that were sent to another folder are out of reach. Then the files' sizes must do.
     """
-    signs = [found for name in folder.files if (found := _SIGNAL.fullmatch(name))]
+    signs = folder.matching(_SIGNAL)
     saving = msgspec.convert(read_pickle(folder, ".saving_info") or {}, dict)
-    sizes = [re.fullmatch(r"rng_state_(\d{1,7})\.pth", name) for name in folder.files]
     world = max(
         _count(saving.get("world_size", 1)),
         *(degrees(arguments)[tag] for tag in ("moe", "shard")),
-        *(int(size[1]) for size in sizes if size),
+        *(int(size[1]) for size in folder.matching(r"rng_state_(\d{1,7})\.pth")),
         *(int(sign[2]) + 1 for sign in signs),
     )
     here = arguments.get("output_signal_dir") in (None, arguments.get("output_dir"))
@@ -89,11 +79,10 @@ def require_finished(folder: Folder, arguments: Mapping[str, Any]) -> None:
         return
     skips = "skip_save_model_weight" in _options(arguments) or saving.get("skip_save_model_weight")
     kinds = {sign[1] for sign in signs} - {"master"} | (set() if skips else {"model"})
-    if any(name.startswith("optimizer") for name in folder.files) or (
-        arguments and not arguments.get("ignore_save_lr_and_optim")
-    ):
+    saves_optimizer = bool(arguments) and not arguments.get("ignore_save_lr_and_optim")
+    if saves_optimizer or folder.matching("optimizer.*"):
         kinds.add("optimizer")
-        if not skips and any(name.startswith("master_weights") for name in folder.files):
+        if not skips and folder.matching("master_weights.*"):
             kinds.add("master")
     folder.require(
         f"(its asynchronous save never finished) {NAME}",

@@ -1,8 +1,6 @@
 """Writes a unified checkpoint, from which PaddleNLP's Trainer resumes."""
 
 import pickle
-import sys
-from dataclasses import replace
 from typing import Any
 
 from anyshard.errors import CheckpointError, printable
@@ -10,20 +8,19 @@ from anyshard.format.dtypes import VALUE
 from anyshard.format.foreign import CONFIG, TRAINER_STATE
 from anyshard.format.names import GROUP, SCHEDULE, unescape
 from anyshard.format.records import GroupRecord, ScheduleRecord, Settings
-from anyshard.interop.formats.paddlenlp.files import INDEX, SCHEDULER, their_field
+from anyshard.interop.formats.paddlenlp.files import FIELDS, INDEX, SCHEDULER
 from anyshard.interop.formats.tensorfiles import write_safetensors
 from anyshard.interop.translate.configs import encode_json, parse_config
 from anyshard.interop.translate.converting import as_paddlenlp
 from anyshard.interop.writing.job import Job, Output
 
+_THEIR_FIELDS = {ours: theirs for theirs, ours in FIELDS.items()}
 _VERSION = "3.0.0b4"  # whose format this is
 
 
 def write(job: Job) -> None:
     job.require_weights()
     job = job.translated(as_paddlenlp)
-    # PaddleNLP's loader for one card reads only the first file of each family.
-    job = replace(job, max_shard_size=sys.maxsize)
     assets, index = job.assets(), job.scanner.index
     keys = {
         name: unescape(name.rpartition("/")[2])
@@ -55,10 +52,11 @@ def write(job: Job) -> None:
 
 
 def _write_family(job: Job, stem: str, outputs: dict[str, Output], **more: Any) -> None:
-    file_name = f"{stem}-{{:05d}}-of-{{:05d}}.safetensors".format
-    files = write_safetensors(job, outputs, file_name, "np")
+    """In one file, since PaddleNLP's loader for one card reads only the first of each family."""
+    name = f"{stem}-00001-of-00001.safetensors"
+    write_safetensors(job, name, outputs, "np")
     size = sum(output.nbytes for output in outputs.values())
-    index = {"metadata": {"total_size": size}, "weight_map": files, **more}
+    index = {"metadata": {"total_size": size}, "weight_map": dict.fromkeys(outputs, name), **more}
     job.folder.put(stem + INDEX, encode_json(index))
 
 
@@ -90,7 +88,8 @@ def _optimizer(
             )
         key, parameter = filed[found.parameter], index.stored_name(found.parameter)
         dtype = "float64" if entry.dtype == "float64" else "float32"
-        state[f"{key}/{their_field(found.field)}"] = job.output(name)._replace(dtype=dtype)
+        field = _THEIR_FIELDS.get(found.field, f"{found.field}_0")
+        state[f"{key}/{field}"] = job.output(name)._replace(dtype=dtype)
         if weights[key].dtype in ("bfloat16", "float16"):
             wide = index.master_of(parameter) or parameter
             masters[key] = Output(wide, "float32", weights[key].shape)
