@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from anyshard.interop.checks import MalformedError
+from anyshard.interop.files import MalformedError
 from anyshard.interop.tensors import LazyTensor
 
 _STEPS = ("global_step", "global_steps", "step", "iteration")

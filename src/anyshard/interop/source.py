@@ -21,9 +21,8 @@ from anyshard.format import values
 from anyshard.format.dtypes import BY_NUMPY, DTYPES, VALUE
 from anyshard.format.manifest import Role
 from anyshard.format.schema import check_size, damaged
-from anyshard.interop.checks import expecting
 from anyshard.interop.contents import PerRank
-from anyshard.interop.files import Folder, read_at
+from anyshard.interop.files import Folder, expecting, read_at
 from anyshard.interop.pickles.torchfile import Size
 from anyshard.interop.tensors import LazyTensor
 from anyshard.interop.translate.fitting import gather_outlines

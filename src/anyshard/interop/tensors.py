@@ -16,7 +16,7 @@ import numpy as np
 from anyshard.engine.read.source import StoredShard
 from anyshard.format.dtypes import DTYPES, Array, as_bytes, convert
 from anyshard.format.sidecar import BLOCK_BYTES
-from anyshard.interop.checks import MalformedError
+from anyshard.interop.files import MalformedError
 from anyshard.layout import Box, Shape, run_boxes
 
 # An entry's name, or a function that finds a tensor's stored shards and may read a header for it.

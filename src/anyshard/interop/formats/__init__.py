@@ -3,8 +3,7 @@
 To add one, write a module with a `base.Format`, and put that in `FORMATS`.
 """
 
-from anyshard.interop.checks import expecting
-from anyshard.interop.files import Folder
+from anyshard.interop.files import Folder, expecting
 from anyshard.interop.formats import colossalai, dcp, deepspeed, huggingface, paddlenlp, tensorfiles
 from anyshard.interop.source import ForeignSource
 from anyshard.ranks.team import Team

@@ -33,7 +33,7 @@ class Format(NamedTuple):
     A reader returns None for what is not of its format, so that the next one is asked. It raises
     for what is of its format but incomplete, lest a later reader take a part for the whole. It
     reads only metadata, runs no code from the files, and validates what it decodes (see
-    `interop.checks`).
+    `interop.files`).
 
     Attributes:
         name: The tool's, for messages.

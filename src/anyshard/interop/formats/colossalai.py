@@ -10,9 +10,8 @@ import msgspec
 from anyshard.errors import CheckpointError, printable, some
 from anyshard.format.foreign import CONFIG
 from anyshard.format.schema import damaged
-from anyshard.interop.checks import MalformedError, parse_json
 from anyshard.interop.contents import ForeignState, step_in
-from anyshard.interop.files import Folder
+from anyshard.interop.files import Folder, MalformedError, parse_json
 from anyshard.interop.formats.base import Format
 from anyshard.interop.formats.huggingface import read_model
 from anyshard.interop.formats.tensorfiles import FileIndex, TensorFile, read_listed, read_tensors

@@ -13,9 +13,8 @@ from anyshard.errors import CheckpointError, CorruptCheckpointError, printable
 from anyshard.format.foreign import DCP_METADATA as METADATA
 from anyshard.format.schema import damaged, plausible
 from anyshard.format.values import MAX_DEPTH
-from anyshard.interop.checks import Bounded, BoundedShape, MalformedError, required
 from anyshard.interop.contents import ForeignState, step_in
-from anyshard.interop.files import Folder
+from anyshard.interop.files import Bounded, BoundedShape, Folder, MalformedError, required
 from anyshard.interop.formats.base import Format, FormatWriter
 from anyshard.interop.pickles.torchfile import TORCH_NAMES, dtype_name, read_torch
 from anyshard.interop.pickles.unpickle import stand_ins, unpickle

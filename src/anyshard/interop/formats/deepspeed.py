@@ -9,9 +9,8 @@ from typing import Annotated, Any
 import msgspec
 
 from anyshard.errors import CheckpointError, printable, some
-from anyshard.interop.checks import Bounded, BoundedShape, MalformedError, paired, required
 from anyshard.interop.contents import ForeignState, is_optimizer, parameter_state
-from anyshard.interop.files import Folder
+from anyshard.interop.files import Bounded, BoundedShape, Folder, MalformedError, paired, required
 from anyshard.interop.formats import huggingface
 from anyshard.interop.formats.base import Format
 from anyshard.interop.pickles.torchfile import TORCH_NAMES, read_torch

@@ -14,9 +14,8 @@ from anyshard.format.dtypes import VALUE
 from anyshard.format.foreign import CONFIG, INDEX_SUFFIX, TRAINER_STATE
 from anyshard.format.names import natural
 from anyshard.format.schema import Count
-from anyshard.interop.checks import required
 from anyshard.interop.contents import ForeignState, PerRank
-from anyshard.interop.files import Folder
+from anyshard.interop.files import Folder, required
 from anyshard.interop.formats import dcp, tensorfiles
 from anyshard.interop.formats.base import Format, FormatWriter
 from anyshard.interop.source import ForeignSource, small_tensor

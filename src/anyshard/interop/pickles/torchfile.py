@@ -16,8 +16,7 @@ from anyshard.errors import CheckpointError, printable
 from anyshard.format.dtypes import DTYPES, VALUE
 from anyshard.format.schema import check_size, damaged
 from anyshard.format.values import Packed
-from anyshard.interop.checks import MalformedError, expecting, required
-from anyshard.interop.files import Folder, opened, read_at
+from anyshard.interop.files import Folder, MalformedError, expecting, opened, read_at, required
 from anyshard.interop.pickles.unpickle import unpickle
 from anyshard.interop.tensors import LazyTensor, Storage, StorageView
 from anyshard.layout import Shape

@@ -7,6 +7,4 @@ is a live state, and at `converting` if there is none. Nothing here imports eith
 from anyshard.interop.translate.loading import cross
 from anyshard.interop.translate.modules import Transpose, transpose_rule
 
-patterns_judge = transpose_rule  # to be deleted
-
-__all__ = ["Transpose", "cross", "patterns_judge", "transpose_rule"]
+__all__ = ["Transpose", "cross", "transpose_rule"]

@@ -8,7 +8,7 @@ from typing import Any
 from anyshard.engine.read.source import Source
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.foreign import CONFIG
-from anyshard.interop.checks import parse_json
+from anyshard.interop.files import parse_json
 from anyshard.interop.translate.decoders import FAMILIES, Config
 from anyshard.storage import locate, read_metadata
 

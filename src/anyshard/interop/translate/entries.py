@@ -7,9 +7,8 @@ from anyshard.engine.read.source import Entry, StateOutline
 from anyshard.format.manifest import Role
 from anyshard.format.names import GROUP, SCHEDULE, join, master_name
 from anyshard.format.records import GroupRecord, empty_group_name, record_name
-from anyshard.interop.checks import expecting
 from anyshard.interop.contents import ForeignState
-from anyshard.interop.files import Folder
+from anyshard.interop.files import Folder, expecting
 from anyshard.interop.source import ForeignSource
 from anyshard.interop.translate.fitting import Fit
 from anyshard.interop.translate.optimizers import NamedGroup, schedule_record, with_names

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from anyshard.interop.checks import required
+from anyshard.interop.files import required
 from anyshard.interop.tensors import LazyTensor, concat, stack
 from anyshard.layout import Box, Shape
 

@@ -1,5 +1,6 @@
 """Translates between Paddle and PyTorch for a live state, whose layers say what they need."""
 
+import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,23 +19,14 @@ from anyshard.state.frontend import ModuleTensor, ModuleView
 from anyshard.state.restore.renaming import Rename, Renamer
 from anyshard.state.tree import StateTree
 
-# By the start of a class's module and its name: whether its weight is transposed in the other.
+# By a class's module and name: whether its weight is transposed in the other framework.
 _KNOWN_LAYERS = {
-    ("torch.nn.", "Linear"): True,
-    ("paddle.nn.", "Linear"): True,
-    ("paddle.compat.", "Linear"): False,
-    **{
-        ("paddle.distributed.", f"{cut}{kind}ParallelLinear"): True
-        for cut in ("Column", "Row")
-        for kind in ("", "Sequence")
-    },
-    ("paddle.distributed.", "VocabParallelEmbedding"): False,
-    **{
-        (package, name): False
-        for package in ("torch.nn.", "paddle.nn.")
-        for name in ("Embedding", "_ConvNd", "LayerNorm")
-    },
-    ("transformers.", "Conv1D"): False,  # [in, out], as in Paddle
+    re.compile(r"(torch|paddle)\.nn\..*:Linear"): True,
+    re.compile(r"(torch|paddle)\.nn\..*:(Embedding|_ConvNd|LayerNorm)"): False,
+    re.compile(r"paddle\.compat\..*:Linear"): False,
+    re.compile(r"paddle\.distributed\..*:(Column|Row)(Sequence)?ParallelLinear"): True,
+    re.compile(r"paddle\.distributed\..*:VocabParallelEmbedding"): False,
+    re.compile(r"transformers\..*:Conv1D"): False,  # [in, out], as in Paddle
 }
 _CURE = (
     "Pass transpose=[...], with regular expressions for those of them that are to be "
@@ -55,8 +47,8 @@ def _orientation(member: ModuleTensor) -> bool | None:
     if not member.path.endswith("weight"):
         return None
     for kind in type(member.owner).__mro__:
-        for (package, name), transposed in _KNOWN_LAYERS.items():
-            if kind.__name__ == name and kind.__module__.startswith(package):
+        for pattern, transposed in _KNOWN_LAYERS.items():
+            if pattern.fullmatch(f"{kind.__module__}:{kind.__name__}"):
                 return transposed
     return None
 

@@ -10,8 +10,8 @@ from anyshard.errors import StateMismatchError, printable
 from anyshard.format.adam import FIRST_MOMENT, SECOND_MOMENT, STEP
 from anyshard.format.names import join
 from anyshard.format.records import ScheduleRecord, Settings
-from anyshard.interop.checks import paired
 from anyshard.interop.contents import parameter_state
+from anyshard.interop.files import paired
 from anyshard.interop.tensors import LazyTensor
 from anyshard.interop.translate.fitting import Fit
 from anyshard.interop.translate.weights import NamedWeights, unwrapped

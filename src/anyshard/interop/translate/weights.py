@@ -6,7 +6,7 @@ from collections.abc import Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
 from anyshard.format.names import join, unescape
-from anyshard.interop.checks import MalformedError
+from anyshard.interop.files import MalformedError
 from anyshard.interop.tensors import LazyTensor
 from anyshard.interop.translate.experts import as_in_memory
 from anyshard.interop.translate.fitting import Fit

@@ -1,7 +1,7 @@
 """Writes any readable checkpoint in another format, in one process."""
 
 from collections.abc import Sequence
-from importlib import import_module
+from importlib.util import find_spec
 from typing import NamedTuple
 
 from anyshard.engine.read.scan import QUIET, Progress
@@ -49,8 +49,10 @@ def convert(
     place = Destination(destination, target.is_file, overwrite)
     by_commit = to == "anyshard" and place.takes_commit()
     place.check(opened.path, by_commit)
-    if target.needs_torch:
-        _require_torch(to)
+    if target.needs_torch and find_spec("torch") is None:
+        raise CheckpointError(
+            f"--to {printable(to)} needs PyTorch; install it with: pip install 'anyshard[torch]'"
+        )
     prefix = opened.weights or "model"
     if weights is not None:  # a key, or failing that the name of something nested
         known = any(is_under(name, escape(weights)) for name in opened.entries)
@@ -62,14 +64,3 @@ def convert(
     with place.committed() if by_commit else place.staged(opened.path) as (job.folder, job.name):
         target.write(job)
     return Converted(opened.path, opened.format, place.location)
-
-
-def _require_torch(to: str) -> None:
-    try:
-        import_module("torch")
-    except ModuleNotFoundError as error:
-        if error.name != "torch":
-            raise
-        raise CheckpointError(
-            f"--to {printable(to)} needs PyTorch; install it with: pip install 'anyshard[torch]'"
-        ) from error

@@ -4,64 +4,55 @@ O1 has int8 m and uint8 r, scaled by column. O2 has m in the high half of a byte
 one, scaled by column for every 32 rows.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from math import prod
-from typing import NamedTuple
 
 import numpy as np
 
 from anyshard.engine.read.source import StoredShard
 from anyshard.format.dtypes import DTYPES, Array, as_bytes
 from anyshard.format.sidecar import BLOCK_BYTES
-from anyshard.interop.checks import MalformedError, required
-from anyshard.interop.files import read_at
+from anyshard.interop.files import MalformedError, read_at, required
 from anyshard.interop.tensors import decoded
 from anyshard.storage import Store
+
+Fields = dict[str, StoredShard]
+Formula = Callable[..., Array]  # of the codes and their scales
 
 _GROUP_ROWS = 32
 _EPSILON = np.float32(1e-8)
 
 
-class Expanded(NamedTuple):
-    """One parameter's state with plain moments, and the bits they were quantised to, if any."""
+def expand(store: Store, fields: Fields) -> tuple[Fields, int | None]:
+    """One parameter's state with plain moments, and the bits that they were quantised to, if any.
 
-    fields: dict[str, StoredShard]
-    bits: int | None = None
-
-
-def expand(store: Store, fields: Mapping[str, StoredShard]) -> Expanded:
-    """Quantised moments become float32 ones, which are decoded as they are read."""
+    Quantised moments become float32 ones, which are decoded as they are read.
+    """
     plain = {key: tensor for key, tensor in fields.items() if "@" not in key}
     if len(plain) == len(fields):
         if any("float" not in tensor.dtype for tensor in plain.values()):
             raise MalformedError("a quantised moment has no scales")
-        return Expanded(plain)
+        return plain, None
     second, packed = required(fields, "moment2_0"), "moment1_0" not in fields
     low, high = required(fields, "moment2_0@min_scales"), required(fields, "moment2_0@max_scales")
     top = np.float32(7 if packed else 127)
 
     def first(codes: Array, scale: Array) -> Array:
         signed = codes.view(np.int8)
-        result: Array = (signed >> 4 if packed else signed).astype(np.float32) * scale / top
-        return result
+        return np.asarray((signed >> 4 if packed else signed).astype(np.float32) * scale / top)
 
     def variance(codes: Array, least: Array, most: Array) -> Array:
         fraction = (codes & 15 if packed else codes).astype(np.float32) / (2 * top + 1)
-        result: Array = np.square(1 / (fraction * (most - least) + least) - _EPSILON)
-        return result
+        return np.asarray(np.square(1 / (fraction * (most - least) + least) - _EPSILON))
 
     codes, scales = fields.get("moment1_0", second), [required(fields, "moment1_0@scales")]
     plain["moment1_0"] = _dequantised(store, codes, scales, packed, first)
     plain["moment2_0"] = _dequantised(store, second, [low, high], packed, variance)
-    return Expanded(plain, 4 if packed else 8)
+    return plain, 4 if packed else 8
 
 
 def _dequantised(
-    store: Store,
-    codes: StoredShard,
-    scales: list[StoredShard],
-    grouped: bool,
-    formula: Callable[..., Array],
+    store: Store, codes: StoredShard, scales: list[StoredShard], grouped: bool, formula: Formula
 ) -> StoredShard:
     shape, total = codes.box.shape, codes.box.size
     columns = shape[-1] if len(shape) > 1 else 1

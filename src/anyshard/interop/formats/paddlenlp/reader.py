@@ -14,8 +14,7 @@ from anyshard.format import adam, values
 from anyshard.format.manifest import Role
 from anyshard.format.names import GROUP, SCHEDULE, join, master_name, top
 from anyshard.format.records import GroupRecord, ScheduleRecord, record_name
-from anyshard.interop.checks import MalformedError, expecting, paired, required
-from anyshard.interop.files import Folder
+from anyshard.interop.files import Folder, MalformedError, expecting, paired, required
 from anyshard.interop.formats.paddlenlp import files, quantised, trainer
 from anyshard.interop.formats.paddlenlp.files import NAME, Tensors
 from anyshard.interop.source import ForeignSource
@@ -103,10 +102,10 @@ class _Entries:
                 raise MalformedError(f"the ranks have different state for {path}")
             each = (dict(zip(state, one, strict=True)) for one in zip(*state.values(), strict=True))
             ranks = [quantised.expand(self.source.folder, fields) for fields in each]
-            bits.add(ranks[0].bits)
-            for key in ranks[0].fields:
+            bits.add(ranks[0][1])
+            for key in ranks[0][0]:
                 field = files.FIELDS.get(key, key.removesuffix("_0"))
-                shards = [rank.fields[key] for rank in ranks]
+                shards = [fields[key] for fields, _ in ranks]
                 algorithm = algorithm or _ALGORITHMS.get(field)
                 name = join(join("optimizer/model", path), field)
                 if "pow_acc" in field:

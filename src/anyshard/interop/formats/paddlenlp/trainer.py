@@ -7,8 +7,7 @@ from typing import Annotated, Any
 import msgspec
 
 from anyshard.format.foreign import TRAINER_STATE
-from anyshard.interop.checks import required
-from anyshard.interop.files import Folder
+from anyshard.interop.files import Folder, required
 from anyshard.interop.formats.paddlenlp.files import AXES, NAME
 from anyshard.interop.pickles.unpickle import Instance, stand_ins, unpickle
 
