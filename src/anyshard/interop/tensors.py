@@ -56,13 +56,16 @@ class LazyShard(NamedTuple):
         box, region, axes = shard.box, shard.region, shard.axes
         if box == self.box and not self.transposed and not any(self.corner):
             return shard
+        if extra := len(self.corner) - len(box.shape):  # dimensions that stacking has added
+            box, region = (Box((0,) * extra + o, (1,) * extra + s) for o, s in (box, region))
+            axes = axes and (*range(extra), *(axis + extra for axis in axes))
         if self.transposed:
             plain = tuple(range(len(box.shape)))
             order = swapped(plain)
             box, region = box.permute(order), region.permute(order)
             axes = tuple(order[axis] for axis in axes or plain)
             axes = None if axes == plain else axes
-        box, region = (_lifted(b, len(self.corner)).shift(self.corner) for b in (box, region))
+        box, region = box.shift(self.corner), region.shift(self.corner)
         shown = region.intersect(self.box)
         if shown is None:
             return None
@@ -227,10 +230,10 @@ def concat(tensors: Sequence[LazyTensor], dim: int) -> LazyTensor:
 
 
 def stack(tensors: Sequence[LazyTensor]) -> LazyTensor:
-    """As `torch.stack`, for tensors of one dtype and shape that have not been transposed."""
+    """As `torch.stack`, for tensors of one dtype and shape."""
     shape = (len(tensors), *tensors[0].shape)
     shards = (
-        LazyShard(Box((i, *s.box.offset), (1, *s.box.shape)), s.origin, (i, *s.corner))
+        s._replace(box=Box((i, *s.box.offset), (1, *s.box.shape)), corner=(i, *s.corner))
         for i, tensor in enumerate(tensors)
         for s in tensor.shards
     )
@@ -269,12 +272,6 @@ def decoded(
     total, width, block_bytes = shard.box.size, DTYPES[shard.dtype].size, step * DTYPES[dtype].size
     lengths = [min(step, total - at) * width for at in range(0, total, step)]
     return replace(shard, dtype=dtype, block_bytes=block_bytes, lengths=lengths, decode=decode)
-
-
-def _lifted(box: Box, ndim: int) -> Box:
-    """With the leading dimensions that stacking has added."""
-    extra = ndim - len(box.shape)
-    return Box((0,) * extra + box.offset, (1,) * extra + box.shape)
 
 
 def _with(values: Shape, dim: int, value: int) -> Shape:
