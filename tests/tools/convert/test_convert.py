@@ -22,10 +22,10 @@ from torch.distributed.checkpoint.state_dict import (
 )
 
 import anyshard
-from anyshard.cli.conversion import parse_size
+from anyshard.cli.convert import parse_size
 from anyshard.engine.read import scan
 from anyshard.interop.writing import job
-from anyshard.storage.files import FileWriter
+from anyshard.storage.local.files import FileWriter
 from anyshard.tools.convert import native
 from support import models, oracle, ranks
 from support.shell import cli, error, files, flip, grouped, llama, own_state, report
