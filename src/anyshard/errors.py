@@ -1,6 +1,9 @@
-"""The errors that anyshard raises."""
+"""How anyshard speaks to its user: the errors, the one logger, and the wording of messages."""
 
+import logging
 from collections.abc import Iterable
+
+log = logging.getLogger("anyshard")
 
 
 class CheckpointError(Exception):
@@ -28,3 +31,11 @@ def some(items: Iterable[object], limit: int = 5) -> str:
     listed = list(items)
     shown = ", ".join(printable(item) for item in listed[:limit])
     return shown if len(listed) <= limit else f"{shown} and {len(listed) - limit} more"
+
+
+def size_text(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import anyshard
-from anyshard.engine.device import HOST
+from anyshard.engine.shards import HOST
 from anyshard.offloading.backends import DiskBackend, OffloadBackend, PendingSaves
 from support.offloading import OPTIMIZERS, assert_alike, make, scratch_bytes, step
 from support.ranks import run

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from anyshard.cli.common import Json, Readable, plural
-from anyshard.run.logs import size_text
+from anyshard.errors import size_text
 
 if TYPE_CHECKING:
     from anyshard.cli.terminal import Terminal

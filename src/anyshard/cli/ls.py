@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from anyshard.cli.common import Json, RunRoot
-from anyshard.run.logs import size_text
+from anyshard.errors import size_text
 
 if TYPE_CHECKING:
     from anyshard.tools.ls import RunFolder

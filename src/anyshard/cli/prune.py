@@ -6,8 +6,7 @@ from typing import Annotated
 import typer
 
 from anyshard.cli.common import FAILED, Json, RunRoot, plural
-from anyshard.errors import CheckpointError
-from anyshard.run.logs import size_text
+from anyshard.errors import CheckpointError, size_text
 
 EXAMPLES = (
     "prune runs/llama --keep 3 --dry-run",

@@ -17,8 +17,7 @@ from rich.text import Text
 
 from anyshard.cli.common import FAILED
 from anyshard.engine.read.scan import QUIET, Progress
-from anyshard.errors import CheckpointError, printable
-from anyshard.run.logs import log
+from anyshard.errors import CheckpointError, log, printable
 
 
 class Terminal:

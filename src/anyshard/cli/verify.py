@@ -1,7 +1,7 @@
 """`anyshard verify`."""
 
 from anyshard.cli.common import FOUND, Json, Readable, plural
-from anyshard.run.logs import size_text
+from anyshard.errors import size_text
 
 EXAMPLES = ("verify runs/llama", "verify runs/llama/checkpoint-1200 --json")
 

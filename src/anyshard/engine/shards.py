@@ -1,4 +1,4 @@
-"""Live state as the engine sees it: local shards of named global tensors."""
+"""Live state as the engine sees it: local shards of named global tensors, on their devices."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -8,9 +8,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from anyshard.engine.device import HOST, Device
 from anyshard.format.dtypes import DTYPES, VALUE, Array, as_bytes
 from anyshard.layout import Box, Layout
+from anyshard.storage.pages import allocate
 
 # An entry's kind says what happens when ranks hold the same elements with different values:
 #   parameter, piece        it is an error; an `anyshard.Piece` may not overlap another in part
@@ -18,6 +18,38 @@ from anyshard.layout import Box, Layout
 #   own                     each rank stores its own copy, whether they differ or not
 # A moment is optimizer state that is shaped like its parameter.
 Kind = Literal["parameter", "piece", "moment", "buffer", "state", "own"]
+
+
+class Device:
+    """Copies between host arrays and views of live tensors. This base class is host memory.
+
+    A view has a `shape`, and NumPy's slicing and `reshape`. Host arrays and views both hold raw
+    elements (see `format.dtypes`).
+    """
+
+    def begin(self) -> None:
+        """On the training thread: order our copies after the work queued so far."""
+
+    def allocate(self, size: int) -> Array:
+        """Page-aligned host bytes that this device copies to quickly."""
+        return allocate(size)
+
+    def download(self, view: Any, into: Array) -> None:
+        """Start a copy; `into` is valid after `wait`."""
+        np.copyto(into, view)
+
+    def upload(self, data: Array, view: Any) -> None:
+        """Copy into a live tensor. `data` may be reused on return."""
+        np.copyto(view, data)
+
+    def zero(self, view: Any) -> None:
+        view[...] = 0
+
+    def wait(self) -> None:
+        """Until every copy started so far has ended."""
+
+
+HOST = Device()
 
 
 class Timing(Enum):

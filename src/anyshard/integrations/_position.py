@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from anyshard.errors import log
 from anyshard.run.introspect import Generators, global_generators, torch_generator
-from anyshard.run.logs import log
 
 States = dict[str, Any]
 

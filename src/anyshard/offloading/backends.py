@@ -13,8 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from anyshard.engine.device import HOST, Device
-from anyshard.engine.shards import LocalShard, Timing
+from anyshard.engine.shards import HOST, Device, LocalShard, Timing
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.dtypes import Array, as_bytes
 from anyshard.storage.pages import address

@@ -15,7 +15,6 @@ reduces the messages, and posts the result, for which the others poll.
     SESSION/abort          why a rank gave up
 """
 
-import logging
 import secrets
 import time
 from collections.abc import Callable, Collection
@@ -23,7 +22,7 @@ from typing import NamedTuple
 
 from msgspec import msgpack
 
-from anyshard.errors import CheckpointError
+from anyshard.errors import CheckpointError, log
 from anyshard.ranks.communicator import Communicator, Transport
 from anyshard.ranks.keyvalue import KeyValueClient
 from anyshard.ranks.watchdog import POLL_SECONDS, Stalled, Watchdog
@@ -190,7 +189,7 @@ class Rounds:
                 raise Stalled("waiting for other ranks")
             elif not warned and now - since > _WARN_AFTER_SECONDS:
                 warned = True
-                logging.getLogger("anyshard").warning(
+                log.warning(
                     "rank %d is still waiting for other ranks. Every rank must make the same calls",
                     self._comm.rank,
                 )

@@ -4,8 +4,7 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
 
-from anyshard.errors import printable
-from anyshard.run.logs import log
+from anyshard.errors import log, printable
 
 
 def _is_copy(value: object) -> bool:

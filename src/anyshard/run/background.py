@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from anyshard.run.logs import log
+from anyshard.errors import log
 
 
 class BackgroundTask(Future[str]):

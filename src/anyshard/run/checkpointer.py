@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from anyshard.engine.commit.catalog import Catalog, folder_name, step_of
 from anyshard.engine.commit.root import Root
-from anyshard.errors import CheckpointError, printable
+from anyshard.errors import CheckpointError, log, printable
 from anyshard.format.codecs import Compress
 from anyshard.interop.translate import Transpose
 from anyshard.ranks.team import Team
@@ -15,7 +15,6 @@ from anyshard.run.advice import advise
 from anyshard.run.assets import Assets
 from anyshard.run.checks import check_count, check_seconds, check_step
 from anyshard.run.loading import LoadOptions, LoadReport, State
-from anyshard.run.logs import log
 from anyshard.run.preemption import SaveTrigger
 from anyshard.run.resume import restore_run
 from anyshard.run.retention import Keep, RunRetention, as_policy

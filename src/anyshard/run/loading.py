@@ -7,12 +7,10 @@ from typing import Any
 
 from anyshard.engine.read.plan import plan_load
 from anyshard.engine.read.source import Source
-from anyshard.errors import CorruptCheckpointError, printable, some
+from anyshard.errors import CorruptCheckpointError, log, printable, size_text, some
 from anyshard.interop.translate import Transpose, cross, transpose_rule
 from anyshard.ranks.team import Team
 from anyshard.run.advice import advise
-from anyshard.run.logs import log, size_text
-from anyshard.run.pauses import gc_paused
 from anyshard.run.sources import Candidate, resolve
 from anyshard.run.teams import form_team, operation
 from anyshard.state.options import Only, selector
@@ -22,7 +20,7 @@ from anyshard.state.restore.planner import dividers, plan_restore
 from anyshard.state.restore.renaming import Rename, Renamer
 from anyshard.state.restore.ties import check_ties
 from anyshard.state.restore.view import view_checkpoint
-from anyshard.state.tree import build_tree
+from anyshard.state.tree import build_tree, gc_paused
 from anyshard.storage import Location, open_store
 
 State = MutableMapping[Any, Any]

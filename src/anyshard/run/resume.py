@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from anyshard.engine.commit.catalog import Catalog, Survey, folder_name, step_of, survey
-from anyshard.errors import CheckpointError, printable, some
+from anyshard.errors import CheckpointError, log, printable, some
 from anyshard.format.manifest import MANIFEST
 from anyshard.ranks.team import Team
 from anyshard.run.loading import LoadOptions, LoadReport, State, load_newest
-from anyshard.run.logs import log
 from anyshard.run.sources import candidates
 from anyshard.run.teams import DEFAULT_TIMEOUT, form_team, operation
 from anyshard.storage import Store, locate, obstacle, open_store

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from anyshard.engine.commit.catalog import CheckpointInfo
-from anyshard.errors import printable, some
+from anyshard.errors import log, printable, some
 from anyshard.run.checks import check_count
-from anyshard.run.logs import log
 
 
 @dataclass(frozen=True, kw_only=True)

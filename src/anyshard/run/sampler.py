@@ -6,9 +6,8 @@ from typing import Any, TypeVar, overload
 
 import numpy as np
 
-from anyshard.errors import StateMismatchError
+from anyshard.errors import StateMismatchError, log
 from anyshard.run.checks import check_count
-from anyshard.run.logs import log
 from anyshard.state import registry
 
 Batch = TypeVar("Batch")

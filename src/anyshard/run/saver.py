@@ -17,22 +17,20 @@ from anyshard.engine.save.reuse import hash_frozen, reuse_frozen
 from anyshard.engine.save.stage import Staged, Stager, finish_staging
 from anyshard.engine.save.write import write_files
 from anyshard.engine.shards import SaveRequest, StagingEvents, Timing
-from anyshard.errors import CheckpointError, printable
+from anyshard.errors import CheckpointError, log, printable, size_text
 from anyshard.format.codecs import Compress
 from anyshard.ranks.team import Team
 from anyshard.run.advice import advise
 from anyshard.run.assets import Assets
 from anyshard.run.background import BackgroundTask
 from anyshard.run.checks import check_metrics, check_step
-from anyshard.run.logs import log, size_text
-from anyshard.run.pauses import gc_paused
 from anyshard.run.teams import operation
 from anyshard.run.tiers import Promoter
 from anyshard.run.warmup import Warmup
 from anyshard.state.flatten import check_selection, flatten
 from anyshard.state.options import SaveOptions
 from anyshard.state.rounding import omit_rounded_weights
-from anyshard.state.tree import build_tree
+from anyshard.state.tree import build_tree, gc_paused
 from anyshard.storage import locate
 
 

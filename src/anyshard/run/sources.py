@@ -8,11 +8,10 @@ from anyshard.engine.commit.catalog import Catalog, Survey, step_of, survey
 from anyshard.engine.commit.folder import has_marker, list_files, token_of
 from anyshard.engine.read.native import NativeSource, open_checkpoint
 from anyshard.engine.read.source import Source
-from anyshard.errors import CheckpointError, CorruptCheckpointError, printable, some
+from anyshard.errors import CheckpointError, CorruptCheckpointError, log, printable, some
 from anyshard.format.manifest import MANIFEST
 from anyshard.interop.formats import open_foreign
 from anyshard.ranks.team import Team
-from anyshard.run.logs import log
 from anyshard.storage import Location, Store, locate, open_store, split_location
 
 

@@ -8,10 +8,9 @@ from anyshard.engine.commit.mirror import mirror
 from anyshard.engine.commit.root import Root
 from anyshard.engine.commit.transaction import Transaction
 from anyshard.engine.save.plan import SavePlan
-from anyshard.errors import CheckpointError, printable
+from anyshard.errors import CheckpointError, log, printable
 from anyshard.run.background import BackgroundTask
 from anyshard.run.checks import check_count
-from anyshard.run.logs import log
 from anyshard.run.retention import Keep, RunRetention, as_policy
 from anyshard.run.teams import operation
 from anyshard.storage import Location, Store, locate, read_metadata

@@ -12,8 +12,8 @@ from typing import Any
 
 from anyshard.engine.save.stage import Stager
 from anyshard.engine.shards import SaveRequest
+from anyshard.errors import log
 from anyshard.ranks.team import Team
-from anyshard.run.logs import log
 from anyshard.state.flatten import flatten
 from anyshard.state.options import SaveOptions
 from anyshard.state.tree import build_tree

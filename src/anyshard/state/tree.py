@@ -1,7 +1,9 @@
 """One walk over a user's state dict, which tells what each value is and names the parameters."""
 
+import gc
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -227,3 +229,19 @@ def _as_member(leaf: Leaf, identity: Hashable) -> ModuleTensor:
         declared=leaf.value._layout if isinstance(leaf.value, Piece) else None,
         volatile=True,
     )
+
+
+@contextmanager
+def gc_paused() -> Iterator[None]:
+    """Turn the collector off for a block.
+
+    Describing a state makes many short-lived objects and no cycles. Each full collection that
+    they would set off walks the framework's whole heap, which takes longer than the save blocks.
+    """
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

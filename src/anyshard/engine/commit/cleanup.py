@@ -1,6 +1,5 @@
 """Deletes expired checkpoints and what killed saves left. A failure here is only a warning."""
 
-import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
@@ -8,9 +7,7 @@ from typing import NamedTuple
 from anyshard.engine.commit import folder as folders
 from anyshard.engine.commit.catalog import CheckpointInfo, FolderInfo, committed_in, merge_disks
 from anyshard.engine.commit.root import PROBE, Root
-from anyshard.errors import printable, some
-
-log = logging.getLogger("anyshard")
+from anyshard.errors import log, printable, some
 
 # Given a root's checkpoints, newest first, the names of the expired ones. Only rank 0 asks.
 Retention = Callable[[list[CheckpointInfo]], Collection[str]]

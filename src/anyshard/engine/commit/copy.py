@@ -54,8 +54,6 @@ def copy_files(team: Team, fetcher: Fetcher, files: Sequence[DataFile], to: Stor
 def replicate(root: Root, folder: Store, mine: list[DataFile]) -> None:
     """Collective: ranks on the next disks in the ring fetch this rank's files."""
     team, disks = root.team, sorted(set(root.leaders))
-    if min(root.replicas, len(disks)) == 1:
-        return
     ranks: dict[int, list[int]] = {leader: [] for leader in disks}
     for rank, leader in enumerate(root.leaders):
         ranks[leader].append(rank)

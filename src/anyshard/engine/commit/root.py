@@ -1,6 +1,5 @@
 """A root as a team sees it: which ranks share a disk, and which of them leads there."""
 
-import logging
 import secrets
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
@@ -9,11 +8,10 @@ from typing import TypeVar
 
 from anyshard.engine.commit.catalog import Catalog
 from anyshard.engine.commit.folder import SCRATCH
-from anyshard.errors import CheckpointError, printable
+from anyshard.errors import CheckpointError, log, printable
 from anyshard.ranks.team import Team
 from anyshard.storage import busy
 
-log = logging.getLogger("anyshard")
 T = TypeVar("T")
 
 PROBE = f"{SCRATCH}probe-"

@@ -34,8 +34,10 @@ class Transaction:
 
     def gather_files(self, mine: list[DataFile]) -> dict[str, DataFile]:
         """Collective: copy this rank's files to their replicas. Leaders get all files by path."""
-        replicate(self.root, self.folder, mine)
-        gathered = self.root.team.all_gather(mine, list[DataFile], to=set(self.root.leaders))
+        leaders = set(self.root.leaders)
+        if self.root.replicas > 1 and len(leaders) > 1:
+            replicate(self.root, self.folder, mine)
+        gathered = self.root.team.all_gather(mine, list[DataFile], to=leaders)
         return {file.path: file for files in gathered for file in files}
 
     def publish(self, manifest: Manifest | None, extras: Mapping[str, bytes]) -> None:

@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anyshard.engine.device import HOST
 from anyshard.engine.read.blocks import Block, Extent
 from anyshard.engine.read.source import ShardQuery, Source, StoredShard
-from anyshard.engine.shards import LocalShard
+from anyshard.engine.shards import HOST, LocalShard
 from anyshard.errors import CorruptCheckpointError, printable
 from anyshard.format.dtypes import DTYPES, VALUE, Array, as_bytes, convert
 from anyshard.layout import Box, BoxIndex, run_boxes

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from anyshard.engine.device import HOST, Device
 from anyshard.engine.save.census import Census, ShardingGroup
-from anyshard.engine.shards import EntrySpec, LocalShard
+from anyshard.engine.shards import HOST, Device, EntrySpec, LocalShard
 from anyshard.errors import StateMismatchError, some
 from anyshard.format.dtypes import DTYPES, Array
 from anyshard.ranks.team import Team

@@ -1,7 +1,5 @@
 """Takes frozen weights over from the previous checkpoint when their content is the same."""
 
-import logging
-
 import msgspec
 import xxhash
 
@@ -10,11 +8,9 @@ from anyshard.engine.commit.transaction import Transaction
 from anyshard.engine.read.fetch import Fetcher
 from anyshard.engine.save.plan import SavePlan
 from anyshard.engine.save.stage import Staged
-from anyshard.errors import CheckpointError, printable
+from anyshard.errors import CheckpointError, log, printable
 from anyshard.format.manifest import DataFile, sidecar_path
 from anyshard.ranks.team import Team
-
-log = logging.getLogger("anyshard")
 
 
 def hash_frozen(team: Team, staged: Staged) -> str | None:

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from anyshard.engine.device import HOST, Device
 from anyshard.engine.save.plan import PlannedFile, PlannedShard, SavePlan
-from anyshard.engine.shards import LocalShard, Timing
+from anyshard.engine.shards import HOST, Device, LocalShard, Timing
 from anyshard.format.dtypes import DTYPES, VALUE, Array
 from anyshard.layout import Box
 from anyshard.storage.pages import PAGE

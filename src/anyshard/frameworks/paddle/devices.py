@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from anyshard.engine.device import Device
+from anyshard.engine.shards import Device
 from anyshard.errors import CheckpointError
 from anyshard.format.dtypes import DTYPES, Array
 from anyshard.layout import Box, Shape

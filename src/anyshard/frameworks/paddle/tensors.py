@@ -8,8 +8,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from anyshard.engine.device import HOST
-from anyshard.engine.shards import LocalShard
+from anyshard.engine.shards import HOST, LocalShard
 from anyshard.errors import CheckpointError, StateMismatchError, printable
 from anyshard.format.dtypes import DTYPES, Array
 from anyshard.frameworks.paddle import private

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from anyshard.engine.device import Device
+from anyshard.engine.shards import Device
 from anyshard.format.dtypes import Array
 from anyshard.storage.pages import address, allocate
 

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from anyshard.engine.device import HOST
-from anyshard.engine.shards import LocalShard, Timing
+from anyshard.engine.shards import HOST, LocalShard, Timing
 from anyshard.errors import CheckpointError, StateMismatchError, printable
 from anyshard.format.dtypes import DTYPES
 from anyshard.frameworks.torch.devices import RAW, device_for

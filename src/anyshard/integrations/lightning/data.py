@@ -9,9 +9,9 @@ from typing import Any
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, IterableDataset
 
+from anyshard.errors import log
 from anyshard.integrations._position import Position, assign, sampler_of, states_of
 from anyshard.run.introspect import global_generators
-from anyshard.run.logs import log
 
 _Loader: Any = DataLoader
 

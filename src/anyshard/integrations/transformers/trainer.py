@@ -9,11 +9,10 @@ from functools import cached_property, partial
 from typing import Any
 
 from anyshard import RNG, load
-from anyshard.errors import CorruptCheckpointError, printable
+from anyshard.errors import CorruptCheckpointError, log, printable
 from anyshard.integrations._packages import extra, require_methods
 from anyshard.run.assets import Assets
 from anyshard.run.introspect import adapter_tensors, global_generators
-from anyshard.run.logs import log
 from anyshard.run.resume import finished_checkpoints
 from anyshard.run.retention import over_limit
 from anyshard.run.trainers import PathSaver, is_foreign, step_path

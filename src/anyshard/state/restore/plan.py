@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from anyshard.engine.device import HOST, Device
 from anyshard.engine.read.plan import LoadPlan, ReadRequest, targets_of
-from anyshard.engine.shards import LocalShard
+from anyshard.engine.shards import HOST, Device, LocalShard
 from anyshard.errors import StateMismatchError, printable
 from anyshard.format import values
 from anyshard.format.dtypes import VALUE, convertible, widens

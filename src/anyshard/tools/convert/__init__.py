@@ -5,12 +5,11 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 from anyshard.engine.read.scan import QUIET, Progress
-from anyshard.errors import CheckpointError, printable
+from anyshard.errors import CheckpointError, log, printable
 from anyshard.format.names import escape, is_under
 from anyshard.interop.formats import FORMATS
 from anyshard.interop.formats.base import FormatWriter
 from anyshard.interop.writing.job import Job
-from anyshard.run.logs import log
 from anyshard.run.sources import open_source
 from anyshard.tools.convert import native
 from anyshard.tools.convert.staging import Destination

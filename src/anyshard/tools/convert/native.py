@@ -7,9 +7,9 @@ from typing import Any
 
 from anyshard.engine.commit.catalog import Catalog, step_of
 from anyshard.engine.commit.root import Root
-from anyshard.engine.device import Device
 from anyshard.engine.read.scan import WINDOW, Copy
 from anyshard.engine.shards import (
+    Device,
     EntrySpec,
     Kind,
     LocalShard,
