@@ -94,7 +94,7 @@ class ModuleView(ABC):
 
 
 class ParamGroup(NamedTuple):
-    """One of an optimizer's parameter groups."""
+    """One of an optimizer's parameter groups. A tensor in no module has its `id` as identity."""
 
     settings: dict[str, Any]  # such as the learning rate
     parameters: list[Hashable]  # identities, also of those whose state another rank keeps
@@ -244,16 +244,16 @@ class Framework(ABC):
         """
         raise NotImplementedError
 
-    def optimizer(self, value: Any, modules: Sequence[ModuleView] = ()) -> OptimizerView:
-        """A view of an optimizer, given the views of all modules in the state.
+    def optimizer(self, value: Any) -> OptimizerView:
+        """A view of an optimizer. Call it after `module`, for all modules in the state.
 
         A module may be an engine that has taken the optimizer over, which the optimizer itself
         does not know.
         """
         raise NotImplementedError
 
-    def scheduler(self, value: Any, modules: Sequence[ModuleView] = ()) -> SchedulerView:
-        """A view of a scheduler. `modules` is as for `optimizer`."""
+    def scheduler(self, value: Any) -> SchedulerView:
+        """A view of a scheduler. Like `optimizer`, it must follow the modules' views."""
         raise NotImplementedError
 
     def offload(self, optimizer: Any, to: str | os.PathLike[str], master_weights: bool) -> None:
@@ -263,10 +263,6 @@ class Framework(ABC):
     def reload(self, optimizer: Any) -> None:
         """The framework's half of `anyshard.reload`."""
         raise NotImplementedError
-
-    def identity(self, tensor: Any) -> Hashable:
-        """How `ParamGroup.parameters` refers to a tensor that is in no module."""
-        return id(tensor)
 
     def communicator(self, group: Any) -> Communicator | None:
         """A way to reach the group's ranks, or None if the framework runs in one process."""

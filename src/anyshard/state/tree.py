@@ -152,12 +152,11 @@ def build_tree(state: Mapping[Any, Any], weights: str | None = None) -> StateTre
     for key in sorted(state, key=lambda key: key != weights):
         tree.nodes[key] = _walk(tree, escape(key), state[key], later)
     # After all modules, since an engine tells what has become of its optimizer's groups.
-    modules = [view for views in tree.modules.values() for view in views]
     for (name, category), stages in later:
         if category == "optimizer":
-            tree.optimizers[name] = [front_end_of(s).optimizer(s, modules) for s in stages]
+            tree.optimizers[name] = [front_end_of(s).optimizer(s) for s in stages]
         else:
-            tree.schedulers[name] = [front_end_of(s).scheduler(s, modules) for s in stages]
+            tree.schedulers[name] = [front_end_of(s).scheduler(s) for s in stages]
     firsts = {identity: tree.members[names[0]] for identity, names in tree.names.items()}
     for views in tree.optimizers.values():
         for view in views:
@@ -195,8 +194,7 @@ def _walk(tree: StateTree, name: str, value: Any, later: _Postponed) -> Node:
             return tree.generators[-1]
     leaf = Leaf(name, value, is_plain=category == "plain")
     if not leaf.is_plain:
-        tensor = tensor_of(value)
-        tree.leaves.setdefault(front_end_of(tensor).identity(tensor), leaf)
+        tree.leaves.setdefault(id(tensor_of(value)), leaf)
     return leaf
 
 

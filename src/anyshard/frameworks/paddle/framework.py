@@ -1,7 +1,7 @@
 """Classifies Paddle's objects, and hands each to the code that knows it."""
 
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
@@ -94,10 +94,10 @@ class Paddle(Framework):
     def module(self, value: Any, name: str) -> ModuleView:
         return PaddleLayer(value, name)
 
-    def optimizer(self, value: Any, modules: Sequence[ModuleView] = ()) -> OptimizerView:
+    def optimizer(self, value: Any) -> OptimizerView:
         return PaddleOptimizer(value)
 
-    def scheduler(self, value: Any, modules: Sequence[ModuleView] = ()) -> SchedulerView:
+    def scheduler(self, value: Any) -> SchedulerView:
         """Paddle's scheduler gives one rate, and knows nothing of parameters."""
         stateful = Stateful(value.state_dict, partial(load_schedule, value))
         return SchedulerView(stateful, [ParamGroup({}, [])], frozenset())

@@ -1,7 +1,7 @@
 """Sorts PyTorch's objects, and hands each to the code that knows it."""
 
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -140,9 +140,8 @@ class Torch(Framework):
     def module(self, value: Any, name: str) -> ModuleView:
         return TorchModule(value, name)
 
-    def optimizer(self, value: Any, modules: Sequence[ModuleView] = ()) -> OptimizerView:
-        seen = [p for view in modules if isinstance(view, TorchModule) for p in view.parallelisms]
-        return parallel.optimizer_view(value, offload.view_of, seen)
+    def optimizer(self, value: Any) -> OptimizerView:
+        return parallel.optimizer_view(value, offload.view_of)
 
     def offload(self, optimizer: Any, to: str | os.PathLike[str], master_weights: bool) -> None:
         offload.offload(parallel.stepper(optimizer), to, master_weights)
@@ -150,9 +149,9 @@ class Torch(Framework):
     def reload(self, optimizer: Any) -> None:
         offload.reload(parallel.stepper(optimizer))
 
-    def scheduler(self, value: Any, modules: Sequence[ModuleView] = ()) -> SchedulerView:
+    def scheduler(self, value: Any) -> SchedulerView:
         value = parallel.unwrap(value)
-        groups = self.optimizer(value.optimizer, modules).groups()
+        groups = self.optimizer(value.optimizer).groups()
         return SchedulerView(Stateful(value.state_dict, value.load_state_dict), groups, _PER_GROUP)
 
     def communicator(self, group: Any) -> Communicator | None:

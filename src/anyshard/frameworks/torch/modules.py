@@ -19,20 +19,20 @@ class TorchModule(ModuleView):
 
     def __init__(self, module: Any, name: str) -> None:
         self.members, self.objects, self.labels = [], {}, set()
-        self.parallelisms = [parallelism(name) for parallelism in parallel.implementations()]
+        self._parallelisms = [parallelism(name) for parallelism in parallel.implementations()]
         # The others are not asked about each module and tensor, which would slow every save.
-        self._sharding = [p for p in self.parallelisms if type(p).describe != Parallelism.describe]
+        self._sharding = [p for p in self._parallelisms if type(p).describe != Parallelism.describe]
         self._name = name
         self._root = parallel.unwrap(module)
         self._transient: list[nn.Module] = []  # those with buffers that no checkpoint has
         self._load_hooks: list[tuple[Any, nn.Module]] = []
         self._walk(module, "", within_custom=False)
-        self.labels.update(*(parallelism.labels for parallelism in self.parallelisms))
+        self.labels.update(*(parallelism.labels for parallelism in self._parallelisms))
 
     def _walk(self, module: Any, prefix: str, within_custom: bool) -> None:
         """`within_custom` says that a parent's own saving code already covers this module."""
         while (known := parallel.lookup(type(module))) is not None:
-            next(p for p in self.parallelisms if known in p.classes).enter(module)
+            next(p for p in self._parallelisms if known in p.classes).enter(module)
             if known.label is not None:
                 self.labels.add(known.label)
             if known.inner is None:
@@ -104,7 +104,7 @@ class TorchModule(ModuleView):
     def loaded(self) -> None:
         for member in self.members:
             tensors.written(member.tensor)
-        for parallelism in self.parallelisms:
+        for parallelism in self._parallelisms:
             parallelism.loaded()
         pretrained.fill_transient_buffers(self._root, self._transient)
         for hook, module in reversed(self._load_hooks):  # children first, as in `load_state_dict`

@@ -321,6 +321,38 @@ def test_the_torch_optimizer_stands_for_deepspeeds_that_took_it_over(run, tmp_pa
     run(2, _with_the_torch_optimizer, tmp_path)
 
 
+def _known_engine(layout, seed, root):
+    """An engine with a schedule of its own, which an earlier save has met."""
+    config = {"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 9}}}
+    state = build(layout, seed, options={"config": config})
+    anyshard.save(root / f"weights-{seed}", {"model": state["model"]})
+    return state
+
+
+def _without_the_engine(layout, root):
+    state, resumed = (_known_engine(layout, seed, root) for seed in (0, 1))
+    train(state, range(3))
+    anyshard.save(root / "all", {**state, "model": state["model"].module})
+    anyshard.load(root / "all", {**resumed, "model": resumed["model"].module})
+    assert _counters(resumed["model"]) == _counters(state["model"])
+    assert train(resumed, range(3, 6)) == train(state, range(3, 6))
+
+
+@pytest.mark.parametrize("layout", ["deepspeed-0", "deepspeed-3-bf16"])
+def test_an_engine_that_was_met_before_resumes_through_its_optimizer(layout, run, tmp_path):
+    run(2, _without_the_engine, layout, tmp_path)
+
+
+def _offload_the_torch_optimizer(root):
+    engine = _known_engine("deepspeed-2", 0, root)["model"]
+    with pytest.raises(anyshard.CheckpointError, match="ZeroOptimizer cannot be offloaded"):
+        anyshard.offload(engine.basic_optimizer)
+
+
+def test_offload_refuses_an_optimizer_that_a_known_engine_has_taken_over(run, tmp_path):
+    run(2, _offload_the_torch_optimizer, tmp_path)
+
+
 def _partitioned_at_birth(path):
     plain = nn.Linear(5, 3)
     nn.init.constant_(plain.weight, 2), nn.init.constant_(plain.bias, 1)

@@ -64,7 +64,7 @@ class Booster(Parallelism):
         return member
 
     @classmethod
-    def optimizer_view(cls, optimizer, inner, seen):
+    def optimizer_view(cls, optimizer, inner):
         if not isinstance(optimizer, BoostedOptimizer):
             return inner(optimizer)
         return FlatOptimizer(inner(optimizer.inner), [list(optimizer.masters)])

@@ -6,7 +6,7 @@ Code outside this package names none of them, and reaches them through the funct
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from importlib import import_module
-from typing import Any, ClassVar, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
@@ -108,13 +108,12 @@ class Parallelism:
         """May be collective: the members have been loaded, so update any other copy of them."""
 
     @classmethod
-    def optimizer_view(cls, optimizer: Any, inner: MakeView, seen: Sequence[Self]) -> OptimizerView:
+    def optimizer_view(cls, optimizer: Any, inner: MakeView) -> OptimizerView:
         """A view of the optimizer. Called for every optimizer, with plain wrappers taken off.
 
         Args:
             optimizer: Not necessarily one of this parallelism's.
             inner: Makes a view as the later parallelisms in the list would, or else a plain one.
-            seen: The instances that have walked the state's modules.
         """
         return inner(optimizer)
 
@@ -151,12 +150,11 @@ def unwrap(value: Any) -> Any:
     return value
 
 
-def optimizer_view(optimizer: Any, plain: MakeView, seen: Sequence[Parallelism]) -> OptimizerView:
-    """Let each parallelism wrap or replace the `plain` view. `seen` have walked the modules."""
+def optimizer_view(optimizer: Any, plain: MakeView) -> OptimizerView:
+    """Let each parallelism wrap or replace the `plain` view."""
     make = plain
     for parallelism in reversed(implementations()):
-        own = [instance for instance in seen if type(instance) is parallelism]
-        make = partial(parallelism.optimizer_view, inner=make, seen=own)
+        make = partial(parallelism.optimizer_view, inner=make)
     return make(unwrap(optimizer))
 
 

@@ -4,7 +4,8 @@
 """
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, ref
 
 import torch
 import torch.distributed as dist
@@ -39,6 +40,11 @@ FLATTENING = {
     "FP16_Optimizer": ("fp16_groups", "fp16_groups_flat", "fp32_groups_flat"),
 }
 
+# No optimizer knows what drives it, so walks note that here. The notes outlive a save or a load,
+# because `offload` walks nothing, and a later state may hold only `engine.module`.
+_engines: WeakKeyDictionary[Any, ref[Any]] = WeakKeyDictionary()  # by `engine.optimizer`
+_wrappers: WeakKeyDictionary[Any, ref[Any]] = WeakKeyDictionary()  # DeepSpeed's, by the torch one
+
 
 class SteppedShard(NamedTuple):
     """The elements `first:first + length` of a parameter, stepped in `buffer` from `start`."""
@@ -70,7 +76,6 @@ class DeepSpeed(Parallelism):
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self._engines: list[Any] = []
         self._optimizers: list[Any] = []  # as engines have them; also ZeRO-3's stand-in for none
         self._stepped: dict[int, SteppedShard] = {}  # by the parameter's identity
         self._partitioned: list[Any] = []  # ZeRO-3's parameters
@@ -85,7 +90,8 @@ class DeepSpeed(Parallelism):
             raise _unsupported("AutoTP")
         if module.is_deepcompile_enabled():
             raise _unsupported("DeepCompile")
-        self._engines.append(module)
+        if module.optimizer is not None:
+            _engines[module.optimizer] = ref(module)
         self._add_optimizer(module.optimizer)
         self.labels.add(f"DeepSpeed ZeRO-{int(module.zero_optimization_stage())}")
 
@@ -93,6 +99,7 @@ class DeepSpeed(Parallelism):
         if optimizer is not None and optimizer not in self._optimizers:
             self._optimizers.append(optimizer)
             if is_optimizer(type(optimizer)):
+                _wrappers[optimizer.optimizer] = ref(optimizer)
                 self._stepped.update((id(s.parameter), s) for s in _stepped_shards(optimizer))
 
     def describe(self, owner: nn.Module, tensor: Tensor, path: str) -> ModuleTensor | None:
@@ -145,15 +152,15 @@ class DeepSpeed(Parallelism):
                 optimizer.checkpoint_event_epilogue()  # gathers the small, persistent parameters
 
     @classmethod
-    def optimizer_view(cls, optimizer: Any, inner: MakeView, seen: Sequence[Self]) -> OptimizerView:
+    def stepper(cls, optimizer: Any) -> Any:
+        wrapper = _wrappers[optimizer]() if optimizer in _wrappers else None
+        return optimizer if wrapper is None else wrapper
+
+    @classmethod
+    def optimizer_view(cls, optimizer: Any, inner: MakeView) -> OptimizerView:
         """The state may hold DeepSpeed's optimizer, or the torch one that it has taken over."""
-        engines = (engine for walk in seen for engine in walk._engines)
-        engine = next((e for e in engines if optimizer in (e.optimizer, e.basic_optimizer)), None)
-        if engine is not None:
-            outer = engine.optimizer
-        else:  # ZeRO-3's parameters have led to their optimizer even so
-            found = (outer for walk in seen for outer in walk._optimizers)
-            outer = next((o for o in found if vars(o).get("optimizer") is optimizer), optimizer)
+        outer = cls.stepper(optimizer)
+        engine = _engines[outer]() if outer in _engines else None
         wrapped = is_optimizer(type(outer))
         view = DeepSpeedOptimizer(outer) if wrapped else inner(optimizer)
         if wrapped or engine is not None:

@@ -4,8 +4,8 @@ Every use of its internals is here. `test_private_api.py` fails when one moves.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -115,7 +115,7 @@ class Fsdp1(Parallelism):
                 handle._prefetched = False
 
     @classmethod
-    def optimizer_view(cls, optimizer: Any, inner: MakeView, seen: Sequence[Self]) -> OptimizerView:
+    def optimizer_view(cls, optimizer: Any, inner: MakeView) -> OptimizerView:
         view, groups = inner(optimizer), [group["params"] for group in optimizer.param_groups]
         if not any(_MANAGED in vars(parameter) for group in groups for parameter in group):
             return view

@@ -1,7 +1,7 @@
 """`ZeroRedundancyOptimizer`: each parameter's whole state is on one rank, and stays there."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from anyshard.engine.shards import StagingEvents
 from anyshard.errors import StateMismatchError
@@ -35,11 +35,11 @@ class Zero1(Parallelism):
         return optimizer.optim
 
     @classmethod
-    def optimizer_view(cls, optimizer: Any, inner: MakeView, seen: Sequence[Self]) -> OptimizerView:
+    def optimizer_view(cls, optimizer: Any, inner: MakeView) -> OptimizerView:
         local = cls.stepper(optimizer)
         if local is optimizer:
             return inner(optimizer)
-        return Zero1Optimizer(optimizer, cls.optimizer_view(local, inner, seen))
+        return Zero1Optimizer(optimizer, cls.optimizer_view(local, inner))
 
 
 class Zero1Optimizer(OptimizerView):
