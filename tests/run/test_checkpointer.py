@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+import weakref
 
 import numpy as np
 import psutil
@@ -231,6 +232,41 @@ def test_a_failure_is_raised_once_by_whatever_comes_next(tmp_path, monkeypatch):
     with pytest.raises(anyshard.CheckpointError, match="No space"):
         checkpoints.close()
     assert not list(tmp_path.iterdir())
+
+
+def test_a_save_in_flight_does_not_keep_the_state_alive(tmp_path, monkeypatch):
+    gate, lock = threading.Semaphore(0), LocalStore.lock
+    monkeypatch.setattr(LocalStore, "lock", lambda *args: gate.acquire() and lock(*args))
+    state = numbers(1)
+    array = weakref.ref(state["x"])
+    with anyshard.Checkpointer(tmp_path) as checkpoints:
+        checkpoints.save(1, state)
+        del state
+        gc.collect()
+        alive = array() is not None
+        gate.release()
+    assert not alive
+
+
+def test_after_an_interrupted_close_the_save_can_still_be_waited_for(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    join = threading.Thread.join
+
+    def interrupted(thread, *args):
+        if thread.name == "anyshard-save":
+            raise KeyboardInterrupt
+        join(thread, *args)
+
+    monkeypatch.setattr(FileWriter, "finish", full)
+    checkpoints = anyshard.Checkpointer(tmp_path)
+    checkpoints.save(1, numbers(1))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(threading.Thread, "join", interrupted)
+        checkpoints.close()
+    with pytest.raises(anyshard.CheckpointError, match="No space"):
+        checkpoints.wait()
 
 
 def _die_at(root, name):

@@ -18,7 +18,7 @@ from anyshard.run.loading import LoadOptions, LoadReport, State
 from anyshard.run.preemption import SaveTrigger
 from anyshard.run.resume import restore_run
 from anyshard.run.retention import Keep, RunRetention, as_policy
-from anyshard.run.saver import SaveContents, Saver, SaveTarget
+from anyshard.run.saver import Saver, SaveTarget
 from anyshard.run.teams import form_team, side_team
 from anyshard.run.tiers import FastTier, Promoter
 from anyshard.run.warmup import Warmup
@@ -148,11 +148,12 @@ class Checkpointer:
             self._root,
             step,
             metrics=metrics,
+            assets=self._assets,
             retention=(saver.promoter or self._retention).expired,
             damaged=set(self._retention.damaged),
             durable=durable,
         )
-        future = saver.start(SaveContents(state, self._options, self._assets), to)
+        future = saver.start(state, self._options, to)
         self._retention.saved.add(folder_name(check_step(step)))
         if self._trigger is not None:
             self._trigger.saved()
@@ -310,7 +311,9 @@ class Checkpointer:
             if self._trigger is not None:
                 self._trigger.close()
             self._closed = True
-            self._saver = self._root = self._trigger = None
+            self._root = self._trigger = None
+            if saver is not None and saver.task is None:  # else `wait` must still find the save
+                self._saver = None
 
     def _connect(self) -> Saver:
         """Collective the first time, if there is a fast tier."""

@@ -6,7 +6,7 @@
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from anyshard.engine.commit.catalog import folder_name
 from anyshard.engine.commit.cleanup import Retention, keep_all
@@ -34,22 +34,15 @@ from anyshard.state.tree import build_tree, gc_paused
 from anyshard.storage import locate
 
 
-class SaveContents(NamedTuple):
-    """What a save takes: the user's state, the options that select from it, and other files."""
-
-    state: Mapping[Any, Any]
-    options: SaveOptions
-    assets: Assets
-
-
 @dataclass
 class SaveTarget:
-    """Where a checkpoint goes, what its manifest says of it, and what it makes expire."""
+    """Where a checkpoint goes, what it records beside the state, and what it makes expire."""
 
     root: Root
     step: int
     name: str | None = None  # of the folder in the root, if not `checkpoint-<step>`
     metrics: Mapping[str, Any] | None = None
+    assets: Assets | None = None
     retention: Retention = keep_all
     damaged: Collection[str] = ()  # tokens of checkpoints that a restore has passed over
     durable: bool = False  # send it on from a fast tier, whether or not it is its turn
@@ -75,7 +68,9 @@ class Saver:
         self.task: BackgroundTask | None = None  # the last save, until `take_error`
         self.expired: list[str] = []  # what the last save has pruned
 
-    def start(self, contents: SaveContents, to: SaveTarget) -> BackgroundTask:
+    def start(
+        self, state: Mapping[Any, Any], options: SaveOptions, to: SaveTarget
+    ) -> BackgroundTask:
         """Collective: wait for the last save, stage this one, and commit it in the background."""
         began, team, step = time.monotonic(), self.team, printable(to.step)[:40]
         unseen = self.take_error(unseen_only=True)
@@ -88,18 +83,18 @@ class Saver:
                         f"step {step} was not saved, because the save before it failed: {unseen}"
                     ) from unseen
                 to = replace(to, step=check_step(to.step), metrics=check_metrics(to.metrics))
-                request, staged = self._stage(contents)
+                request, staged = self._stage(state, options, to.assets)
         except BaseException:
             self.stager.forget()
             team.end_call()
             raise
         blocked = time.monotonic() - began
 
-        def in_background() -> str:
+        def in_background() -> str:  # must not refer to `state`, which the caller may want to free
             if self.promoter is not None:
                 self.promoter.wait_for(to.folder)
             with operation(team, team.task):
-                size = self._commit(request, staged, to, contents.options.compress)
+                size = self._commit(request, staged, to, options.compress)
             if self.promoter is not None:
                 self.promoter.start_if_due()
             self._log(to, size, blocked, durable=time.monotonic() - began)
@@ -116,12 +111,12 @@ class Saver:
         self.task = task
         return task
 
-    def save(self, contents: SaveContents, to: SaveTarget) -> None:
+    def save(self, state: Mapping[Any, Any], options: SaveOptions, to: SaveTarget) -> None:
         """Collective: stage and commit on this thread."""
         began = time.monotonic()
         with operation(self.team, f"save({to.folder})"):
-            request, staged = self._stage(contents)
-            size = self._commit(request, staged, to, contents.options.compress)
+            request, staged = self._stage(state, options, to.assets)
+            size = self._commit(request, staged, to, options.compress)
         elapsed = time.monotonic() - began
         self._log(to, size, blocked=elapsed, durable=elapsed)
 
@@ -131,9 +126,11 @@ class Saver:
             self._commit(request, self.stager.stage(self.team, request), to, compress=None)
 
     @gc_paused()
-    def _stage(self, contents: SaveContents) -> tuple[SaveRequest, Staged]:
+    def _stage(
+        self, state: Mapping[Any, Any], options: SaveOptions, assets: Assets | None
+    ) -> tuple[SaveRequest, Staged]:
         """Collective, on the training thread: flatten the state, plan, and take the snapshot."""
-        team, (state, options, assets) = self.team, contents
+        team = self.team
         advise(team.rank, state, options.weights)
         tree = build_tree(state, options.weights)
         request = flatten(tree, options)
@@ -141,7 +138,7 @@ class Saver:
             check_selection(team, request)
         if options.omit == "weights":
             omit_rounded_weights(team, request)
-        if team.rank == 0:
+        if team.rank == 0 and assets is not None:
             request.extras = assets.read()
         staged = self.stager.stage(team, request)
         if any(local.timing is not Timing.NOW for _, local in request.items):

@@ -1,6 +1,7 @@
 """One blocking save to a folder that the caller names."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from anyshard.engine.commit.catalog import Catalog, step_of
@@ -8,7 +9,7 @@ from anyshard.engine.commit.root import Root
 from anyshard.format.codecs import Compress
 from anyshard.ranks.team import Team
 from anyshard.run.assets import Assets
-from anyshard.run.saver import SaveContents, Saver, SaveTarget
+from anyshard.run.saver import Saver, SaveTarget
 from anyshard.run.teams import form_team
 from anyshard.state.options import Omit, Only, SaveOptions
 from anyshard.storage import Location, open_store, split_location
@@ -55,10 +56,10 @@ def save(
     Example:
         >>> anyshard.save("final", {"model": model, "optimizer": optimizer})
     """
-    contents = SaveContents(state, SaveOptions(weights, only, omit, compress), Assets(assets))
-    team = form_team(group, timeout)
-    to = target_at(team, path)
-    Saver(team, memory=0).save(contents, to)  # the caller waits anyway, so nothing needs copying
+    options, files = SaveOptions(weights, only, omit, compress), Assets(assets)
+    saver = Saver(form_team(group, timeout), memory=0)  # the caller waits, so nothing is copied
+    to = replace(target_at(saver.team, path), assets=files)
+    saver.save(state, options, to)
     return to.path
 
 

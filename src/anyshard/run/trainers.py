@@ -14,7 +14,7 @@ from anyshard.engine.commit.catalog import Catalog, FolderInfo, folder_name
 from anyshard.engine.commit.cleanup import Retention, keep_all
 from anyshard.engine.commit.root import Root
 from anyshard.run.assets import Assets
-from anyshard.run.saver import SaveContents, Saver
+from anyshard.run.saver import Saver
 from anyshard.run.saving import target_at
 from anyshard.run.teams import DEFAULT_TIMEOUT, form_team
 from anyshard.state.options import Only, SaveOptions
@@ -29,17 +29,10 @@ class PathSaver:
 
     def __init__(self) -> None:
         self._saver: Saver | None = None
-        self._root: Root | None = None  # of the last save
-        self._aside: list[str] = []
+        self._last: tuple[Future[str], Root] | None = None  # unless `wait` found it failed
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PathSaver, ()  # trainers are sent to the processes that they spawn
-
-    def set_aside(self, path: str) -> None:
-        """Free a path for the next save. What was there is deleted once that has committed."""
-        aside = str(Path(path).with_name(f"replaced-{Path(path).name}.{time.time_ns()}"))
-        os.rename(path, aside)
-        self._aside.append(aside)
 
     def save(
         self,
@@ -52,22 +45,21 @@ class PathSaver:
         retention: Retention = keep_all,
     ) -> None:
         """Collective: raise the last save's error, or stage this one."""
-        aside, self._aside = self._aside, []
         self.wait()
         if self._saver is None or self._saver.team.watchdog.failure is not None:
             self._saver = Saver(form_team(None, DEFAULT_TIMEOUT))
         saver = self._saver
         to = replace(target_at(saver.team, path), step=step, retention=retention)
-        saver.start(SaveContents(state, SaveOptions(only=only), Assets(assets)), to)
-        self._root = to.root
+        to.assets = Assets(assets)
+        self._last = saver.start(state, SaveOptions(only=only), to), to.root
 
-        def delete_replaced() -> None:
+        def delete_expired() -> None:
             # Pruning deletes only our own files, and a trainer's callbacks add others.
-            expired = saver.expired if saver.team.rank == 0 else []
-            for old in (*aside, *(os.path.join(os.path.dirname(path), n) for n in expired)):
-                _delete(old)
+            for name in saver.expired:
+                _delete(os.path.join(os.path.dirname(path), name))
 
-        self._when_durable(delete_replaced)
+        if saver.team.rank == 0:
+            self._when_durable(delete_expired)
 
     def delete(self, path: str, is_first_rank: bool) -> None:
         """Delete a checkpoint, ours or the trainer's own, once the last save is durable."""
@@ -76,29 +68,35 @@ class PathSaver:
 
     def _when_durable(self, action: Callable[[], None]) -> bool:
         """Have the leader of each disk do it. Returns False if there is no save to wait for."""
-        if self._saver is None or self._saver.task is None:
+        if self._last is None:
             return False
-        root = self._root
+        last, root = self._last
 
         def run(task: Future[str]) -> None:
-            if task.exception() is None and root is not None and root.is_leader:
+            if task.exception() is None and root.is_leader:
                 action()
 
-        self._saver.task.add_done_callback(run)
+        last.add_done_callback(run)
         return True
 
     def wait(self) -> None:
         """Block until the last save is durable, and raise its error if it failed."""
-        saver = self._saver
-        if saver is not None and saver.task is not None and (error := saver.task.wait()):
-            saver.task = None
+        if self._saver is not None and (error := self._saver.take_error()) is not None:
+            self._last = None
             raise error
 
     def close(self) -> None:
         try:
             self.wait()
         finally:
-            self._saver = self._root = None
+            self._saver = self._last = None
+
+
+def set_aside(path: str) -> str:
+    """Free a path for a save. Returns where its contents went, to `delete` after that save."""
+    aside = str(Path(path).with_name(f"replaced-{Path(path).name}.{time.time_ns()}"))
+    os.rename(path, aside)
+    return aside
 
 
 def step_path(root: str, step: int) -> str:

@@ -20,7 +20,7 @@ from anyshard.errors import CheckpointError, log, some
 from anyshard.integrations._position import States, assign, states_of
 from anyshard.integrations.lightning import data
 from anyshard.run.introspect import global_generators, is_plain, model_tensors
-from anyshard.run.trainers import PathSaver, is_foreign
+from anyshard.run.trainers import PathSaver, is_foreign, set_aside
 
 _Strategy: Any = Strategy
 _SETTINGS = ("hyper_parameters", "datamodule_hyper_parameters")
@@ -99,19 +99,22 @@ class Checkpointing(_Strategy):  # type: ignore[misc]
             record[key] = _plain(record[key])
         record["anyshard"] = notes
 
-        self._make_room(path)
+        replaced = self._make_room(path)
         only = (lambda name: name not in left_out) if left_out else None
         saver.save(path, trainer.global_step, state, only=only)
+        if replaced is not None:
+            self.remove_checkpoint(replaced)
         if not _may_lag(trainer, os.fspath(filepath)):
             saver.wait()
 
-    def _make_room(self, path: str) -> None:
+    def _make_room(self, path: str) -> str | None:
+        """Returns the new path of the stock checkpoint or the link that was there, if any."""
         if not self.is_global_zero or "://" in path:
-            return
+            return None
         stock = os.path.isfile(path) or os.path.isfile(os.path.join(path, "meta.pt"))
-        if stock or os.path.islink(path):
-            self._path_saver.set_aside(path)
+        replaced = set_aside(path) if stock or os.path.islink(path) else None
         os.makedirs(path, exist_ok=True)  # now, since ModelCheckpoint looks for a free name
+        return replaced
 
     def _training_state(self, optimizers: int, schedulers: int) -> dict[str, Any]:
         state = {"rng": RNG()}

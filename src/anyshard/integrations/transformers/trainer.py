@@ -15,7 +15,7 @@ from anyshard.run.assets import Assets
 from anyshard.run.introspect import adapter_tensors, global_generators
 from anyshard.run.resume import finished_checkpoints
 from anyshard.run.retention import over_limit
-from anyshard.run.trainers import PathSaver, is_foreign, step_path
+from anyshard.run.trainers import PathSaver, is_foreign, set_aside, step_path
 
 with extra("transformers"):
     import transformers
@@ -135,12 +135,13 @@ class Trainer(_Stock):  # type: ignore[misc]
             {"model": self.model_wrapped} if args.save_only_model else self._checkpointed_state()
         )
         state["contents"] = list(state)
-        if args.should_save and is_foreign(path):
-            run.saver.set_aside(path)
+        replaced = set_aside(path) if args.should_save and is_foreign(path) else None
         best_name = os.path.basename(self.state.best_model_checkpoint or "")
         retention = partial(over_limit, args.save_total_limit, best_name)
         only, assets = _selection(self.model), self._checkpointed_files()
         run.saver.save(path, step, state, only=only, assets=assets, retention=retention)
+        if replaced is not None:
+            run.saver.delete(replaced, is_first_rank=True)
         ending = self.control.should_training_stop or not self.is_in_train
         if ending or any(map(_reads, self.callback_handler.callbacks)):
             run.saver.wait()
