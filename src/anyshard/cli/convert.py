@@ -17,16 +17,7 @@ EXAMPLES = (
     "convert deepspeed-run/global_step900 runs/llama/checkpoint-900",
     "convert s3://bucket/llama state.pt --to torch",
 )
-
-
-class OutputFormat(StrEnum):
-    """The choices of `--to`."""
-
-    anyshard = "anyshard"
-    hf = "hf"
-    dcp = "dcp"
-    torch = "torch"
-    paddlenlp = "paddlenlp"
+OutputFormat = StrEnum("OutputFormat", ["anyshard", "hf", "dcp", "torch", "paddlenlp"])
 
 
 def convert(

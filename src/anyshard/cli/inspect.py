@@ -43,7 +43,8 @@ def inspect(
         if stats:
             with out.progress("reading") as progress:
                 found.read_stats(progress)
-        source, manifest, bad = found.source, found.source.manifest, found.not_finite()
+        source, manifest = found.source, found.source.manifest
+        bad = {name: counts for name, counts in found.stats.items() if counts.nan or counts.inf}
         out.result(
             path=source.path,
             format=source.format,
@@ -70,17 +71,15 @@ def inspect(
             out.line()
             for name, counts in list(bad.items())[: None if every else _LINES]:
                 out.line(f"{name}: {counts.nan:,} NaN, {counts.inf:,} inf", "red")
-            names = plural(len(found.stats), "floating-point name")
-            out.line(
-                f"NaN or inf in {len(bad):,} of {names}" if bad else f"no NaN or inf in {names}"
-            )
+            where = f"NaN or inf in {len(bad):,} of" if bad else "no NaN or inf in"
+            out.line(f"{where} {plural(len(found.stats), 'floating-point name')}")
 
 
 def _as_json(found: "Inspection", entry: "EntryInfo") -> dict[str, object]:
     fields = entry._asdict()
     del fields["name"]
     fields["bytes"] = fields.pop("nbytes")
-    if stats := found.stats_of(entry.name):
+    if stats := found.stats.get(entry.tied_to or entry.name):
         fields["stats"] = asdict(stats)
     return fields
 
@@ -162,9 +161,5 @@ def _columns(found: "Inspection", same: list["EntryInfo"]) -> list[str]:
     total = found.total_stats(same)
     numbers = [f"{total.min:.3g} to {total.max:.3g}"] if total.min is not None else []
     numbers += [f"{n:,} {what}" for n, what in ((total.nan, "NaN"), (total.inf, "inf")) if n]
-    return [
-        size_text(size) if size else "",
-        f"{len(same)} x {form}" if len(same) > 1 else form,
-        ", ".join(remarks),
-        ", ".join(numbers),
-    ]
+    form = f"{len(same)} x {form}" if len(same) > 1 else form
+    return [size_text(size) if size else "", form, ", ".join(remarks), ", ".join(numbers)]

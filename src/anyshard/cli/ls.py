@@ -17,12 +17,12 @@ EXAMPLES = ("ls runs/llama", "ls s3://bucket/llama --json")
 def ls(root: RunRoot, json: Json = False) -> None:
     """List a run's checkpoints, the newest last."""
     from anyshard.cli.terminal import reporting
-    from anyshard.tools.ls import list_run, newest_committed
+    from anyshard.tools.ls import list_run
 
     with reporting(json) as out:
         location, folders = list_run(root)
-        checkpoints = [_as_json(folder) for folder in folders]
-        out.result(root=location, newest=newest_committed(folders), checkpoints=checkpoints)
+        newest = next((f.name for f in reversed(folders) if f.status == "committed"), None)
+        out.result(root=location, newest=newest, checkpoints=list(map(_as_json, folders)))
         if not folders:
             out.line(f"{location} holds no checkpoint-<step> folders")
             return

@@ -64,16 +64,11 @@ def prune(
             bytes=freed,
         )
         verb = "would remove" if dry_run else "removed"
-        rows = [
-            [
-                action,
-                folder.name,
-                size_text(folder.nbytes) if folder.summary else "",
-                folder.problem,
-            ]
-            for action, folders in ((verb, removed), ("could not remove", failed), ("kept", kept))
-            for folder in folders
-        ]
+        rows = []
+        for action, folders in ((verb, removed), ("could not remove", failed), ("kept", kept)):
+            for folder in folders:
+                size = size_text(folder.nbytes) if folder.summary else ""
+                rows.append([action, folder.name, size, folder.problem])
         out.table(rows, right=(2,))
         out.line(f"{verb} {plural(len(removed), 'folder')}, {size_text(freed)}", "bold")
         out.status = FAILED if failed else 0

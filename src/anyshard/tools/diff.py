@@ -4,7 +4,7 @@ import reprlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
@@ -44,14 +44,8 @@ class Difference:
         return self.kind in ("only in A", "only in B")
 
 
-class Comparison(NamedTuple):
-    """The result of `compare`. The checkpoints are equal if there are no differences."""
-
-    compared: int  # names that both sides have
-    differences: list[Difference]  # sorted by name
-
-
-def compare(a: Source, b: Source, progress: Progress = QUIET) -> Comparison:
+def compare(a: Source, b: Source, progress: Progress = QUIET) -> tuple[int, list[Difference]]:
+    """How many names both sides have, and the differences by name. Equal checkpoints have none."""
     left, right = Scanner(a, progress), Scanner(b)
     ours, theirs = _contents(left), _contents(right)
     parents = _parents(ours) & _parents(theirs)
@@ -81,7 +75,7 @@ def compare(a: Source, b: Source, progress: Progress = QUIET) -> Comparison:
         if (difference := _compare_copies(left, x, right, y)) is not None:
             rank = y.rank if x.rank is None else x.rank
             found += [replace(difference, name=name, rank=rank) for name in names]
-    return Comparison(compared, sorted(found, key=lambda difference: difference.name))
+    return compared, sorted(found, key=lambda difference: difference.name)
 
 
 def _parents(names: Iterable[str]) -> set[str]:

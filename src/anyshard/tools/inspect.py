@@ -73,8 +73,8 @@ class Inspection:
     """A checkpoint's entries, and totals over them. Only `read_stats` and `preview` read data."""
 
     def __init__(self, source: Source) -> None:
-        self.source, self._index = source, EntryIndex(source.entries)
-        self.entries = [_describe(self._index, name) for name in source.entries]
+        self.source, index = source, EntryIndex(source.entries)
+        self.entries = [_describe(index, name) for name in source.entries]
         self.assets = sorted(source.manifest.fixed_names) if source.manifest else []
         self.bytes_by_role = {r: sum(e.nbytes for e in self.entries if e.role == r) for r in _ROLES}
         weights = (e for e in self.entries if e.role == "parameters" and not e.tied_to)
@@ -114,19 +114,12 @@ class Inspection:
                 for at in range(0, len(array), _STEP):
                     stats.add(_measure(array[at : at + _STEP]))
 
-    def stats_of(self, name: str) -> Stats | None:
-        """A tie has those of the tensor that it is tied to."""
-        return self.stats.get(self._index.stored_name(name))
-
     def total_stats(self, entries: Iterable[EntryInfo]) -> Stats:
         """The statistics of several entries together. Ties add nothing."""
         total = Stats()
         for entry in entries:
             total.add(self.stats.get(entry.name, Stats()))
         return total
-
-    def not_finite(self) -> dict[str, Stats]:
-        return {name: stats for name, stats in self.stats.items() if stats.nan or stats.inf}
 
 
 def _describe(index: EntryIndex, name: str) -> EntryInfo:

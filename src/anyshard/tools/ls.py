@@ -37,10 +37,6 @@ def list_run(location: Location) -> tuple[str, list[RunFolder]]:
         return catalog.root.location, run_folders(catalog.root, scan_root(team, catalog))
 
 
-def newest_committed(folders: Sequence[RunFolder]) -> str | None:
-    return next((f.name for f in reversed(folders) if f.status == "committed"), None)
-
-
 def is_checkpoint(team: Team, store: Store) -> bool:
     """Whether this is one checkpoint. A root that also holds a final save is still a root."""
     return team.call(lambda: MANIFEST in store.list() and not Catalog(store).names(), "listing")

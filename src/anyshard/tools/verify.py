@@ -10,7 +10,6 @@ import xxhash
 from anyshard.engine.commit.folder import has_marker, list_files, read_markers, token_of
 from anyshard.engine.read.blocks import BATCH_BYTES, Block, Extent, batches
 from anyshard.engine.read.fetch import Fetcher
-from anyshard.engine.read.index import EntryIndex
 from anyshard.engine.read.native import NativeSource
 from anyshard.engine.read.scan import QUIET, Progress, Scanner
 from anyshard.engine.read.source import ShardQuery, Source
@@ -203,8 +202,8 @@ class _Verifier:
                 raise damaged(path, "its header fails its checksum")
             if int.from_bytes(header[:8], "little") != len(header) - 8:
                 raise damaged(path, "its header is not as long as it says")
-            slots = decode_header(header, file.size, path)
-            if shards is not None and slots != {k: header_entry(c) for k, c in shards.items()}:
+            listed = decode_header(header, file.size, path)
+            if shards is not None and listed != {k: header_entry(s) for k, s in shards.items()}:
                 raise damaged(path, "its header and its sidecar disagree")
         for key, shard in (shards or {}).items():
             at = file.header.size + shard.start
@@ -215,13 +214,11 @@ class _Verifier:
     def _check_shards(self, manifest: Manifest) -> None:
         """Check that shards tile their tensors, and are in the files that the manifest names."""
         checkpoint = NativeSource(manifest, self.fetcher)
-        index = EntryIndex(checkpoint.entries)
         with self._blaming(MANIFEST):
             checkpoint.read_details(self.team, range(len(manifest.files)))
-            for name in checkpoint.entries:
-                if index.tied_to(name) is None:
-                    ranks = index.ranks(name)
-                    for rank in [None] if ranks is None else ranks:
+            for name, entry in checkpoint.entries.items():
+                if entry.alias is None:
+                    for rank in [None] if entry.ranks is None else entry.ranks:
                         checkpoint.locate(self.team, [ShardQuery(name, rank=rank)])
 
     def _check_extra(self, path: str, blob: Blob) -> None:
