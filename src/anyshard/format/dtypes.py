@@ -27,9 +27,8 @@ class DType(NamedTuple):
 
 def _dtype(name: str, size: int, tag: str | None) -> DType:
     raw = np.dtype("complex128" if size == 16 else f"uint{8 * size}")
-    if hasattr(np, name):
-        return DType(name, size, tag, np.dtype(name), raw)
-    return DType(name, size, tag, np.dtype(getattr(ml_dtypes, name, raw)), raw)
+    numpy = np.dtype(name if hasattr(np, name) else getattr(ml_dtypes, name, raw))
+    return DType(name, size, tag, numpy, raw)
 
 
 DTYPES = {
@@ -64,10 +63,7 @@ def as_bytes(array: Array) -> Array:
 @cache
 def convertible(source: str, target: str) -> bool:
     """Whether a cast, lossy or not, exists."""
-    known = all(
-        DTYPES[name].numpy in BY_NUMPY and DTYPES[name].numpy.name == name
-        for name in (source, target)
-    )
+    known = all(DTYPES[name].numpy.name == name for name in (source, target))
     return source == target or (known and ("complex" in target or "complex" not in source))
 
 

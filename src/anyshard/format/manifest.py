@@ -6,18 +6,9 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 
 from anyshard.errors import CheckpointError, printable
+from anyshard.format import schema
 from anyshard.format.dtypes import DTYPES, convertible
-from anyshard.format.schema import (
-    Count,
-    Digest,
-    Dims,
-    check_size,
-    damaged,
-    digest,
-    is_inside,
-    parse,
-    plausible,
-)
+from anyshard.format.schema import Count, Digest, Dims, check_size, damaged, digest, plausible
 
 MANIFEST = "anyshard.json"
 VERSION = 1
@@ -145,15 +136,14 @@ def _unseal(data: bytes, kind: type[S], path: str) -> S:
     version = int(found[1])
     newer = f"has format version {version}, and this anyshard reads version {VERSION}"
     if digest(data[: found.start(2)] + _BLANK + data[found.end(2) :]) != found[2].decode():
-        raise damaged(
-            path, "it fails its checksum" + ("" if version == VERSION else f"; it {newer}")
-        )
+        also = "" if version == VERSION else f"; it {newer}"
+        raise damaged(path, f"it fails its checksum{also}")
     if version != VERSION:
         raise CheckpointError(f"{printable(path)} {newer}. Upgrade anyshard")
-    summary = parse(data, kind, path)
+    summary = schema.parse(data, kind, path)
     paths = [file.path for file in summary.files]
     for name in (*paths, *summary.fixed_names):
-        if not is_inside(name):
+        if not schema.is_inside(name):
             raise damaged(path, f"it names a file outside its folder: {name}")
     if len(paths) < summary.world_size or len(summary.sizes()) != 2 * len(paths):
         raise damaged(path, "it lacks a rank's file, or lists a file twice")

@@ -4,7 +4,7 @@ A record is stored as a plain dict, under `<owner>/@group/<id>` or `<owner>/@sch
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import msgspec
 
@@ -15,7 +15,28 @@ from anyshard.format.schema import digest
 Settings = dict[str, Any]  # a group's hyperparameters, as its optimizer names them
 
 
-class GroupRecord(msgspec.Struct, frozen=True, kw_only=True):
+class Record(msgspec.Struct, frozen=True):
+    """How either kind of record becomes its stored dict, and comes back from it."""
+
+    # A load depends only on these fields, so the others are taken as they come.
+    _REQUIRED: ClassVar[dict[str, type]]
+    _LEFT_OUT: ClassVar[dict[str, object]] = {}  # fields that are not stored if they equal this
+
+    @classmethod
+    def from_value(cls, value: object, name: str, path: str) -> Self:
+        """Check the decoded value of the entry `name` in the checkpoint at `path`."""
+        stored = value if isinstance(value, dict) else {}
+        if not all(isinstance(stored.get(key), kind) for key, kind in cls._REQUIRED.items()):
+            raise CorruptCheckpointError(f"{printable(name)} in {printable(path)} is not a record")
+        return cls(**{key: stored[key] for key in stored.keys() & cls.__struct_fields__})
+
+    def to_value(self) -> dict[str, Any]:
+        """The dict that is stored."""
+        fields = msgspec.structs.asdict(self).items()
+        return {k: v for k, v in fields if k not in self._LEFT_OUT or v != self._LEFT_OUT[k]}
+
+
+class GroupRecord(Record, frozen=True, kw_only=True):
     """One parameter group of an optimizer.
 
     Attributes:
@@ -27,6 +48,9 @@ class GroupRecord(msgspec.Struct, frozen=True, kw_only=True):
             formats that go by position, and are None if unknown.
         order: The group's parameters in their original order, as indices into `params`.
     """
+
+    _REQUIRED: ClassVar = {"params": list, "settings": dict}
+    _LEFT_OUT: ClassVar = {"algorithm": "", "position": None, "order": None}
 
     algorithm: str | None = ""
     params: list[str]
@@ -46,23 +70,8 @@ class GroupRecord(msgspec.Struct, frozen=True, kw_only=True):
             algorithm=algorithm, params=params, settings=settings, position=position, order=order
         )
 
-    @staticmethod
-    def from_value(value: object, name: str, path: str) -> "GroupRecord":
-        """Check the decoded value of the entry `name` in the checkpoint at `path`."""
-        fields = _check(value, {"params": list, "settings": dict}, name, path)
-        known = fields.keys() & GroupRecord.__struct_fields__
-        return GroupRecord(**{key: fields[key] for key in known})
 
-    def to_value(self) -> dict[str, Any]:
-        """The dict that is stored."""
-        value = msgspec.structs.asdict(self)
-        for key, unknown in (("algorithm", ""), ("position", None), ("order", None)):
-            if value[key] == unknown:
-                del value[key]
-        return value
-
-
-class ScheduleRecord(msgspec.Struct, frozen=True, kw_only=True):
+class ScheduleRecord(Record, frozen=True, kw_only=True):
     """One scheduler.
 
     Attributes:
@@ -71,29 +80,14 @@ class ScheduleRecord(msgspec.Struct, frozen=True, kw_only=True):
         state: The scheduler's `state_dict()`.
     """
 
+    _REQUIRED: ClassVar = {"groups": list, "state": dict}
+
     groups: list[list[str]]
     state: dict[str, Any]
-
-    @staticmethod
-    def from_value(value: object, name: str, path: str) -> "ScheduleRecord":
-        """Check the decoded value of the entry `name` in the checkpoint at `path`."""
-        fields = _check(value, {"groups": list, "state": dict}, name, path)
-        return ScheduleRecord(groups=fields["groups"], state=fields["state"])
-
-    def to_value(self) -> dict[str, Any]:
-        """The dict that is stored."""
-        return msgspec.structs.asdict(self)
 
     @property
     def params(self) -> list[str]:
         return [name for group in self.groups for name in group]
-
-
-def _check(value: object, required: dict[str, type], name: str, path: str) -> dict[str, Any]:
-    """Other keys are taken as they come, since a load does not depend on them."""
-    if isinstance(value, dict) and all(isinstance(value.get(k), t) for k, t in required.items()):
-        return value
-    raise CorruptCheckpointError(f"{printable(name)} in {printable(path)} is not a record")
 
 
 class RecordKind(NamedTuple):

@@ -85,18 +85,17 @@ def encode(
         packed = item if kind is Packed else pack(item)
         if packed is not None:
             return {"packed": each(packed)}
-        leaf = _encode_leaf(item)
-        if leaf is None and kind is type:
+        if (leaf := _encode_leaf(item)) is not None:
+            return leaf
+        if kind is type:
             raise CheckpointError(
                 f"{printable(name)} is the class {item.__qualname__}; call it, or leave it out"
             )
-        if leaf is None:
-            raise CheckpointError(
-                f"{printable(name)} holds a {kind.__module__}.{kind.__qualname__}, which cannot "
-                "be stored without pickling. Convert it to plain values, or give it state_dict() "
-                "and load_state_dict()"
-            )
-        return leaf
+        raise CheckpointError(
+            f"{printable(name)} holds a {kind.__module__}.{kind.__qualname__}, which cannot be "
+            "stored without pickling. Convert it to plain values, or give it state_dict() and "
+            "load_state_dict()"
+        )
 
     return json.dumps(walk(value, 0), separators=(",", ":")).encode()
 

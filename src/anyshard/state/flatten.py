@@ -8,29 +8,11 @@ from anyshard.engine.shards import EntrySpec, Kind, LocalShard, SaveRequest, Tim
 from anyshard.errors import CheckpointError, StateMismatchError, printable
 from anyshard.format import adam, values
 from anyshard.format.dtypes import VALUE
-from anyshard.format.names import (
-    ENGINE,
-    EXTRA,
-    GROUP,
-    MASTER,
-    SCHEDULE,
-    SHARD,
-    escape,
-    join,
-    master_name,
-    top,
-)
+from anyshard.format.names import ENGINE, EXTRA, GROUP, SCHEDULE, SHARD, escape, join, master_name
 from anyshard.format.records import GroupRecord, ScheduleRecord, empty_group_name, record_name
 from anyshard.ranks.team import Team
 from anyshard.state import registry
-from anyshard.state.categories import (
-    category_of,
-    front_end_of,
-    items_of,
-    shard_of,
-    skeleton,
-    tensor_of,
-)
+from anyshard.state.categories import category_of, front_end_of, items_of, shard_of, skeleton
 from anyshard.state.frontend import Export, ModuleTensor, ModuleView, OptimizerView, Stateful
 from anyshard.state.options import SaveOptions, selector
 from anyshard.state.schedules import group_names
@@ -60,8 +42,9 @@ def flatten(tree: StateTree, options: SaveOptions, *, rehearsal: bool = False) -
 
 def check_selection(team: Team, request: SaveRequest) -> None:
     """Collective: raise unless `only` has left some rank a parameter to save."""
-    stored = (spec for spec, _ in request.items if spec.alias is None)
-    selected = any(spec.kind == "parameter" and top(spec.name) != MASTER for spec in stored)
+    masters = master_name("")  # how their names start
+    stored = (spec for spec, _ in request.items if spec.alias is None and spec.kind == "parameter")
+    selected = any(not spec.name.startswith(masters) for spec in stored)
 
     def require_any(everyone: list[bool]) -> None:
         if not any(everyone):
@@ -124,12 +107,12 @@ class _Flattener:
     def add_object(self, name: str, stateful: Stateful) -> None:
         self.add_data(name, None if self._rehearsal else stateful.state_dict())
 
-    def add_data(self, name: str, value: object, kind: Kind = "state") -> None:
+    def add_data(self, name: str, value: Any, kind: Kind = "state") -> None:
         """Tensors and plain values, nested in any way."""
         category = category_of(value)
         if category in ("tensor", "piece"):
-            local, tensor = shard_of(value, name), tensor_of(value)
-            kind = "piece" if category == "piece" else kind
+            tensor, kind = (value.tensor, "piece") if category == "piece" else (value, kind)
+            local = shard_of(value, name)
             origin = front_end_of(tensor).origin(tensor)
             self.add_item(EntrySpec(name, local.dtype, kind, origin), local)
         elif category == "branch":

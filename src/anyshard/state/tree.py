@@ -12,7 +12,7 @@ from anyshard.errors import CheckpointError, StateMismatchError, printable
 from anyshard.format.names import MASTER, escape, join
 from anyshard.state import frontend
 from anyshard.state.categories import category_of, front_end_of, items_of, shard_of, tensor_of
-from anyshard.state.frontend import ModuleTensor, ModuleView, OptimizerView, SchedulerView
+from anyshard.state.frontend import ModuleTensor, ModuleView, OptimizerView, ParamGroup
 from anyshard.state.markers import RNG, Piece
 from anyshard.state.registry import classify, in_use
 
@@ -83,7 +83,7 @@ class StateTree:
     nodes: dict[Hashable, Node] = field(default_factory=dict)
     modules: dict[str, list[ModuleView]] = field(default_factory=dict)
     optimizers: dict[str, list[OptimizerView]] = field(default_factory=dict)
-    schedulers: dict[str, list[SchedulerView]] = field(default_factory=dict)
+    schedulers: dict[str, list[frontend.SchedulerView]] = field(default_factory=dict)
     members: dict[str, ModuleTensor] = field(default_factory=dict)
     names: dict[Hashable, list[str]] = field(default_factory=lambda: defaultdict(list))
     leaves: dict[Hashable, Leaf] = field(default_factory=dict)
@@ -95,9 +95,7 @@ class StateTree:
         """The top-level keys, as they appear in names."""
         return [node.name for node in self.nodes.values()]
 
-    def parameters(
-        self, group: frontend.ParamGroup, owner: str
-    ) -> list[tuple[list[str], ModuleTensor]]:
+    def parameters(self, group: ParamGroup, owner: str) -> list[tuple[list[str], ModuleTensor]]:
         """The names and the member of each parameter in a group of the optimizer `owner`."""
         found = []
         for identity in group.parameters:

@@ -32,7 +32,7 @@ class FolderScan(NamedTuple):
 
 def scan_folders(folders: Sequence[Store], token: str | None) -> FolderScan:
     """With a token, the manifests of other saves are ignored."""
-    scan = FolderScan([], [], {}, [])
+    scan = FolderScan(listings=[], stamps=[], manifests={}, problems=[])
     for folder in folders:
         try:
             with suppress(FileNotFoundError):

@@ -18,9 +18,9 @@ _LOCAL_BATCH_BYTES = 2 << 20
 _OVERLAP = 1.25  # blocks at the edge of a shard are read by both neighbours
 
 
-def _combine(wishes: list[tuple[bool, int]]) -> tuple[bool, int]:
+def _combine(everyone: list[tuple[bool, int]]) -> tuple[bool, int]:
     """Whether any rank wants to share reads, and the bytes that all ranks want together."""
-    return any(share for share, _ in wishes), sum(size for _, size in wishes)
+    return any(share for share, _ in everyone), sum(size for _, size in everyone)
 
 
 class Fetcher:
@@ -67,20 +67,17 @@ class Fetcher:
 
     def _ask_peers(self, team: Team, blocks: Sequence[Block]) -> None:
         """Collective: get what is still missing or damaged from ranks that have another copy."""
-        for attempt in range(_PEERS_TRIED):
+        for attempt in range(_PEERS_TRIED + 1):  # the last pass only raises for what is left
             asks: dict[int, list[Block]] = defaultdict(list)
             for block in blocks:
                 if block.problem is not None:
-                    peers = self._peers(block.extent.path)
+                    peers = self._peers(block.extent.path)[:_PEERS_TRIED]
                     if attempt >= len(peers):
                         raise self._failure(team, block)
                     asks[peers[attempt]].append(block)
-            if not team.any(bool(asks)):
+            if attempt == _PEERS_TRIED or not team.any(bool(asks)):
                 return
             relay(team, self.copies, asks)
-        for block in blocks:
-            if block.problem is not None:
-                raise self._failure(team, block)
 
     def _read(self, team: Team, blocks: Sequence[Block]) -> None:
         def read(stretch: list[slice]) -> None:
@@ -98,9 +95,8 @@ class Fetcher:
         # Each thread takes long stretches, since the kernel reads ahead only for those.
         step = len(queue) // (2 * threads) + 1
         stretches = [queue[at : at + step] for at in range(0, len(queue), step)]
-        team.run(
-            worker_tasks(read, stretches, threads), f"reading {printable(self.folder.location)}"
-        )
+        tasks = worker_tasks(read, stretches, threads)
+        team.run(tasks, f"reading {printable(self.folder.location)}")
 
     def _share(self, team: Team, blocks: Sequence[Block]) -> None:
         """Collective: of the ranks that need a block, one reads it and sends it to the others."""

@@ -28,20 +28,15 @@ class NativeSource(FileSource):
 
     def __init__(self, manifest: Manifest, fetcher: Fetcher, absent: Sequence[str] = ()) -> None:
         super().__init__(fetcher.folder.location, fetcher)
-        self.manifest, self.absent = manifest, absent
+        self.manifest, self.absent, self.metrics = manifest, absent, manifest.metrics
         self.step, self.world_size = manifest.step, manifest.world_size
         self.weights, self.lossy, self.layout = manifest.weights, manifest.lossy, manifest.layout
-        self.entries = {
-            name: Entry(
-                stored.dtype,
-                stored.shape,
-                role=stored.role,
-                origin=stored.origin,
-                alias=stored.alias,
-                ranks=None if stored.ranks is None else manifest.rank_sets[stored.ranks],
+        self.entries: dict[str, Entry] = {}
+        for name, stored in manifest.tensors.items():
+            ranks = None if stored.ranks is None else manifest.rank_sets[stored.ranks]
+            self.entries[name] = Entry(
+                stored.dtype, stored.shape, stored.role, stored.origin, stored.alias, ranks=ranks
             )
-            for name, stored in manifest.tensors.items()
-        }
         self._sidecars: dict[int, dict[str, ShardRecord]] = {}  # by file
         self._answers: dict[tuple[object, ...], list[int]] = {}
         self._indices: dict[tuple[int, Shape], BoxIndex] = {}
@@ -85,9 +80,8 @@ class NativeSource(FileSource):
             for i in self._answers[question]
         ]
 
-    def read_details(self, team: Team, files: Iterable[int]) -> list[dict[str, ShardRecord]]:
+    def read_details(self, team: Team, files: Iterable[int]) -> None:
         """Collective: check the files' headers, and read their sidecars."""
-        files = list(files)
         blocks, buffers = [], {}
         for number in set(files) - self._sidecars.keys():
             file = self.manifest.files[number]
@@ -102,7 +96,6 @@ class NativeSource(FileSource):
             where = locate(self.folder, file.sidecar_path)
             size = file.size - file.header.size
             self._sidecars[number] = decode_sidecar(data.tobytes(), size, where)
-        return [self._sidecars[number] for number in files]
 
     def _stored(self, name: str, number: int, key: str, box: Box | None) -> StoredShard:
         file, record = self.manifest.files[number], self._sidecars[number].get(key)
@@ -112,9 +105,8 @@ class NativeSource(FileSource):
             box, dtype = Box.whole(record.shape), record.dtype
         if record is None or box is None or (record.dtype, record.shape) != (dtype, box.shape):
             raise damaged(where, f"it does not hold {name} as the manifest describes it")
-        stored = StoredShard(
-            box, dtype, file.path, file.header.size + record.start, record.checksums
-        )
+        offset = file.header.size + record.start
+        stored = StoredShard(box, dtype, file.path, offset, record.checksums)
         if record.codec is not None or tensor.rounded is not None:
             stored.dtype = tensor.dtype if tensor.rounded else dtype
             stored.block_bytes = BLOCK_BYTES // DTYPES[dtype].size * DTYPES[stored.dtype].size
@@ -139,7 +131,6 @@ def open_checkpoint(team: Team, folders: Sequence[Store], token: str | None = No
     Without a token it is the newest save that any of them has a manifest for.
     """
     where = locate(folders[0], MANIFEST)
-    seen = team.call(partial(scan_folders, folders, token), f"reading {printable(where)}")
-    manifest = find_manifest(team, seen, where)
-    fetcher, absent = find_files(team, seen, manifest)
-    return NativeSource(manifest, fetcher, absent)
+    scan = team.call(partial(scan_folders, folders, token), f"reading {printable(where)}")
+    manifest = find_manifest(team, scan, where)
+    return NativeSource(manifest, *find_files(team, scan, manifest))

@@ -1,6 +1,6 @@
 """Intersects the boxes that are stored with the boxes that are wanted, and moves the result."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
@@ -182,11 +182,8 @@ def plan_load(team: Team, source: Source, requests: Sequence[ReadRequest]) -> Lo
     return plan
 
 
-def read_whole(
-    team: Team, source: Source, queries: Iterable[ShardQuery]
-) -> Iterator[tuple[str, Array]]:
+def read_whole(team: Team, source: Source, queries: list[ShardQuery]) -> list[tuple[str, Array]]:
     """Collective: the dtype and a new raw array for each query."""
-    queries = list(queries)
     plan, arrays = LoadPlan(source), []
     for query, shards in zip(queries, source.locate(team, queries), strict=True):
         entry = source.entries[query.name]
@@ -197,4 +194,4 @@ def read_whole(
         plan.add(query.name, shards, [target])
         arrays.append((dtype, array))
     plan.run(team)
-    return iter(arrays)
+    return arrays

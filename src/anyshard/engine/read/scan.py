@@ -12,13 +12,13 @@ from anyshard.engine.read.source import ShardQuery, Source
 from anyshard.errors import CheckpointError, CorruptCheckpointError
 from anyshard.format import values
 from anyshard.format.dtypes import DTYPES, VALUE, Array
-from anyshard.format.records import GroupRecord, ScheduleRecord, record_kind
+from anyshard.format.records import Record, record_kind
 from anyshard.layout import Box, Shape
 from anyshard.ranks.team import Team
 
 WINDOW = 8 << 20  # elements
 
-R = TypeVar("R", GroupRecord, ScheduleRecord)
+R = TypeVar("R", bound=Record)
 
 
 class Progress:

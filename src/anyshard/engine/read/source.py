@@ -110,6 +110,7 @@ class Source(ABC):
     weights: str | None = None  # the top-level key of the model's weights
     layout: str = ""  # for people
     lossy: Sequence[str] = ()
+    metrics: Mapping[str, float | None] = {}
     folder: Store | None = None  # where its files are, if it has any
     manifest: Manifest | None = None  # only for a checkpoint of ours, presented as it is stored
     absent: Sequence[str] = ()  # files that no rank has at the right size
@@ -133,10 +134,6 @@ class Source(ABC):
     def provided_assets(self) -> dict[str, bytes] | None:
         """The config and such that describe the weights. None: look for them in `folder`."""
         return None
-
-    @property
-    def metrics(self) -> Mapping[str, float | None]:
-        return {} if self.manifest is None else self.manifest.metrics
 
 
 class FileSource(Source):

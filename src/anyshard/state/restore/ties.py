@@ -45,15 +45,15 @@ def check_ties(team: Team, source: Source, ties: Sequence[Tie]) -> None:
     """Collective: read the entries of each tie without keeping them, and raise if they differ."""
     if not team.any(bool(ties)):
         return
-    prints = [[_Fingerprint() for _ in requests] for _, requests in ties]
+    hashes = [[_Fingerprint() for _ in requests] for _, requests in ties]
     reads = []
-    for (local, requests), marks in zip(ties, prints, strict=True):
-        for request, mark in zip(requests, marks, strict=True):
-            targets = [ReadTarget(box, local.dtype, mark.put) for box in local.layout.boxes]
+    for (local, requests), fingerprints in zip(ties, hashes, strict=True):
+        for request, fingerprint in zip(requests, fingerprints, strict=True):
+            targets = [ReadTarget(box, local.dtype, fingerprint.put) for box in local.layout.boxes]
             reads.append(request._replace(targets=targets))
     plan_load(team, source, reads).run(team)
-    for (_, requests), marks in zip(ties, prints, strict=True):
-        if len({mark.value for mark in marks}) > 1:
+    for (_, requests), fingerprints in zip(ties, hashes, strict=True):
+        if len({fingerprint.value for fingerprint in fingerprints}) > 1:
             names = some(request.name for request in requests)
             raise StateMismatchError(
                 f"{names} are tied here but differ in the checkpoint. "

@@ -1,21 +1,20 @@
 """A checkpoint as one loading rank sees it: under the names after `rename`, its values read."""
 
 from collections.abc import Collection, Iterable, Mapping
-from typing import TypeVar
 
 from anyshard.engine.read.index import EntryIndex, NameTree
 from anyshard.engine.read.plan import read_whole
+from anyshard.engine.read.scan import R
 from anyshard.engine.read.source import Entry, ShardQuery, Source
 from anyshard.errors import StateMismatchError, printable
 from anyshard.format import values
 from anyshard.format.dtypes import VALUE
 from anyshard.format.names import GROUP, is_under, master_name, top, unescape
-from anyshard.format.records import GroupRecord, ScheduleRecord
+from anyshard.format.records import GroupRecord
 from anyshard.layout import Shape
 from anyshard.ranks.team import Team
 from anyshard.state.restore.renaming import Rename, Renamer
 
-R = TypeVar("R", GroupRecord, ScheduleRecord)
 _CopyKey = tuple[str, int | None]  # a name in the source, and whose copy if ranks stored their own
 
 
