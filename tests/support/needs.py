@@ -7,9 +7,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 REPOSITORY = Path(__file__).parents[2]
-# For each mark, the modules that its ranks would each spend seconds importing.
+# For each mark, what its ranks would each spend seconds importing or computing.
 PACKAGES = {
-    "deepspeed": ["deepspeed"],
+    "deepspeed": ["deepspeed.ops:__compatible_ops__", "deepspeed.runtime.zero.muon.muon_optimizer"],
     "lightning": ["lightning"],
     "trl": ["transformers.trainer", "trl.trainer.sft_trainer"],
 }
@@ -49,4 +49,4 @@ def missing(mark):
 def preload(marks):
     """Have the fork server import, once, what the ranks of tests with these marks need."""
     present = [mark for mark in PACKAGES if mark in marks and not missing(mark)]
-    os.environ[PRELOAD] = " ".join(module for mark in present for module in PACKAGES[mark])
+    os.environ[PRELOAD] = " ".join(name for mark in present for name in PACKAGES[mark])

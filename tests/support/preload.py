@@ -2,7 +2,7 @@
 
 import gc
 import os
-from importlib import import_module
+import pkgutil
 
 import peft  # noqa: F401
 import pytest  # noqa: F401
@@ -18,7 +18,7 @@ import anyshard.frameworks.torch
 import anyshard.run.checkpointer  # noqa: F401
 from support.needs import PRELOAD
 
-for module in os.getenv(PRELOAD, "").split():
-    import_module(module)
+for name in os.getenv(PRELOAD, "").split():
+    pkgutil.resolve_name(name)
 
 gc.freeze()

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from support.paddle_ranks import run
+from support.seeded import partners
 
 pytestmark = pytest.mark.paddle
 
@@ -40,7 +41,7 @@ def saved(tmp_path_factory):
         ]
         assert all(found == names[0] for found in names)
         assert len(names[0]) == 35 * (6 if half else 5)
-        return paths, names[0]
+        return dict(zip(layouts, paths, strict=True)), names[0]
 
     return save_all
 
@@ -48,8 +49,10 @@ def saved(tmp_path_factory):
 @pytest.mark.parametrize(
     ("layout", "world", "half"), [*((*x, False) for x in LAYOUTS), *((*x, True) for x in HALF)]
 )
-def test_every_layout_loads_every_other(saved, layout, world, half):
+@pytest.mark.parametrize("others", [2, pytest.param(len(LAYOUTS), marks=pytest.mark.exhaustive)])
+def test_every_layout_loads_others(saved, layout, world, half, others):
     paths, names = saved(half)
+    paths = [paths[source] for source in partners((layout, world), paths, others)]
     checked = run(world, "paddle_layouts.load_known", layout, paths, half)
     for by_rank in zip(*checked, strict=True):
         assert set().union(*by_rank) == names
