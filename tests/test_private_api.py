@@ -13,9 +13,9 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from anyshard import StateMismatchError
-from anyshard.frameworks.torch import FRAMEWORK, parallel, private
+from anyshard.frameworks.torch import FRAMEWORK, parallel, private, tensors
 from anyshard.frameworks.torch.offload import private as offloading
-from anyshard.frameworks.torch.parallel import deepspeed, dtensor
+from anyshard.frameworks.torch.parallel import deepspeed
 from anyshard.layout import Layout
 from support import engines
 from support.ranks import run
@@ -92,7 +92,7 @@ def _distributed():
     assert isinstance(private.default_store(), dist.Store)
     mesh = init_device_mesh("cpu", (1, 2))
     tensor = distribute_tensor(torch.arange(4.0), mesh, [Replicate(), Shard(0)])
-    assert dtensor.local_tensor(tensor).tolist() == [2 * rank, 2 * rank + 1]
+    assert tensors.local_tensor(tensor).tolist() == [2 * rank, 2 * rank + 1]
     spec = tensor._spec
     assert (spec.mesh, spec.placements, spec.shape) == (mesh, tensor.placements, (4,))
     assert [(entry.tensor_dim, entry.mesh_dims) for entry in spec.shard_order] == [(0, (1,))]

@@ -31,7 +31,7 @@ def adapter_tensors(model: Any) -> set[str]:
 
 
 def global_generators() -> Generators:
-    return {k: g for front_end in registry.in_use() for k, g in front_end.generators().items()}
+    return registry.global_generators()
 
 
 def torch_generator(generator: Any) -> Generator:

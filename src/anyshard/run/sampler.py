@@ -1,6 +1,7 @@
 """A position in a data set that means the same on any number of ranks."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import nullcontext
 from itertools import chain, islice, zip_longest
 from typing import Any, TypeVar, overload
 
@@ -259,14 +260,10 @@ class Sampler:
         point, the global generators are put back as they were.
         """
         resumed = self._position or (self._epoch and getattr(loader, "persistent_workers", False))
-        front_ends = registry.in_use() if resumed else []
-        generators = [g for front_end in front_ends for g in front_end.generators().values()]
-        states = [generator.get() for generator in generators]
         self._starting, self._iter_called = True, False
         try:
-            source = iter(loader)
-            for generator, state in zip(generators, states, strict=True):
-                generator.set(state)
+            with registry.generators_kept() if resumed else nullcontext():
+                source = iter(loader)
             first = list(islice(source, 1))  # some loaders only now turn to their sampler
         finally:
             self._starting = False

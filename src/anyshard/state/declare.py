@@ -141,10 +141,8 @@ def child_names(module: Any, names: Sequence[str], where: str) -> Sequence[str]:
     return names if numbers is None else [str(number) for number in numbers]
 
 
-def compose(declared: Layout | None, inner: Layout, name: str) -> Layout:
+def compose(declared: Layout, inner: Layout, name: str) -> Layout:
     """The global layout of a tensor that FSDP, ZeRO or a mesh shards on top of a declaration."""
-    if declared is None:
-        return inner
     if declared.local_shape != inner.shape:
         raise StateMismatchError(
             f"{printable(name)} was declared with the local shape {declared.local_shape} and now "

@@ -14,7 +14,8 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from anyshard.engine.shards import LocalShard, StagingEvents
 from anyshard.format.values import Packed
@@ -22,6 +23,12 @@ from anyshard.layout import Layout, Shape
 from anyshard.ranks.communicator import Communicator
 
 Category = Literal["tensor", "module", "optimizer", "scheduler", "generator"]
+T = TypeVar("T")
+
+
+def per_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    """Remember the answer for each class. Every save asks about every module and tensor."""
+    return lru_cache(maxsize=4096)(function)
 
 
 @dataclass(slots=True, eq=False)
@@ -33,7 +40,7 @@ class ModuleTensor:
     tensor: Any  # the framework's object, as an optimizer would be given it
     local: LocalShard  # this rank's shard of its values
     is_parameter: bool
-    trainable: bool
+    trainable: bool = False
     declared: Layout | None = None  # what `declare` said; already part of `local.layout`
     volatile: bool = False  # a forward or backward pass may change or move it
     master: LocalShard | None = None  # a wider copy that an optimizer updates in its place
@@ -104,7 +111,7 @@ class Allocation(NamedTuple):
     """Memory for one tensor of optimizer state. A load fills `local`, and installs `value`."""
 
     value: Any
-    local: LocalShard | None  # None if this rank keeps no part of it
+    local: LocalShard
 
 
 LoadedStates = Mapping[ModuleTensor, dict[str, Any]]  # each parameter's state, by field

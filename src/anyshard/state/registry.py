@@ -1,6 +1,8 @@
 """Finds a value's front end, without importing a framework that the program does not use."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -8,8 +10,7 @@ from typing import Any
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.values import Packed
 from anyshard.ranks.communicator import Communicator
-from anyshard.state.frontend import Category, Framework
-from anyshard.state.memo import per_class
+from anyshard.state.frontend import Category, Framework, Generator, per_class
 
 # The front end for each package. Each also knows its `Framework.libraries`.
 _PACKAGES = {"torch": "torch", "paddle": "paddle", "numpy": "numpy", "random": "numpy"}
@@ -46,6 +47,22 @@ def classify(kind: type) -> tuple[Framework | None, Category | None]:
 def in_use() -> list[Framework]:
     """The front ends of the frameworks that the program has imported."""
     return [framework(name) for name in _FRONT_ENDS if name in sys.modules]
+
+
+def global_generators() -> dict[str, Generator]:
+    """The global random generators of the frameworks in use, by the names they are saved under."""
+    return {key: g for front_end in in_use() for key, g in front_end.generators().items()}
+
+
+@contextmanager
+def generators_kept() -> Iterator[None]:
+    """Put the global generators back afterwards, so that training notices no draw from them."""
+    kept = [(generator, generator.get()) for generator in global_generators().values()]
+    try:
+        yield
+    finally:
+        for generator, state in kept:
+            generator.set(state)
 
 
 def communicator(group: Any) -> Communicator | None:

@@ -14,7 +14,7 @@ from anyshard.state import frontend
 from anyshard.state.categories import category_of, front_end_of, items_of, shard_of, tensor_of
 from anyshard.state.frontend import ModuleTensor, ModuleView, OptimizerView, ParamGroup
 from anyshard.state.markers import RNG, Piece
-from anyshard.state.registry import classify, in_use
+from anyshard.state.registry import classify, global_generators
 
 _VIEWED = ("module", "optimizer", "scheduler")  # a list of one of these is a pipeline's stages
 
@@ -59,8 +59,7 @@ class GeneratorNode(NamedTuple):
         """By entry name."""
         if type(self.value) is not RNG:
             return {self.name: front_end_of(self.value).generator(self.value)}
-        found = (item for front_end in in_use() for item in front_end.generators().items())
-        return {join(self.name, key): generator for key, generator in found}
+        return {join(self.name, key): generator for key, generator in global_generators().items()}
 
 
 Node = ViewNode | Branch | Leaf | StatefulNode | GeneratorNode

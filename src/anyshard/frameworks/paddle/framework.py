@@ -9,23 +9,14 @@ import paddle
 import paddle.distributed as dist
 from paddle.optimizer.lr import LRScheduler
 
-from anyshard.engine.shards import LocalShard
 from anyshard.frameworks.paddle import offload, parallel, private, tensors
 from anyshard.frameworks.paddle.communicator import PaddleCommunicator
 from anyshard.frameworks.paddle.layers import PaddleLayer
 from anyshard.frameworks.paddle.optimizers import PaddleOptimizer, load_schedule
 from anyshard.layout import Shape
 from anyshard.ranks.communicator import Communicator
-from anyshard.state.frontend import (
-    Category,
-    Framework,
-    Generator,
-    ModuleView,
-    OptimizerView,
-    ParamGroup,
-    SchedulerView,
-    Stateful,
-)
+from anyshard.state import frontend
+from anyshard.state.frontend import Category, Framework, Generator, ParamGroup, Stateful
 
 _OPTIMIZERS = {"Optimizer", *private.OPTIMIZER_WRAPPERS, *parallel.UNSUPPORTED_OPTIMIZERS}
 
@@ -55,6 +46,7 @@ class Paddle(Framework):
     """The front end for Paddle's tensors, layers, optimizers, schedulers and generators."""
 
     name = "paddle"
+    local = staticmethod(tensors.local_of)
 
     def category(self, kind: type) -> Category | None:
         if issubclass(kind, paddle.Tensor):
@@ -66,9 +58,6 @@ class Paddle(Framework):
         if private.first_base_in(kind, _OPTIMIZERS):
             return "optimizer"
         return "generator" if "Generator" in private.base_names(kind) else None
-
-    def local(self, tensor: Any, name: str) -> LocalShard:
-        return tensors.local_of(tensor, name)
 
     def empty(self, dtype: str, shape: Shape, origin: str, like: Any = None) -> Any:
         if like is None:
@@ -91,16 +80,16 @@ class Paddle(Framework):
             found |= {f"fleet-{name}": _tracked(tracker, name) for name in tracker.states_}
         return found
 
-    def module(self, value: Any, name: str) -> ModuleView:
+    def module(self, value: Any, name: str) -> frontend.ModuleView:
         return PaddleLayer(value, name)
 
-    def optimizer(self, value: Any) -> OptimizerView:
+    def optimizer(self, value: Any) -> frontend.OptimizerView:
         return PaddleOptimizer(value)
 
-    def scheduler(self, value: Any) -> SchedulerView:
+    def scheduler(self, value: Any) -> frontend.SchedulerView:
         """Paddle's scheduler gives one rate, and knows nothing of parameters."""
         stateful = Stateful(value.state_dict, partial(load_schedule, value))
-        return SchedulerView(stateful, [ParamGroup({}, [])], frozenset())
+        return frontend.SchedulerView(stateful, [ParamGroup({}, [])], frozenset())
 
     def offload(self, optimizer: Any, to: str | os.PathLike[str], master_weights: bool) -> None:
         offload.attach(parallel.unwrap(optimizer).internals).offload(to, master_weights)

@@ -9,9 +9,8 @@ from anyshard.frameworks.paddle import parallel, private, tensors
 from anyshard.frameworks.paddle.optimizers import refresh_masters
 from anyshard.frameworks.paddle.private import LAYER_WRAPPERS
 from anyshard.state.declare import child_names, compose, declared_layouts
-from anyshard.state.frontend import Export, ModuleTensor, ModuleView
+from anyshard.state.frontend import Export, ModuleTensor, ModuleView, per_class
 from anyshard.state.fused import parts_cut_apart
-from anyshard.state.memo import per_class
 
 _LABELS = {"DataParallel": "DataParallel", "PipelineLayer": "pipeline"}
 # Parameters to Paddle, but a forward pass changes them, on each rank differently.
@@ -106,17 +105,10 @@ class PaddleLayer(ModuleView):
             self.labels.add(f"tensor parallel {group.nranks}")
         if declared is not None:
             local = local._replace(layout=compose(declared, local.layout, name))
-        member = ModuleTensor(
-            path,
-            identity=id(tensor),
-            tensor=tensor,
-            local=local,
-            is_parameter=is_parameter,
-            trainable=is_parameter and not tensor.stop_gradient,
-            declared=declared,
-            volatile=private.renormalises(owner),
-            owner=owner,
-        )
+        member = ModuleTensor(path, id(tensor), tensor, local, is_parameter=is_parameter)
+        member.trainable = is_parameter and not tensor.stop_gradient
+        member.declared, member.volatile = declared, private.renormalises(owner)
+        member.owner = owner
         self.members.append(member)
 
     def export(self) -> Export:

@@ -15,11 +15,8 @@ from anyshard.frameworks.paddle import private
 from anyshard.frameworks.paddle.devices import ACCELERATOR, BoxView
 from anyshard.layout import Box, Layout, Shape
 
-NAMES = {
-    getattr(paddle, name): name
-    for name in DTYPES
-    if isinstance(getattr(paddle, name, 0), paddle.dtype) and name != "uint16"
-}
+_FOUND = {name: getattr(paddle, name, None) for name in DTYPES if name != "uint16"}
+NAMES = {kind: name for name, kind in _FOUND.items() if isinstance(kind, paddle.dtype)}
 HALF = (paddle.float16, paddle.bfloat16)
 
 
@@ -91,7 +88,7 @@ def local_of(tensor: Any, name: str) -> LocalShard:
 
 def empty(dtype: str, shape: Shape, place: Any = None) -> Any:
     kind = getattr(paddle, dtype, None)
-    if kind not in NAMES or NAMES[kind] != dtype:
+    if NAMES.get(kind) != dtype:
         raise CheckpointError(f"Paddle has no dtype {dtype}; leave that value out of the state")
     return paddle.empty(list(shape), kind, device=place)
 

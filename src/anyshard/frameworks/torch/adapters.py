@@ -1,17 +1,14 @@
 """Makes a checkpoint of a PEFT model a folder that `PeftModel.from_pretrained` opens."""
 
 import json
-import logging
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
 import torch
 
-from anyshard.errors import printable
+from anyshard.errors import log, printable
 from anyshard.state.frontend import Export, ModuleTensor
-
-log = logging.getLogger("anyshard")
 
 _WRAPPED = "base_model.model."  # what `PeftModel` puts before the base model's names
 

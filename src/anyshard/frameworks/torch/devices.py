@@ -1,6 +1,5 @@
 """Copies between accelerators and host memory."""
 
-import logging
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,10 +10,9 @@ import numpy as np
 import torch
 
 from anyshard.engine.shards import Device
+from anyshard.errors import log
 from anyshard.format.dtypes import Array
 from anyshard.storage.pages import address, allocate
-
-log = logging.getLogger("anyshard")
 
 # Signed, because not every device has kernels for the unsigned types.
 RAW = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}

@@ -1,7 +1,6 @@
-"""Sorts PyTorch's objects, and hands each to the code that knows it."""
+"""Classifies PyTorch's objects, and hands each to the code that knows it."""
 
 import os
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -15,15 +14,8 @@ from anyshard.frameworks.torch.communicator import TorchCommunicator
 from anyshard.frameworks.torch.modules import TorchModule
 from anyshard.layout import Shape
 from anyshard.ranks.communicator import Communicator
-from anyshard.state.frontend import (
-    Category,
-    Framework,
-    Generator,
-    ModuleView,
-    OptimizerView,
-    SchedulerView,
-    Stateful,
-)
+from anyshard.state import frontend
+from anyshard.state.frontend import Category, Framework, Generator, Stateful
 
 # The lists in a scheduler's state that have an item for each parameter group.
 _PER_GROUP = frozenset(
@@ -52,6 +44,7 @@ class Torch(Framework):
     name = "torch"
     libraries = frozenset(name for kind in parallel.implementations() for name in kind.libraries)
     local = staticmethod(tensors.local_of)
+    version = staticmethod(tensors.version)
     written = staticmethod(tensors.written)
 
     def category(self, kind: type) -> Category | None:
@@ -72,9 +65,6 @@ class Torch(Framework):
             return tensors.empty_like(like, dtype, shape)
         on_gpu = origin == "torch:cuda" and torch.cuda.is_available()
         return tensors.empty(dtype, shape, "cuda" if on_gpu else "cpu")
-
-    def version(self, tensor: Any) -> Hashable:
-        return private.version(tensor), private.version(tensors.local_tensor(tensor))
 
     def pack(self, value: Any) -> Packed | None:
         if isinstance(value, torch.dtype | torch.device):
@@ -137,11 +127,12 @@ class Torch(Framework):
                 "own"
             )
 
-    def module(self, value: Any, name: str) -> ModuleView:
+    def module(self, value: Any, name: str) -> frontend.ModuleView:
         return TorchModule(value, name)
 
-    def optimizer(self, value: Any) -> OptimizerView:
-        return parallel.optimizer_view(value, offload.view_of)
+    def optimizer(self, value: Any) -> frontend.OptimizerView:
+        """A `TorchOptimizer`, or offload's subclass of it, within any parallelisms' views."""
+        return parallel.optimizer_view(value, plain=offload.view_of)
 
     def offload(self, optimizer: Any, to: str | os.PathLike[str], master_weights: bool) -> None:
         offload.offload(parallel.stepper(optimizer), to, master_weights)
@@ -149,10 +140,11 @@ class Torch(Framework):
     def reload(self, optimizer: Any) -> None:
         offload.reload(parallel.stepper(optimizer))
 
-    def scheduler(self, value: Any) -> SchedulerView:
+    def scheduler(self, value: Any) -> frontend.SchedulerView:
         value = parallel.unwrap(value)
         groups = self.optimizer(value.optimizer).groups()
-        return SchedulerView(Stateful(value.state_dict, value.load_state_dict), groups, _PER_GROUP)
+        stateful = Stateful(value.state_dict, value.load_state_dict)
+        return frontend.SchedulerView(stateful, groups, _PER_GROUP)
 
     def communicator(self, group: Any) -> Communicator | None:
         return TorchCommunicator(group) if _is_initialized() else None

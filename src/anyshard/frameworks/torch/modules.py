@@ -86,8 +86,8 @@ class TorchModule(ModuleView):
                 break
         else:
             local = tensors.local_of(tensor, f"{self._name}/{path}")
-            trainable = is_parameter and tensor.requires_grad
-            member = ModuleTensor(path, id(tensor), tensor, local, is_parameter, trainable)
+            member = ModuleTensor(path, id(tensor), tensor, local, is_parameter=is_parameter)
+            member.trainable = is_parameter and tensor.requires_grad
             # An embedding with `max_norm` renormalises its weight in the forward pass.
             member.volatile = vars(owner).get("max_norm") is not None
             if is_parameter and (master := offload.master_of(tensor)) is not None:

@@ -13,16 +13,9 @@ from anyshard.frameworks.torch import tensors
 from anyshard.frameworks.torch.parallel import distributed
 from anyshard.layout import Shape
 from anyshard.offloading.backends import PendingSaves
+from anyshard.state import frontend
 from anyshard.state.declare import compose
-from anyshard.state.frontend import (
-    Allocation,
-    LoadedSettings,
-    LoadedStates,
-    ModuleTensor,
-    OptimizerView,
-    ParamGroup,
-    Stateful,
-)
+from anyshard.state.frontend import Allocation, ModuleTensor, OptimizerView, ParamGroup, Stateful
 
 SCALARS = frozenset({"step", "mu_product", "eta", "mu"})  # even when the parameter is a scalar too
 # A group's keys that are not saved: its parameters, and how this machine computes the step.
@@ -73,7 +66,9 @@ class TorchOptimizer(OptimizerView):
 
     def shard(self, member: ModuleTensor) -> object:
         # A tensor with fewer rows than ranks may be whole on one of them. They must all agree.
-        return super().shard(member) or ("first" if _is_cut(member) else None)
+        if member.local.layout.is_whole and _is_cut(member):
+            return "first"
+        return super().shard(member)
 
     def state(self, member: ModuleTensor) -> Mapping[str, Any]:
         state = self.optimizer.state.get(member.tensor) or {}
@@ -122,7 +117,7 @@ class TorchOptimizer(OptimizerView):
         on_device = group.get("capturable") or group.get("fused") or self.algorithm == "ASGD"
         return "cpu" if field in ("step", "mu_product") and not on_device else parameter.device
 
-    def install(self, states: LoadedStates, settings: LoadedSettings) -> None:
+    def install(self, states: frontend.LoadedStates, settings: frontend.LoadedSettings) -> None:
         for member, state in states.items():
             if state:
                 ready = {key: self._adapt(member.tensor, key, v) for key, v in state.items()}
@@ -188,7 +183,7 @@ def groups_of(optimizer: Optimizer) -> list[ParamGroup]:
     return [ParamGroup(_settings_of(g), list(map(id, g["params"]))) for g in optimizer.param_groups]
 
 
-def update_settings(optimizer: Optimizer, settings: LoadedSettings) -> None:
+def update_settings(optimizer: Optimizer, settings: frontend.LoadedSettings) -> None:
     for group, saved in zip(optimizer.param_groups, settings, strict=True):
         for key, value in _settings_of(saved or {}).items():
             current = group.get(key)

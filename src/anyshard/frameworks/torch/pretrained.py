@@ -2,9 +2,7 @@
 
 import copy
 import json
-import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,13 +10,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from anyshard.errors import some
+from anyshard.errors import log, some
 from anyshard.frameworks.torch import adapters, private
 from anyshard.layout import Shape
-from anyshard.state import registry
 from anyshard.state.frontend import Export, ModuleTensor
-
-log = logging.getLogger("anyshard")
+from anyshard.state.registry import generators_kept
 
 # Each model's last export, with a signature of all that it depends on. Making one is slow.
 _exports: WeakKeyDictionary[nn.Module, tuple[object, Export]] = WeakKeyDictionary()
@@ -68,22 +64,10 @@ def _describe(model: Any, shapes: dict[str, Shape], dtype: str | None) -> Export
     return Export(tied=dict(tied), files=files, requires=frozenset(expected.keys() - tied.keys()))
 
 
-@contextmanager
-def _generators_kept() -> Iterator[None]:
-    """A model's own code may draw random numbers, which training must not notice."""
-    generators = [g for front_end in registry.in_use() for g in front_end.generators().values()]
-    states = [generator.get() for generator in generators]
-    try:
-        yield
-    finally:
-        for generator, state in zip(generators, states, strict=True):
-            generator.set(state)
-
-
 def _blueprint(kind: Any, config: Any) -> tuple[dict[str, Shape], dict[str, str]] | None:
     """The tensors and ties of the model that a reader would build from the config."""
     try:
-        with _generators_kept(), torch.device("meta"):
+        with generators_kept(), torch.device("meta"):  # its own code may draw random numbers
             model = kind(copy.deepcopy(config))
     except Exception:  # a subclass may take more arguments
         return None
@@ -109,7 +93,7 @@ def fill_transient_buffers(model: Any, owners: Sequence[nn.Module]) -> None:
     def visit(module: Any, initialiser: Any) -> None:
         initialiser = private.initialiser(module) if _is_pretrained(module) else initialiser
         if id(module) in wanted and initialiser and not private.is_initialised(module):
-            with torch.no_grad(), _generators_kept(), private.state_hidden(module):
+            with torch.no_grad(), generators_kept(), private.state_hidden(module):
                 initialiser(module)
         for child in module.children():
             visit(child, initialiser)

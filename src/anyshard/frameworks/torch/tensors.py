@@ -1,6 +1,7 @@
 """A torch tensor as the engine takes it: as its memory and layout, or else as inner tensors."""
 
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,12 @@ import torch
 
 from anyshard.engine.shards import HOST, LocalShard, Timing
 from anyshard.errors import CheckpointError, StateMismatchError, printable
-from anyshard.format.dtypes import DTYPES
+from anyshard.format.dtypes import DTYPES, Array
+from anyshard.frameworks.torch import private
 from anyshard.frameworks.torch.devices import RAW, device_for
 from anyshard.frameworks.torch.parallel import distributed
 from anyshard.layout import Layout, Shape
-from anyshard.state.memo import per_class
+from anyshard.state.frontend import per_class
 
 NAMES = {v: name for name, v in vars(torch).items() if name in DTYPES and type(v) is torch.dtype}
 _TYPESTR = {name: dtype.raw.str for name, dtype in DTYPES.items()}
@@ -25,23 +27,14 @@ def torch_dtype(name: str) -> torch.dtype:
     return dtype
 
 
-class _TorchMemory:
-    """Lends a tensor's memory to NumPy. `Tensor.numpy` would forbid resizing it for ever after."""
-
-    __slots__ = ("__array_interface__", "storage")
-
-    def __init__(self, tensor: torch.Tensor, storage: object, shape: Shape, dtype: str) -> None:
-        self.storage = storage  # keeps the memory alive
-        strides = None
-        if not tensor.is_contiguous():
-            strides = tuple(stride * DTYPES[dtype].size for stride in tensor.stride())
-        self.__array_interface__ = {
-            "data": (tensor.data_ptr(), False),
-            "shape": shape,
-            "strides": strides,
-            "typestr": _TYPESTR[dtype],
-            "version": 3,
-        }
+def _as_array(tensor: torch.Tensor, storage: object, shape: Shape, dtype: str) -> Array:
+    """A CPU tensor's memory, kept alive. `Tensor.numpy` would forbid resizing it for ever after."""
+    strides = None
+    if not tensor.is_contiguous():
+        strides = tuple(stride * DTYPES[dtype].size for stride in tensor.stride())
+    data, typestr = (tensor.data_ptr(), False), _TYPESTR[dtype]
+    spec = {"data": data, "shape": shape, "strides": strides, "typestr": typestr, "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=spec, storage=storage))
 
 
 def refuse(name: str, reason: object) -> StateMismatchError:
@@ -78,7 +71,7 @@ def local_of(tensor: torch.Tensor, name: str) -> LocalShard:
     if storage.nbytes() == 0:
         raise refuse(name, "its memory has been freed")
     if data.is_cpu:
-        array = np.asarray(_TorchMemory(data, storage, shape, dtype))
+        array = _as_array(data, storage, shape, dtype)
         return LocalShard(array, dtype, layout, HOST, Timing.NOW, tensor)
     raw = data.detach().view(RAW[data.element_size()])
     return LocalShard(raw, dtype, layout, device_for(data.device), owner=tensor)
@@ -106,6 +99,11 @@ def empty_like(like: torch.Tensor, dtype: str, shape: Shape) -> torch.Tensor:
     return like.detach().new_empty(shape, dtype=torch_dtype(dtype))
 
 
+def version(tensor: torch.Tensor) -> tuple[int, int]:
+    """A value that changes with each operation in place, on the tensor or on its local one."""
+    return private.version(tensor), private.version(local_tensor(tensor))
+
+
 def written(tensor: torch.Tensor) -> None:
     """Tell autograd that the tensor's memory has changed."""
     if not tensor.is_inference():
@@ -114,7 +112,7 @@ def written(tensor: torch.Tensor) -> None:
 
 def is_composite(tensor: Any) -> bool:
     """Whether it is a subclass made of inner tensors, as 8-bit optimizer state is."""
-    return _has_inner_tensors(type(local_tensor(tensor) if distributed(type(tensor)) else tensor))
+    return _has_inner_tensors(type(local_tensor(tensor)))
 
 
 @per_class

@@ -143,8 +143,7 @@ def _fields(
             plan.problems.append(_cannot_cut(name, member))
             continue
         saved.use(name)
-        if room.local is not None:
-            plan.fill(name, room.local, rank)
+        plan.fill(name, room.local, rank)
         fields[field] = lambda value=room.value: value  # type: ignore[misc]
     return fields
 

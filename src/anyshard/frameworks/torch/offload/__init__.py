@@ -28,13 +28,13 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from anyshard.engine.shards import LocalShard
-from anyshard.frameworks.torch import tensors
 from anyshard.frameworks.torch.devices import device_for
-from anyshard.frameworks.torch.offload import algorithms, memory
+from anyshard.frameworks.torch.offload import algorithms
 from anyshard.frameworks.torch.offload.hooks import OffloadHooks
 from anyshard.frameworks.torch.offload.manager import OffloadManager, parameters
 from anyshard.frameworks.torch.offload.views import OffloadedOptimizer
 from anyshard.frameworks.torch.optimizers import TorchOptimizer
+from anyshard.frameworks.torch.tensors import local_of, local_tensor
 from anyshard.offloading.backends import Destination, DiskBackend, OffloadBackend, streamed
 
 _attached: WeakKeyDictionary[Any, OffloadHooks] = WeakKeyDictionary()  # by optimizer
@@ -47,7 +47,7 @@ def _backend_for(optimizer: Any, manager: OffloadManager, to: Destination) -> Of
     if to != "cpu":
         return DiskBackend(manager.saves, to)
     for parameter in parameters(optimizer):
-        if (device := memory.local(parameter).device).type == "cuda":
+        if (device := local_tensor(parameter).device).type == "cuda":
             return OffloadBackend(manager.saves, device_for(device))
     return OffloadBackend(manager.saves)
 
@@ -90,5 +90,5 @@ def master_of(parameter: Any) -> LocalShard | None:
             manager.migrate(optimizer)
         if parameter in manager.masters:
             master = manager.current_master(parameter)
-            return streamed(manager.backend, tensors.local_of(master, "a master weight"))
+            return streamed(manager.backend, local_of(master, "a master weight"))
     return None

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from anyshard.frameworks.torch import tensors
 from anyshard.frameworks.torch.offload import memory
 from anyshard.frameworks.torch.parallel.dtensor import is_dtensor
+from anyshard.frameworks.torch.tensors import is_composite, local_tensor
 
 # Bytes of state. On a CPU a small bucket stays in the cache; a GPU needs long kernels.
 HOST_BUCKET = 16 << 20
@@ -46,7 +46,7 @@ class ParamUpdate:
     def offloaded(self) -> list[Tensor]:
         """The local tensors of the state and the master, without the scalars."""
         found = (*self.state.values(), *self.new_state.values(), self.master)
-        return [memory.local(value) for value in found if memory.is_offloadable(value)]
+        return [local_tensor(value) for value in found if memory.is_offloadable(value)]
 
 
 class Segment(NamedTuple):
@@ -71,7 +71,7 @@ class UpdateBucket(NamedTuple):
 
 def can_be_local(parameter: Any, grad: Any, state: dict[str, Any]) -> bool:
     """Whether an elementwise update can work on the local tensors. All ranks answer alike."""
-    if grad.layout is not torch.strided or not parameter.dim() or tensors.is_composite(parameter):
+    if grad.layout is not torch.strided or not parameter.dim() or is_composite(parameter):
         return False
     if not is_dtensor(type(parameter)):
         return True
@@ -83,7 +83,7 @@ def fill(settings: dict[str, Any], updates: list[ParamUpdate]) -> list[UpdateBuc
     """Pack a group's updates into buckets, in order. Collective ones get buckets of their own."""
     kinds: dict[tuple[torch.device, bool], list[ParamUpdate]] = {}
     for update in updates:
-        device = memory.local(update.parameter).device
+        device = local_tensor(update.parameter).device
         kinds.setdefault((device, update.collective), []).append(update)
     buckets: list[UpdateBucket] = []
     for (device, _), members in kinds.items():
@@ -120,13 +120,13 @@ def _cuts(update: ParamUpdate, offloaded: list[Tensor], limit: int) -> list[slic
     A CPU kernel rounds differently in the scalar loop that ends each thread's share. So a cut keeps
     the bits only if no share has such an end, or there is one thread and the end stays where it is.
     """
-    weight = memory.local(update.parameter)
+    weight = local_tensor(update.parameter)
     size, width = weight.numel(), sum(data.itemsize for data in offloaded)
     if not update.local or size * width <= limit:
         return None
     # Kernels walk tensors of one dense order as one run, and others in ways of their own.
     dense = torch.empty_like(weight, device="meta")
-    for other in (weight, memory.local(update.grad), *offloaded):
+    for other in (weight, local_tensor(update.grad), *offloaded):
         if other.shape != weight.shape or not memory.same_order(dense, other):
             return None
     threads = torch.get_num_threads() if weight.is_cpu else 1

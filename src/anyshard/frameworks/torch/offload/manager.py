@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from anyshard.errors import CheckpointError
-from anyshard.frameworks.torch import private
 from anyshard.frameworks.torch.offload import memory
 from anyshard.frameworks.torch.offload.private import UNSCALES
+from anyshard.frameworks.torch.tensors import local_tensor, version
 from anyshard.offloading.backends import DiskBackend, OffloadBackend, PendingSaves
 
 HALF = (torch.bfloat16, torch.float16)
@@ -17,10 +17,6 @@ HALF = (torch.bfloat16, torch.float16)
 
 def parameters(optimizer: Any) -> Iterator[Tensor]:
     return (parameter for group in optimizer.param_groups for parameter in group["params"])
-
-
-def _version(parameter: Tensor) -> tuple[int, int]:
-    return private.version(parameter), private.version(memory.local(parameter))
 
 
 def sync_master(master: Tensor, weight: Tensor) -> bool:
@@ -76,7 +72,7 @@ class OffloadManager:
 
     def zeros(self, parameter: Tensor, like: Tensor, dtype: torch.dtype) -> Tensor:
         """A new tensor of the parameter's state, shaped as `like` is, where state belongs."""
-        return memory.zeros_like(like, dtype, self.backend, memory.local(parameter).device)
+        return memory.zeros_like(like, dtype, self.backend, local_tensor(parameter).device)
 
     def move_to(
         self, optimizer: Any, backend: OffloadBackend | None, master_weights: bool = False
@@ -132,11 +128,11 @@ class OffloadManager:
             return False
         if memory.backend_of(value) is not self.backend:
             return True
-        return self.backend is None and memory.local(value).device != memory.local(parameter).device
+        return self.backend is None and local_tensor(value).device != local_tensor(parameter).device
 
     def _needs_master(self, parameter: Tensor) -> bool:
         wanted = self.wants_masters and parameter.requires_grad and parameter.dtype in HALF
-        return wanted and not memory.local(parameter).is_meta
+        return wanted and not local_tensor(parameter).is_meta
 
     def state_dtype(self, parameter: Tensor, dtype: torch.dtype) -> torch.dtype:
         """The dtype in which to keep state of `dtype`: beside a master, 16 bits become fp32."""
@@ -154,7 +150,7 @@ class OffloadManager:
 
     def mark_synced(self, synced: Iterable[Tensor]) -> None:
         """Note that these parameters' masters need no `sync_master` until they are written to."""
-        self._versions.update((parameter, _version(parameter)) for parameter in synced)
+        self._versions.update((parameter, version(parameter)) for parameter in synced)
 
     def replace_masters(self, masters: dict[Tensor, Tensor]) -> None:
         """Take loaded masters, whose weights may be loaded later. `migrate` makes missing ones."""
@@ -165,8 +161,8 @@ class OffloadManager:
     def current_master(self, parameter: Tensor) -> Tensor:
         """The master, in line with whatever was written to the parameter since the last step."""
         master = self.masters[parameter]
-        same_shape = memory.local(master).shape == memory.local(parameter).shape
-        if same_shape and self._versions.get(parameter) != _version(parameter):
+        same_shape = local_tensor(master).shape == local_tensor(parameter).shape
+        if same_shape and self._versions.get(parameter) != version(parameter):
             for weight, run in memory.windows(parameter, master):
                 values = memory.read(run).to("cpu", copy=True)
                 if sync_master(values, weight.cpu()):

@@ -10,19 +10,14 @@ import torch
 from torch import Tensor
 
 from anyshard.format.dtypes import Array
-from anyshard.frameworks.torch import tensors
 from anyshard.frameworks.torch.offload.private import dtensor_like
-from anyshard.frameworks.torch.parallel.dtensor import is_dtensor, local_tensor
+from anyshard.frameworks.torch.parallel.dtensor import is_dtensor
+from anyshard.frameworks.torch.tensors import is_composite, local_tensor
 from anyshard.offloading.backends import DiskBackend, OffloadBackend
 
 _WINDOW = 1 << 20  # elements
 
 _backends: dict[int, OffloadBackend] = {}  # by the address of a storage
-
-
-def local(tensor: Tensor) -> Tensor:
-    """A DTensor's local tensor, or any other tensor itself."""
-    return local_tensor(tensor) if is_dtensor(type(tensor)) else tensor
 
 
 def placements(tensor: Tensor) -> object:
@@ -38,14 +33,14 @@ def is_offloadable(value: Any) -> TypeGuard[Tensor]:
     """Whether it is a dense tensor worth moving. Scalars stay where the optimizer put them."""
     if not isinstance(value, Tensor):
         return False
-    data = local(value)
+    data = local_tensor(value)
     plain = data.layout is torch.strided and not data.is_meta
-    return plain and data.dim() > 0 and data.numel() > 0 and not tensors.is_composite(data)
+    return plain and data.dim() > 0 and data.numel() > 0 and not is_composite(data)
 
 
 def backend_of(tensor: Tensor) -> OffloadBackend | None:
     """The backend whose memory the tensor lies in, if any."""
-    data = local(tensor)
+    data = local_tensor(tensor)
     if not data.is_cpu or data.layout is not torch.strided:
         return None
     return _backends.get(data.untyped_storage().data_ptr())
@@ -55,7 +50,7 @@ def zeros_like(
     like: Tensor, dtype: torch.dtype, backend: OffloadBackend | None, device: torch.device
 ) -> Tensor:
     """Zeros shaped, strided and distributed as `like` is: in the backend, or else on the device."""
-    data = local(like)
+    data = local_tensor(like)
     if backend is None or not data.dim() or not data.numel():
         return distribute_like(like, torch.zeros_like(data, dtype=dtype, device=device))
     reserved = backend.reserve(data.numel() * dtype.itemsize)
@@ -103,7 +98,7 @@ def write(values: Tensor, run: Tensor) -> None:
 
 def windows(source: Tensor, target: Tensor) -> list[tuple[Tensor, Tensor]]:
     """Pairs of short runs that hold the same elements of `source` and of the dense `target`."""
-    data, into = local(source).detach(), local(target).detach()
+    data, into = local_tensor(source).detach(), local_tensor(target).detach()
     if not same_order(into, data):
         data = data.new_empty_strided(into.shape, into.stride()).copy_(data)
     pairs = zip(torch.split(flat(data), _WINDOW), torch.split(flat(into), _WINDOW), strict=True)

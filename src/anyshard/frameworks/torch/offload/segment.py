@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyshard.frameworks.torch import tensors
 from anyshard.frameworks.torch.offload import memory
 from anyshard.frameworks.torch.offload.buckets import Segment, UpdateBucket
 from anyshard.frameworks.torch.offload.manager import sync_master
 from anyshard.frameworks.torch.offload.prefetcher import Prefetcher, Swap, must_copy
+from anyshard.frameworks.torch.tensors import local_tensor, written
 
 
 class StagedSegment:
@@ -29,7 +29,7 @@ class StagedSegment:
 
     def _on_device(self, value: Tensor) -> Tensor:
         """This segment's share of a tensor, on the device, in the form that the optimizer gets."""
-        data = memory.local(value)
+        data = local_tensor(value)
         copy = self.copies.get(id(data))
         if self.cut is not None:
             return self.run_of(data.detach()) if copy is None else copy
@@ -46,13 +46,13 @@ class StagedSegment:
             weight, grad = self._on_device(weight), self._on_device(grad)
             if update.master is not None:
                 master = self._on_device(update.master)
-                sync_master(memory.local(master), memory.local(weight))
+                sync_master(local_tensor(master), local_tensor(weight))
                 weight, grad = master, grad.float()
             if weight.dtype != grad.dtype:
                 weight.grad_dtype = None
             weight.grad = grad
         if unscale is not None:
-            memory.local(grad).mul_(unscale.to(grad.device))
+            local_tensor(grad).mul_(unscale.to(grad.device))
         state = dict(update.state)
         for field, value in state.items():
             if isinstance(value, Tensor) and value.dim() and value.layout is torch.strided:
@@ -68,7 +68,7 @@ class StagedSegment:
         """
         update, changed = self.update, []
         if update.master is not None:
-            memory.local(self._on_device(update.parameter)).copy_(memory.local(weight))
+            local_tensor(self._on_device(update.parameter)).copy_(local_tensor(weight))
             changed.append(update.master)
         for field, value in state.items():
             if not isinstance(value, Tensor):
@@ -78,11 +78,11 @@ class StagedSegment:
                     state[field] = update.new_state[field].copy_(value)
                 continue
             kept = update.new_state.get(field, update.state.get(field))
-            if kept is not None and self._copy_if_fits(memory.local(value), kept):
+            if kept is not None and self._copy_if_fits(local_tensor(value), kept):
                 changed.append(kept)
                 # An operation in place may have changed the placements.
                 if not update.local and memory.placements(value) != memory.placements(kept):
-                    kept = memory.distribute_like(value, memory.local(kept))
+                    kept = memory.distribute_like(value, local_tensor(kept))
                 state[field] = kept
             elif update.local:
                 assert self.cut is None, f"no room was made for {field}"
@@ -90,15 +90,15 @@ class StagedSegment:
             elif memory.is_offloadable(value):  # it may be a view of the prefetcher's buffer
                 state[field] = value.clone()
         if self.last and weight is not update.parameter:
-            tensors.written(update.parameter)
-        copied = (data for data in map(memory.local, changed) if id(data) in self.copies)
+            written(update.parameter)
+        copied = (data for data in map(local_tensor, changed) if id(data) in self.copies)
         return [Swap(self.run_of(data), self.copies[id(data)]) for data in copied]
 
     def _copy_if_fits(self, value: Tensor, kept: Tensor) -> bool:
         """Put a result in the device's copy of `kept`, unless its layout, shape or dtype differ."""
         if value.layout is not torch.strided or kept.layout is not torch.strided:
             return False
-        target = memory.local(self._on_device(kept))
+        target = local_tensor(self._on_device(kept))
         if (value.shape, value.dtype) != (target.shape, target.dtype):
             return False
         if value.data_ptr() != target.data_ptr():
@@ -114,7 +114,7 @@ def prefetch(prefetcher: Prefetcher, turn: int, bucket: UpdateBucket) -> list[St
     copies, swaps = prefetcher.reserve(turn, bucket.device, runs), []
     for (segment, data), run, copy in zip(away, runs, copies, strict=True):
         segment.copies[id(data)] = copy
-        if not any(data is memory.local(new) for new in segment.update.new_state.values()):
+        if not any(data is local_tensor(new) for new in segment.update.new_state.values()):
             swaps.append(Swap(run, copy))
     prefetcher.start(swaps, inbound=True)
     return segments

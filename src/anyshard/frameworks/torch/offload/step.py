@@ -12,6 +12,7 @@ from anyshard.frameworks.torch.offload.buckets import ParamUpdate, UpdateBucket
 from anyshard.frameworks.torch.offload.manager import HALF, OffloadManager
 from anyshard.frameworks.torch.offload.prefetcher import PartialUpdateError, Prefetcher, Swap
 from anyshard.frameworks.torch.offload.segment import StagedSegment, prefetch
+from anyshard.frameworks.torch.tensors import local_tensor
 from anyshard.offloading.backends import DiskBackend
 
 
@@ -28,7 +29,7 @@ def step(optimizer: Any, manager: OffloadManager) -> None:
     manager.saves.wait()
     # Only a step is sure to see each parameter as it trains, and not gathered for a while.
     for parameter, master in list(manager.masters.items()):
-        reshaped = memory.local(master).shape != memory.local(parameter).shape
+        reshaped = local_tensor(master).shape != local_tensor(parameter).shape
         if reshaped or parameter.dtype not in HALF:
             del manager.masters[parameter]
     manager.migrate(optimizer)
@@ -82,7 +83,7 @@ def _plan(optimizer: Any, manager: OffloadManager, group: dict[str, Any]) -> lis
 
 def _like_master(parameter: Tensor) -> Tensor:
     """A placeholder with the dtype, device and shape that the master has when it is updated."""
-    device = memory.local(parameter).device
+    device = local_tensor(parameter).device
     return torch.empty((), dtype=torch.float32, device=device).expand(parameter.shape)
 
 

@@ -41,8 +41,8 @@ class OffloadedOptimizer(TorchOptimizer):
     ) -> Allocation | None:
         dtype = tensors.NAMES[self._manager.state_dtype(member.tensor, tensors.torch_dtype(dtype))]
         allocation = super().allocate(member, field, dtype, shape, own)
-        if allocation is None or allocation.local is None:
-            return allocation
+        if allocation is None:
+            return None
         return allocation._replace(local=streamed(self._manager.backend, allocation.local))
 
     def install(self, states: LoadedStates, settings: LoadedSettings) -> None:

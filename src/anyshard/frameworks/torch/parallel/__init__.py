@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from anyshard.frameworks.torch import private
 from anyshard.layout import Layout, Shape
-from anyshard.state.frontend import Category, ModuleTensor, OptimizerView
-from anyshard.state.memo import per_class
+from anyshard.state.frontend import Category, ModuleTensor, OptimizerView, per_class
 
 # Modules of this package, outermost first: each may wrap the optimizers of those that follow.
 PARALLELISMS = ("wrappers", "deepspeed", "zero1", "fsdp1", "dtensor")

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from anyshard.frameworks.torch import private
 from anyshard.frameworks.torch.parallel import KnownClass, Parallelism
 from anyshard.layout import Layout, Shape, Span
-from anyshard.state.memo import per_class
+from anyshard.state.frontend import per_class
 
 Runs = list[range]  # global indices along one dimension, in local order
 _DTENSOR = ("torch.distributed.tensor", "DTensor")
@@ -27,16 +27,12 @@ def is_dtensor(kind: type) -> bool:
     return private.derives(kind, *_DTENSOR)
 
 
-def local_tensor(tensor: Any) -> Tensor:
-    """Unlike `to_local`, this records nothing for autograd."""
-    local: Tensor = tensor._local_tensor
-    return local
-
-
 class DTensorType:
     """The `DistributedType` of DTensors."""
 
-    local_tensor = staticmethod(local_tensor)
+    def local_tensor(self, tensor: Any) -> Any:
+        """Unlike `to_local`, this records nothing for autograd."""
+        return tensor._local_tensor
 
     def layout(self, tensor: Any, local_shape: Shape) -> Layout:
         spec, key = tensor._spec, id(tensor._spec)

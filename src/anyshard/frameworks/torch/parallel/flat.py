@@ -3,7 +3,6 @@
 A buffer's state is cut up by parameter, so that it is saved and named as any other layout's is.
 """
 
-import logging
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,20 +13,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from anyshard.engine.shards import LocalShard, StagingEvents
-from anyshard.errors import some
+from anyshard.errors import log, some
 from anyshard.frameworks.torch import tensors
 from anyshard.frameworks.torch.optimizers import SCALARS, QuantizationDetector, is_entangled
 from anyshard.layout import Layout, Shape
-from anyshard.state.frontend import (
-    Allocation,
-    LoadedSettings,
-    LoadedStates,
-    ModuleTensor,
-    OptimizerView,
-    ParamGroup,
-)
-
-log = logging.getLogger("anyshard")
+from anyshard.state import frontend
+from anyshard.state.frontend import Allocation, ModuleTensor, OptimizerView, ParamGroup
 
 
 @dataclass(eq=False)
@@ -74,7 +65,8 @@ class ManagedParameter(ModuleTensor):
     """A parameter whose memory a parallelism may move or reuse in any forward or backward pass."""
 
     def __init__(self, path: str, identity: Hashable, tensor: Tensor, local: LocalShard) -> None:
-        super().__init__(path, identity, tensor, local, True, tensor.requires_grad, volatile=True)
+        super().__init__(path, identity, tensor, local, is_parameter=True)
+        self.trainable, self.volatile = tensor.requires_grad, True
 
 
 class FlatMember(ManagedParameter):
@@ -160,12 +152,12 @@ class FlatOptimizer(OptimizerView):
             return None
         if (whole := self._allocated.get(key)) is None:
             whole = self._inner.allocate(buffer, field, dtype, buffer.local.layout.shape, own=False)
-        if whole is None or whole.local is None:
+        if whole is None:
             return None
         self._allocated[key] = whole
         return Allocation(whole, flat.cut(whole.local))  # each parameter fills its own shard
 
-    def install(self, states: LoadedStates, settings: LoadedSettings) -> None:
+    def install(self, states: frontend.LoadedStates, settings: frontend.LoadedSettings) -> None:
         ready: dict[ModuleTensor, dict[str, Any]] = {}
         by_buffer: dict[FlatBuffer, list[tuple[str, FlatShard, dict[str, Any]]]] = defaultdict(list)
         for member, state in states.items():
