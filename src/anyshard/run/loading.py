@@ -16,7 +16,7 @@ from anyshard.run.teams import form_team, operation
 from anyshard.state.options import Only, selector
 from anyshard.state.restore.agree import check_fit
 from anyshard.state.restore.generators import generators_to_reseed
-from anyshard.state.restore.planner import dividers, plan_restore
+from anyshard.state.restore.planner import plan_restore, reshardable_objects
 from anyshard.state.restore.renaming import Rename, Renamer
 from anyshard.state.restore.ties import check_ties
 from anyshard.state.restore.view import view_checkpoint
@@ -188,24 +188,24 @@ def _load(
 
     # Decide what each live value gets.
     keys = set(tree.keys)
-    saved = view_checkpoint(team, source, keys, options.rename, from_all=dividers(tree))
+    saved = view_checkpoint(team, source, keys, options.rename, reshardable_objects(tree))
     reseed = generators_to_reseed(team, tree, source.world_size)
-    plan = plan_restore(tree, saved, only=options.only, cast=options.cast, reseed=reseed)
+    restore = plan_restore(tree, saved, only=options.only, cast=options.cast, reseed=reseed)
 
     # Check everything.
-    if stale := sorted(touched - plan.touched):
+    if stale := sorted(touched - restore.touched):
         raise CorruptCheckpointError(
             f"{printable(source.path)} lacks {some(stale)}, which a damaged one has overwritten"
         )
-    missing, unexpected = check_fit(team, plan, keys, options.strict)
-    check_ties(team, source, plan.ties)
-    blocks = plan_load(team, source, plan.requests)
+    missing, unexpected = check_fit(team, restore, keys, options.strict)
+    check_ties(team, source, restore.ties)
+    load_plan = plan_load(team, source, restore.requests)
     team.barrier()
 
     # Only now, when every rank has found everything, touch the state.
-    touched |= plan.touched
-    plan.read(team, blocks)
+    touched |= restore.touched
+    restore.read(team, load_plan)
     team.barrier()
-    plan.install(state)
+    restore.install(state)
     report = LoadReport(step=source.step, path=source.path, missing=missing, unexpected=unexpected)
-    return report, blocks.nbytes
+    return report, load_plan.nbytes

@@ -74,7 +74,7 @@ class _Flattener:
             self._stepped.update(*(group.parameters for group in groups))
 
     def add_node(self, node: Node) -> None:
-        """Modules are not added here, but beforehand."""
+        """Add the entries of one value in the state. Modules are skipped: they come first."""
         match node:
             case ViewNode(name, "optimizer"):
                 self.add_optimizer(name)

@@ -162,7 +162,10 @@ def build_tree(state: Mapping[Any, Any], weights: str | None = None) -> StateTre
 
 
 def _walk(tree: StateTree, name: str, value: Any, later: _Postponed) -> Node:
-    """Optimizers and schedulers are only added to `later`."""
+    """Make the node for a value and for everything in it, and enter them in the tree's tables.
+
+    Optimizers and schedulers are put in `later`, to get their views once all modules have theirs.
+    """
     category, stages = category_of(value), [value]
     if category == "branch" and type(value) in (list, tuple):
         inner = set(map(category_of, value))

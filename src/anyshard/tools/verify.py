@@ -176,7 +176,7 @@ class _Verifier:
             path = batch[0].extent.path
             if path not in self.result.damaged:
                 with self._blaming(path):
-                    self.fetcher.copies.load(batch)
+                    self.fetcher.reader.load(batch)
                 if problem := next((block.problem for block in batch if block.problem), None):
                     self._blame(path, problem)
             self.progress.advance(sum(block.extent.size for block in batch))
@@ -185,7 +185,7 @@ class _Verifier:
         try:
             self._run_all([partial(read, blocks[b]) for b in batches([b.extent for b in blocks])])
         finally:
-            self.fetcher.copies.close()
+            self.fetcher.reader.close()
 
     def _check_metadata(self, path: str, file: DataFile) -> Iterator[Block]:
         """Check a file's size, header and sidecar. Yields the blocks that are left to check."""

@@ -41,14 +41,14 @@ class Fetcher:
         size: int = 0,
     ) -> None:
         self.folder = folder
-        self.copies = BlockReader(defaultdict(lambda: [folder]) if copies is None else copies)
+        self.reader = BlockReader(defaultdict(lambda: [folder]) if copies is None else copies)
         self.share_reads = folder.remote
         self._peers, self._size = peers, size
 
     def fetch(self, team: Team, wanted: Iterable[Block]) -> None:
         """Collective: deliver every block, checked, or raise."""
         blocks = sorted(wanted, key=attrgetter("extent"))
-        here = [block for block in blocks if self.copies.stores[block.extent.path]]
+        here = [block for block in blocks if self.reader.stores[block.extent.path]]
         for block in blocks:
             block.problem = "it is missing"
         try:
@@ -57,13 +57,13 @@ class Fetcher:
             if not total:
                 return
             # A cache serves ranks that read the same bytes, and callers that come back for more.
-            self.copies.once = self._size / 8 <= total <= self._size * _OVERLAP
+            self.reader.once = self._size / 8 <= total <= self._size * _OVERLAP
             if share and team.size > 1:
                 self._share(team, here)
             self._read(team, [block for block in here if block.problem is not None])
             self._ask_peers(team, blocks)
         finally:
-            self.copies.close()
+            self.reader.close()
 
     def _ask_peers(self, team: Team, blocks: Sequence[Block]) -> None:
         """Collective: get what is still missing or damaged from ranks that have another copy."""
@@ -77,12 +77,12 @@ class Fetcher:
                     asks[peers[attempt]].append(block)
             if attempt == _PEERS_TRIED or not team.any(bool(asks)):
                 return
-            relay(team, self.copies, asks)
+            relay(team, self.reader, asks)
 
     def _read(self, team: Team, blocks: Sequence[Block]) -> None:
         def read(stretch: list[slice]) -> None:
             for batch in stretch:
-                self.copies.load(blocks[batch])
+                self.reader.load(blocks[batch])
                 for block in blocks[batch]:  # or a store that is down is retried for every batch
                     if isinstance(block.problem, OSError) and not self._peers(block.extent.path):
                         raise self._failure(team, block)
@@ -114,7 +114,7 @@ class Fetcher:
                 stripe = zlib.crc32(path.encode()) + offset // BATCH_BYTES
                 asks[ranks[stripe % len(ranks)]].append(block)
         if team.any(bool(asks)):
-            relay(team, self.copies, asks)
+            relay(team, self.reader, asks)
 
     def _failure(self, team: Team, block: Block) -> CheckpointError:
         path = printable(locate(self.folder, block.extent.path))

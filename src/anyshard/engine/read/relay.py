@@ -20,7 +20,7 @@ _SEND_BYTES = 64 << 20
 _ABSENT, _READ, _FAILING = range(3)  # a failing store is no proof of damage
 
 
-def relay(team: Team, copies: BlockReader, asks: Mapping[int, Sequence[Block]]) -> None:
+def relay(team: Team, reader: BlockReader, asks: Mapping[int, Sequence[Block]]) -> None:
     """Collective: get each sorted list of blocks from its rank, which may be this one.
 
     A block that its rank cannot deliver is left with a `problem`.
@@ -74,7 +74,7 @@ def relay(team: Team, copies: BlockReader, asks: Mapping[int, Sequence[Block]]) 
     def read(into: dict[Extent, Array | None], batch: Sequence[Extent]) -> None:
         buffers = [np.empty(extent.size, np.uint8) for extent in batch]
         try:
-            problem = down[0] if down else copies.read(batch[0], buffers)
+            problem = down[0] if down else reader.read(batch[0], buffers)
             if problem is None:
                 into.update(zip(batch, buffers, strict=True))
             elif isinstance(problem, OSError):

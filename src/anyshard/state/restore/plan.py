@@ -52,14 +52,14 @@ class RestorePlan:
         self._devices: set[Device] = set()
         self._claimed: dict[int, tuple[LocalShard, ReadRequest]] = {}  # by address
 
-    def read(self, team: Team, blocks: LoadPlan) -> None:
-        """Collective: overwrite the live tensors. `blocks` is the load plan of `requests`."""
+    def read(self, team: Team, load_plan: LoadPlan) -> None:
+        """Collective: overwrite the live tensors. `load_plan` has the blocks for `requests`."""
         for device in self._devices:
             device.begin()
         for local in self._padded:
             local.device.zero(local.data)
         try:
-            blocks.run(team)
+            load_plan.run(team)
         finally:
             for device in self._devices:
                 device.wait()

@@ -26,7 +26,7 @@ from anyshard.state.tree import Branch, GeneratorNode, Leaf, Node, StatefulNode,
 _DIVIDE = "load_rank_state_dicts"
 
 
-def dividers(tree: StateTree) -> list[str]:
+def reshardable_objects(tree: StateTree) -> list[str]:
     """The names of the objects that can take every saved rank's state, and divide it anew."""
     return [name for name, target in tree.objects if hasattr(target, _DIVIDE)]
 
