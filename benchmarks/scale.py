@@ -132,7 +132,7 @@ def main():
         group_locally(structure(rank, world, tp))
         census = build_census(msgpack.decode(message, type=list[Outline]), local_groups)
         plan = make_plan(census, own, rank)
-        list(plan.supplies()), needs_transport(plan.files)
+        list(plan.provided_shards()), needs_transport(plan.files)
         return census, plan, ReplicaCheck(census, rank), plan_rounds(plan.files, rank)
 
     tried = [clock(lambda rank=rank: first_plan(rank)) for rank in (0, 9, world - 1)]

@@ -102,6 +102,9 @@ class LocalShard(NamedTuple):
             yield as_bytes(into)
 
 
+LocalShards = Mapping[str, LocalShard]  # by entry name
+
+
 class EntrySpec(NamedTuple):
     """What the ranks tell each other about an entry, besides its shape and their boxes of it."""
 

@@ -67,14 +67,12 @@ class _ResumableDispatcher(Resumable, DataLoaderDispatcher):  # type: ignore[mis
 
 def make_resumable(loader: Any) -> None:
     """In place, since the accelerator refers to the loader too. Other loaders stay as they are."""
-    kind = {DataLoaderShard: _ResumableShard, DataLoaderDispatcher: _ResumableDispatcher}.get(
-        type(loader)
-    )
-    if kind is None or (
-        loader.use_stateful_dataloader and isinstance(loader.dataset, IterableDataset)
-    ):
-        return  # a stream that records its own state need not be read again from its start
+    kinds = {DataLoaderShard: _ResumableShard, DataLoaderDispatcher: _ResumableDispatcher}
+    if (kind := kinds.get(type(loader))) is None:
+        return
     if loader.use_stateful_dataloader:
+        if isinstance(loader.dataset, IterableDataset):
+            return  # a stream that records its own state need not be read again from its start
         iter(loader.base_dataloader)  # it made one ahead, so its first epoch would draw no seed
     loader.position = Position(loader, _width(loader))
     vars(object)["__class__"].__set__(loader, kind)  # Accelerate hides it behind a property
@@ -82,11 +80,10 @@ def make_resumable(loader: Any) -> None:
 
 def _width(loader: Any) -> int:
     batcher = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    shard = next((s for s in (loader.sampler, batcher) if isinstance(s, BatchSamplerShard)), None)
     if isinstance(loader, DataLoaderDispatcher):
         ranks = 1 if loader.split_batches else PartialState().num_processes
-    elif shard := next(
-        (s for s in (loader.sampler, batcher) if isinstance(s, BatchSamplerShard)), None
-    ):
+    elif shard:
         batcher, ranks = shard, 1 if shard.split_batches else shard.num_processes
     else:
         ranks = getattr(loader.dataset, "num_processes", PartialState().num_processes)

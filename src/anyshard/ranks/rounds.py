@@ -72,9 +72,8 @@ class Rounds:
         result = reducer([msgpack.decode(data, type=Message) for data in keys.read(names)])
         if to is not None:
             keys.post(f"{n}/body", result.body)
-        keys.post(
-            f"{n}/result", msgpack.encode(result if to is None else result._replace(body=b""))
-        )
+        for_all = result if to is None else result._replace(body=b"")
+        keys.post(f"{n}/result", msgpack.encode(for_all))
         keys.erase(f"{n}/0", f"{n}/count", f"{n - 1}/result", f"{n - 1}/body", *names)
         return result
 

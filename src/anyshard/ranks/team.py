@@ -260,7 +260,7 @@ class Team:
     ) -> bytes:
         """Collective: one round. Returns the reduced body, or raises the lowest rank's error."""
 
-        def decide(theirs: list[Message]) -> Message:
+        def combine(theirs: list[Message]) -> Message:
             try:
                 for rank, message in enumerate([mine, *theirs]):
                     if message.error is not None:
@@ -276,10 +276,10 @@ class Team:
 
         self.watchdog.tick()
         if (rounds := self._rounds) is None:
-            result = decide([])
+            result = combine([])
         else:
             with self.abort_on_error():
-                result = rounds.lead(decide, to) if self.rank == 0 else rounds.follow(mine, to)
+                result = rounds.lead(combine, to) if self.rank == 0 else rounds.follow(mine, to)
         if result.error is None:
             return result.body if to is None or self.rank in to else b""
         position, text = result.error

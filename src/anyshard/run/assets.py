@@ -68,6 +68,5 @@ def _read(path: Path) -> dict[str, bytes]:
         files = sorted(file for file in path.rglob("*") if file.is_file())
         return {file.relative_to(path).as_posix(): file.read_bytes() for file in files}
     except OSError as error:
-        raise CheckpointError(
-            f"cannot read the asset {printable(path)}: {error.strerror}"
-        ) from error
+        where = printable(path)
+        raise CheckpointError(f"cannot read the asset {where}: {error.strerror}") from error

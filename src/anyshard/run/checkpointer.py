@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from concurrent.futures import Future
-from types import TracebackType
 from typing import Any, Self
 
 from anyshard.engine.commit.catalog import Catalog, folder_name, step_of
@@ -102,9 +101,7 @@ class Checkpointer:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: object, trace: object) -> None:
         try:
             self.close()
         except CheckpointError:

@@ -11,7 +11,7 @@ from anyshard.format.manifest import MANIFEST
 from anyshard.ranks.team import Team
 from anyshard.run.loading import LoadOptions, LoadReport, State, load_newest
 from anyshard.run.sources import candidates
-from anyshard.run.teams import DEFAULT_TIMEOUT, form_team, operation
+from anyshard.run.teams import form_team, operation
 from anyshard.storage import Store, locate, obstacle, open_store
 
 
@@ -69,7 +69,7 @@ def finished_checkpoints(root: str, last_file: str) -> list[str]:
     The trainer's own count too. It writes the JSON file `last_file` last, so a folder that has one
     is finished. They come before ours only if they are later by both step and time.
     """
-    team = form_team(None, DEFAULT_TIMEOUT)
+    team = form_team()
     with operation(team, "resume"):
         found = survey(team, [Catalog(open_store(root))])
         names = team.broadcast(lambda: _order(root, found, last_file), list[str])

@@ -8,10 +8,8 @@ from anyshard.ranks.team import Team
 from anyshard.run.checks import check_seconds
 from anyshard.state import registry
 
-DEFAULT_TIMEOUT = 600  # seconds
 
-
-def form_team(group: Any, timeout: float) -> Team:
+def form_team(group: Any = None, timeout: float = 600) -> Team:
     return Team(registry.communicator(group), check_seconds("timeout", timeout))
 
 

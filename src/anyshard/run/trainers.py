@@ -16,7 +16,7 @@ from anyshard.engine.commit.root import Root
 from anyshard.run.assets import Assets
 from anyshard.run.saver import Saver
 from anyshard.run.saving import target_at
-from anyshard.run.teams import DEFAULT_TIMEOUT, form_team
+from anyshard.run.teams import form_team
 from anyshard.state.options import Only, SaveOptions
 from anyshard.storage import open_store
 
@@ -47,7 +47,7 @@ class PathSaver:
         """Collective: raise the last save's error, or stage this one."""
         self.wait()
         if self._saver is None or self._saver.team.watchdog.failure is not None:
-            self._saver = Saver(form_team(None, DEFAULT_TIMEOUT))
+            self._saver = Saver(form_team())
         saver = self._saver
         to = replace(target_at(saver.team, path), step=step, retention=retention)
         to.assets = Assets(assets)

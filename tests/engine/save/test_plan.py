@@ -51,7 +51,7 @@ def test_every_element_is_written_once_by_a_holder_and_where_the_manifest_says(p
     written = {name: np.zeros(tensor.shape, int) for name, tensor in state.stored.items()}
     copies, places = defaultdict(list), defaultdict(set)
     for rank, plan in enumerate(plans):
-        for file, shard in plan.supplies():
+        for file, shard in plan.provided_shards():
             tensor = state.stored[shard.name]
             assert file.weights or file.writer == rank
             assert tensor.spec.frozen or not file.frozen  # or a later save would keep old values

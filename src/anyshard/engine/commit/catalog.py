@@ -107,23 +107,18 @@ class Catalog:
         if not unfinished and any(map(folders.token_of, files)):
             if folder.list().keys() != top.keys():  # committed or pruned while we looked
                 return self.look(name)
-            return FolderInfo(
-                name, "damaged", problem=f"{printable(locate(folder, MANIFEST))} is missing"
-            )
+            problem = f"{printable(locate(folder, MANIFEST))} is missing"
+            return FolderInfo(name, "damaged", problem=problem)
         others = [n for n in top if not n.startswith(folders.SCRATCH)]
-        if not unfinished and any(
-            folder.list(n) or folders.looks_like_checkpoint(n) for n in others
-        ):
+        suspicious = (folder.list(n) or folders.looks_like_checkpoint(n) for n in others)
+        if not unfinished and any(suspicious):
             return FolderInfo(name, "foreign")
         return FolderInfo(name, "uncommitted", unfinished=unfinished or not others)
 
     def fingerprint(self) -> str:
         """Equal on ranks that see the same folders, without reading any of them."""
-        return digest(
-            msgpack.encode(
-                (socket.gethostname(), self.root.location, sorted(self.root.list().items()))
-            )
-        )
+        listing = sorted(self.root.list().items())
+        return digest(msgpack.encode((socket.gethostname(), self.root.location, listing)))
 
 
 def committed_in(found: Sequence[FolderInfo]) -> list[CheckpointInfo]:
@@ -180,12 +175,8 @@ def survey(team: Team, catalogs: Sequence[Catalog]) -> Survey:
     views = team.all_gather_unique([key], lambda _: team.call(look, activity), Survey).values()
     checkpoints = merge_disks([view.checkpoints for view in views])
     readable = {info.name for info in checkpoints}
-    unreadable = {
-        n: why for view in views for n, why in view.unreadable.items() if n not in readable
-    }
-    return Survey(
-        checkpoints, unreadable, sorted({name for view in views for name in view.foreign})
-    )
+    damaged = {n: why for view in views for n, why in view.unreadable.items() if n not in readable}
+    return Survey(checkpoints, damaged, sorted({name for view in views for name in view.foreign}))
 
 
 def _foreign_checkpoints(root: Store, depth: int = 2) -> list[str]:
@@ -196,7 +187,6 @@ def _foreign_checkpoints(root: Store, depth: int = 2) -> list[str]:
             if name == MANIFEST or folders.looks_like_checkpoint(name):
                 found.append(name)
         elif depth and step_of(name) is None and not name.startswith("."):
-            found += [
-                f"{name}/{inner}" for inner in _foreign_checkpoints(root.child(name), depth - 1)[:1]
-            ]
+            inside = _foreign_checkpoints(root.child(name), depth - 1)
+            found += [f"{name}/{first}" for first in inside[:1]]
     return found

@@ -40,12 +40,12 @@ def prune(root: Root, retention: Retention, fresh: str | None) -> list[str]:
         with _warning(f"listing {where}"):
             found = root.call(root.catalog.scan, "listing")
 
-    def decide(reports: list[list[CheckpointInfo]]) -> _Decision:
+    def choose(reports: list[list[CheckpointInfo]]) -> _Decision:
         checkpoints = merge_disks(reports)
         newest = {info.name: info.token if info.whole else "" for info in reversed(checkpoints)}
         return _Decision(list(retention(checkpoints)), newest)
 
-    decision = root.team.all_reduce(committed_in(found), list[CheckpointInfo], decide, _Decision)
+    decision = root.team.all_reduce(committed_in(found), list[CheckpointInfo], choose, _Decision)
     if found:
         with _warning(f"pruning {where}"):
             root.call(lambda: _delete(root, found, decision, fresh), "pruning")

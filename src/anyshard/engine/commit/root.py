@@ -43,7 +43,7 @@ class Root:
             log.warning("%s is on %d disk(s), too few for %d replicas", where, disks, self.replicas)
 
     def _probe(self) -> list[int]:
-        """Ranks that read the same claim in a probe file share a disk.
+        """Collective: the leaders. Ranks that read the same claim in a probe file share a disk.
 
         Another job's pruning may delete the file between two claims, and one disk then looks like
         two. A new file has a new round's text, so several disks count once a round repeats them.

@@ -106,10 +106,8 @@ def begin(
                 seen = []
                 if root.is_leader:
                     seen = root.call(lambda: transaction._open(locks, extras), "preparing")
-                older = team.all_reduce(
-                    seen, list[CheckpointInfo], merge_disks, list[CheckpointInfo]
-                )
-                transaction.older = older
+                kind = list[CheckpointInfo]
+                transaction.older = older = team.all_reduce(seen, kind, merge_disks, kind)
                 transaction.sequence = 1 + max([above, *(info.sequence for info in older)])
                 yield transaction
         except CheckpointError:

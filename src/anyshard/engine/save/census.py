@@ -21,7 +21,7 @@ from anyshard.ranks.team import Team
 
 Structure = Sequence[tuple[EntrySpec, Layout]]  # a rank's write items without their data
 Outline = dict[str, tuple[Box, ...]]  # the boxes that a rank holds, by the key of a `LocalGroup`
-_Held = list[tuple[int, tuple[Box, ...]]]  # ranks, each with its boxes
+_BoxesByRank = list[tuple[int, tuple[Box, ...]]]
 
 
 class LocalGroup(NamedTuple):
@@ -96,7 +96,7 @@ def group_locally(structure: Structure) -> tuple[Outline, dict[str, LocalGroup]]
 
 def build_census(outlines: Sequence[Outline], local_groups: Mapping[str, LocalGroup]) -> Census:
     """Join all ranks' parts."""
-    held: dict[str, _Held] = defaultdict(list)
+    held: dict[str, _BoxesByRank] = defaultdict(list)
     for rank, outline in enumerate(outlines):
         for key, boxes in outline.items():
             held[key].append((rank, boxes))
@@ -135,7 +135,7 @@ def build_census(outlines: Sequence[Outline], local_groups: Mapping[str, LocalGr
     return Census(len(outlines), list(groups.values()), unstored)
 
 
-def _new_group(spec: EntrySpec, shape: Shape, held: _Held, uneven: bool) -> ShardingGroup:
+def _new_group(spec: EntrySpec, shape: Shape, held: _BoxesByRank, uneven: bool) -> ShardingGroup:
     ranks = [rank for rank, _ in held]
     if uneven:
         held = held[:1]  # the manifest describes the lowest rank's copy
@@ -159,6 +159,5 @@ def _new_group(spec: EntrySpec, shape: Shape, held: _Held, uneven: bool) -> Shar
             )
         holders = {part: sorted(owners) for part, owners in finer.items()}
     ordered = sorted(holders)
-    return ShardingGroup(
-        shape, boxes=ordered, holders=[holders[box] for box in ordered], ranks=ranks, uneven=uneven
-    )
+    rows = [holders[box] for box in ordered]
+    return ShardingGroup(shape, boxes=ordered, holders=rows, ranks=ranks, uneven=uneven)

@@ -44,43 +44,39 @@ class GatherRound:
     outgoing: dict[int, list[BoxCopy]] = field(default_factory=lambda: defaultdict(list))
 
 
-class Schedule(NamedTuple):
-    """This rank's rounds, and whether any two ranks need a connection for theirs."""
-
-    rounds: list[GatherRound]
-    any_rank_sends: bool
-
-
 def plan_rounds(files: Sequence[PlannedFile], rank: int) -> list[GatherRound]:
-    """This rank's side of every round."""
+    """This rank's side of every round: what it receives for its own window, and what it sends.
+
+    It walks through all model files as their writers will write them. Each weight is cut into
+    portions that fit a window. A file starts a new window, and so does a portion that finds no
+    room in the current one.
+    """
     rounds: dict[int, GatherRound] = defaultdict(GatherRound)
-    counts: dict[int, int] = defaultdict(int)
-    mine: dict[int, list[int]] = {}
+    filling: dict[int, int] = defaultdict(int)  # by writer: the number of its current window
+    held: dict[int, list[int]] = {}
     for file in files:
-        writer, used, position = file.writer, WINDOW_BYTES, 0
+        writer, used, position = file.writer, WINDOW_BYTES, 0  # bytes in the window, in the file
         for weight in file.weights:
-            spec, group = weight.spec, weight.group
-            width = DTYPES[spec.dtype].size
-            if id(group) not in mine:
-                mine[id(group)] = group.held_by(rank)
-            supplied = [i for i in mine[id(group)] if weight.sender(i, writer) == rank]
+            name, dtype, group = weight.spec.name, weight.spec.dtype, weight.group
+            width = DTYPES[dtype].size
+            if id(group) not in held:
+                held[id(group)] = group.held_by(rank)
+            provided = [i for i in held[id(group)] if weight.sender(i, writer) == rank]
             for portion in Box.whole(group.shape).chunks(WINDOW_BYTES // width):
                 size = portion.size * width
                 if used + size > WINDOW_BYTES:
-                    counts[writer], used = counts[writer] + 1, 0
+                    filling[writer], used = filling[writer] + 1, 0
                 if writer == rank:
-                    current = rounds[counts[writer]]
+                    current = rounds[filling[writer]]
                     current.position, current.size = position - used, used + size
                     for i, box in group.index.meeting(portion):
-                        copy = BoxCopy(spec.name, spec.dtype, box, box.size * width, portion, used)
+                        copy = BoxCopy(name, dtype, box, box.size * width, portion, at=used)
                         current.incoming[weight.sender(i, writer)].append(copy)
                 else:
-                    for i in supplied:
+                    for i in provided:
                         if (part := group.boxes[i].intersect(portion)) is not None:
-                            copy = BoxCopy(
-                                spec.name, spec.dtype, part, part.size * width, portion, used
-                            )
-                            rounds[counts[writer]].outgoing[writer].append(copy)
+                            copy = BoxCopy(name, dtype, part, part.size * width, portion, at=used)
+                            rounds[filling[writer]].outgoing[writer].append(copy)
                 used, position = used + size, position + size
     return [rounds[k] for k in sorted(rounds)]
 
@@ -115,7 +111,10 @@ def _unpacked(message: Array, copies: list[BoxCopy]) -> Iterator[tuple[BoxCopy, 
 def gather_weights(
     rounds: Sequence[GatherRound], snapshot: Snapshot, team: Team
 ) -> Iterator[Array]:
-    """Collective: this rank's windows in order. Peers need the iterator run to its end."""
+    """On a worker of every rank: this rank's windows in order. It uses only the transport.
+
+    Peers need the iterator run to its end, also on a rank that writes no model file.
+    """
     window_memory = allocate(WINDOW_BYTES + PAGE)
     inbox = allocate(WINDOW_BYTES + _ALIGN * team.size)
     outbox = allocate(2 * WINDOW_BYTES)

@@ -89,7 +89,7 @@ class SaveMetadata:
 
 
 def agree_on_metadata(root: Root, request: SaveRequest, plan: SavePlan) -> SaveMetadata:
-    """Collective."""
+    """Collective: send the leaders all ranks' small files, and join what the ranks know."""
     team, keys = root.team, {weight.spec.key for file in plan.files for weight in file.weights}
     mine = dict(request.model_extras) if request.requires <= keys else {}
     mine.update(request.extras)

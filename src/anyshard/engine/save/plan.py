@@ -1,4 +1,8 @@
-"""The save plan: who writes what, where. Every rank derives the same one from the same census."""
+"""The save plan: who writes what, where.
+
+From the same census every rank derives the same files, writers and manifest tables. Only the list
+of shards in a state file is left to its writer, so that no rank holds ranks x tensors of anything.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -76,7 +80,7 @@ class SavePlan:
     rank_sets: list[list[int]] = field(default_factory=list)
     tensors: dict[str, ManifestEntry] = field(default_factory=dict)
 
-    def supplies(self) -> Iterator[tuple[PlannedFile, PlannedShard]]:
+    def provided_shards(self) -> Iterator[tuple[PlannedFile, PlannedShard]]:
         """What this rank provides, to its own files and to other ranks' model files."""
         held: dict[int, list[int]] = {}
         for file in self.files:
@@ -99,9 +103,12 @@ def make_plan(
     file_bytes: int | None = None,
     copies: RankCopies | None = None,
 ) -> SavePlan:
-    """`per_rank` names the entries that each rank stores for itself.
+    """Give every tensor of the census its files and their writers. It asks no other rank.
 
-    With `copies` the census is of one process, which writes the state files of all ranks.
+    Weights go whole into model files of at most `file_bytes`, or into a `single_file`. Everything
+    else stays sharded, in the state file of a rank that holds it. `per_rank` names the entries that
+    each rank stores for itself. With `copies` the census is of one process, which writes the state
+    files of all ranks.
     """
     if copies is None:
         planner = _Planner(census, per_rank, rank, writers=list(range(census.world_size)))

@@ -1,14 +1,13 @@
 """Finds out whether ranks that hold the same elements hold the same values."""
 
 from collections import defaultdict
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from anyshard.engine.save.census import Census, ShardingGroup
-from anyshard.engine.shards import HOST, Device, EntrySpec, LocalShard
+from anyshard.engine.shards import HOST, Device, EntrySpec, LocalShards
 from anyshard.errors import StateMismatchError, some
 from anyshard.format.dtypes import DTYPES, Array
 from anyshard.ranks.team import Team
@@ -44,7 +43,7 @@ class ReplicaCheck:
         self._differed: set[str] = set()
 
     def find_per_rank(
-        self, team: Team, shards: Mapping[str, LocalShard], complete: bool = True
+        self, team: Team, shards: LocalShards, complete: bool = True
     ) -> frozenset[str]:
         """Collective: the entries that each rank must store for itself.
 
@@ -82,9 +81,7 @@ class ReplicaCheck:
         self._differed.update(differing)
         return frozenset(self._always_per_rank | differing.keys())
 
-    def _hashes(
-        self, group: ShardingGroup, position: int, shards: Mapping[str, LocalShard]
-    ) -> bytes:
+    def _hashes(self, group: ShardingGroup, position: int, shards: LocalShards) -> bytes:
         """Eight bytes for each of the group's tensors: a hash of one box, or of a sample of it."""
         hashes: list[bytes] = []
         downloading: list[tuple[int, Array]] = []

@@ -1,14 +1,14 @@
 """A copy of this rank's share of the state, in one buffer that is reused from save to save."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from anyshard.engine.save.plan import PlannedFile, PlannedShard, SavePlan
-from anyshard.engine.shards import HOST, Device, LocalShard, Timing
+from anyshard.engine.shards import HOST, Device, LocalShard, LocalShards, Timing
 from anyshard.format.dtypes import DTYPES, VALUE, Array
 from anyshard.layout import Box
 from anyshard.storage.pages import PAGE
@@ -38,7 +38,7 @@ class StagingBuffer:
 
     def reserve(self, size: int, device: Device) -> Array:
         if device is not self._device or size > len(self._memory):
-            self.release()
+            self._device, self._memory = None, np.empty(0, np.uint8)  # never hold both
             # Slack for state that grows a little, such as the step counters of a first step.
             self._device, self._memory = device, device.allocate(size + (4 << 20))
         return self._memory
@@ -46,9 +46,6 @@ class StagingBuffer:
     def touch(self) -> None:
         """Have the system provide every page now, not during the first save."""
         self._memory[::PAGE] = 0
-
-    def release(self) -> None:
-        self._device, self._memory = None, np.empty(0, np.uint8)
 
 
 class Snapshot:
@@ -59,19 +56,14 @@ class Snapshot:
     """
 
     def __init__(
-        self,
-        plan: SavePlan,
-        live: Mapping[str, LocalShard],
-        buffer: StagingBuffer,
-        budget: int | None,
+        self, plan: SavePlan, live: LocalShards, buffer: StagingBuffer, budget: int | None
     ) -> None:
         self.by_file: dict[str, list[StagedShard]] = {}
         self.by_name: dict[str, list[StagedShard]] = {}  # of the weights only
-        self.over_budget = False
         self.copied = threading.Event()  # tensors that are copied may change again
         self.drained = threading.Event()  # and so may those that are streamed
         files: dict[str, PlannedFile] = {}
-        for file, planned in plan.supplies():
+        for file, planned in plan.provided_shards():
             local = live[planned.name]
             box, size = planned.box or Box.whole(local.layout.shape), DTYPES[local.dtype].size
             is_all = box.shape == local.layout.local_shape
@@ -84,7 +76,7 @@ class Snapshot:
         for shards in self.by_file.values():
             # Widest first, so that every tensor is aligned. Values vary in length and come last.
             shards.sort(key=lambda s: (s.dtype == VALUE, -DTYPES[s.dtype].size, s.planned.name))
-        self._fit(budget)
+        self._stream_excess(budget)
         self._timed = {t: [shard for shard in self.shards if shard.timing is t] for t in Timing}
         end = 0
         for stem, shards in self.by_file.items():
@@ -102,18 +94,18 @@ class Snapshot:
                 memory = self.memory[shard.start : shard.start + shard.nbytes]
                 shard.copy = memory.view(DTYPES[shard.dtype].raw).reshape(shard.box.shape)
 
-    def _fit(self, budget: int | None) -> None:
-        """Stream the largest shards until the rest fit."""
+    def _stream_excess(self, budget: int | None) -> None:
+        """Mark the largest shards as streamed, until the rest fit the budget."""
         copied = [s for s in self.shards if s.timing is not Timing.STREAM and s.dtype != VALUE]
         excess = 0 if budget is None else sum(shard.nbytes for shard in copied) - budget
-        if excess <= 0:
-            return
-        for shard in sorted(copied, key=lambda s: -s.nbytes):
-            if excess > 0:
-                shard.timing, self.over_budget = Timing.STREAM, True
-                excess -= shard.nbytes
+        self.over_budget = excess > 0
+        if self.over_budget:
+            for shard in sorted(copied, key=lambda s: -s.nbytes):
+                if excess > 0:
+                    shard.timing = Timing.STREAM
+                    excess -= shard.nbytes
 
-    def take(self, live: Mapping[str, LocalShard]) -> None:
+    def take(self, live: LocalShards) -> None:
         """On the training thread: copy what cannot wait, and remember the rest."""
         self.copied, self.drained = threading.Event(), threading.Event()
         for shard in self.shards:

@@ -1,14 +1,13 @@
 """Staging: the ranks agree on a plan, and each copies its share of the state into a snapshot."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from anyshard.engine.save.census import Census, Structure, take_census
-from anyshard.engine.save.gather import Schedule
+from anyshard.engine.save.gather import GatherRound
 from anyshard.engine.save.plan import SavePlan, make_plan
 from anyshard.engine.save.replicas import ReplicaCheck
 from anyshard.engine.save.snapshot import Snapshot, StagingBuffer
-from anyshard.engine.shards import LocalShard, SaveRequest
+from anyshard.engine.shards import LocalShards, SaveRequest
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.dtypes import VALUE
 from anyshard.ranks.team import Team
@@ -21,8 +20,8 @@ class Staged:
     per_rank: frozenset[str]
     plan: SavePlan
     snapshot: Snapshot
-    # Made at first use: one for saves that write the frozen files, one for those that reuse them.
-    schedules: dict[bool, Schedule] = field(default_factory=dict)
+    # By whether a save reuses the frozen files: its gather rounds, and whether any rank sends.
+    schedules: dict[bool, tuple[list[GatherRound], bool]] = field(default_factory=dict)
 
 
 class Stager:
@@ -40,7 +39,7 @@ class Stager:
         shards = request.shards_by_name()
         for device in {local.device for local in shards.values()}:
             device.begin()
-        staged = self._prepare(team, request, shards, readable=shards)
+        staged = self._update_plan(team, request, shards, readable=shards)
         staged.snapshot.take(shards)
         return staged
 
@@ -48,21 +47,20 @@ class Stager:
         """Collective, beside training: all that `stage` does without reading a tensor."""
         shards = request.shards_by_name()
         values = {name: local for name, local in shards.items() if local.dtype == VALUE}
-        self._prepare(team, request, shards, readable=values)
+        self._update_plan(team, request, shards, readable=values)
         self._buffer.touch()
 
     def forget(self) -> None:
         """Drop the plan after a failure, which may have left the ranks with different ones."""
         self._signature = self._census = self.staged = None
 
-    def _prepare(
-        self,
-        team: Team,
-        request: SaveRequest,
-        shards: Mapping[str, LocalShard],
-        readable: Mapping[str, LocalShard],
+    def _update_plan(
+        self, team: Team, request: SaveRequest, shards: LocalShards, readable: LocalShards
     ) -> Staged:
-        """Take the census and make the plan, each only if the last one no longer holds."""
+        """Collective: take the census and make the plan, each only if the last no longer holds.
+
+        Replicas are compared for the `readable` shards alone.
+        """
         structure = [(spec, local.layout) for spec, local in request.items]
         signature = structure, [(local.timing, local.device) for _, local in request.items]
         if team.any(signature != self._signature) or self._census is None:

@@ -9,7 +9,7 @@ import xxhash
 
 from anyshard.engine.commit.transaction import Transaction
 from anyshard.engine.save.compress import compressed
-from anyshard.engine.save.gather import Schedule, gather_weights, needs_transport, plan_rounds
+from anyshard.engine.save.gather import gather_weights, needs_transport, plan_rounds
 from anyshard.engine.save.plan import PlannedFile
 from anyshard.engine.save.snapshot import StagedShard
 from anyshard.engine.save.stage import Staged
@@ -18,8 +18,8 @@ from anyshard.format.dtypes import VALUE, Array
 from anyshard.format.header import encode_header
 from anyshard.format.manifest import Blob, DataFile, sidecar_path
 from anyshard.format.sidecar import ShardRecord, encode_sidecar
-from anyshard.ranks.watchdog import Watchdog, worker_tasks
-from anyshard.storage import Store, locate
+from anyshard.ranks.watchdog import worker_tasks
+from anyshard.storage import locate
 
 _WRITE_BYTES = 16 << 20
 
@@ -34,28 +34,23 @@ def write_files(
     """Collective: write this rank's files, and send other ranks what their model files need."""
     team, snapshot = transaction.root.team, staged.snapshot
     files = [file for file in staged.plan.files if not (skip_frozen and file.frozen)]
-    if skip_frozen not in staged.schedules:
-        staged.schedules[skip_frozen] = Schedule(
-            plan_rounds(files, team.rank), needs_transport(files)
-        )
-    rounds, any_rank_sends = staged.schedules[skip_frozen]
+    schedules = staged.schedules
+    if skip_frozen not in schedules:
+        schedules[skip_frozen] = plan_rounds(files, team.rank), needs_transport(files)
+    rounds, any_rank_sends = schedules[skip_frozen]
     if any_rank_sends:
         team.transport()  # connecting is collective, so it cannot be left to a worker thread
     state_files = [file for file in files if file.writer == team.rank and not file.weights]
     model_files = [file for file in files if file.writer == team.rank and file.weights]
     written: list[DataFile] = []
 
-    def store(file: PlannedFile, records: dict[str, ShardRecord], data: Iterable[Array]) -> None:
-        folder, path = transaction.folder, file.path(transaction.token)
-        written.append(stream_to_file(folder, path, records, data, team.watchdog, format_tag))
-
     def store_state(file: PlannedFile) -> None:
         shards = snapshot.by_file.get(file.stem, [])
         records = {shard.planned.key: _record(shard, compress) for shard in shards}
+        data = snapshot.stream(shards)
         if compress:
-            store(file, records, compressed(snapshot, shards, records, team.watchdog))
-        else:
-            store(file, records, snapshot.stream(shards))
+            data = compressed(snapshot, shards, records, team.watchdog)
+        written.append(_write_file(transaction, file, records, data, format_tag))
 
     def store_weights() -> None:
         windows = gather_weights(rounds, snapshot, team)
@@ -65,7 +60,8 @@ def write_files(
                     weight.spec.key or "": ShardRecord(weight.spec.dtype, weight.group.shape, 0)
                     for weight in file.weights
                 }
-                store(file, records, _first_bytes(windows, sum(w.nbytes for w in file.weights)))
+                data = _first_bytes(windows, sum(weight.nbytes for weight in file.weights))
+                written.append(_write_file(transaction, file, records, data, format_tag))
         finally:
             for _ in windows:  # even if our disk has failed, the other writers need our shards
                 pass
@@ -76,7 +72,8 @@ def write_files(
 
 def _record(shard: StagedShard, compress: Compress | None) -> ShardRecord:
     shape = (shard.nbytes,) if shard.dtype == VALUE else shard.box.shape
-    codec = compress and choose(compress, shard.planned.moment, shard.dtype, shard.box.size)
+    moment = shard.planned.moment
+    codec = choose(compress, moment, shard.dtype, shard.box.size) if compress else None
     return ShardRecord(shard.dtype, shape, 0, codec=codec)
 
 
@@ -87,26 +84,25 @@ def _first_bytes(windows: Iterator[Array], size: int) -> Iterable[Array]:
         yield window
 
 
-def stream_to_file(
-    store: Store,
-    path: str,
+def _write_file(
+    transaction: Transaction,
+    file: PlannedFile,
     records: Mapping[str, ShardRecord],
     data: Iterable[Array],
-    watchdog: Watchdog,
     format_tag: str,
 ) -> DataFile:
     """Write a data file and its sidecar. `data` is the bytes of the `records`, in order.
 
     The records' positions and checksums are filled in.
     """
-    size = 0
+    store, path, size = transaction.folder, file.path(transaction.token), 0
     for record in records.values():
         record.start = size
         size += record.nbytes
     header = encode_header(records, format_tag)
     blocks = [record.block_sizes() for record in records.values()]
     hasher = BlockHasher(size for sizes in blocks for size in sizes)
-    activity = f"writing {locate(store, path)}"
+    watchdog, activity = transaction.root.team.watchdog, f"writing {locate(store, path)}"
     watchdog.tick(activity)
     with closing(store.create(path, len(header) + size)) as writer:
         writer.write(np.frombuffer(header, np.uint8))
@@ -124,15 +120,10 @@ def stream_to_file(
         at += len(sizes)
     sidecar = encode_sidecar(records)
     watchdog.tick(activity)
-    _write_small(store, sidecar_path(path), sidecar)
-    return DataFile(path, len(header) + size, Blob.of(header), Blob.of(sidecar))
-
-
-def _write_small(store: Store, path: str, data: bytes) -> None:
-    """A small new file. Unlike `put` it is not atomic, and costs one sync instead of two."""
-    with closing(store.create(path, len(data))) as writer:
-        writer.write(np.frombuffer(data, np.uint8))
+    with closing(store.create(sidecar_path(path), len(sidecar))) as writer:  # `put` syncs twice
+        writer.write(np.frombuffer(sidecar, np.uint8))
         writer.finish()
+    return DataFile(path, len(header) + size, Blob.of(header), Blob.of(sidecar))
 
 
 class BlockHasher:

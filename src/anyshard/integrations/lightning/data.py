@@ -33,9 +33,8 @@ class _TrainingLoader(_Loader):  # type: ignore[misc]
         if count:
             key = "sampler" if self.batch_sampler is None else "batch_sampler"
             loader = copy.copy(self)
-            vars(loader).update(
-                {key: _SkippingSampler(vars(self)[key], count), "persistent_workers": False}
-            )
+            skipping = _SkippingSampler(vars(self)[key], count)
+            vars(loader).update({key: skipping, "persistent_workers": False})
         batches: Iterable[Any] = super(_TrainingLoader, loader).__iter__()
         return batches
 

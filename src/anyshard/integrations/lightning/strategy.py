@@ -256,11 +256,8 @@ def _frozen(module: Any, keys: set[str]) -> set[str]:
 
 def _pending_gradients(module: Any) -> dict[str, Any]:
     """Lightning also saves between the batches of one step, after a validation for example."""
-    progress = data.batch_progress(module.trainer)
-    if (
-        progress.is_last_batch
-        or not progress.current.ready % module.trainer.accumulate_grad_batches
-    ):
+    progress, per_step = data.batch_progress(module.trainer), module.trainer.accumulate_grad_batches
+    if progress.is_last_batch or progress.current.ready % per_step == 0:
         return {}
     members = model_tensors(module).items()
     pending = {n: m.tensor for n, m in members if m.trainable and m.tensor.grad is not None}

@@ -52,9 +52,8 @@ class Trainer(lightning.Trainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         strategy = self.strategy
-        if not isinstance(strategy, _SUPPORTED) or isinstance(
-            strategy, strategies.DeepSpeedStrategy
-        ):
+        deepspeed = isinstance(strategy, strategies.DeepSpeedStrategy)  # a kind of DDPStrategy
+        if deepspeed or not isinstance(strategy, _SUPPORTED):
             raise ValueError(
                 f"anyshard's Trainer does not support {type(strategy).__name__}. Use one device, "
                 "DDP, or ModelParallelStrategy for FSDP2 and tensor parallelism"

@@ -131,9 +131,8 @@ class Trainer(_Stock):  # type: ignore[misc]
             best = step_path(root, self.state.best_global_step)
             if best == path or os.path.exists(best):
                 self.state.best_model_checkpoint = best
-        state = (
-            {"model": self.model_wrapped} if args.save_only_model else self._checkpointed_state()
-        )
+        model_only = {"model": self.model_wrapped}
+        state = model_only if args.save_only_model else self._checkpointed_state()
         state["contents"] = list(state)
         replaced = set_aside(path) if args.should_save and is_foreign(path) else None
         best_name = os.path.basename(self.state.best_model_checkpoint or "")
@@ -160,9 +159,8 @@ class Trainer(_Stock):  # type: ignore[misc]
             if tokenizer is None:
                 tokenizer = getattr(self.data_collator, "tokenizer", None)
             run.assets = Assets(None if tokenizer is None else [tokenizer]).read()
-            run.assets["training_args.json"] = json.dumps(
-                self.args.to_dict(), indent=2, default=str
-            ).encode()
+            arguments = json.dumps(self.args.to_dict(), indent=2, default=str)
+            run.assets["training_args.json"] = arguments.encode()
         exported: dict[str, list[Any]] = {}
         for callback in [*self.callback_handler.callbacks, self.control]:
             if isinstance(callback, ExportableState):

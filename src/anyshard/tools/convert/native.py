@@ -1,7 +1,6 @@
 """`--to anyshard`: a save, by the one engine, of tensors that stream from the source."""
 
 import threading
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,6 @@ from anyshard.engine.read.scan import WINDOW, Copy
 from anyshard.engine.shards import (
     Device,
     EntrySpec,
-    Kind,
     LocalShard,
     RankCopies,
     SaveRequest,
@@ -26,8 +24,6 @@ from anyshard.layout import Box, BoxIndex, Layout, Shape
 from anyshard.layout.box import Index
 from anyshard.ranks.team import Team
 from anyshard.run.saver import Saver, SaveTarget
-
-_KINDS: Mapping[str, Kind] = {"parameter": "parameter", "buffer": "buffer", "state": "state"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,7 +108,7 @@ def _describe(job: Job, device: _SourceDevice) -> SaveRequest:
             per_rank[name] = {copy.rank or 0: shard_of(name, copy) for copy in copies}
             # The manifest describes the lowest rank's copy, and a model file holds it once more.
             local = per_rank[name][copies[0].rank] if key is None else shard_of(name, copies[0])
-        spec = EntrySpec(name, local.dtype, _KINDS[entry.role], entry.origin, key, alias=alias)
+        spec = EntrySpec(name, local.dtype, entry.role, entry.origin, key, alias=alias)
         request.items.append(WriteItem(spec, local))
     # Loading tells by the number of ranks whether generators and loaders can go on.
     keeps_ranks = per_rank or source.manifest is not None

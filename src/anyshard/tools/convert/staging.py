@@ -139,9 +139,7 @@ class Destination:
 
 def _in_order(paths: Iterable[str]) -> list[str]:
     """The files that readers start from come last."""
-    return sorted(
-        paths, key=lambda path: (path == MANIFEST, bool(ENTRY_FILE.fullmatch(path)), path)
-    )
+    return sorted(paths, key=lambda p: (p == MANIFEST, bool(ENTRY_FILE.fullmatch(p)), p))
 
 
 def _files(folder: Path) -> list[str]:
@@ -152,11 +150,8 @@ def _files(folder: Path) -> list[str]:
 def _displaced(folder: Path, coming: Collection[str]) -> list[str]:
     """The checkpoint that is in a folder, and whatever else has a new file's name."""
     store = LocalStore(str(folder))
-    paths = {
-        p
-        for p in list_files(store)
-        if token_of(p) or has_marker([p]) or REPLACEABLE_FILE.fullmatch(p)
-    }
+    files = list_files(store)
+    paths = {p for p in files if token_of(p) or has_marker([p]) or REPLACEABLE_FILE.fullmatch(p)}
     with suppress(FileNotFoundError, CheckpointError):
         paths.update(read_summary(store).fixed_names)
     paths.update(coming, DESCRIPTIONS, [MANIFEST])
