@@ -1,4 +1,31 @@
-"""Save training state under any parallel layout, and resume it under any other."""
+"""Save training state under any parallel layout, and resume it under any other.
+
+A state is a dict of the live objects: modules, optimizers, schedulers, tensors, plain values, and
+anything with `state_dict`. Every rank makes the same calls, and loading fills the state in place.
+
+Example:
+    >>> state = {"model": model, "optimizer": optimizer, "rng": anyshard.RNG()}
+    >>> with anyshard.Checkpointer("runs/first", keep=3) as checkpoints:
+    ...     start = checkpoints.restore(state).step  # 0 on a fresh run
+    ...     for step in range(start + 1, 1001):
+    ...         train_one_step()
+    ...         checkpoints.save_if_due(step, state, every=100)
+    ...         if checkpoints.preempted:
+    ...             break
+
+Where to look, each with its own `help`:
+    Checkpointer     Saves a run in the background, and restores its newest checkpoint.
+    Keep, FastTier   Which checkpoints it keeps; a local disk in front of a slower root.
+    save, load       One blocking save to a folder; one load, also of other tools' checkpoints.
+    open             Reads a checkpoint's tensors in one process, without a model.
+    RNG, Sampler     Go into the state, so that random numbers and the data's order resume too.
+    declare, Piece   Describe tensors that are sharded by hand. See also Split and Numbered.
+    offload, reload  Keep an optimizer's state off the device, and bring it back.
+    CheckpointError  The base of the errors, which are raised on every rank.
+
+`anyshard.integrations` has a `Trainer` for transformers and for Lightning, and an `Accelerator`.
+The command `anyshard` lists, inspects, verifies, compares, prunes and converts checkpoints.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

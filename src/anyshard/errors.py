@@ -7,15 +7,49 @@ log = logging.getLogger("anyshard")
 
 
 class CheckpointError(Exception):
-    """A checkpoint could not be saved or loaded."""
+    """A checkpoint could not be saved or loaded. The base of anyshard's other errors.
+
+    It is raised itself when storage fails, when a rank times out, and for a path, a step or a state
+    that cannot be used. A failure on one rank raises it on all, and the message names the cure.
+    The error of a background save is raised by its future, or else by the next `save`, `wait` or
+    `close`. An option of the wrong type or range is a `TypeError` or a `ValueError` instead.
+
+    Example:
+        >>> try:
+        ...     checkpoints.save(step, state).result()
+        ... except anyshard.CheckpointError as error:
+        ...     print(f"step {step} may not be saved, and training goes on: {error}")
+    """
 
 
 class CorruptCheckpointError(CheckpointError):
-    """A checkpoint is damaged or incomplete."""
+    """A checkpoint is damaged or incomplete.
+
+    It is raised on reading, when a file is missing, is cut short or fails its checksum.
+    `Checkpointer.restore` passes over such checkpoints, and raises it only if none is whole. Damage
+    may show only as tensors are read, so the state may be partly overwritten: do not train on it.
+
+    Example:
+        >>> try:
+        ...     anyshard.load("runs/first/checkpoint-200", state)
+        ... except anyshard.CorruptCheckpointError:
+        ...     anyshard.load("backup/checkpoint-200", state)
+    """
 
 
 class StateMismatchError(CheckpointError):
-    """The live state does not fit the checkpoint, or the ranks' states do not fit each other."""
+    """The live state does not fit the checkpoint, or the ranks' states do not fit each other.
+
+    A load raises it for missing or unexpected names, for other shapes, and for a cast that would
+    lose precision. A save raises it when the ranks' shards leave a gap, or when replicas of a
+    parameter differ. The message lists the names.
+
+    Example:
+        >>> try:
+        ...     anyshard.load("pretrained", {"model": model})
+        ... except anyshard.StateMismatchError:  # say, the model has a new head
+        ...     print(anyshard.load("pretrained", {"model": model}, strict=False).missing)
+    """
 
 
 def printable(text: object) -> str:
