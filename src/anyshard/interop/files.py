@@ -50,6 +50,14 @@ def required(mapping: object, key: object, kind: type = object) -> Any:
     return mapping[key]
 
 
+def number(kind: Callable[[Any], T], value: object) -> T:
+    """`int` or `float` of a value in a file, which may be one of NumPy's, or text."""
+    try:
+        return kind(value)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise MalformedError(str(error)) from None
+
+
 def paired(left: Collection[T], right: Collection[R], what: str) -> Iterator[tuple[T, R]]:
     """Zips two lists from a file that must be equally long."""
     if len(left) != len(right):

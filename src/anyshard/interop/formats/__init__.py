@@ -26,8 +26,11 @@ def open_foreign(team: Team, store: Store, file: str | None = None) -> ForeignSo
 
     Not collective: every rank must see the files.
     """
-    folder = Folder(team, store)
-    for format in FORMATS:
+    folder, formats = Folder(team, store), list(FORMATS)
+    if file is not None and any(format.stands_for_folder(file) for format in FORMATS):
+        file = None
+        formats.remove(paddlenlp.FORMAT)  # the user has named a file that is none of its own
+    for format in formats:
         with expecting(format.name, folder.where(file)):
             source = format.read_folder(folder) if file is None else format.read_file(folder, file)
         if source is not None:

@@ -39,10 +39,12 @@ class Format(NamedTuple):
         name: The tool's, for messages.
         read_folder: Is asked when the user's path is a folder.
         read_file: Is asked when it is a file, with the folder and the file's name in it.
+        stands_for_folder: Whether the path of a file with this name means its whole folder.
         writer: None if the format can only be read.
     """
 
     name: str
     read_folder: Callable[[Folder], ForeignSource | None] = lambda folder: None
     read_file: Callable[[Folder, str], ForeignSource | None] = lambda folder, name: None
+    stands_for_folder: Callable[[str], bool] = lambda name: False
     writer: FormatWriter | None = None

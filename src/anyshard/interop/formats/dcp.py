@@ -51,7 +51,7 @@ class _Pickled(msgspec.Struct, Generic[T], frozen=True):
 class _ItemKey(msgspec.Struct, frozen=True):
     """DCP's `MetadataIndex`: a value, or the shard of a tensor at an offset."""
 
-    fqn: str
+    fqn: str | int
     offset: BoundedShape | None = None
 
 
@@ -82,7 +82,7 @@ class _TensorMetadata(msgspec.Struct):
 class _Metadata(msgspec.Struct):
     """The index. `planner_data` has the path that each key had before DCP flattened the state."""
 
-    state_dict_metadata: dict[str, _Pickled[Any]]
+    state_dict_metadata: dict[str | int, _Pickled[Any]]
     storage_data: dict[_Pickled[_ItemKey], _Pickled[_Place]]
     planner_data: Any = None
 
@@ -90,10 +90,6 @@ class _Metadata(msgspec.Struct):
 def read_folder(folder: Folder) -> ForeignSource | None:
     state = read_state(folder)
     return None if state is None else source_of(folder, state)
-
-
-def read_file(folder: Folder, name: str) -> ForeignSource | None:
-    return read_folder(folder) if name == METADATA else None
 
 
 def read_state(folder: Folder) -> ForeignState | None:
@@ -150,7 +146,7 @@ def _value(folder: Folder, place: _Place) -> Any:
         return Refused(error)
 
 
-def _tensor(folder: Folder, key: str, pickled: object, places: dict[Any, _Place]) -> LazyTensor:
+def _tensor(folder: Folder, key: object, pickled: object, places: dict[Any, _Place]) -> LazyTensor:
     item = msgspec.convert(pickled, _TensorMetadata, from_attributes=True)
     properties, shape = item.properties.state, item.size
     dtype = dtype_name(properties.get("dtype") if isinstance(properties, dict) else properties[0])
@@ -188,7 +184,7 @@ def _nest(leaves: list[tuple[Path, Any]]) -> Any:
                 raise MalformedError("a list is impossibly long")
             return [children.get(i, {}) for i in range(max(children) + 1)]
         if any(type(key) is int for key in children):
-            raise MalformedError("a dict has a position among its keys")
+            return children  # a state that DCP did not flatten keeps its keys
         if depth and all(_INTEGER.fullmatch(key) for key in children):
             numbered = {int(key): child for key, child in children.items()}
             return Counter(numbered) if items[0][0][depth - 1] == "milestones" else numbered
@@ -233,4 +229,5 @@ def write(job: Job) -> None:
             raise CheckpointError(f"DCP could not save this state: {printable(cause)}") from cause
 
 
-FORMAT = Format(NAME, read_folder, read_file, FormatWriter("dcp", write, needs_torch=True))
+_WRITER = FormatWriter("dcp", write, needs_torch=True)
+FORMAT = Format(NAME, read_folder, stands_for_folder=lambda name: name == METADATA, writer=_WRITER)

@@ -39,17 +39,20 @@ Runs = list[tuple[int, int, int]]  # each a rank, a start in its partition, and 
 
 
 class _ModelFile(msgspec.Struct):
-    """What we need of a model's file. Under ZeRO-3 each rank has one."""
+    """What we need of a model's file. Under ZeRO-3 each rank has one.
+
+    Fields that only some stages need are checked where they are used.
+    """
 
     module: dict[Any, Any]
     dp_world_size: Annotated[int, msgspec.Meta(gt=0, le=1 << 20)]
     global_steps: Bounded
-    buffer_names: list[str] | None = None
+    buffer_names: set[Any] | None = None
     lr_scheduler: Any = None
     optimizer: Any = None
     param_shapes: Any = None
-    frozen_param_shapes: dict[str, BoundedShape] | None = None
-    shared_params: dict[str, str] | list[tuple[str, str]] | None = None
+    frozen_param_shapes: Any = None
+    shared_params: Any = None
 
 
 # Whatever else is in the model's file is the user's `client_state`.
@@ -76,12 +79,14 @@ def read_folder(folder: Folder) -> ForeignSource | None:
 
 
 def read_file(folder: Folder, name: str) -> ForeignSource | None:
-    """Below ZeRO-3 the model's file is whole by itself. Any other stands for its folder."""
-    if name == _WEIGHTS:
-        return source_of(folder, _read_tag(folder, with_optimizer=False), name)
-    if name == "latest" or _is_part(name):
-        return read_folder(folder) or huggingface.read_folder(folder)
-    return None
+    """Below ZeRO-3 the model's file is whole by itself."""
+    if name != _WEIGHTS:
+        return None
+    return source_of(folder, _read_tag(folder, with_optimizer=False), name)
+
+
+def _stands_for_folder(name: str) -> bool:
+    return name == "latest" or (_is_part(name) and name != _WEIGHTS)
 
 
 def _find_tag(folder: Folder) -> Folder | None:
@@ -169,13 +174,14 @@ def _gathered(
 
     Frozen parameters have no masters. Each rank's model file, in `files`, has a part of them.
     """
-    saved, buffers = model.module, set(model.buffer_names or ())
+    saved, buffers = model.module, model.buffer_names or ()
     dtypes = {name: required(saved, name, LazyTensor).dtype for name in masters if name in saved}
     whole = {name: masters[name].cast(dtype) for name, dtype in dtypes.items()}
-    for name, shape in (model.frozen_param_shapes or {}).items():
+    frozen = msgspec.convert(model.frozen_param_shapes or {}, dict[str, BoundedShape])
+    for name, shape in frozen.items():
         parts = [required(required(f, "frozen_param_fragments"), name, LazyTensor) for f in files]
         whole[name] = unflatten(shape, [(p, 0, prod(p.shape)) for p in parts], parts[0].dtype)
-    shared = model.shared_params or {}
+    shared = msgspec.convert(model.shared_params or {}, dict[str, str] | list[tuple[str, str]])
     for name, first in shared.items() if isinstance(shared, dict) else shared:
         if (tensor := whole.get(first) or whole.get(name)) is not None:
             whole[name] = whole[first] = tensor
@@ -202,7 +208,7 @@ def _by_parameter(
     if not all(map(is_optimizer, inner)):
         raise _unsupported(folder, "elastic_checkpoint, or a nested optimizer")
     key = "fp32_flat_groups" if stage3 else "single_partition_of_fp32_groups"
-    flats = [dict(enumerate(required(rank, key, list))) for rank in ranks]
+    flats = [dict(enumerate(msgspec.convert(required(rank, key), list))) for rank in ranks]
     in_files = all(isinstance(flat, LazyTensor) for flat in flats[0].values())
     if not in_files or "offloaded_tensors" in folder.folders:
         raise _unsupported(folder, "its optimizer on NVMe")
@@ -258,4 +264,4 @@ def _joined(shapes: list[Shape], sizes: list[int], paddings: object) -> Iterator
         ]
 
 
-FORMAT = Format(NAME, read_folder, read_file)
+FORMAT = Format(NAME, read_folder, read_file, _stands_for_folder)

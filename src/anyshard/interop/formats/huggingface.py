@@ -1,6 +1,5 @@
 """Hugging Face's model folders, and the checkpoints of its Trainer and of Accelerate."""
 
-import json
 import re
 from functools import cache, partial
 from math import prod
@@ -176,22 +175,17 @@ def write(job: Job) -> None:
     for path, data in assets.items():
         if not _TRAINING.fullmatch(path):
             job.folder.put(path, data)
-    files = [outputs] if single else _split(outputs, job.max_shard_size)
-    if len(files) == 1:
-        tensorfiles.write_safetensors(job, single or foreign.MODEL_FILE, outputs, "pt")
-        return
-    weight_map: dict[str, str] = {}
-    for number, file in enumerate(files, 1):
-        path = f"model-{number:05d}-of-{len(files):05d}.safetensors"
-        tensorfiles.write_safetensors(job, path, file, "pt")
-        weight_map |= dict.fromkeys(file, path)
-    size = sum(output.nbytes for output in outputs.values())
-    metadata = {"total_parameters": parameters, "total_size": size}
-    index = {"metadata": metadata, "weight_map": dict(sorted(weight_map.items()))}
-    job.folder.put(foreign.MODEL_INDEX, json.dumps(index, indent=2).encode() + b"\n")
+    files = {single: outputs} if single else _split(outputs, job.max_shard_size)
+    tensorfiles.write_safetensors(job, files, "pt")
+    if len(files) > 1:
+        weight_map = {key: path for path, file in files.items() for key in file}
+        size = sum(output.nbytes for output in outputs.values())
+        metadata = {"total_parameters": parameters, "total_size": size}
+        index = {"metadata": metadata, "weight_map": weight_map}
+        job.folder.put(foreign.MODEL_INDEX, configs.encode_json(index))
 
 
-def _split(outputs: dict[str, Output], limit: int) -> list[dict[str, Output]]:
+def _split(outputs: dict[str, Output], limit: int) -> dict[str, dict[str, Output]]:
     """Fills files in the order given. A tensor larger than the limit has a file of its own."""
     files, size = [dict[str, Output]()], 0
     for key, output in outputs.items():
@@ -200,7 +194,9 @@ def _split(outputs: dict[str, Output], limit: int) -> list[dict[str, Output]]:
             size = 0
         files[-1][key] = output
         size += output.nbytes
-    return files
+    if len(files) == 1:
+        return {foreign.MODEL_FILE: outputs}
+    return {f"model-{i:05d}-of-{len(files):05d}.safetensors": f for i, f in enumerate(files, 1)}
 
 
-FORMAT = Format(NAME, read_folder, read_file, FormatWriter("hf", write, sharded=True))
+FORMAT = Format(NAME, read_folder, read_file, writer=FormatWriter("hf", write, sharded=True))

@@ -148,17 +148,23 @@ def write_torch(job: Job) -> None:
         os.fsync(file.fileno())
 
 
-def write_safetensors(job: Job, path: str, outputs: Mapping[str, Output], format_tag: str) -> None:
-    """Stream tensors into one plain file."""
-    # Widest first, so that every tensor is aligned.
-    outputs = dict(sorted(outputs.items(), key=lambda item: -DTYPES[item[1].dtype].size))
-    records, size = {}, 0
-    for key, output in outputs.items():
+def write_safetensors(job: Job, files: Mapping[str, Mapping[str, Output]], format_tag: str) -> None:
+    """Stream tensors into files, given by path. All dtypes are checked before the first byte."""
+    for output in (output for outputs in files.values() for output in outputs.values()):
         if DTYPES[output.dtype].tag is None:
             raise CheckpointError(
                 f"{printable(output.name)} is {output.dtype}, which safetensors cannot hold. "
                 "Convert to anyshard or torch instead"
             )
+    for path, outputs in files.items():
+        _write_file(job, path, outputs, format_tag)
+
+
+def _write_file(job: Job, path: str, outputs: Mapping[str, Output], format_tag: str) -> None:
+    # Widest first, so that every tensor is aligned.
+    outputs = dict(sorted(outputs.items(), key=lambda item: -DTYPES[item[1].dtype].size))
+    records, size = {}, 0
+    for key, output in outputs.items():
         records[key] = ShardRecord(output.dtype, output.shape, size)
         size += output.nbytes
     header = encode_header(records, format_tag)

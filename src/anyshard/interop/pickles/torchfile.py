@@ -90,7 +90,7 @@ TORCH_NAMES: dict[str, Any] = {
     "torch._utils._rebuild_parameter": lambda data, *_: data,
     "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
     "torch._tensor._rebuild_from_type_v2": lambda rebuild, kind, args, state: rebuild(*args),
-    "torch.Tensor": "LazyTensor",
+    "torch.Tensor": "Tensor",
     "torch.nn.parameter.Parameter": "Parameter",
     "torch.Size": lambda values: Size(_dims(values)),
     "torch.device": lambda *parts: Packed("torch", "device", ":".join(map(str, parts))),

@@ -1,6 +1,6 @@
 """Gives the state of a foreign optimizer its parameters' names."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -11,7 +11,7 @@ from anyshard.format.adam import FIRST_MOMENT, SECOND_MOMENT, STEP
 from anyshard.format.names import join
 from anyshard.format.records import ScheduleRecord, Settings
 from anyshard.interop.contents import parameter_state
-from anyshard.interop.files import paired
+from anyshard.interop.files import paired, required
 from anyshard.interop.tensors import LazyTensor
 from anyshard.interop.translate.fitting import Fit
 from anyshard.interop.translate.weights import NamedWeights, unwrapped
@@ -47,7 +47,9 @@ def with_names(
     key = fit.live_name(prefix) or ""
     live = fit.live.groups.get(key) if fit.live else None
     ties = {name: first for weights in models for name, first in weights.ties.items()}
-    labels = msgspec.convert([g.get("param_names", g["params"]) for g in groups], list[list[Any]])
+    labels = [
+        required(g, "param_names" if "param_names" in g else "params", Iterable) for g in groups
+    ]
     names = None
     if all(isinstance(label, str) for group in labels for label in group):
         names = _by_label(labels, models, live, fit)

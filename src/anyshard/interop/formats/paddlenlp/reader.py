@@ -3,24 +3,24 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from numbers import Real
-from typing import Any, NoReturn
+from typing import Any
 
 import msgspec
 
-from anyshard.engine.read.source import StateOutline, StoredShard
+from anyshard.engine.read.source import ShardQuery, StateOutline, StoredShard
 from anyshard.errors import StateMismatchError, printable, some
 from anyshard.format import adam, values
 from anyshard.format.manifest import Role
 from anyshard.format.names import GROUP, SCHEDULE, join, master_name, top
 from anyshard.format.records import GroupRecord, ScheduleRecord, record_name
-from anyshard.interop.files import Folder, MalformedError, expecting, paired, required
+from anyshard.interop.files import Folder, MalformedError, expecting, number, paired, required
 from anyshard.interop.formats.paddlenlp import files, quantised, trainer
 from anyshard.interop.formats.paddlenlp.files import NAME, Tensors
 from anyshard.interop.source import ForeignSource
 from anyshard.interop.tensors import LazyTensor, concat
 from anyshard.interop.translate.fitting import merged
 from anyshard.layout import Shape
+from anyshard.ranks.team import Team
 from anyshard.state.fused import parts_cut_apart
 
 _ALGORITHMS = {adam.FIRST_MOMENT: "Adam", "velocity": "Momentum"}
@@ -35,29 +35,27 @@ def _read(folder: Folder, live: Sequence[StateOutline] = ()) -> ForeignSource:
         step, arguments = trainer.read_step(folder), trainer.read_arguments(folder)
         trainer.require_finished(folder, arguments)
         weights, masters, optimizer = files.read_all(folder, trainer.degrees(arguments))
-        entries = _Entries(folder, weights, merged(live) if live else None)
+        source = _UnifiedSource(folder, weights, merged(live) if live else None)
         for prefix, tensors in (("model", weights), (master_name("model"), masters or {})):
             for path, shards in tensors.items():
-                entries.add_tensor(join(prefix, path), path, shards, "parameter")
+                source.add_tensor(join(prefix, path), path, shards, "parameter")
         schedule = trainer.read_pickle(folder, files.SCHEDULER)
         if schedule is not None:
             record = ScheduleRecord(groups=[[]], state=schedule)
-            entries.add_value(record_name("scheduler", SCHEDULE, label="0"), record.to_value())
+            source.add_value(record_name("scheduler", SCHEDULE, label="0"), record.to_value())
         if optimizer is not None:
-            entries.add_optimizer(optimizer, _settings(arguments, schedule))
+            source.add_optimizer(optimizer, _settings(arguments, schedule))
         if scaler := trainer.read_pickle(folder, "scaler.pdparams"):
-            entries.add_value("scaler", scaler)
-    source = entries.source
+            source.add_value("scaler", scaler)
     source.weights, source.step = "model", step
-    if entries.unplaced:
+    if source.unplaced:
         source.refit = partial(_read, folder)
-    if wanted := [name for name in entries.unplaced if any(top(name) in s.keys for s in live)]:
-        _refuse_unplaced(source.path, wanted)
+    source.require_placed([n for n in source.unplaced if any(top(n) in s.keys for s in live)])
     return source
 
 
-class _Entries:
-    """Fills a source, and puts tensor-parallel shards together on the way.
+class _UnifiedSource(ForeignSource):
+    """A source that puts tensor-parallel shards together as they are added.
 
     No file records the axis that they were cut along, so it is inferred from the shape of the whole
     parameter, which the saved weights or the live model may give. Entries for which neither does
@@ -65,23 +63,32 @@ class _Entries:
     """
 
     def __init__(self, folder: Folder, weights: Tensors, live: StateOutline | None) -> None:
-        self.source, self.unplaced = ForeignSource(NAME, folder), list[str]()
-        self._weights, self._live = weights, live
+        super().__init__(NAME, folder)
+        self._weights, self._live, self.unplaced = weights, live, dict[str, None]()
+
+    def locate(self, team: Team, queries: Sequence[ShardQuery]) -> list[list[StoredShard]]:
+        self.require_placed([query.name for query in queries if query.name in self.unplaced])
+        return super().locate(team, queries)
+
+    def require_placed(self, unplaced: list[str]) -> None:
+        if unplaced:
+            raise StateMismatchError(
+                f"{printable(self.path)} has {some(unplaced, 3)} only as tensor-parallel slices, "
+                "and no file records their axis. Load it into the Paddle model, under the key "
+                "'model' and in any layout, and save that"
+            )
 
     def add_value(self, name: str, value: object) -> None:
         values.encode(value, name)  # refuses a pickled class now, and not when it is read
-        self.source.add_value(name, value)
+        super().add_value(name, value)
 
     def add_tensor(self, name: str, path: str, shards: list[StoredShard], role: Role) -> None:
         dtype, local = shards[0].dtype, shards[0].box.shape
         whole = local if len(shards) == 1 else self._whole_shape(path)
         if whole is None:
-            self.unplaced.append(name)
-            refuse = partial(_refuse_unplaced, self.source.path, [name])
-            tensor = LazyTensor.whole(dtype, local, refuse)
-        else:
-            tensor = _joined(path, shards, whole)
-        self.source.add(name, tensor, "paddle", role)
+            self.unplaced[name] = None
+        tensor = LazyTensor(dtype, local, []) if whole is None else _joined(path, shards, whole)
+        self.add(name, tensor, "paddle", role)
 
     def _whole_shape(self, path: str) -> Shape | None:
         if len(saved := self._weights.get(path, [])) == 1:
@@ -101,7 +108,7 @@ class _Entries:
             if len({len(shards) for shards in state.values()}) > 1:
                 raise MalformedError(f"the ranks have different state for {path}")
             each = (dict(zip(state, one, strict=True)) for one in zip(*state.values(), strict=True))
-            ranks = [quantised.expand(self.source.folder, fields) for fields in each]
+            ranks = [quantised.expand(self.folder, fields) for fields in each]
             bits.add(ranks[0][1])
             for key in ranks[0][0]:
                 field = files.FIELDS.get(key, key.removesuffix("_0"))
@@ -109,21 +116,13 @@ class _Entries:
                 algorithm = algorithm or _ALGORITHMS.get(field)
                 name = join(join("optimizer/model", path), field)
                 if "pow_acc" in field:
-                    self.source.add(name, LazyTensor.of_stored(shards[0]), origin="")
+                    self.add(name, LazyTensor.of_stored(shards[0]), origin="")
                 else:
                     self.add_tensor(name, path, shards, "state")
-        self.source.lossy = [f"optimizer moments in {n} bits" for n in sorted(filter(None, bits))]
+        self.lossy = [f"optimizer moments in {n} bits" for n in sorted(filter(None, bits))]
         names = sorted(join("model", path) for path in states)
         record = GroupRecord(algorithm=algorithm, params=names, settings=settings)
         self.add_value(record_name("optimizer", GROUP, label="0"), record.to_value())
-
-
-def _refuse_unplaced(where: str, names: list[str]) -> NoReturn:
-    raise StateMismatchError(
-        f"{printable(where)} has {some(names, 3)} only as tensor-parallel slices, and "
-        "no file records their axis. Load it into the Paddle model, under the key 'model' "
-        "and in any layout, and save that"
-    )
 
 
 def _joined(path: str, shards: list[StoredShard], whole: Shape) -> LazyTensor:
@@ -145,9 +144,9 @@ def _settings(arguments: dict[str, Any], schedule: object) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     if "adam_beta1" in arguments:
         keys = ("adam_beta1", "adam_beta2", "adam_epsilon")
-        beta1, beta2, eps = (float(required(arguments, key, Real)) for key in keys)
+        beta1, beta2, eps = (number(float, required(arguments, key)) for key in keys)
         settings |= {"betas": (beta1, beta2), "eps": eps}
     if schedule is not None:
-        rate = float(required(schedule, "last_lr", Real))
+        rate = number(float, required(schedule, "last_lr"))
         settings |= {"lr": rate, "base_lr": rate, "schedule": schedule}
     return settings

@@ -1,13 +1,13 @@
 """What the Trainer leaves beside the tensors: arguments, progress and signs of completion."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
 import msgspec
 
 from anyshard.format.foreign import TRAINER_STATE
-from anyshard.interop.files import Folder, required
+from anyshard.interop.files import Folder, number, required
 from anyshard.interop.formats.paddlenlp.files import AXES, NAME
 from anyshard.interop.pickles.unpickle import Instance, stand_ins, unpickle
 
@@ -39,24 +39,24 @@ def read_arguments(folder: Folder) -> dict[str, Any]:
 
 def degrees(arguments: Mapping[str, Any]) -> dict[str, int]:
     """The number of ranks along each axis."""
-    return {tag: _count(arguments.get(f"{axis}_parallel_degree", 1)) for tag, axis in AXES.items()}
+    return {tag: _count(arguments.get(f"{axis}_parallel_degree")) for tag, axis in AXES.items()}
 
 
 def _count(ranks: object) -> int:
-    return int(msgspec.convert(ranks, Annotated[int, msgspec.Meta(le=10**7)], strict=False))
+    return int(msgspec.convert(number(int, ranks or 1), Annotated[int, msgspec.Meta(le=10**7)]))
 
 
 def read_step(folder: Folder) -> int:
     if TRAINER_STATE not in folder.files:
         named = re.search(r"checkpoint-(\d{1,18})/?$", folder.where())
         return int(named[1]) if named else 0
-    step = required(folder.json(TRAINER_STATE, dict[str, Any]), "global_step")
-    return msgspec.convert(step, int, strict=False)
+    return number(int, required(folder.json(TRAINER_STATE, dict[str, Any]), "global_step"))
 
 
 def _options(arguments: Mapping[str, Any]) -> list[str]:
-    given = arguments.get("unified_checkpoint_config") or []
-    return re.split(r"[ ,]+", given) if isinstance(given, str) else msgspec.convert(given, list)
+    key = "unified_checkpoint_config"
+    given = required(arguments, key, Iterable) if arguments.get(key) else []
+    return re.split(r"[ ,]+", given) if isinstance(given, str) else list(given)
 
 
 def require_finished(folder: Folder, arguments: Mapping[str, Any]) -> None:
@@ -67,7 +67,7 @@ def require_finished(folder: Folder, arguments: Mapping[str, Any]) -> None:
     signs = folder.matching(_SIGNAL)
     saving = msgspec.convert(read_pickle(folder, ".saving_info") or {}, dict)
     world = max(
-        _count(saving.get("world_size", 1)),
+        _count(saving.get("world_size")),
         *(degrees(arguments)[tag] for tag in ("moe", "shard")),
         *(int(size[1]) for size in folder.matching(r"rng_state_(\d{1,7})\.pth")),
         *(int(sign[2]) + 1 for sign in signs),

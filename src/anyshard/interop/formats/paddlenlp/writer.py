@@ -54,7 +54,7 @@ def write(job: Job) -> None:
 def _write_family(job: Job, stem: str, outputs: dict[str, Output], **more: Any) -> None:
     """In one file, since PaddleNLP's loader for one card reads only the first of each family."""
     name = f"{stem}-00001-of-00001.safetensors"
-    write_safetensors(job, name, outputs, "np")
+    write_safetensors(job, {name: outputs}, "np")
     size = sum(output.nbytes for output in outputs.values())
     index = {"metadata": {"total_size": size}, "weight_map": dict.fromkeys(outputs, name), **more}
     job.folder.put(stem + INDEX, encode_json(index))
