@@ -73,10 +73,7 @@ def is_optimizer(value: object) -> bool:
 
 def is_flat(value: object) -> bool:
     """Whether it has the form of `Module.state_dict()`."""
-    return (
-        isinstance(value, dict)
-        and any(isinstance(item, LazyTensor) for item in value.values())
-        and all(
-            isinstance(v, LazyTensor) or str(k).endswith("_extra_state") for k, v in value.items()
-        )
-    )
+    if not isinstance(value, dict):
+        return False
+    others = [key for key, item in value.items() if not isinstance(item, LazyTensor)]
+    return len(others) < len(value) and all(str(key).endswith("_extra_state") for key in others)

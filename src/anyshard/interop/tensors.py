@@ -101,22 +101,18 @@ class StorageView(NamedTuple):
 
     def stored(self) -> list[StoredShard]:
         """One shard if it is contiguous, and else small ones that gather their elements."""
-        width, path, start = DTYPES[self.dtype].size, self.storage.path, self.storage.start()
-        whole = Box.whole(self.shape)
+        whole, width = Box.whole(self.shape), DTYPES[self.dtype].size
         if self.contiguous:
-            return [StoredShard(whole, self.dtype, path, start + self.offset * width)]
-        return [
-            StoredShard(
-                box,
-                self.dtype,
-                path,
-                start + part.offset * width,
-                block_bytes=box.size * width,
-                lengths=[part.span * width],
-                decode=part._gather,
-            )
-            for box, part in self._blocks(whole, BLOCK_BYTES // width)
-        ]
+            return [self._as_shard(whole)]
+        shards = []
+        for box, part in self._blocks(whole, BLOCK_BYTES // width):
+            one_block = replace(part._as_shard(box), block_bytes=box.size * width)
+            shards.append(replace(one_block, lengths=[part.span * width], decode=part._gather))
+        return shards
+
+    def _as_shard(self, box: Box) -> StoredShard:
+        start = self.storage.start() + self.offset * DTYPES[self.dtype].size
+        return StoredShard(box, self.dtype, self.storage.path, start)
 
     def _blocks(self, box: Box, limit: int) -> Iterator[tuple[Box, "StorageView"]]:
         """Halve a box until both its elements and the range that they lie in are few."""

@@ -16,8 +16,7 @@ from anyshard.interop.formats.base import Format
 from anyshard.interop.formats.huggingface import read_model
 from anyshard.interop.formats.tensorfiles import FileIndex, TensorFile, read_listed, read_tensors
 from anyshard.interop.pickles.unpickle import unpickle
-from anyshard.interop.source import ForeignSource, small_tensor
-from anyshard.interop.translate.entries import source_of
+from anyshard.interop.source import ForeignSource, small_tensor, source_of
 
 NAME = "ColossalAI"
 

@@ -18,9 +18,8 @@ from anyshard.interop.files import Bounded, BoundedShape, Folder, MalformedError
 from anyshard.interop.formats.base import Format, FormatWriter
 from anyshard.interop.pickles.torchfile import TORCH_NAMES, dtype_name, read_torch
 from anyshard.interop.pickles.unpickle import stand_ins, unpickle
-from anyshard.interop.source import ForeignSource, Refused
+from anyshard.interop.source import ForeignSource, Refused, source_of
 from anyshard.interop.tensors import LazyShard, LazyTensor
-from anyshard.interop.translate.entries import source_of
 from anyshard.interop.writing.job import Job
 from anyshard.layout import Box
 

@@ -15,9 +15,8 @@ from anyshard.interop.formats import huggingface
 from anyshard.interop.formats.base import Format
 from anyshard.interop.pickles.torchfile import TORCH_NAMES, read_torch
 from anyshard.interop.pickles.unpickle import Instance, stand_ins
-from anyshard.interop.source import ForeignSource
+from anyshard.interop.source import ForeignSource, source_of
 from anyshard.interop.tensors import LazyTensor, unflatten
-from anyshard.interop.translate.entries import source_of
 from anyshard.layout import Shape
 
 NAME = "DeepSpeed"

@@ -17,10 +17,9 @@ from anyshard.interop.contents import ForeignState, PerRank
 from anyshard.interop.files import Folder, required
 from anyshard.interop.formats import dcp, tensorfiles
 from anyshard.interop.formats.base import Format, FormatWriter
-from anyshard.interop.source import ForeignSource, small_tensor
+from anyshard.interop.source import ForeignSource, small_tensor, source_of
 from anyshard.interop.tensors import LazyTensor
 from anyshard.interop.translate import configs, converting, experts
-from anyshard.interop.translate.entries import source_of
 from anyshard.interop.writing.job import Job, Output
 from anyshard.interop.writing.model import model_of
 

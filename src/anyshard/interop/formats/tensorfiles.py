@@ -22,9 +22,8 @@ from anyshard.interop.contents import ForeignState, step_in
 from anyshard.interop.files import Folder, opened
 from anyshard.interop.formats.base import Format, FormatWriter
 from anyshard.interop.pickles.torchfile import is_torch_file, read_torch
-from anyshard.interop.source import ForeignSource
+from anyshard.interop.source import ForeignSource, source_of
 from anyshard.interop.tensors import LazyTensor
-from anyshard.interop.translate.entries import source_of
 from anyshard.interop.writing.job import Job, Output
 from anyshard.layout import Box
 from anyshard.storage import read_range

@@ -20,6 +20,8 @@ from anyshard.format.schema import damaged
 from anyshard.interop.translate.recast import Recast, read_groups, read_small
 from anyshard.ranks.team import Team
 
+Betas = Sequence[float]
+
 _USUAL_BETAS = (0.9, 0.999)
 _FAINT = 1e-30  # well within float32's normal range, and far below any effect on an update
 # Weight decay stays as it is: Paddle exempts parameters by a function, which no file records.
@@ -28,7 +30,7 @@ _SHARED_SETTINGS = ("lr", "betas", "eps")
 _HISTORY = ("_schedulers", "T_cur", "best")
 
 
-def steps_taken(powers: Sequence[float], betas: Sequence[float], fallback: int) -> int | None:
+def steps_taken(powers: Sequence[float], betas: Betas, fallback: int) -> int | None:
     """None if the powers are not those of these betas after one number of steps."""
     rates = [math.log(np.float32(beta)) if 0 < beta < 1 else -math.inf for beta in betas]
     known = [(r, math.log(p)) for r, p in zip(rates, powers, strict=True) if _FAINT < p < 1]
@@ -41,12 +43,7 @@ def steps_taken(powers: Sequence[float], betas: Sequence[float], fallback: int) 
 
 
 def translate_optimizers(
-    team: Team,
-    saved: Source,
-    wanted: Callable[[str], bool],
-    *,
-    to_paddle: bool,
-    betas: Sequence[float] | None = None,
+    team: Team, saved: Source, wanted: Callable[[str], bool], *, to_paddle: bool, betas: Betas = ()
 ) -> Recast:
     """Collective: the source with the other framework's counters, in the `wanted` groups.
 

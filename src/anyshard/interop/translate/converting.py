@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 from anyshard.engine.read.index import EntryIndex
 from anyshard.engine.read.source import Source
-from anyshard.errors import CheckpointError, StateMismatchError, printable
+from anyshard.errors import CheckpointError, StateMismatchError, log, printable
 from anyshard.format.foreign import CONFIG
 from anyshard.format.names import is_under, join
-from anyshard.interop import log
 from anyshard.interop.translate import adam, configs, decoders, modules
 from anyshard.interop.translate.modules import SavedModule, Translation, Transpose, saved_modules
 from anyshard.interop.translate.recast import Recast

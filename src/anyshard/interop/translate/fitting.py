@@ -55,14 +55,15 @@ class Fit:
 
     Attributes:
         stages: The ranks' distinct outlines. There are none if the checkpoint is only opened.
-        live: All of them merged.
+        where: The checkpoint's location, for messages.
+        live: All outlines merged.
         guide: The same, if it is to decide the keys. With `rename` they stay as `open` shows them,
             since that is what its patterns expect.
         main: The key of the model's weights, or empty.
     """
 
-    def __init__(self, contents: ForeignState, stages: Sequence[StateOutline]) -> None:
-        self.contents, self.stages = contents, stages
+    def __init__(self, contents: ForeignState, stages: Sequence[StateOutline], where: str) -> None:
+        self.contents, self.stages, self.where = contents, stages, where
         self.live = merged(stages) if stages else None
         self.rename = self.live.rename if self.live else None
         self.guide = self.live if self.rename is None else None

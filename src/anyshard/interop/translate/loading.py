@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from anyshard.engine.read.source import Source
+from anyshard.errors import log
 from anyshard.format.foreign import CONFIG
 from anyshard.format.names import top, unescape
-from anyshard.interop import log
 from anyshard.interop.tensors import swapped
 from anyshard.interop.translate import adam, configs, decoders, modules
 from anyshard.interop.translate.modules import SavedModule, Translation, saved_modules
@@ -118,7 +118,7 @@ class _Crossing:
         views = [view for views in self.live.optimizers.values() for view in views]
         betas = (g.settings["betas"] for v in views for g in v.groups() if "betas" in g.settings)
         mine = [float(beta) for beta in next(betas, ())]
-        known = next(filter(None, self.team.all_gather(mine, list[float])), None)
+        known = next(filter(None, self.team.all_gather(mine, list[float])), [])
         source = adam.translate_optimizers(
             self.team, self.source, self._wanted, to_paddle=self.to_paddle, betas=known
         )

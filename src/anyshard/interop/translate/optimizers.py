@@ -40,7 +40,7 @@ class NamedGroup(NamedTuple):
 
 
 def with_names(
-    prefix: str, saved: Mapping[str, Any], models: Sequence[NamedWeights], fit: Fit, where: str
+    prefix: str, saved: Mapping[str, Any], models: Sequence[NamedWeights], fit: Fit
 ) -> list[NamedGroup] | None:
     """None if the state goes by position, and there is no live optimizer to say whose it is."""
     groups, states = saved["param_groups"], saved.get("state", {})
@@ -62,7 +62,7 @@ def with_names(
     ids = [group["params"] for group in groups]
     msgspec.convert(ids, list[set[Any]])  # they are keys of the state
     if names is None:
-        owners = _Positions(prefix, saved, models, fit, where).owners(key)
+        owners = _Positions(prefix, saved, models, fit).owners(key)
     else:
         owners = [dict(paired(*p, "parameters and names")) for p in zip(ids, names, strict=True)]
     result = []
@@ -110,15 +110,10 @@ class _Positions:
     """Matches the saved groups to the live ones, item by item, and checks all that it can."""
 
     def __init__(
-        self,
-        prefix: str,
-        saved: Mapping[str, Any],
-        models: Sequence[NamedWeights],
-        fit: Fit,
-        where: str,
+        self, prefix: str, saved: Mapping[str, Any], models: Sequence[NamedWeights], fit: Fit
     ) -> None:
         assert fit.live is not None
-        self._prefix, self._fit, self._where, self._shapes = prefix, fit, where, fit.live.shapes
+        self._prefix, self._fit, self._shapes = prefix, fit, fit.live.shapes
         self._groups = [group["params"] for group in saved["param_groups"]]
         self._states = saved.get("state", {})
         self._order = {n: i for i, n in enumerate(n for model in models for n in model.tensors)}
@@ -128,7 +123,7 @@ class _Positions:
 
     def _refuse(self, reason: str) -> StateMismatchError:
         return StateMismatchError(
-            f"{printable(self._prefix)} in {printable(self._where)} knows parameters only by "
+            f"{printable(self._prefix)} in {printable(self._fit.where)} knows parameters only by "
             f"position, and {printable(reason)}. Build the optimizer with the groups and the order "
             "that it was saved with, or leave it out of the state. Nothing was loaded"
         )

@@ -6,11 +6,10 @@ from itertools import accumulate
 
 from anyshard.engine.commit.folder import looks_like_checkpoint
 from anyshard.engine.read.source import Source
-from anyshard.errors import CheckpointError, printable, some
+from anyshard.errors import CheckpointError, log, printable, some
 from anyshard.format.foreign import MODEL_INDEX, TRAINER_STATE
 from anyshard.format.manifest import Blob
 from anyshard.format.schema import damaged, is_inside
-from anyshard.interop import log
 from anyshard.interop.files import Folder
 from anyshard.interop.translate.configs import encode_json, parse_config
 from anyshard.ranks.team import Team

@@ -14,11 +14,10 @@ import numpy as np
 from anyshard.engine.read.scan import QUIET, WINDOW, Copy, Progress, R, Scanner
 from anyshard.engine.read.source import Source
 from anyshard.engine.save.plan import MODEL_FILE_BYTES
-from anyshard.errors import CheckpointError, printable, some
+from anyshard.errors import CheckpointError, log, printable, some
 from anyshard.format.dtypes import DTYPES, VALUE, Array, convert, widens
 from anyshard.format.foreign import CONFIG, DCP_METADATA
 from anyshard.format.names import is_under, top, unescape
-from anyshard.interop import log
 from anyshard.interop.translate.converting import Translated
 from anyshard.interop.writing.assets import read_assets, with_dtype
 from anyshard.layout import Box, Shape
