@@ -41,21 +41,22 @@ def git_url(folder):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [wheel, git_url])
-def test_it_works_elsewhere(package, tmp_path):
+def installed(folder):
+    """What pip has put in place for anyshard: its files, its requirements and its command."""
+    site = next(folder.glob("env/lib/*/site-packages"))
+    files = [
+        *(site / "anyshard").rglob("*.*"),
+        *site.glob("anyshard-*/METADATA"),
+        folder / "env/bin/anyshard",
+    ]
+    return {path: path.read_bytes() for path in files if "__pycache__" not in path.parts}
+
+
+def test_a_wheel_works_elsewhere_and_a_git_url_installs_the_same(tmp_path):
     venv.create(tmp_path / "env")
     python, command = tmp_path / "env/bin/python", tmp_path / "env/bin/anyshard"
-    call(
-        sys.executable,
-        "-m",
-        "pip",
-        "--python",
-        python,
-        "install",
-        "--no-compile",
-        package(tmp_path),
-        cwd=tmp_path,
-    )
+    pip = sys.executable, "-m", "pip", "--python", python
+    call(*pip, "install", "--no-compile", wheel(tmp_path), cwd=tmp_path)
 
     anyshard.save(tmp_path / "plain", {"x": np.arange(4)})
     call(command, "verify", "plain", cwd=tmp_path)
@@ -75,3 +76,10 @@ def test_it_works_elsewhere(package, tmp_path):
     example = next(code for kind, code in blocks(REPOSITORY / "docs/guide.md") if kind == "python")
     starts = [call(python, "-c", f"{example}\nprint(start)", cwd=tmp_path) for _ in range(2)]
     assert int(starts[0]) == 0 < int(starts[1])
+
+    from_wheel = installed(tmp_path)
+    (Path(home).parents[1] / "borrowed.pth").unlink()
+    call(*pip, "uninstall", "--yes", "anyshard", cwd=tmp_path)
+    assert not command.exists()
+    call(*pip, "install", "--no-compile", git_url(tmp_path), cwd=tmp_path)
+    assert installed(tmp_path) == from_wheel
