@@ -73,3 +73,8 @@ def size_text(count: float) -> str:
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:.3g} TB"
+
+
+def refuse(name: str, reason: object) -> StateMismatchError:
+    """The error for something in the live state that a front end cannot describe."""
+    return StateMismatchError(f"{printable(name)} cannot be saved or loaded: {reason}")

@@ -153,7 +153,7 @@ class SaveRequest:
     max_file_bytes: int | None = None  # of a model file, if not the default
     rank_copies: RankCopies | None = None
     layout: str = ""  # the kinds of parallelism, for people
-    lossy: list[str] = field(default_factory=list)
+    lossy: set[str] = field(default_factory=set)
     # Called once the LATER copies are made. Each returns the name of a tensor that changed, if any.
     checks: list[Callable[[], str | None]] = field(default_factory=list)
 

@@ -6,6 +6,7 @@ from anyshard.errors import CheckpointError
 from anyshard.format import values
 from anyshard.state import registry
 from anyshard.state.frontend import Generator, ModuleTensor
+from anyshard.state.registry import global_generators as global_generators
 from anyshard.state.tree import build_tree
 
 Generators = dict[str, Generator]
@@ -28,10 +29,6 @@ def adapter_tensors(model: Any) -> set[str]:
         or not model.peft_config.keys().isdisjoint(tensor.path.split("."))
         or (export.single_file and export.key(tensor.path))  # such as resized embeddings
     }
-
-
-def global_generators() -> Generators:
-    return registry.global_generators()
 
 
 def torch_generator(generator: Any) -> Generator:

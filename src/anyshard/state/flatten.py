@@ -192,7 +192,7 @@ class _Flattener:
 
     def add_master(self, weight: str, master: LocalShard) -> None:
         if self._options.omit == "masters":
-            self._note_loss("master weights left out")
+            self.request.lossy.add("master weights left out")
         else:
             self.add_item(EntrySpec(master_name(weight), master.dtype, "parameter"), master)
 
@@ -206,7 +206,7 @@ class _Flattener:
                 local = self._copied_later(name, value) if later else value
                 moment = adam.MOMENTS.get(field) if quantize else None
                 if moment is not None:
-                    self._note_loss(f"Adam's moments in {options.compress}")
+                    self.request.lossy.add(f"Adam's moments in {options.compress}")
                 self.add_item(EntrySpec(name, value.dtype, "moment", moment=moment), local)
             elif not _has_extent(value) or view.shard(member) is None:
                 self.add_data(name, value)
@@ -222,10 +222,6 @@ class _Flattener:
             groups = group_names(self._tree, view, prefix)
             record = ScheduleRecord(groups=groups, state=view.scheduler.state_dict())
             self.add_value(record_name(prefix, SCHEDULE, record.params), record.to_value())
-
-    def _note_loss(self, choice: str) -> None:
-        if choice not in self.request.lossy:
-            self.request.lossy.append(choice)
 
     def _copied_later(self, name: str, local: LocalShard) -> LocalShard:
         """Put the copy off, and remember enough to notice a change."""

@@ -8,7 +8,7 @@ from functools import partial
 import xxhash
 
 from anyshard.engine.commit.folder import has_marker, list_files, read_markers, token_of
-from anyshard.engine.read.blocks import BATCH_BYTES, Block, Extent, batches
+from anyshard.engine.read.blocks import BATCH_BYTES, Block, batches, data_blocks
 from anyshard.engine.read.fetch import Fetcher
 from anyshard.engine.read.native import NativeSource
 from anyshard.engine.read.scan import QUIET, Progress, Scanner
@@ -168,7 +168,7 @@ class _Verifier:
         blocks: list[Block] = []
 
         def details(path: str, file: DataFile) -> None:
-            found = list(self._check_metadata(path, file))
+            found = self._check_metadata(path, file)
             blocks.extend(found)
             self.progress.advance(file.size - sum(block.extent.size for block in found))
 
@@ -187,7 +187,7 @@ class _Verifier:
         finally:
             self.fetcher.reader.close()
 
-    def _check_metadata(self, path: str, file: DataFile) -> Iterator[Block]:
+    def _check_metadata(self, path: str, file: DataFile) -> list[Block]:
         """Check a file's size, header and sidecar. Yields the blocks that are left to check."""
         shards: dict[str, ShardRecord] | None = None
         with self._blaming(file.sidecar_path):
@@ -205,11 +205,7 @@ class _Verifier:
             listed = decode_header(header, file.size, path)
             if shards is not None and listed != {k: header_entry(s) for k, s in shards.items()}:
                 raise damaged(path, "its header and its sidecar disagree")
-        for key, shard in (shards or {}).items():
-            at = file.header.size + shard.start
-            for i, size in enumerate(shard.block_sizes()):
-                yield Block(Extent(path, at, size), shard.checksums[16 * i : 16 * i + 16], key)
-                at += size
+        return list(data_blocks(path, file.header.size, shards or {}))
 
     def _check_shards(self, manifest: Manifest) -> None:
         """Check that shards tile their tensors, and are in the files that the manifest names."""

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from anyshard.engine.commit.root import Root
-from anyshard.engine.read.blocks import Block, Extent
+from anyshard.engine.read.blocks import Block, data_blocks, header_block, sidecar_block
 from anyshard.engine.read.fetch import Fetcher
 from anyshard.errors import printable
 from anyshard.format.manifest import DataFile
@@ -21,7 +21,7 @@ _WINDOW_BYTES = 64 << 20
 def copy_files(team: Team, fetcher: Fetcher, files: Sequence[DataFile], to: Store | None) -> None:
     """Collective: write these files and their sidecars `to` a store, or only check them."""
     sidecars = [np.empty(file.sidecar.size, np.uint8) for file in files]
-    fetcher.fetch(team, map(_sidecar, files, sidecars))
+    fetcher.fetch(team, map(sidecar_block, files, sidecars))
     sizes = _sizes(files)
     windows = _windows(
         block
@@ -75,20 +75,12 @@ def _sizes(files: Sequence[DataFile]) -> dict[str, int]:
     return {f.path: f.size for f in files} | {f.sidecar_path: f.sidecar.size for f in files}
 
 
-def _sidecar(file: DataFile, into: np.ndarray | None = None) -> Block:
-    extent = Extent(file.sidecar_path, 0, file.sidecar.size)
-    return Block(extent, file.sidecar.checksum, "the sidecar", into)
-
-
 def _blocks(file: DataFile, sidecar: bytes, where: str) -> Iterator[Block]:
     """A data file from its first byte to its last, and then its sidecar."""
-    at = file.header.size
-    yield Block(Extent(file.path, 0, at), file.header.checksum, "its header")
-    for key, record in decode_sidecar(sidecar, file.size - at, where).items():
-        for i, size in enumerate(record.block_sizes()):
-            yield Block(Extent(file.path, at, size), record.checksums[16 * i : 16 * i + 16], key)
-            at += size
-    yield _sidecar(file)
+    records = decode_sidecar(sidecar, file.size - file.header.size, where)
+    yield header_block(file)
+    yield from data_blocks(file.path, file.header.size, records)
+    yield sidecar_block(file)
 
 
 def _windows(blocks: Iterator[Block]) -> Iterator[list[Block]]:

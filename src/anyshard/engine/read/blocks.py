@@ -8,7 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from anyshard.format.dtypes import Array
+from anyshard.format.manifest import DataFile
 from anyshard.format.schema import digest
+from anyshard.format.sidecar import ShardRecord
 from anyshard.storage import Reader, Store
 
 BATCH_BYTES = 8 << 20
@@ -48,6 +50,23 @@ class Block:
             use(data)
         self.problem = None
         return True
+
+
+def header_block(file: DataFile) -> Block:
+    return Block(Extent(file.path, 0, file.header.size), file.header.checksum, "its header")
+
+
+def sidecar_block(file: DataFile, into: Array | None = None) -> Block:
+    extent = Extent(file.sidecar_path, 0, file.sidecar.size)
+    return Block(extent, file.sidecar.checksum, "the sidecar", into)
+
+
+def data_blocks(path: str, at: int, records: Mapping[str, ShardRecord]) -> Iterator[Block]:
+    """All blocks of a data file in order, given where its header ends and its sidecar's records."""
+    for key, record in records.items():
+        for i, size in enumerate(record.block_sizes()):
+            yield Block(Extent(path, at, size), record.checksums[16 * i : 16 * i + 16], key)
+            at += size
 
 
 def batches(extents: Sequence[Extent], limit: int = BATCH_BYTES) -> Iterator[slice]:

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from anyshard.engine.read.blocks import Block, Extent
+from anyshard.engine.read.blocks import header_block, sidecar_block
 from anyshard.engine.read.discover import find_files, find_manifest, scan_folders
 from anyshard.engine.read.fetch import Fetcher
 from anyshard.engine.read.source import Entry, FileSource, ShardQuery, StoredShard, check_cover
@@ -86,10 +86,7 @@ class NativeSource(FileSource):
         for number in set(files) - self._sidecars.keys():
             file = self.manifest.files[number]
             buffers[number] = np.empty(file.sidecar.size, np.uint8)
-            header = Extent(file.path, 0, file.header.size)
-            sidecar = Extent(file.sidecar_path, 0, file.sidecar.size)
-            blocks.append(Block(header, file.header.checksum, "its header"))
-            blocks.append(Block(sidecar, file.sidecar.checksum, "the sidecar", buffers[number]))
+            blocks += [header_block(file), sidecar_block(file, buffers[number])]
         self.fetch(team, blocks)
         for number, data in buffers.items():
             file = self.manifest.files[number]

@@ -94,7 +94,9 @@ def agree_on_metadata(root: Root, request: SaveRequest, plan: SavePlan) -> SaveM
     mine = dict(request.model_extras) if request.requires <= keys else {}
     mine.update(request.extras)
     extras = team.all_gather_unique(mine, mine.__getitem__, bytes, to=set(root.leaders))
-    facts = team.all_reduce(_Facts(request.single_file, request.lossy), _Facts, _join_facts, _Facts)
+    facts = team.all_reduce(
+        _Facts(request.single_file, sorted(request.lossy)), _Facts, _join_facts, _Facts
+    )
     return SaveMetadata(request, plan, extras, facts, has_weights=bool(keys))
 
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from paddle.distributed import fleet
 
+from anyshard.errors import refuse
 from anyshard.frameworks.paddle import parallel, private, tensors
 from anyshard.frameworks.paddle.optimizers import refresh_masters
 from anyshard.frameworks.paddle.private import LAYER_WRAPPERS
@@ -62,7 +63,7 @@ class PaddleLayer(ModuleView):
         traits = _traits(type(layer))
         if traits.unsupported:
             reason = f"{traits.unsupported} is not supported; use fleet sharding or a mesh"
-            raise tensors.refuse(self._name, reason)
+            raise refuse(self._name, reason)
         if traits.label:
             self.labels.add(traits.label)
         return self._unwrap(getattr(layer, traits.wrapped)) if traits.wrapped else (layer, traits)

@@ -9,7 +9,7 @@ import paddle
 import paddle.distributed as dist
 
 from anyshard.engine.shards import HOST, LocalShard
-from anyshard.errors import CheckpointError, StateMismatchError, printable
+from anyshard.errors import CheckpointError, refuse
 from anyshard.format.dtypes import DTYPES, Array
 from anyshard.frameworks.paddle import private
 from anyshard.frameworks.paddle.devices import ACCELERATOR, BoxView
@@ -27,10 +27,6 @@ def _as_array(tensor: Any, shape: Shape, dtype: str) -> Array:
     data, memory = (tensor.data_ptr(), False), private.keep_memory(tensor)
     spec = {"data": data, "shape": shape, "strides": strides, "typestr": kind.raw.str, "version": 3}
     return np.asarray(SimpleNamespace(__array_interface__=spec, memory=memory))
-
-
-def refuse(name: str, reason: object) -> StateMismatchError:
-    return StateMismatchError(f"{printable(name)} cannot be saved or loaded: {reason}")
 
 
 def _layout(tensor: Any, shape: Shape, name: str) -> Layout:

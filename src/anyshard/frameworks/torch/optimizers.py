@@ -9,6 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from anyshard.engine.shards import LocalShard, StagingEvents
+from anyshard.errors import refuse
 from anyshard.frameworks.torch import tensors
 from anyshard.frameworks.torch.parallel import distributed
 from anyshard.layout import Shape
@@ -267,7 +268,7 @@ def _as_local(value: object, member: ModuleTensor) -> object:
         return value
     if (placement := handler.placement(value, member.tensor)) is None:
         reason = "it is quantized, and sharded in another way than its parameter"
-        raise tensors.refuse(f"the optimizer state of {member.path}", reason)
+        raise refuse(f"the optimizer state of {member.path}", reason)
     local = handler.local_tensor(value)
     saved = tensors.take_apart(local) if tensors.is_composite(local) else local
     return {_LOCAL_TENSOR: saved, **placement}

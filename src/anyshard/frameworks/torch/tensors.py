@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from anyshard.engine.shards import HOST, LocalShard, Timing
-from anyshard.errors import CheckpointError, StateMismatchError, printable
+from anyshard.errors import CheckpointError, printable, refuse
 from anyshard.format.dtypes import DTYPES, Array
 from anyshard.frameworks.torch import private
 from anyshard.frameworks.torch.devices import RAW, device_for
@@ -35,11 +35,6 @@ def _as_array(tensor: torch.Tensor, storage: object, shape: Shape, dtype: str) -
     data, typestr = (tensor.data_ptr(), False), _TYPESTR[dtype]
     spec = {"data": data, "shape": shape, "strides": strides, "typestr": typestr, "version": 3}
     return np.asarray(SimpleNamespace(__array_interface__=spec, storage=storage))
-
-
-def refuse(name: str, reason: object) -> StateMismatchError:
-    """The error for a tensor that cannot be described as shards."""
-    return StateMismatchError(f"{printable(name)} cannot be saved or loaded: {reason}")
 
 
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,5 @@
 """Joins what all ranks found, and decides whether the state and the checkpoint fit."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from functools import partial
@@ -9,13 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anyshard.errors import StateMismatchError, printable, some
+from anyshard.errors import StateMismatchError, log, printable, some
 from anyshard.format.names import top
 from anyshard.ranks.team import Team
 from anyshard.state.restore.plan import RestorePlan
 from anyshard.state.restore.view import CheckpointView
-
-log = logging.getLogger("anyshard")
 
 _Leftovers = tuple[list[str], list[str]]  # the missing names, and the unexpected ones
 

@@ -12,11 +12,12 @@ from anyshard.format import values
 from anyshard.format.dtypes import VALUE, widens
 from anyshard.format.names import SCHEDULE, join
 from anyshard.format.records import ScheduleRecord
+from anyshard.format.schema import checksum, digest
+from anyshard.ranks.team import Team
 from anyshard.state import registry
 from anyshard.state.categories import shard_of, tensor_of
 from anyshard.state.frontend import Stateful
 from anyshard.state.options import Only, selector
-from anyshard.state.restore.generators import plan_generators
 from anyshard.state.restore.optimizers import plan_optimizer
 from anyshard.state.restore.plan import RestorePlan, Thunk, written
 from anyshard.state.restore.view import CheckpointView
@@ -29,6 +30,23 @@ _DIVIDE = "load_rank_state_dicts"
 def reshardable_objects(tree: StateTree) -> list[str]:
     """The names of the objects that can take every saved rank's state, and divide it anew."""
     return [name for name, target in tree.objects if hasattr(target, _DIVIDE)]
+
+
+def generators_to_reseed(team: Team, tree: StateTree, saved_ranks: int) -> list[str]:
+    """Collective: the generators that were saved by one rank, and ought to differ between these.
+
+    One rank cannot show whether ranks are meant to share a stream. This job's seeds can.
+    """
+    if saved_ranks != 1 or team.size == 1:
+        return []
+
+    def differing(everyone: list[dict[str, str]]) -> list[str]:
+        seen: dict[str, str] = {}
+        return sorted({n for one in everyone for n, h in one.items() if seen.setdefault(n, h) != h})
+
+    generators = (item for node in tree.generators for item in node.generators().items())
+    hashes = {name: digest(values.encode(generator.get(), name)) for name, generator in generators}
+    return team.all_reduce(hashes, dict[str, str], differing, list[str])
 
 
 def plan_restore(
@@ -78,7 +96,7 @@ class _RestorePlanner:
             case ViewNode(name, "scheduler"):
                 self._scheduler(name)
             case GeneratorNode():
-                plan_generators(plan, node, self._reseed)
+                self._generators(node)
             case StatefulNode(name, target):
                 self._stateful(name, target)
             case Branch():
@@ -198,3 +216,23 @@ class _RestorePlanner:
             encoded = values.encode(state, name, registry.pack)
             state = values.decode(encoded, name, unpack=registry.unpack)
             self.plan.load_objects.append(partial(view.scheduler.load_state_dict, state))
+
+    def _generators(self, node: GeneratorNode) -> None:
+        """Restore random generators, or give them new seeds if the number of ranks has changed."""
+        plan, saved, generators = self.plan, self.saved, node.generators()
+        if not any(name in saved for name in generators):
+            plan.missing.append(node.name)
+            return
+        for name in {*generators, *saved.names.children(node.name)}:
+            if name not in saved or name not in generators:  # another framework or device
+                plan.warn("generators that only one of the two runs has are left", name)
+                saved.pass_over(name)
+            elif saved.is_mine(name) and name not in self._reseed:
+                state = values.decode(saved.encoded(name, saved.whose_copy(name)), name)
+                plan.set_generators.append(partial(generators[name].set, state))
+            else:
+                lowest = saved.encoded(name, saved.index.lowest_rank(saved.old[name]))
+                # Consecutive, because some generators take only 32 bits and hashes could collide.
+                seed = (checksum(lowest) + saved.rank) % (1 << 32)
+                plan.set_generators.append(partial(generators[name].seed, seed))
+                plan.warn("the number of ranks changed, so generators get new seeds", name)

@@ -80,7 +80,7 @@ def _describe(job: Job, device: _SourceDevice) -> SaveRequest:
         single_file=model.single_file if model.keys else None,
         max_file_bytes=job.max_shard_size,
         layout=source.layout or f"converted from {source.format}",
-        lossy=list(source.lossy),
+        lossy=set(source.lossy),
     )
     per_rank: dict[str, dict[int, LocalShard]] = {}
 
@@ -90,7 +90,7 @@ def _describe(job: Job, device: _SourceDevice) -> SaveRequest:
         output = job.output(name, copy.rank)
         job.expect([output])
         if not widens(copy.dtype, output.dtype):
-            request.lossy.append(f"weights cast to {output.dtype}")
+            request.lossy.add(f"weights cast to {output.dtype}")
         view = _OutputView(output, Box.whole(output.shape))
         return LocalShard(view, output.dtype, Layout.whole(output.shape), device, Timing.STREAM)
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from anyshard.engine.shards import LocalShard
-from anyshard.errors import StateMismatchError
+from anyshard.errors import StateMismatchError, refuse
 from anyshard.frameworks.torch import private, tensors
 from anyshard.frameworks.torch.optimizers import TorchOptimizer
 from anyshard.frameworks.torch.parallel import KnownClass, MakeView, Parallelism, flat
@@ -103,7 +103,7 @@ class DeepSpeed(Parallelism):
         elif id(tensor) in self._stepped:
             local = tensors.local_of(tensor, f"{self.name}/{path}")
         elif "_hp_mapping" in vars(tensor):  # its master would undo a load at the next step
-            raise tensors.refuse(f"{self.name}/{path}", DeepSpeedOptimizer.cure)
+            raise refuse(f"{self.name}/{path}", DeepSpeedOptimizer.cure)
         else:
             return None
         if (stepped := self._stepped.get(id(tensor))) is None:

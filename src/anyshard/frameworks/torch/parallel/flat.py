@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from anyshard.engine.shards import LocalShard, StagingEvents
-from anyshard.errors import log, some
+from anyshard.errors import log, refuse, some
 from anyshard.frameworks.torch import tensors
 from anyshard.frameworks.torch.optimizers import SCALARS, QuantizationDetector, is_entangled
 from anyshard.layout import Layout, Shape
@@ -107,7 +107,7 @@ class FlatOptimizer(OptimizerView):
         if member.identity in self._direct:
             return None
         if not isinstance(member, FlatMember):
-            raise tensors.refuse(member.path, self.cure)
+            raise refuse(member.path, self.cure)
         return member.flat
 
     def keeps(self, member: ModuleTensor) -> bool:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from anyshard.frameworks.torch import offload, tensors
+from anyshard.errors import refuse
+from anyshard.frameworks.torch import offload
 from anyshard.frameworks.torch.parallel import KnownClass, MakeView, Parallelism, Parameters
 from anyshard.frameworks.torch.parallel.dtensor import layout_of
 from anyshard.frameworks.torch.parallel.flat import FlatBuffer, FlatMember, FlatOptimizer, FlatShard
@@ -46,7 +47,7 @@ class FlattenedParameter(NamedTuple):
 
     def _shard(self, flat: Any, name: str) -> FlatShard:
         if not flat._contiguities[self.position]:
-            raise tensors.refuse(name, _STRIDED)
+            raise refuse(name, _STRIDED)
         shape, part = tuple(flat._shapes[self.position]), flat._shard_param_infos[self.position]
         run = part.offset_in_shard, part.intra_param_start_idx, part.numel_in_shard
         start, first, length = run if part.in_shard else (0, 0, 0)
@@ -55,7 +56,7 @@ class FlattenedParameter(NamedTuple):
             try:
                 layout = layout_of(spec, shape).then(layout)
             except (AttributeError, ValueError) as e:
-                raise tensors.refuse(name, f"FSDP1 holds it through an extension ({e})") from None
+                raise refuse(name, f"FSDP1 holds it through an extension ({e})") from None
         return FlatShard(self.buffer, start, layout)
 
 
@@ -75,7 +76,7 @@ class Fsdp1(Parallelism):
         if (handle := module._handle) is None:  # all its parameters belong to nested units
             return
         if module.training_state.name == "SUMMON_FULL_PARAMS":
-            raise tensors.refuse(self.name, _SUMMONED)
+            raise refuse(self.name, _SUMMONED)
         flat = handle.flat_param
         # The flat parameter itself may point at a gathered or a narrower copy.
         buffer = FlatBuffer(flat, data=getattr(flat, "_local_shard", flat))
@@ -94,7 +95,7 @@ class Fsdp1(Parallelism):
             # Without `use_orig_params`, a module is left with views in place of its parameters.
             weight = vars(module).get("weight")
             if isinstance(weight, Tensor) and weight._base is not None and _is_flat(weight._base):
-                raise tensors.refuse(f"{self.name}/{prefix}weight", _UNWRAPPED)
+                raise refuse(f"{self.name}/{prefix}weight", _UNWRAPPED)
             return found
         flattened = {key: p.buffer.tensor for key, p in self._flattened[id(module)].items()}
         others = {k: v for k, v in found.items() if k not in flattened and k != "_flat_param"}
@@ -104,7 +105,7 @@ class Fsdp1(Parallelism):
         if self._units and (found := self._flattened[id(owner)].get(path.rpartition(".")[2])):
             return found.member(path, f"{self.name}/{path}")
         if _MANAGED in vars(tensor):
-            raise tensors.refuse(f"{self.name}/{path}", _UNWRAPPED)
+            raise refuse(f"{self.name}/{path}", _UNWRAPPED)
         return None
 
     def loaded(self) -> None:
