@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from anyshard.ranks.inprocess import Hub, InProcessCommunicator
+from support.inprocess import Hub, InProcessCommunicator
 
 
 def connect(hub, name="t"):

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from anyshard.ranks import keyvalue
-from anyshard.ranks.inprocess import InProcessCommunicator
 from anyshard.ranks.keyvalue import KeyValueClient
+from support.inprocess import InProcessCommunicator
 from support.threads import Fault, Job
 
 PART = 8

@@ -14,9 +14,9 @@ import pytest
 
 from anyshard.errors import CheckpointError
 from anyshard.ranks import rounds
-from anyshard.ranks.inprocess import InProcessCommunicator
 from anyshard.ranks.rounds import Message, Rounds
 from anyshard.ranks.watchdog import Stalled, Watchdog
+from support.inprocess import InProcessCommunicator
 from support.threads import DEAD, PATIENT, SHORT, Fault, Job
 
 

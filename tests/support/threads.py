@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from unittest import mock
 
 from anyshard.ranks import rounds, watchdog
-from anyshard.ranks.inprocess import Hub, InProcessCommunicator
 from anyshard.ranks.team import Team
+from support.inprocess import Hub, InProcessCommunicator
 
 PATIENT = 60  # a team's timeout, in seconds, that no test expects to reach
 SHORT = 0.05  # the timeout of a rank that is to notice a fault; it may also fire without cause

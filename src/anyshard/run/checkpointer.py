@@ -10,9 +10,8 @@ from anyshard.errors import CheckpointError, log, printable
 from anyshard.format.codecs import Compress
 from anyshard.interop.translate import Transpose
 from anyshard.ranks.team import Team
-from anyshard.run.advice import advise
 from anyshard.run.assets import Assets
-from anyshard.run.checks import check_count, check_seconds, check_step
+from anyshard.run.checks import advise, check_count, check_seconds, check_step
 from anyshard.run.loading import LoadOptions, LoadReport, State
 from anyshard.run.preemption import SaveTrigger
 from anyshard.run.resume import restore_run
@@ -242,14 +241,7 @@ class Checkpointer:
         Example:
             >>> start = checkpoints.restore(state).step
         """
-        options = LoadOptions(
-            strict=strict,
-            cast=cast,
-            rename=rename,
-            transpose=transpose,
-            share_reads=share_reads,
-            only=self._options.only,
-        )
+        options = LoadOptions(strict, cast, rename, transpose, share_reads, self._options.only)
         saver = self._connect()
         if saver.task is not None:
             saver.task.wait()  # its error stays for the next `save` or `close`

@@ -1,11 +1,12 @@
-"""Checks of the numbers that users pass."""
+"""Checks of what users pass: errors for bad numbers, warnings for states that are seldom meant."""
 
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any
 
-from anyshard.errors import CheckpointError, printable
+from anyshard.errors import CheckpointError, log, printable
 
 
 def check_count(name: str, value: Any, least: int = 1) -> int:
@@ -42,3 +43,35 @@ def check_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float | None]:
     except (TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise CheckpointError(f"`metrics` must map names to numbers: {printable(error)}") from error
     return numbers
+
+
+def _is_copy(value: object) -> bool:
+    """Whether a module's or an optimizer's `state_dict` made it."""
+    return isinstance(value, dict) and (
+        hasattr(value, "_metadata") or value.keys() == {"state", "param_groups"}
+    )
+
+
+def _doubts(state: Mapping[Any, Any], weights: str | None) -> Iterator[str]:
+    if _is_copy(state):
+        yield "the state is the result of state_dict(). Give the objects: {'model': model, ...}"
+    for key, value in state.items():
+        if _is_copy(value):
+            yield (
+                f"state[{printable(repr(key))}] is the result of state_dict(), so it neither "
+                "follows its owner nor restores it. Put the module or optimizer itself in the state"
+            )
+    if weights not in (None, "model") and weights not in state:
+        yield f"the state has no key {printable(repr(weights))}, so no model files are written"
+
+
+@cache
+def _warn_once(doubt: str) -> None:
+    log.warning("%s", doubt)
+
+
+def advise(rank: int, state: object, weights: str | None = None) -> None:
+    """On rank 0, warn once of each likely mistake in a state that is to be saved or loaded."""
+    if rank == 0 and isinstance(state, Mapping):
+        for doubt in _doubts(state, weights):
+            _warn_once(doubt)

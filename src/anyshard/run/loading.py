@@ -10,7 +10,7 @@ from anyshard.engine.read.source import Source
 from anyshard.errors import CorruptCheckpointError, log, printable, size_text, some
 from anyshard.interop.translate import Transpose, cross, transpose_rule
 from anyshard.ranks.team import Team
-from anyshard.run.advice import advise
+from anyshard.run.checks import advise
 from anyshard.run.sources import Candidate, resolve
 from anyshard.run.teams import form_team, operation
 from anyshard.state.options import Only, selector
@@ -120,14 +120,7 @@ def load(
         report = anyshard.load("runs/demo", state)
         print(report.step, state["epoch"])
     """
-    options = LoadOptions(
-        strict=strict,
-        cast=cast,
-        rename=rename,
-        transpose=transpose,
-        share_reads=share_reads,
-        only=only,
-    )
+    options = LoadOptions(strict, cast, rename, transpose, share_reads, only)
     location, team = open_store(path).location, form_team(group, timeout)
     advise(team.rank, state)
     with operation(team, "load"):

@@ -20,10 +20,9 @@ from anyshard.engine.shards import SaveRequest, StagingEvents, Timing
 from anyshard.errors import CheckpointError, log, printable, size_text
 from anyshard.format.codecs import Compress
 from anyshard.ranks.team import Team
-from anyshard.run.advice import advise
 from anyshard.run.assets import Assets
 from anyshard.run.background import BackgroundTask
-from anyshard.run.checks import check_metrics, check_step
+from anyshard.run.checks import advise, check_metrics, check_step
 from anyshard.run.teams import operation
 from anyshard.run.tiers import Promoter
 from anyshard.run.warmup import Warmup

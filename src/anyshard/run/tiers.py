@@ -1,14 +1,19 @@
 """A fast place that takes every save, in front of the run's durable root."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from anyshard.engine.commit.catalog import CheckpointInfo, survey
-from anyshard.engine.commit.mirror import mirror
+from anyshard.engine.commit.cleanup import Retention
+from anyshard.engine.commit.copy import copy_files
 from anyshard.engine.commit.root import Root
-from anyshard.engine.commit.transaction import Transaction
+from anyshard.engine.commit.transaction import Transaction, begin
+from anyshard.engine.read.native import open_checkpoint
 from anyshard.engine.save.plan import SavePlan
 from anyshard.errors import CheckpointError, log, printable
+from anyshard.format.manifest import Blob, Manifest
+from anyshard.format.schema import damaged
 from anyshard.run.background import BackgroundTask
 from anyshard.run.checks import check_count
 from anyshard.run.retention import Keep, RunRetention, as_policy
@@ -127,3 +132,30 @@ class Promoter:
         error = None if self._task is None else self._task.wait()
         self._task = None
         return error
+
+
+def mirror(
+    source: Store, root: Root, name: str, writers: Sequence[int], retention: Retention
+) -> None:
+    """Collective: commit a checkpoint to a second root. Each rank copies the files it wrote."""
+    team, folder = root.team, source.child(name)
+    checkpoint = open_checkpoint(team, [folder])
+    checkpoint.share_reads(False)
+    manifest = checkpoint.manifest
+    mine = [f for f, writer in zip(manifest.files, writers, strict=True) if writer == team.rank]
+    with begin(root, name, manifest.fixed_names, token=manifest.token) as transaction:
+        copy_files(team, checkpoint.fetcher, mine, transaction.folder)
+        transaction.gather_files(mine)
+        extras = {}
+        if root.is_leader:
+            extras = team.call(lambda: _read_extras(folder, manifest), "reading")
+        transaction.publish(manifest, extras)
+        transaction.prune(retention)
+
+
+def _read_extras(folder: Store, manifest: Manifest) -> dict[str, bytes]:
+    extras = {path: read_metadata(folder, path) for path in manifest.extras}
+    for path, data in extras.items():
+        if Blob.of(data) != manifest.extras[path]:
+            raise damaged(locate(folder, path), "it fails its checksum")
+    return extras
