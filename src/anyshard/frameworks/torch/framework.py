@@ -51,8 +51,7 @@ class Torch(Framework):
         for base, category in _CATEGORIES.items():
             if issubclass(kind, base):
                 return category
-        known = parallel.lookup(kind)
-        return None if known is None else known.category
+        return next((known.category for known in parallel.matches(kind)), None)
 
     def origin(self, tensor: Any) -> str:
         return "torch" if tensor.is_cpu else f"torch:{tensor.device.type}"

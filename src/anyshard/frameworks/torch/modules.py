@@ -31,13 +31,14 @@ class TorchModule(ModuleView):
 
     def _walk(self, module: Any, prefix: str, within_custom: bool) -> None:
         """`within_custom` says that a parent's own saving code already covers this module."""
-        while (known := parallel.lookup(type(module))) is not None:
-            next(p for p in self._parallelisms if known in p.classes).enter(module)
-            if known.label is not None:
-                self.labels.add(known.label)
-            if known.inner is None:
+        while matches := parallel.matches(type(module)):
+            for known in matches:  # several, if `fully_shard` was applied to a wrapper
+                next(p for p in self._parallelisms if known in p.classes).enter(module)
+                if known.label is not None:
+                    self.labels.add(known.label)
+            if matches[0].inner is None:
                 break
-            module = getattr(module, known.inner)
+            module = getattr(module, matches[0].inner)
         kind = type(module)
         if private.resizes_on_load(kind):
             whole = Stateful(module.state_dict, module.load_state_dict)

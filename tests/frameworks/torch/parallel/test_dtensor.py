@@ -1,8 +1,11 @@
 """Every DTensor layout into every other, against state that PyTorch gathered."""
 
 import pytest
+import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.fsdp import fully_shard
 
 import anyshard
 from support.models import build, train
@@ -72,3 +75,26 @@ def test_every_file_is_safetensors_and_model_files_hold_whole_weights(sources):
         expected = {k: v for k, v in saved.items() if k.startswith("model/")}
         del expected["model/head.weight"]  # tied
         assert_same(weights, expected)
+
+
+def _load_into_a_gathered_wrapper(path):
+    def wrapped(seed):
+        torch.manual_seed(seed)
+        block = checkpoint_wrapper(torch.nn.Linear(4, 4))
+        mesh = dist.init_device_mesh("cpu", (2,))
+        return fully_shard(block, mesh=mesh, reshard_after_forward=False)
+
+    anyshard.save(path, {"model": wrapped(seed=1)})
+    model = wrapped(seed=2)
+    with torch.no_grad():
+        model(torch.ones(4))  # leaves it holding gathered copies of its weights
+        anyshard.load(path, {"model": model})
+        model.reshard()
+        return model(torch.ones(4))
+
+
+def test_a_load_reaches_the_shards_of_a_module_that_is_both_a_wrapper_and_fsdp(tmp_path):
+    torch.manual_seed(1)
+    expected = torch.nn.Linear(4, 4)(torch.ones(4))
+    for output in run(2, _load_into_a_gathered_wrapper, tmp_path):
+        assert torch.equal(output, expected)

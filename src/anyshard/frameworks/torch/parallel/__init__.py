@@ -129,23 +129,22 @@ def implementations() -> list[type[Parallelism]]:
 
 
 @per_class
-def lookup(kind: type) -> KnownClass | None:
-    """The first of the parallelisms' classes that `kind` derives from."""
+def matches(kind: type) -> list[KnownClass]:
+    """The parallelisms' classes that `kind` derives from. The first says what it is."""
     classes = (known for parallelism in implementations() for known in parallelism.classes)
-    return next((k for k in classes if private.derives(kind, k.module, k.name)), None)
+    return [known for known in classes if private.derives(kind, known.module, known.name)]
 
 
 @per_class
 def distributed(kind: type) -> DistributedType | None:
     """What handles this class, if it is a distributed tensor's."""
-    known = lookup(kind)
-    return None if known is None else known.distributed
+    return next((known.distributed for known in matches(kind)), None)
 
 
 def unwrap(value: Any) -> Any:
     """The module, optimizer or scheduler within any wrappers that can be looked through."""
-    while (known := lookup(type(value))) is not None and known.inner is not None:
-        value = getattr(value, known.inner)
+    while (known := matches(type(value))) and known[0].inner is not None:
+        value = getattr(value, known[0].inner)
     return value
 
 
