@@ -31,7 +31,7 @@ _TORCH_CLASSES = [
 @pytest.mark.parametrize("known", _TORCH_CLASSES, ids=lambda known: known.name)
 def test_each_known_class_exists_and_a_wrapper_sets_its_attribute(known):
     kind = getattr(import_module(known.module), known.name)
-    assert parallel.lookup(kind) is known
+    assert parallel.matches(kind)[0] is known
     assert known.inner is None or f"self.{known.inner} = " in inspect.getsource(kind)
 
 
@@ -166,7 +166,7 @@ def _deepspeed():
         missing = {*wanted.split(), *deepspeed.FLATTENING.get(name, ())} - found - set(dir(kind))
         assert not missing, f"{place} no longer has {missing}"
         assert deepspeed.is_optimizer(kind) == ("Optimizer" in name)
-    assert parallel.lookup(package.DeepSpeedEngine) is deepspeed.ENGINE
+    assert parallel.matches(package.DeepSpeedEngine)[0] is deepspeed.ENGINE
     assert package.runtime.zero.utils.QUANT_SCALE_ATTR == "ds_quant_scale"
     assert package.runtime.zero.offload_config.OffloadDeviceEnum.nvme == "nvme"
 
