@@ -79,6 +79,7 @@ def _load(path):
     return gathered(**state)
 
 
+@pytest.mark.slow
 def test_compressed_state_is_smaller_and_reshards(tmp_path, caplog):
     exact, sizes = run(2, _save, tmp_path)[0], []
     for compress, tolerance in ((None, 0), ("lossless", 0), ("int8", 0.01), ("int4", 0.15)):

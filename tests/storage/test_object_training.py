@@ -18,6 +18,8 @@ from support.models import build, train
 from support.oracle import assert_same, gathered
 from support.ranks import Ranks, run
 
+pytestmark = pytest.mark.slow
+
 
 def _train(environment, url):
     os.environ.update(environment)

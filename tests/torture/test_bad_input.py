@@ -15,6 +15,7 @@ from anyshard.format.manifest import seal
 from torture import fuzz
 
 
+@pytest.mark.slow
 def test_mangled_checkpoints_raise_only_our_error():
     tally = fuzz.through_the_api(range(48), seed=0)
     assert tally.broken == []

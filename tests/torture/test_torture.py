@@ -26,6 +26,7 @@ def test_the_power_cut_notices_a_folder_that_is_not_synced():
     assert "lost" in dict(tally.broken)
 
 
+@pytest.mark.slow
 def test_damage():
     tally = damage.run(30, seed=SEED)
     assert tally.broken == []

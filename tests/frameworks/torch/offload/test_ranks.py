@@ -72,6 +72,7 @@ def _train_both(layout, folder):
     return len(cases)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["ddp", "zero", "fsdp1", "fsdp1-orig", "fsdp2"])
 def test_training_is_bit_identical_on_ranks_that_share_a_folder(layout, tmp_path):
     assert all(run(2, _train_both, layout, tmp_path))

@@ -169,6 +169,7 @@ def _declared(root):
         check_declared(layout, mesh, {"process_group": mesh["dp"].get_group()}, root / layout)
 
 
+@pytest.mark.slow
 def test_declarations_compose_with_flat_sharding(tmp_path):
     run(4, _declared, tmp_path)
 
@@ -183,6 +184,7 @@ def _over_tensor_parallel(root, plain):
     anyshard.save(root, state)
 
 
+@pytest.mark.slow
 def test_fsdp1_over_tensor_parallelism(plain, tmp_path):
     run(4, _over_tensor_parallel, tmp_path, plain[0])
     assert_same(dict(anyshard.open(tmp_path)), plain[1])
