@@ -18,6 +18,10 @@ os.environ.update(
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     AWS_EC2_METADATA_DISABLED="true",
     DS_ACCELERATOR="cpu",
+    # PyTorch asks DNS for the name of each peer of a TCPStore, even on loopback, and a lost answer
+    # stalls a rank for 5 s. So the resolver sends nothing, and PyTorch does not warn of that.
+    RES_OPTIONS="attempts:0",
+    TORCH_CPP_LOG_LEVEL="ERROR",
     # The fork server imports `support.preload` before it takes over our `sys.path`.
     PYTHONPATH=os.pathsep.join(
         [str(Path(__file__).parent), *filter(None, [os.getenv("PYTHONPATH")])]

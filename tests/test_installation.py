@@ -1,6 +1,5 @@
 """A wheel and a git URL, installed into a new environment outside the checkout."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -12,6 +11,7 @@ import numpy as np
 import pytest
 
 import anyshard
+from support.needs import online
 
 from .test_docs import REPOSITORY, blocks
 
@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
 def call(*command, cwd, ok=True):
-    env = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    env = {key: value for key, value in online().items() if key != "PYTHONPATH"}
     done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=600)
     assert (done.returncode == 0) == ok, done.stderr
     return done.stdout if ok else done.stderr

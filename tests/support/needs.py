@@ -21,6 +21,11 @@ def python(environment):
     return REPOSITORY / f".venv-{environment}/bin/python"
 
 
+def online():
+    """The environment for a process that installs packages, and so needs DNS."""
+    return {name: value for name, value in os.environ.items() if name != "RES_OPTIONS"}
+
+
 @cache
 def missing(mark):
     """Why a test with this mark cannot run here, or None if it can."""

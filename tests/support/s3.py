@@ -29,6 +29,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl, quote, urlencode
 
+from support.needs import REPOSITORY, online
 from support.ports import reserved
 
 HOST = "127.0.0.1"
@@ -37,8 +38,8 @@ KEY, SECRET = "test-key", "test-secret"
 
 
 def _weed():
-    script = Path(__file__).parents[2] / "scripts" / "install-seaweedfs.sh"
-    done = subprocess.run([script], capture_output=True, text=True, timeout=600)
+    script = REPOSITORY / "scripts" / "install-seaweedfs.sh"
+    done = subprocess.run([script], env=online(), capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
 
