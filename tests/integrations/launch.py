@@ -1,5 +1,6 @@
 """What the integrations' tests share: a launcher's environment, and data that tells on itself."""
 
+import multiprocessing
 import os
 import sys
 
@@ -10,6 +11,8 @@ from torch.distributed.tensor import DTensor
 
 def as_if_launched():
     """The ranks have their group already. Trainers look for these to believe it."""
+    # As in a script. A loader's workers would otherwise start a fork server of their own.
+    multiprocessing.set_start_method("fork", force=True)
     if dist.is_initialized():
         world = str(dist.get_world_size())
         os.environ.update(LOCAL_WORLD_SIZE=world, MASTER_PORT="0", TORCHELASTIC_RUN_ID="test")

@@ -24,6 +24,7 @@ from support.ports import reserved
 ROOT = Path(__file__).parents[2]
 JOBS = ROOT / "tests/frameworks/paddle"  # has the modules that ranks run
 SAMPLES = ROOT / "tests/data/paddlenlp"
+_LISTENING = "0A"  # a socket's state in /proc/net/tcp
 
 
 @cache
@@ -57,6 +58,15 @@ def run(world, function, /, *args, environment="paddle", deadline=180, **kwargs)
     return [value for _, value in outcomes]
 
 
+def _await_listener(port):
+    """A client of Paddle's that comes before its server sleeps for 3 s, so wait less than that."""
+    for _ in range(300):
+        rows = map(str.split, Path("/proc/net/tcp").read_text().splitlines())
+        if any(row[1].endswith(f":{port:04X}") and row[3] == _LISTENING for row in rows):
+            return
+        time.sleep(0.01)
+
+
 def _separate_gloo_groups():
     """Paddle's gloo groups all meet under the same keys, so one may read stale addresses."""
     from paddle.base import core
@@ -68,6 +78,8 @@ def _separate_gloo_groups():
         if rank == 0:
             store.set(f"own/{group_id}", str(*held.enter_context(reserved(1))))
         port = int(store.get(f"own/{group_id}"))
+        if rank != 0:
+            _await_listener(port)
         own = core.TCPStore("127.0.0.1", port, rank == 0, size, 120)
         return core.ProcessGroupGloo.create(own, rank, size, group_id)
 
@@ -92,6 +104,8 @@ def _rank(rank, addresses, folder, function, args, kwargs):
             PADDLE_DISTRI_BACKEND="gloo",
         )
     try:
+        if rank != 0:
+            _await_listener(int(master.rpartition(":")[2]))
         module, name = function.split(".")
         outcome = pickle.dumps((True, getattr(import_module(module), name)(*args, **kwargs)))
     except BaseException:
