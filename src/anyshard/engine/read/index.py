@@ -38,7 +38,8 @@ class EntryIndex:
         return self.entries[name].alias or name
 
     def stored_entry(self, name: str) -> Entry:
-        return self.entries[self.stored_name(name)]
+        entry = self.entries[name]
+        return self.entries[entry.alias] if entry.alias else entry
 
     def ranks(self, name: str) -> Sequence[int] | None:
         """The ranks that each stored their own copy. None if there is one copy for all."""

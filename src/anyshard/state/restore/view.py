@@ -37,9 +37,9 @@ class CheckpointView:
         self._values: dict[_CopyKey, bytes] = {}
         self._forms: dict[_CopyKey, tuple[str, Shape]] = {}
 
-    def _set_names(self, old: Mapping[str, str], keys: Collection[str]) -> None:
+    def _set_names(self, old: Mapping[str, str], wanted: Collection[str]) -> None:
         self.old, self.new = old, {before: after for after, before in old.items()}
-        self.names = NameTree({name: None for name in old if top(name) in keys})
+        self.names = NameTree(wanted)
 
     def _nearest(self, old: str) -> _CopyKey:
         """This rank's own copy of an entry if it has one, or else the lowest rank's."""
@@ -152,14 +152,14 @@ def view_checkpoint(
         view._read(team, records)
         parameters = {name: view._record(GroupRecord, name, rank).params for name, rank in records}
         old = renamer.apply(source.entries, parameters)
-    view._set_names(old, keys)
+    ours = {name: before for name, before in old.items() if top(name) in keys}
+    view._set_names(old, ours)
     wanted: list[_CopyKey] = []
-    for name, before in old.items():
-        if top(name) in keys:
-            entry = source.entries[before]
-            if entry.ranks is not None and any(is_under(name, prefix) for prefix in from_all):
-                wanted += [(before, rank) for rank in entry.ranks]
-            elif entry.ranks is not None or entry.dtype == VALUE:
-                wanted.append(view._nearest(before))
+    for name, before in ours.items():
+        entry = source.entries[before]
+        if entry.ranks is not None and any(is_under(name, prefix) for prefix in from_all):
+            wanted += [(before, rank) for rank in entry.ranks]
+        elif entry.ranks is not None or entry.dtype == VALUE:
+            wanted.append(view._nearest(before))
     view._read(team, wanted)
     return view
