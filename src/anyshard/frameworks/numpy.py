@@ -8,7 +8,8 @@ import numpy as np
 from anyshard.engine.shards import LocalShard
 from anyshard.format.dtypes import BY_NUMPY, DTYPES
 from anyshard.layout import Layout, Shape
-from anyshard.state.frontend import Category, Framework, Generator
+from anyshard.state.frontend.framework import Category, Framework
+from anyshard.state.frontend.objects import Generator
 
 
 class NumPy(Framework):

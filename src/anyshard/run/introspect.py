@@ -5,7 +5,8 @@ from typing import Any
 from anyshard.errors import CheckpointError
 from anyshard.format import values
 from anyshard.state import registry
-from anyshard.state.frontend import Generator, ModuleTensor
+from anyshard.state.frontend.modules import ModuleTensor
+from anyshard.state.frontend.objects import Generator
 from anyshard.state.registry import global_generators as global_generators
 from anyshard.state.tree import build_tree
 

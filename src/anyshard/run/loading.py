@@ -15,7 +15,8 @@ from anyshard.run.sources import Candidate, resolve
 from anyshard.run.teams import form_team, operation
 from anyshard.state.options import Only, selector
 from anyshard.state.restore.agree import check_fit
-from anyshard.state.restore.planner import generators_to_reseed, plan_restore, reshardable_objects
+from anyshard.state.restore.objects import reshardable_objects
+from anyshard.state.restore.planner import generators_to_reseed, plan_restore
 from anyshard.state.restore.renaming import Rename, Renamer
 from anyshard.state.restore.ties import check_ties
 from anyshard.state.restore.view import view_checkpoint

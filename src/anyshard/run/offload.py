@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from anyshard.errors import printable
-from anyshard.state.frontend import Framework
+from anyshard.state.frontend.framework import Framework
 from anyshard.state.registry import classify
 
 Optimizer = TypeVar("Optimizer")

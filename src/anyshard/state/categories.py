@@ -8,7 +8,7 @@ from anyshard.engine.shards import LocalShard
 from anyshard.errors import CheckpointError
 from anyshard.format.names import escape
 from anyshard.format.values import MAX_DEPTH, Ref
-from anyshard.state.frontend import Category, Framework
+from anyshard.state.frontend.framework import Category, Framework
 from anyshard.state.markers import RNG, Piece
 from anyshard.state.registry import classify
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from anyshard.errors import StateMismatchError, printable
 from anyshard.layout import Layout, Shape, Span
-from anyshard.state.frontend import Framework
+from anyshard.state.frontend.framework import Framework
 from anyshard.state.registry import classify
 
 # Kept on the module as named tuples, so that they survive wrapping, `deepcopy` and `to_empty`.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from anyshard.format.codecs import Compress, check_compress
-from anyshard.state.frontend import ModuleTensor
+from anyshard.state.frontend.modules import ModuleTensor
 
 Only = str | Sequence[str] | Callable[[str], bool] | None
 Omit = Literal["masters", "weights"] | None

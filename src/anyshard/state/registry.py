@@ -10,7 +10,8 @@ from typing import Any
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.values import Packed
 from anyshard.ranks.communicator import Communicator
-from anyshard.state.frontend import Category, Framework, Generator, per_class
+from anyshard.state.frontend.framework import Category, Framework, per_class
+from anyshard.state.frontend.objects import Generator
 
 # The front end for each package. Each also knows its `Framework.libraries`.
 _PACKAGES = {"torch": "torch", "paddle": "paddle", "numpy": "numpy", "random": "numpy"}

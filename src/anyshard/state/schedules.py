@@ -8,7 +8,7 @@ from typing import Any
 from anyshard.errors import StateMismatchError, printable
 from anyshard.format import values
 from anyshard.format.records import ScheduleRecord
-from anyshard.state.frontend import SchedulerView
+from anyshard.state.frontend.optimizers import SchedulerView
 from anyshard.state.tree import StateTree
 
 _SavedGroup = tuple[int, int]  # a record's number, and the group's position in that record

@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 from anyshard.engine.read.source import StateOutline
 from anyshard.errors import CheckpointError, StateMismatchError, printable
 from anyshard.format.names import MASTER, escape, join
-from anyshard.state import frontend
 from anyshard.state.categories import category_of, front_end_of, items_of, shard_of, tensor_of
-from anyshard.state.frontend import ModuleTensor, ModuleView, OptimizerView, ParamGroup
+from anyshard.state.frontend.framework import Category
+from anyshard.state.frontend.modules import ModuleTensor, ModuleView
+from anyshard.state.frontend.objects import Generator, Stateful
+from anyshard.state.frontend.optimizers import OptimizerView, ParamGroup, SchedulerView
 from anyshard.state.markers import RNG, Piece
 from anyshard.state.registry import classify, global_generators
 
@@ -23,7 +25,7 @@ class ViewNode(NamedTuple):
     """A module, an optimizer or a scheduler. The tree has its views, one a pipeline stage."""
 
     name: str
-    category: frontend.Category
+    category: Category
 
 
 class Branch(NamedTuple):
@@ -46,7 +48,7 @@ class StatefulNode(NamedTuple):
     """Any other object with `state_dict` and `load_state_dict`."""
 
     name: str
-    target: frontend.Stateful
+    target: Stateful
 
 
 class GeneratorNode(NamedTuple):
@@ -55,7 +57,7 @@ class GeneratorNode(NamedTuple):
     name: str
     value: object
 
-    def generators(self) -> dict[str, frontend.Generator]:
+    def generators(self) -> dict[str, Generator]:
         """By entry name."""
         if type(self.value) is not RNG:
             return {self.name: front_end_of(self.value).generator(self.value)}
@@ -82,7 +84,7 @@ class StateTree:
     nodes: dict[Hashable, Node] = field(default_factory=dict)
     modules: dict[str, list[ModuleView]] = field(default_factory=dict)
     optimizers: dict[str, list[OptimizerView]] = field(default_factory=dict)
-    schedulers: dict[str, list[frontend.SchedulerView]] = field(default_factory=dict)
+    schedulers: dict[str, list[SchedulerView]] = field(default_factory=dict)
     members: dict[str, ModuleTensor] = field(default_factory=dict)
     names: dict[Hashable, list[str]] = field(default_factory=lambda: defaultdict(list))
     leaves: dict[Hashable, Leaf] = field(default_factory=dict)

@@ -15,8 +15,10 @@ from anyshard.frameworks.paddle.layers import PaddleLayer
 from anyshard.frameworks.paddle.optimizers import PaddleOptimizer, load_schedule
 from anyshard.layout import Shape
 from anyshard.ranks.communicator import Communicator
-from anyshard.state import frontend
-from anyshard.state.frontend import Category, Framework, Generator, ParamGroup, Stateful
+from anyshard.state.frontend.framework import Category, Framework
+from anyshard.state.frontend.modules import ModuleView
+from anyshard.state.frontend.objects import Generator, Stateful
+from anyshard.state.frontend.optimizers import OptimizerView, ParamGroup, SchedulerView
 
 _OPTIMIZERS = {"Optimizer", *private.OPTIMIZER_WRAPPERS, *parallel.UNSUPPORTED_OPTIMIZERS}
 
@@ -80,16 +82,16 @@ class Paddle(Framework):
             found |= {f"fleet-{name}": _tracked(tracker, name) for name in tracker.states_}
         return found
 
-    def module(self, value: Any, name: str) -> frontend.ModuleView:
+    def module(self, value: Any, name: str) -> ModuleView:
         return PaddleLayer(value, name)
 
-    def optimizer(self, value: Any) -> frontend.OptimizerView:
+    def optimizer(self, value: Any) -> OptimizerView:
         return PaddleOptimizer(value)
 
-    def scheduler(self, value: Any) -> frontend.SchedulerView:
+    def scheduler(self, value: Any) -> SchedulerView:
         """Paddle's scheduler gives one rate, and knows nothing of parameters."""
         stateful = Stateful(value.state_dict, partial(load_schedule, value))
-        return frontend.SchedulerView(stateful, [ParamGroup({}, [])], frozenset())
+        return SchedulerView(stateful, [ParamGroup({}, [])], frozenset())
 
     def offload(self, optimizer: Any, to: str | os.PathLike[str], master_weights: bool) -> None:
         offload.attach(parallel.unwrap(optimizer).internals).offload(to, master_weights)

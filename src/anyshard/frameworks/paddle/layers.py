@@ -10,7 +10,9 @@ from anyshard.frameworks.paddle import parallel, private, tensors
 from anyshard.frameworks.paddle.optimizers import refresh_masters
 from anyshard.frameworks.paddle.private import LAYER_WRAPPERS
 from anyshard.state.declare import child_names, compose, declared_layouts
-from anyshard.state.frontend import Export, ModuleTensor, ModuleView, per_class
+from anyshard.state.frontend.export import Export
+from anyshard.state.frontend.framework import per_class
+from anyshard.state.frontend.modules import ModuleTensor, ModuleView
 from anyshard.state.fused import parts_cut_apart
 
 _LABELS = {"DataParallel": "DataParallel", "PipelineLayer": "pipeline"}

@@ -14,8 +14,14 @@ from anyshard.frameworks.paddle import parallel, private, tensors
 from anyshard.frameworks.paddle.offload import OffloadedAdam, offloaded_shard
 from anyshard.layout import Layout, Shape
 from anyshard.offloading.backends import PendingSaves
-from anyshard.state import frontend
-from anyshard.state.frontend import Allocation, ModuleTensor, OptimizerView, ParamGroup
+from anyshard.state.frontend.modules import ModuleTensor
+from anyshard.state.frontend.optimizers import (
+    Allocation,
+    LoadedSettings,
+    LoadedStates,
+    OptimizerView,
+    ParamGroup,
+)
 
 _SAVES = "_anyshard_saves"  # an attribute of the optimizer
 
@@ -161,7 +167,7 @@ class PaddleOptimizer(OptimizerView):
             return tensors.replicated(parameter, dtype, shape)
         return tensors.empty_like(parameter, dtype, shape)
 
-    def install(self, states: frontend.LoadedStates, settings: frontend.LoadedSettings) -> None:
+    def install(self, states: LoadedStates, settings: LoadedSettings) -> None:
         for member, state in states.items():
             if self.keeps(member):
                 if member in self._new_masters:

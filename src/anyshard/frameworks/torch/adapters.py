@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from anyshard.errors import log, printable
-from anyshard.state.frontend import Export, ModuleTensor
+from anyshard.state.frontend.export import Export
+from anyshard.state.frontend.modules import ModuleTensor
 
 _WRAPPED = "base_model.model."  # what `PeftModel` puts before the base model's names
 

@@ -14,8 +14,10 @@ from anyshard.frameworks.torch.communicator import TorchCommunicator
 from anyshard.frameworks.torch.modules import TorchModule
 from anyshard.layout import Shape
 from anyshard.ranks.communicator import Communicator
-from anyshard.state import frontend
-from anyshard.state.frontend import Category, Framework, Generator, Stateful
+from anyshard.state.frontend.framework import Category, Framework
+from anyshard.state.frontend.modules import ModuleView
+from anyshard.state.frontend.objects import Generator, Stateful
+from anyshard.state.frontend.optimizers import OptimizerView, SchedulerView
 
 # The lists in a scheduler's state that have an item for each parameter group.
 _PER_GROUP = frozenset(
@@ -126,10 +128,10 @@ class Torch(Framework):
                 "own"
             )
 
-    def module(self, value: Any, name: str) -> frontend.ModuleView:
+    def module(self, value: Any, name: str) -> ModuleView:
         return TorchModule(value, name)
 
-    def optimizer(self, value: Any) -> frontend.OptimizerView:
+    def optimizer(self, value: Any) -> OptimizerView:
         """A `TorchOptimizer`, or offload's subclass of it, within any parallelisms' views."""
         return parallel.optimizer_view(value, plain=offload.view_of)
 
@@ -139,11 +141,11 @@ class Torch(Framework):
     def reload(self, optimizer: Any) -> None:
         offload.reload(parallel.stepper(optimizer))
 
-    def scheduler(self, value: Any) -> frontend.SchedulerView:
+    def scheduler(self, value: Any) -> SchedulerView:
         value = parallel.unwrap(value)
         groups = self.optimizer(value.optimizer).groups()
         stateful = Stateful(value.state_dict, value.load_state_dict)
-        return frontend.SchedulerView(stateful, groups, _PER_GROUP)
+        return SchedulerView(stateful, groups, _PER_GROUP)
 
     def communicator(self, group: Any) -> Communicator | None:
         return TorchCommunicator(group) if _is_initialized() else None

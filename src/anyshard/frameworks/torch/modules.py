@@ -11,7 +11,9 @@ from anyshard.frameworks.torch.parallel import Parallelism
 from anyshard.frameworks.torch.parallel.flat import FlatMember
 from anyshard.layout import Layout
 from anyshard.state.declare import child_names, compose, declared_layouts
-from anyshard.state.frontend import Export, ModuleTensor, ModuleView, Stateful
+from anyshard.state.frontend.export import Export
+from anyshard.state.frontend.modules import ModuleTensor, ModuleView
+from anyshard.state.frontend.objects import Stateful
 
 
 class TorchModule(ModuleView):

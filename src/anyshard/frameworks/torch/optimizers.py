@@ -14,9 +14,16 @@ from anyshard.frameworks.torch import tensors
 from anyshard.frameworks.torch.parallel import distributed
 from anyshard.layout import Shape
 from anyshard.offloading.backends import PendingSaves
-from anyshard.state import frontend
 from anyshard.state.declare import compose
-from anyshard.state.frontend import Allocation, ModuleTensor, OptimizerView, ParamGroup, Stateful
+from anyshard.state.frontend.modules import ModuleTensor
+from anyshard.state.frontend.objects import Stateful
+from anyshard.state.frontend.optimizers import (
+    Allocation,
+    LoadedSettings,
+    LoadedStates,
+    OptimizerView,
+    ParamGroup,
+)
 
 SCALARS = frozenset({"step", "mu_product", "eta", "mu"})  # even when the parameter is a scalar too
 # A group's keys that are not saved: its parameters, and how this machine computes the step.
@@ -118,7 +125,7 @@ class TorchOptimizer(OptimizerView):
         on_device = group.get("capturable") or group.get("fused") or self.algorithm == "ASGD"
         return "cpu" if field in ("step", "mu_product") and not on_device else parameter.device
 
-    def install(self, states: frontend.LoadedStates, settings: frontend.LoadedSettings) -> None:
+    def install(self, states: LoadedStates, settings: LoadedSettings) -> None:
         for member, state in states.items():
             if state:
                 ready = {key: self._adapt(member.tensor, key, v) for key, v in state.items()}
@@ -184,7 +191,7 @@ def groups_of(optimizer: Optimizer) -> list[ParamGroup]:
     return [ParamGroup(_settings_of(g), list(map(id, g["params"]))) for g in optimizer.param_groups]
 
 
-def update_settings(optimizer: Optimizer, settings: frontend.LoadedSettings) -> None:
+def update_settings(optimizer: Optimizer, settings: LoadedSettings) -> None:
     for group, saved in zip(optimizer.param_groups, settings, strict=True):
         for key, value in _settings_of(saved or {}).items():
             current = group.get(key)

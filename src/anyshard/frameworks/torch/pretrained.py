@@ -13,7 +13,8 @@ from torch import nn
 from anyshard.errors import log, some
 from anyshard.frameworks.torch import adapters, private
 from anyshard.layout import Shape
-from anyshard.state.frontend import Export, ModuleTensor
+from anyshard.state.frontend.export import Export
+from anyshard.state.frontend.modules import ModuleTensor
 from anyshard.state.registry import generators_kept
 
 # Each model's last export, with a signature of all that it depends on. Making one is slow.

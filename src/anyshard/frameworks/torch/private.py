@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from anyshard.state.frontend import per_class
+from anyshard.state.frontend.framework import per_class
 
 
 def derives(kind: type, module: str, name: str) -> bool:

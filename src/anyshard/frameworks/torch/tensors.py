@@ -14,7 +14,7 @@ from anyshard.frameworks.torch import private
 from anyshard.frameworks.torch.devices import RAW, device_for
 from anyshard.frameworks.torch.parallel import distributed
 from anyshard.layout import Layout, Shape
-from anyshard.state.frontend import per_class
+from anyshard.state.frontend.framework import per_class
 
 NAMES = {v: name for name, v in vars(torch).items() if name in DTYPES and type(v) is torch.dtype}
 _TYPESTR = {name: dtype.raw.str for name, dtype in DTYPES.items()}

@@ -15,7 +15,7 @@ from anyshard.interop.translate.modules import SavedModule, Translation, saved_m
 from anyshard.layout import Shape
 from anyshard.ranks.team import Team
 from anyshard.state.categories import front_end_of
-from anyshard.state.frontend import ModuleTensor, ModuleView
+from anyshard.state.frontend.modules import ModuleTensor, ModuleView
 from anyshard.state.restore.renaming import Rename, Renamer
 from anyshard.state.tree import StateTree
 

@@ -9,7 +9,8 @@ from anyshard.format.dtypes import VALUE
 from anyshard.format.names import ENGINE, EXTRA, GROUP, SHARD, unescape
 from anyshard.format.records import GroupRecord, Settings, record_name
 from anyshard.state import registry
-from anyshard.state.frontend import ModuleTensor, OptimizerView
+from anyshard.state.frontend.modules import ModuleTensor
+from anyshard.state.frontend.optimizers import OptimizerView
 from anyshard.state.restore.plan import RestorePlan, Thunk
 from anyshard.state.tree import StateTree
 

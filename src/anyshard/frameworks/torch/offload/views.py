@@ -11,7 +11,8 @@ from anyshard.frameworks.torch.offload.manager import OffloadManager
 from anyshard.frameworks.torch.optimizers import TorchOptimizer
 from anyshard.layout import Shape
 from anyshard.offloading.backends import streamed
-from anyshard.state.frontend import Allocation, LoadedSettings, LoadedStates, ModuleTensor
+from anyshard.state.frontend.modules import ModuleTensor
+from anyshard.state.frontend.optimizers import Allocation, LoadedSettings, LoadedStates
 
 
 class OffloadedOptimizer(TorchOptimizer):

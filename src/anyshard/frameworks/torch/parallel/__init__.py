@@ -12,7 +12,9 @@ from torch import Tensor, nn
 
 from anyshard.frameworks.torch import private
 from anyshard.layout import Layout, Shape
-from anyshard.state.frontend import Category, ModuleTensor, OptimizerView, per_class
+from anyshard.state.frontend.framework import Category, per_class
+from anyshard.state.frontend.modules import ModuleTensor
+from anyshard.state.frontend.optimizers import OptimizerView
 
 # Modules of this package, outermost first: each may wrap the optimizers of those that follow.
 PARALLELISMS = ("wrappers", "deepspeed", "zero1", "fsdp1", "dtensor")

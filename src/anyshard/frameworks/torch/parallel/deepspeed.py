@@ -17,8 +17,9 @@ from anyshard.frameworks.torch import private, tensors
 from anyshard.frameworks.torch.optimizers import TorchOptimizer
 from anyshard.frameworks.torch.parallel import KnownClass, MakeView, Parallelism, flat
 from anyshard.layout import Layout
-from anyshard.state import frontend
-from anyshard.state.frontend import ModuleTensor, OptimizerView, Stateful
+from anyshard.state.frontend.modules import ModuleTensor
+from anyshard.state.frontend.objects import Stateful
+from anyshard.state.frontend.optimizers import LoadedSettings, LoadedStates, OptimizerView
 
 ENGINE = KnownClass("deepspeed.runtime.engine", "DeepSpeedEngine", "module", inner="module")
 OPTIMIZER = KnownClass("deepspeed.runtime.base_optimizer", "DeepSpeedOptimizer", "optimizer")
@@ -179,7 +180,7 @@ class DeepSpeedOptimizer(flat.FlatOptimizer):
     def after_step(self, callback: Callable[[], None]) -> None:
         """Not possible: the torch optimizer steps once for each buffer, amid DeepSpeed's step."""
 
-    def install(self, states: frontend.LoadedStates, settings: frontend.LoadedSettings) -> None:
+    def install(self, states: LoadedStates, settings: LoadedSettings) -> None:
         super().install(states, settings)
         if hasattr(self._optimizer, "_hp_optimizer_states_linked"):
             # Parameters keep views of the state, for `safe_get_full_optimizer_state`.

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from anyshard.frameworks.torch import private
 from anyshard.frameworks.torch.parallel import KnownClass, Parallelism
 from anyshard.layout import Layout, Shape, Span
-from anyshard.state.frontend import per_class
+from anyshard.state.frontend.framework import per_class
 
 Runs = list[range]  # global indices along one dimension, in local order
 _DTENSOR = ("torch.distributed.tensor", "DTensor")

@@ -17,8 +17,14 @@ from anyshard.errors import log, refuse, some
 from anyshard.frameworks.torch import tensors
 from anyshard.frameworks.torch.optimizers import SCALARS, QuantizationDetector, is_entangled
 from anyshard.layout import Layout, Shape
-from anyshard.state import frontend
-from anyshard.state.frontend import Allocation, ModuleTensor, OptimizerView, ParamGroup
+from anyshard.state.frontend.modules import ModuleTensor
+from anyshard.state.frontend.optimizers import (
+    Allocation,
+    LoadedSettings,
+    LoadedStates,
+    OptimizerView,
+    ParamGroup,
+)
 
 
 @dataclass(eq=False)
@@ -157,7 +163,7 @@ class FlatOptimizer(OptimizerView):
         self._allocated[key] = whole
         return Allocation(whole, flat.cut(whole.local))  # each parameter fills its own shard
 
-    def install(self, states: frontend.LoadedStates, settings: frontend.LoadedSettings) -> None:
+    def install(self, states: LoadedStates, settings: LoadedSettings) -> None:
         ready: dict[ModuleTensor, dict[str, Any]] = {}
         by_buffer: dict[FlatBuffer, list[tuple[str, FlatShard, dict[str, Any]]]] = defaultdict(list)
         for member, state in states.items():

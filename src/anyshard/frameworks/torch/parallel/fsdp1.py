@@ -15,7 +15,8 @@ from anyshard.frameworks.torch.parallel import KnownClass, MakeView, Parallelism
 from anyshard.frameworks.torch.parallel.dtensor import layout_of
 from anyshard.frameworks.torch.parallel.flat import FlatBuffer, FlatMember, FlatOptimizer, FlatShard
 from anyshard.layout import Layout
-from anyshard.state.frontend import ModuleTensor, OptimizerView
+from anyshard.state.frontend.modules import ModuleTensor
+from anyshard.state.frontend.optimizers import OptimizerView
 
 _MANAGED = "_fsdp_flattened"  # set on a flat parameter, and on the originals within it
 _UNIT = ("torch.distributed.fsdp", "FullyShardedDataParallel")

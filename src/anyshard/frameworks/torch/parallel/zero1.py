@@ -9,8 +9,14 @@ from anyshard.frameworks.torch import private
 from anyshard.frameworks.torch.optimizers import call_after_step, groups_of, update_settings
 from anyshard.frameworks.torch.parallel import MakeView, Parallelism
 from anyshard.layout import Shape
-from anyshard.state import frontend
-from anyshard.state.frontend import Allocation, ModuleTensor, OptimizerView, ParamGroup
+from anyshard.state.frontend.modules import ModuleTensor
+from anyshard.state.frontend.optimizers import (
+    Allocation,
+    LoadedSettings,
+    LoadedStates,
+    OptimizerView,
+    ParamGroup,
+)
 
 _OPTIMIZER = ("torch.distributed.optim", "ZeroRedundancyOptimizer")
 
@@ -60,7 +66,7 @@ class Zero1Optimizer(OptimizerView):
     ) -> Allocation | None:
         return self._inner.allocate(member, field, dtype, shape, own)
 
-    def install(self, states: frontend.LoadedStates, settings: frontend.LoadedSettings) -> None:
+    def install(self, states: LoadedStates, settings: LoadedSettings) -> None:
         owned = {m: state for m, state in states.items() if m.identity in self._owned}
         self._inner.install(owned, settings)
         update_settings(self._optimizer, settings)

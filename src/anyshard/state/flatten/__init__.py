@@ -1,0 +1,70 @@
+"""The saving direction: turns the live state into this rank's save request."""
+
+
+from anyshard.engine.shards import SaveRequest
+from anyshard.errors import CheckpointError
+from anyshard.format.names import master_name
+from anyshard.ranks.team import Team
+from anyshard.state.categories import skeleton
+from anyshard.state.flatten.collector import Collector
+from anyshard.state.flatten.modules import add_module
+from anyshard.state.flatten.optimizers import add_optimizer, add_scheduler
+from anyshard.state.options import SaveOptions
+from anyshard.state.tree import Branch, GeneratorNode, Leaf, Node, StatefulNode, StateTree, ViewNode
+
+
+def flatten(tree: StateTree, options: SaveOptions, *, rehearsal: bool = False) -> SaveRequest:
+    """This rank's write items. They refer to the live tensors, and copy none of them.
+
+    This is not collective itself, but it calls the `state_dict` of the user's objects, which may
+    be, or may have effects. A `rehearsal` does not call those, and only guesses at their entries.
+    """
+    collector = Collector(tree, options, rehearsal)
+    for prefix, views in tree.modules.items():  # first, since they decide the names of ties
+        for view in views:
+            add_module(collector, prefix, view)
+    for node in tree.nodes.values():
+        _add_node(collector, node)
+    request, versions = collector.request, collector.versions
+    request.items = list(collector.items.values())
+    labels = {label for views in tree.modules.values() for v in views for label in v.labels}
+    labels.update(v.label for views in tree.optimizers.values() for v in views if v.label)
+    request.layout = " + ".join(sorted(labels))
+    request.checks.append(lambda: next((n for n, now, then in versions if now() != then), None))
+    return request
+
+
+def check_selection(team: Team, request: SaveRequest) -> None:
+    """Collective: raise unless `only` has left some rank a parameter to save."""
+    masters = master_name("")  # how their names start
+    stored = (spec for spec, _ in request.items if spec.alias is None and spec.kind == "parameter")
+    selected = any(not spec.name.startswith(masters) for spec in stored)
+
+    def require_any(everyone: list[bool]) -> None:
+        if not any(everyone):
+            raise CheckpointError(
+                "`only` selects no parameter, so nothing was saved. It is matched against names "
+                "such as 'model/layers.0.mlp.weight'"
+            )
+
+    team.all_reduce(selected, bool, require_any, None)
+
+
+def _add_node(collector: Collector, node: Node) -> None:
+    """Add the entries of one value in the state. Modules are skipped: they come first."""
+    match node:
+        case ViewNode(name, "optimizer"):
+            add_optimizer(collector, name)
+        case ViewNode(name, "scheduler"):
+            add_scheduler(collector, name)
+        case GeneratorNode():
+            for name, generator in node.generators().items():
+                collector.add_value(name, generator.get())
+        case StatefulNode(name, target):
+            collector.add_object(name, target)
+        case Branch(name, container, children):
+            collector.add_value(name, skeleton(container))
+            for child in children.values():
+                _add_node(collector, child)
+        case Leaf(name, value):
+            collector.add_data(name, value)

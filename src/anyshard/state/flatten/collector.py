@@ -1,0 +1,77 @@
+"""Collects write items, and makes them of tensors and plain values."""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+from anyshard.engine.shards import EntrySpec, Kind, LocalShard, SaveRequest, Timing, WriteItem
+from anyshard.errors import StateMismatchError, printable
+from anyshard.format import values
+from anyshard.format.dtypes import VALUE
+from anyshard.format.names import EXTRA, escape
+from anyshard.state import registry
+from anyshard.state.categories import category_of, front_end_of, items_of, shard_of, skeleton
+from anyshard.state.frontend.objects import Stateful
+from anyshard.state.options import SaveOptions, selector
+from anyshard.state.tree import StateTree
+
+
+class Collector:
+    """Collects the write items of one save."""
+
+    def __init__(self, tree: StateTree, options: SaveOptions, rehearsal: bool) -> None:
+        self.request = SaveRequest()
+        self.items: dict[str, WriteItem] = {}
+        # For each tensor that is copied later: its name, a way to get its version, and that now.
+        self.versions: list[tuple[str, Callable[[], Hashable], Hashable]] = []
+        self.tree, self.options, self.rehearsal = tree, options, rehearsal
+        self.weights = None if options.weights is None else escape(options.weights)
+        self.select = selector(options.only)
+        self.stored: dict[Hashable, str] = {}  # the name that each member is stored under
+        self.stepped: set[Hashable] = set()  # parameters whose optimizer will wait for the copy
+        if options.overlap:
+            groups = (g for views in tree.optimizers.values() for v in views for g in v.groups())
+            self.stepped.update(*(group.parameters for group in groups))
+
+    def add_item(self, spec: EntrySpec, local: LocalShard) -> None:
+        item = WriteItem(spec, local)
+        if self.items.setdefault(spec.name, item) is not item:
+            raise StateMismatchError(
+                f"two different things in the state are both named {printable(spec.name)}. "
+                "Give them keys of their own"
+            )
+
+    def add_value(self, name: str, value: object, kind: Kind = "state") -> None:
+        encoded = values.encode(value, name, registry.pack)
+        self.add_item(EntrySpec(name, VALUE, kind), LocalShard.of_value(encoded))
+
+    def add_object(self, name: str, stateful: Stateful) -> None:
+        self.add_data(name, None if self.rehearsal else stateful.state_dict())
+
+    def add_data(self, name: str, value: Any, kind: Kind = "state") -> None:
+        """Tensors and plain values, nested in any way."""
+        category = category_of(value)
+        if category in ("tensor", "piece"):
+            tensor, kind = (value.tensor, "piece") if category == "piece" else (value, kind)
+            local = shard_of(value, name)
+            origin = front_end_of(tensor).origin(tensor)
+            self.add_item(EntrySpec(name, local.dtype, kind, origin), local)
+        elif category == "branch":
+            self.add_value(name, skeleton(value))
+            for _, segment, child in items_of(value):
+                self.add_data(f"{name}/{segment}", child, kind)
+        elif (packed := registry.pack(value)) and category_of(packed.content) == "branch":
+            self.add_value(name, packed._replace(content=values.Ref(EXTRA)))
+            self.add_data(f"{name}/{EXTRA}", packed.content, kind)
+        else:
+            self.add_value(name, value)
+
+    def copied_later(self, name: str, local: LocalShard) -> LocalShard:
+        """Put the copy off, and remember enough to notice a change."""
+        if local.timing is not Timing.NOW:
+            return local
+        if (tensor := local.owner) is not None:
+            now = partial(front_end_of(tensor).version, tensor)
+            self.versions.append((name, now, now()))
+        # Not `_replace`, which is slow, and this runs for every tensor.
+        return LocalShard(local.data, local.dtype, local.layout, local.device, Timing.LATER, tensor)

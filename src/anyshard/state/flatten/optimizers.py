@@ -1,0 +1,90 @@
+"""The write items of optimizers and schedulers."""
+
+from typing import Any
+
+from anyshard.engine.shards import EntrySpec, LocalShard
+from anyshard.format import adam
+from anyshard.format.names import ENGINE, EXTRA, GROUP, SCHEDULE, SHARD, join, master_name
+from anyshard.format.records import GroupRecord, ScheduleRecord, empty_group_name, record_name
+from anyshard.state import registry
+from anyshard.state.categories import category_of, items_of
+from anyshard.state.flatten.collector import Collector
+from anyshard.state.frontend.modules import ModuleTensor
+from anyshard.state.frontend.optimizers import OptimizerView
+from anyshard.state.schedules import group_names
+
+
+def add_optimizer(collector: Collector, prefix: str) -> None:
+    empty = 0
+    for view in collector.tree.optimizers[prefix]:
+        everything = []
+        for position, group in enumerate(view.groups()):
+            found = collector.tree.parameters(group, prefix)
+            names = [collector.stored.get(member.identity, tied[0]) for tied, member in found]
+            record = GroupRecord.of(
+                names, group.settings, algorithm=view.algorithm, position=position
+            )
+            if names:
+                collector.add_value(record_name(prefix, GROUP, record.params), record.to_value())
+            else:
+                collector.add_value(empty_group_name(prefix, empty), record.to_value())
+                empty += 1
+            everything += record.params
+            for name, (_, member) in zip(names, found, strict=True):
+                if view.keeps(member):
+                    add_parameter_state(collector, f"{prefix}/{name}", member, view)
+                if member.master is not None:
+                    add_master(collector, name, member.master)
+        if view.extra is not None and not collector.rehearsal:
+            if extra := view.extra.state_dict():
+                collector.add_data(record_name(prefix, EXTRA, everything), extra)
+        if view.engine is not None:
+            collector.add_value(f"{prefix}/{ENGINE}", view.engine.state_dict())
+
+
+def add_master(collector: Collector, weight: str, master: LocalShard) -> None:
+    if collector.options.omit == "masters":
+        collector.request.lossy.add("master weights left out")
+    else:
+        collector.add_item(EntrySpec(master_name(weight), master.dtype, "parameter"), master)
+
+
+def add_parameter_state(
+    collector: Collector, prefix: str, member: ModuleTensor, view: OptimizerView
+) -> None:
+    options, per_rank = collector.options, False
+    quantize = options.compress in ("int8", "int4") and "Adam" in view.algorithm
+    for field, value in view.state(member).items():
+        name = join(prefix, field)
+        if type(value) is LocalShard:
+            later = options.overlap and not member.volatile
+            local = collector.copied_later(name, value) if later else value
+            moment = adam.MOMENTS.get(field) if quantize else None
+            if moment is not None:
+                collector.request.lossy.add(f"Adam's moments in {options.compress}")
+            collector.add_item(EntrySpec(name, value.dtype, "moment", moment=moment), local)
+        elif not _has_extent(value) or view.shard(member) is None:
+            collector.add_data(name, value)
+        else:  # nothing says how this relates to the other shards' state
+            collector.add_data(name, value, "own")
+            per_rank = True
+    if per_rank:
+        collector.add_value(f"{prefix}/{SHARD}", view.shard(member), "own")
+
+
+def add_scheduler(collector: Collector, prefix: str) -> None:
+    for view in collector.tree.schedulers[prefix]:
+        # Under all their names, so that a tie can be made or undone before the load.
+        groups = group_names(collector.tree, view, prefix)
+        record = ScheduleRecord(groups=groups, state=view.scheduler.state_dict())
+        collector.add_value(record_name(prefix, SCHEDULE, record.params), record.to_value())
+
+
+def _has_extent(value: Any) -> bool:
+    """Whether there is a tensor in it that is not a scalar."""
+    category = category_of(value)
+    if category == "branch":
+        return any(_has_extent(child) for _, _, child in items_of(value))
+    if category == "tensor":
+        return len(value.shape) > 0
+    return (packed := registry.pack(value)) is not None and _has_extent(packed.content)

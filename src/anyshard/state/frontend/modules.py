@@ -1,0 +1,43 @@
+"""The view of a module."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from anyshard.engine.shards import LocalShard
+from anyshard.layout import Layout
+from anyshard.state.frontend.export import Export
+from anyshard.state.frontend.objects import Stateful
+
+
+@dataclass(slots=True, eq=False)
+class ModuleTensor:
+    """A parameter or a buffer of a module, under one of its names: a *member* of the module."""
+
+    path: str  # dotted, as in an unwrapped and unsharded model
+    identity: Hashable  # equal for tied names; how optimizers refer to it
+    tensor: Any  # the framework's object, as an optimizer would be given it
+    local: LocalShard  # this rank's shard of its values
+    is_parameter: bool
+    trainable: bool = False
+    declared: Layout | None = None  # what `declare` said; already part of `local.layout`
+    volatile: bool = False  # a forward or backward pass may change or move it
+    master: LocalShard | None = None  # a wider copy that an optimizer updates in its place
+    owner: Any = None  # the module that holds it
+
+
+class ModuleView(ABC):
+    """A module's state on this rank. A load writes into the members' memory, in place."""
+
+    members: list[ModuleTensor]
+    objects: dict[str, Stateful]  # state besides tensors, by dotted path
+    labels: set[str]  # the kinds of parallelism; only ever shown to people
+
+    def export(self) -> Export:
+        """Called for the one module whose weights go into the model files."""
+        return Export()
+
+    @abstractmethod
+    def loaded(self) -> None:
+        """Collective under some parallelisms: update all that derives from the loaded members."""

@@ -1,0 +1,97 @@
+"""The views of an optimizer and of a scheduler."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from anyshard.engine.shards import LocalShard, StagingEvents
+from anyshard.layout import Shape
+from anyshard.state.frontend.modules import ModuleTensor
+from anyshard.state.frontend.objects import Stateful
+
+
+class ParamGroup(NamedTuple):
+    """One of an optimizer's parameter groups. A tensor in no module has its `id` as identity."""
+
+    settings: dict[str, Any]  # such as the learning rate
+    parameters: list[Hashable]  # identities, also of those whose state another rank keeps
+
+
+class Allocation(NamedTuple):
+    """Memory for one tensor of optimizer state. A load fills `local`, and installs `value`."""
+
+    value: Any
+    local: LocalShard
+
+
+LoadedStates = Mapping[ModuleTensor, dict[str, Any]]  # each parameter's state, by field
+LoadedSettings = Sequence[dict[str, Any] | None]  # for each group; None leaves it as it is
+
+
+class OptimizerView(ABC):
+    """An optimizer's state by parameter, however the optimizer itself arranges it.
+
+    A parameter's state has *fields*, such as `step` and `exp_avg`. A save calls `state` for each
+    parameter, and then `wait_for_save`. A load calls `allocate` for each saved tensor, and fills
+    the memory only when everything has been checked. It then hands the result to `install`.
+    """
+
+    algorithm: str  # optimizers with the same one can take each other's state
+    label: str = ""  # its kind of parallelism; only ever shown to people
+    extra: Stateful | None = None  # state that belongs to no parameter
+    engine: Stateful | None = None  # plain values, such as a loss scale, that other layouts lack
+
+    def adopt(self, members: Mapping[Hashable, ModuleTensor]) -> None:  # noqa: B027
+        """Set `master` on the members, given by identity, that this optimizer has masters of."""
+
+    def keeps(self, member: ModuleTensor) -> bool:
+        """Whether this rank saves and loads any of the parameter's state."""
+        return True
+
+    def shard(self, member: ModuleTensor) -> object:
+        """A plain value that tells this rank's shard of the parameter from others. None if whole.
+
+        It is saved with state that cannot be resharded, which then loads only into a rank that
+        gives the same answer.
+        """
+        layout = member.local.layout
+        if layout.is_whole:
+            return None
+        return [list(layout.local_shape), *([list(b.offset), list(b.shape)] for b in layout.boxes)]
+
+    @abstractmethod
+    def groups(self) -> list[ParamGroup]:
+        """The groups as the user made them, with the model's parameters and not flat buffers."""
+
+    @abstractmethod
+    def state(self, member: ModuleTensor) -> Mapping[str, Any]:
+        """A parameter's fields on this rank: a `LocalShard` for each tensor of known layout."""
+
+    @abstractmethod
+    def allocate(
+        self, member: ModuleTensor, field: str, dtype: str, shape: Shape, own: bool
+    ) -> Allocation | None:
+        """Memory for a saved tensor, changing nothing yet. None if this layout cannot take it.
+
+        `shape` is global, unless `own` says that this rank saved the tensor for this very shard.
+        """
+
+    @abstractmethod
+    def install(self, states: LoadedStates, settings: LoadedSettings) -> None:
+        """Replace these parameters' whole state, and update each group's settings."""
+
+    def after_step(self, callback: Callable[[], None]) -> Callable[[], None] | None:
+        """Call back after each step. Returns the function that stops it, or None if it cannot."""
+        return None
+
+    @abstractmethod
+    def wait_for_save(self, events: StagingEvents) -> None:
+        """A save still needs the state: make whatever would change it wait for the events."""
+
+
+class SchedulerView(NamedTuple):
+    """A learning rate scheduler, with what it takes to match its lists to groups by name."""
+
+    scheduler: Stateful
+    groups: list[ParamGroup]  # its optimizer's
+    per_group: frozenset[str]  # keys of the lists, at any depth, that have an item for each group
