@@ -59,9 +59,10 @@ environments: .venv/slow .venv-paddle/ready .venv-paddlenlp/ready
 	$(BIN)/python -c "import peft, torch._dynamo, torch.distributed.fsdp"
 	touch $@
 
-.venv/slow: .venv/ready requirements/slow.txt
+.venv/slow: .venv/ready requirements/slow.txt requirements/slow-no-deps.txt
 	$(BIN)/pip $(INSTALL) setuptools wheel ninja
 	DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/pip $(INSTALL) --no-build-isolation "$(TORCH)" -r requirements/slow.txt
+	$(BIN)/pip $(INSTALL) --no-deps -r requirements/slow-no-deps.txt
 	touch $@
 
 # Here everything is compiled, so that no measurement includes compiling. Some packages ship files

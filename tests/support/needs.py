@@ -9,8 +9,12 @@ from pathlib import Path
 REPOSITORY = Path(__file__).parents[2]
 # For each mark, what its ranks would each spend seconds importing or computing.
 PACKAGES = {
+    "bitsandbytes": [],
+    "colossalai": [],
     "deepspeed": ["deepspeed.ops:__compatible_ops__", "deepspeed.runtime.zero.muon.muon_optimizer"],
     "lightning": ["lightning"],
+    "pytorch_optimizer": [],
+    "torchao": [],
     "trl": ["transformers.trainer", "trl.trainer.sft_trainer"],
 }
 ENVIRONMENTS = ("paddle", "paddlenlp")
