@@ -1,7 +1,20 @@
 """Boxes, layouts and their intersections: pure arithmetic."""
 
+from anyshard.layout.assembly import Assembly, Piece
 from anyshard.layout.box import Box, Shape, run_boxes
 from anyshard.layout.cover import BoxIndex, refine, tiles
 from anyshard.layout.parts import Layout, Part, Span
 
-__all__ = ["Box", "BoxIndex", "Layout", "Part", "Shape", "Span", "refine", "run_boxes", "tiles"]
+__all__ = [
+    "Assembly",
+    "Box",
+    "BoxIndex",
+    "Layout",
+    "Part",
+    "Piece",
+    "Shape",
+    "Span",
+    "refine",
+    "run_boxes",
+    "tiles",
+]
