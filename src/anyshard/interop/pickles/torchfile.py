@@ -17,6 +17,7 @@ from anyshard.format.dtypes import DTYPES, VALUE
 from anyshard.format.schema import check_size, damaged
 from anyshard.format.values import Packed
 from anyshard.interop.files import Folder, MalformedError, expecting, opened, read_at, required
+from anyshard.interop.pickles.refused import Refused
 from anyshard.interop.pickles.unpickle import unpickle
 from anyshard.interop.tensors import LazyTensor, Storage, StorageView
 from anyshard.layout import Shape
@@ -136,18 +137,20 @@ def read_torch(
     name: str,
     allowed: Mapping[str, Any] = TORCH_NAMES,
     span: tuple[int, int] | None = None,
+    lenient: bool = False,
 ) -> Any:
     """What `torch.load` would give, with `LazyTensor`s in place of tensors.
 
     `allowed` says what the pickle's names stand for. `span` is the start and the size of what
-    `torch.save` wrote, if that is not the whole file.
+    `torch.save` wrote, if that is not the whole file. `lenient` is as for `unpickle`.
     """
     with opened(folder.store, folder.path(name)) as reader:
         file = _TorchFile(folder, name, reader, *(span or (0, reader.size)))
         if not is_torch_file(file.head):
             raise damaged(file.where, "it is not a file that torch.save wrote")
         with expecting("torch.save", file.where):
-            return (file.read_zip if file.head.startswith(_ZIP) else file.read_legacy)(allowed)
+            read = file.read_zip if file.head.startswith(_ZIP) else file.read_legacy
+            return read(allowed, lenient)
 
 
 class _TorchFile:
@@ -161,7 +164,7 @@ class _TorchFile:
         if size > _SMALL:
             self.file = io.BufferedReader(_FileRange(reader, start, size), _SMALL)
 
-    def read_zip(self, allowed: Mapping[str, Any]) -> Any:
+    def read_zip(self, allowed: Mapping[str, Any], lenient: bool) -> Any:
         try:
             listed = zipfile.ZipFile(self.file).infolist()
         except _ZIP_ERRORS as error:
@@ -179,10 +182,12 @@ class _TorchFile:
             info = self._checked(members[f"data/{key}"])
             return Storage(self.path, info.file_size, cache(partial(self._data_start, info)))
 
+        def persistent(id_: Any) -> _TypedStorage:
+            return _TypedStorage(storage(id_[2]), id_[1])
+
         if "byteorder" in members and self._read(members["byteorder"]) != b"little":
             raise self._big_endian()
-        data = self._read(members["data.pkl"])
-        return unpickle(data, self.where, allowed, lambda i: _TypedStorage(storage(i[2]), i[1]))
+        return unpickle(self._read(members["data.pkl"]), self.where, allowed, persistent, lenient)
 
     def _checked(self, info: zipfile.ZipInfo) -> zipfile.ZipInfo:
         if info.compress_type != zipfile.ZIP_STORED or info.flag_bits & 1:
@@ -214,13 +219,17 @@ class _TorchFile:
             raise damaged(self.where, "a record is not where its directory says")
         return self.start + offset
 
-    def read_legacy(self, allowed: Mapping[str, Any]) -> Any:
+    def read_legacy(self, allowed: Mapping[str, Any], lenient: bool) -> Any:
         """Five pickles, then each storage after its length."""
         storages: dict[str, Storage] = {}
         starts: dict[str, int] = {}
 
-        def persistent(id_: Any) -> _TypedStorage:
+        def persistent(id_: Any) -> Any:
+            if id_[0] == "module":  # a module's class, which is followed by its source code
+                return id_[1]
             _, dtype, key, _, count, view = id_
+            if isinstance(dtype, Refused):  # its size is unknown, so the next cannot be found
+                raise dtype.error
             if view is not None:
                 raise ValueError("it has views of storages, which torch stopped writing in 0.4")
             length = _dims([count])[0] * DTYPES[dtype].size
@@ -230,7 +239,7 @@ class _TorchFile:
         _, _, machine = (unpickle(self.file, self.where) for _ in range(3))
         if not required(machine, "little_endian"):
             raise self._big_endian()
-        value = unpickle(self.file, self.where, allowed, persistent)
+        value = unpickle(self.file, self.where, allowed, persistent, lenient)
         keys = msgspec.convert(unpickle(self.file, self.where), list[str])
         at = self.file.tell()
         for key in keys:

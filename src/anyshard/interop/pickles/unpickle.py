@@ -1,7 +1,7 @@
 """Reads pickles without running them.
 
 A name in a pickle is never imported. It is looked up in a table of constructors for plain data,
-and any other name is refused.
+and any other name is refused: either with the whole pickle, or as a `Refused` in its place.
 """
 
 import datetime
@@ -20,6 +20,7 @@ import numpy as np
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.schema import damaged
 from anyshard.format.values import MAX_DEPTH
+from anyshard.interop.pickles.refused import Refused, confined, contents, first_refused
 
 _MAX_ITEMS = 1 << 26  # after shared references are written out
 
@@ -42,10 +43,14 @@ def stand_ins(*names: str) -> dict[str, Callable[..., Instance]]:
     return {name: maker(name) for name in names}
 
 
-def _numpy_dtype(pickled: Instance) -> np.dtype[Any]:
+class _UnsupportedArrayError(ValueError):
+    """NumPy data of a type that is not read, such as Python objects."""
+
+
+def numpy_dtype(pickled: Instance) -> np.dtype[Any]:
     dtype: np.dtype[Any] = np.dtype("" + pickled.args[0])
     if dtype.kind not in "biufcSU" or not dtype.itemsize or pickled.state[1] == ">":
-        raise ValueError(f"it holds a NumPy array of the unsupported type {dtype}")
+        raise _UnsupportedArrayError(f"NumPy array of the unsupported type {dtype}")
     return dtype
 
 
@@ -53,19 +58,19 @@ def _fill_array(array: Any, state: tuple[Any, ...]) -> None:
     if array.size:  # it would free memory that views of it still use
         raise ValueError("it fills a NumPy array twice")
     _, shape, pickled, fortran, data = state
-    dtype = _numpy_dtype(pickled)
+    dtype = numpy_dtype(pickled)
     if type(data) is not bytes or len(data) != prod(shape) * dtype.itemsize:
         raise ValueError("a NumPy array does not fit its shape")
     array.__setstate__((1, shape, dtype, bool(fortran), data))
 
 
 def _from_buffer(data: bytes, dtype: Instance, shape: Any, order: Any) -> Any:
-    return np.frombuffer(data, _numpy_dtype(dtype)).reshape(shape, order=order).copy()
+    return np.frombuffer(data, numpy_dtype(dtype)).reshape(shape, order=order).copy()
 
 
 _NUMPY = {
     "multiarray._reconstruct": lambda *_: np.empty(0),
-    "multiarray.scalar": lambda dtype, data: np.frombuffer(data, _numpy_dtype(dtype))[0],
+    "multiarray.scalar": lambda dtype, data: np.frombuffer(data, numpy_dtype(dtype))[0],
     "numeric._frombuffer": _from_buffer,
 }
 _TYPES = (
@@ -97,9 +102,32 @@ def _build(self: Any) -> None:
     elif type(target) is Namespace:
         vars(target).update(state)
     elif type(target) is np.ndarray:
-        _fill_array(target, state)
-    elif type(target) not in (dict, OrderedDict):  # a state dict's attributes are version numbers
+        try:
+            _fill_array(target, state)
+        except _UnsupportedArrayError as error:
+            self.replaced[id(target)] = self.unsupported(error)
+            self.kept.append(target)
+    # A state dict's attributes are version numbers.
+    elif type(target) not in (dict, OrderedDict, Refused):
         raise ValueError(f"it sets attributes of a {type(target).__name__}")
+
+
+def _call(self: Any) -> None:
+    """Whatever is made of something refused is refused too."""
+    args, function = self.stack.pop(), self.stack.pop()
+    if self.has_refused and (refused := first_refused([args, function])):
+        self.append(refused)
+        return
+    try:
+        self.append(function(*args))
+    except _UnsupportedArrayError as error:
+        self.append(self.unsupported(error))
+
+
+def _call_with_keywords(self: Any) -> None:
+    del self.stack[-2:]
+    if not isinstance(self.stack[-1], Refused):
+        raise ValueError("it passes keywords to a plain type")
 
 
 def _bytearray(self: Any) -> None:
@@ -114,37 +142,55 @@ class _Unpickler(pickle._Unpickler):
     dispatch = {
         code: step
         for code, step in pickle._Unpickler.dispatch.items()
-        if bytes([code]) not in (pickle.EXT1, pickle.EXT2, pickle.EXT4, pickle.NEWOBJ_EX)
+        if bytes([code]) not in (pickle.EXT1, pickle.EXT2, pickle.EXT4)
     } | {
         pickle.BUILD[0]: _build,
-        pickle.NEWOBJ[0]: pickle._Unpickler.dispatch[pickle.REDUCE[0]],
+        pickle.REDUCE[0]: _call,
+        pickle.NEWOBJ[0]: _call,
+        pickle.NEWOBJ_EX[0]: _call_with_keywords,
         pickle.BYTEARRAY8[0]: _bytearray,
     }
-    allowed: Mapping[str, Any]
-    where: str
+
+    def __init__(
+        self, file: IO[bytes], where: str, allowed: Mapping[str, Any], lenient: bool
+    ) -> None:
+        super().__init__(file, encoding="utf-8")
+        self.where, self.allowed, self.lenient = where, allowed, lenient
+        self.has_refused = False
+        self.replaced: dict[int, Refused] = {}
+        self.kept: list[object] = []  # so that nothing else gets an identity that is in `replaced`
 
     def find_class(self, module: str, name: str) -> Any:
         full = f"{'builtins' if module == '__builtin__' else module}.{name}"
         for table in (self.allowed, _PLAIN):
             if full in table:
                 return table[full]
-        raise CheckpointError(
-            f"{printable(self.where)} holds a pickled {printable(full)[:200]}, and anyshard does "
+        return self._refuse(full)
+
+    def unsupported(self, error: _UnsupportedArrayError) -> Refused:
+        if not self.lenient:
+            raise error
+        return self._refuse(str(error))
+
+    def _refuse(self, name: str) -> Refused:
+        error = CheckpointError(
+            f"{printable(self.where)} holds a pickled {printable(name)[:200]}, and anyshard does "
             "not run code to read a checkpoint. If you trust the file, load it with the tool that "
             "wrote it, and save it again as whole tensors and plain values"
         )
+        if not self.lenient:
+            raise error
+        self.has_refused = True
+        return Refused(error, name[:200])
 
 
 def _count(value: Any, known: dict[int, int], depth: int = 0) -> int:
     """How many items a walk would visit. A small pickle can describe very many, or a cycle."""
-    if isinstance(value, Namespace):
-        value = vars(value)
-    if not isinstance(value, dict | list | tuple | set | frozenset | deque):
-        return 1
     if id(value) not in known:
+        if (items := contents(value)) is None:
+            return 1
         if depth >= MAX_DEPTH:
             raise ValueError(f"it contains itself or is nested more than {MAX_DEPTH} deep")
-        items = (*value, *value.values()) if isinstance(value, dict) else value
         known[id(value)] = 1 + sum(_count(item, known, depth + 1) for item in items)
     return known[id(value)]
 
@@ -154,10 +200,15 @@ def unpickle(
     where: str,
     allowed: Mapping[str, Any] = {},
     persistent: Callable[[Any], Any] | None = None,
+    lenient: bool = False,
 ) -> Any:
-    """The next pickle's value. `allowed` says what further dotted names stand for."""
-    unpickler = _Unpickler(io.BytesIO(data) if isinstance(data, bytes) else data, encoding="utf-8")
-    unpickler.allowed, unpickler.where = allowed, where
+    """The next pickle's value. `allowed` says what further dotted names stand for.
+
+    If `lenient`, any other class leaves a `Refused` in its place, and is an error only if it is
+    that of the whole value.
+    """
+    file = io.BytesIO(data) if isinstance(data, bytes) else data
+    unpickler = _Unpickler(file, where, allowed, lenient)
     if persistent is not None:
         unpickler.persistent_load = persistent  # type: ignore[method-assign,assignment]
     try:
@@ -168,4 +219,8 @@ def unpickle(
         raise
     except Exception as error:  # whatever the constructors make of bad input
         raise damaged(where, f"its pickle cannot be read ({error!r})") from error
+    if unpickler.has_refused:
+        value = confined(value, unpickler.replaced)
+    if isinstance(value, Refused):
+        raise value.error
     return value
