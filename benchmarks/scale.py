@@ -71,7 +71,7 @@ def structure(rank, world, tp):
 
 def sidecar(plan, file):
     shards = [(s.key, s.dtype, s.box.shape if s.box else (99,)) for s in file.shards]
-    shards += [(w.spec.key, w.spec.dtype, w.group.shape) for w in file.weights]
+    shards += [(w.key, w.dtype, w.shape) for w in file.weights]
     records, end = {}, 0
     for key, dtype, shape in shards:
         record = records[key] = ShardRecord(dtype, shape, end)

@@ -9,7 +9,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from anyshard.format.dtypes import DTYPES, VALUE, Array, as_bytes
-from anyshard.layout import Box, Layout
+from anyshard.layout import Box, Layout, Shape
+from anyshard.layout.strided import StridedBox
 from anyshard.storage.pages import allocate
 
 # An entry's kind says what happens when ranks hold the same elements with different values:
@@ -105,6 +106,15 @@ class LocalShard(NamedTuple):
 LocalShards = Mapping[str, LocalShard]  # by entry name
 
 
+class MappedBox(NamedTuple):
+    """A box of an entry, and its place in a model file's tensor that is not just that entry."""
+
+    key: str  # that tensor's
+    shape: Shape  # likewise
+    place: StridedBox
+    zeros: int = 0  # the number of that tensor's elements that are padding, and from no entry
+
+
 class EntrySpec(NamedTuple):
     """What the ranks tell each other about an entry, besides its shape and their boxes of it."""
 
@@ -117,6 +127,7 @@ class EntrySpec(NamedTuple):
     alias: str | None = None  # tied to the tensor of that name, which is stored for both
     rounded: bool = False  # not tied to `alias`, but equal to it once that is cast to `dtype`
     moment: str | None = None  # "first" or "second": one of Adam's, which may be quantized
+    mapped: tuple[MappedBox, ...] = ()  # if set, the model files hold these in place of `key`
 
 
 class WriteItem(NamedTuple):

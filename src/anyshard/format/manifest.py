@@ -1,17 +1,20 @@
 """The manifest, `anyshard.json`: what a checkpoint holds. Writing it commits the checkpoint."""
 
 import re
+from math import prod
 from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
 from anyshard.errors import CheckpointError, printable
 from anyshard.format import schema
-from anyshard.format.dtypes import DTYPES, convertible
+from anyshard.format.dtypes import DTYPES, VALUE, convertible
 from anyshard.format.schema import Count, Digest, Dims, check_size, damaged, digest, plausible
+from anyshard.layout import Box, Shape
+from anyshard.layout.strided import StridedBox
 
 MANIFEST = "anyshard.json"
-VERSION = 1
+VERSION = 2  # the newest. A checkpoint gets the oldest that can describe it.
 
 # Every version starts like this, so that any release can tell a newer file from a damaged one.
 _ENVELOPE = re.compile(rb'\{"format":"anyshard","version":(\d{1,9}),"checksum":"([0-9a-f]{16})",')
@@ -54,8 +57,28 @@ class CutShard(msgspec.Struct, frozen=True, array_like=True, gc=False):
     shape: Dims
 
 
+class MappedShard(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """One shard of a mapped entry: a box of it that is a strided view of a model file's tensor."""
+
+    file: Count
+    key: str
+    key_shape: Dims  # of the tensor in the file
+    offset: Dims
+    shape: Dims
+    start: Count
+    strides: Dims
+
+    @staticmethod
+    def of(file: int, key: str, key_shape: Shape, place: StridedBox) -> "MappedShard":
+        return MappedShard(file, key, key_shape, *place.box, place.start, place.strides)
+
+    @property
+    def place(self) -> StridedBox:
+        return StridedBox(Box(self.offset, self.shape), self.start, self.strides)
+
+
 class ManifestEntry(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
-    """A tensor or a value, and how it is stored: cut, for each rank, as a tie, or rounded."""
+    """A tensor or a value, and how it is stored: cut, mapped, per rank, as a tie, or rounded."""
 
     dtype: str
     shape: Dims
@@ -66,6 +89,7 @@ class ManifestEntry(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     ranks: Count | None = None  # index into `rank_sets`: these ranks each stored their own copy
     alias: str | None = None  # tied to the tensor of that name, and not stored again
     rounded: str | None = None  # not stored: it is the tensor of that name, cast to `dtype`
+    mapped: list[MappedShard] | None = None  # in place of `cut` and `key`; needs version 2
 
 
 class Summary(msgspec.Struct, kw_only=True):
@@ -117,15 +141,16 @@ def sidecar_path(path: str) -> str:
     return f"state/{path.rpartition('/')[2].removesuffix('.safetensors')}.sums.json"
 
 
-def seal(body: bytes) -> bytes:
+def seal(body: bytes, version: int = 1) -> bytes:
     """Put a JSON object's members in the envelope."""
-    head = b'{"format":"anyshard","version":%d,"checksum":"' % VERSION
+    head = b'{"format":"anyshard","version":%d,"checksum":"' % version
     tail = b'",' + body[1:] + b"\n"
     return head + digest(head + _BLANK + tail).encode() + tail
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
-    return seal(msgspec.json.encode(manifest))
+    any_mapped = any(entry.mapped for entry in manifest.tensors.values())
+    return seal(msgspec.json.encode(manifest), version=2 if any_mapped else 1)
 
 
 def _unseal(data: bytes, kind: type[S], path: str) -> S:
@@ -134,11 +159,12 @@ def _unseal(data: bytes, kind: type[S], path: str) -> S:
     if found is None:
         raise damaged(path, "it does not start as a manifest does")
     version = int(found[1])
-    newer = f"has format version {version}, and this anyshard reads version {VERSION}"
+    known = 1 <= version <= VERSION
+    newer = f"has format version {version}, and this anyshard reads version {VERSION} or older"
     if digest(data[: found.start(2)] + _BLANK + data[found.end(2) :]) != found[2].decode():
-        also = "" if version == VERSION else f"; it {newer}"
+        also = "" if known else f"; it {newer}"
         raise damaged(path, f"it fails its checksum{also}")
-    if version != VERSION:
+    if not known:
         raise CheckpointError(f"{printable(path)} {newer}. Upgrade anyshard")
     summary = schema.parse(data, kind, path)
     paths = [file.path for file in summary.files]
@@ -181,12 +207,29 @@ def _is_stored(entry: ManifestEntry, manifest: Manifest) -> bool:
             target is not None
             and (target.shape, target.alias, target.rounded) == (entry.shape, None, None)
             and target.ranks is None
+            and target.mapped is None
             and entry.ranks is None
             and all(dtype in DTYPES and "float" in dtype for dtype in (target.dtype, entry.dtype))
             and convertible(target.dtype, entry.dtype)
         )
+    if entry.mapped and not all(_is_inside(shard, entry, manifest) for shard in entry.mapped):
+        return False
     return (
-        (entry.cut is not None or entry.ranks is not None)
+        (entry.cut is not None or entry.ranks is not None or bool(entry.mapped))
         and (entry.cut is None or entry.cut < len(manifest.cuts))
         and (entry.ranks is None or entry.ranks < len(manifest.rank_sets))
+    )
+
+
+def _is_inside(shard: MappedShard, entry: ManifestEntry, manifest: Manifest) -> bool:
+    """Whether a mapped shard lies within its tensor, with no element of that used twice."""
+    return (
+        entry.dtype != VALUE
+        and shard.file < len(manifest.files)
+        and len(shard.offset) == len(shard.shape) == len(shard.strides) == len(entry.shape)
+        and 0 not in shard.shape
+        and plausible(shard.key_shape)
+        and max(shard.strides, default=0) <= prod(shard.key_shape)
+        and shard.place.is_ordered
+        and shard.place.stop <= prod(shard.key_shape)
     )

@@ -30,7 +30,9 @@ def test_sends_and_receives_pair_up_and_no_round_can_deadlock(seed):
             arriving = [copy for copies in current.incoming.values() for copy in copies]
             assert sum(copy.nbytes for copy in arriving) == current.size <= WINDOW_BYTES
             for peer, copies in current.outgoing.items():
-                assert all(state.tensors[c.name].holds(rank)[region(c.box)].all() for c in copies)
+                assert all(
+                    state.tensors[c.name].holds(rank)[region(c.place.box)].all() for c in copies
+                )
                 sends[rank, peer].append((number, copies))
             for peer, copies in current.incoming.items():
                 if peer != rank:
@@ -62,7 +64,8 @@ def check_windows(state, budget=None):
         windows = gather_weights(plan_rounds(files, team.rank), staged.snapshot, team)
         found = team.call(lambda: [window.tobytes() for window in windows], "gathering")
         assert all(len(window) <= WINDOW_BYTES for window in found)
-        names = [w.spec.name for file in files if file.writer == team.rank for w in file.weights]
+        mine = [w for file in files if file.writer == team.rank for w in file.weights]
+        names = [entry.spec.name for weight in mine for entry, _ in weight.parts]
         assert b"".join(found) == b"".join(state.tensors[n].values().tobytes() for n in names)
         return names
 

@@ -13,19 +13,22 @@ from msgspec import msgpack
 
 from anyshard.engine.commit.catalog import presence
 from anyshard.engine.commit.folder import list_files
+from anyshard.engine.read import mapped
 from anyshard.engine.read.blocks import header_block, sidecar_block
 from anyshard.engine.read.fetch import Fetcher
 from anyshard.engine.read.source import Entry, FileSource, ShardQuery, StoredShard, check_cover
 from anyshard.errors import CorruptCheckpointError, printable, some
 from anyshard.format import codecs
 from anyshard.format.dtypes import DTYPES, VALUE, Array, convert
-from anyshard.format.manifest import MANIFEST, Manifest, decode_manifest
+from anyshard.format.manifest import MANIFEST, CutShard, Manifest, MappedShard, decode_manifest
 from anyshard.format.names import shard_key
 from anyshard.format.schema import damaged, digest
 from anyshard.format.sidecar import BLOCK_BYTES, ShardRecord, decode_sidecar
 from anyshard.layout import Box, BoxIndex, Shape
 from anyshard.ranks.team import Team
 from anyshard.storage import Store, locate, read_metadata
+
+_Place = tuple[int, str, Box | MappedShard | None]  # a shard's file, its key, and what it holds
 
 
 class NativeSource(FileSource):
@@ -46,7 +49,7 @@ class NativeSource(FileSource):
             )
         self._sidecars: dict[int, dict[str, ShardRecord]] = {}  # by file
         self._answers: dict[tuple[object, ...], list[int]] = {}
-        self._indices: dict[tuple[int, Shape], BoxIndex] = {}
+        self._indices: dict[tuple[int, Shape] | str, BoxIndex] = {}  # by cut, or by mapped entry
 
     def require_all_files(self) -> None:
         if self.absent:
@@ -59,26 +62,34 @@ class NativeSource(FileSource):
     def locate(self, team: Team, queries: Sequence[ShardQuery]) -> list[list[StoredShard]]:
         places = [self._places(query) for query in queries]
         self.read_details(team, {file for found in places for file, _, _ in found})
-        return [
-            [self._stored(query.name, *place) for place in found]
-            for query, found in zip(queries, places, strict=True)
-        ]
+        located: list[list[StoredShard]] = []
+        for query, found in zip(queries, places, strict=True):
+            located.append([])
+            for file, key, held in found:
+                if isinstance(held, MappedShard):
+                    located[-1] += self._stored_mapped(query, held)
+                else:
+                    located[-1].append(self._stored(query.name, file, key, held))
+        return located
 
-    def _places(self, query: ShardQuery) -> list[tuple[int, str, Box | None]]:
-        """Each needed shard's file, key and box. Only the sidecar has a per-rank copy's box."""
+    def _places(self, query: ShardQuery) -> list[_Place]:
+        """Where the needed shards are. Only the sidecar has a per-rank copy's box."""
         name = self.manifest.tensors[query.name].rounded or query.name
         tensor = self.manifest.tensors[name]
         if tensor.ranks is not None:
             assert query.rank is not None
             return [(query.rank, name, None)]
+        wanted = [Box.whole(tensor.shape)] if query.boxes is None else query.boxes
+        if tensor.mapped:
+            if name not in self._indices:
+                self._indices[name] = self._index(name, tensor.mapped)
+            met = sorted({i for box in wanted for i, _ in self._indices[name].meeting(box)})
+            return [(shard.file, shard.key, shard) for shard in (tensor.mapped[i] for i in met)]
         assert tensor.cut is not None
         cut, key = self.manifest.cuts[tensor.cut], (tensor.cut, tensor.shape)
         if key not in self._indices:
-            boxes = [Box(shard.offset, shard.shape) for shard in cut]
-            check_cover(boxes, tensor.shape, name, self.path)
-            self._indices[key] = BoxIndex(boxes)
+            self._indices[key] = self._index(name, cut)
         index = self._indices[key]
-        wanted = [Box.whole(tensor.shape)] if query.boxes is None else query.boxes
         question = (key, *wanted)  # tensors that are cut alike are mostly wanted alike
         if question not in self._answers:
             self._answers[question] = sorted({i for box in wanted for i, _ in index.meeting(box)})
@@ -86,6 +97,11 @@ class NativeSource(FileSource):
             (cut[i].file, tensor.key or shard_key(name, cut[i].offset), index.boxes[i])
             for i in self._answers[question]
         ]
+
+    def _index(self, name: str, shards: Sequence[CutShard | MappedShard]) -> BoxIndex:
+        boxes = [Box(shard.offset, shard.shape) for shard in shards]
+        check_cover(boxes, self.entries[name].shape, name, self.path)
+        return BoxIndex(boxes)
 
     def read_details(self, team: Team, files: Iterable[int]) -> None:
         """Collective: check the files' headers, and read their sidecars."""
@@ -117,6 +133,13 @@ class NativeSource(FileSource):
             stored.lengths = record.block_sizes()
             stored.decode = partial(_decode, record, stored.dtype, where)
         return stored
+
+    def _stored_mapped(self, query: ShardQuery, shard: MappedShard) -> list[StoredShard]:
+        tensor = self._stored(query.name, shard.file, shard.key, Box.whole(shard.key_shape))
+        if not tensor.is_plain:
+            raise damaged(locate(self.folder, tensor.path), f"its {shard.key} is compressed")
+        place = shard.place
+        return mapped.shards_of(tensor, place, [place.box] if query.boxes is None else query.boxes)
 
 
 def _decode(record: ShardRecord, dtype: str, where: str, data: Array, number: int) -> Array:

@@ -14,8 +14,10 @@ import numpy as np
 
 from anyshard.engine.save.plan import PlannedFile
 from anyshard.engine.save.snapshot import Snapshot
+from anyshard.engine.save.weights import PlannedTensor
 from anyshard.format.dtypes import DTYPES, Array
 from anyshard.layout import Box
+from anyshard.layout.strided import StridedBox
 from anyshard.ranks.team import Team
 from anyshard.storage.pages import PAGE, allocate
 
@@ -27,11 +29,11 @@ class BoxCopy(NamedTuple):
     """A box of a weight that goes from one rank's snapshot into a writer's window."""
 
     name: str
+    key: str  # that of its `PlannedShard`
     dtype: str
-    box: Box
     nbytes: int
-    portion: Box  # the part of the weight that is in this window
-    at: int  # where that starts in the window
+    place: StridedBox  # the box, and where it lies in the window from byte `at` on
+    at: int
 
 
 @dataclass
@@ -40,6 +42,7 @@ class GatherRound:
 
     size: int = 0  # of this rank's window, if it has one
     position: int = 0  # of that window in its file's data
+    padded: bool = False  # the copies do not fill the window, and the rest is zeros
     incoming: dict[int, list[BoxCopy]] = field(default_factory=lambda: defaultdict(list))
     outgoing: dict[int, list[BoxCopy]] = field(default_factory=lambda: defaultdict(list))
 
@@ -57,38 +60,54 @@ def plan_rounds(files: Sequence[PlannedFile], rank: int) -> list[GatherRound]:
     for file in files:
         writer, used, position = file.writer, WINDOW_BYTES, 0  # bytes in the window, in the file
         for weight in file.weights:
-            name, dtype, group = weight.spec.name, weight.spec.dtype, weight.group
-            width = DTYPES[dtype].size
-            if id(group) not in held:
-                held[id(group)] = group.held_by(rank)
-            provided = [i for i in held[id(group)] if weight.sender(i, writer) == rank]
-            for portion in Box.whole(group.shape).chunks(WINDOW_BYTES // width):
+            width = DTYPES[weight.dtype].size
+            for portion in Box.whole(weight.shape).chunks(WINDOW_BYTES // width):
                 size = portion.size * width
                 if used + size > WINDOW_BYTES:
                     filling[writer], used = filling[writer] + 1, 0
                 if writer == rank:
                     current = rounds[filling[writer]]
                     current.position, current.size = position - used, used + size
-                    for i, box in group.index.meeting(portion):
-                        copy = BoxCopy(name, dtype, box, box.size * width, portion, at=used)
-                        current.incoming[weight.sender(i, writer)].append(copy)
-                else:
-                    for i in provided:
-                        if (part := group.boxes[i].intersect(portion)) is not None:
-                            copy = BoxCopy(name, dtype, part, part.size * width, portion, at=used)
-                            rounds[filling[writer]].outgoing[writer].append(copy)
+                    current.padded |= weight.padded
+                for entry, place in weight.boxes_in(portion):
+                    name, key = entry.spec.name, weight.key if entry.spec.mapped else ""
+                    for sender, box in _senders(entry, place.box, writer, rank, held):
+                        part, current = place.part(box), rounds[filling[writer]]
+                        copy = BoxCopy(name, key, weight.dtype, box.size * width, part, at=used)
+                        if writer == rank:
+                            current.incoming[sender].append(copy)
+                        else:
+                            current.outgoing[writer].append(copy)
                 used, position = used + size, position + size
     return [rounds[k] for k in sorted(rounds)]
 
 
+def _senders(
+    entry: PlannedTensor, box: Box, writer: int, rank: int, held: dict[int, list[int]]
+) -> list[tuple[int, Box]]:
+    """Who provides which part of a box. A rank other than the writer needs only its own parts.
+
+    `held` remembers the positions of the boxes that the rank holds, by sharding group.
+    """
+    group = entry.group
+    if writer == rank:
+        return [(entry.sender(i, writer), part) for i, part in group.index.meeting(box)]
+    if id(group) not in held:
+        held[id(group)] = group.held_by(rank)
+    provided = [group.boxes[i] for i in held[id(group)] if entry.sender(i, writer) == rank]
+    return [(rank, part) for ours in provided if (part := ours.intersect(box)) is not None]
+
+
 def needs_transport(files: Sequence[PlannedFile]) -> bool:
     """Whether any writer lacks any part of its weights."""
-    return any(
-        weight.sender(i, file.writer) != file.writer
-        for file in files
-        for weight in file.weights
-        for i in range(len(weight.group.boxes))
-    )
+    for file in files:
+        for entry, place in (part for weight in file.weights for part in weight.parts):
+            positions: Sequence[int] = range(len(entry.group.boxes))
+            if place is not None:
+                positions = [i for i, _ in entry.group.index.meeting(place.box)]
+            if any(entry.sender(i, file.writer) != file.writer for i in positions):
+                return True
+    return False
 
 
 def _shaped(memory: Array, at: int, box: Box, dtype: str) -> Array:
@@ -104,7 +123,7 @@ def _message_bytes(copies: list[BoxCopy]) -> int:
 def _unpacked(message: Array, copies: list[BoxCopy]) -> Iterator[tuple[BoxCopy, Array]]:
     at = 0
     for copy in copies:
-        yield copy, _shaped(message, at, copy.box, copy.dtype)
+        yield copy, _shaped(message, at, copy.place.box, copy.dtype)
         at += copy.nbytes
 
 
@@ -122,9 +141,11 @@ def gather_weights(
         # In step with the file modulo the page size, so that direct I/O needs no further copy.
         window = window_memory[current.position % PAGE :][: current.size]
 
+        if current.padded:
+            window[:] = 0
+
         def place(copy: BoxCopy, window: Array = window) -> Array:
-            portion = _shaped(window, copy.at, copy.portion, copy.dtype)
-            return portion[copy.box.within(copy.portion).slices()]
+            return copy.place.view(window[copy.at :], DTYPES[copy.dtype].raw)
 
         with team.abort_on_error():
             arriving, at = [], 0
@@ -141,11 +162,11 @@ def gather_weights(
                     team.wait_for_transfers(sending)
                     sending, at = [], 0
                 for copy, into in _unpacked(outbox[at:], copies):
-                    snapshot.read(copy.name, copy.box, into)
+                    snapshot.read(copy.name, copy.key, copy.place.box, into)
                 sending.append(team.transport().send(peer, outbox[at : at + size]))
                 at += size
             for copy in current.incoming.get(team.rank, ()):
-                snapshot.read(copy.name, copy.box, place(copy))
+                snapshot.read(copy.name, copy.key, copy.place.box, place(copy))
             for arrival, message, copies in arriving:
                 team.wait_for_transfers([arrival])
                 for copy, data in _unpacked(message, copies):

@@ -90,7 +90,7 @@ class SaveMetadata:
 
 def agree_on_metadata(root: Root, request: SaveRequest, plan: SavePlan) -> SaveMetadata:
     """Collective: send the leaders all ranks' small files, and join what the ranks know."""
-    team, keys = root.team, {weight.spec.key for file in plan.files for weight in file.weights}
+    team, keys = root.team, {weight.key for file in plan.files for weight in file.weights}
     mine = dict(request.model_extras) if request.requires <= keys else {}
     mine.update(request.extras)
     extras = team.all_gather_unique(mine, mine.__getitem__, bytes, to=set(root.leaders))
@@ -105,6 +105,6 @@ def _weight_index(plan: SavePlan, token: str) -> bytes:
     weights = [(weight, file) for file in plan.files for weight in file.weights]
     index = {
         "metadata": {"total_size": sum(weight.nbytes for weight, _ in weights)},
-        "weight_map": dict(sorted((w.spec.key, file.path(token)) for w, file in weights)),
+        "weight_map": dict(sorted((w.key, file.path(token)) for w, file in weights)),
     }
     return msgspec.json.format(msgspec.json.encode(index)) + b"\n"

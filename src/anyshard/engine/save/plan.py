@@ -7,17 +7,17 @@ of shards in a state file is left to its writer, so that no rank holds ranks x t
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
 from anyshard.engine.save.census import Census, ShardingGroup
-from anyshard.engine.shards import EntrySpec, RankCopies, copy_name
+from anyshard.engine.save.weights import ModelTensor, PlannedTensor, model_tensors, pack
+from anyshard.engine.shards import RankCopies, copy_name
 from anyshard.format.dtypes import DTYPES, Array
-from anyshard.format.manifest import CutShard, ManifestEntry, Role
+from anyshard.format.manifest import CutShard, ManifestEntry, MappedShard, Role
 from anyshard.format.names import shard_key
-from anyshard.layout import Box
+from anyshard.layout import Box, Shape
 
 MODEL_FILE_BYTES = 5 * 10**9
 _SPLIT_BYTES = 64 << 20  # a replicated box larger than this is divided among its replicas
@@ -29,30 +29,11 @@ _ROLES: dict[str, Role] = {"parameter": "parameter", "buffer": "buffer"}
 class PlannedShard(NamedTuple):
     """A box of a tensor that this rank provides. `box` is None for a per-rank copy."""
 
-    key: str  # in its state file; empty if it goes into a model file
+    key: str  # in its file; empty if the whole entry is one tensor of a model file
     name: str
     dtype: str
     box: Box | None
     moment: str | None = None
-
-
-class PlannedTensor(NamedTuple):
-    """A global tensor and its sharding. A model file stores such tensors whole."""
-
-    spec: EntrySpec
-    group: ShardingGroup
-    per_rank: bool  # ranks differ, so a model file takes the lowest one's copy
-
-    @property
-    def nbytes(self) -> int:
-        return prod(self.group.shape) * DTYPES[self.spec.dtype].size
-
-    def sender(self, position: int, writer: int) -> int:
-        """The rank that provides `group.boxes[position]` to the writer of the model file."""
-        holders = self.group.holders[position]
-        if self.per_rank or len(holders) == 1:
-            return holders[0]
-        return writer if writer in holders else holders[writer % len(holders)]
 
 
 @dataclass
@@ -63,7 +44,7 @@ class PlannedFile:
     writer: int
     frozen: bool = False  # it may be taken over from the previous checkpoint
     shards: list[PlannedShard] = field(default_factory=list)  # known to the writer only
-    weights: list[PlannedTensor] = field(default_factory=list)
+    weights: list[ModelTensor] = field(default_factory=list)
 
     def path(self, token: str) -> str:
         return f"{self.stem}-{token}.safetensors"
@@ -87,12 +68,18 @@ class SavePlan:
             for shard in file.shards:
                 yield file, shard
             for weight in file.weights:
-                spec, group = weight.spec, weight.group
-                if id(group) not in held:
-                    held[id(group)] = group.held_by(self.rank)
-                for position in held[id(group)]:
-                    if weight.sender(position, file.writer) == self.rank:
-                        yield file, PlannedShard("", spec.name, spec.dtype, group.boxes[position])
+                for entry, place in weight.parts:
+                    spec, group = entry.spec, entry.group
+                    if id(group) not in held:
+                        held[id(group)] = group.held_by(self.rank)
+                    for position in held[id(group)]:
+                        if entry.sender(position, file.writer) != self.rank:
+                            continue
+                        if place is None:
+                            box = group.boxes[position]
+                            yield file, PlannedShard("", spec.name, spec.dtype, box)
+                        elif common := place.box.intersect(group.boxes[position]):
+                            yield file, PlannedShard(weight.key, spec.name, spec.dtype, common)
 
 
 def make_plan(
@@ -134,14 +121,14 @@ class _Planner:
         self.plan = SavePlan(rank, len(writers), files)
         self.load = np.zeros(census.world_size, np.int64)  # bytes given to each rank so far
         self.cut_of: dict[str, int] = {}
+        self.key_of: dict[str, str] = {}
+        self.mapped: dict[str, list[MappedShard]] = defaultdict(list)
         self.rank_set_of: dict[str, int] = {}
+        self.holders: dict[tuple[int, Box | None], Array] = {}
         self.frozen_files: dict[int, int] = {}
         tensors = [PlannedTensor(s, g, s.name in per_rank) for g in census.groups for s in g.specs]
         self.largest_first = sorted(tensors, key=lambda tensor: -tensor.nbytes)
         self.frozen_apart = sum(t.nbytes for t in tensors if t.spec.frozen) >= _FROZEN_BYTES
-
-    def _frozen(self, spec: EntrySpec) -> bool:
-        return self.frozen_apart and spec.frozen
 
     def _add_cut(self, cut: list[CutShard]) -> int:
         self.plan.cuts.append(cut)
@@ -149,30 +136,48 @@ class _Planner:
 
     def place_weights(self, single_file: bool, file_bytes: int) -> None:
         """Give each weight to the least loaded of its holders, who needs the least from others."""
-        shares: dict[tuple[bool, int], list[PlannedTensor]] = defaultdict(list)
-        holders = {id(group): np.array(group.ranks) for group in self.census.groups}
-        for weight in self.largest_first:
-            if weight.spec.key is not None:
-                ranks = holders[id(weight.group)]
-                writer = 0 if single_file else int(ranks[self.load[ranks].argmin()])
-                self.load[writer] += weight.nbytes
-                shares[self._frozen(weight.spec) and not single_file, writer].append(weight)
+        shares: dict[tuple[bool, int], list[ModelTensor]] = defaultdict(list)
+        for weight in model_tensors(self.largest_first):
+            ranks = self._holders(weight)
+            writer = 0 if single_file else int(ranks[self.load[ranks].argmin()])
+            self.load[writer] += weight.nbytes
+            shares[self.frozen_apart and weight.frozen and not single_file, writer].append(weight)
         files = []
         for (frozen, writer), share in sorted(shares.items()):
-            packed = [share] if single_file else _pack(share, file_bytes)
+            packed = [share] if single_file else pack(share, file_bytes)
             for weights in packed:
                 # Widest dtype first, so that every tensor is aligned.
-                weights.sort(key=lambda w: (-DTYPES[w.spec.dtype].size, w.spec.name))
+                weights.sort(key=lambda w: (-DTYPES[w.dtype].size, w.key))
                 files.append(PlannedFile("", writer, frozen, weights=weights))
         for number, file in enumerate(files, 1):
             file.stem = f"model-{number:05d}-of-{len(files):05d}"
-            cuts: dict[Box, int] = {}
-            for weight in file.weights:
-                box = Box.whole(weight.group.shape)
-                if box not in cuts:
-                    cuts[box] = self._add_cut([CutShard(len(self.plan.files), *box)])
-                self.cut_of[weight.spec.name] = cuts[box]
-            self.plan.files.append(file)
+            self._add_model_file(file)
+
+    def _holders(self, weight: ModelTensor) -> Array:
+        """The ranks that hold some of a weight's first part. For an expert they are few."""
+        entry, place = weight.parts[0]
+        group, box = entry.group, place.box if place else None
+        if (id(group), box) not in self.holders:
+            ranks = group.ranks
+            if box is not None:
+                ranks = sorted({r for i, _ in group.index.meeting(box) for r in group.holders[i]})
+            self.holders[id(group), box] = np.array(ranks)
+        return self.holders[id(group), box]
+
+    def _add_model_file(self, file: PlannedFile) -> None:
+        number = len(self.plan.files)
+        self.plan.files.append(file)
+        cuts: dict[Shape, int] = {}
+        for weight in file.weights:
+            key, shape = weight.key, weight.shape
+            for entry, place in weight.parts:
+                name = entry.spec.name
+                if place is not None:
+                    self.mapped[name].append(MappedShard.of(number, key, shape, place))
+                    continue
+                if shape not in cuts:
+                    cuts[shape] = self._add_cut([CutShard(number, *Box.whole(shape))])
+                self.cut_of[name], self.key_of[name] = cuts[shape], key
 
     def place_state(self) -> None:
         """Every other tensor stays sharded. Of its replicas, the least loaded ones write it."""
@@ -180,12 +185,12 @@ class _Planner:
         chosen: dict[tuple[int, int, bool], tuple[int, list[tuple[PlannedFile, Box]]]] = {}
         for tensor in self.largest_first:
             spec, group = tensor.spec, tensor.group
-            if spec.key is not None or tensor.per_rank:
+            if spec.name in self.key_of or spec.name in self.mapped or tensor.per_rank:
                 continue
             if id(group) not in divided:
                 divided[id(group)] = _divide(group, DTYPES[spec.dtype].size)
             boxes, sizes, writers = divided[id(group)]
-            column, frozen = 0, self._frozen(spec)
+            column, frozen = 0, self.frozen_apart and spec.frozen
             if tensor.nbytes > _TINY_BYTES * len(boxes):
                 column = int(self.load[writers].sum(axis=0).argmin())
                 np.add.at(self.load, writers[:, column], sizes * DTYPES[spec.dtype].size)
@@ -242,7 +247,8 @@ class _Planner:
                 role=_ROLES.get(spec.kind, "state"),
                 origin=spec.origin,
                 cut=self.cut_of.get(spec.name),
-                key=spec.key,
+                key=self.key_of.get(spec.name),
+                mapped=self.mapped.get(spec.name),
                 ranks=self.rank_set_of.get(spec.name),
             )
             for group in self.census.groups
@@ -261,22 +267,6 @@ class _Planner:
                 )
         self.plan.tensors = dict(sorted(entries.items()))
         return self.plan
-
-
-def _pack(weights: list[PlannedTensor], limit: int) -> list[list[PlannedTensor]]:
-    """One writer's weights, given largest first, in files of even size below the limit."""
-    count = max(1, -(-sum(w.nbytes for w in weights) // limit))
-    files: list[list[PlannedTensor]] = [[] for _ in range(count)]
-    sizes = [0] * count
-    for weight in weights:
-        at = sizes.index(min(sizes))
-        if files[at] and sizes[at] + weight.nbytes > limit:
-            at = len(files)
-            files.append([])
-            sizes.append(0)
-        files[at].append(weight)
-        sizes[at] += weight.nbytes
-    return [file for file in files if file]
 
 
 def _divide(group: ShardingGroup, item_bytes: int) -> tuple[list[Box], Array, Array]:

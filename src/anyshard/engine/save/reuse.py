@@ -8,6 +8,7 @@ from anyshard.engine.commit.transaction import Transaction
 from anyshard.engine.read.fetch import Fetcher
 from anyshard.engine.save.plan import SavePlan
 from anyshard.engine.save.stage import Staged
+from anyshard.engine.save.weights import ModelTensor
 from anyshard.errors import CheckpointError, log, printable
 from anyshard.format.manifest import DataFile, sidecar_path
 from anyshard.ranks.team import Team
@@ -23,8 +24,8 @@ def hash_frozen(team: Team, staged: Staged) -> str | None:
         hasher = xxhash.xxh3_128()
         for file in frozen:
             shards = snapshot.by_file.get(file.stem, [])
-            keys = [weight.spec.key for weight in file.weights] if file.writer == team.rank else []
-            hasher.update(msgspec.msgpack.encode((file.stem, keys, [s.planned for s in shards])))
+            tensors = list(map(_outline, file.weights)) if file.writer == team.rank else []
+            hasher.update(msgspec.msgpack.encode((file.stem, tensors, [s.planned for s in shards])))
             for data in snapshot.stream(shards):
                 hasher.update(data.data)
                 team.watchdog.tick()
@@ -34,6 +35,12 @@ def hash_frozen(team: Team, staged: Staged) -> str | None:
         return xxhash.xxh3_128_hexdigest("".join(hashes).encode())
 
     return team.all_reduce(team.call(hash_mine, "hashing frozen weights"), str, hash_all, str)
+
+
+def _outline(tensor: ModelTensor) -> object:
+    """All but the values that decides a model file's bytes."""
+    mapped = [(entry.spec.name, place) for entry, place in tensor.parts if place is not None]
+    return (tensor.key, tensor.shape, mapped or tensor.parts[0][0].spec.name)
 
 
 def reuse_frozen(

@@ -59,7 +59,7 @@ class Snapshot:
         self, plan: SavePlan, live: LocalShards, buffer: StagingBuffer, budget: int | None
     ) -> None:
         self.by_file: dict[str, list[StagedShard]] = {}
-        self.by_name: dict[str, list[StagedShard]] = {}  # of the weights only
+        self._weights: dict[tuple[str, str], list[StagedShard]] = {}  # by name and key
         self.copied = threading.Event()  # tensors that are copied may change again
         self.drained = threading.Event()  # and so may those that are streamed
         files: dict[str, PlannedFile] = {}
@@ -71,7 +71,7 @@ class Snapshot:
             files[file.stem] = file
             self.by_file.setdefault(file.stem, []).append(shard)
             if file.weights:
-                self.by_name.setdefault(planned.name, []).append(shard)
+                self._weights.setdefault((planned.name, planned.key), []).append(shard)
         self.shards = [shard for shards in self.by_file.values() for shard in shards]
         for shards in self.by_file.values():
             # Widest first, so that every tensor is aligned. Values vary in length and come last.
@@ -155,9 +155,10 @@ class Snapshot:
         if end > start:
             yield self.memory[start:end]
 
-    def read(self, name: str, box: Box, into: Array) -> None:
+    def read(self, name: str, key: str, box: Box, into: Array) -> None:
         """Copy out a box that lies within one shard of a weight."""
-        shard = next(s for s in self.by_name[name] if s.box == box or s.box.intersect(box) == box)
+        shards = self._weights[name, key]
+        shard = next(s for s in shards if s.box == box or s.box.intersect(box) == box)
         if shard.live is None:
             np.copyto(into, shard.copy[box.within(shard.box).slices()])
         else:

@@ -56,10 +56,7 @@ def write_files(
         windows = gather_weights(rounds, snapshot, team)
         try:
             for file in model_files:
-                records = {
-                    weight.spec.key or "": ShardRecord(weight.spec.dtype, weight.group.shape, 0)
-                    for weight in file.weights
-                }
+                records = {w.key: ShardRecord(w.dtype, w.shape, 0) for w in file.weights}
                 data = _first_bytes(windows, sum(weight.nbytes for weight in file.weights))
                 written.append(_write_file(transaction, file, records, data, format_tag))
         finally:
