@@ -106,7 +106,7 @@ def _rank(rank, addresses, folder, function, args, kwargs):
     try:
         if rank != 0:
             _await_listener(int(master.rpartition(":")[2]))
-        module, name = function.split(".")
+        module, name = function.rsplit(".", 1)
         outcome = pickle.dumps((True, getattr(import_module(module), name)(*args, **kwargs)))
     except BaseException:
         outcome = pickle.dumps((False, traceback.format_exc()))
@@ -147,9 +147,10 @@ def _serve(environment):
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     import_module("paddle.distributed.fleet")
-    if environment == "paddlenlp":
-        import_module("paddlenlp.utils.downloader").DOWNLOAD_CHECK = True  # no usage ping
-        import_module("paddlenlp.trainer")
+    if environment != "paddle":
+        import_module(f"{environment}.utils.downloader").DOWNLOAD_CHECK = True  # no usage ping
+        import_module(f"{environment}.trainer").Trainer  # noqa: B018
+        import_module(f"{environment}.transformers").LlamaForCausalLM  # noqa: B018
     for name in ("anyshard.frameworks.paddle", "anyshard.run.checkpointer"):
         import_module(name)  # beside Paddle, loading their extensions takes a second
     _separate_gloo_groups()
