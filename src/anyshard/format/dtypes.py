@@ -27,7 +27,7 @@ class DType(NamedTuple):
 
 def _dtype(name: str, size: int, tag: str | None) -> DType:
     raw = np.dtype("complex128" if size == 16 else f"uint{8 * size}")
-    numpy = np.dtype(name if hasattr(np, name) else getattr(ml_dtypes, name, raw))
+    numpy = np.dtype(name if name in np.sctypeDict else getattr(ml_dtypes, name, raw))
     return DType(name, size, tag, numpy, raw)
 
 
