@@ -50,7 +50,7 @@ torture: .venv/ready
 fuzz: .venv/ready
 	$(BIN)/python tests/torture/fuzz.py $(ARGS)
 
-environments: .venv/slow .venv-paddle/ready .venv-paddlenlp/ready
+environments: .venv/slow .venv-paddle/ready .venv-paddlenlp/ready .venv-paddleformers/ready
 
 # The imports compile the largest packages once, and not in several processes at the same time.
 .venv/ready: pyproject.toml requirements/dev.txt
@@ -78,10 +78,11 @@ environments: .venv/slow .venv-paddle/ready .venv-paddlenlp/ready
 	.venv-paddle/bin/pip $(INSTALL) -r requirements/paddle.txt -e .
 	touch $@
 
-# PaddleNLP needs old versions of several packages. It borrows the rest from .venv-paddle.
+# PaddleNLP and PaddleFormers each need old versions of several packages, and not the same ones.
+# They borrow the rest from .venv-paddle.
 SITE := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
-.venv-paddlenlp/ready: .venv-paddle/ready requirements/paddlenlp.txt
-	$(PYTHON) -m venv .venv-paddlenlp
-	.venv-paddle/bin/python $(SITE) > "$$(.venv-paddlenlp/bin/python $(SITE))/borrowed.pth"
-	.venv-paddlenlp/bin/pip $(INSTALL) -r requirements/paddlenlp.txt
+.venv-paddlenlp/ready .venv-paddleformers/ready: .venv-%/ready: .venv-paddle/ready requirements/%.txt
+	$(PYTHON) -m venv .venv-$*
+	.venv-paddle/bin/python $(SITE) > "$$(.venv-$*/bin/python $(SITE))/borrowed.pth"
+	.venv-$*/bin/pip $(INSTALL) -r requirements/$*.txt
 	touch $@

@@ -176,7 +176,7 @@ def test_loggers_say_whether_they_upload():
     from lightning.pytorch.loggers import MLFlowLogger, WandbLogger
     from transformers import integrations
 
-    from anyshard.integrations.transformers.trainer import _UPLOAD_SETTINGS
+    from anyshard.integrations._trainers import _UPLOAD_SETTINGS
 
     found = [(getattr(integrations, name), setting) for name, setting in _UPLOAD_SETTINGS.items()]
     for kind, setting in (*found, (WandbLogger, "_log_model"), (MLFlowLogger, "_log_model")):

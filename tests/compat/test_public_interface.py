@@ -5,7 +5,6 @@ The code must match `interface.txt`. Lines may be added at its end, never change
 
 import dataclasses
 import hashlib
-import importlib
 import inspect
 import json
 import re
@@ -13,7 +12,6 @@ import shutil
 from enum import Enum
 from pathlib import Path
 
-import pytest
 import typer
 from typer.testing import CliRunner
 
@@ -49,10 +47,11 @@ def library():
 
 
 def integrations():
-    modules = [
-        f"anyshard.integrations.{name}" for name in ("accelerate", "lightning", "transformers")
-    ]
-    return {f"{name}.{item}" for name in modules for item in importlib.import_module(name).__all__}
+    """Read from the source, since no one environment can import them all."""
+    for file in REPOSITORY.glob("src/anyshard/integrations/[a-z]*/__init__.py"):
+        (names,) = re.findall(r"^__all__ = (.*)", file.read_text(), re.M)
+        for name in json.loads(names):
+            yield f"anyshard.integrations.{file.parent.name}.{name}"
 
 
 def command_line():
@@ -89,9 +88,8 @@ def test_names_signatures_and_flags():
     assert library() | command_line() == {line for line in PINNED if ".integrations." not in line}
 
 
-@pytest.mark.lightning
 def test_integrations():
-    assert integrations() == {line for line in PINNED if ".integrations." in line}
+    assert set(integrations()) == {line for line in PINNED if ".integrations." in line}
 
 
 def test_json_has_the_documented_keys(tmp_path):

@@ -8,7 +8,9 @@ import pytest
 from anyshard.integrations._packages import require_methods
 
 
-@pytest.mark.parametrize("name", ["transformers", "accelerate", "lightning"])
+@pytest.mark.parametrize(
+    "name", ["transformers", "accelerate", "lightning", "paddlenlp", "paddleformers"]
+)
 def test_a_missing_extra_is_named(name, monkeypatch):
     monkeypatch.setitem(sys.modules, name, None)
     for module in [m for m in sys.modules if m.startswith(f"anyshard.integrations.{name}")]:

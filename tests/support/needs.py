@@ -17,7 +17,7 @@ PACKAGES = {
     "torchao": [],
     "trl": ["transformers.trainer", "trl.trainer.sft_trainer"],
 }
-ENVIRONMENTS = ("paddle", "paddlenlp")
+ENVIRONMENTS = ("paddle", "paddleformers", "paddlenlp")
 PRELOAD = "ANYSHARD_TEST_PRELOAD"
 
 

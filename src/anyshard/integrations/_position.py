@@ -6,18 +6,8 @@ from typing import Any
 import torch
 
 from anyshard.errors import log
-from anyshard.run.introspect import Generators, global_generators, torch_generator
-
-States = dict[str, Any]
-
-
-def states_of(generators: Generators) -> States:
-    return {key: generator.get() for key, generator in generators.items()}
-
-
-def assign(generators: Generators, states: States) -> None:
-    for key in generators.keys() & states.keys():
-        generators[key].set(states[key])
+from anyshard.integrations._generators import States, assign, states_of
+from anyshard.run.introspect import global_generators, torch_generator
 
 
 def sampler_of(loader: Any) -> Any:

@@ -63,23 +63,25 @@ def _require_fresh(team: Team, root: Store, foreign: list[str]) -> None:
         log.info("no checkpoint in %s, so this is a fresh run", where)
 
 
-def finished_checkpoints(root: str, last_file: str) -> list[str]:
+def finished_checkpoints(root: str, *last_files: str) -> list[str]:
     """Collective: the paths of the whole checkpoints in a trainer's root, newest first.
 
-    The trainer's own count too. It writes the JSON file `last_file` last, so a folder that has one
-    is finished. They come before ours only if they are later by both step and time.
+    The trainer's own count too. It writes one of `last_files` last, so a folder that has one is
+    finished. They come before ours only if they are later by both step and time.
     """
     team = form_team()
     with operation(team, "resume"):
         found = survey(team, [Catalog(open_store(root))])
-        names = team.broadcast(lambda: _order(root, found, last_file), list[str])
+        names = team.broadcast(lambda: _order(root, found, last_files), list[str])
     return [os.path.join(root, name) for name in names]
 
 
-def _order(root: str, found: Survey, last_file: str) -> list[str]:
+def _order(root: str, found: Survey, last_files: Sequence[str]) -> list[str]:
     theirs = sorted(filter(step_of, found.foreign), key=lambda name: -(step_of(name) or 0))
     everything = [*(info.name for info in found.checkpoints), *found.unreadable, *theirs]
-    times = {name: _written_at(Path(root, name, last_file)) for name in everything}
+    times = {
+        name: max(_written_at(Path(root, name, file)) for file in last_files) for name in everything
+    }
     ours = [info for info in found.checkpoints if info.whole and times[info.name]]
     finished = [name for name in theirs if times[name]]
     newer = [
@@ -94,9 +96,10 @@ def _order(root: str, found: Survey, last_file: str) -> list[str]:
 
 
 def _written_at(file: Path) -> float:
-    """When a JSON file was written, or 0 if it cannot be read."""
+    """When a file was written. 0 if it is absent, or is JSON that cannot be read."""
     try:
-        json.loads(file.read_bytes())
+        if file.suffix == ".json":
+            json.loads(file.read_bytes())
         return file.stat().st_mtime or 1
     except (OSError, ValueError):
         return 0

@@ -16,7 +16,7 @@ from anyshard.engine.commit.root import Root
 from anyshard.run.assets import Assets
 from anyshard.run.saver import Saver
 from anyshard.run.saving import target_at
-from anyshard.run.teams import form_team
+from anyshard.run.teams import form_team, operation
 from anyshard.state.options import Only, SaveOptions
 from anyshard.storage import open_store
 
@@ -106,6 +106,13 @@ def step_path(root: str, step: int) -> str:
 def is_foreign(path: str) -> bool:
     """Whether this rank sees another tool's checkpoint at a path. Any plain file is one."""
     return os.path.isfile(path) or _look(path).status == "foreign"
+
+
+def is_foreign_anywhere(path: str) -> bool:
+    """Collective: whether any rank sees another tool's checkpoint at a path."""
+    team = form_team()
+    with operation(team, "resume"):
+        return team.any(is_foreign(path))
 
 
 def _look(path: str) -> FolderInfo:

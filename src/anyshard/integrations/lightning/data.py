@@ -10,7 +10,8 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, IterableDataset
 
 from anyshard.errors import log
-from anyshard.integrations._position import Position, assign, sampler_of, states_of
+from anyshard.integrations._generators import assign, states_of
+from anyshard.integrations._position import Position, sampler_of
 from anyshard.run.introspect import global_generators
 
 _Loader: Any = DataLoader

@@ -17,7 +17,7 @@ from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
 from anyshard import RNG, load
 from anyshard.errors import CheckpointError, log, some
-from anyshard.integrations._position import States, assign, states_of
+from anyshard.integrations._generators import States, assign, states_of
 from anyshard.integrations.lightning import data
 from anyshard.run.introspect import global_generators, is_plain, model_tensors
 from anyshard.run.trainers import PathSaver, is_foreign, set_aside

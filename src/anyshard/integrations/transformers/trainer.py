@@ -1,7 +1,6 @@
 """A transformers `Trainer` that saves in the background and resumes under any layout."""
 
 import dataclasses
-import json
 import os
 import tempfile
 from collections.abc import Callable
@@ -10,22 +9,19 @@ from typing import Any
 
 from anyshard import RNG, load
 from anyshard.errors import CorruptCheckpointError, log, printable
+from anyshard.integrations import _trainers as trainers
+from anyshard.integrations._generators import States, assign, states_of
 from anyshard.integrations._packages import extra, require_methods
 from anyshard.run.assets import Assets
 from anyshard.run.introspect import adapter_tensors, global_generators
-from anyshard.run.resume import finished_checkpoints
-from anyshard.run.retention import over_limit
-from anyshard.run.trainers import PathSaver, is_foreign, set_aside, step_path
+from anyshard.run.trainers import PathSaver, is_foreign, step_path
 
 with extra("transformers"):
     import transformers
     from transformers.trainer_callback import ExportableState, TrainerCallback
 
-    from anyshard.integrations._position import States, assign, states_of
     from anyshard.integrations._prepared import Resumable, make_resumable
 
-
-_TRAINER_STATE = "trainer_state.json"
 
 _Stock: Any = transformers.Trainer
 require_methods(
@@ -44,15 +40,6 @@ require_methods(
     },
     tested="transformers==5.27.1",
 )
-
-# Loggers with an `on_save` that reads the checkpoint only when this setting is on.
-_UPLOAD_SETTINGS = {
-    "WandbCallback": "_log_model",
-    "MLflowCallback": "_log_artifacts",
-    "ClearMLCallback": "_log_model",
-    "DVCLiveCallback": "_log_model",
-    "SwanLabCallback": "_log_model",
-}
 
 
 @dataclasses.dataclass
@@ -90,25 +77,19 @@ class Trainer(_Stock):  # type: ignore[misc]
                 "anyshard's Trainer does not push checkpoint folders to the Hub. Set hub_strategy "
                 "to 'every_save' or 'end'"
             )
-        if resume_from_checkpoint is not True:
-            path = os.fspath(resume_from_checkpoint) if resume_from_checkpoint else None
-            return self._train_from(path, args, kwargs)
-        paths = finished_checkpoints(self.args.output_dir, _TRAINER_STATE)
-        if not paths:
-            where = printable(self.args.output_dir)
-            raise ValueError(f"No valid checkpoint found in output directory ({where})")
+        paths = trainers.resume_candidates(resume_from_checkpoint, self.args.output_dir)
         for path in paths[:-1]:
             try:
                 return self._train_from(path, args, kwargs)
             except _DamagedAtResume as error:
                 log.warning("passed over %s: %s", printable(path), error)
-        return self._train_from(paths[-1], args, kwargs)
+        return self._train_from(paths[-1] if paths else None, args, kwargs)
 
     def _train_from(self, path: str | None, args: Any, kwargs: Any) -> Any:
         run = self._anyshard = _TrainCall()
         try:
             if path is not None and not is_foreign(path):
-                run.contents, run.deferred = _resuming(_contents, path), True
+                run.contents, run.deferred = _resuming(trainers.saved_keys, path), True
             return super().train(path, *args, **kwargs)
         finally:
             del self._anyshard
@@ -133,16 +114,9 @@ class Trainer(_Stock):  # type: ignore[misc]
                 self.state.best_model_checkpoint = best
         model_only = {"model": self.model_wrapped}
         state = model_only if args.save_only_model else self._checkpointed_state()
-        state["contents"] = list(state)
-        replaced = set_aside(path) if args.should_save and is_foreign(path) else None
-        best_name = os.path.basename(self.state.best_model_checkpoint or "")
-        retention = partial(over_limit, args.save_total_limit, best_name)
         only, assets = _selection(self.model), self._checkpointed_files()
-        run.saver.save(path, step, state, only=only, assets=assets, retention=retention)
-        if replaced is not None:
-            run.saver.delete(replaced, is_first_rank=True)
-        ending = self.control.should_training_stop or not self.is_in_train
-        if ending or any(map(_reads, self.callback_handler.callbacks)):
+        trainers.save_step(self, run.saver, root, state, only=only, assets=assets)
+        if trainers.needs_the_files_now(self, TrainerCallback):
             run.saver.wait()
         if args.push_to_hub and args.hub_strategy.value == "every_save":
             # Our file names differ at each save, and would pile up in the repository.
@@ -159,16 +133,14 @@ class Trainer(_Stock):  # type: ignore[misc]
             if tokenizer is None:
                 tokenizer = getattr(self.data_collator, "tokenizer", None)
             run.assets = Assets(None if tokenizer is None else [tokenizer]).read()
-            arguments = json.dumps(self.args.to_dict(), indent=2, default=str)
-            run.assets["training_args.json"] = arguments.encode()
+            run.assets |= trainers.arguments_file(self)
         exported: dict[str, list[Any]] = {}
         for callback in [*self.callback_handler.callbacks, self.control]:
             if isinstance(callback, ExportableState):
                 exported.setdefault(type(callback).__name__, []).append(callback.state())
         for name, states in exported.items():
             self.state.stateful_callbacks[name] = states if len(states) > 1 else states[0]
-        text = json.dumps(dataclasses.asdict(self.state), indent=2, sort_keys=True) + "\n"
-        return run.assets | {_TRAINER_STATE: text.encode()}
+        return run.assets | trainers.state_file(self)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if is_foreign(resume_from_checkpoint):
@@ -209,10 +181,7 @@ class Trainer(_Stock):  # type: ignore[misc]
         if run.loader is None or run.loader is not dataloader:
             return super().get_resumed_dataloader(dataloader, num_batches)
         if run.loader.position.batches not in (0, num_batches):
-            log.warning(
-                "the total batch size changed, so the Trainer skips or repeats samples of this "
-                "epoch. Adjust gradient_accumulation_steps to keep it as it was"
-            )
+            trainers.warn_of_another_batch_size()
         run.loader.seek(num_batches)
         if run.contents is not None:
             # Earlier than the Trainer would, so that a random collator continues its stream too.
@@ -249,22 +218,6 @@ def _resuming(read: Callable[[str], Any], path: str) -> Any:
         raise _DamagedAtResume(str(error)) from error
 
 
-def _contents(path: str) -> Any:
-    state: dict[str, Any] = {"contents": []}
-    load(path, state)
-    return state["contents"]
-
-
 def _selection(model: Any) -> Callable[[str], bool] | None:
     """As in the stock Trainer, a PEFT model's frozen base is left out."""
     return adapter_tensors(model).__contains__ if getattr(model, "peft_config", None) else None
-
-
-def _reads(callback: Any) -> bool:
-    """Whether a callback may expect the checkpoint to be on disk when it hears of a save."""
-    hook = getattr(callback.on_save, "__func__", callback.on_save)
-    if hook is TrainerCallback.on_save:
-        return False
-    owner = getattr(hook, "__qualname__", "").partition(".")[0]
-    setting = getattr(callback, _UPLOAD_SETTINGS.get(owner, ""), True)
-    return bool(getattr(setting, "is_enabled", setting))

@@ -1,6 +1,5 @@
 """The saving direction: turns the live state into this rank's save request."""
 
-
 from anyshard.engine.shards import SaveRequest
 from anyshard.errors import CheckpointError
 from anyshard.format.names import master_name

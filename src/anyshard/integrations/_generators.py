@@ -1,0 +1,16 @@
+"""Holds the states of random generators until a trainer is ready to use them."""
+
+from typing import Any
+
+from anyshard.run.introspect import Generators
+
+States = dict[str, Any]
+
+
+def states_of(generators: Generators) -> States:
+    return {key: generator.get() for key, generator in generators.items()}
+
+
+def assign(generators: Generators, states: States) -> None:
+    for key in generators.keys() & states.keys():
+        generators[key].set(states[key])

@@ -1,0 +1,280 @@
+"""The methods that replace a Paddle Trainer's saving and resuming."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+from anyshard import load, offload
+from anyshard.errors import CheckpointError, CorruptCheckpointError, log, printable
+from anyshard.integrations import _trainers as trainers
+from anyshard.integrations._paddle import adapters
+from anyshard.integrations._paddle.randomness import Randomness
+from anyshard.run.assets import Assets
+from anyshard.run.trainers import PathSaver, is_foreign_anywhere, step_path
+
+OVERRIDDEN = {
+    "train": ["resume_from_checkpoint", "ignore_keys_for_eval"],
+    "_inner_training_loop": [
+        *("args", "model", "train_dataloader", "len_dataloader", "max_steps", "num_train_epochs"),
+        *("num_update_steps_per_epoch", "num_train_samples", "resume_from_checkpoint"),
+        "ignore_keys_for_eval",
+    ],
+    "_save_checkpoint": ["model", "metrics"],
+    "_load_from_checkpoint": ["resume_from_checkpoint"],
+    "_load_rng_state": ["checkpoint"],
+}
+
+_Stock: Any = object  # the stock Trainer, which follows this class among a Trainer's bases
+
+
+@dataclass
+class _PaddleTrainCall:
+    """What lasts for one call of `train`."""
+
+    candidates: list[str] = field(default_factory=list)  # to load once everything is wrapped
+    saver: PathSaver = field(default_factory=PathSaver)
+    randomness: Randomness = field(default_factory=Randomness)
+    assets: dict[str, bytes] | None = None
+    stock_generators: str | None = None  # the stock checkpoint to take them from
+    loads_best: bool = False  # `load_best_model_at_end`, as the user set it
+    offloaded: bool = False
+
+
+class PaddleCheckpoints(_Stock):  # type: ignore[misc]
+    """A mixin for the stock Trainer of PaddleNLP or of PaddleFormers.
+
+    The stock Trainer loads weights before it shards the model. Here it wraps a fresh model, and
+    one load then fills each rank's shards of everything, just before the training loop.
+
+    Attributes:
+        _callback_base: The library's `TrainerCallback`.
+        _stock_state_files: The names that the library gives its state file, if not ours.
+        _refused_arguments: Options that save or resume behind the overridden methods' backs.
+    """
+
+    _callback_base: ClassVar[Any]
+    _stock_state_files: ClassVar[tuple[str, ...]] = ()
+    _refused_arguments: ClassVar[tuple[str, ...]] = ("enable_auto_parallel", "pdc_download_ckpt")
+
+    @cached_property
+    def _anyshard(self) -> _PaddleTrainCall:
+        return _PaddleTrainCall()
+
+    def _anyshard_loads(self, path: str) -> bool:
+        """Collective: whether anyshard loads this checkpoint, and not the stock Trainer."""
+        return not is_foreign_anywhere(path)
+
+    @contextmanager
+    def _stock_state_folder(self, path: str) -> Iterator[str]:
+        """A folder from which the stock training loop can read this checkpoint's `TrainerState`."""
+        yield path
+
+    def train(
+        self, resume_from_checkpoint: Any = None, ignore_keys_for_eval: list[str] | None = None
+    ) -> Any:
+        args = self.args
+        for name in self._refused_arguments:
+            if getattr(args, name, None):
+                raise ValueError(
+                    f"anyshard's Trainer does not support `{name}`. Turn that off, or use the "
+                    "stock Trainer"
+                )
+        paths = trainers.resume_candidates(
+            resume_from_checkpoint, args.output_dir, *self._stock_state_files
+        )
+        stock = paths[0] if paths and not self._anyshard_loads(paths[0]) else None
+        run = self._anyshard = _PaddleTrainCall(
+            candidates=[] if stock else paths,
+            stock_generators=stock,
+            loads_best=args.load_best_model_at_end,
+        )
+        try:
+            with self._anyshard_callbacks():
+                return super().train(stock, ignore_keys_for_eval)
+        finally:
+            del self._anyshard
+            args.load_best_model_at_end = run.loads_best
+            run.saver.close()
+
+    @contextmanager
+    def _anyshard_callbacks(self) -> Iterator[None]:
+        """Act before the user's callbacks at the end of training, and after them otherwise."""
+        first, last = self._callback_base(), self._callback_base()
+        first.on_train_end = lambda *_, **__: self._end_training()
+        last.on_train_begin = lambda *_, **__: self._withhold_best_model()
+        last.on_epoch_begin = lambda *_, **__: self._anyshard.randomness.begin_epoch()
+        handler = self.callback_handler
+        handler.callbacks = [first, *handler.callbacks, last]
+        try:
+            yield
+        finally:
+            handler.callbacks = [c for c in handler.callbacks if c not in (first, last)]
+
+    def _inner_training_loop(self, *arguments: Any) -> Any:
+        *before, steps_in_epoch, samples, _, ignored_keys = arguments
+        if self._anyshard.assets is None:  # while the arguments are as the user set them
+            self._checkpointed_files()
+        if getattr(self.args, "offload_optim", False):
+            self._offload_for_good()
+        if not self._anyshard.candidates:
+            return super()._inner_training_loop(*arguments)
+        with self._stock_state_folder(self._resume_newest(steps_in_epoch)) as folder:
+            return super()._inner_training_loop(
+                *before, steps_in_epoch, samples, folder, ignored_keys
+            )
+
+    def _offload_for_good(self) -> None:
+        """The stock Trainer would bring all the state to the device, in a load and in each step."""
+        try:
+            offload(self.optimizer)
+            self._anyshard.offloaded = True
+        except CheckpointError as error:
+            log.warning("the stock Trainer will offload the optimizer, since %s", error)
+
+    def _offload_optimizer(self) -> None:
+        if not self._anyshard.offloaded:
+            super()._offload_optimizer()
+
+    def _reload_optimizer(self) -> None:
+        if not self._anyshard.offloaded:
+            super()._reload_optimizer()
+
+    def _resume_newest(self, steps_in_epoch: int) -> str:
+        """Collective: load the first candidate that is whole, and return its path."""
+        path, *older = self._anyshard.candidates
+        while True:
+            try:
+                self._resume(path, steps_in_epoch)
+                return path
+            except CorruptCheckpointError as error:
+                if not older or not self._anyshard_loads(older[0]):
+                    raise
+                log.warning("passed over %s: %s", printable(path), error)
+                path = older.pop(0)
+
+    def _resume(self, path: str, steps_in_epoch: int) -> None:
+        run, args, stock = self._anyshard, self.args, is_foreign_anywhere(path)
+        if args.ignore_load_lr_and_optim:
+            self._load_from_checkpoint(path)
+            return
+        state = self._checkpointed_state()
+        if stock:
+            state = {key: state[key] for key in state.keys() - run.randomness.state().keys()}
+        elif "optimizer" not in trainers.saved_keys(path):
+            raise CheckpointError(
+                f"{printable(path)} was saved with ignore_save_lr_and_optim, so it holds no "
+                "optimizer. Set ignore_load_lr_and_optim to start from its weights"
+            )
+        saved = _trainer_state(path)
+        self._load_state(path, state)
+        if getattr(args, "offload_optim", False):
+            self._offload_optimizer()
+        step = saved["global_step"]
+        if stock:
+            run.stock_generators = path
+        else:
+            mid_epoch = step % steps_in_epoch != 0 and not args.ignore_data_skip
+            run.randomness.loaded(mid_epoch)
+        batch = args.train_batch_size * args.gradient_accumulation_steps * args.dataset_world_size
+        if saved.get("consumed_samples", 0) not in (0, step * batch) and not args.ignore_data_skip:
+            trainers.warn_of_another_batch_size()
+
+    def _load_state(self, path: str, state: dict[str, Any]) -> None:
+        load(path, state, only=adapters.selection(self.model, self.model_wrapped))
+        adapters.keep_loaded_adapters(self.model)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: Any = None) -> None:
+        paths = trainers.resume_candidates(
+            resume_from_checkpoint, self.args.output_dir, *self._stock_state_files
+        )
+        if not paths:
+            return
+        if self._anyshard_loads(paths[0]):
+            self._load_state(paths[0], {"model": self.model_wrapped})
+        else:
+            super()._load_from_checkpoint(paths[0])
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        super()._load_rng_state(self._anyshard.stock_generators)
+        self._anyshard.randomness.resume()
+
+    def _checkpointed_state(self) -> dict[str, Any]:
+        state = {"model": self.model_wrapped, "optimizer": self.optimizer}
+        if self.lr_scheduler is not None:
+            state["scheduler"] = self.lr_scheduler
+        if self.do_grad_scaling:
+            state["scaler"] = self.scaler
+        return state | self._anyshard.randomness.state()
+
+    def _checkpointed_files(self) -> dict[str, bytes]:
+        run = self._anyshard
+        if not self.args.should_save:
+            return {}
+        if run.assets is None:
+            processors = (self.tokenizer, getattr(self, "processing_class", None))
+            run.assets = Assets([p for p in processors if p is not None]).read()
+            run.assets |= trainers.arguments_file(self)
+        return run.assets | trainers.state_file(self)
+
+    def _save_checkpoint(self, model: Any, metrics: dict[str, float] | None = None) -> None:
+        run, args = self._anyshard, self.args
+        self.runtime_timer.start("checkpoint saving time")
+        run.saver.wait()
+        if metrics is not None and args.metric_for_best_model is not None:
+            self._track_best(metrics)
+        model_only = {"model": self.model_wrapped}
+        trainers.save_step(
+            self,
+            run.saver,
+            args.output_dir,
+            model_only if args.ignore_save_lr_and_optim else self._checkpointed_state(),
+            only=adapters.selection(self.model, self.model_wrapped),
+            assets=self._checkpointed_files(),
+        )
+        if trainers.needs_the_files_now(self, self._callback_base):
+            run.saver.wait()
+        self.runtime_timer.stop()
+
+    def _track_best(self, metrics: dict[str, float]) -> None:
+        args, state = self.args, self.state
+        value = metrics["eval_" + args.metric_for_best_model.removeprefix("eval_")]
+        if state.best_metric is not None and state.best_model_checkpoint is not None:
+            better = (
+                value > state.best_metric if args.greater_is_better else value < state.best_metric
+            )
+            if not better:
+                return
+        state.best_metric = value
+        state.best_model_checkpoint = step_path(args.output_dir, state.global_step)
+        self._withhold_best_model(is_ours=True)
+
+    def _withhold_best_model(self, is_ours: bool = False) -> None:
+        """The stock loop loads the best model inline, and only its argument can stop that."""
+        best = self.state.best_model_checkpoint
+        if self._anyshard.loads_best and (is_ours or (best and self._anyshard_loads(best))):
+            self.args.load_best_model_at_end = False
+
+    def _end_training(self) -> None:
+        run = self._anyshard
+        run.saver.wait()
+        if run.loads_best and not self.args.load_best_model_at_end:
+            self.args.load_best_model_at_end = True
+            self._load_state(self.state.best_model_checkpoint, {"model": self.model_wrapped})
+
+
+def _trainer_state(path: str) -> dict[str, Any]:
+    """Without this file the stock loop would count from step 0, and say nothing."""
+    file = os.path.join(path, trainers.TRAINER_STATE)
+    try:
+        return dict(json.loads(Path(file).read_bytes()))
+    except (OSError, ValueError) as error:
+        raise CorruptCheckpointError(
+            f"{printable(file)}, which has the step to resume from, cannot be read: "
+            f"{printable(error)}. Use another checkpoint, or set ignore_load_lr_and_optim to "
+            "start from this one's weights"
+        ) from error

@@ -1,0 +1,5 @@
+"""anyshard under PaddleFormers."""
+
+from anyshard.integrations.paddleformers.trainer import Trainer
+
+__all__ = ["Trainer"]

@@ -1,0 +1,5 @@
+"""anyshard under PaddleNLP."""
+
+from anyshard.integrations.paddlenlp.trainer import Trainer
+
+__all__ = ["Trainer"]

@@ -1,0 +1,155 @@
+"""The real Trainers of PaddleNLP and PaddleFormers, stock and ours. Runs on the ranks."""
+
+import logging
+import os
+import signal
+import threading
+from contextlib import ExitStack
+from functools import partial
+from importlib import import_module
+from types import SimpleNamespace
+
+import numpy as np
+import paddle
+
+from support import faults, paddle_stubs
+
+SIZES = {
+    "vocab_size": 40,
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "fuse_rms_norm": False,  # it has no kernel for a CPU
+}
+TOTAL_BATCH = 6
+
+
+class Words(paddle.io.Dataset):
+    """Four steps to an epoch. A sample's first word is its number."""
+
+    def __len__(self):
+        return 4 * TOTAL_BATCH
+
+    def __getitem__(self, index):
+        return {"input_ids": np.append(index, np.random.default_rng(index).integers(40, size=4))}
+
+
+def _model(library, seed, lora):
+    transformers = import_module(f"{library}.transformers")
+    paddle.seed(0 if lora is not None else seed)  # LoRA's base is not in a checkpoint
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES))
+    if lora is not None:
+        peft = import_module(f"{library}.peft")
+        paddle.seed(seed)
+        config = peft.LoRAConfig(target_modules=[".*q_proj.*", ".*v_proj.*"], r=2, **lora)
+        model = peft.LoRAModel(model, config)
+        model.mark_only_lora_as_trainable()
+    return model
+
+
+def _arguments(library, out, sharding, options):
+    ranks = paddle.distributed.get_world_size()
+    settings = {
+        "device": "cpu",
+        "max_steps": 8,
+        "save_steps": 1,
+        "per_device_train_batch_size": TOTAL_BATCH // ranks,
+        "learning_rate": 0.01,
+        "max_grad_norm": 0,
+        "sharding": sharding,
+        "amp_master_grad": False,
+        "report_to": [],
+        "disable_tqdm": True,
+        "remove_unused_columns": False,
+    }
+    if library == "paddleformers":
+        settings["split_param"] = False
+        paddle.Tensor.cuda = lambda tensor, *_, **__: tensor  # its own loader wants a GPU
+    return import_module(f"{library}.trainer").TrainingArguments(out, **settings | options)
+
+
+def _whole_weights(trainer):
+    """By Paddle's own gathering."""
+    if hasattr(trainer.model_wrapped, "get_all_parameters"):
+        trainer.model_wrapped.get_all_parameters()
+    return {name: p.numpy() for name, p in trainer.model.named_parameters()}
+
+
+def train(
+    library,
+    out,
+    *,
+    stock=False,
+    sharding="",
+    resume=None,
+    lora=None,
+    dropout=0.0,
+    scores=(),
+    kill_at=None,
+    stall_at=None,
+    **options,
+):
+    """Each step's samples and loss, the weights at the end, and anyshard's warnings.
+
+    `scores` are the evaluation losses, by step. The save of step `kill_at` dies while it writes.
+    The save of step `stall_at` cannot write until the next step has been trained.
+    """
+    paddle.distributed.parallel._global_parallel_env = None  # cached by an import before the fork
+    if sharding:
+        paddle_stubs.allow_sharding()
+        # By default stage 3 leaves whole what has fewer than a million elements.
+        sharded = partial(paddle.distributed.sharding.group_sharded_parallel, segment_size=20)
+        paddle.distributed.sharding.group_sharded_parallel = sharded
+    result = SimpleNamespace(samples={}, losses={}, warnings=[])
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: result.warnings.append(record.getMessage())
+    logging.getLogger("anyshard").addHandler(handler)
+    trained_on = threading.Event()
+    home = f"{library}.trainer" if stock else f"anyshard.integrations.{library}"
+
+    class Recording(import_module(home).Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False):
+            words, step = inputs["input_ids"], self.state.global_step + 1
+            logits = model(input_ids=words[:, :-1], return_dict=True).logits
+            logits = paddle.nn.functional.dropout(logits, dropout)
+            loss = paddle.nn.functional.cross_entropy(logits, words[:, 1:])
+            result.samples[step], result.losses[step] = words[:, 0].tolist(), float(loss)
+            if stall_at is not None and step > stall_at:
+                trained_on.set()
+            return loss
+
+        def evaluate(self, *_, **__):
+            return {"eval_loss": scores[self.state.global_step - 1]}
+
+    def interfere(name, path, proceed):
+        if name == "write" and f"checkpoint-{kill_at}/" in path and "safetensors" in path:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if name == "write" and f"checkpoint-{stall_at}/" in path:
+            assert trained_on.wait(60), "training waits for the save"
+        return proceed()
+
+    if scores:
+        options |= {"evaluation_strategy": "steps", "eval_steps": 1}
+    arguments = _arguments(library, str(out), sharding, options)
+    model = _model(library, seed=1 if resume else 0, lora=lora)
+    trainer = Recording(model=model, args=arguments, train_dataset=Words(), eval_dataset=Words())
+    with ExitStack() as stack:
+        if kill_at or stall_at:
+            stack.enter_context(faults.intercept(out, interfere))
+        trainer.train(resume_from_checkpoint=resume)
+    result.best = trainer.state.best_model_checkpoint
+    result.loads_best = arguments.load_best_model_at_end
+    result.offloaded = _offloaded(trainer.optimizer)
+    result.sliced = sum(not p._is_initialized() for p in model.parameters())
+    result.weights = _whole_weights(trainer)
+    return result
+
+
+def _offloaded(optimizer):
+    """Whether each moment lies in offload's memory."""
+    from anyshard.frameworks.paddle.offload import offloaded_shard
+
+    state = optimizer.state_dict()
+    return [offloaded_shard(state[name]) is not None for name in state if "moment" in name]
