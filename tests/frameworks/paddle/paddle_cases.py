@@ -431,15 +431,7 @@ def private_api():
     """What the other cases cannot reach on a CPU is at least still there, under these names."""
     import inspect
 
-    from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer import (
-        dygraph_sharding_optimizer,
-    )
     from paddle.distributed.fleet.meta_parallel import meta_parallel_base
-    from paddle.distributed.fleet.meta_parallel.sharding import (
-        group_sharded_optimizer_stage2,
-        group_sharded_stage2,
-        group_sharded_stage3,
-    )
     from paddle.distributed.fleet.utils import mix_precision_utils
 
     from anyshard.frameworks.paddle import private
@@ -453,14 +445,6 @@ def private_api():
         mix_precision_utils.MixPrecisionOptimizer,
     ):
         assert f"self.{wrappers[kind.__name__]} = " in inspect.getsource(kind)
-    assert inspect.isclass(group_sharded_stage2.GroupShardedStage2)
-    assert inspect.isclass(group_sharded_stage3.GroupShardedStage3)
-    for kind, name in (
-        (dygraph_sharding_optimizer.DygraphShardingOptimizerV2, "split_param"),
-        (group_sharded_optimizer_stage2.GroupShardedOptimizerStage2, "group_sharded_parallel"),
-    ):
-        with raises(anyshard.StateMismatchError, name):
-            anyshard.save("saved", {"optimizer": kind.__new__(kind)})
 
 
 def crossing_net():

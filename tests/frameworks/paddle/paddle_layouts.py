@@ -3,6 +3,7 @@
 import random
 import sys
 import zlib
+from functools import cache
 
 import numpy as np
 import paddle
@@ -10,11 +11,23 @@ import paddle.distributed as dist
 from paddle import nn
 from paddle.distributed import fleet
 from paddle.distributed.fleet import meta_parallel
+from paddle.distributed.fleet.utils import mix_precision_utils
 
 import anyshard
+from support import paddle_stubs
 
 # Square and odd sizes, so that a transposition or an uneven cut shows.
 WIDTH, HIDDEN, WORDS = 8, 12, 10
+
+LEVELS = {"stage1": "os", "stage2": "os_g", "stage3": "p_g_os"}  # of group_sharded_parallel
+OPTIONS = {  # of fleet sharding
+    "sharding": {},
+    "overlap": {"comm_overlap": True},
+    "fusion": {"tensor_fusion": True},
+    "fusion-overlap": {"tensor_fusion": True, "comm_overlap": True},
+    "split": {"split_param": True},
+    "split-overlap": {"split_param": True, "comm_overlap": True},
+}
 
 
 class Block(nn.Layer):
@@ -42,28 +55,40 @@ def _makers(parallel=False, experts=range(2)):
     ]
 
 
-def start(**degrees):
+def start(options=(), **degrees):
     strategy = fleet.DistributedStrategy()
     strategy.hybrid_configs = {f"{k}_degree": v for k, v in ({"dp": 1} | degrees).items()}
+    for option, value in dict(options).items():
+        setattr(strategy.hybrid_configs["sharding_configs"], option, value)
     fleet.init(is_collective=True, strategy=strategy)
     return fleet.get_hybrid_communicate_group()
+
+
+@cache
+def _topology(layout):
+    world, sharding = dist.get_world_size(), layout.removeprefix("tensor+")
+    if sharding in LEVELS or OPTIONS.get(sharding):
+        paddle_stubs.allow_sharding()
+    if sharding != layout:
+        return start(OPTIONS.get(sharding, {}), mp=2, sharding=world // 2)
+    if layout in OPTIONS:
+        return start(OPTIONS[layout], sharding=world)
+    if axis := {"tensor": "mp", "pipeline": "pp", "interleaved": "pp"}.get(layout):
+        return start(**{axis: world})
+    if world > 1:
+        dist.init_parallel_env()
+    return None
 
 
 class Job:
     """A model and an optimizer, and for each parameter its global name and this rank's part."""
 
-    def __init__(self, layout, half=False, seed=0):
-        self.layout, world = layout, dist.get_world_size()
-        degrees = {
-            "sharding": {"sharding": world},
-            "tensor": {"mp": world},
-            "tensor+sharding": {"mp": 2, "sharding": 2},
-            "pipeline": {"pp": world},
-            "interleaved": {"pp": world},
-        }.get(layout)
-        self.topology = start(**degrees) if degrees else None
-        if world > 1 and not degrees:
-            dist.init_parallel_env()
+    def __init__(self, layout, half=False, seed=0, main_grad=False):
+        self.layout, self.half, world = layout, half, dist.get_world_size()
+        self.sharding = layout.removeprefix("tensor+")
+        self.topology = _topology(layout)
+        if half:
+            paddle_stubs.allow_bfloat16()
         paddle.seed(seed)
         for _ in range(seed):  # shifts the generated names
             nn.Linear(1, 1)
@@ -80,11 +105,27 @@ class Job:
         self.inner = self.optimizer = paddle.optimizer.AdamW(
             self.scheduler, parameters=self.bare.parameters(), multi_precision=half
         )
+        if main_grad:
+            self.model = mix_precision_utils.MixPrecisionLayer(self.bare, "bfloat16")
+            self.optimizer = mix_precision_utils.MixPrecisionOptimizer(self.inner)
+        self.wrap()
+
+    def wrap(self):
+        layout = self.layout
         if layout == "data":
             self.model = paddle.DataParallel(self.bare)
-        elif layout.endswith("sharding"):
-            self.optimizer = fleet.distributed_optimizer(self.inner)
-            self.model = fleet.distributed_model(self.bare) if layout == "sharding" else self.bare
+        elif self.sharding in OPTIONS:
+            self.optimizer = fleet.distributed_optimizer(self.optimizer)
+            self.model = fleet.distributed_model(self.model) if layout in OPTIONS else self.model
+        elif self.sharding in LEVELS:
+            # Some biases stay whole. Others are sliced, and then all but one slice is padding.
+            self.model, self.optimizer, _ = dist.sharding.group_sharded_parallel(
+                self.model,
+                self.optimizer,
+                LEVELS[self.sharding],
+                group=self.topology and self.topology.get_sharding_parallel_group(),
+                segment_size=HIDDEN - 1,
+            )
         elif layout == "mesh":
             self.optimizer = dist.shard_optimizer(self.inner)
         elif layout == "mesh-zero":
@@ -140,24 +181,69 @@ class Job:
     def tensors(self):
         """Every tensor that this rank keeps: its name, its parameter, and itself."""
         for name, parameter in self.named():
-            yield name, parameter, parameter
-            master = self.inner._master_weights.get(parameter.name)
-            if master is not None:
-                yield f"{name}/master", parameter, master
+            key, start, at = self._stepped(parameter)
+            found = {name: getattr(parameter, "fw_storage", parameter)}
+            if (master := self.inner._master_weights.get(key)) is not None:
+                found[f"{name}/master"], key = master, master.name
             for field, table in self.inner._accumulators.items():
-                if (key := (parameter if master is None else master).name) in table:
-                    yield f"{name}/{field}", parameter, table[key]
+                if key in table:
+                    found[f"{name}/{field}"] = table[key]
+            for label, tensor in found.items():
+                if start is None or tensor is parameter or "beta" in label:
+                    yield label, parameter, tensor
+                elif (length := min(tensor.shape[0] - at, parameter._numel() - start)) > 0:
+                    unpadded = tensor._slice(at, at + length)
+                    unpadded.flat_range = slice(start, start + length)
+                    yield label, parameter, unpadded
+
+    def _stepped(self, parameter):
+        """The key of a parameter's state. If that is flat, its first element and where that is."""
+        name = parameter.name
+        if hasattr(parameter, "fw_storage"):
+            return f"slice@{name}", self.model._param2buffer[name][self.model._rank][0], 0
+        if self.sharding.startswith("split"):
+            view = self.optimizer.param2bucket[name][0]._sharding_param_grad_view[name]
+            return name, view._param_begin - view._index, 0
+        if self.sharding.startswith("fusion"):
+            for buffer in self.inner._parameter_list:
+                if parameter._is_shared_buffer_with(buffer):
+                    return buffer.name, 0, parameter._offset() // parameter.element_size()
+        return name, None, 0
+
+    def create_state(self):
+        """As a first step would, which some layouts cannot take on a CPU."""
+        holder = self.optimizer if self.layout.startswith("mesh") else self.inner
+        stepped = self.inner._parameter_list
+        if self.sharding == "stage3":
+            self.model.init_optimizer_for_slice_param()
+            stepped = self.inner._parameter_list
+        elif self.sharding in LEVELS:
+            owners = self.optimizer.param2rank
+            stepped = [p for p in stepped if owners[p.name] == self.optimizer._rank]
+        elif self.sharding.startswith("split"):
+            self.optimizer._assign_slice_grad()
+            stepped = [p for p in stepped if p._is_initialized()]
+        elif self.sharding == "overlap":
+            stepped = self.optimizer._rank2params[self.optimizer._sharding_rank]
+        with paddle.no_grad():
+            holder._create_accumulators(
+                paddle.static.default_main_program().global_block(), stepped
+            )
 
     def expected(self, name, parameter, tensor):
         """Values that depend on the name alone."""
-        shape = list(tensor.shape)
+        flat_range = getattr(tensor, "flat_range", None)
+        shape = list(parameter.shape if flat_range else tensor.shape)
         cut = "beta" not in name and self.layout.startswith("tensor") and parameter.is_distributed
         if cut:
             shape[parameter.split_axis] *= self.topology.get_model_parallel_world_size()
+        if self.half and "beta" in name:  # so that a fused buffer can have one for all
+            name = name.partition("/")[2]
         whole = np.random.default_rng(zlib.crc32(name.encode())).random(shape, np.float32)
         if tensor.dtype == paddle.bfloat16:
             whole = (whole.view(np.uint32) >> 16).astype(np.uint16)
-        return self.mine(whole, parameter) if cut else whole
+        local = self.mine(whole, parameter) if cut else whole
+        return local.ravel()[flat_range] if flat_range else local
 
     def step(self, number):
         draw = np.random.default_rng([number, 0 if "mesh" in self.layout else dist.get_rank()])
@@ -185,10 +271,7 @@ def _data(tensor):
 
 def save_known(layout, path, half):
     job = Job(layout, half)
-    holder = job.optimizer if layout.startswith("mesh") else job.inner
-    block = paddle.static.default_main_program().global_block()
-    with paddle.no_grad():
-        holder._create_accumulators(block, job.inner._parameter_list)
+    job.create_state()
     for name, parameter, tensor in job.tensors():
         values = _local(job.expected(name, parameter, tensor), tensor)
         data = _data(tensor)
@@ -216,9 +299,9 @@ def load_known(layout, paths, half):
     return checked
 
 
-def train(layout, root, steps, save_at, seed, offload=None, overlap=False):
+def train(layout, root, steps, save_at, seed, offload=None, overlap=False, half=False):
     """Returns the losses after the restored step, and this rank's final tensors."""
-    job = Job(layout, seed=seed)
+    job = Job(layout, half, seed)
     random.seed(seed)
     np.random.seed(seed)
     if offload:

@@ -22,11 +22,17 @@ LAYOUTS = [
     ("mesh", 3),
     ("mesh", 4),
     ("mesh-zero", 2),
+    ("stage2", 3),
+    ("stage3", 3),
+    ("tensor+stage3", 4),
+    ("split", 3),
+    ("tensor+split", 4),
 ]
 
 
 # With masters. Paddle cannot cut a bf16 tensor over a mesh on a CPU.
 HALF = [("one", 1), ("tensor+sharding", 4), ("pipeline", 2), ("mesh-zero", 2)]
+HALF += [("stage2", 2), ("stage3", 3), ("split", 3), ("fusion", 3), ("tensor+fusion", 4)]
 
 
 @pytest.fixture(scope="module")

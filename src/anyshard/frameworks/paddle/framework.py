@@ -13,6 +13,7 @@ from anyshard.frameworks.paddle import offload, parallel, private, tensors
 from anyshard.frameworks.paddle.communicator import PaddleCommunicator
 from anyshard.frameworks.paddle.layers import PaddleLayer
 from anyshard.frameworks.paddle.optimizers import PaddleOptimizer, load_schedule
+from anyshard.frameworks.paddle.parallel import group_sharded
 from anyshard.layout import Shape
 from anyshard.ranks.communicator import Communicator
 from anyshard.state.frontend.framework import Category, Framework
@@ -48,7 +49,7 @@ class Paddle(Framework):
     """The front end for Paddle's tensors, layers, optimizers, schedulers and generators."""
 
     name = "paddle"
-    local = staticmethod(tensors.local_of)
+    local = staticmethod(parallel.local_of)
 
     def category(self, kind: type) -> Category | None:
         if issubclass(kind, paddle.Tensor):
@@ -68,6 +69,10 @@ class Paddle(Framework):
 
     def version(self, tensor: Any) -> Hashable:
         return None if tensor.is_dist() else int(tensor.inplace_version)
+
+    def written(self, tensor: Any) -> None:
+        if group_sharded.is_sliced(tensor):
+            group_sharded.drop_copies(tensor)
 
     def generator(self, value: Any) -> Generator:
         return Generator(
@@ -94,11 +99,13 @@ class Paddle(Framework):
         return SchedulerView(stateful, [ParamGroup({}, [])], frozenset())
 
     def offload(self, optimizer: Any, to: str | os.PathLike[str], master_weights: bool) -> None:
-        offload.attach(parallel.unwrap(optimizer).internals).offload(to, master_weights)
+        unwrapped = parallel.unwrap(optimizer)
+        offload.attach(unwrapped.internals).offload(unwrapped.stepped(), to, master_weights)
 
     def reload(self, optimizer: Any) -> None:
-        if offloaded := offload.OffloadedAdam.of(parallel.unwrap(optimizer).internals):
-            offloaded.reload()
+        unwrapped = parallel.unwrap(optimizer)
+        if offloaded := offload.OffloadedAdam.of(unwrapped.internals):
+            offloaded.reload(unwrapped.stepped())
 
     def communicator(self, group: Any) -> Communicator | None:
         return PaddleCommunicator(group) if _distributed() else None

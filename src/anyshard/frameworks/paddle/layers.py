@@ -3,11 +3,13 @@
 import json
 from typing import Any, NamedTuple
 
+import paddle.distributed as dist
 from paddle.distributed import fleet
 
 from anyshard.errors import refuse
 from anyshard.frameworks.paddle import parallel, private, tensors
-from anyshard.frameworks.paddle.optimizers import refresh_masters
+from anyshard.frameworks.paddle.masters import refresh_masters
+from anyshard.frameworks.paddle.parallel import fleet_sharding, group_sharded, hybrid
 from anyshard.frameworks.paddle.private import LAYER_WRAPPERS
 from anyshard.state.declare import child_names, compose, declared_layouts
 from anyshard.state.frontend.export import Export
@@ -59,12 +61,24 @@ class PaddleLayer(ModuleView):
         self._root, _ = self._unwrap(layer)
         self._renamed = private.single_card_names(self._root)
         self._walk(self._root, "")
+        if dist.get_world_size() > 1:
+            self._keep_what_is_current()
+
+    def _keep_what_is_current(self) -> None:
+        """Cut each member that awaits an all-gather down to the range that this rank stepped."""
+        current = fleet_sharding.ungathered((m.tensor for m in self.members), self._name)
+        if not current:
+            return
+        for member in self.members:
+            if (local := current.get(id(member.tensor))) is not None:
+                whole = member.local.layout
+                member.local = local._replace(layout=whole.then(local.layout))
 
     def _unwrap(self, layer: Any) -> tuple[Any, _LayerTraits]:
         """The layer inside any wrappers. Notes or refuses each parallelism on the way."""
         traits = _traits(type(layer))
         if traits.unsupported:
-            reason = f"{traits.unsupported} is not supported; use fleet sharding or a mesh"
+            reason = f"{traits.unsupported} is not supported; use another kind of sharding"
             raise refuse(self._name, reason)
         if traits.label:
             self.labels.add(traits.label)
@@ -81,7 +95,7 @@ class PaddleLayer(ModuleView):
                 self._add(layer, prefix, attribute, tensor, is_parameter=False)
         children = private.children(layer)
         if traits.pipeline and not self._renamed:
-            children = dict(parallel.pipeline_children(layer))
+            children = dict(hybrid.pipeline_children(layer))
         if children:
             names = child_names(layer, list(children), prefix)
             for name, child in zip(names, children.values(), strict=True):
@@ -93,7 +107,9 @@ class PaddleLayer(ModuleView):
     ) -> None:
         path = self._renamed.get(prefix + attribute, prefix + attribute)
         name = f"{self._name}/{path}"
-        local, declared = tensors.local_of(tensor, name), declared_layouts(owner).get(attribute)
+        local, declared = parallel.local_of(tensor, name), declared_layouts(owner).get(attribute)
+        if group_sharded.is_sliced(tensor):
+            self.labels.add(group_sharded.STAGE_3)
         if declared is not None:
             self.labels.add("declared")
         elif tensor.is_dist():
@@ -104,7 +120,7 @@ class PaddleLayer(ModuleView):
             group = getattr(owner, "model_parallel_group", None)
             group = group or fleet.get_hybrid_communicate_group().get_model_parallel_group()
             shape, parts = local.layout.shape, parts_cut_apart(path)
-            declared = parallel.tensor_parallel_layout(shape, tensor.split_axis, group, parts)
+            declared = hybrid.tensor_parallel_layout(shape, tensor.split_axis, group, parts)
             self.labels.add(f"tensor parallel {group.nranks}")
         if declared is not None:
             local = local._replace(layout=compose(declared, local.layout, name))
@@ -124,7 +140,11 @@ class PaddleLayer(ModuleView):
         return Export(files={"config.json": text}, format_tag="np")
 
     def loaded(self) -> None:
-        """An optimizer that was left out of the state would undo the load from its masters."""
+        """Renew the copies that would undo the load: stage 3's, and the masters not loaded."""
+        if group_sharded.STAGE_3 in self.labels:
+            for member in self.members:
+                if group_sharded.is_sliced(member.tensor):
+                    group_sharded.drop_copies(member.tensor)
         trained = (m.tensor for m in self.members if m.trainable and m.master is None)
         if stale := {id(tensor) for tensor in trained if tensor.dtype in tensors.HALF}:
             refresh_masters(stale)

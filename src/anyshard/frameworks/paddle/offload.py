@@ -14,7 +14,7 @@ from anyshard.engine.shards import LocalShard, Timing
 from anyshard.errors import CheckpointError
 from anyshard.format.dtypes import DTYPES
 from anyshard.frameworks.paddle import private, tensors
-from anyshard.frameworks.paddle.private import OptimizerInternals
+from anyshard.frameworks.paddle.internals import OptimizerInternals
 from anyshard.layout import Layout, Shape
 from anyshard.offloading.backends import Destination, DiskBackend, OffloadBackend, PendingSaves
 from anyshard.storage.pages import address
@@ -32,12 +32,14 @@ class OffloadedAdam:
     """Keeps one optimizer's state in a backend, and wraps its updates.
 
     Between updates the optimizer holds CPU tensors over the backend's memory, so `state_dict` still
-    works. After `reload`, `backend` is None and the wrappers do nothing.
+    works. After `reload`, `backend` is None and the wrappers do nothing. `partly_updated` says that
+    the disk failed in a step, and that no checkpoint was loaded since.
     """
 
     def __init__(self, internals: OptimizerInternals) -> None:
         self._internals, self.saves = internals, PendingSaves()
         self.backend: OffloadBackend | None = None
+        self.partly_updated = False
         internals.after_creation(self._offload_state)
         internals.around_update(self._update)
 
@@ -46,6 +48,13 @@ class OffloadedAdam:
         """None unless the optimizer is offloaded now."""
         found: OffloadedAdam | None = vars(internals.optimizer).get(_OFFLOAD)
         return found if found is not None and found.backend is not None else None
+
+    def check_intact(self) -> None:
+        if self.partly_updated:
+            raise CheckpointError(
+                "the offload folder failed in the middle of a step, so the optimizer's state is "
+                "partly updated. Restore a checkpoint"
+            )
 
     def empty(self, dtype: str, shape: Shape) -> Any:
         """A new tensor in the backend."""
@@ -90,7 +99,17 @@ class OffloadedAdam:
         if self.backend is None:
             run(False)
             return
+        self.check_intact()
         self.saves.wait()
+        try:
+            self._update_offloaded(parameter, run)
+        except CheckpointError as error:
+            self.partly_updated = True
+            raise CheckpointError(
+                f"{error}. The step was cut short, so restore a checkpoint before you train on"
+            ) from error.__cause__
+
+    def _update_offloaded(self, parameter: Any, run: Callable[[bool], None]) -> None:
         internals, on_host = self._internals, parameter.place.is_cpu_place()
         state, master = internals.state(parameter), internals.master(parameter)
         in_place = on_host and not isinstance(self.backend, DiskBackend)
@@ -110,25 +129,44 @@ class OffloadedAdam:
         finally:
             self._install(parameter, state, master)
 
-    def offload(self, to: Destination, master_weights: bool) -> None:
-        """Move the state to host memory ("cpu") or to a folder, and keep it there."""
-        self.saves.wait()
-        self.backend = OffloadBackend(self.saves) if to == "cpu" else DiskBackend(self.saves, to)
-        internals = self._internals
-        if master_weights:
-            internals.enable_multi_precision()
-        for parameter in internals.parameters():
-            state = internals.state(parameter)
-            lacks_master = parameter.dtype in tensors.HALF and internals.master(parameter) is None
-            if state and lacks_master and master_weights:
-                wide = {field: tensor.astype("float32") for field, tensor in state.items()}
-                self._install(parameter, wide, parameter.detach().astype("float32"))
-            self._offload_state(parameter)
+    def offload(self, stepped: list[Any], to: Destination, master_weights: bool) -> None:
+        """Move the state to host memory ("cpu") or to a folder, and keep it there.
 
-    def reload(self) -> None:
-        """Move the state back to the parameters' devices."""
+        All of it is copied before any is replaced, so a failure leaves it where it was.
+        """
+        self.check_intact()
         self.saves.wait()
-        for parameter in self._internals.parameters():
+        before = self.backend
+        self.backend = OffloadBackend(self.saves) if to == "cpu" else DiskBackend(self.saves, to)
+        try:
+            moved = [self._offloaded_copy(parameter, master_weights) for parameter in stepped]
+        except BaseException:
+            self.backend = before
+            raise
+        for parameter in stepped:
+            self._internals.set_state(parameter, {})  # under the key that it has now
+        if master_weights:
+            self._internals.enable_multi_precision()
+        for parameter, (state, master) in zip(stepped, moved, strict=True):
+            self._install(parameter, state, master)
+
+    def _offloaded_copy(self, parameter: Any, master_weights: bool) -> tuple[dict[str, Any], Any]:
+        """A parameter's state and master in the backend. The powers of beta stay where they are."""
+        internals = self._internals
+        state, master = internals.state(parameter), internals.master(parameter)
+        unused = master is None or not internals.multi_precision
+        if master_weights and parameter.dtype in tensors.HALF and unused:
+            state = {field: tensor.astype("float32") for field, tensor in state.items()}
+            if state or master is not None:
+                master = parameter.detach().astype("float32")
+        state = {field: t if "beta" in field else self.offloaded(t) for field, t in state.items()}
+        return state, None if master is None else self.offloaded(master)
+
+    def reload(self, stepped: list[Any]) -> None:
+        """Move the state back to the parameters' devices."""
+        self.check_intact()
+        self.saves.wait()
+        for parameter in stepped:
             self._fetch_state(parameter)
         self.backend = None
 

@@ -1,17 +1,17 @@
 """A Paddle optimizer's state, by parameter."""
 
-import gc
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import paddle
 from paddle.optimizer.lr import CosineAnnealingWarmRestarts, LRScheduler
 
 from anyshard.engine.shards import LocalShard, StagingEvents
 from anyshard.format.adam import FROM_PADDLE, POWERS
-from anyshard.frameworks.paddle import parallel, private, tensors
+from anyshard.frameworks.paddle import masters, parallel, tensors
 from anyshard.frameworks.paddle.offload import OffloadedAdam, offloaded_shard
+from anyshard.frameworks.paddle.parallel.sharding import Slot
 from anyshard.layout import Layout, Shape
 from anyshard.offloading.backends import PendingSaves
 from anyshard.state.frontend.modules import ModuleTensor
@@ -44,20 +44,27 @@ class PaddleOptimizer(OptimizerView):
     """
 
     def __init__(self, optimizer: Any) -> None:
-        internals, self.label, all_parameters, self._place_state = parallel.unwrap(optimizer)
+        internals, sharding, self._place_state = parallel.unwrap(optimizer)
         self._outer, self._internals, plain = optimizer, internals, type(internals.optimizer)
         own = (k for k in plain.__mro__ if k.__module__.startswith("paddle.optimizer."))
         kind = next((k for k in own if k is not paddle.optimizer.Optimizer), plain)
         self.algorithm = "Adam" if kind.__name__ == "AdamW" else kind.__name__
         self._saved_names = FROM_PADDLE if self.algorithm == "Adam" else {}
         self._live_names = {saved: live for live, saved in self._saved_names.items()}
-        self._own_parameters = set(map(id, internals.parameters()))
-        self._groups = internals.groups() or [{"params": all_parameters or internals.parameters()}]
-        self._new_masters: dict[ModuleTensor, Any] = {}
+        self._groups = internals.groups() or [{"params": internals.parameters()}]
+        self._parameters = sharding.groups if sharding else [g["params"] for g in self._groups]
+        self._slots = sharding.slots if sharding else None
+        self.label = sharding.label if sharding else ""
+        # By the name of the stepped tensor. The optimizer gets them only if a load succeeds.
+        self._new_masters: dict[str, Any] = {}
+        self._fused: dict[str, dict[str, Any]] = {}  # the fields that several parameters share
         self._offload = OffloadedAdam.of(internals)
 
     def groups(self) -> list[ParamGroup]:
-        return [ParamGroup(self._settings(g), [id(p) for p in g["params"]]) for g in self._groups]
+        return [
+            ParamGroup(self._settings(group), list(map(id, parameters)))
+            for group, parameters in zip(self._groups, self._parameters, strict=True)
+        ]
 
     def _settings(self, group: Mapping[str, Any]) -> dict[str, Any]:
         """A group's settings for a checkpoint. Its `learning_rate` multiplies the optimizer's."""
@@ -71,7 +78,9 @@ class PaddleOptimizer(OptimizerView):
         settings |= {"schedule": rate.state_dict()} if scheduled else {"base_lr": rate}
         return settings | {"lr": float(rate() if scheduled else rate) * scale, "lr_scale": scale}
 
-    def _load_settings(self, group: dict[str, Any], saved: Mapping[str, Any]) -> None:
+    def _load_settings(
+        self, group: dict[str, Any], parameters: list[Any], saved: Mapping[str, Any]
+    ) -> None:
         """The inverse of `_settings`. Saved settings that came from PyTorch have only `lr`."""
         internals, grouped = self._internals, self._internals.groups() is not None
         given = dict(zip(("beta1", "beta2"), saved.get("betas", ()), strict=False))
@@ -94,66 +103,73 @@ class PaddleOptimizer(OptimizerView):
         # A parameter's own multiplier stays, unless its group's has changed.
         if grouped and scale is not None and scale != group.get("learning_rate", 1.0):
             group["learning_rate"] = scale
-            for parameter in group["params"]:
+            for parameter in parameters:
                 parameter.optimize_attr["learning_rate"] = scale
+
+    def _slot(self, member: ModuleTensor) -> Slot:
+        return Slot(member.tensor) if self._slots is None else self._slots[id(member.tensor)]
+
+    def keeps(self, member: ModuleTensor) -> bool:
+        return self._slots is None or id(member.tensor) in self._slots
+
+    def shard(self, member: ModuleTensor) -> object:
+        layout = _layout(member, self._slot(member))
+        return super().shard(replace(member, local=member.local._replace(layout=layout)))
 
     def adopt(self, members: Mapping[Hashable, ModuleTensor]) -> None:
         if not self._internals.multi_precision:
             return
-        for parameter in (p for group in self._groups for p in group["params"]):
+        for parameter in (p for group in self._parameters for p in group):
             member = members.get(id(parameter))
-            if member is None or parameter.dtype not in tensors.HALF:
-                continue
-            master = self._internals.master(parameter)
-            if master is None and not member.trainable:
-                continue
-            if id(parameter) not in self._own_parameters:
-                nothing = Layout(member.local.layout.shape, (0,), ())
-                member.master = LocalShard(np.empty(0, np.uint32), "float32", nothing)
-                continue
-            if master is None:  # the optimizer gets it only if a load succeeds
-                master = self._new_masters[member] = _new_master(parameter, self._offload)
-            member.master = self._local(member, "master", master)
+            if member is not None and parameter.dtype in tensors.HALF:
+                member.master = self._master(member) or member.master
 
-    def _local(self, member: ModuleTensor, field: str, tensor: Any) -> LocalShard | None:
-        """The tensor's shard, with its global layout, or None if that is not known.
-
-        A power of beta is one number, not a shard, even where the parameter's shard is one too.
-        """
-        local = offloaded_shard(tensor) or tensors.local_of(tensor, f"{field} of {member.path}")
-        shape, layout = local.layout.shape, member.local.layout
-        if field in POWERS or (member.tensor.is_dist() and shape == layout.shape):
-            return local
-        if shape == layout.local_shape:
-            return local._replace(layout=layout)
-        return local if shape == (1,) else None
-
-    def keeps(self, member: ModuleTensor) -> bool:
-        return id(member.tensor) in self._own_parameters
+    def _master(self, member: ModuleTensor) -> LocalShard | None:
+        if not self.keeps(member):
+            shape = member.local.layout.shape
+            return tensors.nothing("float32", shape) if member.trainable else None
+        slot = self._slot(member)
+        master, name = self._internals.master(slot.stepped), slot.stepped.name
+        if master is None and not member.trainable:
+            return None
+        if master is None:
+            if name not in self._new_masters:
+                self._new_masters[name] = masters.new_master(slot.stepped, self._offload)
+            master = self._new_masters[name]
+        return _local(member, slot, "master", master)
 
     def state(self, member: ModuleTensor) -> Mapping[str, Any]:
+        if self._offload is not None:
+            self._offload.check_intact()
+        slot = self._slot(member)
         return {
-            self._saved_names.get(field, field): self._local(member, field, tensor) or tensor
-            for field, tensor in self._internals.state(member.tensor).items()
+            self._saved_names.get(field, field): _local(member, slot, field, tensor) or tensor
+            for field, tensor in self._internals.state(slot.stepped).items()
         }
 
     def allocate(
         self, member: ModuleTensor, field: str, dtype: str, shape: Shape, own: bool
     ) -> Allocation | None:
-        parameter, layout = member.tensor, member.local.layout
-        field = self._live_names.get(field, field)
+        slot, field = self._slot(member), self._live_names.get(field, field)
+        stepped, layout = slot.stepped, _layout(member, slot)
         like_parameter = shape == layout.shape and not own and field not in POWERS
         if not (like_parameter or own or layout.is_whole or shape == (1,)):
             return None
-        wanted = tuple(parameter.shape) if like_parameter else shape
+        wanted = tuple(stepped.shape) if like_parameter else shape
         if self.algorithm == "Adam" and not self._internals.low_precision_moments:
             # Paddle's kernels take no 16-bit moments, which PyTorch keeps for 16-bit weights.
             dtype = "float32" if dtype in ("float16", "bfloat16") else dtype
-            dtype = "float64" if parameter.dtype == paddle.float64 else dtype
-        tensor = self._internals.state(parameter).get(field)
+            dtype = "float64" if stepped.dtype == paddle.float64 else dtype
+        shared = {} if slot.at is None else self._fused.setdefault(stepped.name, {})
+        tensor = shared.get(field, self._internals.state(stepped).get(field))
         if tensor is None or (tensors.NAMES[tensor.dtype], tuple(tensor.shape)) != (dtype, wanted):
-            tensor = self._empty(parameter, field, dtype, wanted)
-        local = self._local(member, field, tensor) if like_parameter else None
+            if field in shared:
+                return None
+            tensor = self._empty(stepped, field, dtype, wanted)
+            if slot.at is not None and self._offload is None:
+                tensor.zero_()  # a load fills only the parameters, not the padding between them
+        shared[field] = tensor
+        local = _local(member, slot, field, tensor) if like_parameter else None
         return Allocation(tensor, local or tensors.local_of(tensor, f"{field} of {member.path}"))
 
     def _empty(self, parameter: Any, field: str, dtype: str, shape: Shape) -> Any:
@@ -170,13 +186,28 @@ class PaddleOptimizer(OptimizerView):
     def install(self, states: LoadedStates, settings: LoadedSettings) -> None:
         for member, state in states.items():
             if self.keeps(member):
-                if member in self._new_masters:
-                    self._internals.set_master(member.tensor, self._new_masters[member])
-                fields = {self._live_names.get(key, key): value for key, value in state.items()}
-                self._internals.set_state(member.tensor, fields)
+                self._install(member, {self._live_names.get(k, k): v for k, v in state.items()})
         self._internals.forget_caches()
-        for group, saved in zip(self._groups, settings, strict=True):
-            self._load_settings(group, saved or {})
+        for group, parameters, saved in zip(self._groups, self._parameters, settings, strict=True):
+            self._load_settings(group, parameters, saved or {})
+        if self._offload is not None:
+            self._offload.partly_updated = False
+        self._internals.check_before_next_update(None)
+        if self._slots is None and any(states.values()):
+            parallel.refuse_later_sharding(self._internals)
+
+    def _install(self, member: ModuleTensor, fields: dict[str, Any]) -> None:
+        slot = self._slot(member)
+        if (master := self._new_masters.pop(slot.stepped.name, None)) is not None:
+            self._internals.set_master(slot.stepped, master)
+        shared = self._fused.get(slot.stepped.name, {})
+        for field, tensor in shared.items():
+            # It had never been stepped, which in a fused buffer is to have had zero gradients.
+            if field not in fields and tensor.shape == slot.stepped.shape:
+                local = _local(member, slot, field, tensor)
+                assert local is not None
+                local.device.zero(local.data)
+        self._internals.set_state(slot.stepped, fields | shared)
 
     def after_step(self, callback: Callable[[], None]) -> Callable[[], None]:
         """Wraps `step` through `vars`, since a wrapper may pass `setattr` on to what it wraps."""
@@ -208,22 +239,25 @@ class PaddleOptimizer(OptimizerView):
         attributes[_SAVES].add(events.copied)
 
 
-def _new_master(parameter: Any, offload: OffloadedAdam | None) -> Any:
-    """A master equal to the parameter, as a first step would make it."""
-    master = parameter.detach().astype("float32")
-    return master if offload is None else offload.offloaded(master)
+def _layout(member: ModuleTensor, slot: Slot) -> Layout:
+    """Which elements of the global parameter this rank keeps state for."""
+    if slot.layout is None:
+        return member.local.layout
+    return slot.layout if member.declared is None else member.declared.then(slot.layout)
 
 
-def refresh_masters(parameters: Collection[int]) -> None:
-    """Make every master of these parameters, given by identity, equal to its parameter.
+def _local(member: ModuleTensor, slot: Slot, field: str, tensor: Any) -> LocalShard | None:
+    """A parameter's shard of a state tensor, with its global layout, or None if that is unknown.
 
-    Nothing leads from a parameter to its optimizers, so they are sought among all live objects.
+    A power of beta is one number, not a shard, even where the parameter's shard is one too.
     """
-    for found in gc.get_objects():
-        if issubclass(type(found), paddle.optimizer.Optimizer) and private.has_masters(found):
-            internals = private.OptimizerInternals(found)
-            offload = OffloadedAdam.of(internals)
-            for parameter in internals.parameters():
-                if id(parameter) in parameters and internals.master(parameter) is not None:
-                    internals.set_master(parameter, _new_master(parameter, offload))
-                    internals.forget_caches()
+    name = f"{field} of {member.path}"
+    if slot.at is not None and field not in POWERS and tensor.shape == slot.stepped.shape:
+        return masters.region(slot, tensor, name)._replace(layout=_layout(member, slot))
+    local = offloaded_shard(tensor) or tensors.local_of(tensor, name)
+    shape, layout = local.layout.shape, _layout(member, slot)
+    if field in POWERS or (slot.stepped.is_dist() and shape == layout.shape):
+        return local
+    if shape == layout.local_shape:
+        return local._replace(layout=layout)
+    return local if shape == (1,) else None

@@ -82,6 +82,11 @@ def local_of(tensor: Any, name: str) -> LocalShard:
     return LocalShard(BoxView.of(data, dtype), dtype, layout, ACCELERATOR, owner=tensor)
 
 
+def nothing(dtype: str, shape: Shape) -> LocalShard:
+    """The shard of a rank that holds no part of a tensor."""
+    return LocalShard(np.empty(0, DTYPES[dtype].raw), dtype, Layout(shape, (0,), ()))
+
+
 def empty(dtype: str, shape: Shape, place: Any = None) -> Any:
     kind = getattr(paddle, dtype, None)
     if NAMES.get(kind) != dtype:
