@@ -17,7 +17,7 @@ from anyshard.state.frontend.modules import ModuleTensor
 from anyshard.state.frontend.optimizers import OptimizerView
 
 # Modules of this package, outermost first: each may wrap the optimizers of those that follow.
-PARALLELISMS = ("wrappers", "deepspeed", "zero1", "fsdp1", "dtensor")
+PARALLELISMS = ("wrappers", "colossalai", "deepspeed", "zero1", "fsdp1", "dtensor")
 
 Parameters = Mapping[str, Tensor | None]  # a module's own, by attribute
 MakeView = Callable[[Any], OptimizerView]
@@ -54,6 +54,7 @@ class KnownClass(NamedTuple):
     inner: str | None = None  # for a wrapper to look through: the attribute with what it wraps
     label: str | None = None  # for a module: what to call this parallelism to people
     distributed: DistributedType | None = None  # for a tensor
+    accepts: Callable[[type], bool] | None = None  # which subclasses it handles, if not all
 
 
 class Parallelism:
@@ -87,13 +88,18 @@ class Parallelism:
         self.name = name
         self.labels: set[str] = set()
 
+    @property
+    def describes(self) -> bool:
+        """Whether to ask it about each module and tensor, which slows every save."""
+        return type(self).describe is not Parallelism.describe
+
     def enter(self, module: Any) -> None:
         """The walk has reached a module of one of `classes`, but nothing within it yet."""
 
     def parameters(self, module: nn.Module, prefix: str, found: Parameters) -> Parameters:
         """The parameters that a module had before it was wrapped, given those that it has now.
 
-        Called only if `describe` is overridden too, which must then say where they are.
+        Called only if it `describes`, and `describe` must then say where they are.
         """
         return found
 
@@ -134,7 +140,8 @@ def implementations() -> list[type[Parallelism]]:
 def matches(kind: type) -> list[KnownClass]:
     """The parallelisms' classes that `kind` derives from. The first says what it is."""
     classes = (known for parallelism in implementations() for known in parallelism.classes)
-    return [known for known in classes if private.derives(kind, known.module, known.name)]
+    found = (known for known in classes if private.derives(kind, known.module, known.name))
+    return [known for known in found if known.accepts is None or known.accepts(kind)]
 
 
 @per_class

@@ -1,0 +1,186 @@
+"""ColossalAI's Booster and its plugins. Every use of its internals is in this package.
+
+`test_private_api.py` fails when one moves. ColossalAI itself is never imported.
+"""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from anyshard.engine.shards import LocalShard
+from anyshard.errors import StateMismatchError, refuse, some
+from anyshard.frameworks.torch import private, tensors
+from anyshard.frameworks.torch.parallel import KnownClass, MakeView, Parallelism, flat
+from anyshard.frameworks.torch.parallel.colossalai import gemini, instances, shardformer
+from anyshard.frameworks.torch.parallel.colossalai.optimizers import (
+    BoostedOptimizer,
+    StandIn,
+    has_stand_ins,
+    loss_scale,
+    stand_ins,
+)
+from anyshard.layout import Layout
+from anyshard.state.frontend.modules import ModuleTensor
+from anyshard.state.frontend.optimizers import OptimizerView
+
+
+def _saves_as_shipped(kind: type[Any]) -> bool:
+    """A user's subclass that has a `state_dict` of its own is saved through that."""
+    return str(kind.state_dict.__module__).startswith("colossalai.")
+
+
+def _is_shipped(kind: type) -> bool:
+    """A user's subclass may have parameters of its own, so it is walked as any other module."""
+    return kind.__module__.startswith("colossalai.")
+
+
+MODEL = KnownClass(
+    instances.INTERFACE, "ModelWrapper", "module", "module", "ColossalAI", accepts=_is_shipped
+)
+OPTIMIZER = KnownClass(
+    instances.INTERFACE, "OptimizerWrapper", "optimizer", accepts=_saves_as_shipped
+)
+LAYER = KnownClass("colossalai.shardformer.layer.parallel_module", "ParallelModule", "module")
+
+
+class ColossalAI(Parallelism):
+    """Finds each parameter's values, its place in the original one, and its master."""
+
+    classes = (MODEL, OPTIMIZER, LAYER)
+    libraries = ("colossalai",)
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._stand_ins: dict[int, StandIn] = {}  # by the parameter's identity; likewise:
+        self._chunked: dict[int, gemini.ChunkedParameter] = {}
+        self._copies: list[StandIn] = []  # the members' stand-ins that a load does not fill
+        self._chunked_models: set[Any] = set()
+        for wrapper in instances.wrappers():
+            self._add(wrapper)
+
+    @property
+    def describes(self) -> bool:
+        return "colossalai" in sys.modules
+
+    def _add(self, wrapper: Any) -> None:
+        if has_stand_ins(wrapper):
+            self._stand_ins.update((id(s.parameter), s) for s in stand_ins(wrapper))
+        elif private.derives(type(wrapper), *gemini.MODEL) and hasattr(wrapper, "module"):
+            self._chunked.update(gemini.chunked_parameters(wrapper))
+
+    def enter(self, module: Any) -> None:
+        if not private.derives(type(module), MODEL.module, MODEL.name):
+            return
+        own = [*private.parameters(module), *private.buffers(module), *private.children(module)]
+        if added := [name for name in own if name != "module"]:
+            reason = f"{some(added)} was added to ColossalAI's wrapper; put it in the model itself"
+            raise refuse(self.name, reason)
+        self._add(module)
+        # If several optimizers have had the parameters, the last to be boosted is the one in use.
+        if (update := vars(module).get("update_master_params")) is not None:
+            self._add(getattr(update.__func__, "__self__", module))
+
+    def describe(self, owner: nn.Module, tensor: Tensor, path: str) -> ModuleTensor | None:
+        stand_in, chunked = self._stand_ins.get(id(tensor)), self._chunked.get(id(tensor))
+        if stand_in is None and chunked is None and shardformer.MARKS.isdisjoint(vars(tensor)):
+            return None
+        name = f"{self.name}/{path}"
+        layout = shardformer.layout_of(owner, tensor, name)
+        if chunked is not None:
+            return self._in_chunk(chunked, stand_in, tensor, layout, path)
+        if stand_in is not None and "_all_gather_handle" in vars(tensor):
+            stand_in.wrapper._force_wait_all_gather()  # the last step is still writing the weights
+        local = _local(tensor, layout, name)
+        if stand_in is None or stand_in.tensor is None or stand_in.tensor is tensor:
+            is_parameter = isinstance(tensor, nn.Parameter)
+            member = ModuleTensor(path, id(tensor), tensor, local, is_parameter=is_parameter)
+            member.trainable = is_parameter and tensor.requires_grad
+            return member
+        if stand_in.first is not None:
+            layout = _flattened(layout, stand_in.first, stand_in.tensor.numel())
+        shard = flat.FlatShard(flat.FlatBuffer(stand_in.tensor), 0, layout)
+        member = flat.FlatMember(path, id(tensor), tensor, local, shard)
+        if stand_in.is_master:
+            member.master = shard.cut(shard.buffer.local(name))
+        else:
+            self._copies.append(stand_in)
+        return member
+
+    def _in_chunk(
+        self,
+        chunked: gemini.ChunkedParameter,
+        stand_in: StandIn | None,
+        parameter: Tensor,
+        layout: Layout,
+        path: str,
+    ) -> ModuleTensor:
+        self._chunked_models.add(chunked.model)
+        self.labels.add("Gemini")
+        data, first = chunked.shard()
+        local = _local(data, _flattened(layout, first, data.numel()), f"{self.name}/{path}")
+        if stand_in is None or stand_in.tensor is None:
+            return flat.ManagedParameter(path, id(parameter), parameter, local)
+        shard = flat.FlatShard(flat.FlatBuffer(stand_in.tensor, data), 0, local.layout)
+        return flat.FlatMember(path, id(parameter), parameter, local, shard)
+
+    @torch.no_grad()
+    def loaded(self) -> None:
+        for _, parameter, _, tensor, first in self._copies:
+            assert tensor is not None
+            values = parameter.data.view(-1)[first or 0 :][: tensor.numel()]
+            tensor.view(-1)[: values.numel()].copy_(values)
+        for model in self._chunked_models:
+            gemini.refresh(model)
+
+    @classmethod
+    def stepper(cls, optimizer: Any) -> Any:
+        if (wrapper := _wrapper_of(optimizer)) is None:
+            return optimizer
+        if has_stand_ins(wrapper):
+            raise StateMismatchError(
+                f"ColossalAI's {type(wrapper).__name__} cannot be offloaded by anyshard; use its "
+                "plugin's own offload"
+            )
+        return wrapper.optim
+
+    @classmethod
+    def optimizer_view(cls, optimizer: Any, inner: MakeView) -> OptimizerView:
+        """The state may hold the wrapper, or the torch optimizer that it has taken over."""
+        wrapper = _wrapper_of(optimizer)
+        stepped = optimizer if wrapper is None else wrapper.optim
+        if getattr(stepped, "nvme_offload_fraction", 0):
+            raise StateMismatchError(
+                f"{type(stepped).__name__}'s state is on NVMe, where ColossalAI cannot save it "
+                "either. Set nvme_offload_fraction to 0, or leave the optimizer out"
+            )
+        view = inner(stepped)
+        if wrapper is not None:
+            view = BoostedOptimizer(wrapper, view) if has_stand_ins(wrapper) else view
+            view.engine = loss_scale(wrapper) or view.engine
+        return view
+
+
+def _wrapper_of(optimizer: Any) -> Any:
+    """ColossalAI's wrapper, given that or the optimizer that was boosted. None if there is none."""
+    if private.derives(type(optimizer), OPTIMIZER.module, OPTIMIZER.name):
+        return optimizer
+    for wrapper in instances.wrappers():
+        # Not by the optimizer's identity: the plugins replace some with a distributed version.
+        groups = getattr(vars(wrapper).get("optim"), "param_groups", None)
+        if groups and groups[0] is next(iter(getattr(optimizer, "param_groups", ())), None):
+            return wrapper
+    return None
+
+
+def _local(tensor: Tensor, layout: Layout, name: str) -> LocalShard:
+    return tensors.local_of(tensor, name)._replace(layout=layout)
+
+
+def _flattened(layout: Layout, first: int, length: int) -> Layout:
+    """The layout of a range of the flattened local tensor."""
+    return layout.then(Layout.flat(layout.local_shape, first, length))
+
+
+PARALLELISM = ColossalAI
