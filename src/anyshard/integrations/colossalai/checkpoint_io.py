@@ -1,0 +1,176 @@
+"""The Booster's save and load calls, on anyshard's engine."""
+
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import anyshard
+from anyshard.integrations._packages import extra, require_methods
+from anyshard.run import separate
+from anyshard.run.trainers import PathSaver
+
+with extra("colossalai"):
+    import torch
+    import torch.distributed as dist
+    from colossalai.checkpoint_io import GeneralCheckpointIO  # type: ignore[import-untyped]
+
+    from anyshard.integrations.colossalai import models
+
+Path = str | os.PathLike[str]
+
+require_methods(GeneralCheckpointIO, {"_sync_io": ()}, tested="colossalai 0.5.0")
+
+
+class CheckpointIO(GeneralCheckpointIO):  # type: ignore[misc]
+    """Replaces a Booster's `checkpoint_io`. It gathers nothing, and resumes under any plugin.
+
+    Every rank must make each call, but for those of the scheduler. Each save makes a folder, also
+    with `shard=False`. The arguments that choose ColossalAI's file layout or tune its loader have
+    no effect. Loads also read what ColossalAI itself has saved.
+
+    Example:
+        booster.checkpoint_io = CheckpointIO()
+        booster.save_model(model, "run/model", use_async=True)
+        booster.save_optimizer(optimizer, "run/optimizer", use_async=True)
+        booster.checkpoint_io.wait()
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        # A saver for each model and optimizer, so that none waits for another's files.
+        self._savers: WeakKeyDictionary[Any, PathSaver] = WeakKeyDictionary()
+        self._in_flight: dict[str, PathSaver] = {}  # by path
+        self._models: WeakKeyDictionary[torch.nn.Module, None] = WeakKeyDictionary()  # in order
+
+    def save_model(
+        self,
+        model: Any,
+        checkpoint: Path,
+        shard: bool = False,
+        gather_dtensor: bool = True,
+        prefix: str | None = None,
+        size_per_shard: int = 1024,
+        use_safetensors: bool = False,
+        use_async: bool = False,
+    ) -> None:
+        """Collective: save the weights, with their masters. Training may go on when it returns."""
+        self._models[model] = None
+        state = separate.model_state(model)
+        self._save(model, state, checkpoint, _call("save_model", prefix), use_async)
+
+    def save_optimizer(
+        self,
+        optimizer: Any,
+        checkpoint: Path,
+        shard: bool = False,
+        gather_dtensor: bool = True,
+        prefix: str | None = None,
+        size_per_shard: int = 1024,
+        use_async: bool = False,
+    ) -> None:
+        """Collective: save the optimizer's state and loss scale, by its parameters' names."""
+        state = separate.optimizer_state(optimizer, partial(self._model_of, optimizer))
+        self._save(optimizer, state, checkpoint, _call("save_optimizer", prefix), use_async)
+
+    def _save(
+        self, owner: Any, state: Mapping[str, Any], checkpoint: Path, call: str, use_async: bool
+    ) -> None:
+        path = os.fspath(checkpoint)
+        for other, saver in list(self._in_flight.items()):
+            if saver is self._savers.get(owner) or os.path.abspath(other) == os.path.abspath(path):
+                self._in_flight.pop(other).wait()
+        assets = separate.claim(path, call)
+        if use_async:
+            saver = self._savers.setdefault(owner, PathSaver())
+            saver.save(path, separate.step_in(path), state, assets=assets)
+            self._in_flight[path] = saver
+        else:
+            anyshard.save(path, state, assets=assets)
+
+    def load_model(
+        self,
+        model: Any,
+        checkpoint: Path,
+        strict: bool = True,
+        low_cpu_mem_mode: bool = True,
+        num_threads: int = 1,
+    ) -> Any:
+        """Collective: load the weights and masters. As ColossalAI does, it casts to their dtype."""
+        self.wait()
+        self._models[model] = None
+        rename = models.lora_names(model)
+        anyshard.load(checkpoint, {"model": model}, strict=strict, cast=True, rename=rename)
+        return model
+
+    def load_optimizer(
+        self,
+        optimizer: Any,
+        checkpoint: Path,
+        prefix: str | None = None,
+        low_cpu_mem_mode: bool = True,
+        num_threads: int = 1,
+    ) -> None:
+        """Collective: load the optimizer's state. The weights and masters stay as they are."""
+        self.wait()
+        find_model, whole = partial(self._model_of, optimizer), models.original_groups(optimizer)
+        anyshard.load(checkpoint, separate.optimizer_state(optimizer, find_model, whole), cast=True)
+
+    def _model_of(self, optimizer: Any) -> torch.nn.Module:
+        model = models.model_of(optimizer, self._models)
+        self._models[model] = None
+        return model
+
+    def save_lr_scheduler(self, lr_scheduler: Any, checkpoint: Path) -> None:
+        """Rank 0 writes ColossalAI's own small file, which suits every plugin, atomically."""
+        if dist.is_initialized() and dist.get_rank() != 0:
+            return
+        unfinished = f"{os.fspath(checkpoint)}.unfinished"
+        # The folder may be one that a save in the background has yet to make.
+        os.makedirs(os.path.dirname(os.path.abspath(unfinished)), exist_ok=True)
+        with open(unfinished, "wb") as file:
+            torch.save(lr_scheduler.state_dict(), file)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(unfinished, checkpoint)
+
+    def load_lr_scheduler(self, lr_scheduler: Any, checkpoint: Path) -> None:
+        """Read that file, without running any code from it."""
+        lr_scheduler.load_state_dict(torch.load(checkpoint, weights_only=True))
+
+    def save_lora_as_pretrained(
+        self,
+        model: Any,
+        checkpoint: Path,
+        use_safetensors: bool = False,
+        state_dict: dict[str, Any] | None = None,
+    ) -> None:
+        """Collective: save the adapter, as a folder that `PeftModel.from_pretrained` opens."""
+        if (adapted := models.peft_model(model)) is None:
+            raise anyshard.CheckpointError("the model has no LoRA adapters; call enable_lora first")
+        if state_dict is None:
+            assets = separate.claim(os.fspath(checkpoint), "save_lora_as_pretrained")
+            anyshard.save(checkpoint, {"model": model}, only="trainable", assets=assets)
+        elif not dist.is_initialized() or dist.get_rank() == 0:  # the caller has gathered it
+            adapted.save_pretrained(checkpoint, use_safetensors, state_dict=state_dict)
+
+    def wait(self) -> None:
+        """Block until the saves in the background are durable. Raises if one has failed."""
+        savers, self._in_flight = self._in_flight.values(), {}
+        with ExitStack() as waits:  # all are waited for, even if one has failed
+            for saver in savers:
+                waits.callback(saver.wait)
+
+    def _sync_io(self) -> None:
+        """What programs written for ColossalAI call to wait."""
+        self.wait()
+
+    def __del__(self) -> None:
+        """Nothing to do: the interpreter waits for saves in the background."""
+
+
+def _call(name: str, prefix: str | None) -> str:
+    """ColossalAI keeps saves with different prefixes side by side. Ours must not replace them."""
+    return f"{name}(prefix={prefix!r})" if prefix else name
