@@ -45,4 +45,6 @@ def add_member(
         if member.identity in collector.stepped or not member.trainable:
             local = collector.copied_later(name, local)
     frozen = member.is_parameter and not member.trainable
-    collector.add_item(EntrySpec(name, local.dtype, kind, origin, key=key, frozen=frozen), local)
+    mapped = export.mapped.get(member.path, ()) if export else ()
+    spec = EntrySpec(name, local.dtype, kind, origin, key=key, frozen=frozen, mapped=mapped)
+    collector.add_item(spec, local)
