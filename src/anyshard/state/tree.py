@@ -17,6 +17,7 @@ from anyshard.state.frontend.objects import Generator, Stateful
 from anyshard.state.frontend.optimizers import OptimizerView, ParamGroup, SchedulerView
 from anyshard.state.markers import RNG, Piece
 from anyshard.state.registry import classify, global_generators
+from anyshard.state.separate import NamesOnly, WithMasters
 
 _VIEWED = ("module", "optimizer", "scheduler")  # a list of one of these is a pipeline's stages
 
@@ -79,6 +80,8 @@ class StateTree:
         names: All the entry names of each member, by its identity. A tie has more than one.
         leaves: The tensors and `Piece`s outside any module, by identity.
         objects: The other objects with a `state_dict`, at any depth. Likewise `generators`.
+        naming: A module that only names an optimizer's parameters.
+        with_masters: Whether masters are saved with their modules, for lack of an optimizer.
     """
 
     nodes: dict[Hashable, Node] = field(default_factory=dict)
@@ -90,6 +93,8 @@ class StateTree:
     leaves: dict[Hashable, Leaf] = field(default_factory=dict)
     objects: list[StatefulNode] = field(default_factory=list)
     generators: list[GeneratorNode] = field(default_factory=list)
+    naming: NamesOnly | None = None
+    with_masters: bool = False
 
     @property
     def keys(self) -> list[str]:
@@ -103,6 +108,8 @@ class StateTree:
             if identity in self.names:
                 names = self.names[identity]
                 found.append((names, self.members[names[0]]))
+            elif self.naming is not None and identity in self.naming.parameters:
+                found.append(self.naming.parameters[identity])
             elif identity in self.leaves:
                 leaf = self.leaves[identity]
                 found.append(([leaf.name], _as_member(leaf, identity)))
@@ -115,7 +122,7 @@ class StateTree:
         return found
 
     def outline(self) -> StateOutline:
-        return StateOutline(
+        outline = StateOutline(
             keys=self.keys,
             modules=list(self.modules),
             schedulers=list(self.schedulers),
@@ -129,6 +136,7 @@ class StateTree:
                 for key, views in self.optimizers.items()
             },
         )
+        return outline if self.naming is None else self.naming.add_to(outline)
 
 
 def build_tree(state: Mapping[Any, Any], weights: str | None = None) -> StateTree:
@@ -149,7 +157,12 @@ def build_tree(state: Mapping[Any, Any], weights: str | None = None) -> StateTre
     tree = StateTree()
     later: _Postponed = []
     for key in sorted(state, key=lambda key: key != weights):
-        tree.nodes[key] = _walk(tree, escape(key), state[key], later)
+        if type(value := state[key]) is NamesOnly:
+            tree.naming = value
+            continue
+        if type(value) is WithMasters:
+            tree.with_masters, value = True, value.module
+        tree.nodes[key] = _walk(tree, escape(key), value, later)
     # After all modules, since an engine tells what has become of its optimizer's groups.
     for (name, category), stages in later:
         if category == "optimizer":

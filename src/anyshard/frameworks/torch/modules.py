@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from anyshard.frameworks.torch import offload, parallel, pretrained, private, tensors
-from anyshard.frameworks.torch.parallel import Parallelism
 from anyshard.frameworks.torch.parallel.flat import FlatMember
 from anyshard.layout import Layout
 from anyshard.state.declare import child_names, compose, declared_layouts
@@ -23,7 +22,7 @@ class TorchModule(ModuleView):
         self.members, self.objects, self.labels = [], {}, set()
         self._parallelisms = [parallelism(name) for parallelism in parallel.implementations()]
         # The others are not asked about each module and tensor, which would slow every save.
-        self._sharding = [p for p in self._parallelisms if type(p).describe != Parallelism.describe]
+        self._sharding = [p for p in self._parallelisms if p.describes]
         self._name = name
         self._root = parallel.unwrap(module)
         self._transient: list[nn.Module] = []  # those with buffers that no checkpoint has

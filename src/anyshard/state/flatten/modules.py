@@ -4,6 +4,7 @@ from anyshard.engine.shards import EntrySpec, Kind
 from anyshard.format.names import join
 from anyshard.state.categories import front_end_of
 from anyshard.state.flatten.collector import Collector
+from anyshard.state.flatten.optimizers import add_master
 from anyshard.state.frontend.export import Export
 from anyshard.state.frontend.modules import ModuleTensor, ModuleView
 
@@ -41,6 +42,8 @@ def add_member(
     if first != name and known:
         collector.add_item(EntrySpec(name, local.dtype, kind, origin, alias=first), local)
         return
+    if member.master is not None and collector.tree.with_masters and first == name:
+        add_master(collector, name, member.master)
     if stepped and member.is_parameter and not member.volatile:
         if member.identity in collector.stepped or not member.trainable:
             local = collector.copied_later(name, local)
