@@ -15,8 +15,8 @@ SHARD = "@shard"  # which shard of a parameter a rank's own optimizer state belo
 
 
 def escape(key: object) -> str:
-    if not isinstance(key, str):
-        return "@" + escape(repr(key))
+    if type(key) is not str:  # a subclass of `str` may print as other text than it is
+        return escape(str.__str__(key)) if isinstance(key, str) else "@" + escape(repr(key))
     if "%" not in key and "/" not in key and "@" not in key:
         return key
     return key.replace("%", "%25").replace("/", "%2F").replace("@", "%40")

@@ -1,5 +1,6 @@
 """What all metadata shares: limits, checksums and validated decoding."""
 
+from functools import lru_cache
 from math import prod
 from typing import Annotated, Any, TypeVar
 
@@ -11,10 +12,11 @@ from anyshard.errors import CorruptCheckpointError, printable
 T = TypeVar("T")
 
 MAX_METADATA_BYTES = 256 << 20  # a manifest, a sidecar or a safetensors header
+MAX_DIMENSIONS = 32
 MAX_ELEMENTS = 1 << 48
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
-Dims = Annotated[tuple[Count, ...], msgspec.Meta(max_length=32)]
+Dims = Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_DIMENSIONS)]
 Digest = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{16}\Z")]
 
 
@@ -35,6 +37,7 @@ def check_size(size: int, path: str) -> None:
         raise damaged(path, f"{size} bytes of metadata exceed the limit of {MAX_METADATA_BYTES}")
 
 
+@lru_cache(maxsize=4096)  # a model's many tensors have few shapes
 def plausible(shape: tuple[int, ...]) -> bool:
     return prod(n or 1 for n in shape) <= MAX_ELEMENTS
 

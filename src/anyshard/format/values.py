@@ -5,9 +5,10 @@ import datetime
 import json
 import math
 import struct
+import sys
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from decimal import Decimal
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
@@ -16,14 +17,17 @@ import numpy as np
 
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable
 from anyshard.format.dtypes import BY_NUMPY, DTYPES
+from anyshard.format.names import escape
 
 MAX_DEPTH = 64
+PYTHON = "python"  # the `Packed.framework` of objects that need none
 
 _SCALARS = {type(None), bool, int, str}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "ordereddict": OrderedDict, "counter": Counter}
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _FACTORIES = {f.__name__: f for f in (int, float, str, list, dict, set)}
 _TIMES: dict[str, Any] = {t.__name__: t for t in (datetime.datetime, datetime.date, datetime.time)}
+_TENSORS = ("tensor", "sparse", "composite")  # the kinds of `Packed` that are known by identity
 _TAGS = {kind: tag for tag, kind in (_MAPPINGS | _COLLECTIONS | _TIMES).items()}
 
 
@@ -40,64 +44,150 @@ class Packed(NamedTuple):
     kind: str
     content: Any
 
+    def __hash__(self) -> int:
+        """It may stand for a key, even if its content is a list."""
+        return hash((self.framework, self.kind, repr(self.content)))
+
+    def __repr__(self) -> str:
+        """As the object itself would print, if it is one of Python's. The tools show this."""
+        content = self.content if isinstance(self.content, dict) else {}
+        fields = content.get("fields", {}), content.get("attributes", {})
+        if self.framework != PYTHON or not all(isinstance(part, dict) for part in fields):
+            return f"{self.framework}.{self.kind}({self.content!r})"
+        name = str(content.get("class", "BytesIO")).rpartition(".")[2]
+        if self.kind == "enum":
+            return f"{name}.{fields[0].get('name')}"
+        shown = [repr(content["value"])] if "value" in content else []
+        shown += [f"{key}={child!r}" for part in fields for key, child in part.items()]
+        return f"{name}({', '.join(shown)})"
+
+
+class UnstorableError(Exception):
+    """Why `item` cannot be stored. `encode` puts its name before that, and raises it as ours."""
+
+    def __init__(self, item: object, reason: str) -> None:
+        super().__init__(reason)
+        self.item = item
+        self.segments: list[str] = []  # of the path to the culprit, innermost first
+
+    def rise_to(self, container: Any) -> None:
+        """Add to the path where `item` is in the container, which then takes its place."""
+        if isinstance(container, Mapping):
+            self.segments += [escape(k) for k, v in container.items() if v is self.item][:1]
+        elif type(container) in (list, tuple, deque):
+            self.segments += [str(i) for i, v in enumerate(container) if v is self.item][:1]
+        elif type(container) is Namespace:
+            self.rise_to(vars(container))
+        self.item = container
+
 
 def encode(
     value: object, name: str, pack: Callable[[Any], Packed | None] = lambda _: None
 ) -> bytes:
-    """Equal values give equal bytes on every rank. `pack` is asked about unknown types."""
+    """Equal values give equal bytes on every rank. `pack` is asked about unknown types.
 
-    def walk(item: Any, depth: int) -> Any:
-        kind = type(item)
-        if kind in _SCALARS:
+    What `decode` would refuse is refused here, with the path to the nested value at fault.
+    """
+    try:
+        tree = _Encoder(pack).walk(value, 0)
+    except UnstorableError as error:
+        where = "/".join([name, *error.segments[::-1][:12]])
+        raise CheckpointError(f"{printable(where)} {error}") from None
+    try:
+        return json.dumps(tree, separators=(",", ":")).encode()
+    except ValueError:
+        raise CheckpointError(
+            f"{printable(name)} holds an integer of more than {sys.get_int_max_str_digits()} "
+            "digits, which Python does not read back. Store it as bytes"
+        ) from None
+
+
+class _Encoder:
+    """Turns a value into the lists, dicts and scalars of its JSON."""
+
+    def __init__(self, pack: Callable[[Any], Packed | None]) -> None:
+        self._pack, self._in_key = pack, False
+
+    def walk(self, item: Any, depth: int) -> Any:
+        if type(item) in _SCALARS:
             return item
-        if kind is float:
+        if type(item) is float:
             return item if math.isfinite(item) else {"float": struct.pack(">d", item).hex()}
         if depth >= MAX_DEPTH:
-            raise CheckpointError(
-                f"{printable(name)} contains itself or is nested more than {MAX_DEPTH} deep; "
-                "flatten it"
-            )
+            reason = f"contains itself or is nested more than {MAX_DEPTH} deep; flatten it"
+            raise UnstorableError(item, reason)
+        try:
+            return self._tagged(item, depth + 1)
+        except UnstorableError as error:
+            if error.item is not item:
+                error.rise_to(item)
+            raise
 
-        def each(items: Any) -> list[Any]:
-            return [x if type(x) in _SCALARS else walk(x, depth + 1) for x in items]
+    def _each(self, items: Any, depth: int) -> list[Any]:
+        return [x if type(x) in _SCALARS else self.walk(x, depth) for x in items]
 
-        def pairs(mapping: Any) -> list[Any]:
-            return [each(pair) for pair in mapping.items()]
+    def _keys(self, keys: Any, depth: int) -> list[Any]:
+        outer, self._in_key = self._in_key, True
+        encoded = self._each(keys, depth)
+        self._in_key = outer
+        return encoded
 
+    def _pairs(self, mapping: Any, depth: int) -> list[Any]:
+        keys = self._keys(mapping, depth)
+        return list(zip(keys, self._each(mapping.values(), depth), strict=True))
+
+    def _tagged(self, item: Any, depth: int) -> Any:
+        """`depth` is that of the item's children."""
+        kind = type(item)
         tag = _TAGS.get(kind, "")
         if kind is list:
-            return each(item)
+            return self._each(item, depth)
+        if kind is tuple:
+            return {tag: self._each(item, depth)}
         if tag in _MAPPINGS:
-            return {tag: pairs(item)}
+            return {tag: self._pairs(item, depth)}
         if tag in _COLLECTIONS:
-            return {tag: each(item) if kind is tuple else sorted(each(item), key=repr)}
+            return {tag: sorted(self._keys(item, depth), key=repr)}
         if tag in _TIMES:
             return {tag: item.isoformat()}
         if kind is defaultdict:
             factory = next((n for n, f in _FACTORIES.items() if f is item.default_factory), None)
-            return {"defaultdict": [factory, pairs(item)]}
+            return {"defaultdict": [factory, self._pairs(item, depth)]}
         if kind is deque:
-            return {"deque": [item.maxlen, each(item)]}
+            return {"deque": [item.maxlen, self._each(item, depth)]}
         if kind is Namespace:
-            return {"namespace": pairs(vars(item))}
+            if not all(type(key) is str for key in vars(item)):
+                raise UnstorableError(item, "has an attribute whose name is not a string")
+            return {"namespace": self._pairs(vars(item), depth)}
         if kind is Ref:
             return {"ref": item.segment}
-        packed = item if kind is Packed else pack(item)
-        if packed is not None:
-            return {"packed": each(packed)}
+        if (packed := item if kind is Packed else self._pack(item)) is not None:
+            return {"packed": self._packed(item, packed, depth)}
         if (leaf := _encode_leaf(item)) is not None:
             return leaf
-        if kind is type:
-            raise CheckpointError(
-                f"{printable(name)} is the class {item.__qualname__}; call it, or leave it out"
-            )
-        raise CheckpointError(
-            f"{printable(name)} holds a {kind.__module__}.{kind.__qualname__}, which cannot be "
-            "stored without pickling. Convert it to plain values, or give it state_dict() and "
-            "load_state_dict()"
+        if isinstance(item, type):
+            reason = f"is the class {item.__qualname__}; call it, or leave it out"
+            raise UnstorableError(item, reason)
+        raise UnstorableError(
+            item,
+            f"holds a {kind.__module__}.{kind.__qualname__}, which cannot be stored without "
+            "pickling. Convert it to plain values, or give it state_dict() and load_state_dict()",
         )
 
-    return json.dumps(walk(value, 0), separators=(",", ":")).encode()
+    def _packed(self, item: object, packed: Packed, depth: int) -> list[Any]:
+        if self._in_key and packed.kind in _TENSORS:
+            raise UnstorableError(
+                item,
+                "has a tensor as a key or in a set, and no loaded tensor would be that one. "
+                "Use its name or its position in its place",
+            )
+        try:
+            return self._each(packed, depth)
+        except UnstorableError as error:
+            if packed.framework == PYTHON:
+                del error.segments[-1:]  # "fields" and the like are not the user's
+            error.item = item
+            raise
 
 
 def _encode_leaf(item: Any) -> dict[str, Any] | None:
@@ -117,9 +207,10 @@ def _encode_leaf(item: Any) -> dict[str, Any] | None:
     if (kind is np.ndarray or isinstance(item, np.generic)) and (
         item.dtype in BY_NUMPY or item.dtype.kind in "biufcSUMm"
     ):
-        dtype = item.dtype.name if item.dtype in BY_NUMPY else item.dtype.str
+        array = np.asarray(item)  # an empty string gains a character here
+        dtype = array.dtype.name if array.dtype in BY_NUMPY else array.dtype.str
         shape = list(item.shape) if kind is np.ndarray else None
-        return {"numpy": [dtype, shape, base64.b64encode(np.asarray(item).tobytes()).decode()]}
+        return {"numpy": [dtype, shape, base64.b64encode(array.tobytes()).decode()]}
     return None
 
 
@@ -181,8 +272,13 @@ def decode(
             return unpack(Packed(*each(body)))
         return _LEAVES[tag](body)
 
+    return checked(name, lambda text: walk(json.loads(text), 0), data)
+
+
+def checked(name: str, build: Callable[[Any], Any], stored: object) -> Any:
+    """`build(stored)`, whose failure means that the value of that name is damaged."""
     try:
-        return walk(json.loads(data), 0)
+        return build(stored)
     except CheckpointError:
         raise
     except Exception as error:  # whatever the constructors make of bad input

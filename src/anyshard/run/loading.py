@@ -93,7 +93,7 @@ def load(
         state: A dict of modules, optimizers, schedulers, tensors, objects with `load_state_dict`
             and plain values. Only its keys are loaded. Plain values are replaced in the dict.
         strict: Raise if, under those keys, the state or the checkpoint has a name that the other
-            lacks. If False, such names are listed in the report.
+            lacks. If False, such names are counted in a warning, and listed in the report.
         cast: Allow conversions that lose precision, such as float32 to bfloat16.
         rename: Changes the checkpoint's names, such as "model/head.weight", before they are
             matched: a dict from regular expressions to replacements, or a function. None as the
@@ -183,14 +183,14 @@ def _load(
     keys = set(tree.keys)
     saved = view_checkpoint(team, source, keys, options.rename, reshardable_objects(tree))
     reseed = generators_to_reseed(team, tree, source.world_size)
-    restore = plan_restore(tree, saved, only=options.only, cast=options.cast, reseed=reseed)
+    restore = plan_restore(state, tree, saved, only=options.only, cast=options.cast, reseed=reseed)
 
     # Check everything.
     if stale := sorted(touched - restore.touched):
         raise CorruptCheckpointError(
             f"{printable(source.path)} lacks {some(stale)}, which a damaged one has overwritten"
         )
-    missing, unexpected = check_fit(team, restore, keys, options.strict)
+    missing, unexpected = check_fit(team, restore, tree, options.strict)
     check_ties(team, source, restore.ties)
     load_plan = plan_load(team, source, restore.requests)
     team.barrier()

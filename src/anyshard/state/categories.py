@@ -1,20 +1,19 @@
 """Tells what a value in a state is, and takes containers and tensors apart."""
 
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import Any, Literal
 
 from anyshard.engine.shards import LocalShard
 from anyshard.errors import CheckpointError
-from anyshard.format.names import escape
 from anyshard.format.values import MAX_DEPTH, Ref
+from anyshard.state import instances
 from anyshard.state.frontend.framework import Category, Framework
 from anyshard.state.markers import RNG, Piece
-from anyshard.state.registry import classify
+from anyshard.state.registry import classify, is_instance
 
-_MAPPINGS = (dict, OrderedDict, defaultdict, Counter)
-_SEQUENCES = (list, tuple, deque)
+_BUILTINS = frozenset((*instances.MAPPINGS, *instances.SEQUENCES))
 _PLAIN = {type(None), bool, int, float, str, bytes}
+_MANY = 256  # from this many children on, the plain ones stay in their container's entry
 
 
 def category_of(
@@ -22,12 +21,15 @@ def category_of(
 ) -> Category | Literal["piece", "stateful", "branch", "plain"]:
     """What a value is to us. A container is a branch if there is more than plain values in it."""
     kind = type(value)
-    if kind in _MAPPINGS or kind in _SEQUENCES:
-        items = value.values() if kind in _MAPPINGS else value
+    if is_container(value):
         if depth > MAX_DEPTH:
             raise CheckpointError(
                 f"the state contains itself or is nested more than {MAX_DEPTH} deep; flatten it"
             )
+        if kind in _BUILTINS:
+            items = value.values() if isinstance(value, dict) else value
+        else:
+            items = (child for _, _, child in items_of(value))
         inner = (category_of(item, depth + 1) for item in items if type(item) not in _PLAIN)
         return "branch" if any(category != "plain" for category in inner) else "plain"
     front_end, category = classify(kind)
@@ -41,21 +43,58 @@ def category_of(
     return "stateful" if stateful else "plain"
 
 
-def items_of(container: Any) -> Iterable[tuple[Hashable, str, object]]:
+def is_container(value: object) -> bool:
+    """Whether `items_of` applies: to a dict, a list, a tuple, a dataclass, and their like."""
+    if type(value) in _BUILTINS:
+        return True
+    if not is_instance(type(value)):
+        return False
+    own = instances.own_dict(value)  # a namespace of two functions is an object with a state
+    return not (callable(own.get("state_dict")) and callable(own.get("load_state_dict")))
+
+
+def items_of(container: Any) -> Iterable[instances.Child]:
     """Each child's key, the segment of its name, and its value."""
-    if isinstance(container, Mapping):
-        return ((key, escape(key), value) for key, value in container.items())
-    return ((i, str(i), value) for i, value in enumerate(container))
+    if is_instance(type(container)):
+        return instances.take_apart(container).children()
+    return instances.builtin_children(container)
 
 
-def skeleton(container: Any) -> object:
-    """A container of the same type, with a reference in place of each child."""
-    refs = {key: Ref(segment) for key, segment, _ in items_of(container)}
-    if isinstance(container, defaultdict):
-        return defaultdict(container.default_factory, refs)
-    if isinstance(container, deque):
-        return deque(refs.values(), container.maxlen)
-    return type(container)(refs if isinstance(container, dict) else refs.values())
+def inline_keys(container: Any) -> Collection[Hashable]:
+    """The children that need no entries of their own. A long list would have too many."""
+    if not isinstance(container, tuple(_BUILTINS)) or len(container) < _MANY:
+        return ()
+    return {
+        key
+        for key, _, child in items_of(container)
+        if classify(type(child))[1] is None and category_of(child) == "plain"
+    }
+
+
+def skeleton(container: Any, inline: Collection[Hashable] = ()) -> object:
+    """The container to store, with a reference in place of each child that is not `inline`."""
+    refs = {key: Ref(segment) for key, segment, _ in items_of(container) if key not in inline}
+    if is_instance(type(container)):
+        return instances.take_apart(container).with_children(refs).packed()
+    return instances.builtin_with_children(container, refs)
+
+
+def with_children(container: Any, new: Mapping[Hashable, Any]) -> Any:
+    """The container with some children replaced: itself if it is mutable, and else a copy."""
+    kind = type(container)
+    if kind is tuple:
+        return instances.builtin_with_children(container, new)
+    if kind in _BUILTINS:
+        for key, child in new.items():
+            container[key] = child
+        return container
+    instance = instances.take_apart(container)
+    if all(new.get(key, old) is old for key, _, old in instance.children()):
+        return container
+    if not instances.is_mutable(kind):
+        return instances.build(kind, instance.with_children(new))
+    instances.fill(container, instance.with_children(new))
+    return container
 
 
 def front_end_of(value: object) -> Framework:

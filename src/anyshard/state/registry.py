@@ -1,5 +1,6 @@
 """Finds a value's front end, without importing a framework that the program does not use."""
 
+import io
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,9 +8,12 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
+import numpy as np
+
 from anyshard.errors import CheckpointError, printable
-from anyshard.format.values import Packed
+from anyshard.format.values import PYTHON, Packed, UnstorableError
 from anyshard.ranks.communicator import Communicator
+from anyshard.state import instances
 from anyshard.state.frontend.framework import Category, Framework, per_class
 from anyshard.state.frontend.objects import Generator
 
@@ -76,11 +80,55 @@ def communicator(group: Any) -> Communicator | None:
     return None
 
 
-def pack(value: object) -> Packed | None:
+def pack_framework(value: object) -> Packed | None:
     """A framework's object as plain values and dense tensors, or None for anything else."""
     front_end, _ = classify(type(value))
     return None if front_end is None else front_end.pack(value)
 
 
+def pack(value: object) -> Packed | None:
+    """The same, but also for a `BytesIO` and for what `instances` takes apart."""
+    if (packed := pack_framework(value)) is not None:
+        return packed
+    if type(value) is io.BytesIO:
+        if value.closed:
+            raise UnstorableError(value, "is a closed BytesIO. Leave it open, or keep its bytes")
+        return Packed(PYTHON, "bytesio", {"value": value.getvalue(), "position": value.tell()})
+    return instances.take_apart(value).packed() if is_instance(type(value)) else None
+
+
+@per_class
+def is_instance(kind: type) -> bool:
+    """Whether `instances` takes it apart. Some frameworks' own types derive from built-in ones."""
+    if instances.instance_kind(kind) is None or issubclass(kind, np.generic):
+        return False
+    front_end, category = classify(kind)
+    if front_end is not None and (category is not None or front_end.packs(kind)):
+        return False
+    return not (hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict"))
+
+
 def unpack(packed: Packed) -> Any:
-    return framework(packed.framework).unpack(packed)
+    """Undo `pack`, where no class of the user's is needed. `RestorePlan.decode` finds those."""
+    if packed.framework != PYTHON:
+        return framework(packed.framework).unpack(packed)
+    if packed.kind == "bytesio":
+        stream = io.BytesIO(packed.content["value"])
+        stream.seek(packed.content["position"])
+        return stream
+    instance = instances.Instance.of_packed(packed)
+    if instance.kind == "subclass" and not instance.attributes:
+        return instance.value
+    raise CheckpointError(f"a {printable(instance.name)} cannot be rebuilt in this place")
+
+
+def unpack_plain(packed: Packed) -> Any:
+    """`unpack` for another tool's format: an instance becomes the nearest built-in value."""
+    if packed.framework != PYTHON or packed.kind == "bytesio":
+        return unpack(packed)
+    instance = instances.Instance.of_packed(packed)
+    if instance.kind == "namedtuple":
+        return tuple(instance.fields.values())
+    if instance.kind in ("subclass", "enum"):
+        return instance.fields.get("name") if instance.value is None else instance.value
+    return instance.fields | instance.attributes

@@ -19,7 +19,6 @@ from anyshard.format.manifest import (
     Manifest,
     Summary,
     decode_summary,
-    encode_manifest,
 )
 from anyshard.format.schema import is_inside, parse
 from anyshard.ranks.watchdog import note_progress
@@ -96,15 +95,15 @@ def begin(folder: Store, token: str, extras: Collection[str], replaced: Summary 
     folder.put(marker(token), msgspec.json.encode(sorted(owned.union(extras))))
 
 
-def publish(folder: Store, extras: Mapping[str, bytes], manifest: Manifest) -> None:
-    """Commit, once all data is synced."""
+def publish(folder: Store, extras: Mapping[str, bytes], manifest: Manifest, encoded: bytes) -> None:
+    """Commit, once all data is synced. `encoded` is the manifest's bytes."""
     for path, content in extras.items():
         folder.put(path, content)
     for path, index in manifest.copies.items():
         source = manifest.files[index].path
         if source in folder.list():  # else it is on another node's disk
             folder.copy(source, path)
-    folder.put(MANIFEST, encode_manifest(manifest))
+    folder.put(MANIFEST, encoded)
 
 
 def untouched(folder: Store, committed: Summary) -> bool:

@@ -13,6 +13,7 @@ from anyshard.engine.commit.cleanup import Retention, clear_unfinished, prune
 from anyshard.engine.commit.copy import replicate
 from anyshard.engine.commit.root import Root, new_token
 from anyshard.errors import CheckpointError, printable
+from anyshard.format.limits import checked_manifest
 from anyshard.format.manifest import DataFile, Manifest
 
 
@@ -46,12 +47,13 @@ class Transaction:
 
         def publish_here() -> None:
             assert self._check_lock is not None and manifest is not None
+            encoded = checked_manifest(manifest, extras)
             self.folder.sync("state")
             self.folder.sync()
             self._check_lock()
             team.watchdog.tick()  # raises on a thread that has been given up on
             self._publishing = True
-            folders.publish(self.folder, extras, manifest)
+            folders.publish(self.folder, extras, manifest, encoded)
 
         if self.root.is_leader:
             self.root.call(publish_here, "committing to")

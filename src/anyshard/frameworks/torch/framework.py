@@ -83,6 +83,9 @@ class Torch(Framework):
             return Packed("torch", "tensor", [local.dtype, list(value.shape), local.data.tobytes()])
         return None
 
+    def packs(self, kind: type) -> bool:
+        return kind is torch.Size
+
     def unpack(self, packed: Packed) -> Any:
         _, kind, content = packed
         if kind == "dtype":

@@ -4,7 +4,7 @@ from anyshard.engine.shards import SaveRequest
 from anyshard.errors import CheckpointError
 from anyshard.format.names import master_name
 from anyshard.ranks.team import Team
-from anyshard.state.categories import skeleton
+from anyshard.state.categories import inline_keys, skeleton
 from anyshard.state.flatten.collector import Collector
 from anyshard.state.flatten.modules import add_module
 from anyshard.state.flatten.optimizers import add_optimizer, add_scheduler
@@ -62,8 +62,10 @@ def _add_node(collector: Collector, node: Node) -> None:
         case StatefulNode(name, target):
             collector.add_object(name, target)
         case Branch(name, container, children):
-            collector.add_value(name, skeleton(container))
-            for child in children.values():
-                _add_node(collector, child)
+            inline = inline_keys(container)
+            collector.add_value(name, skeleton(container, inline))
+            for key, child in children.items():
+                if key not in inline:
+                    _add_node(collector, child)
         case Leaf(name, value):
             collector.add_data(name, value)

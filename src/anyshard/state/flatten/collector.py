@@ -10,7 +10,14 @@ from anyshard.format import values
 from anyshard.format.dtypes import VALUE
 from anyshard.format.names import EXTRA, escape
 from anyshard.state import registry
-from anyshard.state.categories import category_of, front_end_of, items_of, shard_of, skeleton
+from anyshard.state.categories import (
+    category_of,
+    front_end_of,
+    inline_keys,
+    items_of,
+    shard_of,
+    skeleton,
+)
 from anyshard.state.frontend.objects import Stateful
 from anyshard.state.options import SaveOptions, selector
 from anyshard.state.tree import StateTree
@@ -57,10 +64,12 @@ class Collector:
             origin = front_end_of(tensor).origin(tensor)
             self.add_item(EntrySpec(name, local.dtype, kind, origin), local)
         elif category == "branch":
-            self.add_value(name, skeleton(value))
-            for _, segment, child in items_of(value):
-                self.add_data(f"{name}/{segment}", child, kind)
-        elif (packed := registry.pack(value)) and category_of(packed.content) == "branch":
+            inline = inline_keys(value)
+            self.add_value(name, skeleton(value, inline))
+            for key, segment, child in items_of(value):
+                if key not in inline:
+                    self.add_data(f"{name}/{segment}", child, kind)
+        elif (packed := registry.pack_framework(value)) and category_of(packed.content) == "branch":
             self.add_value(name, packed._replace(content=values.Ref(EXTRA)))
             self.add_data(f"{name}/{EXTRA}", packed.content, kind)
         else:

@@ -78,6 +78,10 @@ class Framework(ABC):
         """An object such as a dtype as plain values and dense tensors. None if it is unknown."""
         return None
 
+    def packs(self, kind: type) -> bool:
+        """Whether `pack` knows this subclass of a built-in type, so that it is not the user's."""
+        return False
+
     def unpack(self, packed: Packed) -> Any:
         """Undo `pack`."""
         raise ValueError(f"unknown kind {packed.kind}")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from anyshard.errors import printable
 from anyshard.state.frontend.objects import Stateful
 from anyshard.state.restore.plan import RestorePlan
+from anyshard.state.restore.streams import counts_per_rank, is_iterable_dataset
 from anyshard.state.tree import StateTree
 
 _DIVIDE = "load_rank_state_dicts"
@@ -24,13 +25,11 @@ def plan_object(plan: RestorePlan, name: str, target: Stateful) -> None:
         ranks = saved.entry(name).ranks or range(saved.source.world_size)
         states = [plan.rebuild(name, as_rank=rank) for rank in ranks]
         plan.load_objects.append(lambda: divide([state() for state in states]))
-    elif not saved.same_world and _counts_batches(target):
-        plan.problems.append(
-            f"{printable(name)} counts the batches of one of {saved.source.world_size} ranks "
-            "(resume on as many ranks, leave it out of the state, or use anyshard.Sampler)"
-        )
     else:
-        state = plan.rebuild(name, target.state_dict())
+        live = target.state_dict()
+        if not saved.same_world and not _can_move(plan, name, target, live):
+            return
+        state = plan.rebuild(name, live)
         plan.touched.add(name)
         plan.load_objects.append(lambda: target.load_state_dict(state()))
     if name in saved and saved.same_world:
@@ -38,6 +37,21 @@ def plan_object(plan: RestorePlan, name: str, target: Stateful) -> None:
         saved.pass_over(name)
 
 
-def _counts_batches(loader: object) -> bool:
-    """torchdata's state is alike on all ranks, yet means other samples on another number."""
-    return any(kind.__module__.startswith("torchdata.") for kind in type(loader).__mro__)
+def _can_move(plan: RestorePlan, name: str, target: object, live: object) -> bool:
+    """Whether to give a state to another number of ranks. If not, the problem is noted."""
+    saved = plan.saved
+    if counts_per_rank(target, live):
+        plan.problems.append(
+            f"{printable(name)} counts the batches of one of {saved.source.world_size} ranks, so "
+            "here it would skip some samples and repeat others (resume on as many ranks; leave it "
+            f"out of the state to start it over; give it {_DIVIDE}(states) to divide what is "
+            "left; or use anyshard.Sampler on a data set with indices)"
+        )
+        return False
+    if is_iterable_dataset(target) and saved.is_mine(name):
+        plan.warn(
+            "the number of ranks changed, and every rank gets one saved position. If that counts "
+            f"a rank's own samples, some are now skipped or repeated; {_DIVIDE} decides it for",
+            name,
+        )
+    return True

@@ -1,6 +1,6 @@
 """What a load has decided to read, where to, and what to do afterwards."""
 
-from collections.abc import Callable, Hashable, MutableMapping
+from collections.abc import Hashable, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,13 @@ from anyshard.format.dtypes import VALUE, convertible, widens
 from anyshard.layout import Shape
 from anyshard.ranks.team import Team
 from anyshard.state import registry
-from anyshard.state.categories import category_of, front_end_of, items_of, shard_of
+from anyshard.state.categories import category_of, front_end_of, shard_of
+from anyshard.state.restore.classes import LiveClasses
+from anyshard.state.restore.decoding import Decoder, parse
+from anyshard.state.restore.decoding import Thunk as Thunk
 from anyshard.state.restore.ties import Tie
 from anyshard.state.restore.view import CheckpointView
 from anyshard.storage.pages import address
-
-Thunk = Callable[[], Any]  # gives a value once the tensors have been read
 
 
 class RestorePlan:
@@ -29,16 +30,20 @@ class RestorePlan:
 
     Attributes:
         missing: The names that the state has and the checkpoint lacks.
+        unexpected: Names within saved values, such as fields, that the state lacks.
+        misshapen: The entries among `problems` that have another shape here.
         problems: Why the load must be refused.
         warnings: Sentences to log, each with the names that it is true of.
         touched: The names whose live memory `read` writes to.
         ties: Live tensors that several entries would fill, which must therefore be equal.
     """
 
-    def __init__(self, saved: CheckpointView, cast: bool) -> None:
-        self.saved, self._cast = saved, cast
+    def __init__(self, saved: CheckpointView, cast: bool, classes: LiveClasses) -> None:
+        self.saved, self._cast, self.classes = saved, cast, classes
         self.requests: list[ReadRequest] = []
         self.missing: list[str] = []
+        self.unexpected: list[str] = []
+        self.misshapen: list[str] = []
         self.problems: list[str] = []
         self.warnings: dict[str, list[str]] = {}
         self.touched: set[str] = set()
@@ -84,9 +89,9 @@ class RestorePlan:
         if dtype == VALUE:
             self.problems.append(f"{shown} is a tensor here and a plain value in the checkpoint")
         elif shape != local.layout.shape:
+            self.misshapen.append(name)
             self.problems.append(
-                f"{shown} has shape {local.layout.shape} here and {shape} in the checkpoint (to "
-                "leave it out, `rename` it to None and pass strict=False)"
+                f"{shown} has shape {local.layout.shape} here and {shape} in the checkpoint"
             )
         elif not convertible(dtype, local.dtype):
             self.problems.append(f"{shown} was saved as {dtype}, which cannot become {local.dtype}")
@@ -112,26 +117,37 @@ class RestorePlan:
         """Plan to build the saved value, in whatever form it had.
 
         Its tensors go into those at the same place in `live` if they fit, or else into new ones.
+        Its dataclasses and enums take their classes from `live`, or else from `classes`.
         """
         rank = self.saved.whose_copy(name, as_rank)
         dtype, shape = self.saved.form(name, rank)
         if dtype != VALUE:
             return self._tensor(name, live, rank, dtype, shape)
-        data, parts = self.saved.encoded(name, rank), {}
-        children = items_of(live) if category_of(live) == "branch" else ()
-        known = {segment: child for _, segment, child in children}
+        return self.rebuild_parsed(parse(self.saved.encoded(name, rank), name), name, live, as_rank)
 
-        def plan(ref: values.Ref) -> None:
-            child = f"{name}/{ref.segment}"
-            if child not in self.saved:
+    def rebuild_parsed(
+        self, parsed: object, name: str, live: object = None, as_rank: int | None = None
+    ) -> Thunk:
+        """The same for a value that is already read, with `parse`."""
+
+        def child(ref: values.Ref, known: object) -> Thunk:
+            entry = f"{name}/{ref.segment}"
+            if entry not in self.saved:
                 raise StateMismatchError(
-                    f"{printable(child)} cannot be rebuilt from the checkpoint alone. Put the "
+                    f"{printable(entry)} cannot be rebuilt from the checkpoint alone. Put the "
                     "module, optimizer or other object that was saved there in the state"
                 )
-            parts[ref] = self.rebuild(child, known.get(ref.segment), as_rank)
+            return self.rebuild(entry, known, as_rank)
 
-        values.decode(data, name, plan)
-        return lambda: values.decode(data, name, lambda ref: parts[ref](), registry.unpack)
+        return Decoder(self, child).plan(parsed, live, name)
+
+    def decode(self, encoded: bytes, name: str, live: object = None) -> Any:
+        """A value that refers to no entry, such as a group's settings, built now.
+
+        If it does not fit `live`, that is noted like any other problem.
+        """
+        count, thunk = len(self.problems), self.rebuild_parsed(parse(encoded, name), name, live)
+        return thunk() if len(self.problems) == count else values.decode(encoded, name)
 
     def _tensor(self, name: str, live: object, rank: int | None, dtype: str, shape: Shape) -> Thunk:
         category, origin = category_of(live), self.saved.entry(name).origin or "numpy"

@@ -1,6 +1,6 @@
 """The loading direction: decides what each live value gets from the checkpoint."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -8,12 +8,15 @@ from anyshard.format import values
 from anyshard.format.dtypes import VALUE
 from anyshard.format.schema import checksum, digest
 from anyshard.ranks.team import Team
-from anyshard.state.categories import shard_of, tensor_of
+from anyshard.state.categories import shard_of, tensor_of, with_children
 from anyshard.state.options import Only
+from anyshard.state.restore.classes import LiveClasses
+from anyshard.state.restore.decoding import parse, parsed_children
 from anyshard.state.restore.modules import plan_members, plan_module
 from anyshard.state.restore.objects import plan_object
 from anyshard.state.restore.optimizers import plan_optimizer
 from anyshard.state.restore.plan import RestorePlan, Thunk, written
+from anyshard.state.restore.refill import Refiller, dropped_keys
 from anyshard.state.restore.schedulers import plan_scheduler
 from anyshard.state.restore.view import CheckpointView
 from anyshard.state.tree import Branch, GeneratorNode, Leaf, Node, StatefulNode, StateTree, ViewNode
@@ -37,14 +40,20 @@ def generators_to_reseed(team: Team, tree: StateTree, saved_ranks: int) -> list[
 
 
 def plan_restore(
-    tree: StateTree, saved: CheckpointView, *, only: Only, cast: bool, reseed: Collection[str]
+    state: Mapping[Any, Any],
+    tree: StateTree,
+    saved: CheckpointView,
+    *,
+    only: Only,
+    cast: bool,
+    reseed: Collection[str],
 ) -> RestorePlan:
     """Match the live state to the checkpoint by name. `reseed` is from `generators_to_reseed`.
 
     This changes no live value. It does allocate what the state lacks, such as an optimizer's
     moments, and calls the `state_dict` of the user's objects to see where their tensors are.
     """
-    plan = RestorePlan(saved, cast)
+    plan = RestorePlan(saved, cast, LiveClasses(state))
     planner = _RestorePlanner(tree, plan, reseed)
     plan_members(plan, tree, only)
     for key, node in tree.nodes.items():
@@ -58,7 +67,7 @@ class _RestorePlanner:
 
     def __init__(self, tree: StateTree, plan: RestorePlan, reseed: Collection[str]) -> None:
         self.tree, self.plan, self.saved, self._reseed = tree, plan, plan.saved, reseed
-        self._refilled: set[int] = set()
+        self._refiller = Refiller()
 
     def node(self, node: Node) -> Thunk | None:
         """The thunk gives what belongs in the node's place. None leaves the object there."""
@@ -79,45 +88,44 @@ class _RestorePlanner:
             case Leaf(name) if name not in saved:
                 plan.missing.append(name)
             case Leaf(name, value, is_plain=True):
-                rebuilt = plan.rebuild(name)
-                return lambda: self._refill(value, rebuilt())
+                rank = saved.whose_copy(name)
+                if saved.form(name, rank)[0] != VALUE:
+                    return plan.rebuild(name)
+                return self._plain(node, parse(saved.encoded(name, rank), name))
             case Leaf(name, value):
                 plan.fill(name, shard_of(value, name), saved.whose_copy(name))
                 plan.touched.add(name)
                 plan.after_read.append(partial(written, tensor_of(value)))
         return None
 
+    def _plain(self, leaf: Leaf, parsed: object) -> Thunk:
+        for name in dropped_keys(leaf.value, parsed, leaf.name):
+            self.plan.warn("a saved value replaces the live one, and so removes", name)
+        rebuilt = self.plan.rebuild_parsed(parsed, leaf.name, leaf.value)
+        return lambda: self._refiller.refill(leaf.value, rebuilt())
+
     def _branch(self, node: Branch) -> Thunk:
-        if node.name in self.saved and self.saved.entry(node.name).dtype == VALUE:
-            self.saved.use(node.name)
-        thunks = {key: self.node(child) for key, child in node.children.items()}
+        inline, thunks = self._inline_children(node.name), {}
+        for key, child in node.children.items():
+            if type(child) is Leaf and child.is_plain and child.name in inline:
+                self.saved.whose_copy(node.name)  # raises if it is another rank's
+                thunks[key] = self._plain(child, inline.pop(child.name))
+            elif (thunk := self.node(child)) is not None:
+                thunks[key] = thunk
+        if inline and self.saved.is_mine(node.name):
+            self.plan.unexpected += inline
+        return lambda: with_children(node.container, {key: get() for key, get in thunks.items()})
 
-        def build() -> object:
-            new = {key: thunk() for key, thunk in thunks.items() if thunk is not None}
-            if type(node.container) is tuple:
-                return tuple(new.get(i, old) for i, old in enumerate(node.container))
-            for key, value in new.items():
-                node.container[key] = value
-            return node.container
-
-        return build
-
-    def _refill(self, old: Any, new: Any) -> object:
-        """Keep a dict or a list that the program may also know under another name."""
-        if type(old) is not type(new) or id(old) in self._refilled:
-            return new
-        if isinstance(old, dict):
-            self._refilled.add(id(old))
-            items = [(key, self._refill(old.get(key), value)) for key, value in new.items()]
-            old.clear()
-            for key, value in items:
-                old[key] = value
-            return old
-        if isinstance(old, list):
-            self._refilled.add(id(old))
-            old[:] = new
-            return old
-        return new
+    def _inline_children(self, name: str) -> dict[str, object]:
+        """By name, the saved container's children that have no entries of their own, parsed."""
+        saved = self.saved
+        if name not in saved:
+            return {}
+        rank = saved.nearest_copy(name)
+        if saved.form(name, rank)[0] != VALUE:
+            return {}
+        children = parsed_children(parse(saved.encoded(name, rank), name))
+        return {f"{name}/{s}": child for _, s, child in children if type(child) is not values.Ref}
 
     def _generators(self, node: GeneratorNode) -> None:
         """Restore random generators, or give them new seeds if the number of ranks has changed."""

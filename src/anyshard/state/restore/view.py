@@ -112,6 +112,10 @@ class CheckpointView:
             "yours, give it load_rank_state_dicts(states) to divide the saved states anew"
         )
 
+    def nearest_copy(self, name: str) -> int | None:
+        """Like `whose_copy`, but the lowest rank's if this rank saved none."""
+        return self._nearest(self.index.stored_name(self.old[name]))[1]
+
     def form(self, name: str, rank: int | None) -> tuple[str, Shape]:
         """The dtype and shape of an entry, or of one rank's copy of it."""
         entry = self.entry(name)

@@ -1,0 +1,343 @@
+"""Takes instances of the user's data classes apart, and builds them again.
+
+These are dataclasses, named tuples, enums, namespaces and subclasses of the built-in types. A
+checkpoint records the name of the class, but only to tell the live program's classes apart. No
+constructor or `__post_init__` runs: an instance gets exactly the attributes that were saved.
+"""
+
+import dataclasses
+import operator
+from argparse import Namespace
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from enum import Enum, Flag
+from functools import cached_property, reduce
+from types import MemberDescriptorType, SimpleNamespace
+from typing import Any, Literal, NamedTuple, get_args
+
+from anyshard.format.names import escape
+from anyshard.format.values import PYTHON, Packed, Ref
+from anyshard.state.frontend.framework import per_class
+
+InstanceKind = Literal["dataclass", "namedtuple", "enum", "namespace", "subclass"]
+Child = tuple[Hashable, str, Any]  # its key, the segment of its name, and its value
+
+MAPPINGS = (OrderedDict, defaultdict, Counter, dict)
+SEQUENCES = (list, tuple, deque)
+# How to copy the built-in part of an instance, without what its class overrides.
+_SCALARS: dict[type, Callable[[Any], Any]] = {
+    str: str.__str__,
+    int: int.__int__,
+    float: float.__float__,
+    bytes: bytes.__bytes__,
+}
+_BASES: tuple[type, ...] = (*MAPPINGS, *SEQUENCES, set, frozenset, *_SCALARS)
+_IMMUTABLE = (tuple, frozenset, *_SCALARS)
+_UNSET = object()
+
+
+class Attribute(NamedTuple):
+    """The key of a child that is an attribute, in an instance that has items too."""
+
+    name: str
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Instance:
+    """An instance without its class: what is stored of it.
+
+    Attributes:
+        name: The module and the qualified name of its class.
+        value: For a subclass, the instance as its built-in base. For an enum, the member's value,
+            if that is a number or a string.
+        fields: Those of a dataclass or a named tuple. For an enum, the member's `name`.
+        attributes: Its other attributes.
+        mirrored: For a dict, the keys that are also attributes. True if it is its own `__dict__`.
+    """
+
+    kind: InstanceKind
+    name: str
+    value: Any = None
+    fields: dict[str, Any] = dataclasses.field(default_factory=dict)
+    attributes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    mirrored: list[str] | bool = False
+
+    @property
+    def short_name(self) -> str:
+        return self.name.rpartition(".")[2]
+
+    def packed(self) -> Packed:
+        parts = {"fields": self.fields, "attributes": self.attributes, "mirrored": self.mirrored}
+        content = {"class": self.name} | {key: part for key, part in parts.items() if part}
+        if self.value is not None:
+            content["value"] = self.value
+        return Packed(PYTHON, self.kind, content)
+
+    @staticmethod
+    def of_packed(packed: Packed) -> "Instance":
+        """Raises TypeError, ValueError or KeyError for what `packed` cannot have made."""
+        parts = dict(packed.content)
+        kind: Any = packed.kind
+        instance = Instance(kind, parts.pop("class"), **parts)
+        names = [instance.name, *instance.fields.keys(), *instance.attributes.keys()]
+        if kind not in get_args(InstanceKind) or any(type(name) is not str for name in names):
+            raise ValueError(f"an impossible {kind}")
+        if kind == "subclass" and type(instance.value) not in _BASES:
+            raise ValueError("a subclass of no built-in type")
+        if instance.mirrored not in (True, False):
+            operator.itemgetter(*instance.mirrored)(instance.value)  # type: ignore[misc]
+        return instance
+
+    def segment(self, attribute: str) -> str:
+        """Of a field's or an attribute's name. In a subclass, it cannot be an item's."""
+        return f"@.{escape(attribute)}" if self.kind == "subclass" else escape(attribute)
+
+    def children(self) -> Iterator[Child]:
+        if self.kind == "subclass":
+            if type(self.value) in MAPPINGS or type(self.value) in SEQUENCES:
+                yield from builtin_children(self.value)
+            for name, child in self.attributes.items():
+                yield Attribute(name), self.segment(name), child
+        elif self.kind != "enum":
+            for name, child in (self.fields | self.attributes).items():
+                yield name, self.segment(name), child
+
+    def with_children(self, new: Mapping[Hashable, Any]) -> "Instance":
+        """A copy in which the children with these keys are replaced."""
+        if self.kind != "subclass":
+            fields = {name: new.get(name, old) for name, old in self.fields.items()}
+            attributes = {name: new.get(name, old) for name, old in self.attributes.items()}
+            return dataclasses.replace(self, fields=fields, attributes=attributes)
+        value = self.value
+        if type(value) in MAPPINGS or type(value) in SEQUENCES:
+            value = builtin_with_children(value, new)
+        attributes = {name: new.get(Attribute(name), old) for name, old in self.attributes.items()}
+        return dataclasses.replace(self, value=value, attributes=attributes)
+
+
+def builtin_children(container: Any) -> Iterator[Child]:
+    if isinstance(container, Mapping):
+        return ((key, escape(key), value) for key, value in container.items())
+    return ((i, str(i), value) for i, value in enumerate(container))
+
+
+def builtin_with_children(container: Any, new: Mapping[Hashable, Any]) -> Any:
+    if isinstance(container, Mapping):
+        return builtin_like(container, [(k, new.get(k, old)) for k, old in container.items()])
+    return builtin_like(container, [new.get(i, old) for i, old in enumerate(container)])
+
+
+def builtin_like(container: Any, items: list[Any]) -> Any:
+    """A container of the same built-in type, with these items, or these pairs if it is a dict."""
+    if isinstance(container, defaultdict):
+        return defaultdict(container.default_factory, items)
+    if isinstance(container, deque):
+        return deque(items, container.maxlen)
+    return type(container)(dict(items) if isinstance(container, dict) else items)
+
+
+def class_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+@per_class
+def instance_kind(cls: type) -> InstanceKind | None:
+    """None if this module cannot take the class's instances apart."""
+    if cls in _BASES or cls in (bool, Namespace, Ref, Packed):
+        return None
+    if issubclass(cls, Enum):
+        return "enum"
+    if _is_struct_sequence(cls):
+        return "namedtuple"
+    if hasattr(cls, "__del__"):  # it owns more than data
+        return None
+    kind: InstanceKind
+    if issubclass(cls, tuple) and hasattr(cls, "_fields"):
+        kind = "namedtuple"
+    elif base_of(cls) in _BASES:
+        kind = "subclass"
+    elif dataclasses.is_dataclass(cls):
+        kind = "dataclass"
+    elif issubclass(cls, SimpleNamespace | Namespace):
+        kind = "namespace"
+    else:
+        return None
+    try:
+        base_of(cls).__new__(cls)
+    except TypeError:  # an extension type, whose state is not in its attributes
+        return None
+    return kind
+
+
+@per_class
+def base_of(cls: type) -> Any:
+    """The built-in type that allocates the class's instances."""
+    return next((base for base in (*_BASES, SimpleNamespace) if issubclass(cls, base)), object)
+
+
+def _is_struct_sequence(cls: Any) -> bool:
+    """Whether it is a named tuple written in C, such as the result of `torch.topk`."""
+    names = getattr(cls, "__match_args__", ())
+    return issubclass(cls, tuple) and getattr(cls, "n_fields", None) == len(names)
+
+
+def field_names(cls: Any) -> list[str]:
+    if issubclass(cls, tuple):
+        return list(getattr(cls, "_fields", None) or getattr(cls, "__match_args__", ()))
+    return [f.name for f in dataclasses.fields(cls)] if instance_kind(cls) == "dataclass" else []
+
+
+def defaults(cls: Any) -> dict[str, Any]:
+    """The values of the fields that have a default."""
+    if instance_kind(cls) != "dataclass":
+        return dict(getattr(cls, "_field_defaults", {}))
+    found = {}
+    for field in dataclasses.fields(cls):
+        if field.default_factory is not dataclasses.MISSING:
+            found[field.name] = field.default_factory()
+        elif field.default is not dataclasses.MISSING:
+            found[field.name] = field.default
+    return found
+
+
+def required_fields(cls: Any) -> list[str]:
+    """Those that no instance can be without."""
+    if instance_kind(cls) != "dataclass":
+        return field_names(cls)
+    return [field.name for field in dataclasses.fields(cls) if field.init]
+
+
+@per_class
+def _slots(cls: type) -> dict[str, Any]:
+    owners = (vars(base) for base in cls.__mro__ if "__slots__" in vars(base))
+    return {n: d for own in owners for n, d in own.items() if type(d) is MemberDescriptorType}
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """All that is set on the instance itself, but for what a `cached_property` has kept."""
+    cls, found = type(value), {}
+    for name, slot in _slots(cls).items():
+        try:
+            found[name] = slot.__get__(value)
+        except AttributeError:
+            continue
+    for name, child in own_dict(value).items():
+        if not isinstance(getattr(cls, str(name), None), cached_property):
+            found[str(name)] = child
+    return found
+
+
+def own_dict(value: object) -> dict[str, Any]:
+    try:
+        own: dict[str, Any] = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+    return own
+
+
+def take_apart(value: Any) -> Instance:
+    """The children are the instance's own, not copies."""
+    cls = type(value)
+    kind, name = instance_kind(cls), class_name(cls)
+    assert kind is not None
+    if kind == "enum":
+        shown = value.value if type(value.value) in (int, float, str) else None
+        return Instance(kind, name, shown, fields={"name": value.name})
+    if kind == "subclass":
+        return _take_subclass_apart(value)
+    attributes = _attributes(value)
+    if kind == "namedtuple":
+        fields = dict(zip(field_names(cls), tuple.__iter__(value), strict=True))
+        return Instance(kind, name, fields=fields, attributes=attributes)
+    fields = {}
+    for field in field_names(cls):
+        default = getattr(cls, field, _UNSET)  # `init=False` leaves it on the class
+        child = attributes.pop(field, _UNSET if hasattr(type(default), "__set__") else default)
+        if child is not _UNSET:
+            fields[field] = child
+    return Instance(kind, name, fields=fields, attributes=attributes)
+
+
+def _take_subclass_apart(value: Any) -> Instance:
+    base, name = base_of(type(value)), class_name(type(value))
+    if base in _SCALARS:
+        return Instance("subclass", name, _SCALARS[base](value), attributes=_attributes(value))
+    if base not in MAPPINGS:
+        items = list(base.__iter__(value))
+        plain = deque(items, value.maxlen) if base is deque else base(items)
+        return Instance("subclass", name, plain, attributes=_attributes(value))
+    pairs = {key: dict.__getitem__(value, key) for key in base.__iter__(value)}
+    plain = defaultdict(value.default_factory, pairs) if base is defaultdict else base(pairs)
+    if own_dict(value) is value:
+        return Instance("subclass", name, plain, mirrored=True)
+    attributes = _attributes(value)
+    mirrored = [key for key, child in attributes.items() if pairs.get(key, _UNSET) is child]
+    attributes = {key: child for key, child in attributes.items() if key not in mirrored}
+    return Instance("subclass", name, plain, attributes=attributes, mirrored=mirrored or False)
+
+
+@per_class
+def is_mutable(cls: type) -> bool:
+    """Whether `fill` may change an instance that is in use."""
+    frozen = getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)
+    return not (frozen or issubclass(cls, (Enum, *_IMMUTABLE)))
+
+
+def can_hold(cls: type, name: str) -> bool:
+    """Whether the class's instances can have an attribute of that name."""
+    return name in _slots(cls) or cls.__dictoffset__ != 0
+
+
+def member_of(cls: Any, instance: Instance) -> Enum | None:
+    """Members go by name, since `auto()` renumbers them. Only flags without one go by value."""
+    names = str(instance.fields.get("name")).split("|" if issubclass(cls, Flag) else "\0")
+    if all(name in cls.__members__ for name in names):
+        member: Enum = reduce(operator.or_, (cls.__members__[name] for name in names))
+        return member
+    try:
+        unnamed = cls(instance.value) if issubclass(cls, Flag) else None
+    except (TypeError, ValueError):
+        return None
+    return unnamed if getattr(unnamed, "name", _UNSET) == instance.fields.get("name") else None
+
+
+def build(cls: Any, instance: Instance) -> Any:
+    """Undo `take_apart`."""
+    if instance.kind == "enum":
+        return member_of(cls, instance)
+    base = base_of(cls)
+    if instance.kind == "namedtuple":
+        items = [instance.fields[name] for name in field_names(cls)]
+        value = cls(items) if _is_struct_sequence(cls) else tuple.__new__(cls, items)
+    else:
+        value = base.__new__(cls, instance.value) if base in _IMMUTABLE else base.__new__(cls)
+    fill(value, instance)
+    return value
+
+
+def fill(value: Any, instance: Instance) -> None:
+    """Replace all of a value's attributes, and its items if they can change."""
+    base, attributes = base_of(type(value)), dict(instance.attributes)
+    if instance.mirrored is True:
+        object.__setattr__(value, "__dict__", value)
+    own_dict(value).clear()
+    if instance.kind == "dataclass":
+        attributes = instance.fields | attributes
+    elif base in MAPPINGS:
+        base.clear(value)
+        for key, child in instance.value.items():
+            base.__setitem__(value, key, child)
+        if base is defaultdict and instance.value.default_factory is not None:
+            defaultdict.__init__(value, instance.value.default_factory)
+        if not isinstance(instance.mirrored, bool):
+            attributes |= {key: instance.value[key] for key in instance.mirrored}
+    elif base is deque:
+        deque.__init__(value, instance.value, instance.value.maxlen)
+    elif base in (list, set):
+        base.__init__(value, instance.value)
+    slots = _slots(type(value))
+    for name, child in attributes.items():
+        if name in slots:
+            slots[name].__set__(value, child)
+        else:
+            own_dict(value)[name] = child

@@ -1,0 +1,205 @@
+"""Plans to build a saved plain value, with the classes of the live value that it replaces."""
+
+import dataclasses
+from argparse import Namespace
+from collections import namedtuple
+from collections.abc import Callable
+from functools import lru_cache
+from types import SimpleNamespace
+from typing import Any, Protocol
+
+from anyshard.errors import printable
+from anyshard.format import values
+from anyshard.format.names import escape, join
+from anyshard.format.values import PYTHON, Packed, Ref
+from anyshard.state import instances, registry
+from anyshard.state.categories import is_container, items_of
+from anyshard.state.instances import Instance
+from anyshard.state.restore.classes import LiveClasses, is_class_for
+
+Thunk = Callable[[], Any]  # gives a value once the tensors have been read
+
+
+class Findings(Protocol):
+    """Where a decoder notes what does not fit. `RestorePlan` describes the members."""
+
+    missing: list[str]
+    unexpected: list[str]
+    problems: list[str]
+    classes: LiveClasses
+
+    def warn(self, sentence: str, name: str) -> None: ...
+
+
+def parse(encoded: bytes, name: str) -> Any:
+    """A saved value with `Ref`, `Packed` and `Instance` in place of what is still to be built."""
+
+    def keep(packed: Packed) -> object:
+        if packed.framework != PYTHON:
+            registry.framework(packed.framework)  # raises now if it is not installed
+            return packed
+        return registry.unpack(packed) if packed.kind == "bytesio" else Instance.of_packed(packed)
+
+    return values.decode(encoded, name, unpack=keep)
+
+
+def parsed_children(parsed: Any) -> list[instances.Child]:
+    """Like `items_of`, for a result of `parse`. It is empty unless that is a container."""
+    if type(parsed) is Instance:
+        return list(parsed.children())
+    return list(items_of(parsed)) if is_container(parsed) else []
+
+
+class Decoder:
+    """Walks a parsed value beside the live one. All is checked now, and built by a thunk later."""
+
+    def __init__(self, findings: Findings, child: Callable[[Ref, object], Thunk]) -> None:
+        """`child` plans an entry that the value refers to, given the live value in its place."""
+        self._findings, self._child = findings, child
+
+    def plan(self, saved: Any, live: object, name: str) -> Thunk:
+        kind = type(saved)
+        if kind is Ref:
+            return self._child(saved, live)
+        if kind is Instance:
+            return self._instance(saved, live, name)
+        if kind is Packed:
+            content = self.plan(saved.content, None, name)
+            return lambda: values.checked(name, registry.unpack, saved._replace(content=content()))
+        if kind is Namespace:
+            attributes = self.plan(vars(saved), vars(live) if type(live) is kind else None, name)
+            return lambda: Namespace(**attributes())
+        if kind in instances.MAPPINGS:
+            return self._mapping(saved, _children(live), name)
+        if kind in instances.SEQUENCES or kind in (set, frozenset):
+            return self._collection(saved, _children(live), name)
+        return lambda: saved
+
+    def _mapping(self, saved: Any, live: dict[str, object], name: str) -> Thunk:
+        pairs = []
+        for parsed_key, child in saved.items():
+            key = parsed_key if type(parsed_key) is str else self.plan(parsed_key, None, name)()
+            segment = child.segment if type(child) is Ref else escape(key)
+            pairs.append((key, self.plan(child, live.get(segment), f"{name}/{segment}")))
+        return lambda: instances.builtin_like(saved, [(key, get()) for key, get in pairs])
+
+    def _collection(self, saved: Any, live: dict[str, object], name: str) -> Thunk:
+        items = list(saved)
+        thunks = {
+            i: self.plan(item, live.get(str(i)), f"{name}/{i}")
+            for i, item in enumerate(items)
+            if type(item) not in (int, float, str)  # a long list of them needs no thunk for each
+        }
+        return lambda: instances.builtin_like(
+            saved, [thunks[i]() if i in thunks else item for i, item in enumerate(items)]
+        )
+
+    def _instance(self, saved: Instance, live: object, name: str) -> Thunk:
+        cls = self._class_for(saved, live, name)
+        if saved.kind == "enum":
+            member = None if cls is None else instances.member_of(cls, saved)
+            if cls is not None and member is None:
+                self._findings.problems.append(
+                    f"{printable(name)} was saved as {printable(saved.fields.get('name'))}, which "
+                    f"{cls.__name__} no longer has (add that member, or an alias of that name)"
+                )
+            return lambda: member
+        known = _children(live)
+        value = self.plan(saved.value, live, name)
+        fields = {
+            field: self.plan(child, known.get(escape(field)), join(name, field))
+            for field, child in saved.fields.items()
+        }
+        attributes = {
+            key: self.plan(child, known.get(saved.segment(key)), f"{name}/{saved.segment(key)}")
+            for key, child in saved.attributes.items()
+        }
+        if cls is None:
+            return value
+        self._match_fields(cls, fields, attributes, live if type(live) is cls else None, name)
+        return lambda: instances.build(
+            cls,
+            dataclasses.replace(
+                saved,
+                value=value(),
+                fields={field: get() for field, get in fields.items()},
+                attributes={key: get() for key, get in attributes.items()},
+            ),
+        )
+
+    def _match_fields(
+        self,
+        cls: type,
+        fields: dict[str, Thunk],
+        attributes: dict[str, Thunk],
+        live: object,
+        name: str,
+    ) -> None:
+        """Make the saved fields those of the class, which may have changed since the save."""
+        findings, wanted = self._findings, instances.field_names(cls)
+        for key in [key for key in attributes if not instances.can_hold(cls, key)]:
+            findings.unexpected.append(join(name, key))
+            del attributes[key]
+        for field in [field for field in fields if field not in wanted]:
+            findings.unexpected.append(join(name, field))
+            del fields[field]
+        if not (absent := [field for field in wanted if field not in fields]):
+            return
+        current = instances.defaults(cls) if live is None else instances.take_apart(live).fields
+        for field in absent:
+            if field in current:
+                findings.missing.append(join(name, field))
+                fields[field] = lambda kept=current[field]: kept  # type: ignore[misc]
+            elif field in instances.required_fields(cls):
+                findings.problems.append(
+                    f"the checkpoint lacks {printable(join(name, field))} (give that field of "
+                    f"{cls.__name__} a default)"
+                )
+
+    def _class_for(self, saved: Instance, live: object, name: str) -> type | None:
+        """None stands for a subclass's built-in base, or else for a problem that is noted."""
+        findings, here = self._findings, type(live)
+        fits = is_class_for(here, saved)
+        if fits and instances.class_name(here) == saved.name:
+            return here
+        if saved.name == instances.class_name(SimpleNamespace):
+            return SimpleNamespace
+        if (found := findings.classes.find(saved)) is not None:
+            return found
+        shown = printable(saved.short_name)
+        if fits:
+            if here.__name__ != saved.short_name:
+                findings.warn(f"what was saved as a {shown} is now a {here.__name__}", name)
+            return here
+        if saved.kind == "subclass" and not saved.attributes:
+            if not isinstance(saved.value, str | int | float | bytes):
+                base = type(saved.value).__name__
+                findings.warn(f"the state shows no class {shown}, so a {base} stands in", name)
+            return None
+        if saved.kind == "namedtuple" and (stand_in := _named_tuple(saved)) is not None:
+            findings.warn(f"the state shows no class {shown}, so a named tuple stands in", name)
+            return stand_in
+        findings.problems.append(
+            f"{printable(name)} was saved as a {printable(saved.name)}, and the state shows no "
+            f"such class (before the load, put any {shown} in that place, or annotate an attribute "
+            "with it in the class of an object in the state)"
+        )
+        return None
+
+
+def _children(live: object) -> dict[str, object]:
+    """By the segments of their names."""
+    return {segment: child for _, segment, child in items_of(live)} if is_container(live) else {}
+
+
+def _named_tuple(saved: Instance) -> type | None:
+    """A new class with the saved fields. `namedtuple` takes nothing but identifiers."""
+    try:
+        return None if saved.attributes else _new_named_tuple(saved.short_name, *saved.fields)
+    except ValueError:
+        return None
+
+
+@lru_cache(maxsize=64)
+def _new_named_tuple(name: str, *fields: str) -> type:
+    return namedtuple(name, fields)

@@ -1,0 +1,69 @@
+"""Loads a plain value into the live one, which the program may also know under another name."""
+
+import io
+from collections.abc import Iterator
+from typing import Any
+
+from anyshard.state import instances
+from anyshard.state.categories import is_container, items_of
+from anyshard.state.instances import Instance
+from anyshard.state.registry import is_instance
+from anyshard.state.restore.decoding import parsed_children
+
+
+class Refiller:
+    """Keeps dicts, lists, streams and mutable instances. One that occurs twice is kept once."""
+
+    def __init__(self) -> None:
+        self._refilled: set[int] = set()
+
+    def refill(self, old: Any, new: Any) -> object:
+        """A value that equals `new`, and is `old` if that can change."""
+        kind = type(old)
+        if kind is not type(new) or id(old) in self._refilled:
+            return new
+        if is_instance(kind) and instances.instance_kind(kind) != "enum":
+            return self._instance(old, new)
+        if kind in instances.MAPPINGS:
+            self._refilled.add(id(old))
+            items = [(key, self.refill(old.get(key), value)) for key, value in new.items()]
+            old.clear()
+            for key, value in items:
+                old[key] = value
+        elif kind is list:
+            self._refilled.add(id(old))
+            old[:] = new
+        elif kind is io.BytesIO and not old.closed:
+            self._refilled.add(id(old))
+            old.__init__(new.getvalue())
+            old.seek(new.tell())
+        else:
+            return new
+        return old
+
+    def _instance(self, old: Any, new: Any) -> object:
+        self._refilled.add(id(old))
+        before, loaded = {key: child for key, _, child in items_of(old)}, instances.take_apart(new)
+        children = {key: self.refill(before.get(key), child) for key, _, child in loaded.children()}
+        if not instances.is_mutable(type(old)):
+            return instances.build(type(old), loaded.with_children(children))
+        instances.fill(old, loaded.with_children(children))
+        return old
+
+
+def dropped_keys(live: object, parsed: Any, name: str) -> Iterator[str]:
+    """The names in live dicts and namespaces that the saved ones lack, and that a load removes.
+
+    Fields are not among them: those that the checkpoint lacks are missing, and keep their values.
+    """
+    if not is_container(live) or isinstance(live, instances.SEQUENCES):
+        return
+    if type(parsed) is not Instance and not isinstance(parsed, dict):
+        return
+    saved = {segment: child for _, segment, child in parsed_children(parsed)}
+    fields = instances.field_names(type(live))
+    for key, segment, child in items_of(live):
+        if segment in saved:
+            yield from dropped_keys(child, saved[segment], f"{name}/{segment}")
+        elif type(key) is str and key not in fields:
+            yield f"{name}/{segment}"
