@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from anyshard.format.records import GroupRecord, empty_group_name, record_name
 from anyshard.format.schema import check_size, damaged
 from anyshard.interop.contents import ForeignState, PerRank
 from anyshard.interop.files import Folder, expecting, read_at
+from anyshard.interop.pickles.refused import Refused
 from anyshard.interop.pickles.torchfile import Size
 from anyshard.interop.tensors import LazyTensor
 from anyshard.interop.translate.fitting import Fit, gather_outlines
@@ -33,12 +34,6 @@ from anyshard.interop.translate.weights import NamedWeights, weights_of
 from anyshard.layout import Box, BoxIndex
 from anyshard.ranks.team import Team
 from anyshard.state.categories import items_of, skeleton
-
-
-class Refused(NamedTuple):
-    """A value that cannot be read, which matters only to those who ask for it."""
-
-    error: CheckpointError
 
 
 class ForeignSource(FileSource):

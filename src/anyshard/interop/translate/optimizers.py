@@ -14,7 +14,8 @@ from anyshard.interop.contents import parameter_state
 from anyshard.interop.files import paired, required
 from anyshard.interop.tensors import LazyTensor
 from anyshard.interop.translate.fitting import Fit
-from anyshard.interop.translate.weights import NamedWeights, unwrapped
+from anyshard.interop.translate.weights import NamedWeights
+from anyshard.interop.translate.wrappers import unwrapped
 from anyshard.layout import Shape
 
 LiveGroup = list[tuple[str, bool]]  # names, and whether they are trainable
