@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from anyshard.interop.files import MalformedError
+from anyshard.interop.pickles.refused import Refused
 from anyshard.interop.tensors import LazyTensor
 
 _STEPS = ("global_step", "global_steps", "step", "iteration")
@@ -25,6 +26,7 @@ class ForeignState:
         tree: Plain values and `LazyTensor`s, nested as the tool had them.
         keyed: False if the reader, and not the user, chose the keys "model", "optimizer" and
             "scheduler". They then fit whatever the live state calls those.
+        numbered: Whether further ones are under "model_1", "optimizer_1" and so on.
         ordered: Whether the weights are listed in the model's own order.
         origin: The framework that saved it.
         assets: Reads the files that describe the weights, if those are not at the folder's top.
@@ -35,6 +37,7 @@ class ForeignState:
     format: str
     tree: Any
     keyed: bool = True
+    numbered: bool = False
     ordered: bool = True
     origin: str = "torch"
     assets: Callable[[], dict[str, bytes]] | None = None
@@ -76,4 +79,11 @@ def is_flat(value: object) -> bool:
     if not isinstance(value, dict):
         return False
     others = [key for key, item in value.items() if not isinstance(item, LazyTensor)]
-    return len(others) < len(value) and all(str(key).endswith("_extra_state") for key in others)
+    return len(others) < len(value) and all(is_member(key, value[key]) for key in others)
+
+
+def is_member(key: object, value: object) -> bool:
+    """Whether it has the form of an item of `Module.state_dict()`."""
+    if isinstance(value, Refused) and "." in str(key):  # such as a sparse or quantised tensor
+        return not str(key).startswith("<")  # which stands for a key that was refused itself
+    return isinstance(value, LazyTensor) or str(key).endswith("_extra_state")

@@ -16,6 +16,7 @@ import msgspec
 
 from anyshard.errors import CorruptCheckpointError, printable, some
 from anyshard.format.schema import check_size, damaged, is_inside
+from anyshard.interop.pickles.refused import Refused
 from anyshard.ranks.team import Team
 from anyshard.ranks.watchdog import worker_tasks
 from anyshard.storage import FileInfo, Reader, Store, locate, read_range
@@ -46,6 +47,8 @@ def required(mapping: object, key: object, kind: type = object) -> Any:
     if not isinstance(mapping, dict) or key not in mapping:
         raise MalformedError(f"it lacks {key!r}")
     if not isinstance(mapping[key], kind):
+        if isinstance(mapping[key], Refused):
+            raise mapping[key].error
         raise MalformedError(f"its {key!r} is a {type(mapping[key]).__name__}")
     return mapping[key]
 

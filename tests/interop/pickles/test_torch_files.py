@@ -176,7 +176,9 @@ def test_a_pickle_runs_no_code(zipped, how, tmp_path):
     if how == "nested":
         call = Call(torch.storage._load_from_bytes, pickle.dumps(call))
     with pytest.raises(anyshard.CheckpointError, match="does not run code"):
-        anyshard.open(write(tmp_path, {"w": torch.ones(1), "x": call}, zipped))
+        anyshard.load(write(tmp_path, {"w": torch.ones(1), "x": call}, zipped), {"x": None})
+    with pytest.raises(anyshard.CheckpointError, match="does not run code"):
+        anyshard.open(write(tmp_path, call, zipped))
     assert not mark.exists()
 
 

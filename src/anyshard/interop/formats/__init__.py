@@ -4,7 +4,15 @@ To add one, write a module with a `base.Format`, and put that in `FORMATS`.
 """
 
 from anyshard.interop.files import Folder, expecting
-from anyshard.interop.formats import colossalai, dcp, deepspeed, huggingface, paddlenlp, tensorfiles
+from anyshard.interop.formats import (
+    accelerate,
+    colossalai,
+    dcp,
+    deepspeed,
+    huggingface,
+    paddlenlp,
+    tensorfiles,
+)
 from anyshard.interop.source import ForeignSource
 from anyshard.ranks.team import Team
 from anyshard.storage import Store
@@ -15,6 +23,7 @@ FORMATS = (
     dcp.FORMAT,
     colossalai.FORMAT,
     deepspeed.FORMAT,
+    accelerate.FORMAT,
     huggingface.FORMAT,
     colossalai.PARENT_FORMAT,
     tensorfiles.FORMAT,

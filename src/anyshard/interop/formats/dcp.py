@@ -16,9 +16,10 @@ from anyshard.format.values import MAX_DEPTH
 from anyshard.interop.contents import ForeignState, step_in
 from anyshard.interop.files import Bounded, BoundedShape, Folder, MalformedError, required
 from anyshard.interop.formats.base import Format, FormatWriter
+from anyshard.interop.pickles.refused import Refused
 from anyshard.interop.pickles.torchfile import TORCH_NAMES, dtype_name, read_torch
 from anyshard.interop.pickles.unpickle import stand_ins, unpickle
-from anyshard.interop.source import ForeignSource, Refused, source_of
+from anyshard.interop.source import ForeignSource, source_of
 from anyshard.interop.tensors import LazyShard, LazyTensor
 from anyshard.interop.writing.job import Job
 from anyshard.layout import Box

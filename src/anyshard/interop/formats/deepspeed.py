@@ -114,7 +114,9 @@ def _unsupported(folder: Folder, what: str) -> CheckpointError:
 
 def _read_tag(folder: Folder, with_optimizer: bool = True) -> ForeignState:
     def read(name: str) -> dict[Any, Any]:
-        return msgspec.convert(read_torch(folder, name, _ALLOWED), dict)
+        # `client_state` lies beside the weights, and may hold anything.
+        lenient = _MODEL.fullmatch(name) is not None
+        return msgspec.convert(read_torch(folder, name, _ALLOWED, lenient=lenient), dict)
 
     models, parts = folder.matching(_MODEL), folder.matching(_OPTIMIZER)
     split = [found[0] for found in (*models, *parts) if int(found[2])]

@@ -81,7 +81,7 @@ def _recognise(folder: Folder, name: str) -> TensorFile | None:
     with opened(folder.store, folder.path(name)) as reader:
         head = read_range(reader, 0, min(32, reader.size))
     if is_torch_file(head):
-        return TensorFile(read_torch(folder, name))
+        return TensorFile(read_torch(folder, name, lenient=True))
     if head[6:9] == b"\0\0{":
         shards, metadata = read_header(folder, name)
         return TensorFile({key: LazyTensor.of_stored(s) for key, s in shards.items()}, metadata)

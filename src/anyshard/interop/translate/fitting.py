@@ -8,8 +8,8 @@ from msgspec import msgpack
 from anyshard.engine.read.source import StateOutline
 from anyshard.format.names import escape, join
 from anyshard.format.schema import digest
-from anyshard.interop.contents import ForeignState, PerRank, is_flat, is_optimizer
-from anyshard.interop.tensors import LazyTensor
+from anyshard.interop.contents import ForeignState, PerRank, is_flat, is_member, is_optimizer
+from anyshard.interop.translate import numbered
 from anyshard.layout import Shape
 from anyshard.ranks.team import Team
 
@@ -91,7 +91,7 @@ class Fit:
         loose = {
             key: value
             for key, value in tree.items()
-            if isinstance(value, LazyTensor) or str(key).endswith("_extra_state")
+            if is_member(key, value)
             if escape(key) not in wanted or self._is_member(key)
         }
         if loose and "model" not in tree and (is_flat(tree) or any("." in str(k) for k in loose)):
@@ -106,6 +106,8 @@ class Fit:
     def _move(self, kind: str, names: Sequence[str]) -> str | None:
         """If the live state has one part of a kind, give the saved one its key. Returns that."""
         usual, taken = _USUAL[kind], self.guide.keys if self.guide else ()
+        if self.contents.numbered and len(numbered.numbered_keys(self._tree, usual[0])) > 1:
+            return self._move_numbered(usual[0], names)
         if len(names) != 1 or "/" in (name := names[0]):
             return None
         found = [key for key in usual if key in self._tree and key not in taken]
@@ -116,6 +118,14 @@ class Fit:
         if isinstance(value, list) and len(value) == 1:  # Lightning keeps lists of them
             self._tree[name] = value[0]
         return name if moves else None
+
+    def _move_numbered(self, stem: str, names: Sequence[str]) -> str | None:
+        """Give each of several saved parts of a kind its live key. Returns that of the first."""
+        assert self.guide is not None
+        matched = numbered.match(self._tree, stem, names, self.guide, self.where)
+        for name, key in matched.items():
+            self._tree[name] = self._tree.pop(key)
+        return next((name for name, key in matched.items() if key == stem), None)
 
     def parts(self) -> Iterator[tuple[str, PartKind, Any]]:
         """Each name, with its kind and its value."""
