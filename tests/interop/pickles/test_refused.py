@@ -17,8 +17,8 @@ import torch
 from torch import nn
 
 import anyshard
-from anyshard.cli import main
 from support.oracle import assert_same, gathered
+from support.shell import cli, error
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -107,18 +107,16 @@ def test_only_its_own_key_is_refused(zipped, protocol, tmp_path, monkeypatch):
     assert os.listdir() == ["a.pt"]
 
 
-def test_the_tools_read_the_weights(tmp_path, capsys):
+def test_the_tools_read_the_weights(tmp_path):
     old, path = build(0), str(tmp_path / "a.pt")
     torch.save({"model": old.state_dict(), "config": Config()}, path)
     assert_same(anyshard.open(path)["model/0.weight"], old[0].weight.detach())
-    assert main(["inspect", path]) == 0
-    assert main(["verify", path]) == 0
-    assert main(["convert", path, str(tmp_path / "hf"), "--to", "hf"]) == 0
+    cli("inspect", path)
+    cli("verify", path)
+    cli("convert", path, str(tmp_path / "hf"), "--to", "hf")
     anyshard.load(tmp_path / "hf", {"model": (new := build(1))})
     assert_same(gathered(new), gathered(old))
-    capsys.readouterr()
-    assert main(["convert", path, str(tmp_path / "ours")]) != 0
-    assert "test_refused.Config" in capsys.readouterr().err
+    assert "test_refused.Config" in error("convert", path, tmp_path / "ours")
 
 
 def test_beside_bare_weights(tmp_path):
