@@ -44,7 +44,7 @@ def classify(kind: type) -> tuple[Framework | None, Category | None]:
         if name := _PACKAGES.get(package):
             return framework(name), framework(name).category(kind)
     for front_end in in_use():
-        if front_end.libraries.intersection(packages):
+        if front_end.libraries.intersection(packages) or front_end.recognises(kind):
             return front_end, front_end.category(kind)
     return None, None
 

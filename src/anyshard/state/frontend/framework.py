@@ -56,6 +56,10 @@ class Framework(ABC):
     def generators(self) -> dict[str, Generator]:
         """The global generators that `RNG()` stands for, by the name that each is saved under."""
 
+    def recognises(self, kind: type) -> bool:
+        """Whether it knows a class by its methods, though it derives from none of its own."""
+        return False
+
     def origin(self, tensor: Any) -> str:
         """Where `empty` should rebuild a tensor. Starts with `name`, and is alike on all ranks."""
         return self.name
