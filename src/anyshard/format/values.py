@@ -27,7 +27,7 @@ _MAPPINGS: dict[str, Any] = {"dict": dict, "ordereddict": OrderedDict, "counter"
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _FACTORIES = {f.__name__: f for f in (int, float, str, list, dict, set)}
 _TIMES: dict[str, Any] = {t.__name__: t for t in (datetime.datetime, datetime.date, datetime.time)}
-_TENSORS = ("tensor", "sparse", "composite")  # the kinds of `Packed` that are known by identity
+_TENSORS = ("tensor", "sparse", "compressed", "composite")  # kinds of `Packed`; keys by identity
 _TAGS = {kind: tag for tag, kind in (_MAPPINGS | _COLLECTIONS | _TIMES).items()}
 
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.values import Packed
-from anyshard.frameworks.torch import offload, parallel, private, tensors
+from anyshard.frameworks.torch import offload, parallel, sparse, tensors
 from anyshard.frameworks.torch.communicator import TorchCommunicator
 from anyshard.frameworks.torch.modules import TorchModule
 from anyshard.layout import Shape
@@ -36,10 +36,6 @@ def _is_initialized() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def _is_composite(tensor: torch.Tensor) -> bool:
-    return parallel.distributed(type(tensor)) is None and tensors.is_composite(tensor)
-
-
 class Torch(Framework):
     """The PyTorch front end."""
 
@@ -56,10 +52,14 @@ class Torch(Framework):
         return next((known.category for known in parallel.matches(kind)), None)
 
     def origin(self, tensor: Any) -> str:
+        if tensors.is_opaque(type(tensor)):
+            tensor = tensors.local_tensors(tensor)[0]
         return "torch" if tensor.is_cpu else f"torch:{tensor.device.type}"
 
     def is_dense(self, tensor: Any) -> bool:
-        return not (tensor.is_sparse or _is_composite(tensor))
+        if parallel.distributed(type(tensor)) is not None:
+            return True
+        return not (tensor.layout in sparse.LAYOUTS or tensors.is_composite(tensor))
 
     def empty(self, dtype: str, shape: Shape, origin: str, like: Any = None) -> Any:
         if like is not None:
@@ -72,16 +72,15 @@ class Torch(Framework):
             return Packed("torch", type(value).__name__, str(value).removeprefix("torch."))
         if isinstance(value, torch.Size):
             return Packed("torch", "size", list(value))
-        if isinstance(value, torch.Tensor) and value.is_sparse:
-            parts = [*private.sparse_parts(value), list(value.shape), value.is_coalesced()]
-            return Packed("torch", "sparse", parts)
-        if isinstance(value, torch.Tensor) and _is_composite(value):
+        if not isinstance(value, torch.Tensor) or parallel.distributed(type(value)) is not None:
+            return None
+        if value.layout in sparse.LAYOUTS:
+            return sparse.pack(value)
+        if tensors.is_composite(value):
             return Packed("torch", "composite", tensors.take_apart(value))
-        if isinstance(value, torch.Tensor) and parallel.distributed(type(value)) is None:
-            # Within an optimizer's settings or a scheduler's state, such as a learning rate.
-            local = tensors.local_of(value.detach().cpu(), "a setting")
-            return Packed("torch", "tensor", [local.dtype, list(value.shape), local.data.tobytes()])
-        return None
+        # Within an optimizer's settings or a scheduler's state, such as a learning rate.
+        local = tensors.local_of(value.detach().cpu(), "a setting")
+        return Packed("torch", "tensor", [local.dtype, list(value.shape), local.data.tobytes()])
 
     def packs(self, kind: type) -> bool:
         return kind is torch.Size
@@ -94,9 +93,8 @@ class Torch(Framework):
             return torch.device(content)
         if kind == "size":
             return torch.Size(content)
-        if kind == "sparse":
-            *parts, coalesced = content
-            return torch.sparse_coo_tensor(*parts, is_coalesced=coalesced, check_invariants=True)
+        if kind in ("sparse", "compressed"):
+            return sparse.unpack(kind, content)
         if kind == "composite":
             return tensors.put_together(content)
         if kind == "tensor":

@@ -1,6 +1,6 @@
 """A torch tensor as the engine takes it: as its memory and layout, or else as inner tensors."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,6 +13,7 @@ from anyshard.format.dtypes import DTYPES, Array
 from anyshard.frameworks.torch import private
 from anyshard.frameworks.torch.devices import RAW, device_for
 from anyshard.frameworks.torch.parallel import distributed
+from anyshard.frameworks.torch.shardlist import ShardList
 from anyshard.layout import Layout, Shape
 from anyshard.state.frontend.framework import per_class
 
@@ -43,11 +44,25 @@ def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if handler is None else handler.local_tensor(tensor)
 
 
+def local_tensors(tensor: torch.Tensor) -> Sequence[torch.Tensor]:
+    """The same, for a tensor that may have several on this rank."""
+    local: object = local_tensor(tensor)
+    return local.tensors if isinstance(local, ShardList) else [local_tensor(tensor)]
+
+
+@per_class
+def is_opaque(kind: type) -> bool:
+    """Whether it is a distributed tensor that refuses most operations, even `is_cpu`."""
+    return bool(getattr(distributed(kind), "opaque", False))
+
+
 def local_of(tensor: torch.Tensor, name: str) -> LocalShard:
     """This rank's shard of a tensor. Its data is the tensor's own memory, never a copy."""
     handler = distributed(type(tensor))
     data = tensor if handler is None else handler.local_tensor(tensor)
     if type(data) is not torch.Tensor and type(data) is not torch.nn.Parameter:
+        if isinstance(data, ShardList):
+            return _join(data, tensor, name)
         data = _plain(data, name)
     shape, dtype = tuple(data.shape), NAMES.get(data.dtype)
     try:
@@ -72,6 +87,14 @@ def local_of(tensor: torch.Tensor, name: str) -> LocalShard:
     return LocalShard(raw, dtype, layout, device_for(data.device), owner=tensor)
 
 
+def _join(several: ShardList, owner: torch.Tensor, name: str) -> LocalShard:
+    if len({(tensor.device, tensor.dtype) for tensor in several.tensors}) > 1:
+        raise refuse(name, "this rank's shards of it differ in device or dtype; make them alike")
+    if [tuple(tensor.shape) for tensor in several.tensors] != [box.shape for box in several.boxes]:
+        raise refuse(name, "this rank's shards of it are not shaped as its metadata says")
+    return several.joined([local_of(tensor, name) for tensor in several.tensors], owner)
+
+
 def _plain(tensor: torch.Tensor, name: str) -> torch.Tensor:
     """A tensor whose memory holds the values of this instance of a subclass."""
     if torch.nn.parameter.is_lazy(tensor):
@@ -89,6 +112,8 @@ def empty(dtype: str, shape: Shape, device: torch.device | str) -> torch.Tensor:
 
 def empty_like(like: torch.Tensor, dtype: str, shape: Shape) -> torch.Tensor:
     """A tensor on the device and mesh of `like`, and if of its shape, sharded and strided alike."""
+    if is_opaque(type(like)):  # no rank could make another alone, so it has to fit as it is
+        return like
     if tuple(like.shape) == shape:
         return torch.empty_like(like, dtype=torch_dtype(dtype), requires_grad=False)
     return like.detach().new_empty(shape, dtype=torch_dtype(dtype))
@@ -96,12 +121,17 @@ def empty_like(like: torch.Tensor, dtype: str, shape: Shape) -> torch.Tensor:
 
 def version(tensor: torch.Tensor) -> tuple[int, int]:
     """A value that changes with each operation in place, on the tensor or on its local one."""
+    if is_opaque(type(tensor)):
+        return 0, sum(map(private.version, local_tensors(tensor)))
     return private.version(tensor), private.version(local_tensor(tensor))
 
 
 def written(tensor: torch.Tensor) -> None:
     """Tell autograd that the tensor's memory has changed."""
-    if not tensor.is_inference():
+    if is_opaque(type(tensor)):
+        for local in local_tensors(tensor):
+            written(local)
+    elif not tensor.is_inference():
         torch.autograd.graph.increment_version(tensor)
 
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from anyshard.engine.shards import EntrySpec, Kind, LocalShard, SaveRequest, Timing, WriteItem
-from anyshard.errors import StateMismatchError, printable
+from anyshard.errors import CheckpointError, StateMismatchError, printable
 from anyshard.format import values
 from anyshard.format.dtypes import VALUE
 from anyshard.format.names import EXTRA, escape
@@ -69,7 +69,7 @@ class Collector:
             for key, segment, child in items_of(value):
                 if key not in inline:
                     self.add_data(f"{name}/{segment}", child, kind)
-        elif (packed := registry.pack_framework(value)) and category_of(packed.content) == "branch":
+        elif (packed := _packed(name, value)) and category_of(packed.content) == "branch":
             self.add_value(name, packed._replace(content=values.Ref(EXTRA)))
             self.add_data(f"{name}/{EXTRA}", packed.content, kind)
         else:
@@ -84,3 +84,10 @@ class Collector:
             self.versions.append((name, now, now()))
         # Not `_replace`, which is slow, and this runs for every tensor.
         return LocalShard(local.data, local.dtype, local.layout, local.device, Timing.LATER, tensor)
+
+
+def _packed(name: str, value: object) -> values.Packed | None:
+    try:
+        return registry.pack_framework(value)
+    except values.UnstorableError as error:
+        raise CheckpointError(f"{printable(name)} {error}") from None

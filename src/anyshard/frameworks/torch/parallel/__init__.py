@@ -17,7 +17,7 @@ from anyshard.state.frontend.modules import ModuleTensor
 from anyshard.state.frontend.optimizers import OptimizerView
 
 # Modules of this package, outermost first: each may wrap the optimizers of those that follow.
-PARALLELISMS = ("wrappers", "colossalai", "deepspeed", "zero1", "fsdp1", "dtensor")
+PARALLELISMS = ("wrappers", "colossalai", "deepspeed", "zero1", "fsdp1", "dtensor", "sharded")
 
 Parameters = Mapping[str, Tensor | None]  # a module's own, by attribute
 MakeView = Callable[[Any], OptimizerView]
