@@ -70,12 +70,15 @@ class Block(nn.Module):
 class Net(nn.Module):
     """It has a tie across pipeline stages, a fused layer, experts, and a frozen layer."""
 
-    def __init__(self, seed=0):
+    def __init__(self, seed=0, simple=False):
+        """`simple` has no tie and needs no padding, which ColossalAI's own saver may fail on."""
+        size = 16 if simple else VOCABULARY
         super().__init__()
-        self.embed, self.frozen = nn.Embedding(VOCABULARY, WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.embed, self.frozen = nn.Embedding(size, WIDTH), nn.Linear(WIDTH, WIDTH)
         self.blocks = nn.ModuleList(Block() for _ in range(2))
-        self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
-        self.head.weight = self.embed.weight
+        self.head = nn.Linear(WIDTH, size, bias=False)
+        if not simple:
+            self.head.weight = self.embed.weight
         self.frozen.requires_grad_(False)
         generator = torch.Generator().manual_seed(seed)
         for parameter in self.parameters():  # values that half precision holds exactly
@@ -137,9 +140,8 @@ def policy():
             return [net.blocks[1], net.head]
 
         def get_shared_params(self):
-            if self.pipeline_stage_manager is None:
-                return []
-            return [{0: self.model.embed.weight, 1: self.model.head.weight}]
+            embed, head = self.model.embed.weight, self.model.head.weight
+            return [{0: embed, 1: head}] if self.pipeline_stage_manager and embed is head else []
 
     return Policy()
 
@@ -156,8 +158,7 @@ class Setup:
     def make_plugin(self, net):
         from colossalai.booster import plugin
 
-        options = {"precision": self.precision, "initial_scale": 4, "growth_interval": 3}
-        options |= self.options
+        options = {"precision": self.precision, "initial_scale": 4, **self.options}
         match self.plugin:
             case "ddp":
                 return plugin.TorchDDPPlugin()
@@ -207,9 +208,9 @@ class Job:
     one, and each data-parallel rank has its own batch.
     """
 
-    def __init__(self, setup, seed=0, exact=True, optimizer=None, lora=False):
+    def __init__(self, setup, seed=0, exact=True, optimizer=None, lora=False, simple=False):
         self.setup, self.exact, self.booster = setup, exact, None
-        model, kind = Net(seed), torch.optim.AdamW
+        model, kind = Net(seed, simple), torch.optim.AdamW
         if setup.plugin == "fsdp2":
             for module in (*model.blocks, model):
                 fully_shard(module)
@@ -229,7 +230,8 @@ class Job:
             config = LoraConfig(r=2, target_modules=["qkv", "out"], init_lora_weights=False)
             model = self.booster.enable_lora(model, lora_config=config)
         make = optimizer or (lambda parameters: kind(parameters, lr=0.01, weight_decay=0.1))
-        self.net, self.model, self.optimizer = model, model, make(model.parameters())
+        parameters = [p for p in model.parameters() if p.requires_grad or not simple]
+        self.net, self.model, self.optimizer = model, model, make(parameters)
         if setup.plugin == "fsdp":  # it passes the defaults to `__init__`, which lacks this one
             del self.optimizer.defaults["decoupled_weight_decay"]
         if self.booster is not None:

@@ -1,12 +1,13 @@
 """What ColossalAI needs to train on CPU ranks.
 
 `install` changes its process for good, so only ranks call it, and never pytest's own process or
-the fork server. Nothing here touches how ColossalAI shards, steps or saves.
+the fork server. ColossalAI's own code still does all the sharding, reducing and gathering.
 """
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, partial
 from types import ModuleType, SimpleNamespace
 
 import torch
@@ -94,3 +95,49 @@ def _keep_chunks_on_the_host():
         return access(manager, chunk, async_access)
 
     ChunkManager.access_chunk = access_chunk
+
+
+class ThreadedWriter:
+    """Takes the place of TensorNVMe's `AsyncFileWriter`, which is not on PyPI."""
+
+    offset = None
+
+    def __init__(self, path, **_):
+        self.file, self.thread = open(path, "wb"), ThreadPoolExecutor(1)  # noqa: SIM115
+        self.writes = []
+
+    def write(self, data):
+        self.writes.append(self.thread.submit(self.file.write, data))
+
+    def write_raw(self, tensor, *_):
+        self.write(tensor.detach().reshape(-1).view(torch.uint8).numpy())
+
+    def write_tensor(self, tensor, pinned=None):
+        self.write_raw(tensor if pinned is None else pinned.copy_(tensor))
+
+    def register_h2d(self, count):
+        pass
+
+    def sync_before_step(self):
+        pass
+
+    def synchronize(self):
+        for write in self.writes:
+            write.result()
+        self.thread.shutdown()
+        self.file.close()
+
+
+@cache
+def allow_own_saves():
+    """Its own `use_async` needs a writer and pinned memory, and FSDP cannot offload from a CPU."""
+    from colossalai.booster.plugin import torch_fsdp_plugin as fsdp
+    from colossalai.utils import safetensors
+
+    def unpinned(make, *args, pin_memory=False, **kwargs):
+        return make(*args, **kwargs)
+
+    config = fsdp.FullStateDictConfig
+    fsdp.FullStateDictConfig = lambda **options: config(**options | {"offload_to_cpu": False})
+    safetensors.AsyncFileWriter = ThreadedWriter
+    torch.empty_like = partial(unpinned, torch.empty_like)

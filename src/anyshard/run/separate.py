@@ -64,6 +64,13 @@ def _join_stages(
             found[0].extend(name for name in names if name not in found[0])
 
 
+def on_any_rank(flag: bool) -> bool:
+    """Collective: whether it is true on any rank."""
+    team = form_team()
+    with operation(team, "load"):
+        return team.any(flag)
+
+
 def step_in(path: str) -> int:
     """The step of a folder named `checkpoint-<step>`. 0 for any other."""
     return step_of(split_location(path)[1]) or 0

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import anyshard
 from anyshard.integrations._packages import extra, require_methods
 from anyshard.run import separate
-from anyshard.run.trainers import PathSaver
+from anyshard.run.trainers import PathSaver, is_foreign
 
 with extra("colossalai"):
     import torch
@@ -115,6 +115,10 @@ class CheckpointIO(GeneralCheckpointIO):  # type: ignore[misc]
     ) -> None:
         """Collective: load the optimizer's state. The weights and masters stay as they are."""
         self.wait()
+        own = models.own_loader(optimizer)
+        if own is not None and separate.on_any_rank(is_foreign(os.fspath(checkpoint))):
+            own.load_optimizer(optimizer, os.fspath(checkpoint))
+            return
         find_model, whole = partial(self._model_of, optimizer), models.original_groups(optimizer)
         anyshard.load(checkpoint, separate.optimizer_state(optimizer, find_model, whole), cast=True)
 

@@ -7,8 +7,10 @@ from typing import Any
 
 from anyshard.errors import CheckpointError
 from anyshard.integrations._packages import extra
+from anyshard.run.separate import on_any_rank
 
 with extra("colossalai"):
+    from colossalai.checkpoint_io import HybridParallelCheckpointIO  # type: ignore[import-untyped]
     from colossalai.interface import ModelWrapper  # type: ignore[import-untyped]
     from torch import nn
 
@@ -19,8 +21,8 @@ def model_of(optimizer: Any, seen: Iterable[nn.Module]) -> nn.Module:
     """The model that has all the optimizer's parameters: one that was `seen`, or a boosted one."""
     if hasattr(optimizer, "id_to_real_params"):  # Gemini
         parameters = list(optimizer.id_to_real_params.values())
-    elif hasattr(optimizer, "get_master_to_working_map"):
-        parameters = list(optimizer.get_master_to_working_map().values())
+    elif working := getattr(optimizer, "get_master_to_working_map", dict)():
+        parameters = list(working.values())
     else:
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
     wanted = set(map(id, parameters))
@@ -49,6 +51,22 @@ def original_groups(optimizer: Any) -> list[list[int]] | None:
     if not (info := getattr(optimizer, "param_info", None)):
         return None
     return [[info["id2param"][n] for n in group["params"]] for group in info["param_groups"]]
+
+
+def own_loader(optimizer: Any) -> Any:
+    """Collective: ColossalAI's own `CheckpointIO`, if only that can read its optimizer files here.
+
+    Under tensor parallelism it saves the moments of a fused layer in the order of the ranks, and
+    not in that of the weight. The files do not say so.
+    """
+    if not hasattr(optimizer, "param_info") or optimizer.model.shard_config.ep_group is not None:
+        return None
+    model = optimizer.model
+    if not on_any_rank(any(hasattr(parameter, "shard_fn") for parameter in model.parameters())):
+        return None
+    zero_stage = int(hasattr(optimizer, "working_to_master_param"))
+    groups = model.dp_group, optimizer.pp_pg, model.tp_group, model.sp_group
+    return HybridParallelCheckpointIO(*groups, zero_stage)
 
 
 def peft_model(model: Any) -> Any:

@@ -2,21 +2,28 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
+from math import prod
 from typing import Any
 
 import msgspec
 
+from anyshard.engine.read.source import StateOutline
 from anyshard.errors import CheckpointError, printable, some
 from anyshard.format.foreign import CONFIG
 from anyshard.format.schema import damaged
 from anyshard.interop.contents import ForeignState, step_in
-from anyshard.interop.files import Folder, MalformedError, parse_json
+from anyshard.interop.files import Folder, MalformedError, expecting, parse_json, required
 from anyshard.interop.formats.base import Format
 from anyshard.interop.formats.huggingface import read_model
 from anyshard.interop.formats.tensorfiles import FileIndex, TensorFile, read_listed, read_tensors
 from anyshard.interop.pickles.unpickle import unpickle
 from anyshard.interop.source import ForeignSource, small_tensor, source_of
+from anyshard.interop.tensors import LazyTensor, unflatten
+from anyshard.interop.translate.fitting import merged
+from anyshard.layout import Shape
 
 NAME = "ColossalAI"
 
@@ -32,12 +39,64 @@ def read_folder(folder: Folder) -> ForeignSource | None:
     if (optimizer := _read_optimizer(folder)) is None:
         return None
     model = read_model(folder) if any("model" in name for name in folder.files) else None
-    return source_of(folder, _together(model, optimizer))
+    return _source(folder, _together(model, optimizer))
+
+
+def _source(
+    folder: Folder, state: ForeignState, file: str | None = None, live: Sequence[StateOutline] = ()
+) -> ForeignSource:
+    shaped = state
+    if live and "optimizer" in state.tree:
+        with expecting(NAME, folder.where(file)):
+            optimizer = _unflattened(state.tree["optimizer"], live)
+        shaped = replace(state, tree={**state.tree, "optimizer": optimizer})
+    source = source_of(folder, shaped, file, live)
+    source.refit = partial(_source, folder, state, file)
+    return source
+
+
+def _unflattened(optimizer: dict[str, Any], live: Sequence[StateOutline]) -> dict[str, Any]:
+    """Under ZeRO, the state of an expert that only one rank has is saved flat. Give it its shape.
+
+    That takes a live optimizer with the saved one's groups. Any misfit is reported later.
+    """
+    if len(live[0].groups) != 1:
+        return optimizer
+    (groups,), shapes = live[0].groups.values(), merged(live).shapes
+    saved = [required(group, "params", list) for group in optimizer["param_groups"]]
+    state = dict(optimizer["state"])
+    for ids, group in zip(saved, groups, strict=False):
+        names = [name for name, _ in group]
+        if len(ids) != len(names):  # only one of the two has its frozen parameters
+            ids = [id_ for id_ in ids if type(id_) is int and state.get(id_)]
+            names = [name for name, trainable in group if trainable]
+        for id_, name in zip(ids, names, strict=False):
+            if type(id_) is int and isinstance(state.get(id_), dict) and name in shapes:
+                state[id_] = {key: _as(value, shapes[name]) for key, value in state[id_].items()}
+    return {**optimizer, "state": state}
+
+
+def _as(value: Any, shape: Shape) -> Any:
+    if len(shape) > 1 and isinstance(value, LazyTensor) and value.shape == (prod(shape),):
+        if value.view is not None:
+            return unflatten(shape, [(value, 0, prod(shape))], value.dtype)
+    return value
 
 
 def read_file(folder: Folder, name: str) -> ForeignSource | None:
-    """An optimizer's index."""
-    return source_of(folder, _read_index(folder, name), name) if _INDEX.fullmatch(name) else None
+    """An optimizer's index, or the one file that an asynchronous save without shards makes."""
+    if _INDEX.fullmatch(name):
+        return _source(folder, _read_index(folder, name), name)
+    if not name.endswith(".safetensors"):
+        return None
+    file = read_tensors(folder, name)
+    if "non_tensor_keys" not in (file.metadata or {}) or "param_groups" not in file.value:
+        return None
+    states = dict(file.value)
+    groups = unpickle(small_tensor(folder, states.pop("param_groups")), folder.where(name))
+    state = _states(folder, name, TensorFile(states, file.metadata))
+    tree = {"optimizer": {"state": dict(state), "param_groups": groups}}
+    return source_of(folder, ForeignState(NAME, tree, keyed=False), name)
 
 
 def _read_index(folder: Folder, name: str) -> ForeignState:
@@ -108,7 +167,7 @@ def read_parent(folder: Folder) -> ForeignSource | None:
         state.tree["scheduler"] = read_tensors(folder, "lr_scheduler").value
     if "running_states.json" in folder.files:
         state.step = step_in(folder.json("running_states.json", dict[str, Any]))
-    return source_of(folder, state)
+    return _source(folder, state)
 
 
 def _descriptions(folder: Folder) -> dict[str, bytes]:

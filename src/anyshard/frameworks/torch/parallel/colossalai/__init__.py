@@ -1,6 +1,6 @@
 """ColossalAI's Booster and its plugins. Every use of its internals is in this package.
 
-`test_private_api.py` fails when one moves. ColossalAI itself is never imported.
+`test_colossalai.py` fails when one moves. ColossalAI itself is never imported.
 """
 
 import sys

@@ -31,7 +31,8 @@ def wrappers() -> list[Any]:
     counts = list(map(sys.getrefcount, kinds))
     found = [reference() for reference in _last[1]]
     if not _COUNTS_INSTANCES or counts != _last[0] or any(one is None for one in found):
-        found = _search(kinds)
+        earlier = {id(one): one for one in found if one is not None}  # they may be frozen by now
+        found = list((earlier | {id(one): one for one in _search(kinds)}).values())
         _last = counts, [ref(one) for one in found]
     return found
 
