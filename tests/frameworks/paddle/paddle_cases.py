@@ -1,5 +1,6 @@
 """Cases for the Paddle front end. Each runs on the ranks, in .venv-paddle, and checks itself."""
 
+import errno
 import logging.handlers
 import mmap
 import os
@@ -7,7 +8,9 @@ import re
 import socket
 import threading
 from contextlib import contextmanager, suppress
+from itertools import count as counter
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import paddle
@@ -341,6 +344,77 @@ def the_accelerator_path():
             ACCELERATOR.download(local.view(target.box), into)
             assert np.array_equal(into, whole[target.box.slices()])
         assert np.array_equal(tensor.numpy(), expected)
+
+
+def a_sample_on_an_accelerator():
+    """The replica check's sample comes from all over a tensor, as it does in host memory."""
+    from anyshard.engine.save.replicas import _sample
+    from anyshard.frameworks.paddle.devices import ACCELERATOR, BoxView
+
+    for shape in [(700, 130), (9, 300, 40), (70_000,)]:
+        values = np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
+        for turn in (1, 2, 13):
+            view = _sample(BoxView.of(paddle.to_tensor(values), "int32")[1:], turn)
+            into = np.empty(view.shape, np.int32)
+            ACCELERATOR.download(view, into)
+            assert np.array_equal(into, _sample(values[1:], turn))
+
+
+def _offloadable(seed):
+    model = net(seed)
+    optimizer = paddle.optimizer.AdamW(0.01, parameters=model.parameters())
+    return {"model": model, "optimizer": optimizer}
+
+
+def _failing(name, after, code):
+    """Makes a function of `os` fail once it has been called so many times."""
+    real, calls = getattr(os, name), counter()
+
+    def call(*args):
+        if next(calls) >= after:
+            raise OSError(code, os.strerror(code))
+        return real(*args)
+
+    return patch.object(os, name, call)
+
+
+def a_disk_that_fails_in_a_step():
+    state, twin = _offloadable(0), _offloadable(0)
+    anyshard.offload(state["optimizer"], to="scratch")
+    step(*state.values())
+    anyshard.save("saved", state)
+    with _failing("pwrite", 3, errno.EIO), raises(anyshard.CheckpointError, "cut short"):
+        step(*state.values())
+    for refused in (
+        state["optimizer"].step,
+        lambda: anyshard.save("torn", state),
+        lambda: anyshard.reload(state["optimizer"]),
+    ):
+        with raises(anyshard.CheckpointError, "partly updated"):
+            refused()
+    state["optimizer"].clear_grad()
+    anyshard.load("saved", state)
+    step(*state.values())
+    step(*twin.values(), 2)
+    same(state["model"].parameters(), twin["model"].parameters())
+
+
+def an_offload_that_fails():
+    for first in (None, "cpu"):
+        state, twin = _offloadable(0), _offloadable(0)
+        optimizer = state["optimizer"]
+        step(*state.values())
+        if first:
+            anyshard.offload(optimizer, to=first)
+        before = {key: tensor.data_ptr() for key, tensor in optimizer.state_dict().items()}
+        with _failing("posix_fallocate", 4, errno.ENOSPC):
+            with raises(anyshard.CheckpointError, "is full"):
+                anyshard.offload(optimizer, to="scratch", master_weights=True)
+            assert {k: tensor.data_ptr() for k, tensor in optimizer.state_dict().items()} == before
+            assert not optimizer._multi_precision
+            step(*state.values())
+        step(*twin.values(), 2)
+        same(state["model"].parameters(), twin["model"].parameters())
 
 
 def ranks_that_differ():

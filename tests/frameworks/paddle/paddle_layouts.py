@@ -26,6 +26,7 @@ OPTIONS = {  # of fleet sharding
     "fusion": {"tensor_fusion": True},
     "fusion-overlap": {"tensor_fusion": True, "comm_overlap": True},
     "split": {"split_param": True},
+    "split-small": {"split_param": True, "comm_buffer_size_MB": 0},  # a bucket for each parameter
     "split-overlap": {"split_param": True, "comm_overlap": True},
 }
 
@@ -83,7 +84,7 @@ def _topology(layout):
 class Job:
     """A model and an optimizer, and for each parameter its global name and this rank's part."""
 
-    def __init__(self, layout, half=False, seed=0, main_grad=False):
+    def __init__(self, layout, half=False, seed=0, main_grad=False, wrap=True):
         self.layout, self.half, world = layout, half, dist.get_world_size()
         self.sharding = layout.removeprefix("tensor+")
         self.topology = _topology(layout)
@@ -108,7 +109,13 @@ class Job:
         if main_grad:
             self.model = mix_precision_utils.MixPrecisionLayer(self.bare, "bfloat16")
             self.optimizer = mix_precision_utils.MixPrecisionOptimizer(self.inner)
-        self.wrap()
+        self.middle = self.optimizer
+        if wrap:
+            self.wrap()
+
+    @property
+    def state(self):
+        return {"model": self.model, "optimizer": self.optimizer, "scheduler": self.scheduler}
 
     def wrap(self):
         layout = self.layout
@@ -130,7 +137,6 @@ class Job:
             self.optimizer = dist.shard_optimizer(self.inner)
         elif layout == "mesh-zero":
             self.optimizer = dist.shard_optimizer(self.inner, dist.ShardingStage1("x", self.mesh))
-        self.state = {"model": self.model, "optimizer": self.optimizer, "scheduler": self.scheduler}
 
     def _model(self, world):
         if self.layout in ("pipeline", "interleaved"):
@@ -199,6 +205,8 @@ class Job:
     def _stepped(self, parameter):
         """The key of a parameter's state. If that is flat, its first element and where that is."""
         name = parameter.name
+        if self.optimizer is self.inner and self.model is self.bare:
+            return name, None, 0
         if hasattr(parameter, "fw_storage"):
             return f"slice@{name}", self.model._param2buffer[name][self.model._rank][0], 0
         if self.sharding.startswith("split"):

@@ -1,6 +1,6 @@
 """Every Paddle layout into every other, in an environment without PyTorch."""
 
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -73,12 +73,23 @@ def assert_same_run(resumed, unbroken):
 
 
 @pytest.mark.parametrize(
-    ("layout", "world"), [("one", 1), ("data", 2), ("sharding", 2), ("mesh", 2), ("mesh-zero", 2)]
+    ("layout", "world", "half"),
+    [
+        *((layout, 2, False) for layout in ("data", "sharding", "mesh", "mesh-zero")),
+        ("one", 1, False),
+        ("stage3", 3, True),
+        ("split-overlap", 3, False),
+        pytest.param("stage3", 3, False, marks=pytest.mark.exhaustive),
+        pytest.param("stage2", 3, True, marks=pytest.mark.exhaustive),
+        pytest.param("split", 3, True, marks=pytest.mark.exhaustive),
+        pytest.param("fusion-overlap", 3, True, marks=pytest.mark.exhaustive),
+    ],
 )
-def test_training_continues_as_if_unbroken(tmp_path, layout, world):
-    unbroken = run(world, "paddle_layouts.train", layout, str(tmp_path / "none"), 6, None, 0)
-    saving = run(world, "paddle_layouts.train", layout, str(tmp_path), 6, 3, 0, overlap=True)
-    resumed = run(world, "paddle_layouts.train", layout, str(tmp_path), 6, None, 5)
+def test_training_continues_as_if_unbroken(tmp_path, layout, world, half):
+    train = partial(run, world, "paddle_layouts.train", layout, half=half)
+    unbroken = train(str(tmp_path / "none"), 6, None, 0)
+    saving = train(str(tmp_path), 6, 3, 0, overlap=True)
+    resumed = train(str(tmp_path), 6, None, 5)
     assert_same_run(saving, unbroken)
     assert_same_run(resumed, unbroken)
     assert len(resumed[0][0]) == 3

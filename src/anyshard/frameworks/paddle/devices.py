@@ -9,53 +9,57 @@ import paddle
 from anyshard.engine.shards import Device
 from anyshard.errors import CheckpointError
 from anyshard.format.dtypes import DTYPES, Array
-from anyshard.layout import Box, Shape
+from anyshard.layout import Shape
 
 # Types that every device can slice and assign, one for each width.
 _CARRIERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
 
 
 class BoxView(NamedTuple):
-    """A box of a tensor on an accelerator, which the engine can slice and reshape like an array.
+    """Part of a tensor on an accelerator, which the engine can slice and reshape like an array.
 
-    Paddle's own slices may be copies, and a write to those would be lost. So this only keeps track
-    of the box, and `PaddleAccelerator` indexes `base` when it copies.
+    Paddle's own slices may be copies, and a write to those would be lost. So this only keeps the
+    indices along each dimension, and `PaddleAccelerator` indexes `base` when it copies.
     """
 
     base: Any
-    box: Box
+    ranges: tuple[range, ...]
 
     @staticmethod
     def of(tensor: Any, dtype: str) -> "BoxView":
         shape = tuple(tensor.shape)
         base = tensor.detach().reshape(list(shape) or [1]).view(_CARRIERS[DTYPES[dtype].size])
         _check_address(base, tensor.data_ptr())
-        return BoxView(base, Box.whole(shape))
+        return BoxView(base, tuple(map(range, shape)))
 
     @property
     def shape(self) -> Shape:
-        return self.box.shape
+        return tuple(map(len, self.ranges))
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """In elements."""
+        return tuple(r.step * s for r, s in zip(self.ranges, self.base.strides, strict=False))
 
     def data_ptr(self) -> int:
         return int(self.base.data_ptr())
 
     def __getitem__(self, index: Any) -> "BoxView":
         cuts = [i for i in (index if isinstance(index, tuple) else (index,)) if i is not ...]
-        cuts += [slice(None)] * (len(self.shape) - len(cuts))
-        runs = [range(a, a + n)[cut] for a, n, cut in zip(*self.box, cuts, strict=True)]
-        return BoxView(self.base, Box(tuple(r.start for r in runs), tuple(map(len, runs))))
+        cuts += [slice(None)] * (len(self.ranges) - len(cuts))
+        return BoxView(self.base, tuple(r[cut] for r, cut in zip(self.ranges, cuts, strict=True)))
 
     def reshape(self, shape: Shape) -> "BoxView":
         """This run of a flat tensor, in another shape."""
         run = self.base[self.slices]
-        _check_address(run, self.data_ptr() + self.box.offset[0] * run.element_size())
+        _check_address(run, self.data_ptr() + self.ranges[0].start * run.element_size())
         base = run.reshape(list(shape) or [1])
         _check_address(base, run.data_ptr())
-        return BoxView(base, Box.whole(shape))
+        return BoxView(base, tuple(map(range, shape)))
 
     @property
-    def slices(self) -> tuple[Any, ...]:
-        return self.box.slices()[:-1] or (slice(None),)
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(slice(r.start, r.stop, r.step) for r in self.ranges) or (slice(None),)
 
 
 def _check_address(view: Any, expected: int) -> None:

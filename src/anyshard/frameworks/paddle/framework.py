@@ -58,9 +58,14 @@ class Paddle(Framework):
             return "module"
         if issubclass(kind, LRScheduler):
             return "scheduler"
-        if private.first_base_in(kind, _OPTIMIZERS):
+        if private.first_base_in(kind, _OPTIMIZERS) or self.recognises(kind):
             return "optimizer"
         return "generator" if "Generator" in private.base_names(kind) else None
+
+    def recognises(self, kind: type) -> bool:
+        """A wrapper that describes its optimizer's state, as Paddle's do, needs no base class."""
+        wanted = ("step", "set_state_dict", "sharded_state_dict")
+        return all(hasattr(kind, name) for name in wanted) and not hasattr(kind, "load_state_dict")
 
     def empty(self, dtype: str, shape: Shape, origin: str, like: Any = None) -> Any:
         if like is None:

@@ -1,11 +1,12 @@
 """The private state of Paddle's optimizers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import paddle
 
-from anyshard.frameworks.paddle.private import has_memory
+from anyshard.frameworks.paddle.private import has_memory, is_plain
 
 _MULTI_TENSOR = (
     *("param", "moment1", "moment2", "moment2_max", "beta1_pow_acc", "beta2_pow_acc"),
@@ -44,8 +45,7 @@ class OptimizerInternals:
     def fingerprint(self) -> object:
         """A value that changes when a wrapper replaces the parameters or moves their memory."""
         trained = next((p for p in self.parameters() if not p.stop_gradient), None)
-        dense = trained is not None and not trained.is_dist() and has_memory(trained)
-        address = trained.data_ptr() if trained is not None and dense else 0
+        address = trained.data_ptr() if trained is not None and is_plain(trained) else 0
         return id(self.optimizer._param_groups), address
 
     @property
@@ -106,6 +106,45 @@ class OptimizerInternals:
             tables[self._prefix + field][name] = tensor
         self.optimizer._already_create_accumulator.discard(parameter.name)
 
+    def keys_of_none_of(self, stepped: list[Any]) -> list[str]:
+        """The keys of the state that belongs to none of these tensors."""
+        known = set(map(self.state_key, stepped))
+        tables = self.optimizer._accumulators.values()
+        return sorted({key for table in tables for key in table} - known)
+
+    @property
+    def has_state(self) -> bool:
+        return bool(self.optimizer._accumulators)
+
+    def has_state_for_any(self, stepped: list[Any]) -> bool:
+        tables = self.optimizer._accumulators.values()
+        return any(self.state_key(p) in table for table in tables for p in stepped)
+
+    def has_tables_apart_from(self, other: "OptimizerInternals") -> bool:
+        tables = vars(self.optimizer).get("_accumulators")
+        return bool(tables) and tables is not other.optimizer._accumulators
+
+    @contextmanager
+    def state_for_a_moment(self) -> Iterator[None]:
+        """Within the block, tensors that were never stepped have the state of a first step."""
+        trained = (p for p in self.parameters() if has_memory(p) and not p.stop_gradient)
+        fresh = [(p, self.master(p)) for p in trained if not self.state(p)]
+        try:
+            if fresh:
+                with paddle.utils.unique_name.guard():  # so that no generated name is used up
+                    self._create_state([parameter for parameter, _ in fresh])
+            yield
+        finally:
+            for parameter, master in fresh:
+                self.set_state(parameter, {})
+                if master is None and self.master(parameter) is not None:
+                    del self.optimizer._master_weights[parameter.name]
+
+    def _create_state(self, parameters: list[Any]) -> None:
+        with paddle.no_grad():
+            block = paddle.base.framework.default_main_program().global_block()
+            self.optimizer._create_accumulators(block, parameters)
+
     def forget_caches(self) -> None:
         """Drop the lists in which a multi-tensor step keeps the tensors that it first found."""
         if self.multi_tensor:
@@ -136,11 +175,12 @@ class OptimizerInternals:
         unserved = (p for p, own in zip(stepped, keys, strict=True) if not own & served)
         if unmatched and not all(p.stop_gradient for p in unserved):
             return unmatched
-        with paddle.no_grad():
-            block = paddle.base.framework.default_main_program().global_block()
-            optimizer._create_accumulators(block, waiting)
-        optimizer._accumulators_holder = {}
+        self._create_state(waiting)
+        self.drop_pending_state()
         return []
+
+    def drop_pending_state(self) -> None:
+        self.optimizer._accumulators_holder = {}
 
     def before_update(self, wait: Callable[[], object]) -> None:
         """Call `wait` before state changes. Paddle has no hooks, but all steps pass these two."""
@@ -157,15 +197,19 @@ class OptimizerInternals:
         attributes = vars(self.optimizer)
 
         def check_first(original: Any, *args: Any, **kwargs: Any) -> Any:
-            if attributes[_CHECK] is not None:
-                attributes[_CHECK]()
-                attributes[_CHECK] = None
+            self.run_check()
+            attributes[_CHECK] = None
             return original(*args, **kwargs)
 
         if check is not None and _CHECK not in attributes:
             self._wrap("_apply_optimize", check_first)
         if check is not None or _CHECK in attributes:
             attributes[_CHECK] = check
+
+    def run_check(self) -> None:
+        """Call now what `check_before_next_update` was given, if that is still to pass."""
+        if (check := vars(self.optimizer).get(_CHECK)) is not None:
+            check()
 
     def after_creation(self, created: Callable[[Any], None]) -> None:
         """Have state created for one parameter at a time, and call `created` after each."""

@@ -9,7 +9,12 @@ from paddle.distributed import fleet
 from anyshard.errors import refuse
 from anyshard.frameworks.paddle import parallel, private, tensors
 from anyshard.frameworks.paddle.masters import refresh_masters
-from anyshard.frameworks.paddle.parallel import fleet_sharding, group_sharded, hybrid
+from anyshard.frameworks.paddle.parallel import (
+    described_layers,
+    fleet_sharding,
+    group_sharded,
+    hybrid,
+)
 from anyshard.frameworks.paddle.private import LAYER_WRAPPERS
 from anyshard.state.declare import child_names, compose, declared_layouts
 from anyshard.state.frontend.export import Export
@@ -31,6 +36,7 @@ class _LayerTraits(NamedTuple):
         unsupported: The name to refuse it by.
         pipeline: Whether it is a `PipelineLayer`.
         normalises: Whether it may keep statistics among its parameters.
+        describes_itself: Whether it has a `sharded_state_dict` of its own.
     """
 
     wrapped: str | None
@@ -38,6 +44,7 @@ class _LayerTraits(NamedTuple):
     unsupported: str | None
     pipeline: bool
     normalises: bool
+    describes_itself: bool
 
 
 @per_class
@@ -49,6 +56,7 @@ def _traits(kind: type) -> _LayerTraits:
         unsupported=private.first_base_in(kind, parallel.UNSUPPORTED_LAYERS),
         pipeline="PipelineLayer" in names,
         normalises=any("BatchNorm" in name or name == "SpectralNorm" for name in names),
+        describes_itself=described_layers.describes_itself(kind),
     )
 
 
@@ -60,6 +68,7 @@ class PaddleLayer(ModuleView):
         self._name = name
         self._root, _ = self._unwrap(layer)
         self._renamed = private.single_card_names(self._root)
+        self._described: dict[int, described_layers.Description] = {}
         self._walk(self._root, "")
         if dist.get_world_size() > 1:
             self._keep_what_is_current()
@@ -86,6 +95,9 @@ class PaddleLayer(ModuleView):
 
     def _walk(self, layer: Any, prefix: str) -> None:
         layer, traits = self._unwrap(layer)
+        if traits.describes_itself and dist.get_world_size() > 1:
+            for identity, description in described_layers.descriptions(layer).items():
+                self._described.setdefault(identity, description)  # an outer layer knows more
         for attribute, tensor in private.parameters(layer).items():
             if tensor is not None:
                 statistic = traits.normalises and attribute in _STATISTICS
@@ -106,6 +118,8 @@ class PaddleLayer(ModuleView):
         self, owner: Any, prefix: str, attribute: str, tensor: Any, is_parameter: bool
     ) -> None:
         path = self._renamed.get(prefix + attribute, prefix + attribute)
+        if (description := self._described.get(id(tensor))) is not None:
+            path = description.rename(path)
         name = f"{self._name}/{path}"
         local, declared = parallel.local_of(tensor, name), declared_layouts(owner).get(attribute)
         if group_sharded.is_sliced(tensor):
@@ -116,11 +130,19 @@ class PaddleLayer(ModuleView):
             mesh = tensor.process_mesh
             sizes = (f"{n}={size}" for n, size in zip(mesh.dim_names, mesh.shape, strict=True))
             self.labels.add(f"mesh({', '.join(sizes)})")
+        elif description is not None and (described := description.layout(tensor, name)):
+            declared = hybrid.with_parts(described, parts_cut_apart(path))
+            self.labels.add("sharded_state_dict")
         elif getattr(tensor, "is_distributed", False) and hasattr(tensor, "split_axis"):
             group = getattr(owner, "model_parallel_group", None)
             group = group or fleet.get_hybrid_communicate_group().get_model_parallel_group()
-            shape, parts = local.layout.shape, parts_cut_apart(path)
-            declared = hybrid.tensor_parallel_layout(shape, tensor.split_axis, group, parts)
+            declared = hybrid.tensor_parallel_layout(
+                local.layout.shape,
+                tensor.split_axis,
+                group.rank,
+                group.nranks,
+                parts_cut_apart(path),
+            )
             self.labels.add(f"tensor parallel {group.nranks}")
         if declared is not None:
             local = local._replace(layout=compose(declared, local.layout, name))

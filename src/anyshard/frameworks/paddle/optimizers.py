@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import paddle
@@ -11,7 +12,8 @@ from anyshard.engine.shards import LocalShard, StagingEvents
 from anyshard.format.adam import FROM_PADDLE, POWERS
 from anyshard.frameworks.paddle import masters, parallel, tensors
 from anyshard.frameworks.paddle.offload import OffloadedAdam, offloaded_shard
-from anyshard.frameworks.paddle.parallel.sharding import Slot
+from anyshard.frameworks.paddle.parallel import custom, described_optimizers
+from anyshard.frameworks.paddle.parallel.sharding import Sharding, Slot
 from anyshard.layout import Layout, Shape
 from anyshard.offloading.backends import PendingSaves
 from anyshard.state.frontend.modules import ModuleTensor
@@ -44,7 +46,8 @@ class PaddleOptimizer(OptimizerView):
     """
 
     def __init__(self, optimizer: Any) -> None:
-        internals, sharding, self._place_state = parallel.unwrap(optimizer)
+        self._unwrapped = unwrapped = parallel.unwrap(optimizer)
+        internals, self._place_state = unwrapped.internals, unwrapped.place_state
         self._outer, self._internals, plain = optimizer, internals, type(internals.optimizer)
         own = (k for k in plain.__mro__ if k.__module__.startswith("paddle.optimizer."))
         kind = next((k for k in own if k is not paddle.optimizer.Optimizer), plain)
@@ -52,13 +55,19 @@ class PaddleOptimizer(OptimizerView):
         self._saved_names = FROM_PADDLE if self.algorithm == "Adam" else {}
         self._live_names = {saved: live for live, saved in self._saved_names.items()}
         self._groups = internals.groups() or [{"params": internals.parameters()}]
-        self._parameters = sharding.groups if sharding else [g["params"] for g in self._groups]
-        self._slots = sharding.slots if sharding else None
-        self.label = sharding.label if sharding else ""
+        self._parameters = [group["params"] for group in self._groups]
+        self._slots: Mapping[int, Slot] | None = None  # unless the state is divided
+        if unwrapped.sharding is not None:
+            self._divide(unwrapped.sharding)
+        self.extra = custom.extra_state(unwrapped.custom, internals)
+        self._fit_to_save = False
         # By the name of the stepped tensor. The optimizer gets them only if a load succeeds.
         self._new_masters: dict[str, Any] = {}
         self._fused: dict[str, dict[str, Any]] = {}  # the fields that several parameters share
         self._offload = OffloadedAdam.of(internals)
+
+    def _divide(self, sharding: Sharding) -> None:
+        self.label, self._parameters, self._slots = sharding.label, sharding.groups, sharding.slots
 
     def groups(self) -> list[ParamGroup]:
         return [
@@ -117,12 +126,28 @@ class PaddleOptimizer(OptimizerView):
         return super().shard(replace(member, local=member.local._replace(layout=layout)))
 
     def adopt(self, members: Mapping[Hashable, ModuleTensor]) -> None:
+        if self._unwrapped.custom:
+            self._adopt_custom(members)
         if not self._internals.multi_precision:
             return
         for parameter in (p for group in self._parameters for p in group):
             member = members.get(id(parameter))
             if member is not None and parameter.dtype in tensors.HALF:
                 member.master = self._master(member) or member.master
+
+    def _adopt_custom(self, members: Mapping[Hashable, ModuleTensor]) -> None:
+        """Ask a custom class what it steps, if that is not the parameters, or else refuse it."""
+        internals, links = self._internals, self._unwrapped.custom
+        if self._slots is not None:
+            return
+        if not all(id(parameter) in members for parameter in internals.parameters()):
+            described = next((c for c in links if custom.describes_itself(type(c))), None)
+            if described is not None:
+                ours = [m for m in members.values() if isinstance(m.tensor, paddle.Tensor)]
+                self._divide(described_optimizers.sharding(described, internals, ours))
+                return
+        for link in links:
+            custom.check_for_copies(link, internals.parameters(), members)
 
     def _master(self, member: ModuleTensor) -> LocalShard | None:
         if not self.keeps(member):
@@ -139,13 +164,25 @@ class PaddleOptimizer(OptimizerView):
         return _local(member, slot, "master", master)
 
     def state(self, member: ModuleTensor) -> Mapping[str, Any]:
-        if self._offload is not None:
-            self._offload.check_intact()
+        if not self._fit_to_save:
+            self._check_before_save()
         slot = self._slot(member)
         return {
             self._saved_names.get(field, field): _local(member, slot, field, tensor) or tensor
             for field, tensor in self._internals.state(slot.stepped).items()
         }
+
+    def _check_before_save(self) -> None:
+        """Raise for what a load would mend, but a save would get wrong."""
+        if self._offload is not None:
+            self._offload.check_intact()
+        self._internals.run_check()
+        custom.check_for_strays(self._unwrapped.custom, self._internals, self._known_tensors)
+        self._fit_to_save = True
+
+    def _known_tensors(self) -> list[Any]:
+        stepped = [slot.stepped for slot in (self._slots or {}).values()]
+        return [*stepped, *self._internals.parameters(), *chain.from_iterable(self._parameters)]
 
     def allocate(
         self, member: ModuleTensor, field: str, dtype: str, shape: Shape, own: bool

@@ -82,9 +82,23 @@ def has_memory(tensor: Any) -> bool:
     return bool(tensor._is_initialized())
 
 
+def is_plain(tensor: Any) -> bool:
+    """Whether it has memory, and is not on a mesh."""
+    return not tensor.is_dist() and has_memory(tensor)
+
+
 def run_of(flat: Any, start: int, end: int) -> Any:
     """A range of a flat tensor, over the same memory."""
     return flat._slice(start, end)
+
+
+def shares_memory(tensor: Any, other: Any) -> bool:
+    """Whether both are views into one allocation."""
+    return has_memory(tensor) and has_memory(other) and bool(tensor._is_shared_buffer_with(other))
+
+
+def starts_alike(view: Any, tensor: Any) -> bool:
+    return shares_memory(view, tensor) and view.data_ptr() == tensor.data_ptr()
 
 
 def keep_memory(tensor: Any) -> Any:
@@ -136,6 +150,12 @@ def shard_function(wrapper: Any) -> Callable[[str, Any, Any], Any] | None:
     """How `shard_optimizer` places a parameter's state, if not as the parameter."""
     function = wrapper._shard_fn
     return None if type(function).__name__ == "_ShardingStage0" else function
+
+
+def fused_fully_shard() -> bool:
+    """Whether `fully_shard` has made every optimizer step its buffers, and not the parameters."""
+    module = sys.modules.get("paddle.distributed.auto_parallel.fully_shard_fusion")
+    return module is not None and module.get_fsdp_context() is not None
 
 
 def sharding_classes() -> list[type]:

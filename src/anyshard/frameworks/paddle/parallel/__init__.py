@@ -3,20 +3,22 @@
 A parallelism that divides an optimizer's state gets a module here, with a function that gives its
 `Sharding`. Enter that in `_SHARDINGS`, and the attribute that its wrapper keeps the optimizer in
 in `private.py`. One that cuts tensors gives their `Layout`, as `hybrid.py` does. A mesh's
-placements are in `tensors.py`.
+placements are in `tensors.py`. A class with a `sharded_state_dict` of its own needs none of that:
+see `described_layers.py` and `described_optimizers.py`.
 """
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, ref
 
+import paddle
 import paddle.distributed as dist
 
 from anyshard.engine.shards import LocalShard
 from anyshard.errors import CheckpointError, StateMismatchError, some
 from anyshard.frameworks.paddle import private, tensors
 from anyshard.frameworks.paddle.internals import OptimizerInternals
-from anyshard.frameworks.paddle.parallel import fleet_sharding, group_sharded
+from anyshard.frameworks.paddle.parallel import custom, fleet_sharding, group_sharded
 from anyshard.frameworks.paddle.parallel.sharding import Sharding, whole_slots
 
 UNSUPPORTED_LAYERS = ("CUDAGraphedLayer", "FullyShard")
@@ -41,11 +43,13 @@ class UnwrappedOptimizer(NamedTuple):
         sharding: None if this rank keeps the state of all its parameters, shaped like them.
         place_state: Given a field, a parameter and a whole tensor, shards the tensor over a mesh.
             None if state is placed as its parameter is.
+        custom: The wrappers, and the optimizer itself, that are not of Paddle's known classes.
     """
 
     internals: OptimizerInternals
     sharding: Sharding | None
     place_state: Callable[[str, Any, Any], Any] | None
+    custom: list[Any]
 
     def stepped(self) -> list[Any]:
         """The tensors that this rank updates."""
@@ -81,8 +85,16 @@ def unwrap(optimizer: Any) -> UnwrappedOptimizer:
             place_state = private.shard_function(link)
             if link.enable_tensor_fusion:
                 raise _unsupported("shard_optimizer with tensor fusion")
+    if private.fused_fully_shard():
+        raise _unsupported("fully_shard with tensor fusion")
+    unknown = [link for link in chain if custom.is_custom(type(link))]
+    for link in unknown:
+        if inner := custom.inner_optimizers(link):
+            custom.check_wrapper(link, inner)
+    if not isinstance(chain[-1], paddle.optimizer.Optimizer):
+        raise _unsupported(f"{type(chain[-1]).__name__}, which holds none of Paddle's optimizers,")
     internals = OptimizerInternals(chain[-1])
-    found = UnwrappedOptimizer(internals, sharding_of(optimizer), place_state)
+    found = UnwrappedOptimizer(internals, sharding_of(optimizer), place_state, unknown)
     if found.sharding and found.sharding.unsupported:
         raise _unsupported(found.sharding.unsupported)
     if internals.has_pending_state and (
@@ -97,11 +109,15 @@ def unwrap(optimizer: Any) -> UnwrappedOptimizer:
 
 
 def _chain(optimizer: Any) -> Iterator[Any]:
-    """The known wrappers from the outermost in, and last what is inside them."""
-    while wrapper := private.first_base_in(type(optimizer), private.OPTIMIZER_WRAPPERS):
+    """The wrappers from the outermost in, and last what is inside them."""
+    seen = set()
+    while id(optimizer) not in seen:
+        seen.add(id(optimizer))
         yield optimizer
-        optimizer = vars(optimizer).get(private.OPTIMIZER_WRAPPERS[wrapper])
-    yield optimizer
+        if wrapper := private.first_base_in(type(optimizer), private.OPTIMIZER_WRAPPERS):
+            optimizer = vars(optimizer).get(private.OPTIMIZER_WRAPPERS[wrapper])
+        elif custom.is_custom(type(optimizer)):
+            optimizer = next(iter(custom.inner_optimizers(optimizer)), optimizer)
 
 
 def sharding_of(optimizer: Any) -> Sharding | None:

@@ -34,7 +34,7 @@ def by_parameter(wrapper: Any, internals: OptimizerInternals) -> Sharding:
 
 def _fused_slot(parameter: Any, buffers: list[Any]) -> Slot:
     for buffer in buffers:
-        if parameter._is_shared_buffer_with(buffer):
+        if private.shares_memory(parameter, buffer):
             at = (parameter.data_ptr() - buffer.data_ptr()) // buffer.element_size()
             return Slot(buffer, flat_layout(parameter, 0, prod(parameter.shape)), at)
     raise StateMismatchError(
