@@ -165,6 +165,8 @@ class SaveRequest:
     rank_copies: RankCopies | None = None
     layout: str = ""  # the kinds of parallelism, for people
     lossy: set[str] = field(default_factory=set)
+    modules: dict[str, str] | None = field(default_factory=dict)  # see `Manifest.modules`
+    transformed: bool = False  # see `Manifest.transformed`
     # Called once the LATER copies are made. Each returns the name of a tensor that changed, if any.
     checks: list[Callable[[], str | None]] = field(default_factory=list)
 

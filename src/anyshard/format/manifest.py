@@ -135,6 +135,10 @@ class Manifest(Summary, kw_only=True):
     cuts: list[list[CutShard]]
     rank_sets: list[list[Count]]
     tensors: dict[str, ManifestEntry]
+    # The `_metadata` of modules that have other than version 1, as encoded values. None if the
+    # writer stored modules as they are in memory, without calling their saving code.
+    modules: dict[str, str] | None = None
+    transformed: bool = False  # saving code changed a tensor but not its name; needs version 2
 
 
 def sidecar_path(path: str) -> str:
@@ -150,7 +154,9 @@ def seal(body: bytes, version: int = 1) -> bytes:
 
 def encode_manifest(manifest: Manifest) -> bytes:
     any_mapped = any(entry.mapped for entry in manifest.tensors.values())
-    return seal(msgspec.json.encode(manifest), version=2 if any_mapped else 1)
+    return seal(
+        msgspec.json.encode(manifest), version=2 if any_mapped or manifest.transformed else 1
+    )
 
 
 def _unseal(data: bytes, kind: type[S], path: str) -> S:

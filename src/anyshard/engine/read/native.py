@@ -41,6 +41,7 @@ class NativeSource(FileSource):
         self.manifest, self.absent, self.metrics = manifest, absent, manifest.metrics
         self.step, self.world_size = manifest.step, manifest.world_size
         self.weights, self.lossy, self.layout = manifest.weights, manifest.lossy, manifest.layout
+        self.modules = manifest.modules
         self.entries: dict[str, Entry] = {}
         for name, stored in manifest.tensors.items():
             ranks = None if stored.ranks is None else manifest.rank_sets[stored.ranks]

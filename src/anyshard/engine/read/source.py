@@ -113,6 +113,7 @@ class Source(ABC):
     metrics: Mapping[str, float | None] = {}
     folder: Store | None = None  # where its files are, if it has any
     manifest: Manifest | None = None  # only for a checkpoint of ours, presented as it is stored
+    modules: Mapping[str, str] | None = None  # as `Manifest.modules`; None if it records none
     absent: Sequence[str] = ()  # files that no rank has at the right size
     positional: Sequence[str] = ()  # optimizers left as plain values, for lack of parameter names
 

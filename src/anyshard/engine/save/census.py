@@ -16,6 +16,7 @@ from msgspec import msgpack
 from anyshard.engine.shards import EntrySpec
 from anyshard.errors import StateMismatchError, printable, some
 from anyshard.format.dtypes import Array
+from anyshard.format.limits import check_entry
 from anyshard.layout import Box, BoxIndex, Layout, Shape, refine, tiles
 from anyshard.ranks.team import Team
 
@@ -85,6 +86,7 @@ def group_locally(structure: Structure) -> tuple[Outline, dict[str, LocalGroup]]
     """One rank's part of the census."""
     alike: dict[tuple[Shape, tuple[Box, ...]], list[EntrySpec]] = defaultdict(list)
     for spec, layout in structure:
+        check_entry(spec.name, spec.dtype, layout.shape)
         alike[layout.shape, layout.boxes].append(spec)
     outline, local_groups = {}, {}
     for (shape, boxes), specs in alike.items():

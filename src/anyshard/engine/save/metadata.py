@@ -20,6 +20,8 @@ class _Facts(NamedTuple):
 
     single_file: str | None
     lossy: list[str]
+    modules: dict[str, str]
+    transformed: bool
     created: str = ""
 
 
@@ -27,6 +29,8 @@ def _join_facts(facts: list[_Facts]) -> _Facts:
     return _Facts(
         single_file=next((one.single_file for one in facts if one.single_file), None),
         lossy=sorted({choice for one in facts for choice in one.lossy}),
+        modules={name: text for one in facts for name, text in one.modules.items()},
+        transformed=any(one.transformed for one in facts),
         created=datetime.now(UTC).isoformat(timespec="seconds"),
     )
 
@@ -84,6 +88,8 @@ class SaveMetadata:
             cuts=plan.cuts,
             rank_sets=plan.rank_sets,
             tensors=plan.tensors,
+            modules=None if self.request.modules is None else self.facts.modules,
+            transformed=self.facts.transformed,
         )
         return manifest, extras
 
@@ -94,9 +100,13 @@ def agree_on_metadata(root: Root, request: SaveRequest, plan: SavePlan) -> SaveM
     mine = dict(request.model_extras) if request.requires <= keys else {}
     mine.update(request.extras)
     extras = team.all_gather_unique(mine, mine.__getitem__, bytes, to=set(root.leaders))
-    facts = team.all_reduce(
-        _Facts(request.single_file, sorted(request.lossy)), _Facts, _join_facts, _Facts
+    own = _Facts(
+        single_file=request.single_file,
+        lossy=sorted(request.lossy),
+        modules=request.modules or {},
+        transformed=request.transformed,
     )
+    facts = team.all_reduce(own, _Facts, _join_facts, _Facts)
     return SaveMetadata(request, plan, extras, facts, has_weights=bool(keys))
 
 

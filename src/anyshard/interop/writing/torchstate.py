@@ -6,6 +6,8 @@ from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Mapping
 from decimal import Decimal
+from functools import partial
+from io import BytesIO
 from pathlib import PurePath
 from typing import Any
 
@@ -91,7 +93,12 @@ class _StateBuilder:
             return self._node(f"{name}/{ref.segment}", rank)
 
         encoded = self.job.scanner.encoded(copy)
-        return self._plain(values.decode(encoded, name, child, registry.unpack), name)
+        return self._plain(values.decode(encoded, name, child, partial(self._unpack, name)), name)
+
+    def _unpack(self, name: str, packed: values.Packed) -> Any:
+        if packed.framework == values.PYTHON:
+            self._note("dataclasses, enums and their like became dicts and values in", name)
+        return registry.unpack_plain(packed)
 
     def _tensor(self, output: Output) -> torch.Tensor:
         if output not in self._tensors:
@@ -122,7 +129,7 @@ class _StateBuilder:
         for child in self._names.children(f"{name}/{segment}"):
             self.job.record(child, kind)  # checks that it is one
             encoded = [scanner.encoded(copy) for copy in scanner.copies(child)]
-            found = [values.decode(data, child, unpack=registry.unpack) for data in encoded]
+            found = [values.decode(data, child, unpack=registry.unpack_plain) for data in encoded]
             if len({_encoded({**r, "order": None, "position": None}) for r in found}) > 1:
                 raise self._per_rank([name])
             if len(found) > 1:
@@ -235,6 +242,8 @@ def _simpler(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, defaultdict | Namespace):
         return dict(value if isinstance(value, defaultdict) else vars(value))
+    if isinstance(value, BytesIO):
+        return value.getvalue()
     if isinstance(value, deque | range | frozenset):
         return tuple(value) if isinstance(value, frozenset) else list(value)
     if isinstance(value, PurePath | Decimal | datetime.date | datetime.time | datetime.timedelta):

@@ -81,6 +81,8 @@ def _describe(job: Job, device: _SourceDevice) -> SaveRequest:
         max_file_bytes=job.max_shard_size,
         layout=source.layout or f"converted from {source.format}",
         lossy=set(source.lossy),
+        modules=dict(source.modules or {}) if source.manifest is None else source.manifest.modules,
+        transformed=source.manifest is not None and source.manifest.transformed,
     )
     per_rank: dict[str, dict[int, LocalShard]] = {}
 
