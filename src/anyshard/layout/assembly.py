@@ -54,7 +54,10 @@ class Piece(NamedTuple):
 
 
 class Assembly(NamedTuple):
-    """A tensor of `shape`, whose pieces cover it exactly once. Dimensions are never negative."""
+    """A tensor of `shape`, made of pieces that do not overlap. What none of them covers is zero.
+
+    Its methods take no negative dimensions.
+    """
 
     shape: Shape
     pieces: tuple[Piece, ...]

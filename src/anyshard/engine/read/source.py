@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -91,6 +91,7 @@ class StateOutline(NamedTuple):
     groups: Mapping[str, list[list[tuple[str, bool]]]]  # by optimizer: names, and if trainable
     schedulers: Sequence[str] = ()
     rename: Callable[[str], str | None] | None = None  # what the load will do to the names
+    models: Any = None  # this rank's live models, for `interop` to ask about a Hugging Face folder
 
 
 class Source(ABC):

@@ -148,6 +148,7 @@ def _cat(parts: Sequence[Assembly], dim: int = 0) -> Assembly:
 _OPERATORS: dict[str, Callable[..., Assembly | list[Assembly]]] = {
     **dict.fromkeys(("alias", "clone", "detach", "_to_copy"), lambda x, **_: x),
     **dict.fromkeys(("view", "_unsafe_view"), _view),
+    "new_zeros": lambda x, shape, **_: Assembly(tuple(shape), ()),
     "permute": _permute,
     "transpose": _transpose,
     "t": lambda x: _transpose(x, 0, -1),

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from anyshard.errors import some
+from anyshard.errors import CheckpointError, printable, some
 from anyshard.format import foreign
 from anyshard.format.dtypes import VALUE
 from anyshard.format.foreign import CONFIG, INDEX_SUFFIX, TRAINER_STATE
@@ -20,6 +20,7 @@ from anyshard.interop.formats.base import Format, FormatWriter
 from anyshard.interop.source import ForeignSource, small_tensor, source_of
 from anyshard.interop.tensors import LazyTensor
 from anyshard.interop.translate import configs, converting, experts
+from anyshard.interop.translate.pretrained import PretrainedFolder
 from anyshard.interop.writing.job import Job, Output
 from anyshard.interop.writing.model import model_of
 
@@ -35,6 +36,7 @@ MODELS = [
     for suffix in ("", INDEX_SUFFIX)
 ]
 _NUMBERED = re.compile(r"(.+?)(-stage-\d+-shard)?-\d{5}(-of-\d{5})?\.(safetensors|bin)")
+_VARIANT = re.compile(r"(.+)\.([^.]+)\.(safetensors|bin|json)")
 _TRAINING = re.compile(r"trainer_state\.json|.*\.(bin|pt|pth|pkl)")  # no part of a model
 _BESIDE = {
     "optimizer": ("optimizer.pt", "optimizer.bin"),
@@ -61,15 +63,27 @@ def read_folder(folder: Folder) -> ForeignSource | None:
 
 def read_file(folder: Folder, name: str) -> ForeignSource | None:
     """The weights alone."""
-    if name in MODELS or name.endswith(INDEX_SUFFIX):
+    if name in MODELS or _is_index(name) or (_variant(name) and name.endswith(".safetensors")):
         return source_of(folder, _read_weights(folder, name), name)
+    return None
+
+
+def _is_index(name: str) -> bool:
+    return name.endswith(INDEX_SUFFIX) or bool(_variant(name) and name.endswith(".json"))
+
+
+def _variant(name: str) -> str | None:
+    """The "fp16" of model.fp16.safetensors, or of model.safetensors.index.fp16.json."""
+    found = _VARIANT.fullmatch(name)
+    if found and f"{found[1]}.{found[3]}" in MODELS and not _NUMBERED.fullmatch(name):
+        return found[2]
     return None
 
 
 def _read_weights(folder: Folder, name: str) -> ForeignState:
     """The weights in a file, or in the files of an index."""
     tool = NAME
-    if name.endswith(INDEX_SUFFIX):
+    if _is_index(name):
         index = folder.json(name, tensorfiles.FileIndex)
         if type((index.metadata or {}).get("total_size")) is float:  # it counts in MiB
             tool = "ColossalAI"
@@ -77,6 +91,8 @@ def _read_weights(folder: Folder, name: str) -> ForeignState:
     else:
         file = tensorfiles.read_tensors(folder, name)
     state = ForeignState(tool, {"model": file.value}, keyed=False, ordered=file.ordered)
+    if tool == NAME and not name.startswith("pytorch_model_fsdp"):  # those hold plain state dicts
+        state = PretrainedFolder(**vars(state), store=folder.store)
     state.origin, state.adapter = file.origin, name.startswith("adapter_model.")
     if not state.adapter and CONFIG in folder.files:
         state.config = folder.json(CONFIG, dict[str, Any])
@@ -84,9 +100,16 @@ def _read_weights(folder: Folder, name: str) -> ForeignState:
 
 
 def read_model(folder: Folder) -> ForeignState | None:
-    """The weights in a folder, under a usual name or in numbered files."""
+    """The weights in a folder, under a usual name, as its one variant, or in numbered files."""
     if name := folder.first(*MODELS):
         return _read_weights(folder, name)
+    if variants := [name for name in folder.files if _variant(name)]:
+        if len(set(map(_variant, variants))) > 1:
+            raise CheckpointError(
+                f"{printable(folder.where())} has several variants of the weights. Give the path "
+                f"of one of them: {some(variants)}"
+            )
+        return _read_weights(folder, min(variants, key=lambda name: ".safetensors" not in name))
     if numbered := folder.matching(_NUMBERED):
         name = f"{numbered[0][1]}.{numbered[0][4]}{INDEX_SUFFIX}"
         if name in folder.files:

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Hashable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from anyshard.format.names import join, unescape
@@ -10,9 +11,9 @@ from anyshard.interop.files import MalformedError
 from anyshard.interop.tensors import LazyTensor
 from anyshard.interop.translate.experts import as_in_memory
 from anyshard.interop.translate.fitting import Fit
+from anyshard.interop.translate.pretrained import PretrainedFolder, as_loaded
+from anyshard.interop.translate.wrappers import plain_paths
 
-_WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
-_DDP = "module."
 _EMBEDDINGS = (
     "model.embed_tokens.weight",
     "model.decoder.embed_tokens.weight",
@@ -37,28 +38,23 @@ class NamedWeights(NamedTuple):
     paths: dict[str, str]  # entry names, by the paths that an optimizer may know them under
 
 
-def unwrapped(path: Any) -> str:
-    return _WRAPPER.sub("", str(path))
-
-
 def weights_of(prefix: str, saved: Mapping[Any, Any], fit: Fit) -> NamedWeights:
     """Undoes what wrappers, PEFT and `save_pretrained` do to names, and finds the ties."""
     contents, main, live = fit.contents, prefix == fit.main, None
     if fit.guide is not None and prefix in fit.guide.modules:
         names = (name for name in fit.guide.shapes if name.startswith(f"{prefix}/"))
         live = {unescape(name[len(prefix) + 1 :]) for name in names}
-    plain = _plain_paths(saved, live)
-    tensors = {plain[key]: value for key, value in saved.items()}
-    if len(tensors) != len(saved):
+    plain = plain_paths(saved, live)
+    tensors = {path: saved[key] for key, path in plain.items()}
+    if len(tensors) != len(plain):
         raise MalformedError(f"two tensors of {prefix} differ only in their wrappers")
+    by_table = partial(_by_table, contents.config if main else {}, live)
     if main and contents.adapter:
         tensors = _with_adapter_name(tensors, live)
+    elif main and fit.live and fit.live.models and isinstance(contents, PretrainedFolder):
+        tensors = as_loaded(prefix, tensors, fit, by_table)
     else:
-        tensors = as_in_memory(contents.config if main else {}, tensors, live)
-    if main and "model_type" in contents.config and live:
-        tensors = _with_base_prefix(tensors, live)
-    if main and (embedding := _tied_embedding(contents.config, tensors)):
-        tensors[_HEAD] = tensors[embedding]
+        tensors = by_table(tensors)
 
     stored: dict[Hashable, str] = {}
     named, ties = {join(prefix, path): value for path, value in tensors.items()}, {}
@@ -75,14 +71,16 @@ def weights_of(prefix: str, saved: Mapping[Any, Any], fit: Fit) -> NamedWeights:
     return NamedWeights(prefix, named, ties, masters, buffers, paths)
 
 
-def _plain_paths(keys: Collection[Any], live: Collection[str] | None) -> dict[Any, str]:
-    """DDP's prefix goes if every name has it, unless the model really has such a child."""
-    paths = {key: unwrapped(key) for key in keys}
-    while paths and all(path.startswith(_DDP) for path in paths.values()):
-        if live is not None and any(path in live for path in paths.values()):
-            break
-        paths = {key: path.removeprefix(_DDP) for key, path in paths.items()}
-    return paths
+def _by_table(
+    config: Mapping[str, Any], live: Collection[str] | None, tensors: dict[str, Any]
+) -> dict[str, Any]:
+    """What can be undone of `save_pretrained` with no transformers model to ask."""
+    tensors = as_in_memory(config, tensors, live)
+    if "model_type" in config and live:
+        tensors = _with_base_prefix(tensors, live)
+    if embedding := _tied_embedding(config, tensors):
+        tensors[_HEAD] = tensors[embedding]
+    return tensors
 
 
 def _with_base_prefix(tensors: dict[str, Any], live: Collection[str]) -> dict[str, Any]:

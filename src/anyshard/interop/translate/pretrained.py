@@ -1,0 +1,188 @@
+"""A Hugging Face folder's tensors, as `from_pretrained` would give them to the live model."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import msgpack
+
+from anyshard.errors import log, printable, some
+from anyshard.format.names import join, unescape
+from anyshard.format.schema import digest
+from anyshard.interop.assembling import assembled
+from anyshard.interop.contents import ForeignState
+from anyshard.interop.tensors import LazyTensor
+from anyshard.interop.translate import quantised
+from anyshard.interop.translate.fitting import Fit
+from anyshard.layout import Assembly, Shape
+from anyshard.ranks.team import Team
+from anyshard.state.frontend.pretrained import Conversion
+from anyshard.state.tree import StateTree
+from anyshard.storage import Store
+
+Tensors = dict[str, Any]  # by path; all but extra state are lazy tensors
+ByTable = Callable[[Tensors], Tensors]
+
+_NARROWEST = "bool"  # a tensor without elements fits any dtype
+
+
+@dataclass(kw_only=True)
+class PretrainedFolder(ForeignState):
+    """The contents of a folder whose weights are in a file that `from_pretrained` reads."""
+
+    store: Store
+
+
+class LiveModels:
+    """This rank's modules during one load, and what asking their library has found out.
+
+    Attributes:
+        optional: The live names that the folder need not have.
+        left_out: The folder's entries that were dropped as another head's.
+    """
+
+    def __init__(self, team: Team, tree: StateTree) -> None:
+        self.team, self._tree = team, tree
+        self.optional: set[str] = set()
+        self.left_out: list[str] = []
+
+    def convert(
+        self, key: str, saved: Mapping[str, Shape], live: Mapping[str, Shape]
+    ) -> list[tuple[str, Conversion]]:
+        """Collective: each distinct stage's prefix and conversion, if it is transformers'."""
+        stages = {}
+        for view in self._tree.modules.get(key, ()):
+            if (model := view.pretrained()) is not None:
+                paths = [member.path for member in view.members]
+                stages[digest(msgpack.encode(paths))] = model, set(paths)
+
+        def convert(stage: str) -> tuple[str, Conversion]:
+            model, own = stages[stage]
+            return model.prefix, model.convert(saved, live, own)
+
+        return list(self.team.all_gather_unique(stages, convert, tuple[str, Conversion]).values())
+
+    def dtypes(self) -> dict[str, str]:
+        """Collective: those of all ranks' tensors, by name."""
+        mine = {name: member.local.dtype for name, member in self._tree.members.items()}
+        return self.team.all_gather_dicts(mine, str)
+
+
+def as_loaded(prefix: str, saved: Tensors, fit: Fit, by_table: ByTable) -> Tensors:
+    """Collective: a folder's tensors for the live state, dequantised and converted.
+
+    `by_table` translates them as `open` does, without transformers.
+    """
+    return _Loader(prefix, fit, by_table).run(saved)
+
+
+class _Loader:
+    """Translates the weights of one folder. `key` is the name of the live module that gets them."""
+
+    def __init__(self, prefix: str, fit: Fit, by_table: ByTable) -> None:
+        assert isinstance(fit.contents, PretrainedFolder) and fit.live is not None
+        self.prefix, self.fit, self.by_table = prefix, fit, by_table
+        self.folder, self.live = fit.contents, fit.live
+        self.models: LiveModels = fit.live.models
+        self.key = (self.live_name("@") or "").rpartition("/")[0]
+
+    def live_name(self, path: str) -> str | None:
+        name = join(self.prefix, path)
+        return name if self.fit.rename is None else self.fit.rename(name)
+
+    def fitting(self, tensors: Tensors) -> int:
+        return sum(self.live_name(path) in self.live.shapes for path in tensors)
+
+    def run(self, saved: Tensors) -> Tensors:
+        """Collective."""
+        config, where = self.folder.config, self.fit.where
+        if self.key not in self.live.modules:
+            return self.by_table(saved)
+        if not quantised.is_quantised(config, saved):
+            return self.converted(saved)
+        dtypes = self.models.dtypes()
+
+        def live_dtype(path: str) -> str | None:
+            return dtypes.get(self.live_name(path) or "")
+
+        if quantised.is_kept(table := self.by_table(saved), live_dtype):
+            return table
+        tensors = self.converted(quantised.dequantised(saved, config, self.folder.store, where))
+        quantised.set_dtypes(tensors, live_dtype, where)
+        return tensors
+
+    def converted(self, saved: Tensors) -> Tensors:
+        """Collective: as transformers converts them, if the live model is one of its own.
+
+        The table's result stands if more of its names fit: for a subclass, which transformers
+        converts nothing for, or with a `rename` that was written for the names that `open` shows.
+        """
+        names = ((name.rpartition("/"), shape) for name, shape in self.live.shapes.items())
+        live = {unescape(path): shape for (key, _, path), shape in names if key == self.key}
+        shapes = {name: t.shape for name, t in saved.items() if isinstance(t, LazyTensor)}
+        stages, table = self.models.convert(self.key, shapes, live), self.by_table(saved)
+        if not stages:
+            return table
+        inner, conversion = stages[0][0], _merged([conversion for _, conversion in stages])
+        tensors = _applied(conversion, saved)
+        # Only a config says that the files have `save_pretrained`'s form, and not that in memory.
+        wins_draw = "model_type" in self.folder.config
+        if self.fit.rename is not None:
+            bare = {path.removeprefix(inner): value for path, value in tensors.items()}
+            tensors = max(bare, tensors, key=self.fitting)  # `rename` may be what adds the prefix
+            wins_draw &= any(tensors.get(p, t) is not t for p, t in saved.items())  # in place
+        if self.fitting(tensors) + wins_draw <= self.fitting(table):
+            tensors = table
+        self.models.optional = {join(self.key, path) for path in conversion.optional}
+        return self.without_spare(tensors, conversion)
+
+    def without_spare(self, tensors: Tensors, conversion: Conversion) -> Tensors:
+        """Drops what `from_pretrained` has no use for, unless `rename` has dealt with it."""
+        names = {
+            path: self.live_name(path) for path in (*conversion.ignored, *conversion.other_heads)
+        }
+        spare = {p: n for p, n in names.items() if p in tensors and n and n not in self.live.shapes}
+        heads = sorted({spare[path] for path in conversion.other_heads if path in spare})
+        if heads and self.models.team.rank == 0:
+            log.warning(
+                "%s has %d tensors of another head than the model's, which are left out: %s",
+                printable(self.fit.where),
+                len(heads),
+                some(heads),
+            )
+        self.models.left_out = heads
+        return {path: value for path, value in tensors.items() if path not in spare}
+
+
+def _merged(stages: list[Conversion]) -> Conversion:
+    return Conversion(
+        tensors={path: tensor for stage in stages for path, tensor in stage.tensors.items()},
+        ignored=[key for stage in stages for key in stage.ignored],
+        other_heads=[key for stage in stages for key in stage.other_heads],
+        optional=[path for stage in stages for path in stage.optional],
+    )
+
+
+def _applied(conversion: Conversion, saved: Tensors) -> Tensors:
+    """The converted tensors, and under their own names those that nothing is made of.
+
+    They keep the order of the file, which tells an optimizer's parameters apart.
+    """
+    made: dict[Assembly, LazyTensor] = {}  # what is made alike stays tied
+    outputs: dict[str, Tensors] = defaultdict(dict)  # by their first source
+    used, empty = set[str](), {}
+    for path, assembly in conversion.tensors.items():
+        if not (sources := assembly.sources):
+            empty[path] = LazyTensor(_NARROWEST, assembly.shape, [])
+            continue
+        if assembly not in made:
+            made[assembly] = assembled(assembly, saved)
+        used.update(sources)
+        outputs[sources[0]][path] = made[assembly]
+    tensors: Tensors = {}
+    for key, value in saved.items():
+        if key not in used:
+            tensors.setdefault(key, value)
+        tensors |= outputs.get(key, {})
+    return tensors | {path: tensor for path, tensor in empty.items() if path not in tensors}
