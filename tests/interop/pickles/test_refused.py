@@ -18,7 +18,7 @@ from torch import nn
 
 import anyshard
 from support.oracle import assert_same, gathered
-from support.shell import cli, error
+from support.shell import cli
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -116,7 +116,7 @@ def test_the_tools_read_the_weights(tmp_path):
     cli("convert", path, str(tmp_path / "hf"), "--to", "hf")
     anyshard.load(tmp_path / "hf", {"model": (new := build(1))})
     assert_same(gathered(new), gathered(old))
-    assert "test_refused.Config" in error("convert", path, tmp_path / "ours")
+    assert "would give them: config" in cli("convert", path, tmp_path / "ours").stderr
 
 
 def test_beside_bare_weights(tmp_path):
