@@ -10,6 +10,7 @@ from anyshard.interop.formats import (
     dcp,
     deepspeed,
     huggingface,
+    paddleflex,
     paddlenlp,
     tensorfiles,
 )
@@ -19,12 +20,14 @@ from anyshard.storage import Store
 
 # Asked in this order. A format comes before those whose files its own folders may contain.
 FORMATS = (
+    paddleflex.FORMAT,
     paddlenlp.FORMAT,
     dcp.FORMAT,
     colossalai.FORMAT,
     deepspeed.FORMAT,
     accelerate.FORMAT,
     huggingface.FORMAT,
+    paddlenlp.PARENT_FORMAT,
     colossalai.PARENT_FORMAT,
     tensorfiles.FORMAT,
 )

@@ -128,6 +128,11 @@ class _FileRange(io.RawIOBase):
         return count
 
 
+def buffered(reader: Reader, start: int, size: int) -> IO[bytes]:
+    """A range of a store's file, as a file that reads a little ahead."""
+    return io.BufferedReader(_FileRange(reader, start, size), _SMALL)
+
+
 def is_torch_file(head: bytes) -> bool:
     return head.startswith(_ZIP) or (head.startswith(b"\x80") and _LEGACY in head[:32])
 
@@ -162,7 +167,7 @@ class _TorchFile:
         self.head = read_range(reader, start, min(size, _SMALL))
         self.file: IO[bytes] = io.BytesIO(self.head)
         if size > _SMALL:
-            self.file = io.BufferedReader(_FileRange(reader, start, size), _SMALL)
+            self.file = buffered(reader, start, size)
 
     def read_zip(self, allowed: Mapping[str, Any], lenient: bool) -> Any:
         try:

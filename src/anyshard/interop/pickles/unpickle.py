@@ -34,6 +34,14 @@ class Instance:
     state: Any = None
 
 
+@dataclass(frozen=True)
+class Skipped:
+    """Stands in for bytes that were not read: where in the file they are."""
+
+    start: int
+    size: int
+
+
 def stand_ins(*names: str) -> dict[str, Callable[..., Instance]]:
     """Entries for `allowed` that turn instances of these classes into `Instance`s."""
 
@@ -64,13 +72,17 @@ def _fill_array(array: Any, state: tuple[Any, ...]) -> None:
     array.__setstate__((1, shape, dtype, bool(fortran), data))
 
 
+def numpy_scalar(dtype: Instance, data: bytes) -> Any:
+    return np.frombuffer(data, numpy_dtype(dtype))[0]
+
+
 def _from_buffer(data: bytes, dtype: Instance, shape: Any, order: Any) -> Any:
     return np.frombuffer(data, numpy_dtype(dtype)).reshape(shape, order=order).copy()
 
 
 _NUMPY = {
     "multiarray._reconstruct": lambda *_: np.empty(0),
-    "multiarray.scalar": lambda dtype, data: np.frombuffer(data, numpy_dtype(dtype))[0],
+    "multiarray.scalar": numpy_scalar,
     "numeric._frombuffer": _from_buffer,
 }
 _TYPES = (
@@ -155,7 +167,7 @@ class _Unpickler(pickle._Unpickler):
         self, file: IO[bytes], where: str, allowed: Mapping[str, Any], lenient: bool
     ) -> None:
         super().__init__(file, encoding="utf-8")
-        self.where, self.allowed, self.lenient = where, allowed, lenient
+        self.file, self.where, self.allowed, self.lenient = file, where, allowed, lenient
         self.has_refused = False
         self.replaced: dict[int, Refused] = {}
         self.kept: list[object] = []  # so that nothing else gets an identity that is in `replaced`
@@ -184,6 +196,26 @@ class _Unpickler(pickle._Unpickler):
         return Refused(error, name[:200])
 
 
+def _skip_bytes(width: int) -> Callable[[Any], None]:
+    def step(self: Any) -> None:
+        size = int.from_bytes(self.read(width), "little")
+        self.append(Skipped(self.file.tell(), size))
+        self.file.seek(size, io.SEEK_CUR)
+
+    return step
+
+
+class _SkippingUnpickler(_Unpickler):
+    """Leaves all bytes objects in the file. It ignores frames, which only tell how to buffer."""
+
+    dispatch = _Unpickler.dispatch | {
+        pickle.FRAME[0]: lambda self: self.read(8),
+        pickle.SHORT_BINBYTES[0]: _skip_bytes(1),
+        pickle.BINBYTES[0]: _skip_bytes(4),
+        pickle.BINBYTES8[0]: _skip_bytes(8),
+    }
+
+
 def _count(value: Any, known: dict[int, int], depth: int = 0) -> int:
     """How many items a walk would visit. A small pickle can describe very many, or a cycle."""
     if id(value) not in known:
@@ -201,14 +233,15 @@ def unpickle(
     allowed: Mapping[str, Any] = {},
     persistent: Callable[[Any], Any] | None = None,
     lenient: bool = False,
+    skip_bytes: bool = False,
 ) -> Any:
     """The next pickle's value. `allowed` says what further dotted names stand for.
 
     If `lenient`, any other class leaves a `Refused` in its place, and is an error only if it is
-    that of the whole value.
+    that of the whole value. With `skip_bytes`, each bytes object becomes a `Skipped`.
     """
     file = io.BytesIO(data) if isinstance(data, bytes) else data
-    unpickler = _Unpickler(file, where, allowed, lenient)
+    unpickler = (_SkippingUnpickler if skip_bytes else _Unpickler)(file, where, allowed, lenient)
     if persistent is not None:
         unpickler.persistent_load = persistent  # type: ignore[method-assign,assignment]
     try:
@@ -217,6 +250,8 @@ def unpickle(
             raise ValueError(f"it describes more than {_MAX_ITEMS} values")
     except (CheckpointError, OSError):
         raise
+    except EOFError:
+        raise damaged(where, "its pickle is cut short") from None
     except Exception as error:  # whatever the constructors make of bad input
         raise damaged(where, f"its pickle cannot be read ({error!r})") from error
     if unpickler.has_refused:

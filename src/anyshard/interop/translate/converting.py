@@ -8,7 +8,7 @@ from anyshard.engine.read.source import Source
 from anyshard.errors import CheckpointError, StateMismatchError, log, printable
 from anyshard.format.foreign import CONFIG
 from anyshard.format.names import is_under, join
-from anyshard.interop.translate import adam, configs, decoders, modules
+from anyshard.interop.translate import adam, configs, decoders, formers, modules
 from anyshard.interop.translate.modules import SavedModule, Translation, Transpose, saved_modules
 from anyshard.interop.translate.recast import Recast
 from anyshard.ranks.team import Team
@@ -50,6 +50,8 @@ def as_transformers(
         family = decoders.family_of(module.tensors)
         try:
             known = decoders.to_transformers(module, family, config) if family else Translation()
+            if source.format == formers.TOOL and not family:
+                known = formers.to_transformers(module, config)
             if family and config and prefix == key:
                 tied = decoders.saved_tied(module, family, config)
                 theirs = configs.for_transformers(config, family, tied, _dtype(module))

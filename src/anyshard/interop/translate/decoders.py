@@ -50,7 +50,7 @@ def saved_tied(module: SavedModule, family: str, config: Config) -> bool:
     return head_is_tied(shapes, family, HEAD in module.ties or bool(said))
 
 
-def _runs(
+def fused_runs(
     kind: str, inputs: Shape, total: int, config: Config, path: str
 ) -> Iterator[tuple[str, int, int, int]]:
     """Each stretch of fused outputs: its part, its start there and in the whole, its length."""
@@ -110,7 +110,7 @@ def to_transformers(module: SavedModule, family: str, config: Config) -> Transla
             tensors[path] = tensor
             continue
         kind, (total, *inputs) = found["kind"], tensor.shape
-        runs = list(_runs(kind, tuple(inputs), total, config, f"{family}.{found[0]}"))
+        runs = list(fused_runs(kind, tuple(inputs), total, config, f"{family}.{found[0]}"))
         for part in FUSED[kind]:
             cuts = [tensor.narrow(0, at, count) for owner, _, at, count in runs if owner == part]
             tensors[f"model.{found['layer']}.{part}.{found['leaf']}"] = concat(cuts, 0)
@@ -136,7 +136,7 @@ def to_paddlenlp(
 
 def _fused(kind: str, parts: dict[str, LazyTensor], config: Config, name: str) -> LazyTensor:
     inputs, total = parts[FUSED[kind][0]].shape[1:], sum(part.shape[0] for part in parts.values())
-    runs = list(_runs(kind, inputs, total, config, name))
+    runs = list(fused_runs(kind, inputs, total, config, name))
     shapes = {part: (start + count, *inputs) for part, start, _, count in runs}
     if any(parts[part].shape != shape for part, shape in shapes.items()):
         raise StateMismatchError(f"the saved parts of {printable(name)} do not fit its config")

@@ -10,7 +10,7 @@ from anyshard.errors import log
 from anyshard.format.foreign import CONFIG
 from anyshard.format.names import top, unescape
 from anyshard.interop.tensors import swapped
-from anyshard.interop.translate import adam, configs, decoders, modules
+from anyshard.interop.translate import adam, configs, decoders, formers, modules
 from anyshard.interop.translate.modules import SavedModule, Translation, saved_modules
 from anyshard.layout import Shape
 from anyshard.ranks.team import Team
@@ -171,6 +171,8 @@ class _Crossing:
             known = Translation()
             if leaves and family:
                 known = decoders.to_transformers(module, family, config)
+            elif self.source.format == formers.TOOL and not self.to_paddle:
+                known = formers.to_transformers(module, self._config(prefix))
             tensors = modules.complete(module, known, rule, _CURE)
             origin = "paddle" if self.to_paddle else "torch"
             self.source = modules.recast(self.team, self.source, tensors, origin)

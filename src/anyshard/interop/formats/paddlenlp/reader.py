@@ -9,12 +9,12 @@ import msgspec
 
 from anyshard.engine.read.source import ShardQuery, StateOutline, StoredShard
 from anyshard.errors import StateMismatchError, printable, some
-from anyshard.format import adam, values
+from anyshard.format import values
 from anyshard.format.manifest import Role
-from anyshard.format.names import GROUP, SCHEDULE, join, master_name, top
-from anyshard.format.records import GroupRecord, ScheduleRecord, record_name
-from anyshard.interop.files import Folder, MalformedError, expecting, number, paired, required
-from anyshard.interop.formats.paddlenlp import files, quantised, trainer
+from anyshard.format.names import join, master_name, top
+from anyshard.interop.files import Folder, MalformedError, expecting, paired
+from anyshard.interop.formats.paddlenlp import files, quantised, records, trainer
+from anyshard.interop.formats.paddlenlp.experts import Experts
 from anyshard.interop.formats.paddlenlp.files import NAME, Tensors
 from anyshard.interop.source import ForeignSource
 from anyshard.interop.tensors import LazyTensor, concat
@@ -22,8 +22,6 @@ from anyshard.interop.translate.fitting import merged
 from anyshard.layout import Shape
 from anyshard.ranks.team import Team
 from anyshard.state.fused import parts_cut_apart
-
-_ALGORITHMS = {adam.FIRST_MOMENT: "Adam", "velocity": "Momentum"}
 
 
 def read_folder(folder: Folder) -> ForeignSource | None:
@@ -34,17 +32,19 @@ def _read(folder: Folder, live: Sequence[StateOutline] = ()) -> ForeignSource:
     with expecting(NAME, folder.where()):
         step, arguments = trainer.read_step(folder), trainer.read_arguments(folder)
         trainer.require_finished(folder, arguments)
-        weights, masters, optimizer = files.read_all(folder, trainer.degrees(arguments))
-        source = _UnifiedSource(folder, weights, merged(live) if live else None)
-        for prefix, tensors in (("model", weights), (master_name("model"), masters or {})):
+        parallel = bool(arguments.get("use_expert_parallel")) if arguments else None
+        saved = files.read_all(folder, trainer.degrees(arguments), parallel)
+        experts = Experts([family or {} for family in saved], live)
+        weights, masters, optimizer = (experts.merged(family or {}) for family in saved)
+        source = _UnifiedSource(folder, weights, merged(live) if live else None, experts.unplaced)
+        for prefix, tensors in (("model", weights), (master_name("model"), masters)):
             for path, shards in tensors.items():
                 source.add_tensor(join(prefix, path), path, shards, "parameter")
         schedule = trainer.read_pickle(folder, files.SCHEDULER)
         if schedule is not None:
-            record = ScheduleRecord(groups=[[]], state=schedule)
-            source.add_value(record_name("scheduler", SCHEDULE, label="0"), record.to_value())
-        if optimizer is not None:
-            source.add_optimizer(optimizer, _settings(arguments, schedule))
+            records.add_schedule(source, "scheduler", schedule)
+        if saved[2] is not None:
+            source.add_optimizer(optimizer, records.settings(arguments, schedule))
         if scaler := trainer.read_pickle(folder, "scaler.pdparams"):
             source.add_value("scaler", scaler)
     source.weights, source.step = "model", step
@@ -59,18 +59,28 @@ class _UnifiedSource(ForeignSource):
 
     No file records the axis that they were cut along, so it is inferred from the shape of the whole
     parameter, which the saved weights or the live model may give. Entries for which neither does
-    are `unplaced`: they are listed, but cannot be read.
+    are `unplaced`: they are listed, but cannot be read. So are those of the paths in `experts`,
+    which several ranks saved.
     """
 
-    def __init__(self, folder: Folder, weights: Tensors, live: StateOutline | None) -> None:
+    def __init__(
+        self, folder: Folder, weights: Tensors, live: StateOutline | None, experts: set[str]
+    ) -> None:
         super().__init__(NAME, folder)
-        self._weights, self._live, self.unplaced = weights, live, dict[str, None]()
+        self._weights, self._live, self._experts = weights, live, experts
+        self.unplaced: dict[str, str] = {}  # the parameter's path, by entry name
 
     def locate(self, team: Team, queries: Sequence[ShardQuery]) -> list[list[StoredShard]]:
         self.require_placed([query.name for query in queries if query.name in self.unplaced])
         return super().locate(team, queries)
 
     def require_placed(self, unplaced: list[str]) -> None:
+        if experts := [name for name in unplaced if self.unplaced[name] in self._experts]:
+            raise StateMismatchError(
+                f"several ranks' experts are named {some(experts, 3)} in {printable(self.path)}, "
+                "and no file records their global numbers. Load it into a model, under the key "
+                "'model', that has all the experts or declares each rank's with Numbered"
+            )
         if unplaced:
             raise StateMismatchError(
                 f"{printable(self.path)} has {some(unplaced, 3)} only as tensor-parallel slices, "
@@ -85,8 +95,8 @@ class _UnifiedSource(ForeignSource):
     def add_tensor(self, name: str, path: str, shards: list[StoredShard], role: Role) -> None:
         dtype, local = shards[0].dtype, shards[0].box.shape
         whole = local if len(shards) == 1 else self._whole_shape(path)
-        if whole is None:
-            self.unplaced[name] = None
+        if whole is None or path in self._experts:
+            self.unplaced[name], whole = path, None
         tensor = LazyTensor(dtype, local, []) if whole is None else _joined(path, shards, whole)
         self.add(name, tensor, "paddle", role)
 
@@ -103,7 +113,7 @@ class _UnifiedSource(ForeignSource):
         for key, shards in tensors.items():
             path, field = msgspec.convert(key.split("/"), tuple[str, str])
             states[path][field] = shards
-        bits, algorithm = set(), None
+        bits = set()
         for path, state in states.items():
             if len({len(shards) for shards in state.values()}) > 1:
                 raise MalformedError(f"the ranks have different state for {path}")
@@ -111,18 +121,16 @@ class _UnifiedSource(ForeignSource):
             ranks = [quantised.expand(self.folder, fields) for fields in each]
             bits.add(ranks[0][1])
             for key in ranks[0][0]:
-                field = files.FIELDS.get(key, key.removesuffix("_0"))
+                field = records.field_name(key)
                 shards = [fields[key] for fields, _ in ranks]
-                algorithm = algorithm or _ALGORITHMS.get(field)
                 name = join(join("optimizer/model", path), field)
                 if "pow_acc" in field:
                     self.add(name, LazyTensor.of_stored(shards[0]), origin="")
                 else:
                     self.add_tensor(name, path, shards, "state")
         self.lossy = [f"optimizer moments in {n} bits" for n in sorted(filter(None, bits))]
-        names = sorted(join("model", path) for path in states)
-        record = GroupRecord(algorithm=algorithm, params=names, settings=settings)
-        self.add_value(record_name("optimizer", GROUP, label="0"), record.to_value())
+        named = {join("model", path): state for path, state in states.items()}
+        records.add_group(self, "optimizer", named, settings)
 
 
 def _joined(path: str, shards: list[StoredShard], whole: Shape) -> LazyTensor:
@@ -138,15 +146,3 @@ def _joined(path: str, shards: list[StoredShard], whole: Shape) -> LazyTensor:
         raise MalformedError(f"the slices of {path} differ in shape or dtype")
     axis, size = axes[0], local[axes[0]] // parts
     return concat([rank.narrow(axis, p * size, size) for p in range(parts) for rank in ranks], axis)
-
-
-def _settings(arguments: dict[str, Any], schedule: object) -> dict[str, Any]:
-    settings: dict[str, Any] = {}
-    if "adam_beta1" in arguments:
-        keys = ("adam_beta1", "adam_beta2", "adam_epsilon")
-        beta1, beta2, eps = (number(float, required(arguments, key)) for key in keys)
-        settings |= {"betas": (beta1, beta2), "eps": eps}
-    if schedule is not None:
-        rate = number(float, required(schedule, "last_lr"))
-        settings |= {"lr": rate, "base_lr": rate, "schedule": schedule}
-    return settings
