@@ -35,7 +35,7 @@ def gather_outlines(team: Team, mine: StateOutline) -> list[StateOutline]:
     """Collective: the ranks' distinct outlines. Pipeline stages and experts make them differ."""
     outline = (mine.keys, mine.modules, mine.shapes, mine.groups, mine.schedulers)
     found = team.all_gather_unique([digest(msgpack.encode(outline))], lambda _: outline, _Outline)
-    return [StateOutline(*one, rename=mine.rename) for one in found.values()]
+    return [StateOutline(*one, rename=mine.rename, models=mine.models) for one in found.values()]
 
 
 def merged(live: Sequence[StateOutline]) -> StateOutline:
