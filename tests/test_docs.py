@@ -21,6 +21,7 @@ MARKS = {
 ELSEWHERE = {
     "README.md",  # under torchrun, by test_readme.py
     "paddle.md",  # in an environment that has Paddle, by frameworks/paddle/test_cases.py
+    "colossalai.md",  # on ranks that have its stubs, by integrations/test_colossalai.py
 }
 
 

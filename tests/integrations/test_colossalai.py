@@ -1,7 +1,9 @@
 """The Booster's own save and load calls, with our `CheckpointIO`."""
 
 import inspect
+import re
 import threading
+from contextlib import chdir
 from functools import partial
 from unittest import mock
 
@@ -13,6 +15,7 @@ import anyshard
 from support import colossal
 from support.boosted import SETUPS, Job, Net, Setup, differences
 from support.boosted_ranks import no_gathering, on_ranks, run  # noqa: F401
+from support.needs import REPOSITORY
 
 pytestmark = pytest.mark.colossalai
 ZERO = Setup(2, "zero", "bf16", {"stage": 2})
@@ -224,3 +227,13 @@ def test_the_calls_keep_their_signatures(folder):
     calls = [f"{verb}_{part}" for verb in ("save", "load") for part in parts]
     for name in (*calls, "save_lora_as_pretrained"):
         assert arguments(vars(CheckpointIO)[name]) == arguments(getattr(Theirs, name)), name
+
+
+@on_ranks()
+def test_the_manuals_code_runs(folder):
+    job, page = Job(ZERO).train(0), (REPOSITORY / "docs/colossalai.md").read_text()
+    namespace = {"booster": job.booster, **job.state}
+    with chdir(folder.parent):
+        for code in re.findall(r"^```python\n(.*?)^```", page, re.M | re.S):
+            exec(code, namespace)
+    assert (folder.parent / "run/optimizer/anyshard.json").is_file()

@@ -40,6 +40,7 @@ def _pose_as_a_gpu():
         current_stream=lambda: stream,
         stream=lambda _: nullcontext(),
         synchronize=lambda: None,
+        autocast=nullcontext,
         empty_cache=lambda: None,
         device_count=lambda: 1,
         current_device=lambda: "cpu",

@@ -90,6 +90,43 @@ def test_groups_and_colossalais_schedulers_resume(folder):
     _resume(folder, make)
 
 
+@on_ranks()
+def test_the_loss_scale_of_the_boosters_own_mixed_precision_resumes(folder):
+    from colossalai.booster.mixed_precision import FP16TorchMixedPrecision
+
+    def make(seed=0):
+        job = Job(RESUMED["ddp"], seed, exact=False)
+        job.model, job.optimizer, _ = FP16TorchMixedPrecision().configure(job.model, job.optimizer)
+        job.optimizer.scaler = torch.amp.GradScaler("cpu", 4, growth_interval=3)  # not CUDA's
+        return job
+
+    assert [job.optimizer.scaler.get_scale() for job in _resume(folder, make)] == [8, 8]
+    assert "model/embed.weight" in anyshard.open(folder)
+
+
+@on_ranks("gpt2", "mistral")
+def test_a_model_that_colossalais_own_policy_has_cut_is_a_transformers_folder(folder, name):
+    from colossalai.booster import Booster
+    from colossalai.booster.plugin import HybridParallelPlugin
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    def build(seed):
+        torch.manual_seed(seed)
+        sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+        if name == "mistral":
+            sizes |= {"intermediate_size": 8, "num_key_value_heads": 2}
+        return AutoModelForCausalLM.from_config(AutoConfig.for_model(name, vocab_size=70, **sizes))
+
+    booster = Booster(plugin=HybridParallelPlugin(tp_size=2, pp_size=1, precision="fp32"))
+    first, second = (booster.boost(build(seed))[0] for seed in (0, 1))
+    with no_gathering():
+        anyshard.save(folder, {"model": first})
+        anyshard.load(folder, {"model": second})
+    opened = AutoModelForCausalLM.from_pretrained(folder)
+    assert differences(opened.state_dict(), build(0).state_dict()) == []
+    assert differences(dict(second.named_parameters()), dict(first.named_parameters())) == []
+
+
 def _bare(job):
     return {"model": job.net, "optimizer": job.inner, "scheduler": job.scheduler}
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from anyshard.engine.shards import LocalShard
 from anyshard.errors import StateMismatchError, refuse, some
 from anyshard.frameworks.torch import private, tensors
-from anyshard.frameworks.torch.parallel import KnownClass, MakeView, Parallelism, flat
+from anyshard.frameworks.torch.parallel import KnownClass, MakeView, Parallelism, flat, matches
 from anyshard.frameworks.torch.parallel.colossalai import gemini, instances, shardformer
 from anyshard.frameworks.torch.parallel.colossalai.optimizers import (
     BoostedOptimizer,
@@ -43,6 +43,7 @@ OPTIMIZER = KnownClass(
     instances.INTERFACE, "OptimizerWrapper", "optimizer", accepts=_saves_as_shipped
 )
 LAYER = KnownClass("colossalai.shardformer.layer.parallel_module", "ParallelModule", "module")
+_DISTRIBUTED = ("colossalai.interface.optimizer", "DistributedOptim")
 
 
 class ColossalAI(Parallelism):
@@ -136,42 +137,47 @@ class ColossalAI(Parallelism):
 
     @classmethod
     def stepper(cls, optimizer: Any) -> Any:
-        if (wrapper := _wrapper_of(optimizer)) is None:
-            return optimizer
-        if has_stand_ins(wrapper):
+        stepped, wrappers = _unwrapped(optimizer)
+        if (wrapper := next(filter(has_stand_ins, wrappers), None)) is not None:
             raise StateMismatchError(
                 f"ColossalAI's {type(wrapper).__name__} cannot be offloaded by anyshard; use its "
                 "plugin's own offload"
             )
-        return wrapper.optim
+        return stepped
 
     @classmethod
     def optimizer_view(cls, optimizer: Any, inner: MakeView) -> OptimizerView:
         """The state may hold the wrapper, or the torch optimizer that it has taken over."""
-        wrapper = _wrapper_of(optimizer)
-        stepped = optimizer if wrapper is None else wrapper.optim
-        if getattr(stepped, "nvme_offload_fraction", 0):
+        stepped, wrappers = _unwrapped(optimizer)
+        if vars(stepped).get("nvme_offload_fraction"):
             raise StateMismatchError(
                 f"{type(stepped).__name__}'s state is on NVMe, where ColossalAI cannot save it "
                 "either. Set nvme_offload_fraction to 0, or leave the optimizer out"
             )
         view = inner(stepped)
-        if wrapper is not None:
-            view = BoostedOptimizer(wrapper, view) if has_stand_ins(wrapper) else view
-            view.engine = loss_scale(wrapper) or view.engine
+        if (wrapper := next(filter(has_stand_ins, wrappers), None)) is not None:
+            view = BoostedOptimizer(wrapper, view)
+        view.engine = next(filter(None, map(loss_scale, wrappers)), view.engine)
         return view
 
 
-def _wrapper_of(optimizer: Any) -> Any:
-    """ColossalAI's wrapper, given that or the optimizer that was boosted. None if there is none."""
-    if private.derives(type(optimizer), OPTIMIZER.module, OPTIMIZER.name):
-        return optimizer
-    for wrapper in instances.wrappers():
-        # Not by the optimizer's identity: the plugins replace some with a distributed version.
-        groups = getattr(vars(wrapper).get("optim"), "param_groups", None)
-        if groups and groups[0] is next(iter(getattr(optimizer, "param_groups", ())), None):
-            return wrapper
-    return None
+def _unwrapped(optimizer: Any) -> tuple[Any, list[Any]]:
+    """The torch optimizer that steps, and ColossalAI's wrappers around it, given any of them."""
+    wrappers = []
+    while OPTIMIZER in matches(type(optimizer)):  # mixed precision wraps a plugin's wrapper again
+        wrappers.append(optimizer)
+        optimizer = optimizer.optim
+    if wrappers or not (live := instances.wrappers()):
+        return optimizer, wrappers
+    # Not by the optimizer's identity: the plugins replace some with a distributed version.
+    group = _first_group(optimizer)
+    wrappers = [one for one in live if group and _first_group(vars(one).get("optim")) is group]
+    replaced = (one.optim for one in wrappers if private.derives(type(one.optim), *_DISTRIBUTED))
+    return next(replaced, optimizer), wrappers
+
+
+def _first_group(optimizer: Any) -> Any:
+    return next(iter(getattr(optimizer, "param_groups", ())), None)
 
 
 def _local(tensor: Tensor, layout: Layout, name: str) -> LocalShard:
