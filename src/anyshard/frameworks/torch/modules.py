@@ -6,13 +6,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from anyshard.frameworks.torch import offload, parallel, pretrained, private, tensors
+from anyshard.frameworks.torch import conversions, offload, parallel, pretrained, private, tensors
 from anyshard.frameworks.torch.parallel.flat import FlatMember
 from anyshard.layout import Layout
 from anyshard.state.declare import child_names, compose, declared_layouts
 from anyshard.state.frontend.export import Export
 from anyshard.state.frontend.modules import ModuleTensor, ModuleView
 from anyshard.state.frontend.objects import Stateful
+from anyshard.state.frontend.pretrained import Pretrained
 
 
 class TorchModule(ModuleView):
@@ -102,6 +103,9 @@ class TorchModule(ModuleView):
 
     def export(self) -> Export:
         return pretrained.export(self._root, self.members)
+
+    def pretrained(self) -> Pretrained | None:
+        return conversions.find(self._root)
 
     def loaded(self) -> None:
         for member in self.members:

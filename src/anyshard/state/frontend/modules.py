@@ -9,6 +9,7 @@ from anyshard.engine.shards import LocalShard
 from anyshard.layout import Layout
 from anyshard.state.frontend.export import Export
 from anyshard.state.frontend.objects import Stateful
+from anyshard.state.frontend.pretrained import Pretrained
 
 
 @dataclass(slots=True, eq=False)
@@ -37,6 +38,10 @@ class ModuleView(ABC):
     def export(self) -> Export:
         """Called for the one module whose weights go into the model files."""
         return Export()
+
+    def pretrained(self) -> Pretrained | None:
+        """The transformers model in it. Called when a Hugging Face folder is loaded."""
+        return None
 
     @abstractmethod
     def loaded(self) -> None:
