@@ -4,7 +4,7 @@ A record is stored as a plain dict, under `<owner>/@group/<id>` or `<owner>/@sch
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import msgspec
 
@@ -13,6 +13,24 @@ from anyshard.format.names import GROUP, SCHEDULE
 from anyshard.format.schema import digest
 
 Settings = dict[str, Any]  # a group's hyperparameters, as its optimizer names them
+# Where an optimizer's saved state came from:
+#   live         the optimizer's own attributes, with no regard to its `state_dict`
+#   state dict   its `state_dict`, which had the usual keys and showed the live state as it was
+#   custom       a `state_dict` that may have changed the state, or arranged it in another way
+#   imported     a state dict in another tool's file
+Form = Literal["live", "state dict", "custom", "imported"]
+
+NOTES = "@notes"  # what the values of optimizer state do not tell, such as strides
+# Ends the stored algorithm of the form "custom", so that a reader without forms refuses it.
+_CUSTOM = " (custom state dict)"
+# The algorithm of an imported state dict that has a form of its own.
+UNUSUAL = "an optimizer with its own load_state_dict"
+_TYPICAL = {"Adam": {"amsgrad", "betas", "maximize"}, "SGD": {"nesterov", "dampening", "maximize"}}
+
+
+def algorithm_of(settings: Iterable[str]) -> str:
+    """The algorithm of PyTorch's that has these settings. Empty if they do not tell."""
+    return next((name for name, keys in _TYPICAL.items() if keys.issubset(settings)), "")
 
 
 class Record(msgspec.Struct, frozen=True):
@@ -47,27 +65,53 @@ class GroupRecord(Record, frozen=True, kw_only=True):
         position: The group's place in its optimizer. This and `order` serve only for exporting to
             formats that go by position, and are None if unknown.
         order: The group's parameters in their original order, as indices into `params`.
+        form: Where the optimizer's state came from. "live" is left out of the stored value.
     """
 
     _REQUIRED: ClassVar = {"params": list, "settings": dict}
-    _LEFT_OUT: ClassVar = {"algorithm": "", "position": None, "order": None}
+    _LEFT_OUT: ClassVar = {"algorithm": "", "position": None, "order": None, "form": "live"}
 
     algorithm: str | None = ""
     params: list[str]
     settings: Settings
     position: int | None = None
     order: list[int] | None = None
+    form: Form = "live"
+
+    @classmethod
+    def from_value(cls, value: object, name: str, path: str) -> Self:
+        record = super().from_value(value, name, path)
+        if record.form == "custom":
+            algorithm = str(record.algorithm).removesuffix(_CUSTOM)
+            return msgspec.structs.replace(record, algorithm=algorithm)
+        return record
+
+    def to_value(self) -> dict[str, Any]:
+        value = super().to_value()
+        if self.form == "custom":
+            value["algorithm"] = f"{self.algorithm}{_CUSTOM}"
+        return value
 
     @staticmethod
     def of(
-        parameters: Sequence[str], settings: Settings, *, algorithm: str, position: int
+        parameters: Sequence[str],
+        settings: Settings,
+        *,
+        algorithm: str,
+        position: int,
+        form: Form = "live",
     ) -> "GroupRecord":
         """The record of a group whose `parameters` are given in the optimizer's own order."""
         params = sorted(parameters)
         place = {name: i for i, name in enumerate(params)}
         order = [place[name] for name in parameters]
         return GroupRecord(
-            algorithm=algorithm, params=params, settings=settings, position=position, order=order
+            algorithm=algorithm,
+            params=params,
+            settings=settings,
+            position=position,
+            order=order,
+            form=form,
         )
 
 
@@ -78,16 +122,23 @@ class ScheduleRecord(Record, frozen=True, kw_only=True):
         groups: For each group of its optimizer, the parameters' sorted names. A tied parameter is
             there under all its names.
         state: The scheduler's `state_dict()`.
+        number: How many schedulers of the same parameters come before it in a list of them.
     """
 
     _REQUIRED: ClassVar = {"groups": list, "state": dict}
+    _LEFT_OUT: ClassVar = {"number": 0}
 
     groups: list[list[str]]
     state: dict[str, Any]
+    number: int = 0
 
     @property
     def params(self) -> list[str]:
         return [name for group in self.groups for name in group]
+
+    def name(self, owner: str) -> str:
+        first = record_name(owner, SCHEDULE, self.params)
+        return f"{first}-{self.number:04d}" if self.number else first
 
 
 class RecordKind(NamedTuple):

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,8 @@ from anyshard.errors import CheckpointError, printable
 from anyshard.format import values
 from anyshard.format.dtypes import BY_NUMPY, DTYPES, VALUE
 from anyshard.format.manifest import Role
-from anyshard.format.names import GROUP, SCHEDULE, join, master_name
-from anyshard.format.records import GroupRecord, empty_group_name, record_name
+from anyshard.format.names import EXTRA, GROUP, SCHEDULE, join, master_name
+from anyshard.format.records import NOTES, GroupRecord, empty_group_name, record_name
 from anyshard.format.schema import check_size, damaged
 from anyshard.interop.contents import ForeignState, PerRank
 from anyshard.interop.files import Folder, expecting, read_at
@@ -29,7 +30,7 @@ from anyshard.interop.pickles.refused import Refused
 from anyshard.interop.pickles.torchfile import Size
 from anyshard.interop.tensors import LazyTensor
 from anyshard.interop.translate.fitting import Fit, gather_outlines
-from anyshard.interop.translate.optimizers import NamedGroup, schedule_record, with_names
+from anyshard.interop.translate.optimizers import NamedOptimizer, schedule_record, with_names
 from anyshard.interop.translate.weights import NamedWeights, weights_of
 from anyshard.layout import Box, BoxIndex
 from anyshard.ranks.team import Team
@@ -142,17 +143,18 @@ def _add_parts(source: ForeignSource, fit: Fit) -> None:
     source.weights = fit.main if fit.main in models else next(iter(models), None)
     for weights in models.values():
         _add_weights(source, weights, origin)
+    parts = [(n, "optimizer" if _is_wanted_as_optimizer(n, v, fit) else k, v) for n, k, v in parts]
     optimizers = []
     for name, kind, value in parts:
         if kind != "optimizer":
             continue
-        groups = with_names(name, value, list(models.values()), fit)
-        if groups is None:
+        named = with_names(name, value, list(models.values()), fit)
+        if named is None:
             source.positional = [*source.positional, name]
             source.add(name, value, origin)
         else:
-            _add_groups(source, name, groups, origin)
-            optimizers.append(groups)
+            _add_optimizers(source, name, named, origin)
+            optimizers += named
     for name, kind, value in parts:
         if kind == "scheduler" and (record := schedule_record(name, value, optimizers)):
             source.add_value(record_name(name, SCHEDULE, record.params), record.to_value())
@@ -176,15 +178,33 @@ def _add_weights(source: ForeignSource, weights: NamedWeights, origin: str) -> N
         source.add(master_name(name), master, origin, "parameter")
 
 
-def _add_groups(source: ForeignSource, owner: str, groups: list[NamedGroup], origin: str) -> None:
-    empty_names = (empty_group_name(owner, number) for number in range(len(groups)))
-    for position, (algorithm, settings, states, _) in enumerate(groups):
-        record = GroupRecord.of(list(states), settings, algorithm=algorithm, position=position)
-        name = record_name(owner, GROUP, states) if states else next(empty_names)
-        source.add_value(name, record.to_value())
-        for parameter, fields in states.items():
-            for field, value in fields.items():
-                source.add(join(f"{owner}/{parameter}", field), value, origin)
+def _is_wanted_as_optimizer(name: str, value: object, fit: Fit) -> bool:
+    """The live optimizer's own loader may take a state dict of any form."""
+    is_container = isinstance(value, dict | list | tuple) and bool(value)
+    return is_container and fit.live is not None and fit.live_name(name) in fit.live.groups
+
+
+def _add_optimizers(
+    source: ForeignSource, owner: str, optimizers: list[NamedOptimizer], origin: str
+) -> None:
+    empty_names = (empty_group_name(owner, number) for number in count())
+    for groups, rest, notes in optimizers:
+        for position, (algorithm, settings, states, _) in enumerate(groups):
+            record = GroupRecord.of(
+                list(states), settings, algorithm=algorithm, position=position, form="imported"
+            )
+            name = record_name(owner, GROUP, states) if states else next(empty_names)
+            source.add_value(name, record.to_value())
+            for parameter, fields in states.items():
+                for field, value in fields.items():
+                    source.add(join(f"{owner}/{parameter}", field), value, origin)
+                if notes.get(parameter):
+                    source.add_value(f"{owner}/{parameter}/{NOTES}", notes[parameter])
+        if rest:
+            name = record_name(owner, EXTRA, [name for group in groups for name in group.states])
+            source.add(name, rest, origin)
+            if notes.get(None):
+                source.add_value(f"{name}/{NOTES}", notes[None])
 
 
 def small_tensor(folder: Folder, tensor: LazyTensor) -> bytes:

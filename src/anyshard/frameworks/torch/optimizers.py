@@ -1,7 +1,7 @@
 """A `torch.optim` optimizer's state, by parameter."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,13 +10,12 @@ from torch.optim import Optimizer
 
 from anyshard.engine.shards import LocalShard, StagingEvents
 from anyshard.errors import refuse
-from anyshard.frameworks.torch import tensors
+from anyshard.frameworks.torch import optimizer_code, tensors
 from anyshard.frameworks.torch.parallel import distributed
 from anyshard.layout import Shape
 from anyshard.offloading.backends import PendingSaves
 from anyshard.state.declare import compose
 from anyshard.state.frontend.modules import ModuleTensor
-from anyshard.state.frontend.objects import Stateful
 from anyshard.state.frontend.optimizers import (
     Allocation,
     LoadedSettings,
@@ -24,13 +23,13 @@ from anyshard.state.frontend.optimizers import (
     OptimizerView,
     ParamGroup,
 )
+from anyshard.state.optimizer_dicts import NESTED, settings_of
+from anyshard.state.optimizer_notes import NUMBER
 
 SCALARS = frozenset({"step", "mu_product", "eta", "mu"})  # even when the parameter is a scalar too
-# A group's keys that are not saved: its parameters, and how this machine computes the step.
-_NOT_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
-_FUSED_KERNELS = ("deepspeed.", "apex.")  # their optimizers keep `step` as an int, not a tensor
+# Libraries whose optimizers keep `step` as an int, not a tensor.
+_FUSED_KERNELS = ("deepspeed.", "apex.", "colossalai.")
 # Keys in checkpoints.
-_WHOLE_STATE = "whole state dict"
 _LOCAL_TENSOR = "local shard"  # taken out of its distributed tensor
 _PLAIN_FIELDS = "plain fields"  # those that are local tensors, though the parameter is distributed
 
@@ -42,35 +41,18 @@ class TorchOptimizer(OptimizerView):
 
     empty_like = staticmethod(tensors.empty_like)  # makes new state; offloading overrides it
 
-    def __init__(self, optimizer: Optimizer) -> None:
+    def __init__(self, optimizer: Optimizer, groups: list[dict[str, Any]] | None = None) -> None:
+        """`groups` take the place of the optimizer's own."""
+        groups = optimizer.param_groups if groups is None else groups
         self.optimizer = optimizer
         self.algorithm = _algorithm_of(optimizer)
-        self.extra = Stateful(self._extra, self._load_extra)
-        self._group_of = {id(p): group for group in optimizer.param_groups for p in group["params"]}
+        self.extra = self.code = optimizer_code.TorchOptimizerCode(optimizer, groups)
+        self._live = optimizer_code.state_of(optimizer)
+        self._group_of = {id(p): group for group in groups for p in group["params"]}
         self._quantization = QuantizationDetector()
 
-    def _extra(self) -> dict[str, Any]:
-        """What a custom optimizer keeps outside its parameters' state."""
-        optimizer, extra = self.optimizer, {}
-        if type(optimizer).state_dict is not Optimizer.state_dict:
-            saved = optimizer.state_dict()
-            extra = {k: v for k, v in saved.items() if k not in ("state", "param_groups")}
-            # A wrapper gives out an inner optimizer's state, which only it can put back.
-            if _field_count(saved.get("state", {})) > _field_count(optimizer.state):
-                extra = {_WHOLE_STATE: saved}
-        shared = {key: value for key, value in optimizer.state.items() if isinstance(key, str)}
-        return {**extra, "state": shared} if extra or shared else {}
-
-    def _load_extra(self, saved: dict[str, Any]) -> None:
-        shared = saved.pop("state")
-        if _WHOLE_STATE in saved:
-            self.optimizer.load_state_dict(saved[_WHOLE_STATE])
-        elif saved:
-            self.optimizer.load_state_dict({**self.optimizer.state_dict(), **saved})
-        self.optimizer.state.update(shared)
-
     def groups(self) -> list[ParamGroup]:
-        return groups_of(self.optimizer)
+        return self.code.groups
 
     def shard(self, member: ModuleTensor) -> object:
         # A tensor with fewer rows than ranks may be whole on one of them. They must all agree.
@@ -79,7 +61,10 @@ class TorchOptimizer(OptimizerView):
         return super().shard(member)
 
     def state(self, member: ModuleTensor) -> Mapping[str, Any]:
-        state = self.optimizer.state.get(member.tensor) or {}
+        if (fields := self.code.fields) is None:
+            state = self._live.get(member.tensor) or {}
+        else:
+            state = fields.get(id(member.tensor), {})
         found = {key: _local_shard(member, key, value) or value for key, value in state.items()}
         layout = member.local.layout
         flat = len(layout.local_shape) != len(layout.shape)
@@ -108,8 +93,9 @@ class TorchOptimizer(OptimizerView):
         cut_for_us = layout.is_whole or (placed and member.declared is None)
         if shape and not (like_parameter or own or cut_for_us):
             return None
-        value = self.optimizer.state.get(parameter, {}).get(field)
-        if not _is_reusable(value, dtype, wanted, placed):
+        row = self._live.get(parameter)
+        value = row.get(field) if isinstance(row, dict) else None
+        if not _is_reusable(value, dtype, wanted, placed) or _is_odd(value, parameter):
             if like_parameter or placed:
                 value = self.empty_like(parameter, dtype, wanted)
             elif shape:
@@ -121,21 +107,20 @@ class TorchOptimizer(OptimizerView):
 
     def _scalar_device(self, parameter: torch.Tensor, field: str) -> torch.device | str:
         # A wrapper may leave the groups empty between its steps.
-        group = self._group_of.get(id(parameter), self.optimizer.param_groups[0])
+        group = self._group_of.get(id(parameter), self.code.param_groups[0])
         on_device = group.get("capturable") or group.get("fused") or self.algorithm == "ASGD"
-        return "cpu" if field in ("step", "mu_product") and not on_device else parameter.device
+        is_counter = field.rpartition(NESTED)[2] in ("step", "mu_product")
+        return "cpu" if is_counter and not on_device else parameter.device
 
     def install(self, states: LoadedStates, settings: LoadedSettings) -> None:
+        fields: dict[Hashable, dict[str, Any]] = {}
         for member, state in states.items():
-            if state:
-                ready = {key: self._adapt(member.tensor, key, v) for key, v in state.items()}
-                for key in ready.pop(_PLAIN_FIELDS, ()):
-                    if key in ready:
-                        ready[key] = tensors.local_tensor(ready[key])
-                self.optimizer.state[member.tensor] = ready
-            else:
-                self.optimizer.state.pop(member.tensor, None)
-        update_settings(self.optimizer, settings)
+            ready = {key: self._adapt(member.tensor, key, v) for key, v in state.items()}
+            for key in ready.pop(_PLAIN_FIELDS, ()):
+                if key in ready:
+                    ready[key] = tensors.local_tensor(ready[key])
+            fields[id(member.tensor)] = ready
+        self.code.install(fields, settings)
 
     def _adapt(self, parameter: torch.Tensor, field: str, value: Any) -> Any:
         """A loaded field in the form that this optimizer keeps it in."""
@@ -146,18 +131,23 @@ class TorchOptimizer(OptimizerView):
             if home.startswith("torch.optim.") and self.algorithm != "SparseAdam":
                 if type(value) is int:
                     return torch.tensor(float(value), device=self._scalar_device(parameter, field))
-            elif home.startswith(_FUSED_KERNELS) and isinstance(value, torch.Tensor):
-                return int(value)
+            elif isinstance(value, torch.Tensor):
+                notes = self.code.loaded.notes.get(id(parameter), {})
+                if home.startswith(_FUSED_KERNELS) or notes.get(NUMBER):
+                    return int(value)
         return value
 
     def after_step(self, callback: Callable[[], None]) -> Callable[[], None]:
         return call_after_step(self.optimizer, callback)
 
     def wait_for_save(self, events: StagingEvents) -> None:
-        if self.optimizer not in _pending_saves:
-            _pending_saves[self.optimizer] = PendingSaves()
-            self.optimizer.register_step_pre_hook(_wait_for_copies)
-        _pending_saves[self.optimizer].add(events.copied)
+        # A wrapper's step may not run its own hooks.
+        for optimizer in (self.optimizer, *optimizer_code.inner_optimizers(self.optimizer)):
+            if optimizer_code.BEFORE_STEP in vars(optimizer):
+                if optimizer not in _pending_saves:
+                    _pending_saves[optimizer] = PendingSaves()
+                    optimizer.register_step_pre_hook(_wait_for_copies)
+                _pending_saves[optimizer].add(events.copied)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -176,29 +166,17 @@ def _algorithm_of(optimizer: Optimizer) -> str:
     kinds = (k for k in type(optimizer).__mro__ if k.__module__.startswith("torch.optim."))
     kind = next((k for k in kinds if k is not Optimizer), type(optimizer))
     name = kind.__name__.removeprefix("Fused").removeprefix("DeepSpeedCPU")
-    return "Adam" if name == "AdamW" else name  # the saved settings tell them apart
-
-
-def _field_count(state: Mapping[Any, Any]) -> int:
-    return sum(len(fields) for fields in state.values() if isinstance(fields, dict))
-
-
-def _settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
+    return (
+        "Adam" if name in ("AdamW", "CPUAdam", "HybridAdam") else name
+    )  # settings tell them apart
 
 
 def groups_of(optimizer: Optimizer) -> list[ParamGroup]:
-    return [ParamGroup(_settings_of(g), list(map(id, g["params"]))) for g in optimizer.param_groups]
+    return [ParamGroup(settings_of(g), list(map(id, g["params"]))) for g in optimizer.param_groups]
 
 
 def update_settings(optimizer: Optimizer, settings: LoadedSettings) -> None:
-    for group, saved in zip(optimizer.param_groups, settings, strict=True):
-        for key, value in _settings_of(saved or {}).items():
-            current = group.get(key)
-            if isinstance(current, torch.Tensor):  # a compiled step or a CUDA graph refers to it
-                current.detach().copy_(torch.as_tensor(value, dtype=current.dtype))
-            else:
-                group[key] = value
+    optimizer_code.update_settings(optimizer.param_groups, settings)
 
 
 class QuantizationDetector:
@@ -259,6 +237,15 @@ def _is_reusable(value: object, dtype: str, shape: Shape, placed: bool) -> bool:
         return False
     fits = (tensors.NAMES.get(value.dtype), tuple(value.shape)) == (dtype, shape)
     return fits and not tensors.is_composite(value) and bool(distributed(type(value))) == placed
+
+
+def _is_odd(value: Any, parameter: torch.Tensor) -> bool:
+    """Whether a live field has other strides than a new one would, or is the parameter's memory."""
+    if type(value) is not torch.Tensor or distributed(type(parameter)):
+        return False
+    if value.shape != parameter.shape:
+        return not value.is_contiguous()
+    return value.stride() != parameter.stride() or value.data_ptr() == parameter.data_ptr()
 
 
 def _is_cut(member: ModuleTensor) -> bool:

@@ -1,34 +1,27 @@
 """Gives the state of a foreign optimizer its parameters' names."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
 from anyshard.errors import StateMismatchError, printable
-from anyshard.format.adam import FIRST_MOMENT, SECOND_MOMENT, STEP
+from anyshard.format.adam import SECOND_MOMENT, STEP
 from anyshard.format.names import join
-from anyshard.format.records import ScheduleRecord, Settings
-from anyshard.interop.contents import parameter_state
+from anyshard.format.records import UNUSUAL, ScheduleRecord, Settings, algorithm_of
+from anyshard.interop.contents import is_optimizer, parameter_state
 from anyshard.interop.files import paired, required
 from anyshard.interop.tensors import LazyTensor
 from anyshard.interop.translate.fitting import Fit
+from anyshard.interop.translate.positions import LiveGroup, Positions
 from anyshard.interop.translate.weights import NamedWeights
 from anyshard.interop.translate.wrappers import unwrapped
-from anyshard.layout import Shape
+from anyshard.state import optimizer_dicts as dicts
+from anyshard.state.optimizer_notes import NUMBER, Notes, Placement, notes_on
 
-LiveGroup = list[tuple[str, bool]]  # names, and whether they are trainable
-
-# What says where a parameter is, or how the step is computed on one machine.
-_NOT_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
-_ALGORITHMS = {
-    "Adam": {"amsgrad", "betas", "maximize", "foreach"},
-    "SGD": {"nesterov", "dampening", "maximize", "foreach"},
-}
 # Adams that count steps in a Python number: torch's before 1.12, DeepSpeed's and transformers'.
 _COUNTING = {"amsgrad", "bias_correction", "correct_bias"}
-_MOMENTS = (FIRST_MOMENT, SECOND_MOMENT, "momentum_buffer", "square_avg")
 
 
 class NamedGroup(NamedTuple):
@@ -40,14 +33,59 @@ class NamedGroup(NamedTuple):
     names: list[str]  # sorted, and with all names of tied parameters
 
 
+class NamedOptimizer(NamedTuple):
+    """A saved optimizer, whose parameters have been given entry names."""
+
+    groups: list[NamedGroup]
+    rest: dict[str, Any]  # what belongs to no parameter
+    notes: Notes
+
+
 def with_names(
+    prefix: str, saved: Any, models: Sequence[NamedWeights], fit: Fit
+) -> list[NamedOptimizer] | None:
+    """One for a state dict of any form, and several for a list of them.
+
+    None if the state goes by position, and there is no live optimizer to say whose it is.
+    """
+    is_list = isinstance(saved, list | tuple) and bool(saved) and all(map(is_optimizer, saved))
+    if not is_list and not is_optimizer(saved):
+        positions = Positions(prefix, {"param_groups": []}, models, fit)
+        names = positions.live_names(fit.live_name(prefix) or "")
+        return [_named(prefix, saved, names, models, fit)]
+    each = [{"state": {}, **one} for one in (saved if is_list else [saved])]
+    for one in each:
+        msgspec.convert([group["params"] for group in one["param_groups"]], list[set[Any]])
+        for id_ in (id_ for group in one["param_groups"] for id_ in group["params"]):
+            if not isinstance(one["state"].get(id_), list | tuple | LazyTensor):
+                parameter_state(one["state"], id_)  # raises if it is no dict either
+    owners = _owners(prefix, _as_one(each) if is_list else each[0], models, fit)
+    if owners is None:
+        return None
+    remaining = iter(owners)
+    return [
+        _named(prefix, one, [next(remaining) for _ in one["param_groups"]], models, fit)
+        for one in each
+    ]
+
+
+def _as_one(optimizers: list[dict[str, Any]]) -> dict[str, Any]:
+    """The state dict of an optimizer that has the groups of all these."""
+    state, groups = {}, []
+    for number, one in enumerate(optimizers):
+        for group in one["param_groups"]:
+            ids = {id_: id_ if isinstance(id_, str) else (number, id_) for id_ in group["params"]}
+            state |= {new: one["state"][old] for old, new in ids.items() if old in one["state"]}
+            groups.append({**group, "params": [ids[id_] for id_ in group["params"]]})
+    return {"state": state, "param_groups": groups}
+
+
+def _owners(
     prefix: str, saved: Mapping[str, Any], models: Sequence[NamedWeights], fit: Fit
-) -> list[NamedGroup] | None:
-    """None if the state goes by position, and there is no live optimizer to say whose it is."""
-    groups, states = saved["param_groups"], saved.get("state", {})
-    key = fit.live_name(prefix) or ""
+) -> list[list[str | None]] | None:
+    """For each group, the name of each of its parameters. None for one that is not needed here."""
+    groups, key = saved["param_groups"], fit.live_name(prefix) or ""
     live = fit.live.groups.get(key) if fit.live else None
-    ties = {name: first for weights in models for name, first in weights.ties.items()}
     labels = [
         required(g, "param_names" if "param_names" in g else "params", Iterable) for g in groups
     ]
@@ -61,30 +99,101 @@ def with_names(
     if names is None and live is None:
         return None
     ids = [group["params"] for group in groups]
-    msgspec.convert(ids, list[set[Any]])  # they are keys of the state
     if names is None:
-        owners = _Positions(prefix, saved, models, fit).owners(key)
+        owners = Positions(prefix, saved, models, fit).owners(key)
     else:
         owners = [dict(paired(*p, "parameters and names")) for p in zip(ids, names, strict=True)]
-    result = []
-    for group, owner in zip(groups, owners, strict=True):
-        named: dict[str, dict[str, Any]] = {}
-        for id_, name in owner.items():
-            name = ties.get(name, name)
-            named[name] = named.get(name) or _fields(parameter_state(states, id_), group)
-        algorithm = next((a for a, marks in _ALGORITHMS.items() if marks <= group.keys()), "")
-        settings = {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
-        tied = [name for name, first in ties.items() if first in named]
-        result.append(NamedGroup(algorithm, settings, named, sorted([*named, *tied])))
+    return [list(map(owner.get, group)) for group, owner in zip(ids, owners, strict=True)]
+
+
+def _named(
+    prefix: str,
+    saved: Any,
+    owners: Sequence[Sequence[str | None]],
+    models: Sequence[NamedWeights],
+    fit: Fit,
+) -> NamedOptimizer:
+    """Take a state dict apart. Until the end, a parameter's key is its group and its position."""
+    weights = {name: tensor for model in models for name, tensor in model.tensors.items()}
+    ties = {name: first for model in models for name, first in model.ties.items()}
+    places = [[(g, i) for i in range(len(group))] for g, group in enumerate(owners)]
+    names = {(g, i): name for group in places for g, i in group if (name := owners[g][i])}
+    tensors: dict[Hashable, LazyTensor] = {
+        key: tensor for key, n in names.items() if isinstance(tensor := weights.get(n), LazyTensor)
+    }
+    parts = _split(prefix, saved, places, names, tensors, fit)
+    notes = notes_on(parts, tensors, _placement)
+    # DCP lists a tie under both names. Two positions are two parameters, even in one memory.
+    listed = saved["param_groups"] if is_optimizer(saved) else ()
+    if any(isinstance(id_, str) for group in listed for id_ in group["params"]):
+        names = {key: ties.get(name, name) for key, name in names.items()}
+    else:
+        firsts = {name for name in names.values() if name not in ties}
+        names = {k: n if ties.get(n) in firsts else ties.get(n, n) for k, n in names.items()}
+    result = NamedOptimizer([], parts.rest, {None: notes[None]} if None in notes else {})
+    apart = set(names.values())
+    for group, settings in zip(places, parts.settings, strict=True):
+        states: dict[str, dict[str, Any]] = {}
+        for key in filter(names.__contains__, group):
+            if not states.get(name := names[key]):
+                own = notes.get(key, {})
+                states[name] = _with_step(parts.fields.get(key, {}), settings or {}, own)
+                result.notes[name] = own
+        tied = [name for name, first in ties.items() if first in states and name not in apart]
+        algorithm = _algorithm(listed[len(result.groups)]) if is_optimizer(saved) else UNUSUAL
+        result.groups.append(
+            NamedGroup(algorithm, settings or {}, states, sorted([*states, *tied]))
+        )
     return result
 
 
-def _fields(state: Mapping[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:
+def _split(
+    prefix: str,
+    saved: Any,
+    places: list[list[tuple[int, int]]],
+    names: Mapping[tuple[int, int], str],
+    tensors: Mapping[Hashable, LazyTensor],
+    fit: Fit,
+) -> dicts.Split:
+    live = fit.live.shapes if fit.live else {}
+    shapes: dict[Hashable, Any] = {key: live[name] for key, name in names.items() if name in live}
+    keys = {tensor.identity: key for key, tensor in tensors.items()}
+    known = dicts.Parameters(
+        groups=places,
+        shapes=shapes | {key: tensor.shape for key, tensor in tensors.items()},
+        shape_of=lambda value: value.shape if isinstance(value, LazyTensor) else None,
+        key_of=lambda value: keys.get(value.identity) if isinstance(value, LazyTensor) else None,
+    )
+    parts = dicts.split(saved, known, unnest=True)
+    everything = dicts.leaves([parts.rest, *parts.fields.values()])
+    if any(isinstance(key, LazyTensor) for path, _ in everything for key in path):
+        raise StateMismatchError(
+            f"{printable(prefix)} in {printable(fit.where)} has a dict that is keyed by tensors, "
+            "and the file does not tell which parameters those are. Leave it out of the state"
+        )
+    if dicts.TABLES not in parts.rest and fit.contents.format != "torch.save":
+        parts.labels.clear()  # they are that tool's, and not the optimizer's own
+    return parts
+
+
+def _algorithm(group: Mapping[str, Any]) -> str:
+    return algorithm_of(group) if "foreach" in group else ""
+
+
+def _placement(value: object) -> Placement | None:
+    if not isinstance(value, LazyTensor) or value.view is None:
+        return None
+    return Placement(id(value), value.shape, value.view.strides)
+
+
+def _with_step(state: dict[str, Any], settings: Settings, notes: dict[str, Any]) -> dict[str, Any]:
     """One parameter's state, with its step as the tensor that today's Adam expects."""
-    step = state.get(STEP, group.get(STEP))
-    if type(step) in (int, float) and SECOND_MOMENT in state and _COUNTING & group.keys():
+    step = state.get(STEP, settings.get(STEP))
+    if type(step) in (int, float) and SECOND_MOMENT in state and _COUNTING & settings.keys():
+        if type(state.get(STEP)) is int:
+            notes[NUMBER] = True
         return {**state, STEP: LazyTensor.of_array(np.array(step, np.float32))}
-    return dict(state)
+    return state
 
 
 def _by_label(
@@ -107,99 +216,8 @@ def _by_label(
     return [[known.get(p) or join(prefix, unwrapped(p)) for p in group] for group in labels]
 
 
-class _Positions:
-    """Matches the saved groups to the live ones, item by item, and checks all that it can."""
-
-    def __init__(
-        self, prefix: str, saved: Mapping[str, Any], models: Sequence[NamedWeights], fit: Fit
-    ) -> None:
-        assert fit.live is not None
-        self._prefix, self._fit, self._shapes = prefix, fit, fit.live.shapes
-        self._groups = [group["params"] for group in saved["param_groups"]]
-        self._states = saved.get("state", {})
-        self._order = {n: i for i, n in enumerate(n for model in models for n in model.tensors)}
-        self._ties = {name: first for weights in models for name, first in weights.ties.items()}
-        # The load renames what we name, so a live name must be taken back to the saved one.
-        self._before = {fit.rename(name): name for name in self._order} if fit.rename else {}
-
-    def _refuse(self, reason: str) -> StateMismatchError:
-        return StateMismatchError(
-            f"{printable(self._prefix)} in {printable(self._fit.where)} knows parameters only by "
-            f"position, and {printable(reason)}. Build the optimizer with the groups and the order "
-            "that it was saved with, or leave it out of the state. Nothing was loaded"
-        )
-
-    def owners(self, key: str) -> list[dict[Any, str]]:
-        """For each saved group, its parameters' names by their saved ids."""
-        ranks = [stage.groups[key] for stage in self._fit.stages if key in stage.groups]
-        pairs = zip(self._groups, self._whole_groups(ranks), strict=True)
-        return [self._match(i, ids, live) for i, (ids, live) in enumerate(pairs)]
-
-    def _whole_groups(self, ranks: list[list[LiveGroup]]) -> list[LiveGroup]:
-        """The groups as they would be if one optimizer had the whole model."""
-        count, stages = len(self._groups), []
-        for groups in ranks:
-            if not count or len(groups) % count:
-                raise self._refuse(f"it has {count} groups where the live one has {len(groups)}")
-            cut = (groups[at : at + count] for at in range(0, len(groups), count))
-            stages += [stage for stage in cut if stage not in stages]
-        if len(stages) == 1:
-            return stages[0]
-        return [self._joined([stage[i] for stage in stages]) for i in range(count)]
-
-    def _joined(self, parts: list[LiveGroup]) -> LiveGroup:
-        """The stages' parts of one group, in the order of the saved weights."""
-        places: dict[int, tuple[str, bool]] = {}
-        for part in parts:
-            names = [self._before.get(name, name) for name, _ in part]
-            seen = [self._order.get(name, -1) for name in names]
-            found = [self._order.get(self._ties.get(name, name), -1) for name in names]
-            if not self._fit.contents.ordered or -1 in seen or seen != sorted(seen):
-                raise self._refuse(
-                    "the live parameters are spread over several optimizers or groups, in an "
-                    "order that the files do not give (load it once into a model that is not "
-                    "split into stages, and save that)"
-                )
-            places |= zip(found, part, strict=True)
-        return [places[place] for place in sorted(places)]
-
-    def _match(self, index: int, ids: list[Any], live: LiveGroup) -> dict[Any, str]:
-        # Only one of the two runs may have kept its frozen parameters in their groups.
-        names = [name for name, _ in live]
-        trainable = [name for name, trains in live if trains]
-        stepped = [id_ for id_ in ids if self._states.get(id_)]
-        if len(names) != len(ids):
-            if len(trainable) not in (len(ids), len(stepped)):
-                raise self._refuse(
-                    f"its group {index} has {len(ids)} parameters where the live one has "
-                    f"{len(names)}"
-                )
-            names, ids = trainable, ids if len(trainable) == len(ids) else stepped
-        for id_, name in zip(ids, names, strict=True):
-            shape = self._shapes.get(name)
-            if shape is not None and (misfit := _misfit(parameter_state(self._states, id_), shape)):
-                raise self._refuse(f"{misfit} at position {id_}, where {name} has shape {shape}")
-        return {id_: self._before.get(name, name) for id_, name in zip(ids, names, strict=True)}
-
-
-def _misfit(state: Mapping[str, Any], shape: Shape) -> str | None:
-    """The field that shows this state to be another parameter's."""
-    shapes = {key: v.shape for key, v in state.items() if isinstance(v, LazyTensor)}
-    factors = {
-        "row_var": (*shape[:-1], 1),
-        "col_var": (*shape[:-2], 1, *shape[-1:]),
-        "exp_avg_sq_row": shape[:-1],
-        "exp_avg_sq_col": (*shape[:-2], *shape[-1:]),
-    }
-    known = {k: v for k, v in (dict.fromkeys(_MOMENTS, shape) | factors).items() if k in shapes}
-    wrong = [key for key, expected in known.items() if shapes[key] != expected]
-    if not known and shape not in shapes.values():
-        wrong = [key for key, found in shapes.items() if found]
-    return f"has {wrong[0]} of shape {shapes[wrong[0]]}" if wrong else None
-
-
 def schedule_record(
-    name: str, state: dict[str, Any], optimizers: list[list[NamedGroup]]
+    name: str, state: dict[str, Any], optimizers: list[NamedOptimizer]
 ) -> ScheduleRecord | None:
     """A scheduler's state with the names of its groups, if only one optimizer can be its own."""
     if "last_batch_iteration" in state:  # torch's would take it, and start from the beginning
@@ -208,6 +226,7 @@ def schedule_record(
             "to this one. Leave it out of the state, and advance it to the report's step"
         )
     rates = state.get("base_lrs", state.get("_last_lr"))
-    if len(optimizers) != 1 or not isinstance(rates, list) or len(rates) != len(optimizers[0]):
+    groups = [group.names for optimizer in optimizers for group in optimizer.groups]
+    if len(optimizers) != 1 or not isinstance(rates, list) or len(rates) != len(groups):
         return None
-    return ScheduleRecord(groups=[group.names for group in optimizers[0]], state=state)
+    return ScheduleRecord(groups=groups, state=state)

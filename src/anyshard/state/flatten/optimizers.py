@@ -1,45 +1,67 @@
 """The write items of optimizers and schedulers."""
 
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import count
 from typing import Any
 
 from anyshard.engine.shards import EntrySpec, LocalShard
 from anyshard.format import adam
-from anyshard.format.names import ENGINE, EXTRA, GROUP, SCHEDULE, SHARD, join, master_name
-from anyshard.format.records import GroupRecord, ScheduleRecord, empty_group_name, record_name
+from anyshard.format.names import ENGINE, EXTRA, GROUP, SHARD, join, master_name
+from anyshard.format.records import (
+    NOTES,
+    GroupRecord,
+    ScheduleRecord,
+    empty_group_name,
+    record_name,
+)
 from anyshard.state import registry
 from anyshard.state.categories import category_of, items_of
 from anyshard.state.flatten.collector import Collector
+from anyshard.state.flatten.stepped import check_inner_optimizers
 from anyshard.state.frontend.modules import ModuleTensor
-from anyshard.state.frontend.optimizers import OptimizerView
-from anyshard.state.schedules import group_names
+from anyshard.state.frontend.optimizers import Extras, OptimizerView
+from anyshard.state.schedules import numbered, plain_state
 
 
 def add_optimizer(collector: Collector, prefix: str) -> None:
-    empty = 0
-    for view in collector.tree.optimizers[prefix]:
+    empty_names = (empty_group_name(prefix, number) for number in count())
+    for view in _stages(collector.tree.optimizers[prefix]):
+        extras = Extras("live", {}, {})
+        if view.extra is not None and not collector.rehearsal:
+            extras = view.extra.save(partial(check_inner_optimizers, collector.tree, prefix))
+        elif view.extra is not None:
+            extras = Extras("state dict", {}, {})  # a guess
         everything = []
         for position, group in enumerate(view.groups()):
             found = collector.tree.parameters(group, prefix)
             names = [collector.stored.get(member.identity, tied[0]) for tied, member in found]
             record = GroupRecord.of(
-                names, group.settings, algorithm=view.algorithm, position=position
+                names, group.settings, algorithm=view.algorithm, position=position, form=extras.form
             )
-            if names:
-                collector.add_value(record_name(prefix, GROUP, record.params), record.to_value())
-            else:
-                collector.add_value(empty_group_name(prefix, empty), record.to_value())
-                empty += 1
+            name = record_name(prefix, GROUP, record.params) if names else next(empty_names)
+            collector.add_value(name, record.to_value())
             everything += record.params
             for name, (_, member) in zip(names, found, strict=True):
                 if view.keeps(member):
                     add_parameter_state(collector, f"{prefix}/{name}", member, view)
+                    if notes := extras.notes.get(member.identity):
+                        collector.add_value(f"{prefix}/{name}/{NOTES}", notes)
                 if member.master is not None:
                     add_master(collector, name, member.master)
-        if view.extra is not None and not collector.rehearsal:
-            if extra := view.extra.state_dict():
-                collector.add_data(record_name(prefix, EXTRA, everything), extra)
+        if extras.rest:
+            name = record_name(prefix, EXTRA, everything)
+            collector.add_data(name, extras.rest)
+            if notes := extras.notes.get(None):
+                collector.add_value(f"{name}/{NOTES}", notes)
         if view.engine is not None:
             collector.add_value(f"{prefix}/{ENGINE}", view.engine.state_dict())
+
+
+def _stages(views: Iterable[OptimizerView]) -> Iterator[OptimizerView]:
+    """A container of optimizers is saved as its parts, if it has no state of its own."""
+    for view in views:
+        yield from _stages(view.parts) if view.parts and not view.has_own_state else [view]
 
 
 def add_master(collector: Collector, weight: str, master: LocalShard) -> None:
@@ -73,11 +95,11 @@ def add_parameter_state(
 
 
 def add_scheduler(collector: Collector, prefix: str) -> None:
-    for view in collector.tree.schedulers[prefix]:
-        # Under all their names, so that a tie can be made or undone before the load.
-        groups = group_names(collector.tree, view, prefix)
-        record = ScheduleRecord(groups=groups, state=view.scheduler.state_dict())
-        collector.add_value(record_name(prefix, SCHEDULE, record.params), record.to_value())
+    # Under all their names, so that a tie can be made or undone before the load.
+    for view, groups, number in numbered(collector.tree, prefix):
+        state = plain_state(view.scheduler.state_dict())
+        record = ScheduleRecord(groups=groups, state=state, number=number)
+        collector.add_value(record.name(prefix), record.to_value())
 
 
 def _has_extent(value: Any) -> bool:

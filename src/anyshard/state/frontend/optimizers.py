@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from anyshard.engine.shards import LocalShard, StagingEvents
+from anyshard.format.records import Form
 from anyshard.layout import Shape
 from anyshard.state.frontend.modules import ModuleTensor
 from anyshard.state.frontend.objects import Stateful
@@ -28,6 +29,40 @@ LoadedStates = Mapping[ModuleTensor, dict[str, Any]]  # each parameter's state, 
 LoadedSettings = Sequence[dict[str, Any] | None]  # for each group; None leaves it as it is
 
 
+class Extras(NamedTuple):
+    """What is saved of an optimizer besides its groups and its parameters' fields."""
+
+    form: Form
+    rest: dict[str, Any]  # the part of its state dict that belongs to no parameter
+    notes: Mapping[Hashable, dict[str, Any]]  # by identity, and under None those about `rest`
+
+
+class OptimizerCode(ABC):
+    """Runs an optimizer's own code for saving and loading, on behalf of its view.
+
+    A view that wraps another hands this on unchanged.
+    """
+
+    @abstractmethod
+    def save(self, check: Callable[[object, object], None]) -> Extras:
+        """Call `state_dict`, if that may differ from the live state. The view then shows it.
+
+        `check` is given the optimizer and that state dict, and may raise.
+        """
+
+    @abstractmethod
+    def has_loader(self) -> bool:
+        """Whether the optimizer has code of its own for loading."""
+
+    @abstractmethod
+    def template(self, form: Form, has_tensors: bool) -> object:
+        """A live value like `Extras.rest`, if the saved one's tensors must be placed like its."""
+
+    @abstractmethod
+    def load(self, extras: Extras) -> None:
+        """Keep these for the view's `install`, which follows."""
+
+
 class OptimizerView(ABC):
     """An optimizer's state by parameter, however the optimizer itself arranges it.
 
@@ -38,7 +73,10 @@ class OptimizerView(ABC):
 
     algorithm: str  # optimizers with the same one can take each other's state
     label: str = ""  # its kind of parallelism; only ever shown to people
-    extra: Stateful | None = None  # state that belongs to no parameter
+    extra: OptimizerCode | None = None  # has the state that belongs to no parameter
+    as_object: Stateful | None = None  # takes a checkpoint that has it as an ordinary object
+    parts: Sequence["OptimizerView"] = ()  # for a container of optimizers: their views
+    has_own_state: bool = False  # for a container: whether its parts are not all there is to save
     engine: Stateful | None = None  # plain values, such as a loss scale, that other layouts lack
 
     def adopt(self, members: Mapping[Hashable, ModuleTensor]) -> None:  # noqa: B027

@@ -1,16 +1,25 @@
 """Matches saved optimizer state to live parameters, by name."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 from anyshard.errors import printable, some
 from anyshard.format import values
 from anyshard.format.dtypes import VALUE
 from anyshard.format.names import ENGINE, EXTRA, GROUP, SHARD, unescape
-from anyshard.format.records import GroupRecord, Settings, record_name
+from anyshard.format.records import (
+    NOTES,
+    UNUSUAL,
+    Form,
+    GroupRecord,
+    Settings,
+    algorithm_of,
+    record_name,
+)
 from anyshard.state import registry
 from anyshard.state.frontend.modules import ModuleTensor
-from anyshard.state.frontend.optimizers import OptimizerView
+from anyshard.state.frontend.optimizers import Extras, OptimizerView, ParamGroup
+from anyshard.state.restore.objects import plan_object
 from anyshard.state.restore.plan import RestorePlan, Thunk
 from anyshard.state.tree import StateTree
 
@@ -19,15 +28,34 @@ def plan_optimizer(plan: RestorePlan, tree: StateTree, prefix: str) -> None:
     """Plan to load the optimizer named `prefix`, in all its stages."""
     records = plan.saved.records(GroupRecord, f"{prefix}/{GROUP}")
     if not records:
-        plan.missing.append(prefix)
+        view, *others = tree.optimizers[prefix]
+        if view.as_object is not None and not others:
+            plan_object(plan, prefix, view.as_object)
+        else:
+            plan.missing.append(prefix)
         return
     groups: dict[str, list[GroupRecord]] = defaultdict(list)  # that had each parameter
     for record in records:
         for name in plan.saved.renamed(record.params):
             groups[name].append(record)
     empty = (record for record in records if not record.params)  # matched in their order
-    for view in tree.optimizers[prefix]:
+    for view in _stages(plan, prefix, tree.optimizers[prefix], records):
         plan.after_read.append(_plan_stage(plan, tree, prefix, view, groups, empty))
+
+
+def _stages(
+    plan: RestorePlan, prefix: str, views: Iterable[OptimizerView], records: list[GroupRecord]
+) -> Iterator[OptimizerView]:
+    """A container's parts load their own state, unless it was saved as the container gave it."""
+    for view in views:
+        is_whole = any(record.algorithm == view.algorithm for record in records)
+        if view.parts and records[0].form == "imported":
+            everything = [name for record in records for name in record.params]
+            is_whole = record_name(prefix, EXTRA, everything) in plan.saved
+        if view.parts and not is_whole:
+            yield from _stages(plan, prefix, view.parts, records)
+        else:
+            yield view
 
 
 def _plan_stage(
@@ -43,10 +71,14 @@ def _plan_stage(
     states: dict[ModuleTensor, dict[str, Thunk]] = {}
     settings: list[Settings | None] = []
     everything = []
+    used: dict[int, GroupRecord] = {}
+    notes: dict[Hashable, Thunk] = {}
     for group in view.groups():
         found: dict[int, tuple[str, GroupRecord]] = {}
         for names, member in tree.parameters(group, prefix):
-            known = [n for n in dict.fromkeys(map(saved.stored_as, names)) if n in groups]
+            # Parameters that share memory are stored as a tie, but each has its own state.
+            stored = (name if name in groups else saved.stored_as(name) for name in names)
+            known = [name for name in dict.fromkeys(stored) if name in groups]
             if not known:
                 if member.trainable:  # some engines leave frozen parameters out of their groups
                     plan.missing.append(f"{prefix}/{names[0]}")
@@ -59,19 +91,22 @@ def _plan_stage(
             parents = [f"{prefix}/{name}" for name in known]
             parent, *copies = list(filter(saved.names.children, parents)) or parents
             states[member] = _fields(plan, parent, view, member) if view.keeps(member) else {}
+            notes[member.identity] = _notes(plan, parent) if view.keeps(member) else dict
             for copy in copies:
                 for entry in saved.names.below(copy):
                     saved.use(entry)
         if not group.parameters and (unnamed := next(empty, None)):
             found[id(unnamed)] = "an empty group", unnamed
-        settings.append(_settings(plan, prefix, view, list(found.values())))
+        settings.append(_settings(plan, prefix, view, group, list(found.values())))
+        used |= {key: record for key, (_, record) in found.items()}
 
-    extra = record_name(prefix, EXTRA, everything)
-    rebuilt, has_others = None, saved.names.children(f"{prefix}/{EXTRA}")
-    if view.extra is not None and extra in saved:
-        rebuilt = plan.rebuild(extra, view.extra.state_dict())
-    elif view.extra is not None and has_others and view.extra.state_dict():
-        plan.missing.append(extra)
+    form = _form(plan, prefix, list(used.values()))
+    rest: Thunk = dict
+    if view.extra is not None:
+        if name := _rest_name(plan, prefix, everything, list(used.values())):
+            has_tensors = any(saved.entry(entry).shape for entry in saved.names.below(name))
+            rest = plan.rebuild(name, view.extra.template(form, has_tensors))
+            notes[None] = _notes(plan, name)
 
     # Either side may lack it, which is how a run moves to or from an engine such as DeepSpeed.
     engine = plan.rebuild(f"{prefix}/{ENGINE}") if f"{prefix}/{ENGINE}" in saved else None
@@ -79,23 +114,67 @@ def _plan_stage(
     def install() -> None:
         if view.engine is not None and engine is not None:
             view.engine.load_state_dict(engine())
-        if view.extra is not None and rebuilt is not None:
-            view.extra.load_state_dict(rebuilt())
+        if view.extra is not None:
+            view.extra.load(Extras(form, rest(), {key: get() for key, get in notes.items()}))
         ready = {m: {key: get() for key, get in fields.items()} for m, fields in states.items()}
         view.install(ready, settings)
 
     return install
 
 
+def _notes(plan: RestorePlan, parent: str) -> Thunk:
+    name = f"{parent}/{NOTES}"
+    return plan.rebuild(name) if name in plan.saved else dict
+
+
+def _form(plan: RestorePlan, prefix: str, records: list[GroupRecord]) -> Form:
+    forms = {record.form for record in records}
+    if "custom" in forms and len(forms) > 1:
+        plan.problems.append(
+            f"{printable(prefix)} has parameters of several saved optimizers, and only some of "
+            "those had a state_dict of their own (give them optimizers of their own, as before)"
+        )
+    return min(forms, default="live")
+
+
+def _rest_name(
+    plan: RestorePlan, prefix: str, parameters: list[str], records: list[GroupRecord]
+) -> str | None:
+    """The entry with the state of no parameter. It is named after all the optimizer's."""
+    saved, before = plan.saved, [name for record in records for name in record.params]
+    if not saved.names.children(f"{prefix}/{EXTRA}"):
+        return None
+    # Its name hashes the names from before `rename`.
+    is_all = len(saved.renamed(before)) == len(parameters)
+    for names in (parameters, before) if is_all else (parameters,):
+        if (name := record_name(prefix, EXTRA, names)) in saved:
+            return name
+    positions = sorted(record.position or 0 for record in records)
+    if not is_all or positions != list(range(len(records))):
+        plan.problems.append(
+            f"{printable(prefix)} has state that belongs to no parameter, and was saved for "
+            "another set of parameters (build it as it was, or leave it out of the state)"
+        )
+    return None
+
+
 def _settings(
-    plan: RestorePlan, prefix: str, view: OptimizerView, found: list[tuple[str, GroupRecord]]
+    plan: RestorePlan,
+    prefix: str,
+    view: OptimizerView,
+    group: ParamGroup,
+    found: list[tuple[str, GroupRecord]],
 ) -> Settings | None:
     """The one set of settings that a live group's parameters were saved with."""
     if not found:
         return None
     distinct = {}
     for name, record in found:
-        if (algorithm := record.algorithm) and algorithm != view.algorithm:
+        # Another tool's file has only the settings to tell its algorithm by.
+        is_alike = record.form == "imported" and algorithm_of(group.settings) == record.algorithm
+        if record.algorithm == UNUSUAL:
+            is_alike = view.extra is not None and view.extra.has_loader()
+        if (algorithm := record.algorithm) and algorithm != view.algorithm and not is_alike:
             plan.problems.append(
                 f"{printable(prefix)} is {_shown(view.algorithm)} here and {_shown(algorithm)} in "
                 "the checkpoint (leave it out of the state to start it afresh)"
@@ -119,7 +198,8 @@ def _fields(
 ) -> dict[str, Thunk]:
     """Plan to load one parameter's state, which is saved under the name `parent`."""
     saved, shard = plan.saved, f"{parent}/{SHARD}"
-    names = [name for name in saved.names.children(parent) if name != shard]
+    notes = f"{parent}/{NOTES}"
+    names = [name for name in saved.names.children(parent) if name not in (shard, notes)]
     if shard in saved:
         mine = saved.is_mine(shard) and saved.encoded(shard, saved.rank)
         if mine != values.encode(view.shard(member), shard):

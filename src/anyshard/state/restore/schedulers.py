@@ -1,6 +1,7 @@
 """Matches saved scheduler records to live schedulers."""
 
 from functools import partial
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -9,9 +10,16 @@ from anyshard.format import values
 from anyshard.format.names import SCHEDULE
 from anyshard.format.records import ScheduleRecord
 from anyshard.state import registry
+from anyshard.state.frontend.optimizers import SchedulerView
 from anyshard.state.restore.objects import plan_object
 from anyshard.state.restore.plan import RestorePlan
-from anyshard.state.schedules import regroup, unknown_settings
+from anyshard.state.schedules import (
+    numbered,
+    plain_state,
+    regroup,
+    unknown_settings,
+    with_live_objects,
+)
 from anyshard.state.tree import StateTree
 
 
@@ -20,19 +28,53 @@ def plan_scheduler(plan: RestorePlan, tree: StateTree, name: str) -> None:
         replace(record, groups=list(map(plan.saved.renamed, record.groups)))
         for record in plan.saved.records(ScheduleRecord, f"{name}/{SCHEDULE}")
     ]
-    for view in tree.schedulers[name]:
-        if not records and name in plan.saved:  # saved as an ordinary object
-            plan_object(plan, name, view.scheduler)
-            continue
-        state = regroup(tree, view, records, name)
+    if not records and name in plan.saved:
+        _plan_by_position(plan, tree.schedulers[name], name)
+        return
+    live = list(numbered(tree, name))
+    count = 1 + max(number for _, _, number in live)
+    if any(record.number >= count for record in records):
+        plan.problems.append(
+            f"{printable(name)} has more schedulers for one optimizer in the checkpoint than here "
+            "(build the same ones, or leave them out of the state)"
+        )
+    for view, groups, number in live:
+        state = regroup(view, groups, [one for one in records if one.number == number], name)
         if state is None:
             plan.missing.append(name)
             continue
-        if (keys := unknown_settings(state, view.scheduler.state_dict())) is not None:
-            plan.problems.append(
-                f"{printable(name)} is another kind of scheduler in the checkpoint, with "
-                f"{some(keys)} (leave it out of the state to start it afresh)"
-            )
+        _check_kind(plan, name, view, state)
         encoded = values.encode(state, name, registry.pack)
         state = values.decode(encoded, name, unpack=registry.unpack)
-        plan.load_objects.append(partial(view.scheduler.load_state_dict, state))
+        plan.load_objects.append(partial(_load, view, state))
+
+
+def _plan_by_position(plan: RestorePlan, views: list[SchedulerView], name: str) -> None:
+    """For a state that was saved as an ordinary object, or a list of them, with no names."""
+    saved = values.decode(plan.saved.encoded(name, plan.saved.whose_copy(name)), name)
+    is_list = isinstance(saved, list | tuple)
+    if is_list and len(saved) != len(views):
+        plan.problems.append(
+            f"{printable(name)} has {len(views)} schedulers here and {len(saved)} in the checkpoint"
+        )
+        return
+    for i, view in enumerate(views):
+        if isinstance(state := saved[i] if is_list else saved, dict):
+            _check_kind(plan, name, view, state)
+        if is_list:
+            whole = plan.rebuild(name)
+            plan.load_objects.append(lambda view=view, i=i, get=whole: _load(view, get()[i]))  # type: ignore[misc]
+        else:
+            plan_object(plan, name, view.scheduler)
+
+
+def _check_kind(plan: RestorePlan, name: str, view: SchedulerView, state: dict[str, Any]) -> None:
+    if (keys := unknown_settings(state, plain_state(view.scheduler.state_dict()))) is not None:
+        plan.problems.append(
+            f"{printable(name)} is another kind of scheduler in the checkpoint, with "
+            f"{some(keys)} (leave it out of the state to start it afresh)"
+        )
+
+
+def _load(view: SchedulerView, state: dict[str, Any]) -> None:
+    view.scheduler.load_state_dict(with_live_objects(state, view.scheduler.state_dict()))

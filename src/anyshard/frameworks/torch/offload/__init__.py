@@ -28,11 +28,13 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from anyshard.engine.shards import LocalShard
+from anyshard.frameworks.torch import parallel
 from anyshard.frameworks.torch.devices import device_for
 from anyshard.frameworks.torch.offload import algorithms
 from anyshard.frameworks.torch.offload.hooks import OffloadHooks
 from anyshard.frameworks.torch.offload.manager import OffloadManager, parameters
 from anyshard.frameworks.torch.offload.views import OffloadedOptimizer
+from anyshard.frameworks.torch.optimizer_containers import OptimizerContainer, contents_of
 from anyshard.frameworks.torch.optimizers import TorchOptimizer
 from anyshard.frameworks.torch.tensors import local_of, local_tensor
 from anyshard.offloading.backends import Destination, DiskBackend, OffloadBackend, streamed
@@ -75,7 +77,10 @@ def reload(optimizer: Any) -> None:
 def view_of(optimizer: Any) -> TorchOptimizer:
     """A plain optimizer's view for a save or a load, whether it is offloaded or not."""
     if optimizer in _attached:
-        return OffloadedOptimizer(optimizer, _attached[optimizer].manager)
+        return OffloadedOptimizer(optimizer, _attached[optimizer])
+    if contents := contents_of(optimizer):
+        parts = [parallel.optimizer_view(inner, plain=view_of) for inner in contents]
+        return OptimizerContainer(optimizer, contents, parts)
     return TorchOptimizer(optimizer)
 
 

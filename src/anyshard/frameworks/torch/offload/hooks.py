@@ -1,5 +1,7 @@
 """Attaches an `OffloadManager` through torch's hooks, so that the optimizer stays the user's."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -55,6 +57,7 @@ class OffloadHooks:
     def __init__(self, optimizer: Any, manager: OffloadManager) -> None:
         self.manager = manager
         self._loaded_masters: dict[int, Tensor] = {}  # by the parameter's position
+        self._with_masters = True
         self._handles = [
             optimizer.register_step_pre_hook(self._before_step),
             optimizer.register_state_dict_post_hook(self._add_masters, prepend=True),
@@ -66,12 +69,21 @@ class OffloadHooks:
         for handle in self._handles:
             handle.remove()
 
+    @contextmanager
+    def without_masters(self) -> Iterator[None]:
+        """Keep the masters out of state dicts. A checkpoint has them under names of their own."""
+        self._with_masters = False
+        try:
+            yield
+        finally:
+            self._with_masters = True
+
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
         return (_StepProxy(optimizer, self.manager), *args[1:]), kwargs
 
     def _add_masters(self, optimizer: Any, saved: dict[str, Any]) -> None:
         self.manager.check_intact()
-        if self.manager.masters:
+        if self.manager.masters and self._with_masters:
             saved[MASTERS] = {
                 index: self.manager.current_master(parameter)
                 for index, parameter in enumerate(parameters(optimizer))
@@ -92,7 +104,8 @@ class OffloadHooks:
         loaded, self._loaded_masters = self._loaded_masters, {}
         half = ((at, p) for at, p in enumerate(parameters(optimizer)) if p.dtype in HALF)
         masters = {p: _place(p, loaded[at].detach().float()) for at, p in half if at in loaded}
-        manager.replace_masters(masters)
+        if self._with_masters:
+            manager.replace_masters(masters)
         for parameter in parameters(optimizer):
             state = optimizer.state.get(parameter, {})
             dtype = manager.state_dtype(parameter, parameter.dtype)

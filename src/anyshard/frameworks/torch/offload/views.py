@@ -7,7 +7,7 @@ from torch import Tensor
 
 from anyshard.engine.shards import LocalShard, StagingEvents
 from anyshard.frameworks.torch import tensors
-from anyshard.frameworks.torch.offload.manager import OffloadManager
+from anyshard.frameworks.torch.offload.hooks import OffloadHooks
 from anyshard.frameworks.torch.optimizers import TorchOptimizer
 from anyshard.layout import Shape
 from anyshard.offloading.backends import streamed
@@ -21,9 +21,10 @@ class OffloadedOptimizer(TorchOptimizer):
     A save streams its state from the backend, and a load allocates new state there.
     """
 
-    def __init__(self, optimizer: Any, manager: OffloadManager) -> None:
+    def __init__(self, optimizer: Any, hooks: OffloadHooks) -> None:
         super().__init__(optimizer)
-        self._manager = manager
+        self._manager = hooks.manager
+        self.code.prepared = hooks.without_masters
 
     def empty_like(self, like: Tensor, dtype: str, shape: Shape) -> Tensor:
         # Other shapes are small, as factored state is, or sharded in ways that only torch knows.

@@ -4,6 +4,8 @@
 """
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, ref
 
@@ -174,8 +176,11 @@ class DeepSpeedOptimizer(flat.FlatOptimizer):
         contents: list[list[Hashable]] = [[] for _ in optimizer.optimizer.param_groups]
         for stepped in _stepped_shards(optimizer):
             contents[stepped.group].append(id(stepped.parameter))
-        super().__init__(TorchOptimizer(optimizer.optimizer), contents)
+        inner = TorchOptimizer(optimizer.optimizer)
+        super().__init__(inner, contents)
         self._optimizer = optimizer
+        if type(optimizer).__name__ == _STAGE_3:
+            inner.code.prepared = partial(_groups_filled, optimizer)
 
     def after_step(self, callback: Callable[[], None]) -> None:
         """Not possible: the torch optimizer steps once for each buffer, amid DeepSpeed's step."""
@@ -227,6 +232,20 @@ class EngineState:
         if (engine := self._engine) is not None:
             # Derived, because the accumulation often changes with the number of ranks.
             engine.micro_steps = engine.global_steps * engine.gradient_accumulation_steps()
+
+
+@contextmanager
+def _groups_filled(optimizer: Any) -> Iterator[None]:
+    """ZeRO-3 leaves the groups of its torch optimizer empty between steps."""
+    groups = optimizer.optimizer.param_groups
+    before = [group["params"] for group in groups]
+    optimizer._clear_fp32_optimizer_param_groups()
+    optimizer._set_fp32_optimizer_param_groups()
+    try:
+        yield
+    finally:
+        for group, parameters in zip(optimizer.optimizer.param_groups, before, strict=True):
+            group["params"] = parameters
 
 
 def is_optimizer(kind: type) -> bool:

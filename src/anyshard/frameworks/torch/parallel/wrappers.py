@@ -1,10 +1,15 @@
 """Wrappers that move no tensor, so that it is enough to look through them."""
 
 from anyshard.frameworks.torch.parallel import KnownClass, Parallelism
+from anyshard.state.frontend.framework import Category
 
 _DDP = "torch.nn.parallel.distributed"
 _CHECKPOINTING = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
 _PIPELINING = "torch.distributed.pipelining.stage"
+_FABRIC: list[tuple[str, Category, str]] = [
+    ("_FabricModule", "module", "_forward_module"),
+    ("_FabricOptimizer", "optimizer", "optimizer"),
+]
 
 
 class PlainWrappers(Parallelism):
@@ -22,6 +27,11 @@ class PlainWrappers(Parallelism):
         *(
             KnownClass(f"{name}.core.optimizer", "LightningOptimizer", "optimizer", "optimizer")
             for name in ("lightning.pytorch", "pytorch_lightning")
+        ),
+        *(
+            KnownClass(f"{package}.wrappers", name, category, inner)
+            for package in ("lightning.fabric", "lightning_fabric")
+            for name, category, inner in _FABRIC
         ),
     )
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from anyshard.engine.shards import StagingEvents
-from anyshard.errors import StateMismatchError
+from anyshard.errors import StateMismatchError, refuse
+from anyshard.frameworks.torch import optimizer_code as code
 from anyshard.frameworks.torch import private
 from anyshard.frameworks.torch.optimizers import call_after_step, groups_of, update_settings
 from anyshard.frameworks.torch.parallel import MakeView, Parallelism
@@ -39,6 +40,7 @@ class Zero1(Parallelism):
         local = cls.stepper(optimizer)
         if local is optimizer:
             return inner(optimizer)
+        _check_code(optimizer)
         return Zero1Optimizer(optimizer, cls.optimizer_view(local, inner))
 
 
@@ -68,8 +70,12 @@ class Zero1Optimizer(OptimizerView):
 
     def install(self, states: LoadedStates, settings: LoadedSettings) -> None:
         owned = {m: state for m, state in states.items() if m.identity in self._owned}
+        update_settings(self._optimizer.optim, self._optimizer.param_groups)  # as before a step
         self._inner.install(owned, settings)
-        update_settings(self._optimizer, settings)
+        # The local optimizer may have mended its settings, and is given these before each step.
+        update_settings(self._optimizer, self._optimizer.optim.param_groups)
+        for hook in code.hooks_of(self._optimizer, code.AFTER_LOAD):
+            hook(self._optimizer)
 
     def after_step(self, callback: Callable[[], None]) -> Callable[[], None]:
         return call_after_step(self._optimizer, callback)
@@ -77,6 +83,20 @@ class Zero1Optimizer(OptimizerView):
     def wait_for_save(self, events: StagingEvents) -> None:
         # The local step comes before the broadcast that changes the other ranks' parameters here.
         self._inner.wait_for_save(events)
+
+
+def _check_code(optimizer: Any) -> None:
+    """Its own state dict has all ranks' state, so code that works on that cannot be run."""
+    base = next(kind for kind in type(optimizer).__mro__ if kind.__name__ == _OPTIMIZER[1])
+    hooks = (code.BEFORE_SAVE, code.AFTER_SAVE, code.BEFORE_LOAD)
+    if any(code.hooks_of(optimizer, kind) for kind in hooks) or any(
+        code.overrides(optimizer, method, base) for method in ("state_dict", "load_state_dict")
+    ):
+        raise refuse(
+            type(optimizer).__name__,
+            "it has hooks or overrides for its state dict, which would have to be gathered. "
+            "Put them on its local optimizer, `optimizer.optim`",
+        )
 
 
 PARALLELISM = Zero1

@@ -1,0 +1,318 @@
+"""Runs a torch optimizer's own `state_dict` and `load_state_dict`, where they may do more than
+show and replace its state. Every use of an optimizer's private attributes is here.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from anyshard.errors import refuse
+from anyshard.format.records import Form
+from anyshard.frameworks.torch import optimizer_memory as memory
+from anyshard.frameworks.torch.parallel import distributed
+from anyshard.state import optimizer_dicts as dicts
+from anyshard.state.frontend.optimizers import Extras, LoadedSettings, OptimizerCode, ParamGroup
+from anyshard.state.optimizer_dicts import Fields, Split, leaves, settings_of
+from anyshard.state.optimizer_notes import CAST, LABELS, notes_on
+
+# The attributes that hold an optimizer's hooks.
+BEFORE_SAVE, AFTER_SAVE = "_optimizer_state_dict_pre_hooks", "_optimizer_state_dict_post_hooks"
+BEFORE_LOAD = "_optimizer_load_state_dict_pre_hooks"
+AFTER_LOAD = "_optimizer_load_state_dict_post_hooks"
+BEFORE_STEP = "_optimizer_step_pre_hooks"
+# Keys of the rest.
+_LEFT_OUT = "state left out"  # shared keys of `optimizer.state` that its `state_dict` lacks
+_WHOLE_STATE = "whole state dict"  # only in the form "live"
+
+
+def hooks_of(optimizer: Any, kind: str) -> list[Any]:
+    """The user's hooks, without those that offloading has put there."""
+    hooks = vars(optimizer).get(kind, {}).values()
+    return [h for h in hooks if not str(getattr(h, "__module__", "")).startswith("anyshard.")]
+
+
+def overrides(optimizer: Any, method: str, base: type = Optimizer) -> bool:
+    return method in vars(optimizer) or getattr(type(optimizer), method) is not getattr(
+        base, method
+    )
+
+
+def inner_optimizers(optimizer: Any) -> list[Any]:
+    """The optimizers that one holds in its attributes, at any depth."""
+    found = [optimizer]
+    for outer in found:
+        for name, value in vars(outer).items():
+            if name not in ("state", "param_groups", "defaults"):
+                for item in [child for _, child in dicts.children(value)] or [value]:
+                    if isinstance(item, Optimizer) and not any(item is one for one in found):
+                        found.append(item)
+    return found[1:]
+
+
+def state_of(optimizer: Any) -> Any:
+    """A wrapper that never called `Optimizer.__init__` may have none."""
+    return getattr(optimizer, "state", {})
+
+
+class TorchOptimizerCode(OptimizerCode):
+    """The state dict of one optimizer, for one save or load.
+
+    Attributes:
+        param_groups: The optimizer's groups, or those of all the optimizers that it contains.
+        groups: The same for the view. `save` puts the state dict's settings in them.
+        fields: Each parameter's, by identity, as `save` found them in the state dict. None if the
+            live state is to be used.
+        loaded: What `load` was given.
+        prepared: Makes the context in which the optimizer's own methods can be called.
+    """
+
+    def __init__(self, optimizer: Any, param_groups: list[dict[str, Any]]) -> None:
+        self.optimizer, self.param_groups = optimizer, param_groups
+        self.groups = [ParamGroup(settings_of(g), list(map(id, g["params"]))) for g in param_groups]
+        self.fields: Mapping[Hashable, Fields] | None = None
+        self.loaded = Extras("live", {}, {})
+        self.prepared: Callable[[], AbstractContextManager[object]] = nullcontext
+
+    def _customises(self, method: str, *hooks: str) -> bool:
+        optimizer = self.optimizer
+        return overrides(optimizer, method) or any(hooks_of(optimizer, kind) for kind in hooks)
+
+    def _customises_saving(self) -> bool:
+        return self._customises("state_dict", BEFORE_SAVE, AFTER_SAVE)
+
+    def has_loader(self) -> bool:
+        return self._customises("load_state_dict", BEFORE_LOAD, AFTER_LOAD)
+
+    def _parameters(self) -> dict[Hashable, Tensor]:
+        return {id(p): p for group in self.param_groups for p in group["params"]}
+
+    def save(self, check: Callable[[object, object], None]) -> Extras:
+        optimizer, custom = self.optimizer, self._customises_saving()
+        if not custom and _is_ordinary(optimizer):
+            self._check_keys([group.settings for group in self.groups])
+            return Extras("state dict", {}, {})
+        with self.prepared():
+            parameters = self._parameters()
+            saved = optimizer.state_dict() if custom else self._plain_state_dict()
+            check(optimizer, saved)
+            parts = self._split(saved, parameters, unnest=custom)
+        self.fields = parts.fields
+        for group, settings in zip(self.groups, parts.settings, strict=True):
+            if settings is not None:  # in place, since a wrapping view may hold the group
+                group.settings.clear()
+                group.settings.update(settings)
+        self._check_keys([parts.rest, *parts.fields.values(), *parts.settings])
+        form: Form = "custom" if custom or dicts.TABLES in parts.rest else "state dict"
+        notes = notes_on(parts, parameters, memory.placement)
+        if custom:
+            for key in self._converted(parts, parameters):
+                notes.setdefault(key, {})[CAST] = True
+            if left_out := _left_out(optimizer, saved):
+                parts.rest = {"state": {}, **parts.rest, _LEFT_OUT: left_out}
+        return Extras(form, parts.rest, notes)
+
+    def _plain_state_dict(self) -> dict[str, Any]:
+        """As torch's, which fails on state of a tensor that is in no group."""
+        state, groups, positions = dict(state_of(self.optimizer)), [], dict[int, int]()
+        for group in self.param_groups:
+            ids = [positions.setdefault(id(p), len(positions)) for p in group["params"]]
+            groups.append({**group, "params": ids})
+        shared = {key: value for key, value in state.items() if not isinstance(key, Tensor)}
+        rows = {positions[id(key)]: row for key, row in state.items() if id(key) in positions}
+        return {"state": rows | shared, "param_groups": groups}
+
+    def _split(self, saved: object, parameters: Mapping[Hashable, Tensor], unnest: bool) -> Split:
+        known = dicts.Parameters(
+            groups=[list(map(id, group["params"])) for group in self.param_groups],
+            shapes={key: tuple(parameter.shape) for key, parameter in parameters.items()},
+            shape_of=lambda value: tuple(value.shape) if isinstance(value, Tensor) else None,
+            key_of=lambda value: id(value) if id(value) in parameters else None,
+        )
+        return dicts.split(saved, known, unnest)
+
+    def _check_keys(self, values: Sequence[object]) -> None:
+        """A tensor as a key would come back as another tensor, under which nobody looks."""
+        if any(isinstance(key, Tensor) for path, _ in leaves(list(values)) for key in path):
+            raise refuse(
+                f"the state of {type(self.optimizer).__name__}",
+                "a dict in it is keyed by tensors. That works only with its own parameters as "
+                "keys, and outside its groups and its parameters' state. Use positions instead",
+            )
+
+    def _converted(self, parts: Split, parameters: Mapping[Hashable, Tensor]) -> Iterator[Hashable]:
+        """The parameters with a saved tensor of a dtype that they have none of in memory."""
+        states = [state_of(one) for one in (self.optimizer, *inner_optimizers(self.optimizer))]
+        for key, fields in parts.fields.items():
+            parameter = parameters[key]
+            live = _dtypes([parameter, *(state.get(parameter) for state in states)], parameter)
+            if not _dtypes(fields, parameter) <= live:
+                yield key
+
+    def template(self, form: Form, has_tensors: bool) -> object:
+        """Only a live tensor can tell how one that belongs to no parameter is distributed."""
+        if not has_tensors or not any(distributed(type(p)) for p in self._parameters().values()):
+            return None
+        with self.prepared():
+            custom = self._customises_saving()
+            saved = self.optimizer.state_dict() if custom else self._plain_state_dict()
+            if form != "live":
+                return self._split(saved, self._parameters(), unnest=False).rest
+        return {**saved, _WHOLE_STATE: saved}
+
+    def load(self, extras: Extras) -> None:
+        self.loaded = extras
+
+    def install(self, fields: dict[Hashable, Fields], settings: LoadedSettings) -> None:
+        """Give the optimizer these parameters' state, by identity, and what `load` was given."""
+        form, rest, notes = self.loaded
+        with self.prepared():
+            parameters = self._parameters()
+            parts = Split(fields, list(settings), rest)
+            memory.restore(parts, notes)
+            parts.labels = {key: one[LABELS] for key, one in notes.items() if LABELS in one}
+            saves = self._customises_saving()
+            if form == "live" and saves:
+                self._install_live(parts, parameters)
+            elif saves or form == "custom" or dicts.TABLES in rest or self.has_loader():
+                self._load_state_dict(parts, parameters)
+            else:
+                self._install_directly(parts, parameters)
+                _set_state(self.optimizer)
+
+    def _install_directly(self, parts: Split, parameters: Mapping[Hashable, Tensor]) -> None:
+        """As torch's `load_state_dict`, without its copies and casts."""
+        state = state_of(self.optimizer)
+        if self.loaded.form != "live":
+            for key in [key for key in state if not isinstance(key, Tensor)]:
+                del state[key]
+        state.update(parts.rest.get("state", {}))
+        is_nested = self.loaded.form == "imported"
+        for identity, fields in parts.fields.items():
+            if fields:
+                state[parameters[identity]] = dicts.nested(fields) if is_nested else fields
+            else:
+                state.pop(parameters[identity], None)
+        update_settings(self.param_groups, parts.settings)
+
+    def _install_live(self, parts: Split, parameters: Mapping[Hashable, Tensor]) -> None:
+        """The fields never passed through `state_dict`, so its counterpart must not see them."""
+        optimizer = self.optimizer
+        others = {key: value for key, value in parts.rest.items() if key != "state"}
+        if others:
+            with _groups_kept([optimizer, *inner_optimizers(optimizer)]):
+                whole = others.get(_WHOLE_STATE) or {**optimizer.state_dict(), **others}
+                optimizer.load_state_dict(whole)
+        self._install_directly(parts, parameters)
+        _set_state(optimizer)
+
+    def _load_state_dict(self, parts: Split, parameters: Mapping[Hashable, Tensor]) -> None:
+        optimizer, form = self.optimizer, self.loaded.form
+        everyone = [optimizer, *inner_optimizers(optimizer)]
+        left_out, before = parts.rest.pop(_LEFT_OUT, {}), dict(state_of(optimizer))
+        tables = parts.rest.get(dicts.TABLES)
+        if form == "live" or (tables is not None and all(t["keys"] != "optimizer" for t in tables)):
+            # Another framework gives only some settings, and this state dict has none.
+            update_settings(self.param_groups, parts.settings)
+            parts.settings = [None] * len(parts.settings)
+        exact = self._exact_tensors(parts, parameters)
+        state_dict = dicts.join(parts, self.param_groups, id)
+        with _groups_kept(everyone), ExitStack() as stack:
+            for one in everyone:
+                if AFTER_LOAD in vars(one):
+                    stack.enter_context(memory.casts_undone(one, exact))
+            optimizer.load_state_dict(state_dict)
+        state = state_of(optimizer)
+        for key, value in left_out.items():
+            if state.get(key, before.get(key)) is before.get(key):  # its loader has not set it
+                state[key] = value
+        for identity, parameter in parameters.items():
+            if identity not in parts.fields and before.get(parameter):  # the checkpoint lacks it
+                state[parameter] = before[parameter]
+
+    def _exact_tensors(self, parts: Split, parameters: Mapping[Hashable, Tensor]) -> set[int]:
+        """The ids of the loaded tensors that are to keep their dtype, which torch would change."""
+        form, _, notes = self.loaded
+        exact = set()
+        for key, fields in parts.fields.items():
+            # There are no notes on a flat buffer, or in another tool's file.
+            unknown = form == "imported" or key not in notes
+            may_be_packed = unknown and self._customises_saving()
+            for _, value in leaves(fields):
+                if isinstance(value, Tensor) and not notes.get(key, {}).get(CAST):
+                    narrower = value.element_size() < parameters[key].element_size()
+                    if not (may_be_packed and narrower and value.is_floating_point()):
+                        exact.add(id(value))
+        return exact
+
+
+def _is_ordinary(optimizer: Any) -> bool:
+    """Whether it is torch's own class, with nothing but tensors and numbers for each parameter."""
+    if not type(optimizer).__module__.startswith("torch.optim."):
+        return False
+    for parameter, fields in optimizer.state.items():
+        if type(fields) is not dict or not isinstance(parameter, Tensor):
+            return False
+        for value in fields.values():
+            if type(value) is Tensor:
+                if not value.is_sparse and value.is_contiguous() != parameter.is_contiguous():
+                    if value.dim():
+                        return False
+            elif not isinstance(value, Tensor | int | float | None):
+                return False
+    return True
+
+
+def _dtypes(value: object, parameter: Tensor) -> set[torch.dtype]:
+    """Those of the tensors in it, leaving out counters."""
+    found = (leaf for _, leaf in leaves(value) if isinstance(leaf, Tensor))
+    return {tensor.dtype for tensor in found if tensor.dim() or not parameter.dim()}
+
+
+def _left_out(optimizer: Any, saved: object) -> dict[str, Any]:
+    shared = {key: value for key, value in state_of(optimizer).items() if isinstance(key, str)}
+    if not shared:
+        return {}
+    keys = {key for path, _ in leaves(saved) for key in path if isinstance(key, str)}
+    return {key: value for key, value in shared.items() if key not in keys}
+
+
+def _set_state(optimizer: Any) -> None:
+    """Let the class mend what was loaded, as AdamW does with the settings of an Adam."""
+    method = type(optimizer).__setstate__
+    if method is not Optimizer.__setstate__:
+        # Torch's own look for fields that a subclass with another step need not have.
+        with suppress(KeyError) if method.__module__.startswith("torch.optim.") else nullcontext():
+            method(optimizer, {"state": optimizer.state, "param_groups": optimizer.param_groups})
+
+
+def update_settings(groups: Sequence[dict[str, Any]], settings: LoadedSettings) -> None:
+    for group, saved in zip(groups, settings, strict=True):
+        for key, value in settings_of(saved or {}).items():
+            _assign(group, key, value)
+
+
+def _assign(group: dict[str, Any], key: str, value: Any) -> None:
+    current = group.get(key)
+    if isinstance(current, Tensor) and isinstance(value, Tensor | int | float):
+        new = torch.as_tensor(value, dtype=current.dtype)
+        if not new.dim() or new.shape == current.shape:
+            current.detach().copy_(new)  # a compiled step or a CUDA graph refers to it
+            return
+    group[key] = value
+
+
+@contextmanager
+def _groups_kept(optimizers: Sequence[Any]) -> Iterator[None]:
+    """Torch's loader makes new groups, which would cut off the wrappers that hold the old ones."""
+    before = [(one, groups) for one in optimizers if (groups := vars(one).get("param_groups"))]
+    yield
+    for optimizer, groups in before:
+        if len(groups) == len(optimizer.param_groups):
+            for old, new in zip(groups, optimizer.param_groups, strict=True):
+                for key, value in list(new.items()):
+                    _assign(old, key, value)
+            optimizer.param_groups = groups

@@ -1,0 +1,67 @@
+"""Optimizers that only hold others, as torchtitan's `OptimizersContainer` does."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from anyshard.engine.shards import StagingEvents
+from anyshard.frameworks.torch import optimizer_code as code
+from anyshard.frameworks.torch.optimizers import TorchOptimizer
+from anyshard.state.frontend.modules import ModuleTensor
+from anyshard.state.frontend.optimizers import OptimizerView
+from anyshard.state.optimizer_dicts import children, leaves
+
+_HOOKS = (code.BEFORE_SAVE, code.AFTER_SAVE, code.BEFORE_LOAD, code.AFTER_LOAD)
+_INHERITED = ("state", "param_groups", "defaults", "_warned_capturable_if_run_uncaptured")
+
+
+def contents_of(optimizer: Any) -> list[Any]:
+    """The optimizers in a list or a dict of its own, if they divide its parameters among them."""
+    for name, value in vars(optimizer).items():
+        items = [] if name in _INHERITED else [item for _, item in children(value)]
+        if items and all(isinstance(item, Optimizer) for item in items):
+            theirs = [id(p) for item in items for g in item.param_groups for p in g["params"]]
+            groups = getattr(optimizer, "param_groups", ())
+            ours = {id(p) for group in groups for p in group["params"]}
+            if len(set(theirs)) == len(theirs) and ours in (set(), set(theirs)):
+                return items
+    return []
+
+
+class OptimizerContainer(TorchOptimizer):
+    """Its parts are saved like the stages of a pipeline, so any optimizer can take their state.
+
+    A container that keeps something itself is saved through its own `state_dict` instead.
+    """
+
+    def __init__(self, optimizer: Any, contents: list[Any], parts: Sequence[OptimizerView]) -> None:
+        super().__init__(optimizer, [group for one in contents for group in one.param_groups])
+        self.parts = parts
+        is_hooked = any(code.hooks_of(optimizer, kind) for kind in _HOOKS)
+        has_code = is_hooked or code.overrides(optimizer, "state_dict")
+        self.has_own_state = has_code and (is_hooked or _keeps_values(optimizer))
+
+    def adopt(self, members: Mapping[Hashable, ModuleTensor]) -> None:
+        for part in self.parts:
+            part.adopt(members)
+
+    def after_step(self, callback: Callable[[], None]) -> Callable[[], None] | None:
+        return self.parts[-1].after_step(callback)
+
+    def wait_for_save(self, events: StagingEvents) -> None:
+        for part in self.parts:
+            part.wait_for_save(events)
+
+
+def _keeps_values(optimizer: Any) -> bool:
+    """Whether it has a number, a tensor or a stateful object besides its optimizers and modules."""
+    own = {name: value for name, value in vars(optimizer).items() if name not in _INHERITED}
+    own.pop("_opt_called", None)  # a scheduler's
+    shared = [key for key in code.state_of(optimizer) if not isinstance(key, Tensor)]
+    return bool(shared) or any(
+        value is None or isinstance(value, int | float | Tensor) or hasattr(value, "state_dict")
+        for _, value in leaves(own)
+        if not isinstance(value, Optimizer | nn.Module | nn.Parameter)
+    )

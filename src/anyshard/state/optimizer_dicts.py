@@ -1,0 +1,321 @@
+"""Takes an optimizer's state dict apart by parameter, and puts it together again.
+
+A state dict may have any form. Within it, a *table* is a dict or a list with a row for each of
+some parameters. The "state" beside a "param_groups" is the usual one. Rows become fields of their
+parameters, and so follow names and shards. The *rest* is saved as it is, with a list of the places
+that the rows were taken from.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any, NamedTuple
+
+from anyshard.format.records import Settings
+from anyshard.layout import Shape
+
+# A group's keys that are not saved: its parameters, and how this machine computes the step.
+NOT_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+NESTED = " / "  # between the keys that lead to a field within a row
+# Keys of the rest, unless it has the usual form. Then it is the state dict less its groups.
+TABLES, REST = "tables of parameters", "rest of the state dict"
+_WHOLE_ROW = "whole state"  # the field for a row of the usual table that is no dict of fields
+_USUAL = {"path": [], "keys": "optimizer", "field": "", "groups": None}
+
+Path = tuple[Any, ...]
+Fields = dict[str, Any]
+
+
+class Parameters(NamedTuple):
+    """An optimizer's parameters, under any keys, and how to know them within a state dict."""
+
+    groups: Sequence[Sequence[Hashable]]
+    shapes: Mapping[Hashable, Shape]
+    shape_of: Callable[[object], Shape | None]  # None for anything but a tensor
+    key_of: Callable[[object], Hashable | None]  # for a tensor that is one of the parameters
+
+
+@dataclass
+class Split:
+    """A state dict, taken apart.
+
+    Attributes:
+        fields: Each parameter's rows.
+        settings: Each group's, or None if the state dict does not have them in the usual way.
+        rest: All else. It is empty for the state dict of an ordinary optimizer.
+        labels: For each parameter, its keys in tables that have keys of their own, by table.
+    """
+
+    fields: dict[Hashable, Fields]
+    settings: list[Settings | None]
+    rest: dict[str, Any] = field(default_factory=dict)
+    labels: dict[Hashable, dict[str, Any]] = field(default_factory=dict)
+
+
+def settings_of(group: Mapping[str, Any]) -> Settings:
+    return {key: value for key, value in group.items() if key not in NOT_SETTINGS}
+
+
+def children(value: Any) -> Sequence[tuple[Any, Any]]:
+    if isinstance(value, dict):
+        return list(value.items())
+    return list(enumerate(value)) if type(value) in (list, tuple) else ()
+
+
+def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """All that is no dict, list or tuple within a value, with the keys that lead to it."""
+    if isinstance(value, dict) or type(value) in (list, tuple):
+        for key, child in children(value):
+            yield from leaves(child, (*path, key))
+    else:
+        yield path, value
+
+
+def replaced(root: Any, path: Sequence[Any], change: Callable[[Any], Any]) -> Any:
+    """`root` with one value changed. Dicts and lists on the way are changed in place."""
+    if not path:
+        return change(root)
+    container = list(root) if type(root) is tuple else root
+    container[path[0]] = replaced(root[path[0]], path[1:], change)
+    return tuple(container) if type(root) is tuple else container
+
+
+def split(state_dict: Any, parameters: Parameters, unnest: bool) -> Split:
+    """Changes nothing in `state_dict`. `unnest`: also make fields of tensors deep within a row."""
+    splitter = _Splitter(parameters, unnest)
+    rest, result, tables = splitter.walk(state_dict, ()), splitter.result, splitter.tables
+    if tables != [_USUAL] or splitter.has_whole_rows:
+        result.rest = {TABLES: tables, REST: rest}
+    elif rest != {"state": {}}:
+        result.rest = rest
+    return result
+
+
+class _Splitter:
+    """Walks a state dict, and copies all of it but the rows of its tables."""
+
+    def __init__(self, parameters: Parameters, unnest: bool) -> None:
+        self.parameters, self.unnest = parameters, unnest
+        self.result = Split(defaultdict(dict), [None] * len(parameters.groups))
+        self.tables: list[dict[str, Any]] = []
+        self.has_whole_rows = False
+        self._order = list(chain(*parameters.groups))
+        self._next_group = 0  # the first whose settings have not been found
+
+    def walk(self, value: Any, path: Path) -> Any:
+        if type(value) in (list, tuple):
+            if self._fits_in_order(value):
+                self._add_table(path, "list", dict(zip(self._order, value, strict=True)))
+                return type(value)()
+            return type(value)(self.walk(item, (*path, i)) for i, item in enumerate(value))
+        if not isinstance(value, dict):
+            return value
+        if (start := self._first_group(value)) is not None:
+            value = self._without_optimizer(value, path, start)
+        else:
+            value = self._without_rows(value, path)
+        copy = value.copy()  # of the same type, such as a defaultdict
+        for key, item in value.items():
+            copy[key] = self.walk(item, (*path, key))
+        return copy
+
+    def _first_group(self, value: dict[Any, Any]) -> int | None:
+        """If this is the usual state dict of some of the groups: the position of the first."""
+        groups = value.get("param_groups")
+        if not isinstance(value.get("state"), dict) or not isinstance(groups, list):
+            return None
+        if not all(isinstance(g, dict) and isinstance(g.get("params"), list) for g in groups):
+            return None
+        sizes, ours = [len(g["params"]) for g in groups], list(map(len, self.parameters.groups))
+        return next((at for at in (self._next_group, 0) if ours[at:][: len(sizes)] == sizes), None)
+
+    def _without_optimizer(self, value: dict[Any, Any], path: Path, start: int) -> dict[Any, Any]:
+        """The first state dict of a group gives its settings, and fields under their own names."""
+        groups, state = value["param_groups"], dict(value["state"])
+        stop, is_first = start + len(groups), start == self._next_group
+        settings, ids = list(map(settings_of, groups)), [i for g in groups for i in g["params"]]
+        owners = dict(zip(chain(*self.parameters.groups[start:stop]), ids, strict=True))
+        rows = {key: state.pop(id_) for key, id_ in owners.items() if id_ in state}
+        table = self._add_table(path, "optimizer", rows, named=not is_first)
+        table["groups"] = None if stop - start == len(self.parameters.groups) else [start, stop]
+        if ids != list(range(len(ids))):
+            self._add_labels(table, owners)
+        if is_first:
+            self.result.settings[start:stop], self._next_group = settings, stop
+        elif not _same(settings, self.result.settings[start:stop]):
+            table["settings"] = settings
+        return {key: v for key, v in value.items() if key != "param_groups"} | {"state": state}
+
+    def _without_rows(self, value: dict[Any, Any], path: Path) -> dict[Any, Any]:
+        known = self.parameters
+        # Keys that can only be parameters, and then keys that may have another meaning.
+        ways: dict[str, Callable[[Any], Hashable | None]] = {
+            "parameter": known.key_of,
+            "id": lambda key: key if type(key) is int and key in known.shapes else None,
+            "position": lambda key: _item(self._order, key),
+            "pair": lambda key: _item(_item(known.groups, key[0]), key[1]) if _pair(key) else None,
+        }
+        for keys, owner in ways.items():
+            owners = {key: found for key in value if (found := owner(key)) is not None}
+            rows = {found: value[key] for key, found in owners.items()}
+            if rows and (keys != "position" or any(map(self._fits, rows, rows.values()))):
+                self._add_table(path, keys, rows)
+                return {key: item for key, item in value.items() if key not in owners}
+        if path and len(value) > 1 and self._fits_in_order(list(value.values())):
+            rows = dict(zip(self._order, value.values(), strict=True))
+            labels = dict(zip(self._order, value, strict=True))
+            self._add_labels(self._add_table(path, "label", rows), labels)
+            return {}
+        return value
+
+    def _fits(self, key: Hashable, value: object) -> bool:
+        """Whether it holds a tensor that is shaped like the parameter."""
+        shape = self.parameters.shapes.get(key)
+        found = (self.parameters.shape_of(leaf) for _, leaf in leaves(value))
+        return shape is not None and shape in found
+
+    def _fits_in_order(self, rows: Sequence[Any]) -> bool:
+        """Whether each is a row for the parameter at its position."""
+        if not rows or len(rows) != len(self._order):
+            return False
+        if any(isinstance(row, dict) and "param_groups" in row for row in rows):
+            return False
+        return all(map(self._fits, self._order, rows))
+
+    def _add_table(
+        self, path: Path, keys: str, rows: Mapping[Hashable, Any], named: bool = True
+    ) -> dict[str, Any]:
+        name = f"in {'.'.join(map(str, path)) or 'state dict'}" if named else ""
+        for key, row in rows.items():
+            if not named and isinstance(row, dict) and all(map(_is_plain_key, row)):
+                for own, value in row.items():
+                    self._add_field(key, own, value, self.unnest)
+            else:
+                self.has_whole_rows = True
+                self._add_field(key, name or _WHOLE_ROW, row, unnest=True)
+        self.tables.append({"path": list(path), "keys": keys, "field": name})
+        return self.tables[-1]
+
+    def _add_labels(self, table: dict[str, Any], labels: Mapping[Hashable, Any]) -> None:
+        for key, label in labels.items():
+            self.result.labels.setdefault(key, {})[table["field"]] = label
+
+    def _add_field(self, key: Hashable, name: str, value: Any, unnest: bool) -> None:
+        """Only a field of its own can be sharded like its parameter."""
+        parts = _segments(value) if unnest else None
+        if parts and self._fits(key, value):
+            for segment, child in parts.items():
+                self._add_field(key, f"{name}{NESTED}{segment}", child, unnest)
+        else:
+            self.result.fields[key][name] = value
+
+
+def _item(items: Any, index: object) -> Any:
+    return items[index] if items and type(index) is int and 0 <= index < len(items) else None
+
+
+def _pair(key: object) -> bool:
+    return type(key) is tuple and len(key) == 2
+
+
+def _same(one: object, other: object) -> bool:
+    """Whether two settings are the very same values. This compares no tensor's elements."""
+    ours, theirs = dict(leaves(one)), dict(leaves(other))
+    return ours.keys() == theirs.keys() and all(
+        value is theirs[path] or (isinstance(value, int | float | str) and value == theirs[path])
+        for path, value in ours.items()
+    )
+
+
+def _is_plain_key(key: object) -> bool:
+    return type(key) is str and NESTED not in key and key[:1] not in "[("
+
+
+def _segments(value: Any) -> dict[str, Any] | None:
+    """A container's children, under names that tell `nested` its type."""
+    if type(value) is dict:
+        return value if all(map(_is_plain_key, value)) else None
+    brackets = {list: "[{}]", tuple: "({})"}.get(type(value))
+    return None if brackets is None else {brackets.format(i): v for i, v in enumerate(value)}
+
+
+def nested(fields: Fields) -> Any:
+    """Undo `_add_field`."""
+    result: Fields = {}
+    deeper: dict[str, Fields] = defaultdict(dict)
+    for name, value in fields.items():
+        first, is_deeper, rest = name.partition(NESTED)
+        result[first] = value
+        if is_deeper:
+            deeper[first][rest] = value
+    result |= {first: nested(inner) for first, inner in deeper.items()}
+    for kind, brackets in ((list, "[{}]"), (tuple, "({})")):
+        keys = [brackets.format(i) for i in range(len(result))]
+        if result and result.keys() == set(keys):
+            return kind(result[key] for key in keys)
+    return result
+
+
+def join(parts: Split, groups: Sequence[Mapping[str, Any]], key_of: Callable[[Any], Any]) -> Any:
+    """Undo `split`, for an optimizer with these groups, whose "params" `key_of` gives the keys of.
+
+    This takes over the containers in `parts.rest`.
+    """
+    tables = parts.rest.get(TABLES, [_USUAL])
+    result = parts.rest[REST] if TABLES in parts.rest else {"state": {}} | parts.rest
+    joiner = _Joiner(parts, groups, key_of, {table["field"] for table in tables})
+    for table in reversed(tables):
+        result = replaced(result, table["path"], lambda rest, t=table: joiner.filled(t, rest))  # type: ignore[misc]
+    return result
+
+
+class _Joiner:
+    """Puts the rows back into their tables."""
+
+    def __init__(
+        self,
+        parts: Split,
+        groups: Sequence[Mapping[str, Any]],
+        key_of: Callable[[Any], Any],
+        names: set[str],
+    ) -> None:
+        self.parts, self.groups, self.key_of = parts, groups, key_of
+        self.rows: dict[str, dict[Hashable, Any]] = defaultdict(dict)  # by the table's field
+        for key, fields in parts.fields.items():
+            own = nested(fields)
+            for name in own.keys() & names - {""}:
+                self.rows[name][key] = own.pop(name)
+            if own:
+                self.rows[""][key] = own.get(_WHOLE_ROW, own)
+
+    def _label(self, table: Mapping[str, Any], parameter: object, default: object) -> Any:
+        return self.parts.labels.get(self.key_of(parameter), {}).get(table["field"], default)
+
+    def filled(self, table: Mapping[str, Any], rest: Any) -> Any:
+        if table["keys"] == "optimizer":
+            return self._optimizer(table, rest)
+        rows, found = self.rows[table["field"]], {}
+        pairs = [
+            ((g, i), p) for g, one in enumerate(self.groups) for i, p in enumerate(one["params"])
+        ]
+        if table["keys"] == "list":
+            return type(rest)(rows.get(self.key_of(parameter)) for _, parameter in pairs)
+        for position, (pair, parameter) in enumerate(pairs):
+            if (key := self.key_of(parameter)) in rows:
+                ways = {"parameter": parameter, "id": key, "position": position, "pair": pair}
+                found[ways.get(table["keys"], self._label(table, parameter, position))] = rows[key]
+        return rest | found
+
+    def _optimizer(self, table: Mapping[str, Any], rest: dict[Any, Any]) -> dict[Any, Any]:
+        chosen = slice(*table["groups"] or [None])
+        settings = table.get("settings", self.parts.settings[chosen])
+        rows, state, groups, count = self.rows[table["field"]], {}, [], 0
+        for live, saved in zip(self.groups[chosen], settings, strict=True):
+            ids = [self._label(table, p, i) for i, p in enumerate(live["params"], count)]
+            count += len(ids)
+            keys = map(self.key_of, live["params"])
+            state |= {id_: rows[key] for id_, key in zip(ids, keys, strict=True) if key in rows}
+            kept = {key: live[key] for key in live if saved is None or key in NOT_SETTINGS}
+            groups.append({**settings_of(saved or {}), **kept, "params": ids})
+        return rest | {"state": state | rest["state"], "param_groups": groups}
