@@ -181,7 +181,7 @@ class TorchOptimizerCode(OptimizerCode):
                 self._load_state_dict(parts, parameters)
             else:
                 self._install_directly(parts, parameters)
-                _set_state(self.optimizer)
+                _set_state(self.optimizer, form)
 
     def _install_directly(self, parts: Split, parameters: Mapping[Hashable, Tensor]) -> None:
         """As torch's `load_state_dict`, without its copies and casts."""
@@ -207,7 +207,7 @@ class TorchOptimizerCode(OptimizerCode):
                 whole = others.get(_WHOLE_STATE) or {**optimizer.state_dict(), **others}
                 optimizer.load_state_dict(whole)
         self._install_directly(parts, parameters)
-        _set_state(optimizer)
+        _set_state(optimizer, "live")
 
     def _load_state_dict(self, parts: Split, parameters: Mapping[Hashable, Tensor]) -> None:
         optimizer, form = self.optimizer, self.loaded.form
@@ -280,13 +280,21 @@ def _left_out(optimizer: Any, saved: object) -> dict[str, Any]:
     return {key: value for key, value in shared.items() if key not in keys}
 
 
-def _set_state(optimizer: Any) -> None:
+def _set_state(optimizer: Any, form: Form) -> None:
     """Let the class mend what was loaded, as AdamW does with the settings of an Adam."""
-    method = type(optimizer).__setstate__
-    if method is not Optimizer.__setstate__:
-        # Torch's own look for fields that a subclass with another step need not have.
-        with suppress(KeyError) if method.__module__.startswith("torch.optim.") else nullcontext():
-            method(optimizer, {"state": optimizer.state, "param_groups": optimizer.param_groups})
+    method, state = type(optimizer).__setstate__, state_of(optimizer)
+    if method is Optimizer.__setstate__:
+        return
+    if not method.__module__.startswith("torch.optim."):
+        method(optimizer, {"state": state, "param_groups": optimizer.param_groups})
+        return
+    # Torch's own also update the fields of old files, which a subclass may keep in another way.
+    shown = state if form == "imported" else {}
+    try:
+        with suppress(KeyError):
+            method(optimizer, {"state": shown, "param_groups": optimizer.param_groups})
+    finally:
+        optimizer.state = state
 
 
 def update_settings(groups: Sequence[dict[str, Any]], settings: LoadedSettings) -> None:

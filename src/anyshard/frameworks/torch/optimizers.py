@@ -133,7 +133,9 @@ class TorchOptimizer(OptimizerView):
                     return torch.tensor(float(value), device=self._scalar_device(parameter, field))
             elif isinstance(value, torch.Tensor):
                 notes = self.code.loaded.notes.get(id(parameter), {})
-                if home.startswith(_FUSED_KERNELS) or notes.get(NUMBER):
+                if home.startswith(_FUSED_KERNELS) or (
+                    notes.get(NUMBER) and not _is_torchs(self.optimizer)
+                ):
                     return int(value)
         return value
 
@@ -159,6 +161,12 @@ def _wait_for_copies(optimizer: Optimizer, *_: object) -> None:
 def call_after_step(optimizer: Optimizer, callback: Callable[[], None]) -> Callable[[], None]:
     hook = torch.compiler.disable(lambda *_: callback())  # type: ignore[no-untyped-call]
     return optimizer.register_step_post_hook(hook).remove
+
+
+def _is_torchs(optimizer: Optimizer) -> bool:
+    """Whether it derives from one of torch's algorithms."""
+    kinds = type(optimizer).__mro__
+    return any(k.__module__.startswith("torch.optim.") and k is not Optimizer for k in kinds)
 
 
 def _algorithm_of(optimizer: Optimizer) -> str:

@@ -16,7 +16,6 @@ from anyshard.format.records import (
     algorithm_of,
     record_name,
 )
-from anyshard.state import registry
 from anyshard.state.frontend.modules import ModuleTensor
 from anyshard.state.frontend.optimizers import Extras, OptimizerView, ParamGroup
 from anyshard.state.restore.objects import plan_object
@@ -185,7 +184,7 @@ def _settings(
             f"one group of {printable(prefix)} holds {some(distinct.values())}, which were saved "
             "with different settings (give them groups of their own)"
         )
-    result: Settings = values.decode(next(iter(distinct)), prefix, unpack=registry.unpack)
+    result: Settings = plan.decode(next(iter(distinct)), prefix, live=group.settings)
     return result
 
 

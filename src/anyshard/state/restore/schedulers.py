@@ -45,7 +45,7 @@ def plan_scheduler(plan: RestorePlan, tree: StateTree, name: str) -> None:
             continue
         _check_kind(plan, name, view, state)
         encoded = values.encode(state, name, registry.pack)
-        state = values.decode(encoded, name, unpack=registry.unpack)
+        state = plan.decode(encoded, name, live=view.scheduler.state_dict())
         plan.load_objects.append(partial(_load, view, state))
 
 
