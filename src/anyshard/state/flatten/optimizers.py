@@ -20,7 +20,7 @@ from anyshard.state.categories import category_of, items_of
 from anyshard.state.flatten.collector import Collector
 from anyshard.state.flatten.stepped import check_inner_optimizers
 from anyshard.state.frontend.modules import ModuleTensor
-from anyshard.state.frontend.optimizers import Extras, OptimizerView
+from anyshard.state.frontend.optimizers import Extras, OptimizerCode, OptimizerView
 from anyshard.state.schedules import numbered, plain_state
 
 
@@ -28,10 +28,10 @@ def add_optimizer(collector: Collector, prefix: str) -> None:
     empty_names = (empty_group_name(prefix, number) for number in count())
     for view in _stages(collector.tree.optimizers[prefix]):
         extras = Extras("live", {}, {})
-        if view.extra is not None and not collector.rehearsal:
-            extras = view.extra.save(partial(check_inner_optimizers, collector.tree, prefix))
-        elif view.extra is not None:
-            extras = Extras("state dict", {}, {})  # a guess
+        if (code := view.own_code()) is not None and not collector.rehearsal:
+            extras = code.save(partial(check_inner_optimizers, collector.tree, prefix))
+        elif isinstance(view.extra, OptimizerCode):
+            extras = Extras("state dict", {}, {})  # a guess, for the records' lengths
         everything = []
         for position, group in enumerate(view.groups()):
             found = collector.tree.parameters(group, prefix)

@@ -63,6 +63,26 @@ class OptimizerCode(ABC):
         """Keep these for the view's `install`, which follows."""
 
 
+class _ExtraState(OptimizerCode):
+    """For an optimizer that only has some more state, besides that of its parameters."""
+
+    def __init__(self, state: Stateful) -> None:
+        self._state = state
+
+    def save(self, check: Callable[[object, object], None]) -> Extras:
+        return Extras("live", self._state.state_dict(), {})
+
+    def has_loader(self) -> bool:
+        return False
+
+    def template(self, form: Form, has_tensors: bool) -> object:
+        return self._state.state_dict()
+
+    def load(self, extras: Extras) -> None:
+        if extras.rest:
+            self._state.load_state_dict(extras.rest)
+
+
 class OptimizerView(ABC):
     """An optimizer's state by parameter, however the optimizer itself arranges it.
 
@@ -73,11 +93,15 @@ class OptimizerView(ABC):
 
     algorithm: str  # optimizers with the same one can take each other's state
     label: str = ""  # its kind of parallelism; only ever shown to people
-    extra: OptimizerCode | None = None  # has the state that belongs to no parameter
+    extra: OptimizerCode | Stateful | None = None  # has the state that belongs to no parameter
     as_object: Stateful | None = None  # takes a checkpoint that has it as an ordinary object
     parts: Sequence["OptimizerView"] = ()  # for a container of optimizers: their views
     has_own_state: bool = False  # for a container: whether its parts are not all there is to save
     engine: Stateful | None = None  # plain values, such as a loss scale, that other layouts lack
+
+    def own_code(self) -> OptimizerCode | None:
+        """`extra`, whichever way it is given."""
+        return _ExtraState(self.extra) if isinstance(self.extra, Stateful) else self.extra
 
     def adopt(self, members: Mapping[Hashable, ModuleTensor]) -> None:  # noqa: B027
         """Set `master` on the members, given by identity, that this optimizer has masters of."""

@@ -101,10 +101,10 @@ def _plan_stage(
 
     form = _form(plan, prefix, list(used.values()))
     rest: Thunk = dict
-    if view.extra is not None:
+    if (code := view.own_code()) is not None:
         if name := _rest_name(plan, prefix, everything, list(used.values())):
             has_tensors = any(saved.entry(entry).shape for entry in saved.names.below(name))
-            rest = plan.rebuild(name, view.extra.template(form, has_tensors))
+            rest = plan.rebuild(name, code.template(form, has_tensors))
             notes[None] = _notes(plan, name)
 
     # Either side may lack it, which is how a run moves to or from an engine such as DeepSpeed.
@@ -113,8 +113,8 @@ def _plan_stage(
     def install() -> None:
         if view.engine is not None and engine is not None:
             view.engine.load_state_dict(engine())
-        if view.extra is not None:
-            view.extra.load(Extras(form, rest(), {key: get() for key, get in notes.items()}))
+        if code is not None:
+            code.load(Extras(form, rest(), {key: get() for key, get in notes.items()}))
         ready = {m: {key: get() for key, get in fields.items()} for m, fields in states.items()}
         view.install(ready, settings)
 
@@ -172,7 +172,7 @@ def _settings(
         # Another tool's file has only the settings to tell its algorithm by.
         is_alike = record.form == "imported" and algorithm_of(group.settings) == record.algorithm
         if record.algorithm == UNUSUAL:
-            is_alike = view.extra is not None and view.extra.has_loader()
+            is_alike = (code := view.own_code()) is not None and code.has_loader()
         if (algorithm := record.algorithm) and algorithm != view.algorithm and not is_alike:
             plan.problems.append(
                 f"{printable(prefix)} is {_shown(view.algorithm)} here and {_shown(algorithm)} in "
