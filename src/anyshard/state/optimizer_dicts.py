@@ -20,6 +20,7 @@ NOT_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "diff
 NESTED = " / "  # between the keys that lead to a field within a row
 # Keys of the rest, unless it has the usual form. Then it is the state dict less its groups.
 TABLES, REST = "tables of parameters", "rest of the state dict"
+LEFT_OUT = "state left out"  # shared keys of `optimizer.state` that its `state_dict` lacks
 _WHOLE_ROW = "whole state"  # the field for a row of the usual table that is no dict of fields
 _USUAL = {"path": [], "keys": "optimizer", "field": "", "groups": None}
 

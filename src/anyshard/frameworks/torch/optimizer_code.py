@@ -24,9 +24,8 @@ BEFORE_SAVE, AFTER_SAVE = "_optimizer_state_dict_pre_hooks", "_optimizer_state_d
 BEFORE_LOAD = "_optimizer_load_state_dict_pre_hooks"
 AFTER_LOAD = "_optimizer_load_state_dict_post_hooks"
 BEFORE_STEP = "_optimizer_step_pre_hooks"
-# Keys of the rest.
-_LEFT_OUT = "state left out"  # shared keys of `optimizer.state` that its `state_dict` lacks
-_WHOLE_STATE = "whole state dict"  # only in the form "live"
+
+_WHOLE_STATE = "whole state dict"  # a key of the rest, in the form "live"
 
 
 def hooks_of(optimizer: Any, kind: str) -> list[Any]:
@@ -112,7 +111,7 @@ class TorchOptimizerCode(OptimizerCode):
             for key in self._converted(parts, parameters):
                 notes.setdefault(key, {})[CAST] = True
             if left_out := _left_out(optimizer, saved):
-                parts.rest = {"state": {}, **parts.rest, _LEFT_OUT: left_out}
+                parts.rest = {"state": {}, **parts.rest, dicts.LEFT_OUT: left_out}
         return Extras(form, parts.rest, notes)
 
     def _plain_state_dict(self) -> dict[str, Any]:
@@ -212,7 +211,7 @@ class TorchOptimizerCode(OptimizerCode):
     def _load_state_dict(self, parts: Split, parameters: Mapping[Hashable, Tensor]) -> None:
         optimizer, form = self.optimizer, self.loaded.form
         everyone = [optimizer, *inner_optimizers(optimizer)]
-        left_out, before = parts.rest.pop(_LEFT_OUT, {}), dict(state_of(optimizer))
+        left_out, before = parts.rest.pop(dicts.LEFT_OUT, {}), dict(state_of(optimizer))
         tables = parts.rest.get(dicts.TABLES)
         if form == "live" or (tables is not None and all(t["keys"] != "optimizer" for t in tables)):
             # Another framework gives only some settings, and this state dict has none.
