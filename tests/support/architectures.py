@@ -18,17 +18,29 @@ MAX_ELEMENTS = 6_000_000
 _HEADS = ["CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "PRETRAINING"]
 _DEPTH = re.compile(r"(^|_)(n|num)_\w*(layers?|blocks)$|(^|_)depths?$|coder_layers$")
 # The first pattern that matches a setting's name gives its greatest value.
-_LIMITS = [
+_COUNTS = [
     (r"token_(id|index)$|_idx$", 3),
     (r"vocab", 96),
     (r"per_tok|top_?k|moe_k$", 2),
     (r"^n_group$|first_k_dense|dense_layers|shared_experts", 1),
     (r"(num|n)_\w*experts$", 4),
     (r"heads?$", 2),
+]
+_WIDTHS = [
     (r"head_(dim|size)|d_kv|d_head|kv_channels|lora_rank|rotary_dim", 16),
     (r"intermediate|ffn|d_ff|d_inner|n_inner|mlp_dim|feed_?forward", 48),
     (r"hidden|d_model|emb|dim$|dims$|width|channels", 32),
     (r"position|n_ctx|max_\w*len|codebook_size", 64),
+]
+# The arguments of `_shrunk`, in the order in which they are tried.
+_WAYS = [
+    (True, 1, True),
+    (True, 1, False),
+    (False, 1, True),
+    (True, 8, False),
+    (False, 1, False),
+    (True, None, False),
+    (False, 4, False),
 ]
 
 
@@ -51,24 +63,33 @@ def _class_name(name):
     return next(iter(whole + found), None)
 
 
-def _shrunk(settings, widths, others):
-    """Settings with few layers. `widths` shrinks the known sizes too, `others` all large ones."""
+def _shrunk(settings, shallow, scale, others):
+    """Smaller settings.
+
+    `shallow` leaves two layers. `scale` multiplies the limits of widths, and None lifts them.
+    `others` shrinks all large numbers that no pattern knows.
+    """
 
     def small(key, value):
         if isinstance(value, dict):
-            return _shrunk(value, widths, others)
+            return _shrunk(value, shallow, scale, others)
         if isinstance(value, list | tuple):
             return [small(key, item) for item in value]
         if type(value) is not int:
             return value
         if _DEPTH.search(key) and "dense" not in key:
-            return min(value, 2)
-        for pattern, limit in _LIMITS if widths else _LIMITS[:2]:
+            return min(value, 2) if shallow else value
+        for pattern, limit in _COUNTS:
             if re.search(pattern, key):
                 return min(value, limit)
+        for pattern, limit in _WIDTHS:
+            if re.search(pattern, key):
+                return min(value, limit * scale) if scale else value
         return 64 if others and value > 256 else value
 
     result = {key: small(str(key), value) for key, value in settings.items()}
+    if not shallow:
+        return result
     depths = {v for k, v in settings.items() if _DEPTH.search(str(k)) and type(v) is int and v > 2}
     for key, value in result.items():
         if isinstance(value, list) and len(value) in depths:  # a setting for each layer
@@ -87,11 +108,13 @@ def _recipe(name):
     except Exception as error:
         return repr(error)
     reasons = []
-    for widths, others in [(True, True), (True, False), (False, True), (False, False)]:
+    for way in _WAYS:
         try:
-            config = type(default).from_dict(_shrunk(default.to_dict(), widths, others))
+            config = type(default).from_dict(_shrunk(default.to_dict(), *way))
             with torch.device("meta"):
                 model = kind(copy.deepcopy(config))
+        except ImportError as error:
+            return repr(error)
         except Exception as error:
             reasons.append(repr(error))
             continue

@@ -2,7 +2,9 @@
 
 import copy
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,8 +12,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from anyshard.errors import log, some
-from anyshard.frameworks.torch import adapters, private
+from anyshard.errors import log, printable, some
+from anyshard.frameworks.torch import adapters, model_files, private
 from anyshard.layout import Shape
 from anyshard.state.frontend.export import Export
 from anyshard.state.frontend.modules import ModuleTensor
@@ -36,24 +38,46 @@ def export(model: Any, members: Sequence[ModuleTensor]) -> Export:
         signature: object = (repr(model.peft_config), adapters.active(model), shapes, trainable)
         describe = partial(adapters.describe, model, members, wrapped)
     else:
+        dtypes = {member.path: member.local.dtype for member in members}
         floats = (m.local.dtype for m in members if m.is_parameter and "float" in m.local.dtype)
-        dtype = next(floats, None)
         generation = getattr(model, "generation_config", None)
-        signature = (repr(vars(model.config)), generation and repr(vars(generation)), dtype, shapes)
-        describe = partial(_describe, model, shapes, dtype)
+        configs = repr(vars(model.config)), generation and repr(vars(generation))
+        signature = (configs, dtypes, shapes, model_files.history(model))
+        describe = partial(_describe, model, shapes, dtypes, next(floats, None))
     if model not in _exports or _exports[model][0] != signature:
         _exports[model] = signature, describe()
     return _exports[model][1]
 
 
-def _describe(model: Any, shapes: dict[str, Shape], dtype: str | None) -> Export:
+def _describe(
+    model: Any, shapes: dict[str, Shape], dtypes: dict[str, str], dtype: str | None
+) -> Export:
     # FSDP2 and `replicate` swap the class for a subclass of their own.
     kind = next(k for k in type(model).__mro__ if not k.__module__.startswith("torch."))
     config = copy.deepcopy(model.config)
     vars(config).pop("distributed_config", None)  # the reader chooses its own parallelism
-    expected, tied = _blueprint(kind, config) or (shapes, _ties(model))
+    ignored = model_files.ignored_on_save(model)
+    blueprint = _blueprint(kind, config)
+    if blueprint is None:
+        blueprint, expected, tied = model, shapes, model_files.declared_ties(model)
+    else:
+        model_files.share_history(model, blueprint)
+        expected, tied = _shapes(blueprint), model_files.omitted_ties(blueprint, ignored)
     if unlike := [path for path, shape in shapes.items() if expected.get(path) != shape]:
         log.warning("no config.json is saved, since it does not describe %s", some(unlike))
+        with suppress(Exception):  # the conversions need not fit a model that was changed
+            return replace(_weights(blueprint, shapes, tied, ignored), tied=None)
+        return Export()
+    try:
+        weights = _weights(blueprint, expected, tied, ignored)
+        _check_dtypes(weights, dtypes)
+    except Exception as error:  # the checkpoint is whole without the export
+        log.warning(
+            "no config.json is saved, since the weights of %s cannot be stored as save_pretrained "
+            "stores them: %s. For other tools, load the checkpoint and call save_pretrained",
+            kind.__name__,
+            printable(error),
+        )
         return Export()
     config.architectures = [kind.__name__]
     settings = json.loads(config.to_json_string(use_diff=True))
@@ -62,23 +86,42 @@ def _describe(model: Any, shapes: dict[str, Shape], dtype: str | None) -> Export
     files = {"config.json": json.dumps(settings, indent=2, sort_keys=True).encode() + b"\n"}
     if getattr(model, "generation_config", None) is not None:
         files["generation_config.json"] = model.generation_config.to_json_string().encode()
-    return Export(tied=dict(tied), files=files, requires=frozenset(expected.keys() - tied.keys()))
+    return replace(weights, files=files)
 
 
-def _blueprint(kind: Any, config: Any) -> tuple[dict[str, Shape], dict[str, str]] | None:
-    """The tensors and ties of the model that a reader would build from the config."""
+def _weights(
+    model: Any, shapes: Mapping[str, Shape], tied: Mapping[str, str], ignored: set[str]
+) -> Export:
+    """The part of an export that names the tensors and lays them out."""
+    written = {path: shape for path, shape in shapes.items() if path not in ignored}
+    form = model_files.saved_form(model, {p: s for p, s in written.items() if p not in tied})
+    # A tie is written after all if training has untied it, or a pipeline has taken it apart.
+    untied = model_files.saved_form(model, {p: s for p, s in written.items() if p in tied})
+    mapped = form.mapped | untied.mapped
+    keys = form.keys | untied.keys | {path: path for path in mapped}
+    return Export(key=keys.get, mapped=mapped, tied=tied, requires=frozenset(form.file_keys()))
+
+
+def _check_dtypes(weights: Export, dtypes: Mapping[str, str]) -> None:
+    """`save_pretrained` would cast the parts of a joined tensor alike. A checkpoint is exact."""
+    found: dict[str, str] = {}
+    for path in sorted(weights.mapped.keys() & dtypes.keys()):
+        for box in weights.mapped[path]:
+            if found.setdefault(box.key, dtypes[path]) != dtypes[path]:
+                raise ValueError(f"{box.key} joins tensors of different dtypes")
+
+
+def _blueprint(kind: Any, config: Any) -> Any:
+    """The model that a reader would build from the config, without data. None if that fails."""
     try:
         with generators_kept(), torch.device("meta"):  # its own code may draw random numbers
-            model = kind(copy.deepcopy(config))
+            return kind(copy.deepcopy(config))
     except Exception:  # a subclass may take more arguments
         return None
-    state = model.state_dict()
-    shapes = {k: tuple(t.shape) for k, t in state.items() if isinstance(t, torch.Tensor)}
-    return shapes, _ties(model)
 
 
-def _ties(model: nn.Module) -> dict[str, str]:
-    return getattr(model, "all_tied_weights_keys", {})
+def _shapes(model: nn.Module) -> dict[str, Shape]:
+    return {k: tuple(t.shape) for k, t in model.state_dict().items() if isinstance(t, torch.Tensor)}
 
 
 def fill_transient_buffers(model: Any, owners: Sequence[nn.Module]) -> None:

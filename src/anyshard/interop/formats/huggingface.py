@@ -11,7 +11,6 @@ from anyshard.errors import CheckpointError, printable, some
 from anyshard.format import foreign
 from anyshard.format.dtypes import VALUE
 from anyshard.format.foreign import CONFIG, INDEX_SUFFIX, TRAINER_STATE
-from anyshard.format.names import natural
 from anyshard.format.schema import Count
 from anyshard.interop.contents import ForeignState, PerRank
 from anyshard.interop.files import Folder, required
@@ -19,10 +18,10 @@ from anyshard.interop.formats import dcp, tensorfiles
 from anyshard.interop.formats.base import Format, FormatWriter
 from anyshard.interop.source import ForeignSource, small_tensor, source_of
 from anyshard.interop.tensors import LazyTensor
-from anyshard.interop.translate import configs, converting, experts
+from anyshard.interop.translate import configs, converting
 from anyshard.interop.translate.pretrained import PretrainedFolder
 from anyshard.interop.writing.job import Job, Output
-from anyshard.interop.writing.model import model_of
+from anyshard.interop.writing.model import model_of, outputs_of
 
 NAME = "Hugging Face"
 
@@ -176,23 +175,22 @@ def write(job: Job) -> None:
     job = job.translated(converting.as_transformers)
     job.require_weights()
     entries = job.source.entries
-    keys, ties, assets, single = model_of(job)
+    model = model_of(job)
+    keys, assets, single = model.keys, model.assets, model.single_file
     config = configs.parse_config(assets[CONFIG]) if CONFIG in assets else None
     if single is None and config is None:
         job.note("there is no config.json for these weights; from_pretrained needs one added")
     # Nothing would tell a reader of these ties: there is no config, or they were made by hand.
-    if single is None and (config is None or config.get("tie_word_embeddings") is False):
-        keys |= ties
+    untied = config is None or (config.get("tie_word_embeddings") is False and not model.renamed)
+    if single is None and untied:
+        keys = keys | model.ties
     if own := [name for name in keys if job.scanner.index.ranks(name)]:
         job.note(f"buffers that differed between ranks take the lowest rank's copy: {some(own)}")
     below = (name for name in entries if name.startswith(f"{job.weights}/"))
     if plain := [name for name in below if entries[name].dtype == VALUE]:
         job.note(f"left out, since safetensors holds only tensors: {some(plain)}")
-    outputs = {keys[name]: job.output(name) for name in sorted(keys, key=natural)}
+    outputs = outputs_of(job, model._replace(keys=keys))
     parameters = sum(prod(entries[n].shape) for n in keys if entries[n].role == "parameter")
-    if config is not None:
-        parts = experts.as_saved(config, {key: output.shape for key, output in outputs.items()})
-        outputs = {n: outputs[key]._replace(box=b, shape=s) for n, (key, b, s) in parts.items()}
     job.expect(outputs.values())
     for path, data in assets.items():
         if not _TRAINING.fullmatch(path):

@@ -21,6 +21,7 @@ from anyshard.format.names import is_under, top, unescape
 from anyshard.interop.translate.converting import Translated
 from anyshard.interop.writing.assets import read_assets, with_dtype
 from anyshard.layout import Box, Shape
+from anyshard.layout.strided import StridedBox
 from anyshard.storage import Store
 from anyshard.storage.local import LocalStore
 
@@ -30,13 +31,17 @@ _UPLOAD_BYTES = 16 << 20
 
 
 class Output(NamedTuple):
-    """The source's tensor `name`, or a box of it, cast to `dtype` and reshaped to `shape`."""
+    """The source's tensor `name`, or a box of it, cast to `dtype` and reshaped to `shape`.
+
+    With `parts` it is put together from boxes of whole outputs instead, with zeros in any gaps.
+    """
 
     name: str
     dtype: str
     shape: Shape
     box: Box | None = None
     rank: int | None = None  # whose copy, if ranks stored their own; by default the lowest's
+    parts: Sequence[tuple["Output", StridedBox]] = ()
 
     @property
     def nbytes(self) -> int:
@@ -144,10 +149,22 @@ class Job:
 
     def stream(self, output: Output) -> Iterator[Array]:
         """An output's raw elements in row-major order, in flat arrays of bounded size."""
+        if output.parts:
+            yield from self._assemble(output)
+            return
         whole = output.box or Box.whole(self.copy_of(output.name, output.rank).shape)
         assert whole.size == prod(output.shape), f"{whole} does not fill {output}"
         for window in whole.chunks(WINDOW):
             yield self.read(output, window).reshape(-1)
+
+    def _assemble(self, output: Output) -> Iterator[Array]:
+        raw = DTYPES[output.dtype].raw
+        for window in Box.whole(output.shape).chunks(WINDOW):
+            data = np.zeros(window.size, raw)
+            for whole, place in output.parts:
+                for part in place.between(*window.extent(output.shape)):
+                    part.view(data, raw)[...] = self.read(whole, part.box)
+            yield data
 
     @contextmanager
     def local_folder(self) -> Iterator[str]:

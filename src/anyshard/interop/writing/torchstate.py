@@ -20,10 +20,11 @@ from anyshard.errors import CheckpointError, CorruptCheckpointError, printable, 
 from anyshard.format import values
 from anyshard.format.dtypes import BY_NUMPY, VALUE, as_bytes
 from anyshard.format.names import EXTRA, GROUP, SCHEDULE, natural, top, unescape
-from anyshard.format.records import GroupRecord, ScheduleRecord, Settings, record_kind
+from anyshard.format.records import NOTES, GroupRecord, ScheduleRecord, Settings, record_kind
 from anyshard.frameworks.torch.tensors import torch_dtype
 from anyshard.interop.translate.converting import as_transformers
 from anyshard.interop.writing.job import Job, Output
+from anyshard.interop.writing.optimizers import optimizer_state_dict
 from anyshard.state import registry
 
 # A checkpoint leaves out how the step is computed; DCP insists on finding it.
@@ -150,7 +151,7 @@ class _StateBuilder:
             self._note("pipeline stages' different schedulers became a list", name)
         return distinct if len(distinct) > 1 else distinct[0]
 
-    def _optimizer(self, name: str) -> dict[str, Any]:
+    def _optimizer(self, name: str) -> Any:
         records = sorted(self._records(name, GROUP, GroupRecord), key=lambda r: r.position or 0)
         below = self._names.below(name)
         if own := [n for n in below if self.entries[n].ranks and not record_kind(n)]:
@@ -185,12 +186,14 @@ class _StateBuilder:
                     group.setdefault("param_names", []).append(label(parameter))
                 if fields := self._names.children(f"{name}/{parameter}"):
                     state[key] = {_key(field): self._node(field, None) for field in fields}
-        result = {"state": state, "param_groups": list(groups.values())}
-        for child in self._names.children(f"{name}/{EXTRA}"):
-            extra = self._node(child, None)
-            state.update(extra.pop("state", {}))
-            result.update(extra)
-        return result
+        rests = [self._rest(child) for child in self._names.children(f"{name}/{EXTRA}")]
+        return optimizer_state_dict(name, state, list(groups.values()), rests)
+
+    def _rest(self, name: str) -> dict[str, Any]:
+        """What an optimizer keeps for no parameter, with the notes on that."""
+        notes = f"{name}/{NOTES}"
+        found = self._node(notes, None) if notes in self.entries else {}
+        return {**self._node(name, None), NOTES: found}
 
 
 def _typed(data: torch.Tensor, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:

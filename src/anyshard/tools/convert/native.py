@@ -32,6 +32,7 @@ class _OutputView:
 
     output: Output
     box: Box
+    in_order: bool = True  # whether the engine will go through the output in row-major order
 
     @property
     def shape(self) -> Shape:
@@ -40,7 +41,7 @@ class _OutputView:
     def __getitem__(self, index: Index) -> "_OutputView":
         spans = [span for span in index if isinstance(span, slice)]
         inner = Box(tuple(s.start for s in spans), tuple(s.stop - s.start for s in spans))
-        return _OutputView(self.output, inner.shift(self.box.offset))
+        return _OutputView(self.output, inner.shift(self.box.offset), self.in_order)
 
 
 class _SourceDevice(Device):
@@ -55,6 +56,16 @@ class _SourceDevice(Device):
         self.failure: CheckpointError | None = None
 
     def download(self, view: Any, into: Array) -> None:
+        try:
+            if view.in_order:
+                self._download_in_order(view, into)
+            else:
+                into[...] = self._job.read(view.output, view.box)
+        except CheckpointError as error:
+            self.failure = self.failure or error
+            raise
+
+    def _download_in_order(self, view: _OutputView, into: Array) -> None:
         mine = self._thread
         if getattr(mine, "output", None) is not view.output:
             windows = BoxIndex(list(Box.whole(view.output.shape).chunks(WINDOW)))
@@ -63,11 +74,7 @@ class _SourceDevice(Device):
             window = mine.windows.boxes[number]
             if mine.number != number:
                 mine.data = None
-                try:
-                    mine.data, mine.number = self._job.read(view.output, window), number
-                except CheckpointError as error:
-                    self.failure = self.failure or error
-                    raise
+                mine.data, mine.number = self._job.read(view.output, window), number
             into[common.within(view.box).slices()] = mine.data[common.within(window).slices()]
 
 
@@ -93,7 +100,7 @@ def _describe(job: Job, device: _SourceDevice) -> SaveRequest:
         job.expect([output])
         if not widens(copy.dtype, output.dtype):
             request.lossy.add(f"weights cast to {output.dtype}")
-        view = _OutputView(output, Box.whole(output.shape))
+        view = _OutputView(output, Box.whole(output.shape), in_order=name not in model.mapped)
         return LocalShard(view, output.dtype, Layout.whole(output.shape), device, Timing.STREAM)
 
     for name, entry in source.entries.items():
@@ -111,7 +118,7 @@ def _describe(job: Job, device: _SourceDevice) -> SaveRequest:
             # The manifest describes the lowest rank's copy, and a model file holds it once more.
             local = per_rank[name][copies[0].rank] if key is None else shard_of(name, copies[0])
         spec = EntrySpec(name, local.dtype, entry.role, entry.origin, key, alias=alias)
-        request.items.append(WriteItem(spec, local))
+        request.items.append(WriteItem(spec._replace(mapped=model.mapped.get(name, ())), local))
     # Loading tells by the number of ranks whether generators and loaders can go on.
     keeps_ranks = per_rank or source.manifest is not None
     request.rank_copies = RankCopies(source.world_size if keeps_ranks else 1, per_rank)
