@@ -1,0 +1,31 @@
+"""Compares `anyshard.load` of a Hugging Face folder with `from_pretrained`."""
+
+import copy
+
+import torch
+
+import anyshard
+from support.oracle import assert_same
+
+
+def assert_like_from_pretrained(folder, model, **options):
+    """Load the folder into a model that was built from its config. Returns the report."""
+    expected = type(model).from_pretrained(folder, dtype=model.dtype).state_dict()
+    report = anyshard.load(folder, {"model": model}, **options)
+    assert_same(dict(model.state_dict()), dict(expected))
+    return report
+
+
+def check_load(name, model, folder):
+    """`folder` is `model`'s. Raises CheckpointError if it is refused, AssertionError if wrong."""
+    torch.manual_seed(1)
+    ours = type(model)(copy.deepcopy(model.config))
+    before = copy.deepcopy(ours.state_dict())
+    theirs = type(model).from_pretrained(folder).state_dict()
+    anyshard.load(folder, {"model": ours})
+    assert ours.state_dict().keys() == theirs.keys(), name
+    for key, tensor in ours.state_dict().items():
+        if key in (model._keys_to_ignore_on_save or ()):  # both leave it as it was initialised
+            assert_same(tensor, before[key], f"{name}: {key}")
+        else:
+            assert_same(tensor.to(theirs[key].dtype), theirs[key], f"{name}: {key}")
