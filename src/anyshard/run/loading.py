@@ -15,6 +15,7 @@ from anyshard.run.sources import Candidate, resolve
 from anyshard.run.teams import form_team, operation
 from anyshard.state.options import Only, selector
 from anyshard.state.restore.agree import check_fit
+from anyshard.state.restore.former import former_names
 from anyshard.state.restore.objects import reshardable_objects
 from anyshard.state.restore.planner import generators_to_reseed, plan_restore
 from anyshard.state.restore.renaming import Rename, Renamer
@@ -181,7 +182,8 @@ def _load(
 
     # Decide what each live value gets.
     keys = set(tree.keys)
-    saved = view_checkpoint(team, source, keys, options.rename, reshardable_objects(tree))
+    names = former_names(tree, source.entries) if rename is None else options.rename
+    saved = view_checkpoint(team, source, keys, names, reshardable_objects(tree))
     reseed = generators_to_reseed(team, tree, source.world_size)
     restore = plan_restore(state, tree, saved, only=options.only, cast=options.cast, reseed=reseed)
 
