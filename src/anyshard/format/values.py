@@ -128,7 +128,11 @@ class _Encoder:
 
     def _keys(self, keys: Any, depth: int) -> list[Any]:
         outer, self._in_key = self._in_key, True
-        encoded = self._each(keys, depth)
+        try:
+            encoded = self._each(keys, depth)
+        except UnstorableError as error:
+            error.segments.clear()  # a key has no name, and neither has what is within it
+            raise
         self._in_key = outer
         return encoded
 

@@ -1,10 +1,11 @@
 """Tells what a value in a state is, and takes containers and tensors apart."""
 
 from collections.abc import Collection, Hashable, Iterable, Mapping
+from itertools import pairwise
 from typing import Any, Literal
 
 from anyshard.engine.shards import LocalShard
-from anyshard.errors import CheckpointError
+from anyshard.errors import CheckpointError, printable
 from anyshard.format.values import MAX_DEPTH, Ref
 from anyshard.state import instances
 from anyshard.state.frontend.framework import Category, Framework
@@ -16,22 +17,23 @@ _PLAIN = {type(None), bool, int, float, str, bytes}
 _MANY = 256  # from this many children on, the plain ones stay in their container's entry
 
 
-def category_of(
-    value: Any, depth: int = 0
-) -> Category | Literal["piece", "stateful", "branch", "plain"]:
+class _TooDeepError(Exception):
+    """Its arguments are the containers that it has passed through, innermost first."""
+
+
+def category_of(value: Any) -> Category | Literal["piece", "stateful", "branch", "plain"]:
     """What a value is to us. A container is a branch if there is more than plain values in it."""
-    kind = type(value)
     if is_container(value):
-        if depth > MAX_DEPTH:
+        try:
+            return "branch" if _is_branch(value, 0) else "plain"
+        except _TooDeepError as error:
+            steps = pairwise(error.args[:-10:-1])
+            path = [next(s for _, s, v in items_of(outer) if v is inner) for outer, inner in steps]
             raise CheckpointError(
-                f"the state contains itself or is nested more than {MAX_DEPTH} deep; flatten it"
-            )
-        if kind in _BUILTINS:
-            items = value.values() if isinstance(value, dict) else value
-        else:
-            items = (child for _, _, child in items_of(value))
-        inner = (category_of(item, depth + 1) for item in items if type(item) not in _PLAIN)
-        return "branch" if any(category != "plain" for category in inner) else "plain"
+                f"the state contains itself or is nested more than {MAX_DEPTH} deep, at "
+                f".../{printable('/'.join(path))}/...; flatten it"
+            ) from None
+    kind = type(value)
     front_end, category = classify(kind)
     if front_end is not None and category == "tensor" and not front_end.is_dense(value):
         return "plain"
@@ -41,6 +43,23 @@ def category_of(
         return "generator" if kind is RNG else "piece"
     stateful = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
     return "stateful" if stateful else "plain"
+
+
+def _is_branch(container: Any, depth: int) -> bool:
+    if depth > MAX_DEPTH:
+        raise _TooDeepError(container)
+    if type(container) in _BUILTINS:
+        items = container.values() if isinstance(container, dict) else container
+    else:
+        items = (child for _, _, child in items_of(container))
+    try:
+        return any(
+            _is_branch(item, depth + 1) if is_container(item) else category_of(item) != "plain"
+            for item in items
+            if type(item) not in _PLAIN
+        )
+    except _TooDeepError as error:
+        raise _TooDeepError(*error.args, container) from None
 
 
 def is_container(value: object) -> bool:

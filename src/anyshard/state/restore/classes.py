@@ -1,5 +1,6 @@
 """The classes that a live state shows. A saved instance can only be built as one of them."""
 
+import dataclasses
 import inspect
 import sys
 import typing
@@ -23,7 +24,8 @@ class LiveClasses:
     That place may be empty: a best result that starts as None, or a history that starts as `[]`.
     So this searches the whole state, with the attributes of its objects, once and only if asked.
     It knows the classes of the values that it meets, those in their annotations, and those in the
-    modules that define them. It imports nothing, and a checkpoint cannot point it anywhere.
+    modules that define them or in the script. It imports nothing, and a checkpoint cannot point it
+    anywhere else.
     """
 
     def __init__(self, state: Mapping[object, object]) -> None:
@@ -45,7 +47,8 @@ class LiveClasses:
                     known[cls] = None
                     pending.append(cls)
         bases = dict.fromkeys(base for cls in known for base in cls.__mro__ if _is_users(base))
-        modules = {sys.modules.get(base.__module__) for base in bases} - {None}
+        names = dict.fromkeys([*(base.__module__ for base in bases), "__main__"])
+        modules = [module for name in names if (module := sys.modules.get(name)) is not None]
         for scope in (*bases, *modules):
             defined = list(vars(scope).values())
             known.update((value, None) for value in defined if issubclass(type(value), type))
@@ -63,7 +66,8 @@ def is_class_for(cls: type, saved: Instance) -> bool:
 
 
 def _is_users(cls: type) -> bool:
-    return str(cls.__module__).partition(".")[0] not in sys.stdlib_module_names
+    standard = str(cls.__module__).partition(".")[0] in sys.stdlib_module_names
+    return not standard or dataclasses.is_dataclass(cls)  # `make_dataclass` puts them in `types`
 
 
 def _classes_of_values(values: Iterable[object]) -> list[type]:

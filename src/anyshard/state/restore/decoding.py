@@ -164,6 +164,10 @@ class Decoder:
             return here
         if saved.name == instances.class_name(SimpleNamespace):
             return SimpleNamespace
+        is_scalar = isinstance(saved.value, str | int | float | bytes)
+        if saved.kind == "subclass" and is_scalar and not saved.attributes:
+            if here is type(saved.value):  # as for `torch.__version__`; that saves the search
+                return None
         if (found := findings.classes.find(saved)) is not None:
             return found
         shown = printable(saved.short_name)
@@ -172,7 +176,7 @@ class Decoder:
                 findings.warn(f"what was saved as a {shown} is now a {here.__name__}", name)
             return here
         if saved.kind == "subclass" and not saved.attributes:
-            if not isinstance(saved.value, str | int | float | bytes):
+            if not is_scalar:
                 base = type(saved.value).__name__
                 findings.warn(f"the state shows no class {shown}, so a {base} stands in", name)
             return None
