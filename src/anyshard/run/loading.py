@@ -9,6 +9,7 @@ from anyshard.engine.read.plan import plan_load
 from anyshard.engine.read.source import Source
 from anyshard.errors import CorruptCheckpointError, log, printable, size_text, some
 from anyshard.interop.translate import Transpose, cross, transpose_rule
+from anyshard.interop.translate.pretrained import LiveModels
 from anyshard.ranks.team import Team
 from anyshard.run.checks import advise
 from anyshard.run.sources import Candidate, resolve
@@ -37,7 +38,8 @@ class LoadReport:
         missing: Names that are in the state and not in the checkpoint. They keep their values.
             Empty unless `strict=False`.
         unexpected: Names in the checkpoint, under a key of the state, that no rank loaded. With
-            `strict=True`, only those that `rename` dropped.
+            `strict=True`, only those that `rename` dropped, and in a Hugging Face folder those of
+            another head than the model's.
         skipped: The paths of damaged checkpoints that were passed over for an older one.
 
     Example:
@@ -175,7 +177,8 @@ def _load(
     # Give the source's entries the names and the orientation that the live state has.
     tree = build_tree(state)
     rename = None if options.rename is None else Renamer(options.rename)
-    source = source.fit(team, lambda: tree.outline()._replace(rename=rename))
+    models = LiveModels(team, tree)
+    source = source.fit(team, lambda: tree.outline()._replace(rename=rename, models=models))
     source = cross(team, source, tree, options.rename, options.transpose)
     if options.share_reads is not None:
         source.share_reads(options.share_reads)
@@ -186,6 +189,7 @@ def _load(
     saved = view_checkpoint(team, source, keys, names, reshardable_objects(tree))
     reseed = generators_to_reseed(team, tree, source.world_size)
     restore = plan_restore(state, tree, saved, only=options.only, cast=options.cast, reseed=reseed)
+    restore.missing = [name for name in restore.missing if name not in models.optional]
 
     # Check everything.
     if stale := sorted(touched - restore.touched):
@@ -193,6 +197,7 @@ def _load(
             f"{printable(source.path)} lacks {some(stale)}, which a damaged one has overwritten"
         )
     missing, unexpected = check_fit(team, restore, tree, options.strict)
+    unexpected = sorted([*unexpected, *models.left_out])
     check_ties(team, source, restore.ties)
     load_plan = plan_load(team, source, restore.requests)
     team.barrier()
