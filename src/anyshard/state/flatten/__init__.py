@@ -8,6 +8,7 @@ from anyshard.state.categories import inline_keys, skeleton
 from anyshard.state.flatten.collector import Collector
 from anyshard.state.flatten.modules import add_module
 from anyshard.state.flatten.optimizers import add_optimizer, add_scheduler
+from anyshard.state.flatten.stepped import check_object
 from anyshard.state.options import SaveOptions
 from anyshard.state.tree import Branch, GeneratorNode, Leaf, Node, StatefulNode, StateTree, ViewNode
 
@@ -60,7 +61,9 @@ def _add_node(collector: Collector, node: Node) -> None:
             for name, generator in node.generators().items():
                 collector.add_value(name, generator.get())
         case StatefulNode(name, target):
-            collector.add_object(name, target)
+            state_dict = collector.add_object(name, target)
+            if not collector.rehearsal:
+                check_object(collector.tree, name, target, state_dict)
         case Branch(name, container, children):
             inline = inline_keys(container)
             collector.add_value(name, skeleton(container, inline))

@@ -52,8 +52,11 @@ class Collector:
         encoded = values.encode(value, name, registry.pack)
         self.add_item(EntrySpec(name, VALUE, kind), LocalShard.of_value(encoded))
 
-    def add_object(self, name: str, stateful: Stateful) -> None:
-        self.add_data(name, None if self.rehearsal else stateful.state_dict())
+    def add_object(self, name: str, stateful: Stateful) -> object:
+        """Returns its state dict."""
+        state_dict = None if self.rehearsal else stateful.state_dict()
+        self.add_data(name, state_dict)
+        return state_dict
 
     def add_data(self, name: str, value: Any, kind: Kind = "state") -> None:
         """Tensors and plain values, nested in any way."""
