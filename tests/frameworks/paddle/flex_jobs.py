@@ -1,5 +1,9 @@
 """Paddle's own `save_state_dict` and `load_state_dict`, and anyshard's load. Runs on the ranks."""
 
+import sys
+from importlib import import_module
+from types import SimpleNamespace
+
 import paddle
 import paddle.distributed as dist
 from paddle import nn
@@ -112,9 +116,13 @@ def save_large(path, rows):
 def _decoder(family, config, seed):
     from paddleformers import transformers
 
+    # Qwen's modules import PaddleFleet, which is not installed. Their older classes do not use it.
+    sys.modules[f"{transformers.__name__}.gpt_provider"] = SimpleNamespace(GPTModelProvider=object)
+    modeling = import_module(f"{transformers.__name__}.{family.lower()}.modeling")
     paddle.seed(seed)
     settings = getattr(transformers, f"{family}Config")(**config, fuse_rms_norm=False)
-    return getattr(transformers, f"{family}ForCausalLM")(settings)
+    older = "" if family == "Llama" else "Deprecated"
+    return getattr(modeling, f"{family}ForCausalLM{older}")(settings)
 
 
 def _logits(model, words):
@@ -147,6 +155,7 @@ def train_formers(family, config, words, out, **options):
         paddle_stubs.allow_sharding()
     settings = {"max_steps": 3, "save_steps": 1, "per_device_train_batch_size": 1}
     settings |= {"learning_rate": 0.01, "adam_beta2": 0.95, "max_grad_norm": 0, "weight_decay": 0.0}
+    settings |= {"split_param": False}  # it needs amp_master_grad, and so a GPU
     settings |= {"report_to": [], "disable_tqdm": True, "remove_unused_columns": False}
     arguments = TrainingArguments(out, device="cpu", amp_master_grad=False, **settings | options)
     model = _decoder(family, config, seed=0)

@@ -166,7 +166,11 @@ WORDS = np.array([[1, 5, 9, 3, 7, 2]])
 @pytest.mark.paddleformers
 @pytest.mark.parametrize(
     ("family", "tied", "sharding"),
-    [("Llama", False, "stage1"), ("Qwen2", True, ""), ("Qwen3", False, "")],
+    [
+        ("Llama", False, "stage1"),
+        ("Qwen2", True, ""),
+        pytest.param("Qwen3", False, "", marks=pytest.mark.exhaustive),
+    ],
 )
 def test_a_checkpoint_of_paddleformers_trainer(family, tied, sharding, tmp_path):
     """The third step, taken from the second checkpoint, gives what the Trainer's own gave."""

@@ -23,7 +23,9 @@ def joined(results):
 
 
 @pytest.mark.paddlenlp
-@pytest.mark.parametrize("config", ["", "ignore_merge_optimizer"])
+@pytest.mark.parametrize(
+    "config", [pytest.param("", marks=pytest.mark.exhaustive), "ignore_merge_optimizer"]
+)
 def test_the_live_model_numbers_them(config, tmp_path):
     saved = joined(job("save_experts", tmp_path, BLOCKS, unified_checkpoint_config=config))
     assert not np.array_equal(*(saved[f"blocks.0.experts.{n}.weight"][1] for n in (0, 2)))

@@ -22,6 +22,7 @@ from anyshard.format.schema import damaged
 from anyshard.format.values import MAX_DEPTH
 from anyshard.interop.pickles.refused import Refused, confined, contents, first_refused
 
+METADATA = "_metadata"  # the one attribute of a state dict that is kept
 _MAX_ITEMS = 1 << 26  # after shared references are written out
 
 
@@ -119,7 +120,8 @@ def _build(self: Any) -> None:
         except _UnsupportedArrayError as error:
             self.replaced[id(target)] = self.unsupported(error)
             self.kept.append(target)
-    # A state dict's attributes are version numbers.
+    elif type(target) is OrderedDict and isinstance(state, dict) and METADATA in state:
+        setattr(target, METADATA, state[METADATA])
     elif type(target) not in (dict, OrderedDict, Refused):
         raise ValueError(f"it sets attributes of a {type(target).__name__}")
 
@@ -221,6 +223,8 @@ def _count(value: Any, known: dict[int, int], depth: int = 0) -> int:
     if id(value) not in known:
         if (items := contents(value)) is None:
             return 1
+        if isinstance(value, OrderedDict):
+            items = (*items, *vars(value).values())
         if depth >= MAX_DEPTH:
             raise ValueError(f"it contains itself or is nested more than {MAX_DEPTH} deep")
         known[id(value)] = 1 + sum(_count(item, known, depth + 1) for item in items)

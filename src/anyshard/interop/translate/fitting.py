@@ -1,5 +1,6 @@
 """Decides what each part of a foreign checkpoint is, and under which key it appears."""
 
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -88,12 +89,13 @@ class Fit:
             if escape(key) not in wanted and isinstance(inner, dict):
                 if any(is_flat(inner.get(usual)) for usual in _USUAL["module"]):
                     tree = inner
-        loose = {
-            key: value
+        loose = OrderedDict(
+            (key, value)
             for key, value in tree.items()
             if is_member(key, value)
             if escape(key) not in wanted or self._is_member(key)
-        }
+        )
+        vars(loose).update(getattr(tree, "__dict__", {}))  # a state dict's `_metadata`
         if loose and "model" not in tree and (is_flat(tree) or any("." in str(k) for k in loose)):
             self._keyed = self._keyed and not is_flat(tree)
             tree = {"model": loose} | {k: v for k, v in tree.items() if k not in loose}

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 # Those of torch.compile, activation checkpointing, FSDP and Fabric.
 _INNER = "_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|_(forward|original)_module"
 _WRAPPER = re.compile(rf"(?<![^.])({_INNER})\.")
-_MODULE = "module"
+MODULE = "module"
 _COUNT = "n_averaged"  # what `AveragedModel` keeps beside its module
 
 # Paths by their first segment, without it. The path that ends at a segment is empty.
@@ -39,7 +39,7 @@ def plain_paths(keys: Collection[Any], live: Collection[str] | None) -> dict[Any
     """
     paths = {key: unwrapped(key) for key in keys}
     old = list(dict.fromkeys(paths.values()))
-    if any(f"{_MODULE}." in path for path in old) or any(p.endswith(_COUNT) for p in live or ()):
+    if any(f"{MODULE}." in path for path in old) or any(p.endswith(_COUNT) for p in live or ()):
         new = _read(old, list(live or ()), at_top=True).paths
         return {key: new[path] for key, path in paths.items() if path in new}
     return paths
@@ -59,17 +59,17 @@ def _read(saved: list[str], live: list[str], at_top: bool = False) -> _Reading:
         return _Reading({path: path for path in saved}, 0)
     theirs, ours = _children(saved), _children(live)
     best = _as_children(saved, theirs, ours)
-    if theirs.keys() - {_COUNT} == {_MODULE} and all(theirs[_MODULE]):
-        inner = _read(theirs[_MODULE], live, at_top)
+    if theirs.keys() - {_COUNT} == {MODULE} and all(theirs[MODULE]):
+        inner = _read(theirs[MODULE], live, at_top)
         # With nothing to go by, a prefix that all names have is taken for DDP's.
         by_default = at_top and not best.fitting and _COUNT not in theirs
         both_average = _COUNT in theirs and _COUNT in ours
         if by_default or (inner.fitting > best.fitting and not both_average):
-            best = _Reading({f"{_MODULE}.{k}": v for k, v in inner.paths.items()}, inner.fitting)
-    if ours.keys() == {_MODULE, _COUNT} and _COUNT not in theirs:
-        inner = _read(saved, ours[_MODULE])
+            best = _Reading({f"{MODULE}.{k}": v for k, v in inner.paths.items()}, inner.fitting)
+    if ours.keys() == {MODULE, _COUNT} and _COUNT not in theirs:
+        inner = _read(saved, ours[MODULE])
         if inner.fitting > best.fitting:
-            best = _Reading({k: f"{_MODULE}.{v}" for k, v in inner.paths.items()}, inner.fitting)
+            best = _Reading({k: f"{MODULE}.{v}" for k, v in inner.paths.items()}, inner.fitting)
     return best
 
 
@@ -81,5 +81,5 @@ def _as_children(saved: list[str], theirs: _Children, ours: _Children) -> _Readi
         name, dot, rest = path.partition(".")
         if rest in below[name].paths:
             paths[path] = name + dot + below[name].paths[rest]
-    shared = len(theirs.keys() & ours.keys() - {_MODULE})
+    shared = len(theirs.keys() & ours.keys() - {MODULE})
     return _Reading(paths, shared + sum(reading.fitting for reading in below.values()))
