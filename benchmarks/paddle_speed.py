@@ -150,8 +150,8 @@ def work(arguments):
     barrier()
 
 
-def launch(arguments, folder):
-    command = [sys.executable, *sys.argv, "--worker", "--folder", str(folder)]
+def launch(arguments, folder, *options):
+    command = [sys.executable, *sys.argv, *options, "--worker", "--folder", str(folder)]
     with ExitStack() as stack, open(folder / "log", "w") as log:
         ports = stack.enter_context(reserved(arguments.ranks + 1))
         master, *endpoints = [f"127.0.0.1:{port}" for port in ports]

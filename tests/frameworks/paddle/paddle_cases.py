@@ -399,6 +399,19 @@ def a_disk_that_fails_in_a_step():
     same(state["model"].parameters(), twin["model"].parameters())
 
 
+def a_disk_that_fills_in_a_later_group():
+    model = net(0)
+    groups = [{"params": model[i].parameters()} for i in (0, 2)]
+    optimizer = anyshard.offload(paddle.optimizer.AdamW(parameters=groups), to="scratch")
+    with (
+        _failing("posix_fallocate", 4, errno.ENOSPC),
+        raises(anyshard.CheckpointError, "cut short"),
+    ):
+        step(model, optimizer)
+    with raises(anyshard.CheckpointError, "partly updated"):
+        optimizer.step()
+
+
 def an_offload_that_fails():
     for first in (None, "cpu"):
         state, twin = _offloadable(0), _offloadable(0)

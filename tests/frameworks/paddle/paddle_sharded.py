@@ -8,6 +8,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 from paddle import nn
+from paddle.distributed import fleet
 from paddle_cases import raises
 from paddle_layouts import WORDS, Job
 
@@ -240,6 +241,32 @@ def all_gather_in_the_forward_pass(expected):
     advance(jobs[1], (3, 4))
     loss_of(jobs[1], 5, 0)
     assert_holds(jobs[1], expected[4])
+
+
+def all_gather_in_a_pipeline():
+    """Its buckets are its own. A CPU cannot run it, so what a step would leave is made by hand."""
+    paddle_stubs.allow_sharding()
+    strategy = fleet.DistributedStrategy()
+    strategy.hybrid_configs = {"dp_degree": 1, "pp_degree": 2, "sharding_degree": 2}
+    strategy.hybrid_configs["sharding_configs"].split_param = True
+    strategy.hybrid_configs["pp_configs"].sharding_comm_overlap = True
+    fleet.init(is_collective=True, strategy=strategy)
+    dist.ParallelEnv._device_id = 0  # which it asks for, and a CPU build does not set
+    layers = [fleet.meta_parallel.LayerDesc(nn.Linear, 9, 20) for _ in range(2)]
+    topology = fleet.get_hybrid_communicate_group().topology()
+    bare = fleet.meta_parallel.PipelineLayer(layers, topology=topology)
+    model = fleet.distributed_model(bare)
+    optimizer = fleet.distributed_optimizer(paddle.optimizer.AdamW(parameters=bare.parameters()))
+    anyshard.save("before", {"model": model, "optimizer": optimizer})
+    optimizer._collect_comm_buffers()
+    for bucket in optimizer._comm_buffer_list:
+        bucket.status, half = bucket.Status.SHARDED, bucket.param_storage.shape[0] // 2
+        other = 1 - optimizer._sharding_rank
+        bucket.param_storage._slice(other * half, (other + 1) * half).zero_()
+    anyshard.save("after", {"model": model, "optimizer": optimizer})
+    before, after = anyshard.open("before"), anyshard.open("after")
+    for name in ("model/0.weight", "model/1.weight"):
+        assert np.all(before[name]) and np.array_equal(after[name], before[name])
 
 
 def loading_before_wrapping(layout, half, path, expected, works):

@@ -33,6 +33,7 @@ pytestmark = pytest.mark.paddle
         ("the_accelerator_path", 1),
         ("a_sample_on_an_accelerator", 1),
         ("a_disk_that_fails_in_a_step", 1),
+        ("a_disk_that_fills_in_a_later_group", 1),
         ("an_offload_that_fails", 1),
         ("private_api", 1),
         ("ranks_that_differ", 2),

@@ -146,6 +146,10 @@ def test_weights_between_all_gathers(case):
     run(2, f"paddle_sharded.{case}", twin(False))
 
 
+def test_a_pipelines_weights_between_all_gathers():
+    run(4, "paddle_sharded.all_gather_in_a_pipeline")
+
+
 @pytest.mark.parametrize(
     "case",
     [

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import paddle
@@ -253,5 +254,5 @@ class OptimizerInternals:
         self._wrap("_append_optimize_op", append)
 
     def _wrap(self, name: str, wrapper: Callable[..., Any]) -> None:
-        original = getattr(self.optimizer, name)
-        setattr(self.optimizer, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+        """With `partial`, so that a deep copy of the optimizer calls its own method."""
+        setattr(self.optimizer, name, partial(wrapper, getattr(self.optimizer, name)))

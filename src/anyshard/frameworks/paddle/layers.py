@@ -75,7 +75,8 @@ class PaddleLayer(ModuleView):
 
     def _keep_what_is_current(self) -> None:
         """Cut each member that awaits an all-gather down to the range that this rank stepped."""
-        current = fleet_sharding.ungathered((m.tensor for m in self.members), self._name)
+        pipeline = self._root if _traits(type(self._root)).pipeline else None
+        current = fleet_sharding.ungathered((m.tensor for m in self.members), pipeline, self._name)
         if not current:
             return
         for member in self.members:

@@ -40,7 +40,7 @@ class OffloadedAdam:
         self._internals, self.saves = internals, PendingSaves()
         self.backend: OffloadBackend | None = None
         self.partly_updated = False
-        internals.after_creation(self._offload_state)
+        internals.after_creation(self._offload_new_state)
         internals.around_update(self._update)
 
     @staticmethod
@@ -75,9 +75,23 @@ class OffloadedAdam:
         _write_back(_fetch(tensor, "cpu"), moved)
         return moved
 
-    def _offload_state(self, parameter: Any) -> None:
-        if self.backend is not None:
+    def _offload_new_state(self, parameter: Any) -> None:
+        """Paddle creates a group's state only when it has updated the groups before that."""
+        if self.backend is None:
+            return
+        try:
             self._move_state(parameter, self.offloaded)
+        except CheckpointError as error:
+            first, *others = self._internals.groups() or [{"params": ()}]
+            if others and not any(parameter is other for other in first["params"]):
+                raise self._cut_short(error) from error.__cause__
+            raise
+
+    def _cut_short(self, error: CheckpointError) -> CheckpointError:
+        self.partly_updated = True
+        return CheckpointError(
+            f"{error}. The step was cut short, so restore a checkpoint before you train on"
+        )
 
     def _fetch_state(self, parameter: Any) -> None:
         self._move_state(parameter, lambda tensor: _fetch(tensor, parameter.place))
@@ -104,10 +118,7 @@ class OffloadedAdam:
         try:
             self._update_offloaded(parameter, run)
         except CheckpointError as error:
-            self.partly_updated = True
-            raise CheckpointError(
-                f"{error}. The step was cut short, so restore a checkpoint before you train on"
-            ) from error.__cause__
+            raise self._cut_short(error) from error.__cause__
 
     def _update_offloaded(self, parameter: Any, run: Callable[[bool], None]) -> None:
         internals, on_host = self._internals, parameter.place.is_cpu_place()

@@ -82,9 +82,10 @@ def check_for_copies(link: Any, stepped: list[Any], named: Container[object]) ->
     narrow = [t for t in stepped if t.dtype in tensors.HALF and private.is_plain(t)]
     if not narrow:
         return
-    saved = set(map(id, _contents(link.state_dict())))
+    saved = set(map(id, _contents([link.state_dict(), stepped], _DEPTH + 1)))
     for attribute, value in vars(link).items():
         held = (t for t in _contents(value) if isinstance(t, paddle.Tensor) and id(t) not in saved)
+        held = (tensor for tensor in held if id(tensor) not in named)
         if any(_is_master_of_one(tensor, narrow) for tensor in held):
             raise refusal(
                 link, f"keeps master weights in `{attribute}`, which its state_dict lacks"

@@ -8,6 +8,10 @@ padded parameters end to end in buckets, and gives each rank an equal range of e
 from collections.abc import Iterable, Iterator, Mapping
 from math import prod
 from typing import Any
+from weakref import WeakKeyDictionary
+
+from paddle.distributed import fleet
+from paddle.distributed.fleet.utils.tensor_fusion_helper import FusedCommBuffer
 
 from anyshard.engine.shards import LocalShard
 from anyshard.errors import StateMismatchError, printable
@@ -20,6 +24,8 @@ from anyshard.frameworks.paddle.parallel.sharding import (
     stand_in,
     whole_slots,
 )
+
+_BUCKETS: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()  # of each `PipelineLayer`
 
 
 def by_parameter(wrapper: Any, internals: OptimizerInternals) -> Sharding:
@@ -50,7 +56,7 @@ def by_range(wrapper: Any, internals: OptimizerInternals) -> Sharding:
     # With a pipeline's overlap the pipeline makes the buckets, and the first step collects them.
     buckets = wrapper._comm_buffer_list or _buckets_of(parameters)
     if not buckets:
-        return Sharding(label, [parameters], {}, "split_param before its pipeline has run")
+        return Sharding(label, [parameters], {}, "split_param before fleet.distributed_model")
     for bucket in buckets:
         for parameter, start, values in _own_ranges(bucket):
             if values is not None:
@@ -78,13 +84,28 @@ def _own_ranges(bucket: Any) -> Iterator[tuple[Any, int, Any]]:
         yield view._param, begin - view._index, values
 
 
-def ungathered(parameters: Iterable[Any], name: str) -> Mapping[int, LocalShard]:
+def _pipelines_buckets(pipeline: Any) -> list[Any]:
+    """The buckets of `sharding_comm_overlap`, to which no parameter refers after the first step."""
+    strategy = vars(fleet.fleet).get("_user_defined_strategy")
+    if strategy is None or not strategy.hybrid_configs["pp_configs"].sharding_comm_overlap:
+        return []
+    if not _BUCKETS.get(pipeline):
+        own = set(map(id, pipeline.parameters()))
+        everything = private.live_instances(FusedCommBuffer)
+        _BUCKETS[pipeline] = [bucket for bucket in everything if id(bucket.params[0]) in own]
+    return _BUCKETS[pipeline]
+
+
+def ungathered(parameters: Iterable[Any], pipeline: Any, name: str) -> Mapping[int, LocalShard]:
     """This rank's range of each parameter, by `id`, of which it has no more than that up to date.
 
     If the all-gather overlaps the forward pass, a step leaves most buckets for that to gather.
+    `pipeline` is the `PipelineLayer` that has the parameters, or None.
     """
-    found = {}
-    for bucket in _buckets_of(parameters):
+    found, buckets = {}, _buckets_of(parameters)
+    if not buckets and pipeline is not None:
+        buckets = _pipelines_buckets(pipeline)
+    for bucket in buckets:
         if bucket.status == bucket.Status.SYNCING and bucket.sync_param_task is not None:
             bucket.sync_param_task.wait()
         if bucket.status != bucket.Status.SHARDED or not bucket.need_reduce_scale_sync():
