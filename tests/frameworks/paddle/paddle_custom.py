@@ -232,6 +232,49 @@ def wrappers_that_step_other_tensors():
     refused(both, "Wrapper holds 2 optimizers")
 
 
+class Plain:
+    """A wrapper with no base class, which steps fp32 copies of the parameters."""
+
+    def __init__(self, model, saves_copies):
+        self.parameters, self.saves_copies = model.parameters(), saves_copies
+        self.copies = _copies(model)
+        self.inner = paddle.optimizer.SGD(0.001, parameters=self.copies)
+
+    def step(self):
+        pairs = list(zip(self.copies, self.parameters, strict=True))
+        sum((copy * p.grad.astype("float32")).sum() for copy, p in pairs).backward()
+        self.inner.step()
+        for copy, parameter in pairs:
+            parameter.copy_(copy.detach().astype(parameter.dtype), True)
+
+    def clear_grad(self):
+        for tensor in (*self.copies, *self.parameters):
+            tensor.clear_gradient(False)
+
+    def state_dict(self):
+        return {"copies": self.copies if self.saves_copies else []}
+
+    def load_state_dict(self, state):
+        for copy, saved in zip(self.copies, state["copies"], strict=True):
+            copy.set_value(saved)
+
+
+def a_wrapper_without_a_base_class():
+    def build(seed, saves_copies=True):
+        model = net(seed, half=True)
+        return {"model": model, "optimizer": Plain(model, saves_copies)}
+
+    with raises(anyshard.StateMismatchError, "Plain steps 4 tensors that are neither"):
+        anyshard.save("saved", build(0, saves_copies=False))
+    first, second = build(0), build(1)
+    step(*first.values())
+    anyshard.save("saved", first)
+    anyshard.load("saved", second)
+    for state in (first, second):
+        step(*state.values())
+    same(second["optimizer"].copies, first["optimizer"].copies)
+
+
 def masters_in_a_custom_state_dict():
     class OwnMasters(paddle.optimizer.SGD):
         def state_dict(self):

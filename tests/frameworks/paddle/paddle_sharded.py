@@ -257,6 +257,9 @@ def all_gather_in_a_pipeline():
     bare = fleet.meta_parallel.PipelineLayer(layers, topology=topology)
     model = fleet.distributed_model(bare)
     optimizer = fleet.distributed_optimizer(paddle.optimizer.AdamW(parameters=bare.parameters()))
+    with raises(anyshard.StateMismatchError, "register_sharding_comm_overlap_hook"):
+        anyshard.save("before", {"model": model, "optimizer": optimizer})
+    model.register_sharding_comm_overlap_hook(optimizer)
     anyshard.save("before", {"model": model, "optimizer": optimizer})
     optimizer._collect_comm_buffers()
     for bucket in optimizer._comm_buffer_list:

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.paddle
         ("a_plain_model_is_not_asked", 2),
         ("a_wrapper_that_steps_the_parameters", 1),
         ("wrappers_that_step_other_tensors", 1),
+        ("a_wrapper_without_a_base_class", 1),
         ("masters_in_a_custom_state_dict", 1),
     ],
 )

@@ -51,7 +51,7 @@ def sharding(
             # A slice that is all padding is not described, and holds only zeros.
             if id(stepped) not in owners and id(stepped) not in parameters and tensor.any():
                 raise _refusal(wrapper, f"it does not describe {printable(stepped.name)}")
-    groups = []
+    groups: list[list[Any]] = []
     for group in internals.groups() or [{"params": internals.parameters()}]:
         groups.append([])
         for stepped in group["params"]:

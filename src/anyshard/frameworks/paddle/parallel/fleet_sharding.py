@@ -52,17 +52,19 @@ def _fused_slot(parameter: Any, buffers: list[Any]) -> Slot:
 def by_range(wrapper: Any, internals: OptimizerInternals) -> Sharding:
     """The sharding of a `DygraphShardingOptimizerV2`."""
     parameters, slots = wrapper._parameter_list, {}
-    label = "fleet sharding with split_param"
     # With a pipeline's overlap the pipeline makes the buckets, and the first step collects them.
     buckets = wrapper._comm_buffer_list or _buckets_of(parameters)
     if not buckets:
-        return Sharding(label, [parameters], {}, "split_param before fleet.distributed_model")
+        raise StateMismatchError(
+            "with sharding_comm_overlap, split_param divides the optimizer's state only when the "
+            "pipeline first runs. Call model.register_sharding_comm_overlap_hook(optimizer) first"
+        )
     for bucket in buckets:
         for parameter, start, values in _own_ranges(bucket):
             if values is not None:
                 layout = flat_layout(parameter, start, values.shape[0])
                 slots[id(parameter)] = Slot(stand_in(parameter, values, parameter.name), layout)
-    return Sharding(label, [parameters], slots)
+    return Sharding("fleet sharding with split_param", [parameters], slots)
 
 
 def _buckets_of(parameters: Iterable[Any]) -> list[Any]:
