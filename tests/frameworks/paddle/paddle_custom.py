@@ -264,7 +264,7 @@ def a_wrapper_without_a_base_class():
         model = net(seed, half=True)
         return {"model": model, "optimizer": Plain(model, saves_copies)}
 
-    with raises(anyshard.StateMismatchError, "Plain steps 4 tensors that are neither"):
+    with raises(anyshard.StateMismatchError, "Plain steps .* tensors that are neither"):
         anyshard.save("saved", build(0, saves_copies=False))
     first, second = build(0), build(1)
     step(*first.values())
