@@ -37,9 +37,9 @@ def torch_generator(generator: Any) -> Generator:
 
 
 def is_plain(value: Any) -> bool:
-    """Whether a checkpoint can hold it as a plain value."""
+    """Whether a checkpoint can hold it as a plain value, which loads without the user's classes."""
     try:
-        values.encode(value, "a value", registry.pack)
+        values.encode(value, "a value", registry.pack_framework)
     except CheckpointError:
         return False
     return True

@@ -29,8 +29,9 @@ _SETTINGS = ("hyper_parameters", "datamodule_hyper_parameters")
 class _LightningState:
     """Lightning's own dict. On another number of ranks all take rank 0's, as they would there."""
 
-    def __init__(self, contents: Any = None) -> None:
-        self.contents = contents
+    def __init__(self, contents: Any = None, owners: Sequence[Any] = ()) -> None:
+        """A load finds the classes of the dataclasses and enums in it through its `owners`."""
+        self.contents, self.owners = contents, owners
 
     def state_dict(self) -> Any:
         return self.contents
@@ -140,7 +141,8 @@ class Checkpointing(_Strategy):  # type: ignore[misc]
         path, self._resume = self.broadcast(os.fspath(checkpoint_path)), None
         if is_foreign(path):
             return super().load_checkpoint(checkpoint_path, weights_only=weights_only)
-        module, record = self.lightning_module, _LightningState()
+        module, trainer = self.lightning_module, self.lightning_module.trainer
+        record = _LightningState(owners=[module, trainer.datamodule, *trainer.callbacks])
         load(path, {"lightning": record})
         checkpoint = record.contents
         resume = self._resume = _Resume(path, checkpoint.pop("anyshard"))
