@@ -23,9 +23,11 @@ test: .venv/ready
 	$(PYTEST) -m "not slow and not exhaustive" $(ARGS)
 
 test-slow: environments
+	$(BIN)/python scripts/fetch-hub-models.py
 	$(PYTEST) -m "slow and not exhaustive" $(ARGS)
 
 test-all: environments
+	$(BIN)/python scripts/fetch-hub-models.py --all
 	$(PYTEST) -m "" $(ARGS)
 
 lint: .venv/slow

@@ -71,10 +71,10 @@ def _arguments(library, out, sharding, options):
 
 
 def _whole_weights(trainer):
-    """By Paddle's own gathering."""
+    """By Paddle's own gathering, which under stage 3 leaves out frozen weights."""
     if hasattr(trainer.model_wrapped, "get_all_parameters"):
         trainer.model_wrapped.get_all_parameters()
-    return {name: p.numpy() for name, p in trainer.model.named_parameters()}
+    return {name: p.numpy() for name, p in trainer.model.named_parameters() if p._is_initialized()}
 
 
 def train(

@@ -47,6 +47,8 @@ def missing(mark):
         )
         if not any(map(shutil.which, programs)):
             return "needs SeaweedFS: put weed on PATH, or install micromamba, mamba or conda"
+    if mark == "hub" and not (REPOSITORY / ".tools/hub").exists():
+        return "needs published models; `make test-slow` downloads them"
     if mark == "gpu":
         import torch
 
