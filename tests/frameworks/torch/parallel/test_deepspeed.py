@@ -15,6 +15,7 @@ from support import engines
 from support.declared_runs import check_declared
 from support.engine_runs import Pools, build, loss_of, train, two_rates, weights_of
 from support.engines import gathered
+from support.optimizers import Boxing
 from support.oracle import assert_same
 from support.ranks import run as run_once
 from support.scripts import run_example
@@ -330,7 +331,8 @@ def _known_engine(layout, seed, root):
 
 
 def _without_the_engine(layout, root):
-    state, resumed = (_known_engine(layout, seed, root) for seed in (0, 1))
+    config = {"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 9}}}
+    state, resumed = (build(layout, seed, options={"config": config}) for seed in (0, 1))
     train(state, range(3))
     anyshard.save(root / "all", {**state, "model": state["model"].module})
     anyshard.load(root / "all", {**resumed, "model": resumed["model"].module})
@@ -338,9 +340,23 @@ def _without_the_engine(layout, root):
     assert train(resumed, range(3, 6)) == train(state, range(3, 6))
 
 
-@pytest.mark.parametrize("layout", ["deepspeed-0", "deepspeed-3-bf16"])
-def test_an_engine_that_was_met_before_resumes_through_its_optimizer(layout, run, tmp_path):
+@pytest.mark.parametrize("layout", ["deepspeed-0", "deepspeed-0-bf16", "deepspeed-3-bf16"])
+def test_an_engine_is_found_through_its_module(layout, run, tmp_path):
     run(2, _without_the_engine, layout, tmp_path)
+
+
+def _with_its_own_state_dict(layout, root):
+    state, resumed = (build(layout, seed, optimizer=Boxing) for seed in (0, 1))
+    train(state, range(3))
+    anyshard.save(root, state)
+    anyshard.load(root, resumed)
+    assert resumed["model"].basic_optimizer.calls == ["load"]
+    assert train(resumed, range(3, 6)) == train(state, range(3, 6))
+
+
+@pytest.mark.parametrize("layout", ["deepspeed-2", "deepspeed-3-bf16"])
+def test_the_torch_optimizers_own_code_runs(layout, run, tmp_path):
+    run(2, _with_its_own_state_dict, layout, tmp_path)
 
 
 def _offload_the_torch_optimizer(root):

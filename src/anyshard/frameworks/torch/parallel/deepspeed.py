@@ -17,7 +17,7 @@ from anyshard.engine.shards import LocalShard
 from anyshard.errors import StateMismatchError, refuse
 from anyshard.frameworks.torch import private, tensors
 from anyshard.frameworks.torch.optimizers import TorchOptimizer
-from anyshard.frameworks.torch.parallel import KnownClass, MakeView, Parallelism, flat
+from anyshard.frameworks.torch.parallel import KnownClass, MakeView, Parallelism, Parameters, flat
 from anyshard.layout import Layout
 from anyshard.state.frontend.modules import ModuleTensor
 from anyshard.state.frontend.objects import Stateful
@@ -88,10 +88,20 @@ class DeepSpeed(Parallelism):
             raise _unsupported("AutoTP")
         if module.is_deepcompile_enabled():
             raise _unsupported("DeepCompile")
-        if module.optimizer is not None:
-            _engines[module.optimizer] = ref(module)
-        self._add_optimizer(module.optimizer)
-        self.labels.add(f"DeepSpeed ZeRO-{int(module.zero_optimization_stage())}")
+        self._add_engine(module)
+
+    def parameters(self, module: nn.Module, prefix: str, found: Parameters) -> Parameters:
+        """The state may have `engine.module`, and the engine's counters must be found even so."""
+        if module._forward_pre_hooks and (engine := engine_of(module)) is not None:
+            if not any("_hp_mapping" in vars(p) for p in module.parameters()):  # else refused
+                self._add_engine(engine)
+        return found
+
+    def _add_engine(self, engine: Any) -> None:
+        if engine.optimizer is not None:
+            _engines[engine.optimizer] = ref(engine)
+        self._add_optimizer(engine.optimizer)
+        self.labels.add(f"DeepSpeed ZeRO-{int(engine.zero_optimization_stage())}")
 
     def _add_optimizer(self, optimizer: Any) -> None:
         if optimizer is not None and optimizer not in self._optimizers:
@@ -246,6 +256,16 @@ def _groups_filled(optimizer: Any) -> Iterator[None]:
     finally:
         for group, parameters in zip(optimizer.optimizer.param_groups, before, strict=True):
             group["params"] = parameters
+
+
+def engine_of(module: nn.Module) -> Any:
+    """The newest engine that runs this module, or None. Its forward hook refers to it."""
+    for hook in reversed(module._forward_pre_hooks.values()):
+        if getattr(hook, "__module__", None) == ENGINE.module:
+            for cell in getattr(hook, "__closure__", None) or ():
+                if private.derives(type(cell.cell_contents), ENGINE.module, ENGINE.name):
+                    return cell.cell_contents
+    return None
 
 
 def is_optimizer(kind: type) -> bool:
