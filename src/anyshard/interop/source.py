@@ -30,6 +30,7 @@ from anyshard.interop.pickles.refused import Refused
 from anyshard.interop.pickles.torchfile import Size
 from anyshard.interop.tensors import LazyTensor
 from anyshard.interop.translate.fitting import Fit, gather_outlines
+from anyshard.interop.translate.metadata import module_metadata
 from anyshard.interop.translate.optimizers import NamedOptimizer, schedule_record, with_names
 from anyshard.interop.translate.weights import NamedWeights, weights_of
 from anyshard.layout import Box, BoxIndex
@@ -143,6 +144,8 @@ def _add_parts(source: ForeignSource, fit: Fit) -> None:
     source.weights = fit.main if fit.main in models else next(iter(models), None)
     for weights in models.values():
         _add_weights(source, weights, origin)
+    found = (module_metadata(value, models[name]) for name, _, value in parts if name in models)
+    source.modules = {name: text for texts in found for name, text in texts.items()} or None
     parts = [(n, "optimizer" if _is_wanted_as_optimizer(n, v, fit) else k, v) for n, k, v in parts]
     optimizers = []
     for name, kind, value in parts:

@@ -95,6 +95,7 @@ class OptimizerView(ABC):
     label: str = ""  # its kind of parallelism; only ever shown to people
     extra: OptimizerCode | Stateful | None = None  # has the state that belongs to no parameter
     as_object: Stateful | None = None  # takes a checkpoint that has it as an ordinary object
+    cannot_import: str = ""  # why state from another tool's files would be misread, if it would
     parts: Sequence["OptimizerView"] = ()  # for a container of optimizers: their views
     has_own_state: bool = False  # for a container: whether its parts are not all there is to save
     engine: Stateful | None = None  # plain values, such as a loss scale, that other layouts lack

@@ -100,6 +100,8 @@ def _plan_stage(
         used |= {key: record for key, (_, record) in found.items()}
 
     form = _form(plan, prefix, list(used.values()))
+    if form == "imported" and view.cannot_import:
+        plan.problems.append(f"{printable(prefix)} cannot be read: {view.cannot_import}")
     rest: Thunk = dict
     if (code := view.own_code()) is not None:
         if name := _rest_name(plan, prefix, everything, list(used.values())):
