@@ -60,6 +60,19 @@ class Trainer:
             self.data.load_state_dict(state["data"])
 
 
+class Late:
+    """Has neither a stream nor a position until training starts."""
+
+    def __init__(self, position=None):
+        self.position = position
+
+    def state_dict(self):
+        return self.position
+
+    def load_state_dict(self, state):
+        self.position = state
+
+
 def build():
     from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -82,7 +95,8 @@ def interrupted(path):
     state = build()
     state["trainer"].step, state["own"].at = 15, 7
     before = serve(state, 15)
-    anyshard.save(path, state)
+    copies = {"copy": state["stream"].state_dict(), "late": Late(state["loader"].state_dict())}
+    anyshard.save(path, state | copies)
     anyshard.load(path, resumed := build())
     return {kind: before[kind] + after for kind, after in serve(resumed).items()}
 
@@ -95,9 +109,13 @@ def test_each_sample_is_served_once_or_the_load_is_refused(tmp_path, caplog):
         words = f"{kind} counts the batches of one of 2 ranks.*resume on as many.*load_rank_state"
         with pytest.raises(anyshard.StateMismatchError, match=words):
             anyshard.load(tmp_path, {kind: state[kind]}, strict=False)
+    with pytest.raises(anyshard.StateMismatchError, match="late counts the batches"):
+        anyshard.load(tmp_path, {"late": Late()})
     anyshard.load(tmp_path, {"trainer": state["trainer"]})
     assert state["trainer"].step == 15
     assert not caplog.messages
     anyshard.load(tmp_path, {"own": state["own"]})
     assert state["own"].at == 7
     assert "some are now skipped or repeated" in caplog.text
+    anyshard.load(tmp_path, {"copy": None})
+    assert "repeat samples from the position in: copy" in caplog.text

@@ -1,5 +1,6 @@
 """Tells what a value in a state is, and takes containers and tensors apart."""
 
+from collections import deque
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from itertools import pairwise
 from typing import Any, Literal
@@ -81,7 +82,7 @@ def items_of(container: Any) -> Iterable[instances.Child]:
 
 def inline_keys(container: Any) -> Collection[Hashable]:
     """The children that need no entries of their own. A long list would have too many."""
-    if not isinstance(container, tuple(_BUILTINS)) or len(container) < _MANY:
+    if not isinstance(container, dict | list | tuple | deque) or len(container) < _MANY:
         return ()
     return {
         key

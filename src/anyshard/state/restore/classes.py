@@ -72,7 +72,7 @@ def _is_users(cls: type) -> bool:
 
 def _classes_of_values(values: Iterable[object]) -> list[type]:
     """Goes into containers, and into objects that have a `state_dict`, such as modules."""
-    pending, found = deque(values), {}
+    pending, found = deque(values), dict[type, None]()
     seen: dict[int, object] = {}  # keeps each value alive, so that its identity stays its own
     while pending:
         value = pending.popleft()

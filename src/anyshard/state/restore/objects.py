@@ -5,7 +5,7 @@ from collections.abc import Callable
 from anyshard.errors import printable
 from anyshard.state.frontend.objects import Stateful
 from anyshard.state.restore.plan import RestorePlan
-from anyshard.state.restore.streams import counts_per_rank, is_iterable_dataset
+from anyshard.state.restore.streams import counts_per_rank, holds_position, is_iterable_dataset
 from anyshard.state.tree import StateTree
 
 _DIVIDE = "load_rank_state_dicts"
@@ -40,7 +40,7 @@ def plan_object(plan: RestorePlan, name: str, target: Stateful) -> None:
 def _can_move(plan: RestorePlan, name: str, target: object, live: object) -> bool:
     """Whether to give a state to another number of ranks. If not, the problem is noted."""
     saved = plan.saved
-    if counts_per_rank(target, live):
+    if counts_per_rank(target, live) or holds_position(saved, name):
         plan.problems.append(
             f"{printable(name)} counts the batches of one of {saved.source.world_size} ranks, so "
             "here it would skip some samples and repeat others (resume on as many ranks; leave it "

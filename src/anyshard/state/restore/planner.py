@@ -18,6 +18,7 @@ from anyshard.state.restore.optimizers import plan_optimizer
 from anyshard.state.restore.plan import RestorePlan, Thunk, written
 from anyshard.state.restore.refill import Refiller, dropped_keys
 from anyshard.state.restore.schedulers import plan_scheduler
+from anyshard.state.restore.streams import holds_position
 from anyshard.state.restore.view import CheckpointView
 from anyshard.state.tree import Branch, GeneratorNode, Leaf, Node, StatefulNode, StateTree, ViewNode
 
@@ -101,6 +102,12 @@ class _RestorePlanner:
     def _plain(self, leaf: Leaf, parsed: object) -> Thunk:
         for name in dropped_keys(leaf.value, parsed, leaf.name):
             self.plan.warn("a saved value replaces the live one, and so removes", name)
+        if not self.saved.same_world and holds_position(self.saved, leaf.name):
+            self.plan.warn(
+                "the number of ranks changed, so a stream would skip and repeat samples from the "
+                "position in",
+                leaf.name,
+            )
         rebuilt = self.plan.rebuild_parsed(parsed, leaf.name, leaf.value)
         return lambda: self._refiller.refill(leaf.value, rebuilt())
 

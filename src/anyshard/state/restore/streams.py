@@ -4,14 +4,18 @@ Such a state can be alike on all ranks, and so be stored once. On another number
 load without complaint, and the job would skip some samples and repeat others.
 """
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
+from anyshard.format.dtypes import VALUE
 from anyshard.state import instances
 from anyshard.state.categories import is_container, items_of
+from anyshard.state.restore.view import CheckpointView
 
 _PACKAGES = ("datasets", "torchdata")  # whose streams and loaders are known to count so
-_POSITION_KEYS = {"examples_iterable", "_num_yielded", "_snapshot"}  # in the states of those
+# A key that is in the states of those, as a saved value spells it.
+_POSITION = re.compile(rb'\["(examples_iterable|_sampler_iter_yielded|_steps_since_snapshot)",')
 _DEPTH = 4  # enough for a prefetcher around a loader over a mixture of streams
 _MOST_ITEMS = 256  # a longer list holds samples, not streams
 
@@ -20,15 +24,23 @@ def counts_per_rank(source: object, state: object) -> bool:
     """Whether it is such a stream, iterates over one, or has one's position in its `state`."""
     if _is_known(source):
         return True
-    dicts = list(_dicts(state))
-    if any(not _POSITION_KEYS.isdisjoint(one) for one in dicts):
-        return True
     streams = [value for value in _held(source, _DEPTH) if _is_known(value)]
     if streams and _iterates(source):
         return True
     # A trainer may hold a stream and save only its step. Asking a loader would start its workers.
     positions = (stream.state_dict() for stream in streams if _package(stream, "datasets"))
-    return any(one.keys() == dict(position).keys() for position in positions for one in dicts)
+    return any(
+        one.keys() == dict(position).keys() for position in positions for one in _dicts(state)
+    )
+
+
+def holds_position(saved: CheckpointView, name: str) -> bool:
+    """Whether the state of such a stream is within what was saved under a name."""
+    for entry in saved.names.below(name):
+        rank = saved.nearest_copy(entry)
+        if saved.form(entry, rank)[0] == VALUE and _POSITION.search(saved.encoded(entry, rank)):
+            return True
+    return False
 
 
 def is_iterable_dataset(source: object) -> bool:
