@@ -3,6 +3,7 @@
 import copy
 
 import torch
+from transformers import PreTrainedModel
 
 import anyshard
 from support.oracle import assert_same
@@ -19,9 +20,15 @@ def assert_like_from_pretrained(folder, model, **options):
 def check_load(name, model, folder):
     """`folder` is `model`'s. Raises CheckpointError if it is refused, AssertionError if wrong."""
     torch.manual_seed(1)
-    ours = type(model)(copy.deepcopy(model.config))
+    ours = type(model)(type(model.config).from_pretrained(folder))
     before = copy.deepcopy(ours.state_dict())
-    theirs = type(model).from_pretrained(folder).state_dict()
+    if name == "qwen2_5_omni":  # its own from_pretrained also wants a file of speakers
+        theirs = PreTrainedModel.from_pretrained.__func__(type(model), folder).state_dict()
+    else:
+        theirs = type(model).from_pretrained(folder).state_dict()
+    if name == "chinese_clip":  # from_pretrained zeroes the padding row after it has loaded it
+        key = "text_model.embeddings.word_embeddings.weight"
+        theirs[key][0] = model.state_dict()[key][0]
     anyshard.load(folder, {"model": ours})
     assert ours.state_dict().keys() == theirs.keys(), name
     for key, tensor in ours.state_dict().items():

@@ -113,11 +113,7 @@ class _Loader:
         return tensors
 
     def converted(self, saved: Tensors) -> Tensors:
-        """Collective: as transformers converts them, if the live model is one of its own.
-
-        The table's result stands if more of its names fit: for a subclass, which transformers
-        converts nothing for, or with a `rename` that was written for the names that `open` shows.
-        """
+        """Collective: as transformers converts them, if the live model is one of its own."""
         names = ((name.rpartition("/"), shape) for name, shape in self.live.shapes.items())
         live = {unescape(path): shape for (key, _, path), shape in names if key == self.key}
         shapes = {name: t.shape for name, t in saved.items() if isinstance(t, LazyTensor)}
@@ -126,16 +122,28 @@ class _Loader:
             return table
         inner, conversion = stages[0][0], _merged([conversion for _, conversion in stages])
         tensors = _applied(conversion, saved)
-        # Only a config says that the files have `save_pretrained`'s form, and not that in memory.
-        wins_draw = "model_type" in self.folder.config
-        if self.fit.rename is not None:
+        if self.fit.rename is not None:  # it may be what adds the prefix
             bare = {path.removeprefix(inner): value for path, value in tensors.items()}
-            tensors = max(bare, tensors, key=self.fitting)  # `rename` may be what adds the prefix
-            wins_draw &= any(tensors.get(p, t) is not t for p, t in saved.items())  # in place
-        if self.fitting(tensors) + wins_draw <= self.fitting(table):
+            tensors = max(bare, tensors, key=self.fitting)
+        if self.prefers_table(saved, tensors, table):
             tensors = table
         self.models.optional = {join(self.key, path) for path in conversion.optional}
         return self.without_spare(tensors, conversion)
+
+    def prefers_table(self, saved: Tensors, converted: Tensors, table: Tensors) -> bool:
+        """Whether the tensors fit the model better without transformers' conversion.
+
+        They do for a subclass, which transformers converts nothing for. A `rename` that does the
+        job from the names that `open` shows gets those names. And only a config says that the
+        files have `save_pretrained`'s form: without one, they may hold a plain state dict.
+        """
+        fit, table_fit = self.fitting(converted), self.fitting(table)
+        if "model_type" not in self.folder.config:
+            return table_fit >= fit
+        in_place = any(converted.get(path, tensor) is not tensor for path, tensor in saved.items())
+        if self.fit.rename is not None and not in_place:
+            return len(table) - table_fit <= len(converted) - fit
+        return table_fit > fit
 
     def without_spare(self, tensors: Tensors, conversion: Conversion) -> Tensors:
         """Drops what `from_pretrained` has no use for, unless `rename` has dealt with it."""
