@@ -1,13 +1,14 @@
 """A torch module's tensors, under the names that they have without wrappers."""
 
-from functools import partial
-from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
 
-from anyshard.frameworks.torch import conversions, offload, parallel, pretrained, private, tensors
+from anyshard.frameworks.torch import conversions, members, offload, parallel, pretrained, private, tensors
+from anyshard.errors import CheckpointError
 from anyshard.frameworks.torch.parallel.flat import FlatMember
+from anyshard.frameworks.torch.protocol import TorchCode, bitsandbytes, detection
+from anyshard.frameworks.torch.protocol.model import Model
 from anyshard.layout import Layout
 from anyshard.state.declare import child_names, compose, declared_layouts
 from anyshard.state.frontend.export import Export
@@ -27,12 +28,19 @@ class TorchModule(ModuleView):
         self._name = name
         self._root = parallel.unwrap(module)
         self._transient: list[nn.Module] = []  # those with buffers that no checkpoint has
-        self._load_hooks: list[tuple[Any, nn.Module]] = []
-        self._walk(module, "", within_custom=False)
+        self._coded: list[tuple[nn.Module, detection.Code]] = []
+        self.metadata: dict[str, dict[str, int]] = {}
+        self.added_in: dict[str, int] = {}
+        self._walk(module, "")
         self.labels.update(*(parallelism.labels for parallelism in self._parallelisms))
+        if self._coded:
+            prepare = self._fill_transient_buffers
+            self.code = TorchCode(
+                Model(name, module, self.members, self.objects, self._coded, prepare)
+            )
 
-    def _walk(self, module: Any, prefix: str, within_custom: bool) -> None:
-        """`within_custom` says that a parent's own saving code already covers this module."""
+    def _walk(self, module: Any, prefix: str) -> None:
+        wrappers = []
         while matches := parallel.matches(type(module)):
             for known in matches:  # several, if `fully_shard` was applied to a wrapper
                 next(p for p in self._parallelisms if known in p.classes).enter(module)
@@ -40,31 +48,28 @@ class TorchModule(ModuleView):
                     self.labels.add(known.label)
             if matches[0].inner is None:
                 break
+            if isinstance(module, nn.Module) and (code := detection.code_of(module)):
+                wrappers.append((module, code))
             module = getattr(module, matches[0].inner)
-        kind = type(module)
-        if private.resizes_on_load(kind):
-            whole = Stateful(module.state_dict, module.load_state_dict)
-            self.objects[f"{prefix}_custom_state"] = whole
-            return
-        for hook in private.load_hooks(module):
-            self._load_hooks.append((hook, module))
-        first = len(self.members)
+        if (code := detection.code_of(module)) is not None:
+            bitsandbytes.unpack(module)
         self._add_tensors(module, prefix)
-        if kind.get_extra_state is not nn.Module.get_extra_state:
+        if (version := private.module_version(module)) != 1:
+            self.metadata[prefix.removesuffix(".")] = {"version": version}
+            if private.derives(type(module), "torch.nn.modules.batchnorm", "_NormBase"):
+                self.added_in[f"{prefix}num_batches_tracked"] = 2
+        if detection.has_extra_state(type(module)):
             extra = Stateful(module.get_extra_state, module.set_extra_state)
             self.objects[f"{prefix}_extra_state"] = extra
-        custom = not within_custom and private.customises_saving(module)
         if children := private.children(module):
             names = child_names(module, list(children), prefix)
             for name, child in zip(names, children.values(), strict=True):
                 if child is not None:
-                    self._walk(child, f"{prefix}{name}.", within_custom or custom)
-        if custom:
-            paths = {member.path.removeprefix(prefix) for member in self.members[first:]}
-            if _custom_state(module, paths):
-                self.objects[f"{prefix}_custom_state"] = Stateful(
-                    partial(_custom_state, module, paths), partial(_load_custom_state, module)
-                )
+                    self._walk(child, f"{prefix}{name}.")
+        if code is not None:
+            self._coded.append((module, code))
+        if wrappers:
+            self._coded += reversed(wrappers)
 
     def _add_tensors(self, module: nn.Module, prefix: str) -> None:
         parameters = private.parameters(module)
@@ -88,7 +93,13 @@ class TorchModule(ModuleView):
             if (member := parallelism.describe(owner, tensor, path)) is not None:
                 break
         else:
-            local = tensors.local_of(tensor, f"{self._name}/{path}")
+            name = f"{self._name}/{path}"
+            try:
+                local = tensors.local_of(tensor, name)
+            except CheckpointError as error:
+                self.members.append(members.opaque_member(tensor, path, name, is_parameter, error))
+                self.members[-1].owner = owner
+                return
             member = ModuleTensor(path, id(tensor), tensor, local, is_parameter=is_parameter)
             member.trainable = is_parameter and tensor.requires_grad
             # An embedding with `max_norm` renormalises its weight in the forward pass.
@@ -112,9 +123,12 @@ class TorchModule(ModuleView):
             tensors.written(member.tensor)
         for parallelism in self._parallelisms:
             parallelism.loaded()
+        self._fill_transient_buffers()
+
+    def _fill_transient_buffers(self) -> None:
+        """Once, and before any loading code, which may derive them itself."""
         pretrained.fill_transient_buffers(self._root, self._transient)
-        for hook, module in reversed(self._load_hooks):  # children first, as in `load_state_dict`
-            private.run_load_hook(hook, module)
+        self._transient = []
 
 
 def _declare(member: ModuleTensor, declared: Layout, name: str) -> None:
@@ -125,26 +139,3 @@ def _declare(member: ModuleTensor, declared: Layout, name: str) -> None:
         member.master = member.master._replace(layout=compose(declared, member.master.layout, name))
     if isinstance(member, FlatMember):
         member.flat = member.flat._replace(layout=compose(declared, member.flat.layout, name))
-
-
-def _custom_state(module: nn.Module, paths: set[str]) -> dict[str, Any]:
-    """What a module's own saving code adds to its parameters and buffers."""
-    parameters = module.named_parameters(remove_duplicate=False)
-    known = dict(chain(parameters, module.named_buffers(remove_duplicate=False)))
-    identities = set(map(id, known.values()))
-    try:
-        state = module.state_dict(keep_vars=True)
-    except TypeError:  # an override that takes no arguments
-        state = module.state_dict()
-    return {
-        key: value
-        for key, value in state.items()
-        if id(value) not in identities and not key.endswith("_extra_state")
-        if key not in known and key not in paths
-    }
-
-
-def _load_custom_state(module: nn.Module, custom: dict[str, Any]) -> None:
-    state = module.state_dict()
-    state.update(custom)
-    module.load_state_dict(state)

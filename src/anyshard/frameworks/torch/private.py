@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from anyshard.state.frontend.framework import per_class
+PARAMETERS = "_parameters"  # the attribute that `parameters` gives
+FLAT_PARAMETER = "_flat_param"  # FSDP1 registers it with the module that it wraps
 
 
 def derives(kind: type, module: str, name: str) -> bool:
@@ -65,29 +66,46 @@ def state_hidden(module: nn.Module) -> Iterator[None]:
 
 def children(module: nn.Module) -> Mapping[str, nn.Module | None]:
     """Unlike `named_children`, this lists a module that is used twice under both names."""
-    return module._modules
+    children = module._modules
+    return children if isinstance(children, dict) else dict(children.items())  # TorchScript's
 
 
-def customises_saving(module: nn.Module) -> bool:
-    """Whether its `state_dict` may hold other things than its parameters and buffers."""
-    kind = type(module)
-    if module._state_dict_hooks or kind.state_dict is not nn.Module.state_dict:
-        return True
-    return kind._save_to_state_dict is not nn.Module._save_to_state_dict
+def state_hooks(module: nn.Module) -> tuple[dict[Any, Any], ...]:
+    """The hooks before and after `state_dict`, then those before and after `load_state_dict`."""
+    return (
+        module._state_dict_pre_hooks,
+        module._state_dict_hooks,
+        module._load_state_dict_pre_hooks,
+        module._load_state_dict_post_hooks,
+    )
 
 
-@per_class
-def resizes_on_load(kind: type[Any]) -> bool:
-    """Quantization's observers take their buffers' shapes from what they load."""
-    return str(kind._load_from_state_dict.__module__).startswith("torch.ao.quantization.")
+def hook_function(hook: Any) -> Any:
+    """The function within torch's wrapper and any `partial`."""
+    hook = hook.hook if isinstance(hook, nn.modules.module._WrappedHook) else hook
+    return getattr(hook, "func", hook)
 
 
-def load_hooks(module: nn.Module) -> list[Any]:
-    """The user's hooks that follow `load_state_dict`. Torch's own expect replaced tensors."""
-    hooks = module._load_state_dict_post_hooks
-    if not hooks:
-        return []
-    return [h for h in hooks.values() if not str(getattr(h, "__module__", "")).startswith("torch.")]
+def module_version(module: nn.Module) -> int:
+    return module._version
+
+
+def metadata_of(state_dict: Any) -> Mapping[str, dict[str, Any]]:
+    return getattr(state_dict, "_metadata", {})
+
+
+def set_metadata(state_dict: Any, metadata: Mapping[str, Any]) -> None:
+    state_dict._metadata = metadata
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that a view is of."""
+    return tensor._base
+
+
+def unobserved() -> Any:
+    """A context in which no `TorchFunctionMode` sees the calls."""
+    return torch._C.DisableTorchFunction()
 
 
 def run_load_hook(hook: Any, module: nn.Module) -> None:

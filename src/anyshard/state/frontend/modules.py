@@ -1,15 +1,17 @@
 """The view of a module."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from anyshard.engine.shards import LocalShard
+from anyshard.errors import CheckpointError
 from anyshard.layout import Layout
 from anyshard.state.frontend.export import Export
 from anyshard.state.frontend.objects import Stateful
 from anyshard.state.frontend.pretrained import Pretrained
+from anyshard.state.frontend.protocol import Metadata, ModuleCode
 
 
 @dataclass(slots=True, eq=False)
@@ -28,12 +30,30 @@ class ModuleTensor:
     owner: Any = None  # the module that holds it
 
 
+class OpaqueMember(ModuleTensor):
+    """A member whose values are not one dense tensor. Its `local` has only a shape and a dtype.
+
+    Attributes:
+        parts: The dense tensors that it is made of, such as a quantized weight's codes and scales.
+        value: Gets and sets it as a whole, if its size may change, as a sparse tensor's does.
+        refusal: Why it can be neither saved nor loaded. That matters only if it is selected.
+    """
+
+    parts: Sequence[ModuleTensor] = ()
+    value: Stateful | None = None
+    refusal: CheckpointError | None = None
+
+
 class ModuleView(ABC):
     """A module's state on this rank. A load writes into the members' memory, in place."""
 
     members: list[ModuleTensor]
     objects: dict[str, Stateful]  # state besides tensors, by dotted path
     labels: set[str]  # the kinds of parallelism; only ever shown to people
+    code: ModuleCode | None = None  # None if direct access does what its own methods would
+    metadata: Mapping[str, Metadata] = {}  # by a submodule's path, unless that is version 1
+    # Members that a checkpoint may lack if their module had an older version than this there.
+    added_in: Mapping[str, int] = {}
 
     def export(self) -> Export:
         """Called for the one module whose weights go into the model files."""

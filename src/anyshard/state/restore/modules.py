@@ -1,59 +1,96 @@
 """Matches saved entries to the members of live modules."""
 
-from anyshard.engine.read.plan import ReadRequest
-from anyshard.errors import printable
-from anyshard.format.dtypes import widens
 from anyshard.format.names import join
+from anyshard.state.frontend.modules import ModuleView, OpaqueMember
 from anyshard.state.options import Only, selector
+from anyshard.state.restore.members import master_among, plan_member
 from anyshard.state.restore.objects import plan_object
 from anyshard.state.restore.plan import RestorePlan
+from anyshard.state.restore.state_dicts import RELEASED_KEY, saved_metadata, without_released_key
 from anyshard.state.tree import StateTree
+
+
+def needs_loader(plan: RestorePlan, name: str, view: ModuleView) -> bool:
+    """Whether the module's own code must decide what it gets. `run_loaders` then plans for it."""
+    if view.code is None:
+        return False
+    if not view.code.only_follows:
+        return True
+    # Such code may excuse names that do not match.
+    paths = [*(member.path for member in view.members), *view.objects]
+    return {join(name, path) for path in paths} != set(plan.saved.names.children(name))
 
 
 def plan_members(plan: RestorePlan, tree: StateTree, only: Only) -> None:
     """Plan to fill the tensors of all modules, each once however many names it has."""
     select, saved = selector(only), plan.saved
+    views = [(name, view) for name, stages in tree.modules.items() for view in stages]
+    coded = [(name, view) for name, view in views if needs_loader(plan, name, view)]
+    elsewhere = {join(name, member.path) for name, view in coded for member in view.members}
     for names in tree.names.values():
-        if present := [name for name in names if name in saved]:
-            _plan_member(plan, tree, names, present)
+        if elsewhere and not (names := [name for name in names if name not in elsewhere]):
+            continue
+        member = tree.members[names[0]]
+        if type(member) is OpaqueMember:
+            _plan_opaque(plan, member, names, any(select(name, member) for name in names))
+        elif present := [name for name in names if name in saved]:
+            plan_member(plan, member, present, master_among(plan, present))
+            plan.touched.update(names)
         else:
-            plan.missing += [name for name in names if select(name, tree.members[names[0]])]
+            wanted = (name for name in names if select(name, member))
+            plan.missing += [name for name in wanted if not _added_since(plan, tree, name)]
 
 
 def plan_module(plan: RestorePlan, tree: StateTree, name: str) -> None:
     """Plan what a module needs besides its members."""
     for view in tree.modules[name]:
         plan.after_read.append(view.loaded)
+        if needs_loader(plan, name, view):
+            continue
         for path, stateful in view.objects.items():
             plan_object(plan, join(name, path), stateful)
+        if view.code is not None:
+            plan.load_objects.append(view.code.follow)
+    if plan.saved.source.modules is None and not any(view.code for view in tree.modules[name]):
+        _report_released_state(plan, name)
 
 
-def _plan_member(plan: RestorePlan, tree: StateTree, names: list[str], present: list[str]) -> None:
-    """One tensor of a module, with all its `names` and those that the checkpoint has too."""
-    saved, member = plan.saved, tree.members[names[0]]
-    stored = {saved.use(name): name for name in reversed(present)}
-    name = present[0]
-    rank = _whose_copy(plan, name, member.is_parameter)
-    master = next(filter(None, map(saved.master_of, present)), None)
-    if member.master is not None:
-        plan.fill(master or name, member.master, None if master else rank)
-    # The masters have what a narrower model lost; a master takes what a wider one would lose.
-    dtype, source = member.local.dtype, name
-    if master and dtype != saved.entry(name).dtype and widens(saved.entry(master).dtype, dtype):
-        source, rank = master, None
-    kept = member.master is not None and widens(saved.entry(name).dtype, member.master.dtype)
-    plan.fill(source, member.local, rank, lossless=kept)
-    plan.touched.update(names)
-    if len(stored) > 1:
-        if len({saved.entry(n).shape for n in present}) > 1:
-            plan.problems.append(f"{printable(name)} is tied to a tensor of another shape")
-        ranks = {old: _whose_copy(plan, new, member.is_parameter) for old, new in stored.items()}
-        plan.ties.append((member.local, [ReadRequest(n, [], r) for n, r in ranks.items()]))
+def _plan_opaque(plan: RestorePlan, member: OpaqueMember, names: list[str], wanted: bool) -> None:
+    present = [name for name in names if name in plan.saved]
+    if member.refusal is not None:
+        if wanted or present:
+            raise member.refusal
+    elif member.value is not None:
+        if present:
+            for name in present[1:]:
+                plan.saved.pass_over(name)
+            plan_object(plan, present[0], member.value)
+        elif wanted:
+            plan.missing += names
+    for part in member.parts:
+        own = [name + part.path.removeprefix(member.path) for name in names]
+        if present := [name for name in own if name in plan.saved]:
+            plan_member(plan, part, present, master_among(plan, present))
+            plan.touched.update(own)
+        elif wanted:
+            plan.missing += own
 
 
-def _whose_copy(plan: RestorePlan, name: str, is_parameter: bool) -> int | None:
-    ranks = plan.saved.entry(name).ranks
-    if ranks is None or is_parameter or plan.saved.is_mine(name):
-        return plan.saved.whose_copy(name)
-    plan.warn("buffers that differed between ranks take the lowest rank's copy", name)
-    return ranks[0]
+def _added_since(plan: RestorePlan, tree: StateTree, name: str) -> bool:
+    """Whether a member is newer than the version of its module that the checkpoint has."""
+    prefix, path = name.rpartition("/")[0], tree.members[name].path
+    for view in tree.modules[prefix]:
+        if path in view.added_in:
+            saved = saved_metadata(plan.saved, prefix)(path.rpartition(".")[0])
+            if saved is None:
+                return plan.saved.source.manifest is None
+            return bool(saved.get("version", 0) < view.added_in[path])
+    return False
+
+
+def _report_released_state(plan: RestorePlan, name: str) -> None:
+    """No code here takes what saving code once added, so report that under its own keys."""
+    for entry in plan.saved.names.children(name):
+        if entry.endswith(RELEASED_KEY):
+            plan.saved.pass_over(entry)
+            plan.unexpected += map(without_released_key, plan.saved.names.children(entry))

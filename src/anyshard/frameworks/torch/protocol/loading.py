@@ -1,0 +1,301 @@
+"""Calls a model's `load_state_dict` with a checkpoint's keys."""
+
+import inspect
+from collections import OrderedDict
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import cached_property, partial
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyshard.engine.shards import LocalShard
+from anyshard.errors import CheckpointError, log, printable
+from anyshard.format.dtypes import DTYPES
+from anyshard.frameworks.torch import private, tensors
+from anyshard.frameworks.torch.protocol import bitsandbytes, detection, memory
+from anyshard.frameworks.torch.protocol.leftovers import Leftovers
+from anyshard.frameworks.torch.protocol.model import Model, OpenModel, opened, patch
+from anyshard.frameworks.torch.protocol.saving import Item, trace
+from anyshard.frameworks.torch.protocol.transfer import Transfer
+from anyshard.frameworks.torch.protocol.undo import UndoLog
+from anyshard.layout import Layout
+from anyshard.state.frontend.modules import ModuleTensor, OpaqueMember
+from anyshard.state.frontend.protocol import Loader, LoadOutcome, SavedStateDict
+
+# Tensors that the code computes with are read one by one. So small ones are read together first.
+SMALL_BYTES, SMALL_TOTAL = 64 << 10, 16 << 20
+_TORCHS_ERROR = "Error(s) in loading state_dict"
+
+
+class TorchLoader(Loader):
+    """Builds the state dict, calls `load_state_dict` once, and reports what came of it."""
+
+    _view: OpenModel
+    _transfer: Transfer
+
+    def __init__(self, model: Model, saved: SavedStateDict) -> None:
+        self._model, self._saved = model, saved
+        self._log = UndoLog(model.outer.modules())
+        self._by_path = {member.path: member for member in model.members}
+        self._outcome = LoadOutcome()
+        self._supplied: set[str] = set()  # keys whose values are the live model's
+        self._reported = False  # torch has reached the end of its own loading
+
+    @property
+    def can_undo(self) -> bool:
+        return self._log.is_complete
+
+    def undo(self) -> None:
+        self._log.undo()
+
+    def run(self) -> LoadOutcome:
+        model, outcome = self._model, self._outcome
+        for member in model.members:
+            if type(member) is OpaqueMember and member.refusal is not None:
+                wanted = self._saved.selects(member) or member.path in self._saved.tensors
+                if wanted:
+                    raise member.refusal
+        model.prepare()
+        with opened(model) as self._view:
+            transfer = self._transfer = Transfer(self._view, self._saved, self._log)
+            try:
+                self._load(self._state_dict())
+            except CheckpointError:
+                raise
+            except Exception as error:
+                log.debug("the loading code of %s failed", model.name, exc_info=True)
+                outcome.problems.append(_describe(model.name, error))
+            vars(self).pop("_template", None)
+            outcome.problems += transfer.problems
+            if not outcome.problems:
+                transfer.read()  # those that the code has kept
+        outcome.deferred, outcome.written = transfer.deferred, transfer.written
+        outcome.copy_out = self._copy_out
+        outcome.finish = self._finish
+        return outcome
+
+    def _copy_out(self, member: ModuleTensor, into: LocalShard) -> None:
+        layout = member.local.layout
+        if member in self._view.hollow:
+            layout = Layout.whole(layout.shape)
+        memory.copy_into(into, self._view.tensors[member], layout)
+
+    def _finish(self) -> None:
+        for member in self._transfer.filled - self._transfer.deferred.keys():
+            self._copy_out(member, member.local)
+        for member in self._model.members:
+            own = dict(private.parameters(member.owner).items())
+            now = own.get(member.path.rpartition(".")[2])
+            if member.is_parameter and now is not member.tensor and member not in self._view.hollow:
+                for hook in private.state_hooks(member.owner)[3].values():
+                    if detection.is_wrappers(hook):  # FSDP2 must learn of the new parameter
+                        private.run_load_hook(hook, member.owner)
+
+    @cached_property
+    def _template(self) -> dict[str, Item]:
+        """The live state dict. The saving code runs for it, so it is made only if it is needed."""
+        with self._transfer:
+            return trace(self._model, self._view)[0]
+
+    def _state_dict(self) -> dict[str, Any]:
+        """By torch's keys."""
+        model, saved, view = self._model, self._saved, self._view
+        extra = {key: _without_values(own.state_dict()) for key, own in model.objects.items()}
+        found = saved.read_values(extra)
+        direct = self._defer_directly(found)
+        absent = [m for m in model.members if m.path not in saved.tensors and m.path not in found]
+        lacking = any(not saved.selects(m) or type(m) is OpaqueMember for m in absent)
+        placed = any(not _is_plain(member) for member in model.members) or view.is_wrapped
+        template: Mapping[str, Item] = {}
+        if model.saves and (direct.is_raw or (model.decides and (lacking or placed))):
+            template = self._template
+        keys = [key for key in saved.tensors if key not in direct.keys]
+        found |= {key: self._stand_in(key, template.get(key)) for key in keys}
+        self._read_small(keys)
+        if template:
+            self._supply_items(found, template, direct.is_raw)
+        else:
+            self._supply_members(found, absent)
+        order = {key: i for i, key in enumerate(template or self._by_path)}
+        state: Any = OrderedDict(
+            (template[key].key if key in template else view.theirs(key), found[key])
+            for key in sorted(found, key=lambda key: order.get(key, len(order)))
+        )
+        metadata = {path: self._metadata(path, module) for path, module in view.modules.items()}
+        if any(own is not None for own in metadata.values()):
+            private.set_metadata(state, metadata)
+        return state  # type: ignore[no-any-return]
+
+    def _metadata(self, path: str, module: torch.nn.Module) -> dict[str, Any] | None:
+        if self._saved.is_raw:
+            return {"version": private.module_version(module)}
+        return self._saved.metadata(self._view.ours(f"{path}.").removesuffix("."))
+
+    def _defer_directly(self, values: Mapping[str, Any]) -> "_Direct":
+        """Note copies for what is stored as it is in memory, so that the code never sees it.
+
+        That is the parts of quantized weights, and all members if no saving code ran for them.
+        """
+        saved, members = self._saved, self._model.members
+        stored = saved.tensors.keys() | values.keys()
+        is_raw = saved.is_raw and self._model.saves
+        is_raw = is_raw and all(m.path in stored for m in members if saved.selects(m))
+        direct = _Direct(is_raw)
+        for member in members:
+            if type(member) is OpaqueMember:
+                for part in member.parts:
+                    if part.path in saved.tensors:
+                        self._transfer.deferred[part] = part.path
+                        direct.keys.add(part.path)
+                    elif saved.selects(member):
+                        self._outcome.missing.append(part.path)
+            elif is_raw and member.path in saved.tensors:
+                first = self._transfer.member_of(self._view.tensors[member]) or member
+                self._transfer.deferred[first] = member.path
+                self._transfer.kept.add(member.identity)
+                direct.keys.add(member.path)
+        return direct
+
+    def _stand_in(self, key: str, item: Item | None) -> Tensor:
+        """A hollow tensor, sharded as the live value with its key is."""
+        dtype, shape, origin = self._saved.tensors[key]
+        member = self._by_path.get(key) if item is None else item.member
+        like = item.value if item else member and self._view.tensors[member]
+        if member is not None and member not in self._view.hollow:
+            if type(member) is not OpaqueMember and member.local.layout.shape == shape:
+                tensor = tensors.empty_like(like.detach(), dtype, tuple(like.shape))
+                return self._transfer.hollow(key, _plain(tensor), member.local.layout)
+        if isinstance(like, Tensor) and tensors.local_tensor(like) is not like:
+            if tuple(like.shape) == shape and memory.signature(like) is not None:
+                tensor = tensors.empty_like(like, dtype, shape)
+                return self._transfer.hollow(key, tensor, tensors.local_of(tensor, key).layout)
+        on_gpu = origin == "torch:cuda" and torch.cuda.is_available()
+        tensor = tensors.empty(dtype, shape, "cuda" if on_gpu else "cpu")
+        return self._transfer.hollow(key, tensor, Layout.whole(shape))
+
+    def _read_small(self, keys: list[str]) -> None:
+        if self._saved.has_masters or any(m.master for m in self._model.members):
+            return  # only a noted copy fills a master from the saved tensor
+        small, left = [], SMALL_TOTAL
+        for key in keys:
+            dtype, shape, _ = self._saved.tensors[key]
+            if (size := prod(shape) * DTYPES[dtype].size) <= min(SMALL_BYTES, left):
+                small.append(key)
+                left -= size
+        self._transfer.read(small)
+
+    def _is_left_out(self, member: ModuleTensor) -> bool:
+        """Whether the checkpoint rightly has no key for it."""
+        return not self._saved.selects(member) or bool(getattr(member, "parts", ()))
+
+    def _supply_members(self, state: dict[str, Any], absent: list[ModuleTensor]) -> None:
+        """The code may count on keys that `only` left out, so those get the live values."""
+        for member in filter(self._is_left_out, absent):
+            if self._model.saves:  # under an unknown key; but then no code looks at it
+                self._supplied.add(member.path)
+            elif member.path not in state:
+                state[member.path] = self._view.tensors[member]
+                self._supplied.add(member.path)
+
+    def _supply_items(self, state: dict[str, Any], items: Mapping[str, Item], raw: bool) -> None:
+        for key, item in items.items():
+            left_out = bool(item.sources) and all(map(self._is_left_out, item.sources))
+            if key not in state and (left_out or raw):
+                state[key] = item.value
+                self._supplied.add(key)
+                if key in self._by_path or not any(s.path in state for s in item.sources):
+                    self._transfer.kept.update(source.identity for source in item.sources)
+
+    def _load(self, state: dict[str, Any]) -> None:
+        root, transfer, outcome = self._view.root, self._transfer, self._outcome
+        code = detection.code_of(root)
+        overridden = code is not None and "load_state_dict" in code.methods
+        options = {"strict": False}
+        if overridden and (self._saved.strict or not _takes(root.load_state_dict, options)):
+            options = {}
+        with ExitStack() as stack:
+            for module in filter(bitsandbytes.is_quantized, self._view.modules.values()):
+                keep = self._log.keep_attributes
+                hook = partial(bitsandbytes.load_scales, module, self._is_kept, keep)
+                patch(stack, private.state_hooks(module)[2], bitsandbytes, hook)
+            hook = partial(self._report, dict(state))
+            patch(stack, private.state_hooks(root)[3], self, hook)
+            try:
+                with transfer:
+                    result = root.load_state_dict(state, **options)
+            except RuntimeError as error:
+                lists = outcome.missing or outcome.unexpected
+                if not (lists and _TORCHS_ERROR in str(error) and " key(s) in " in str(error)):
+                    raise
+                return
+        if not self._reported and hasattr(result, "missing_keys"):
+            self._report(state, root, result)
+        if overridden and self._saved.strict:  # it has accepted what it did not raise for
+            outcome.tolerated += outcome.missing
+            outcome.missing = []
+            outcome.unexpected = outcome.unexpected if self._saved.is_shared else []
+
+    def _is_kept(self, tensor: Tensor) -> bool:
+        with private.unobserved():
+            member = self._transfer.member_of(tensor)
+        return member is not None and member.path in self._supplied and not (
+            member.path in self._saved.tensors
+        )
+
+    def _report(self, state: dict[str, Any], _module: Any, keys: Any) -> None:
+        """The last post-hook: settle the keys that are left, before torch raises for them."""
+        self._reported = True
+        left = Leftovers(self._model, self._view, self._transfer, keys, self._supplied)
+        if self._model.saves and (keys.missing_keys or keys.unexpected_keys):
+            left.settle(state)
+        self._outcome.missing += map(self._view.ours, keys.missing_keys)
+        self._outcome.unexpected += map(self._view.ours, keys.unexpected_keys)
+        self._outcome.tolerated += left.tolerated
+        if self._saved.is_shared:
+            keys.unexpected_keys.clear()
+
+
+class _Direct:
+    """The keys that bypass the code, and whether all members' keys do."""
+
+    def __init__(self, is_raw: bool) -> None:
+        self.is_raw, self.keys = is_raw, set[str]()
+
+
+def _is_plain(member: ModuleTensor) -> bool:
+    """Whether the code sees the whole tensor."""
+    whole = member.local.layout.is_whole and member.declared is None
+    return whole and tensors.local_tensor(member.tensor) is member.tensor
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    """A file's tensors are of no subclass, unless they are distributed."""
+    return tensor.as_subclass(Tensor) if tensors.local_tensor(tensor) is tensor else tensor
+
+
+def _without_values(value: Any) -> Any:
+    """Extra state as a pattern for the saved one, whose tensors must not be the live ones."""
+    if isinstance(value, Tensor):
+        return torch.empty_like(value)
+    if type(value) in (dict, OrderedDict):
+        return type(value)((key, _without_values(item)) for key, item in value.items())
+    return type(value)(map(_without_values, value)) if type(value) in (list, tuple) else value
+
+
+def _takes(function: Any, options: Mapping[str, Any]) -> bool:
+    try:
+        inspect.signature(function).bind({}, **options)
+    except TypeError:
+        return False
+    return True
+
+
+def _describe(name: str, error: Exception) -> str:
+    text = " ".join(str(error).split())
+    if text.startswith(_TORCHS_ERROR):
+        return f"in {printable(name)}, {printable(text.partition(': ')[2][:600])}"
+    what = f"{type(error).__name__}: {printable(text[:600])}"
+    return f"the loading code of {printable(name)} raised {what}"

@@ -1,0 +1,146 @@
+"""How a module's own saving and loading code takes part in a save or a load.
+
+A module without such code is read and written directly, and none of this applies to it.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from anyshard.engine.shards import LocalShard
+from anyshard.layout import Shape
+
+if TYPE_CHECKING:
+    from anyshard.state.frontend.modules import ModuleTensor
+
+Metadata = dict[str, Any]  # of one submodule, such as its version
+
+
+class StateDict(NamedTuple):
+    """What a module's saving code gave, as far as `only` selects it."""
+
+    tensors: list[ModuleTensor]  # the members that it left as they are, then its own tensors
+    values: dict[str, object]  # all else, by key
+    metadata: dict[str, Metadata]  # by the submodule's path
+    transformed: bool  # a member's key has another tensor than the member
+
+
+class SavedTensor(NamedTuple):
+    """A tensor in a checkpoint."""
+
+    dtype: str
+    shape: Shape
+    origin: str
+
+
+class SavedStateDict(ABC):
+    """What a checkpoint has of one module. The methods that read may be called at any time.
+
+    Attributes:
+        name: The module's name in the state.
+        tensors: By key.
+        is_raw: The writer stored the members as they were in memory, and ran no saving code.
+        has_masters: The checkpoint has master weights.
+        strict: The load's option. Likewise `cast`.
+        is_shared: Other stages or ranks may take the keys that this module does not.
+    """
+
+    name: str
+    tensors: Mapping[str, SavedTensor]
+    is_raw: bool
+    has_masters: bool
+    strict: bool
+    cast: bool
+    is_shared: bool
+
+    @abstractmethod
+    def keys(self) -> list[str]:
+        """Those of the tensors and of the other values, in the checkpoint's order."""
+
+    @abstractmethod
+    def selects(self, member: ModuleTensor) -> bool:
+        """False if `only` lets the checkpoint lack the member."""
+
+    @abstractmethod
+    def metadata(self, path: str) -> Metadata | None:
+        """That of a submodule. None if the checkpoint records none."""
+
+    @abstractmethod
+    def read_values(self, live: Mapping[str, object]) -> dict[str, Any]:
+        """All that is not in `tensors`. `live` has values whose classes and sharding to follow."""
+
+    @abstractmethod
+    def read(self, targets: Sequence[tuple[str, LocalShard]]) -> None:
+        """Read the tensors with these keys."""
+
+    @abstractmethod
+    def read_members(self, keys: Mapping[ModuleTensor, str]) -> None:
+        """Fill members now, each from the tensor with its key."""
+
+
+@dataclass
+class LoadOutcome:
+    """What a module's loading code made of a checkpoint.
+
+    Attributes:
+        deferred: The members that it would fill with a saved tensor as it is, and that tensor's
+            key. They have not been written to.
+        written: The members that it has written to, or may have.
+        copy_out: Copies a written member into other memory, such as its master.
+        finish: To call once the deferred members have been read.
+        missing: Keys that it wanted. Likewise `unexpected`, which it did not take.
+        tolerated: Missing keys that are no reason to refuse the load.
+    """
+
+    deferred: dict[ModuleTensor, str] = field(default_factory=dict)
+    written: Collection[ModuleTensor] = ()
+    copy_out: Callable[[ModuleTensor, LocalShard], None] = lambda member, into: None
+    finish: Callable[[], None] = lambda: None
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+    tolerated: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+
+class Loader(ABC):
+    """One run of a module's loading code."""
+
+    @abstractmethod
+    def run(self) -> LoadOutcome:
+        """Run the code. Where it only copies a saved tensor into a member, nothing is read yet."""
+
+    @property
+    @abstractmethod
+    def can_undo(self) -> bool:
+        """False once the code has changed more memory than is worth keeping a copy of."""
+
+    @abstractmethod
+    def undo(self) -> None:
+        """Put the module's tensors and attributes back, as far as `can_undo` says."""
+
+
+class ModuleCode(ABC):
+    """The overrides and hooks with which a module, or any within it, saves and loads itself.
+
+    Attributes:
+        saves: There is saving code.
+        only_follows: All the code comes after a load, so it cannot change what is loaded.
+    """
+
+    saves: bool
+    only_follows: bool
+
+    @abstractmethod
+    def state_dict(self, select: Callable[[ModuleTensor], bool]) -> StateDict:
+        """Run the saving code. Raises if what it gives could never be loaded."""
+
+    @abstractmethod
+    def loader(self, saved: SavedStateDict) -> Loader:
+        """Runs nothing yet."""
+
+    @abstractmethod
+    def follow(self) -> None:
+        """In place of a `loader`, if `only_follows`: the members have been loaded directly."""

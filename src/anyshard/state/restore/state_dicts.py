@@ -1,0 +1,158 @@
+"""A module's entries as the state dict that its own loading code takes."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from anyshard.engine.shards import LocalShard
+from anyshard.format import values
+from anyshard.format.dtypes import VALUE
+from anyshard.format.names import join, master_name, unescape
+from anyshard.state import registry
+from anyshard.state.frontend.modules import ModuleTensor
+from anyshard.state.frontend.protocol import Metadata, SavedStateDict, SavedTensor
+from anyshard.state.options import Only, selector
+from anyshard.state.restore.members import plan_member, whose_copy
+from anyshard.state.restore.plan import RestorePlan
+from anyshard.state.restore.view import CheckpointView
+from anyshard.state.tree import StateTree
+
+# The first release stored a module's members as they were, and under this key a dict of whatever
+# else its `state_dict` had.
+RELEASED_KEY = "_custom_state"
+
+
+class Matching(NamedTuple):
+    """The load's options that say what must match."""
+
+    only: Only
+    strict: bool
+    cast: bool
+    optional: Collection[str]  # names that the checkpoint may lack
+
+
+def without_released_key(name: str) -> str:
+    return name.replace(f"{RELEASED_KEY}/", "")
+
+
+def saved_metadata(saved: CheckpointView, prefix: str) -> Callable[[str], Metadata | None]:
+    """Looks up a submodule's metadata by its path, after `rename`."""
+    if saved.source.modules is None:
+        return lambda path: None
+    texts = {}
+    for name, text in saved.source.modules.items():
+        # `rename` is written for the names of tensors, so it is shown one within the submodule.
+        for probe in saved.renamed([name + ("@" if name.endswith("/") else ".@")]):
+            texts[probe.removesuffix("@").removesuffix(".")] = text
+
+    def metadata(path: str) -> Metadata:
+        if (name := join(prefix, path)) not in texts:
+            return {} if saved.source.manifest is None else {"version": 1}
+        found = values.decode(texts[name].encode(), name, unpack=registry.unpack)
+        return found if isinstance(found, dict) else {}
+
+    return metadata
+
+
+class CheckpointStateDict(SavedStateDict):
+    """Reads through plans of its own, which it hands to `execute`.
+
+    Attributes:
+        entries: The entry name of each key.
+    """
+
+    def __init__(
+        self,
+        plan: RestorePlan,
+        tree: StateTree,
+        name: str,
+        matching: Matching,
+        *,
+        execute: Callable[[RestorePlan], None],
+        is_shared: bool,
+    ) -> None:
+        self._plan, self._tree, self._execute = plan, tree, execute
+        self._select, self.strict, self.cast = selector(matching.only), matching.strict, matching.cast
+        self.name, self.is_shared = name, is_shared
+        saved = self._saved = plan.saved
+        self.is_raw = saved.source.manifest is not None and saved.source.modules is None
+        self.has_masters = any(entry.startswith(master_name("")) for entry in saved.old)
+        self._metadata = saved_metadata(saved, name)
+        self.entries = {
+            unescape(entry.rpartition("/")[2]): entry
+            for entry in saved.names.children(name)
+            if entry in saved and (saved.is_mine(entry) or not saved.same_world)
+        }
+        self.tensors = {key: form for key, e in self.entries.items() if (form := self._form(e))}
+
+    def _form(self, name: str) -> SavedTensor | None:
+        entry, saved = self._saved.entry(name), self._saved
+        rank = None if entry.ranks is None else saved.rank if saved.is_mine(name) else entry.ranks[0]
+        dtype, shape = saved.form(name, rank)
+        return None if dtype == VALUE else SavedTensor(dtype, shape, entry.origin)
+
+    def _new_plan(self, cast: bool) -> RestorePlan:
+        plan = RestorePlan(self._saved, cast, self._plan.classes)
+        plan.warnings, plan.missing = self._plan.warnings, self._plan.missing
+        plan.unexpected, plan.misshapen = self._plan.unexpected, self._plan.misshapen
+        return plan
+
+    def keys(self) -> list[str]:
+        return list(self.entries)
+
+    def selects(self, member: ModuleTensor) -> bool:
+        return self._select(join(self.name, member.path), member)
+
+    def metadata(self, path: str) -> Metadata | None:
+        return self._metadata(path)
+
+    def read_values(self, live: Mapping[str, object]) -> dict[str, Any]:
+        plan, thunks = self._new_plan(self.cast), {}
+        for key, entry in self.entries.items():
+            if key not in self.tensors:
+                thunks[key] = plan.rebuild(entry, live.get(key))
+        if thunks:
+            self._execute(plan)
+        found = {}
+        for key, thunk in thunks.items():
+            if self.is_raw and key.endswith(RELEASED_KEY):
+                prefix = key.removesuffix(RELEASED_KEY)
+                found.update({prefix + inner: value for inner, value in thunk().items()})
+            else:
+                found[key] = thunk()
+        return found
+
+    def read(self, targets: Sequence[tuple[str, LocalShard]]) -> None:
+        plan = self._new_plan(cast=True)
+        for key, local in targets:
+            entry = self.entries[key]
+            plan.fill(entry, local, whose_copy(plan, entry, is_parameter=False))
+        self._execute(plan)
+
+    def read_members(self, keys: Mapping[ModuleTensor, str]) -> None:
+        plan = self._new_plan(self.cast)
+        self.plan_members(plan, keys)
+        self._execute(plan)
+
+    def plan_members(self, plan: RestorePlan, keys: Mapping[ModuleTensor, str]) -> None:
+        for member, key in keys.items():
+            plan_member(plan, member, [self.entries[key]], self.master_of(member))
+
+    def names_of(self, member: ModuleTensor) -> list[str]:
+        return self._tree.names.get(member.identity) or [join(self.name, member.path)]
+
+    def master_of(self, member: ModuleTensor) -> str | None:
+        """A master goes by its member's name, whatever key the weight was saved under."""
+        for master in map(master_name, self.names_of(member)):
+            if master in self._saved and not self._saved.entry(master).ranks:
+                return master
+        return None
+
+    def plan_master(self, member: ModuleTensor, copy_out: Callable[..., None]) -> None:
+        """For a member that loading code has written: the saved master, or else its values."""
+        if member.master is None:
+            return
+        if (master := self.master_of(member)) is not None:
+            self._plan.fill(master, member.master, None)
+        else:
+            self._plan.after_read.insert(0, partial(copy_out, member, member.master))
