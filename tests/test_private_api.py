@@ -36,10 +36,6 @@ def test_each_known_class_exists_and_a_wrapper_sets_its_attribute(known):
 
 
 def test_a_modules_registers():
-    class Saving(nn.Module):
-        def _save_to_state_dict(self, *_):
-            pass
-
     child = nn.Linear(2, 2, bias=False)
     module = nn.Sequential(child, child)
     module.register_buffer("kept", torch.ones(1))
@@ -48,10 +44,20 @@ def test_a_modules_registers():
     assert list(private.buffers(module)) == ["kept", "passing"]
     assert private.transient_buffers(module) == {"passing"}
     assert dict(private.children(module)) == {"0": child, "1": child}
-    assert private.customises_saving(Saving())
-    assert not private.customises_saving(module)
-    module.register_state_dict_post_hook(lambda *_: None)
-    assert private.customises_saving(module)
+    assert vars(child)[private.PARAMETERS] is private.parameters(child)
+
+
+def test_a_modules_hooks_and_versions():
+    module, hooks = nn.BatchNorm1d(1), [lambda *_: None for _ in range(4)]
+    module.register_state_dict_pre_hook(hooks[0])
+    module.register_state_dict_post_hook(hooks[1])
+    module.register_load_state_dict_pre_hook(hooks[2])
+    module.register_load_state_dict_post_hook(hooks[3])
+    tables = private.state_hooks(module)
+    assert [private.hook_function(hook) for table in tables for hook in table.values()] == hooks
+    assert private.module_version(module) == 2
+    assert private.metadata_of(module.state_dict()) == {"": {"version": 2}}
+    assert private.base_of(module.running_var[:1]) is module.running_var
 
 
 def test_a_tensors_version_and_sparse_parts():

@@ -143,7 +143,10 @@ class Layer(nn.Module):
         self.a, self.b = nn.Parameter(torch.randn(4, 4)), nn.Parameter(torch.randn(4, 4))
         self.register_buffer("mean", torch.randn(4))
         self.register_buffer("seen", torch.randn(int(torch.randint(5, ())) if resizes else 2))
-        self.scale, self.notes = torch.randn(3), {"list": [torch.randn(2), int(torch.randint(99, ()))]}
+        self.scale, self.notes = (
+            torch.randn(3),
+            {"list": [torch.randn(2), int(torch.randint(99, ()))]},
+        )
         self.derived, self.extra, self.calls = None, int(torch.randint(99, ())), calls
 
     def derive(self):
@@ -229,7 +232,9 @@ def _random_layer(choose, calls, depth):
     if load is not None:
         _add_loading(module, load, choose, is_root=depth == 0)
     if choose.random() < 0.3:
-        module.register_load_state_dict_post_hook(lambda m, _: (calls.append("after"), m.derive())[1])
+        module.register_load_state_dict_post_hook(
+            lambda m, _: (calls.append("after"), m.derive())[1]
+        )
     if choose.random() < 0.15:
         module.register_state_dict_pre_hook(lambda m, *_: m.mean.add_(1))
     if choose.random() < 0.2:

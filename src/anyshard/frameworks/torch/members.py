@@ -51,13 +51,18 @@ def _parts(whole: ModuleTensor, tensor: Any, suffix: str, name: str) -> Iterator
             yield from _parts(whole, inner, own, name)
             continue
         local = tensors.local_of(inner, name + own)
-        part = ModuleTensor(whole.path + own, (whole.identity, own), inner, local, whole.is_parameter)
+        part = ModuleTensor(
+            whole.path + own, (whole.identity, own), inner, local, whole.is_parameter
+        )
         part.trainable, part.volatile = whole.trainable, whole.trainable
         yield part
 
 
 def _load_sparse(tensor: Tensor, name: str, saved: object) -> None:
-    if not isinstance(saved, Tensor) or (saved.shape, saved.layout) != (tensor.shape, tensor.layout):
+    if not isinstance(saved, Tensor) or (saved.shape, saved.layout) != (
+        tensor.shape,
+        tensor.layout,
+    ):
         raise StateMismatchError(
             f"{printable(name)} is a {tensor.layout} tensor of shape {tuple(tensor.shape)} here, "
             "and something else in the checkpoint. The rest of the state is loaded"

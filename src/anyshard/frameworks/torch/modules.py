@@ -4,8 +4,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from anyshard.frameworks.torch import conversions, members, offload, parallel, pretrained, private, tensors
 from anyshard.errors import CheckpointError
+from anyshard.frameworks.torch import (
+    conversions,
+    members,
+    offload,
+    parallel,
+    pretrained,
+    private,
+    tensors,
+)
 from anyshard.frameworks.torch.parallel.flat import FlatMember
 from anyshard.frameworks.torch.protocol import TorchCode, bitsandbytes, detection
 from anyshard.frameworks.torch.protocol.model import Model

@@ -72,7 +72,11 @@ class CheckpointStateDict(SavedStateDict):
         is_shared: bool,
     ) -> None:
         self._plan, self._tree, self._execute = plan, tree, execute
-        self._select, self.strict, self.cast = selector(matching.only), matching.strict, matching.cast
+        self._select, self.strict, self.cast = (
+            selector(matching.only),
+            matching.strict,
+            matching.cast,
+        )
         self.name, self.is_shared = name, is_shared
         saved = self._saved = plan.saved
         self.is_raw = saved.source.manifest is not None and saved.source.modules is None
@@ -87,7 +91,9 @@ class CheckpointStateDict(SavedStateDict):
 
     def _form(self, name: str) -> SavedTensor | None:
         entry, saved = self._saved.entry(name), self._saved
-        rank = None if entry.ranks is None else saved.rank if saved.is_mine(name) else entry.ranks[0]
+        rank = (
+            None if entry.ranks is None else saved.rank if saved.is_mine(name) else entry.ranks[0]
+        )
         dtype, shape = saved.form(name, rank)
         return None if dtype == VALUE else SavedTensor(dtype, shape, entry.origin)
 

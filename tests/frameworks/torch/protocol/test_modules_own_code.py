@@ -54,7 +54,9 @@ def train(state, steps=2):
 
 
 def round_trip(folder, old, new, **options):
-    return anyshard.load(anyshard.save(folder, {"model": old}, **options), {"model": new}, **options)
+    return anyshard.load(
+        anyshard.save(folder, {"model": old}, **options), {"model": new}, **options
+    )
 
 
 @pytest.mark.parametrize("first", [Fused, transposed, renamed])

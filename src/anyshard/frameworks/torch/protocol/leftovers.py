@@ -50,7 +50,9 @@ class Leftovers:
             for key in differing:
                 _copy(items[key].value, state[key])
             again = self._live()  # the copies went nowhere if those tensors were temporary
-            differing = [k for k in differing if k not in again or not _equal(again[k].value, state[k])]
+            differing = [
+                k for k in differing if k not in again or not _equal(again[k].value, state[k])
+            ]
         taken = {*renamed, *others}.difference(differing)
         self._unexpected[:] = [key for key in self._unexpected if key not in taken]
         self._excuse_missing(items, {items[key].member.identity for key in renamed})  # type: ignore[union-attr]
@@ -84,7 +86,9 @@ class Leftovers:
             if (member := by_path.get(self._view.ours(key))) is None:
                 continue
             tied = any(i.member and i.member.identity == member.identity for i in items.values())
-            if member.identity in loaded or (tied and any(m.identity == member.identity for m in done)):
+            if member.identity in loaded or (
+                tied and any(m.identity == member.identity for m in done)
+            ):
                 self._missing.remove(key)
             elif member.identity not in used and not member.trainable:
                 self._missing.remove(key)

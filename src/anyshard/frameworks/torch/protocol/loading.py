@@ -241,8 +241,10 @@ class TorchLoader(Loader):
     def _is_kept(self, tensor: Tensor) -> bool:
         with private.unobserved():
             member = self._transfer.member_of(tensor)
-        return member is not None and member.path in self._supplied and not (
-            member.path in self._saved.tensors
+        return (
+            member is not None
+            and member.path in self._supplied
+            and member.path not in self._saved.tensors
         )
 
     def _report(self, state: dict[str, Any], _module: Any, keys: Any) -> None:

@@ -82,7 +82,9 @@ class Transfer(TorchFunctionMode):
     def read(self, keys: Iterable[str] | None = None) -> None:
         """Read the hollow tensors with these keys, or else all that are still referred to."""
         wanted = None if keys is None else set(keys)
-        self._read([at for at, h in list(self._hollow.items()) if wanted is None or h.key in wanted])
+        self._read(
+            [at for at, h in list(self._hollow.items()) if wanted is None or h.key in wanted]
+        )
 
     def _read(self, storages: list[int]) -> None:
         targets = []
