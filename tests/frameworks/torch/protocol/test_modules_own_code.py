@@ -189,7 +189,8 @@ def test_damage_found_by_a_hook_falls_back(tmp_path):
     (file,) = (tmp_path / "checkpoint-2").glob("model-*.safetensors")
     data = file.read_bytes()
     file.write_bytes(data[:-450] + bytes(450))
-    assert anyshard.load(tmp_path, {"model": (new := net(1))}).step == 1
+    new = net(1)
+    assert anyshard.load(tmp_path, {"model": new}).step == 1
     assert_same(new.state_dict(), net(0).state_dict())
 
 

@@ -152,7 +152,7 @@ def _open(stack: ExitStack, view: OpenModel, module: Any, theirs: str, ours: str
 
 
 def _hides_its_name(wrapper: nn.Module) -> bool:
-    """Whether a wrapper's own hook gives keys as if it were not there. FSDP2's does no such thing."""
+    """Whether a wrapper's own hook gives keys as if it were not there."""
     return any(map(detection.is_wrappers, private.state_hooks(wrapper)[1].values()))
 
 
