@@ -61,7 +61,7 @@ def _save(folder, width=3, safe=True):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("safe", [True, False])
+@pytest.mark.parametrize("safe", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
 def test_several_of_each_resume(safe, tmp_path):
     (expected,) = run(1, _save, tmp_path, 4, safe)
     state = build(2, 4) | {"rng": anyshard.RNG(), "custom_checkpoint_0": Counter()}
@@ -110,7 +110,9 @@ def _save_sharded(folder, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["SHARDED_STATE_DICT", "FULL_STATE_DICT"])
+@pytest.mark.parametrize(
+    "kind", ["SHARDED_STATE_DICT", pytest.param("FULL_STATE_DICT", marks=pytest.mark.exhaustive)]
+)
 def test_several_under_fsdp(kind, tmp_path):
     saved, state = run(2, _save_sharded, tmp_path, kind)[0], {}
     for end in ("", "_1"):

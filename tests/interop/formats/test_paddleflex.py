@@ -45,7 +45,7 @@ def pieces(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("options", [{}, {"safetensors": True}, {"save_replicas": True}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"safetensors": True, "save_replicas": True}], ids=str)
 def test_every_kind_of_shard(options, tmp_path):
     job(2, "save_pieces", str(folder := tmp_path / "flex"), ARRAYS, **options)
     expected = {f"model/{key}": array for key, array in ARRAYS.items()}
@@ -111,6 +111,13 @@ def test_state_that_cannot_be_named_is_refused(tmp_path):
         anyshard.load(tmp_path, {"model": model, "optimizer": optimizer}, strict=False)
     anyshard.load(tmp_path, {"model": model})
     assert_same(model[0].weight.detach().numpy().T, anyshard.open(tmp_path)["model/0.weight"])
+
+
+def test_a_dict_of_tensors_gets_the_keys_as_they_were_saved(tmp_path):
+    job(1, "save_training", str(tmp_path), "joined")
+    state, opened = {"model": {"0.bias.moment1_0": torch.zeros(7)}}, anyshard.open(tmp_path)
+    anyshard.load(tmp_path, state, strict=False)
+    assert_same(state["model"]["0.bias.moment1_0"], opened["optimizer/model/0.bias/exp_avg"])
 
 
 def test_the_highest_number_is_read_unless_an_index_is_named(pieces, tmp_path):
@@ -181,6 +188,7 @@ def test_a_checkpoint_of_paddleformers_trainer(family, tied, sharding, tmp_path)
     expected = job(
         2 if sharding else 1, "train_formers", *given, str(tmp_path), sharding=sharding, **options
     )
+    folder = folder.rename(tmp_path / "moved")  # so that its name does not give the step
     assert_same(job(1, "resume_formers", *given, str(folder), **options), expected)
 
     settings = getattr(transformers, f"{family}Config")(**config)
@@ -196,6 +204,9 @@ def test_a_checkpoint_of_paddleformers_trainer(family, tied, sharding, tmp_path)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf")
     np.testing.assert_allclose(model(words).logits.detach(), expected, atol=1e-5)
 
+    (folder / "scheduler.pdparams").unlink()
+    with pytest.raises(anyshard.CorruptCheckpointError, match="lacks scheduler"):
+        anyshard.open(folder)
     shutil.rmtree(folder / "master_weight")
     with pytest.raises(anyshard.CorruptCheckpointError, match="lacks master_weight"):
         anyshard.open(folder)

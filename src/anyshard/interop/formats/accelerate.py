@@ -109,7 +109,10 @@ def _add_generators(folder: Folder, state: ForeignState, ranks: int) -> None:
             value = value[rank % len(value)]
         return small_tensor(folder, msgspec.convert(value, LazyTensor))
 
-    saved = [name for name, key in _GENERATORS.items() if key in states(0)]
+    try:
+        saved = [name for name, key in _GENERATORS.items() if key in states(0)]
+    except CheckpointError:
+        return  # Accelerate does without them too. A state that has "rng" is told of its absence.
     state.world_size = ranks
     state.tree["rng"] = {name: PerRank(partial(generator, name)) for name in saved}
 

@@ -10,6 +10,7 @@ from anyshard.engine.read.source import StateOutline
 from anyshard.format.names import escape, join
 from anyshard.format.schema import digest
 from anyshard.interop.contents import ForeignState, PerRank, is_flat, is_member, is_optimizer
+from anyshard.interop.pickles.refused import Refused
 from anyshard.interop.translate import numbered
 from anyshard.layout import Shape
 from anyshard.ranks.team import Team
@@ -96,7 +97,8 @@ class Fit:
             if escape(key) not in wanted or self._is_member(key)
         )
         vars(loose).update(getattr(tree, "__dict__", {}))  # a state dict's `_metadata`
-        if loose and "model" not in tree and (is_flat(tree) or any("." in str(k) for k in loose)):
+        dotted = any("." in str(key) and not isinstance(loose[key], Refused) for key in loose)
+        if loose and "model" not in tree and (is_flat(tree) or dotted):
             self._keyed = self._keyed and not is_flat(tree)
             tree = {"model": loose} | {k: v for k, v in tree.items() if k not in loose}
         return {escape(key): value for key, value in tree.items()}

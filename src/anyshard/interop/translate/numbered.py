@@ -33,7 +33,7 @@ def match(
     """The saved key for each of the live `names` that is not a saved key itself."""
     saved = numbered_keys(tree, stem)
     free = [key for key in saved if key not in live.keys]
-    found = {}
+    found: dict[str, str] = {}
     for name in names:
         if name in tree or "/" in name or not free:
             continue

@@ -6,7 +6,7 @@
 """
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,11 +16,12 @@ from anyshard.interop.formats.paddleflex.index import FlexSave
 from anyshard.interop.tensors import LazyTensor
 
 MASTER_SUFFIX = ".w_0"
+MASTERS = "master_weights"
 
 _FIELD = r"(?P<field>(?:moment[12]?|moment2_max|beta[12]_pow_acc|velocity)_\d+)"
 _BY_PATH = re.compile(rf"(?P<parameter>.+)\.{_FIELD}")
-_BY_NAME = re.compile(rf"(?P<parameter>.+?)(?:_fp32_master_\d+)?_{_FIELD}")
-_MASTERS = "master_weights"
+# A model's own "first_moment_0" is no match, since Paddle's names end in a number.
+_BY_NAME = re.compile(rf"(?P<parameter>.+?_\d+)(?:_fp32_master_\d+)?_{_FIELD}")
 
 
 @dataclass
@@ -52,37 +53,45 @@ def nested(save: FlexSave) -> dict[str, Any]:
     return tree
 
 
-def take_optimizer(
-    part: dict[str, Any], save: FlexSave, kept: Collection[str] = ()
-) -> SavedOptimizer | None:
-    """Removes from a dict what is an optimizer's, but for the keys in `kept`."""
-    keys = [k for k, value in part.items() if isinstance(value, LazyTensor) and k not in kept]
-    if optimizer := _take_states(part, keys, _BY_PATH.fullmatch):
-        for key in keys:
+def split_optimizer(
+    part: dict[str, Any], save: FlexSave
+) -> tuple[dict[str, Any], SavedOptimizer | None]:
+    """The rest of a dict, and the optimizer whose state is in it.
+
+    A rest that has none of its parameters shows that the keys only look like an optimizer's.
+    """
+    rest = dict(part)
+    optimizer = _take_by_path(rest) or _take_by_name(rest, save)
+    if optimizer is None or (rest and not optimizer.unnamed and not optimizer.states.keys() & rest):
+        return part, None
+    return rest, optimizer
+
+
+def _take_by_path(part: dict[str, Any]) -> SavedOptimizer | None:
+    optimizer = _take_states(part, _BY_PATH)
+    if optimizer is not None:
+        for key in [key for key in part if key.endswith(MASTER_SUFFIX)]:
             path = key.removesuffix(MASTER_SUFFIX)
-            if path != key and key in part and (path in optimizer.states or path in part):
+            if isinstance(part[key], LazyTensor) and (path in optimizer.states or path in part):
                 optimizer.masters[path] = part.pop(key)
-        return optimizer
-    # A model may have a buffer called "layer_moment_0", but Paddle's own names have a number too.
-    if optimizer := _take_states(part, keys, _own_name):
-        if isinstance(masters := part.get(_MASTERS), dict):
-            optimizer.masters = {k: t for k, t in masters.items() if isinstance(t, LazyTensor)}
-            del part[_MASTERS]
-        return _with_paths(optimizer, save)
-    return None
+    return optimizer
 
 
-def _own_name(key: str) -> re.Match[str] | None:
-    found = _BY_NAME.fullmatch(key)
-    return found if found and any(map(str.isdigit, found["parameter"])) else None
+def _take_by_name(part: dict[str, Any], save: FlexSave) -> SavedOptimizer | None:
+    optimizer = _take_states(part, _BY_NAME)
+    if optimizer is None:
+        return None
+    masters = part.get(MASTERS)
+    if isinstance(masters, dict) and all(isinstance(t, LazyTensor) for t in masters.values()):
+        optimizer.masters = part.pop(MASTERS)
+    return _with_paths(optimizer, save)
 
 
-def _take_states(
-    part: dict[str, Any], keys: list[str], parse: Callable[[str], re.Match[str] | None]
-) -> SavedOptimizer | None:
+def _take_states(part: dict[str, Any], pattern: re.Pattern[str]) -> SavedOptimizer | None:
     optimizer = SavedOptimizer()
-    for found in filter(None, map(parse, keys)):
-        optimizer.states.setdefault(found["parameter"], {})[found["field"]] = part.pop(found[0])
+    for key in list(part):
+        if isinstance(part[key], LazyTensor) and (found := pattern.fullmatch(key)):
+            optimizer.states.setdefault(found["parameter"], {})[found["field"]] = part.pop(key)
     return optimizer if optimizer.states else None
 
 
@@ -91,7 +100,7 @@ def _with_paths(optimizer: SavedOptimizer, save: FlexSave) -> SavedOptimizer:
     wanted = optimizer.states.keys() | optimizer.masters.keys()
     modules: dict[tuple[str, ...], dict[str, str]] = {}
     for key, name in save.own_names().items():
-        if name in wanted and key in save.paths and _MASTERS not in save.paths[key]:
+        if name in wanted and key in save.paths and MASTERS not in save.paths[key]:
             modules.setdefault(save.paths[key][:-1], {}).setdefault(name, save.paths[key][-1])
     paths: Mapping[str, str] = {}
     if modules:

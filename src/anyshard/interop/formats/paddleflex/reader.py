@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from anyshard.engine.read.source import StateOutline
 from anyshard.errors import StateMismatchError, printable, some
 from anyshard.format.adam import POWERS
+from anyshard.format.foreign import TRAINER_STATE
 from anyshard.format.names import escape, join, master_name
 from anyshard.interop.contents import ForeignState
 from anyshard.interop.files import Folder, expecting
@@ -17,9 +18,10 @@ from anyshard.interop.formats.paddleflex import index
 from anyshard.interop.formats.paddleflex.index import NAME, FlexSave
 from anyshard.interop.formats.paddleflex.parts import (
     MASTER_SUFFIX,
+    MASTERS,
     SavedOptimizer,
     nested,
-    take_optimizer,
+    split_optimizer,
 )
 from anyshard.interop.formats.paddlenlp import records, trainer
 from anyshard.interop.formats.paddlenlp.files import SCHEDULER
@@ -28,7 +30,7 @@ from anyshard.interop.translate.fitting import Fit, merged
 from anyshard.interop.translate.formers import TOOL as TRAINER
 from anyshard.state.categories import skeleton
 
-_MODEL, _OPTIMIZER, _MASTERS = "model_state", "optimizer_state", "master_weight"
+_MODEL_STATE, _OPTIMIZER_STATE, _MASTER_WEIGHT = "model_state", "optimizer_state", "master_weight"
 _SAVED = "paddle"  # the key that has the `SavedOptimizer`, in the form that `Fit` is given
 
 Outlines = Sequence[StateOutline]
@@ -44,7 +46,9 @@ class _Place(NamedTuple):
 def read_folder(folder: Folder) -> ForeignSource | None:
     if name := index.newest_index(folder):
         return _source(_Place(folder), partial(_plain_state, FlexSave(folder, name)))
-    children = [folder.child(name) for name in (_MODEL, _OPTIMIZER) if name in folder.folders]
+    children = [
+        folder.child(name) for name in (_MODEL_STATE, _OPTIMIZER_STATE) if name in folder.folders
+    ]
     if any(map(index.newest_index, children)):
         state = _trainer_state(folder)
         return _source(_Place(folder), lambda live: state)
@@ -65,42 +69,48 @@ def _as_part(optimizer: SavedOptimizer) -> dict[str, Any]:
 
 def _plain_state(save: FlexSave, stages: Outlines) -> ForeignState:
     """What the live state holds as plain tensors keeps the keys that it was saved with."""
-    tree, live = nested(save), merged(stages) if stages else None
-    plain = set() if live is None else set(live.keys) - {*live.modules, *live.groups}
-    state = ForeignState(NAME, tree, origin="paddle", world_size=save.world_size)
-    state.keyed = any(
-        isinstance(part, dict) and key != "master_weights" for key, part in tree.items()
-    )
+    tree, plain = nested(save), set()
+    if stages and (live := merged(stages)).rename is None:
+        plain = set(live.keys) - {*live.modules, *live.groups}
+    keyed = any(isinstance(part, dict) for key, part in tree.items() if key != MASTERS)
+    if not keyed:
+        kept = {key: tree.pop(key) for key in list(tree) if escape(key) in plain}
+        tree = ({"model": tree} if tree else {}) | kept
     for key, part in list(tree.items()):
-        if state.keyed and isinstance(part, dict) and escape(key) not in plain:
-            if optimizer := take_optimizer(rest := dict(part), save):
-                optimizer.unnamed += rest  # state of an unknown kind must not go unnoticed
-                tree[key] = _as_part(optimizer)
-    if not state.keyed and "model" not in plain:
-        kept = [key for key in tree if escape(key) in plain]
-        optimizer = take_optimizer(tree, save, kept)
-        weights = {key: tree.pop(key) for key in list(tree) if key not in kept}
-        tree |= {"model": weights} if weights else {}
-        tree |= {"optimizer": _as_part(optimizer)} if optimizer else {}
-    elif not state.keyed:
-        state.tree = {"model": tree}
-    return state
+        if not isinstance(part, dict) or escape(key) in plain:
+            continue
+        weights, optimizer = split_optimizer(part, save)
+        if optimizer is None:
+            continue
+        if not weights:
+            del tree[key]
+            tree[key if keyed else "optimizer"] = _as_part(optimizer)
+        elif "optimizer" not in tree:
+            tree |= {key: weights, "optimizer": _as_part(optimizer)}
+    return ForeignState(NAME, tree, keyed=keyed, origin="paddle", world_size=save.world_size)
 
 
 def _trainer_state(folder: Folder) -> ForeignState:
     saves: dict[str, FlexSave] = {}
-    for name in (_MODEL, _OPTIMIZER, _MASTERS) if _OPTIMIZER in folder.folders else (_MODEL,):
+    names = [_MODEL_STATE]
+    if _OPTIMIZER_STATE in folder.folders:
+        names += [_OPTIMIZER_STATE, _MASTER_WEIGHT]
+    for name in names:
         if name not in folder.folders:
             raise folder.incomplete(TRAINER, [name])
         child = folder.child(name)
         saves[name] = FlexSave(child, index.newest_index(child) or "0.metadata")
-    tree: dict[str, Any] = {"model": saves[_MODEL].tensors}
+    tree: dict[str, Any] = {"model": saves[_MODEL_STATE].tensors}
     schedule = trainer.read_pickle(folder, SCHEDULER)
-    if _OPTIMIZER in saves:
-        masters = {k.removesuffix(MASTER_SUFFIX): t for k, t in saves[_MASTERS].tensors.items()}
+    if _OPTIMIZER_STATE in saves:
+        if folder.first(TRAINER_STATE, trainer.PICKLED_STATE):
+            folder.require(TRAINER, [SCHEDULER])  # which is written after the optimizer
+        masters = {
+            k.removesuffix(MASTER_SUFFIX): t for k, t in saves[_MASTER_WEIGHT].tensors.items()
+        }
         settings = records.settings(trainer.read_arguments(folder), schedule)
         optimizer = SavedOptimizer(masters=masters, settings=settings)
-        for key, tensor in saves[_OPTIMIZER].tensors.items():
+        for key, tensor in saves[_OPTIMIZER_STATE].tensors.items():
             path, _, field = key.rpartition(".")
             optimizer.states.setdefault(path, {})[field] = tensor
         # The Trainer may leave out the weights that have masters.
@@ -156,7 +166,7 @@ def _add_optimizer(
             "one call with the model and without safetensors, or use its sharded_state_dict()"
         )
     if saved.unnamed:
-        source.add(name, {"state": saved.states, "master_weights": saved.masters}, "paddle")
+        source.add(name, {"state": saved.states, MASTERS: saved.masters}, "paddle")
         source.positional = [*source.positional, name]
         return
     module = _owner(saved, modules, fit)
@@ -177,8 +187,7 @@ def _owner(saved: SavedOptimizer, modules: dict[str, Any], fit: Fit) -> str:
         return said
     fitting = [name for name, weights in modules.items() if saved.states.keys() <= weights.keys()]
     if fit.guide is not None:
-        stepped = {
-            n.rpartition("/")[0] for gs in fit.guide.groups.values() for g in gs for n, _ in g
-        }
+        groups = (group for groups in fit.guide.groups.values() for group in groups)
+        stepped = {name.rpartition("/")[0] for group in groups for name, _ in group}
         fitting = [name for name in fitting if name in stepped] or fitting or sorted(stepped)
     return fit.main if fit.main in fitting else next(iter(fitting), fit.main or "model")

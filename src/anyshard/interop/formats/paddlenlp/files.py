@@ -115,7 +115,7 @@ class _Families:
     def _merged(self, listed: dict[str, str]) -> ByRank:
         """The index names one file for each key, even if several ranks' experts share the key."""
         series = [] if self._expert_parallel is False else _series(listed.values())
-        if self._expert_parallel is None:
+        if not self._expert_parallel or self._expert_ranks == 1:
             series = [name for name in series if name in self._folder.files]
         names = sorted({*listed.values(), *series})
         files = dict(zip(names, _headers(self._folder, names), strict=True))

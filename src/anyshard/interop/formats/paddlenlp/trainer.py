@@ -11,6 +11,8 @@ from anyshard.interop.files import Folder, number, required
 from anyshard.interop.formats.paddlenlp.files import AXES, NAME
 from anyshard.interop.pickles.unpickle import Instance, stand_ins, unpickle
 
+PICKLED_STATE = "trainer_state.bin"  # what PaddleFormers has in place of the JSON file
+
 _SIGNAL = re.compile(r"\.(model|optimizer|master)_weight\.done\.(\d{1,7})")
 
 
@@ -47,6 +49,9 @@ def _count(ranks: object) -> int:
 
 
 def read_step(folder: Folder) -> int:
+    if (state := read_pickle(folder, PICKLED_STATE)) is not None:
+        fields = state.state if isinstance(state, Instance) else state
+        return number(int, required(fields, "global_step"))
     if TRAINER_STATE not in folder.files:
         named = re.search(r"checkpoint-(\d{1,18})/?$", folder.where())
         return int(named[1]) if named else 0
