@@ -1,4 +1,4 @@
-"""A reader of format version 1, written from docs/format.md alone. It must not import anyshard."""
+"""A reader of versions 1 and 2, written from docs/format.md alone. It must not import anyshard."""
 
 import json
 from pathlib import Path
@@ -7,7 +7,7 @@ import numpy as np
 from safetensors import safe_open
 from xxhash import xxh3_64_hexdigest as checksum
 
-START = b'{"format":"anyshard","version":1,"checksum":"'
+STARTS = tuple(b'{"format":"anyshard","version":%d,"checksum":"' % number for number in (1, 2))
 BLOCK = 1_048_576
 
 
@@ -19,6 +19,10 @@ def require(condition, problem):
 def checked(data, blob, what):
     require(len(data) == blob["size"] and checksum(data) == blob["checksum"], f"damaged: {what}")
     return data
+
+
+def region(offset, shape):
+    return tuple(slice(o, o + n) for o, n in zip(offset, shape, strict=True))
 
 
 def check_data_file(folder, file):
@@ -39,8 +43,8 @@ def check_data_file(folder, file):
 def read(folder):
     """Check the checkpoint and return its tensors by name. NumPy must know their dtypes."""
     folder = Path(folder)
-    raw, at = (folder / "anyshard.json").read_bytes(), len(START)
-    require(raw.startswith(START), "anyshard.json is not a manifest of version 1")
+    raw, at = (folder / "anyshard.json").read_bytes(), len(STARTS[0])
+    require(raw.startswith(STARTS), "anyshard.json is not a manifest of version 1 or 2")
     zeroed = raw[:at] + b"0" * 16 + raw[at + 16 :]
     require(checksum(zeroed).encode() == raw[at : at + 16], "damaged: anyshard.json")
     manifest = json.loads(raw)
@@ -59,13 +63,18 @@ def read(folder):
         require("rounded" not in entry, f"rounded entries are not supported: {name}")
         if "alias" in entry:
             return tensor(entry["alias"])
-        if "cut" not in entry:
+        if "cut" not in entry and "mapped" not in entry:
             return stored(manifest["rank_sets"][entry["ranks"]][0], name, entry["dtype"])
         whole = np.empty(entry["shape"], entry["dtype"])
+        for number, key, _, offset, shape, start, strides in entry.get("mapped", ()):
+            flat = stored(number, key, entry["dtype"]).reshape(-1)
+            positions = start + sum(i * s for i, s in zip(np.indices(shape), strides, strict=True))
+            whole[region(offset, shape)] = flat[positions]
+        if "mapped" in entry:
+            return whole
         for number, offset, shape in manifest["cuts"][entry["cut"]]:
             key = entry.get("key", f"{name}@{','.join(map(str, offset))}")
-            region = tuple(slice(o, o + n) for o, n in zip(offset, shape, strict=True))
-            whole[region] = stored(number, key, entry["dtype"])
+            whole[region(offset, shape)] = stored(number, key, entry["dtype"])
         return whole
 
     return {name: tensor(name) for name, e in manifest["tensors"].items() if e["dtype"] != "value"}

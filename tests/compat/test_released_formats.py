@@ -16,7 +16,8 @@ from support.ranks import run
 from . import single_specimens as single
 from .specimen import KINDS, VALUES, build, pattern
 
-VERSIONS = sorted(Path(__file__).parent.glob("v[0-9]*"))
+# Those with a whole set. The states of a set need nothing that version 2 added, so it has none.
+VERSIONS = sorted(path.parent for path in Path(__file__).parent.glob("v[0-9]*/sharded"))
 TOLERANCE = {"int8": 0.01, "int4": 0.15}
 
 

@@ -20,6 +20,7 @@ import anyshard
 from anyshard.tools.convert import convert
 from support import architectures
 from support.oracle import assert_same
+from support.pretrained_loads import check_load
 
 
 class NoOracleError(Exception):
@@ -82,6 +83,11 @@ class Case:
         torch.manual_seed(0)  # for what no folder holds
         return type(self.model).from_pretrained(folder)
 
+    def stock_load(self):
+        """`save_pretrained`'s folder into our `load`."""
+        assert self.reopened is not None  # or there is no oracle
+        check_load(self.name, self.model, self.stock)
+
     def files(self):
         """Our model files against `save_pretrained`'s."""
         assert_same(model_files(self.stock), model_files(self.ours))
@@ -126,7 +132,14 @@ class Case:
         return "right", ""
 
 
-CHECKS = ("files", "files_after_from_pretrained", "from_pretrained", "own_load", "conversions")
+CHECKS = (
+    "stock_load",
+    "files",
+    "files_after_from_pretrained",
+    "from_pretrained",
+    "own_load",
+    "conversions",
+)
 
 
 def sweep(names, report=lambda *_: None):
