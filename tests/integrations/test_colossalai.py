@@ -145,6 +145,14 @@ def test_reads_colossalais_own_folders(folder, name):
         _read_own(folder / "other", name, other, shard=True)
 
 
+@on_ranks()
+def test_only_colossalai_reads_its_moments_of_fused_layers(folder):
+    job = Job(TWO["tp"], simple=True).train(0)
+    _save(job, folder, shard=True)
+    with pytest.raises(anyshard.StateMismatchError, match="order of the tensor-parallel ranks"):
+        anyshard.load(folder, job.state)
+
+
 @on_ranks("ddp", "zero2-bf16")
 def test_reads_colossalais_own_single_files_and_async_saves(folder, name):
     _read_own(folder / "file", name, name)

@@ -19,9 +19,10 @@ _PEFT = "base_model.model."  # what PEFT puts before the base model's names
 
 def model_of(optimizer: Any, seen: Iterable[nn.Module]) -> nn.Module:
     """The model that has all the optimizer's parameters: one that was `seen`, or a boosted one."""
+    working: dict[int, Any] | None = getattr(optimizer, "get_master_to_working_map", dict)()
     if hasattr(optimizer, "id_to_real_params"):  # Gemini
         parameters = list(optimizer.id_to_real_params.values())
-    elif working := getattr(optimizer, "get_master_to_working_map", dict)():
+    elif working:
         parameters = list(working.values())
     else:
         parameters = [p for group in optimizer.param_groups for p in group["params"]]

@@ -23,6 +23,7 @@ from anyshard.frameworks.torch.parallel.colossalai.optimizers import (
 )
 from anyshard.layout import Layout
 from anyshard.state.frontend.modules import ModuleTensor
+from anyshard.state.frontend.objects import Stateful
 from anyshard.state.frontend.optimizers import OptimizerView
 
 
@@ -44,6 +45,10 @@ OPTIMIZER = KnownClass(
 )
 LAYER = KnownClass("colossalai.shardformer.layer.parallel_module", "ParallelModule", "module")
 _DISTRIBUTED = ("colossalai.interface.optimizer", "DistributedOptim")
+_IN_RANK_ORDER = (
+    "ColossalAI saves the moments of a fused layer in the order of the tensor-parallel ranks, and "
+    "its files do not say so (load them with booster.load_optimizer, under the same tp_size)"
+)
 
 
 class ColossalAI(Parallelism):
@@ -158,6 +163,10 @@ class ColossalAI(Parallelism):
         if (wrapper := next(filter(has_stand_ins, wrappers), None)) is not None:
             view = BoostedOptimizer(wrapper, view)
         view.engine = next(filter(None, map(loss_scale, wrappers)), view.engine)
+        if wrappers and wrappers[0] is optimizer:  # as the first release saved it
+            view.as_object = Stateful(optimizer.state_dict, optimizer.load_state_dict)
+        if any(map(_has_fused_layers, wrappers)):
+            view.cannot_import = _IN_RANK_ORDER
         return view
 
 
@@ -174,6 +183,14 @@ def _unwrapped(optimizer: Any) -> tuple[Any, list[Any]]:
     wrappers = [one for one in live if group and _first_group(vars(one).get("optim")) is group]
     replaced = (one.optim for one in wrappers if private.derives(type(one.optim), *_DISTRIBUTED))
     return next(replaced, optimizer), wrappers
+
+
+def _has_fused_layers(wrapper: Any) -> bool:
+    """Whether a hybrid plugin has cut a layer part by part, such as into Q, K and V."""
+    model = vars(wrapper).get("model")
+    if model is None or not hasattr(model, "tp_group"):
+        return False
+    return any("shard_fn" in vars(p) for p in model.parameters())
 
 
 def _first_group(optimizer: Any) -> Any:

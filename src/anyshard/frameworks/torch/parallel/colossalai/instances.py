@@ -37,7 +37,7 @@ def wrappers() -> list[Any]:
     return found
 
 
-def _family(kind: type) -> Iterator[type]:
+def _family(kind: Any) -> Iterator[type]:
     yield kind
     for subclass in kind.__subclasses__():
         yield from _family(subclass)
