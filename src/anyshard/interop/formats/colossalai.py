@@ -12,6 +12,7 @@ import msgspec
 
 from anyshard.engine.read.source import StateOutline
 from anyshard.errors import CheckpointError, printable, some
+from anyshard.format.adam import STEP
 from anyshard.format.foreign import CONFIG
 from anyshard.format.schema import damaged
 from anyshard.interop.contents import ForeignState, step_in
@@ -72,14 +73,17 @@ def _unflattened(optimizer: dict[str, Any], live: Sequence[StateOutline]) -> dic
             names = [name for name, trainable in group if trainable]
         for id_, name in zip(ids, names, strict=False):
             if type(id_) is int and isinstance(state.get(id_), dict) and name in shapes:
-                state[id_] = {key: _as(value, shapes[name]) for key, value in state[id_].items()}
+                state[id_] = {k: _shaped(k, v, shapes[name]) for k, v in state[id_].items()}
     return {**optimizer, "state": state}
 
 
-def _as(value: Any, shape: Shape) -> Any:
-    if len(shape) > 1 and isinstance(value, LazyTensor) and value.shape == (prod(shape),):
-        if value.view is not None:
-            return unflatten(shape, [(value, 0, prod(shape))], value.dtype)
+def _shaped(field: str, value: Any, shape: Shape) -> Any:
+    if not isinstance(value, LazyTensor) or value.view is None:
+        return value
+    if field == STEP and value.shape == shape and prod(shape) == 1:  # Gemini reshapes it
+        return unflatten((), [(value, 0, 1)], value.dtype)
+    if field != STEP and len(shape) > 1 and value.shape == (prod(shape),):
+        return unflatten(shape, [(value, 0, prod(shape))], value.dtype)
     return value
 
 

@@ -47,7 +47,8 @@ LAYER = KnownClass("colossalai.shardformer.layer.parallel_module", "ParallelModu
 _DISTRIBUTED = ("colossalai.interface.optimizer", "DistributedOptim")
 _IN_RANK_ORDER = (
     "ColossalAI saves the moments of a fused layer in the order of the tensor-parallel ranks, and "
-    "its files do not say so (load them with booster.load_optimizer, under the same tp_size)"
+    "its files do not say so (load those with booster.load_optimizer under the same tp_size; load "
+    "another tool's without tensor parallelism first, and save that)"
 )
 
 
