@@ -141,7 +141,7 @@ def _read_own(folder, name, target, **options):
 def test_reads_colossalais_own_folders(folder, name):
     _read_own(folder / "same", name, name, shard=True)
     if name != "tp":  # its files have the moments of a fused layer in the order of the ranks
-        other = "ddp" if name == "zero2-bf16" else "zero2-bf16"
+        other = {"zero2-bf16": "ddp", "ddp": "pp-fp16", "zero1-fp32": "moe"}.get(name, "zero2-bf16")
         _read_own(folder / "other", name, other, shard=True)
 
 

@@ -127,6 +127,16 @@ def test_a_model_that_colossalais_own_policy_has_cut_is_a_transformers_folder(fo
     assert differences(dict(second.named_parameters()), dict(first.named_parameters())) == []
 
 
+@on_ranks()
+def test_moments_without_masters_go_on_under_masters(folder):
+    first, second = Job(RESUMED["zero-no-masters"]).train(0), Job(ZERO, seed=1)
+    anyshard.save(folder, first.state)
+    anyshard.load(folder, second.state)
+    want = {key: value.float() for key, value in first.memory().items()}
+    assert differences({key: value.float() for key, value in second.memory().items()}, want) == []
+    second.train(1)
+
+
 def _bare(job):
     return {"model": job.net, "optimizer": job.inner, "scheduler": job.scheduler}
 
@@ -203,6 +213,8 @@ def test_what_cannot_be_saved_is_refused_by_name(folder):
     del job.net.blocks[0].qkv.split_sizes
     refused(job.state, "FusedLinear1D_Col cuts it with a function of its own")
     job = Job(ZERO)
+    plain = {"model": job.net, "optimizer": torch.optim.AdamW(job.net.parameters())}
+    refused(plain, "LowLevelZeroOptimizer of ColossalAI has masters")
     job.booster.boost(job.model, torch.optim.AdamW(job.net.parameters()))
     refused(job.state, "two of ColossalAI's optimizers train it")
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from anyshard.engine.shards import LocalShard
 from anyshard.errors import StateMismatchError, refuse, some
-from anyshard.frameworks.torch import private, tensors
+from anyshard.frameworks.torch import offload, private, tensors
 from anyshard.frameworks.torch.parallel import KnownClass, MakeView, Parallelism, flat, matches
 from anyshard.frameworks.torch.parallel.colossalai import gemini, instances, shardformer
 from anyshard.frameworks.torch.parallel.colossalai.optimizers import (
@@ -104,6 +104,8 @@ class ColossalAI(Parallelism):
             is_parameter = isinstance(tensor, nn.Parameter)
             member = ModuleTensor(path, id(tensor), tensor, local, is_parameter=is_parameter)
             member.trainable = is_parameter and tensor.requires_grad
+            if (master := offload.master_of(tensor)) is not None:
+                member.master = master._replace(layout=layout)
             return member
         if stand_in.first is not None:
             layout = _flattened(layout, stand_in.first, stand_in.tensor.numel())
@@ -163,6 +165,8 @@ class ColossalAI(Parallelism):
         view = inner(stepped)
         if (wrapper := next(filter(has_stand_ins, wrappers), None)) is not None:
             view = BoostedOptimizer(wrapper, view)
+        else:
+            _check_not_taken_over(view)
         view.engine = next(filter(None, map(loss_scale, wrappers)), view.engine)
         if wrappers and wrappers[0] is optimizer:  # as the first release saved it
             view.as_object = Stateful(optimizer.state_dict, optimizer.load_state_dict)
@@ -184,6 +188,17 @@ def _unwrapped(optimizer: Any) -> tuple[Any, list[Any]]:
     wrappers = [one for one in live if group and _first_group(vars(one).get("optim")) is group]
     replaced = (one.optim for one in wrappers if private.derives(type(one.optim), *_DISTRIBUTED))
     return next(replaced, optimizer), wrappers
+
+
+def _check_not_taken_over(view: OptimizerView) -> None:
+    """Another optimizer's masters of these parameters are out of date, and must not be saved."""
+    for wrapper in filter(has_stand_ins, instances.wrappers()):
+        taken = {id(s.parameter) for s in stand_ins(wrapper) if s.tensor is not s.parameter}
+        if any(not taken.isdisjoint(group.parameters) for group in view.groups()):
+            raise StateMismatchError(
+                f"a {type(wrapper).__name__} of ColossalAI has masters of this optimizer's "
+                "parameters. Put that one in the state, or delete it and call gc.collect()"
+            )
 
 
 def _has_fused_layers(wrapper: Any) -> bool:
