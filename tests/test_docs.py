@@ -16,7 +16,9 @@ PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 MARKS = {
     "lightning.md": pytest.mark.lightning,
     "deepspeed.md": pytest.mark.deepspeed,
-    **dict.fromkeys(["transformers.md", "accelerate.md", "cli.md"], pytest.mark.slow),
+    **dict.fromkeys(
+        ["transformers.md", "hugging-face.md", "accelerate.md", "cli.md"], pytest.mark.slow
+    ),
 }
 ELSEWHERE = {
     "README.md",  # under torchrun, by test_readme.py

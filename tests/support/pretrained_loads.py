@@ -8,6 +8,10 @@ from transformers import PreTrainedModel
 import anyshard
 from support.oracle import assert_same
 
+# Constants that from_pretrained sets again after it has loaded them. We give what the file has,
+# which differs only because the test's models have random numbers there.
+_RESET = {"chinese_clip": ("word_embeddings.weight", 0), "zaya": ("balancing_biases", -1)}
+
 
 def assert_like_from_pretrained(folder, model, **options):
     """Load the folder into a model that was built from its config. Returns the report."""
@@ -26,9 +30,10 @@ def check_load(name, model, folder):
         theirs = PreTrainedModel.from_pretrained.__func__(type(model), folder).state_dict()
     else:
         theirs = type(model).from_pretrained(folder).state_dict()
-    if name == "chinese_clip":  # from_pretrained zeroes the padding row after it has loaded it
-        key = "text_model.embeddings.word_embeddings.weight"
-        theirs[key][0] = model.state_dict()[key][0]
+    if name in _RESET:
+        suffix, at = _RESET[name]
+        for key in [key for key in theirs if key.endswith(suffix)]:
+            theirs[key][at] = model.state_dict()[key][at]
     anyshard.load(folder, {"model": ours})
     assert ours.state_dict().keys() == theirs.keys(), name
     for key, tensor in ours.state_dict().items():

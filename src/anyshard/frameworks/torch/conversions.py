@@ -27,6 +27,7 @@ from anyshard.state.declare import child_names
 from anyshard.state.frontend.pretrained import Conversion, Pretrained
 from anyshard.state.registry import generators_kept
 
+_OLDEST = (5, 27)  # the first version of transformers whose loader is known here
 _MODELING = "transformers.modeling_utils"
 _LOADING = "transformers.core_model_loading"
 # What PEFT puts into the paths of the base model's tensors.
@@ -35,9 +36,11 @@ _PEFT_LAYERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+
 
 def find(module: nn.Module) -> Pretrained | None:
     """The one transformers model in a module, if transformers is recent enough to be asked."""
-    if not hasattr(sys.modules.get(_LOADING), "rename_source_key"):
+    if _MODELING not in sys.modules:
         return None
-    found = list(_walk(module, stop_at_models=True))
+    if tuple(map(int, re.findall(r"\d+", sys.modules["transformers"].__version__)[:2])) < _OLDEST:
+        return None
+    found = _walk(module, stop_at_models=True)
     models = [(path, model) for path, model in found if _is_model(model)]
     return TransformersModel(*models[0]) if len(models) == 1 else None
 
@@ -214,7 +217,7 @@ class TransformersModel(Pretrained):
 
     def _other_heads(self, keys: list[str]) -> list[str]:
         """The keys that the model's class has no use for, but another of its architecture has."""
-        kind = next(
+        kind: Any = next(
             k for k in type(self._model).__mro__ if k.__module__.startswith("transformers.")
         )
         config, module = self._model.config, sys.modules[kind.__module__]

@@ -19,11 +19,9 @@ from anyshard.interop.formats.base import Format, FormatWriter
 from anyshard.interop.source import ForeignSource, small_tensor, source_of
 from anyshard.interop.tensors import LazyTensor
 from anyshard.interop.translate import configs, converting
-from anyshard.interop.translate.pretrained import PretrainedFolder
+from anyshard.interop.translate.pretrained import NAME, PretrainedFolder
 from anyshard.interop.writing.job import Job, Output
 from anyshard.interop.writing.model import model_of, outputs_of
-
-NAME = "Hugging Face"
 
 MODELS = [
     name + suffix

@@ -1,8 +1,8 @@
 """Gives other tools' tensors our names, and one framework's tensors the other's form.
 
 For foreign state dicts, start at `interop.source.source_of`. Between Paddle and PyTorch, start at
-`loading` if there is a live state, and at `converting` if there is none. Nothing here imports
-either framework.
+`loading` if there is a live state, and at `converting` if there is none. For a Hugging Face folder
+and a live model, start at `pretrained`. Nothing here imports either framework.
 """
 
 from anyshard.interop.translate.loading import cross

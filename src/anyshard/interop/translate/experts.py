@@ -2,6 +2,9 @@
 
 `save_pretrained` writes the experts of a layer one by one, and keeps some older names. In memory
 the experts are stacked, with the gate and the up projection joined.
+
+This table is for `open`, for `convert`, and for models that are not transformers' own. One that is
+gets the library's conversions, through `pretrained.py`.
 """
 
 import re

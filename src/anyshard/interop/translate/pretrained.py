@@ -21,6 +21,8 @@ from anyshard.state.frontend.pretrained import Conversion
 from anyshard.state.tree import StateTree
 from anyshard.storage import Store
 
+NAME = "Hugging Face"
+
 Tensors = dict[str, Any]  # by path; all but extra state are lazy tensors
 ByTable = Callable[[Tensors], Tensors]
 
@@ -135,10 +137,11 @@ class _Loader:
 
         They do for a subclass, which transformers converts nothing for. A `rename` that does the
         job from the names that `open` shows gets those names. And only a config says that the
-        files have `save_pretrained`'s form: without one, they may hold a plain state dict.
+        files have `save_pretrained`'s form: without one, they may hold a plain state dict, as
+        those in another tool's checkpoint do.
         """
         fit, table_fit = self.fitting(converted), self.fitting(table)
-        if "model_type" not in self.folder.config:
+        if "model_type" not in self.folder.config or not self.folder.format.startswith(NAME):
             return table_fit >= fit
         in_place = any(converted.get(path, tensor) is not tensor for path, tensor in saved.items())
         if self.fit.rename is not None and not in_place:
