@@ -19,8 +19,10 @@ def plan_member(
         plan.fill(master or name, member.master, None if master else rank)
     # The masters have what a narrower model lost; a master takes what a wider one would lose.
     dtype, source = member.local.dtype, name
-    if master and dtype != saved.entry(name).dtype and widens(saved.entry(master).dtype, dtype):
-        source, rank = master, None
+    if master and dtype != saved.entry(name).dtype:
+        # With a master of its own, a weight is that master rounded once, as after a step.
+        if member.master is not None or widens(saved.entry(master).dtype, dtype):
+            source, rank = master, None
     kept = member.master is not None and widens(saved.entry(name).dtype, member.master.dtype)
     plan.fill(source, member.local, rank, lossless=kept)
     if len(stored) > 1:
