@@ -118,7 +118,10 @@ class Fsdp1(Parallelism):
 
     @classmethod
     def optimizer_view(cls, optimizer: Any, inner: MakeView) -> OptimizerView:
-        view, groups = inner(optimizer), [group["params"] for group in optimizer.param_groups]
+        view = inner(optimizer)
+        if view.parts or not view.groups():  # a container's parts have each come through here
+            return view
+        groups = [group["params"] for group in optimizer.param_groups]
         if not any(_MANAGED in vars(parameter) for group in groups for parameter in group):
             return view
         contents = [[i for parameter in group for i in _identities(parameter)] for group in groups]
