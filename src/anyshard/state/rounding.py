@@ -18,7 +18,8 @@ def _on_host(local: LocalShard, box: Box) -> Array:
     return array
 
 
-def _reproduces(master: LocalShard, weight: LocalShard) -> bool:
+def reproduces(master: LocalShard, weight: LocalShard) -> bool:
+    """Whether this rank's part of a master rounds to the weight."""
     for device in (master.device, weight.device):
         device.begin()
     compared = 0
@@ -39,7 +40,7 @@ def omit_rounded_weights(team: Team, request: SaveRequest) -> None:
     """
     live = {spec.name: local for spec, local in request.items}
     weights = [name for name in live if master_name(name) in live]
-    exact = {name for name in weights if _reproduces(live[master_name(name)], live[name])}
+    exact = {name for name in weights if reproduces(live[master_name(name)], live[name])}
     same = team.all_gather_unique(exact, lambda _: None, None)
     other = team.all_gather_unique(set(weights) - exact, lambda _: None, None)
     for i, (spec, local) in enumerate(request.items):

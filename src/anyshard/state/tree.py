@@ -126,6 +126,7 @@ class StateTree:
             keys=self.keys,
             modules=list(self.modules),
             schedulers=list(self.schedulers),
+            has_code=any(view.code for views in self.modules.values() for view in views),
             shapes={name: member.local.layout.shape for name, member in self.members.items()},
             groups={
                 key: [

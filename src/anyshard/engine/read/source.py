@@ -90,6 +90,7 @@ class StateOutline(NamedTuple):
     shapes: Mapping[str, Shape]  # of the modules' tensors, by name
     groups: Mapping[str, list[list[tuple[str, bool]]]]  # by optimizer: names, and if trainable
     schedulers: Sequence[str] = ()
+    has_code: bool = False  # a module's own loading code may take keys and values of any kind
     rename: Callable[[str], str | None] | None = None  # what the load will do to the names
     models: Any = None  # this rank's live models, for `interop` to ask about a Hugging Face folder
 

@@ -17,6 +17,7 @@ from anyshard.state.frontend.objects import Stateful
 
 
 def is_dense(tensor: Tensor) -> bool:
+    tensor = tensors.local_tensor(tensor)
     return tensor.layout is torch.strided and not (
         tensor.is_quantized or tensors.is_composite(tensor)
     )

@@ -18,7 +18,7 @@ from anyshard.ranks.team import Team
 # A branch is a dict that leads to a live module or the like.
 PartKind = Literal["module", "optimizer", "scheduler", "rng", "branch", "data"]
 _Groups = Mapping[str, list[list[tuple[str, bool]]]]
-_Outline = tuple[Sequence[str], Sequence[str], Mapping[str, Shape], _Groups, Sequence[str]]
+_Outline = tuple[Sequence[str], Sequence[str], Mapping[str, Shape], _Groups, Sequence[str], bool]
 
 
 def _spellings(*stems: str) -> list[str]:
@@ -35,7 +35,7 @@ _USUAL = {
 
 def gather_outlines(team: Team, mine: StateOutline) -> list[StateOutline]:
     """Collective: the ranks' distinct outlines. Pipeline stages and experts make them differ."""
-    outline = (mine.keys, mine.modules, mine.shapes, mine.groups, mine.schedulers)
+    outline = (mine.keys, mine.modules, mine.shapes, mine.groups, mine.schedulers, mine.has_code)
     found = team.all_gather_unique([digest(msgpack.encode(outline))], lambda _: outline, _Outline)
     return [StateOutline(*one, rename=mine.rename, models=mine.models) for one in found.values()]
 
@@ -49,6 +49,7 @@ def merged(live: Sequence[StateOutline]) -> StateOutline:
         shapes={name: shape for one in live for name, shape in one.shapes.items()},
         groups={name: [g for one in live for g in one.groups.get(name, ())] for name in optimizers},
         schedulers=list({name: None for one in live for name in one.schedulers}),
+        has_code=any(one.has_code for one in live),
     )
 
 
@@ -90,16 +91,19 @@ class Fit:
             if escape(key) not in wanted and isinstance(inner, dict):
                 if any(is_flat(inner.get(usual)) for usual in _USUAL["module"]):
                     tree = inner
+        # Saving code may put any value in a state dict, which `_metadata` shows this to be.
+        is_state_dict = bool(self.live and self.live.has_code) and hasattr(tree, "_metadata")
         loose = OrderedDict(
             (key, value)
             for key, value in tree.items()
-            if is_member(key, value)
+            if is_state_dict or is_member(key, value)
             if escape(key) not in wanted or self._is_member(key)
         )
         vars(loose).update(getattr(tree, "__dict__", {}))  # a state dict's `_metadata`
         dotted = any("." in str(key) and not isinstance(loose[key], Refused) for key in loose)
-        if loose and "model" not in tree and (is_flat(tree) or dotted):
-            self._keyed = self._keyed and not is_flat(tree)
+        is_bare = is_state_dict or is_flat(tree)
+        if loose and "model" not in tree and (is_bare or dotted):
+            self._keyed = self._keyed and not is_bare
             tree = {"model": loose} | {k: v for k, v in tree.items() if k not in loose}
         return {escape(key): value for key, value in tree.items()}
 

@@ -65,12 +65,18 @@ class SavedStateDict(ABC):
         """False if `only` lets the checkpoint lack the member."""
 
     @abstractmethod
-    def metadata(self, path: str) -> Metadata | None:
-        """That of a submodule. None if the checkpoint records none."""
+    def metadata(self, *paths: str) -> Metadata | None:
+        """That of a submodule, under the first of the paths that has any. None if the checkpoint records none."""
 
     @abstractmethod
-    def read_values(self, live: Mapping[str, object]) -> dict[str, Any]:
-        """All that is not in `tensors`. `live` has values whose classes and sharding to follow."""
+    def read_values(
+        self, live: Mapping[str, object], all_live: Callable[[], Mapping[str, object]]
+    ) -> dict[str, Any]:
+        """All that is not in `tensors`.
+
+        `live` has values whose classes and sharding to follow. `all_live` is called for more of
+        them only if those do not suffice.
+        """
 
     @abstractmethod
     def read(self, targets: Sequence[tuple[str, LocalShard]]) -> None:

@@ -15,6 +15,7 @@ from anyshard.state.options import Only, selector
 from anyshard.state.restore.members import plan_member, whose_copy
 from anyshard.state.restore.plan import RestorePlan
 from anyshard.state.restore.view import CheckpointView
+from anyshard.state.rounding import reproduces
 from anyshard.state.tree import StateTree
 
 # The first release stored a module's members as they were, and under this key a dict of whatever
@@ -35,18 +36,19 @@ def without_released_key(name: str) -> str:
     return name.replace(f"{RELEASED_KEY}/", "")
 
 
-def saved_metadata(saved: CheckpointView, prefix: str) -> Callable[[str], Metadata | None]:
-    """Looks up a submodule's metadata by its path, after `rename`."""
+def saved_metadata(saved: CheckpointView, prefix: str) -> Callable[..., Metadata | None]:
+    """Looks up a submodule's metadata by the paths that it may have, after `rename`."""
     if saved.source.modules is None:
-        return lambda path: None
+        return lambda *paths: None
     texts = {}
     for name, text in saved.source.modules.items():
         # `rename` is written for the names of tensors, so it is shown one within the submodule.
         for probe in saved.renamed([name + ("@" if name.endswith("/") else ".@")]):
             texts[probe.removesuffix("@").removesuffix(".")] = text
 
-    def metadata(path: str) -> Metadata:
-        if (name := join(prefix, path)) not in texts:
+    def metadata(*paths: str) -> Metadata:
+        names = (join(prefix, path) for path in paths)
+        if (name := next((name for name in names if name in texts), None)) is None:
             return {} if saved.source.manifest is None else {"version": 1}
         found = values.decode(texts[name].encode(), name, unpack=registry.unpack)
         return found if isinstance(found, dict) else {}
@@ -82,6 +84,7 @@ class CheckpointStateDict(SavedStateDict):
         self.is_raw = saved.source.manifest is not None and saved.source.modules is None
         self.has_masters = any(entry.startswith(master_name("")) for entry in saved.old)
         self._metadata = saved_metadata(saved, name)
+        self._read: set[ModuleTensor] = set()
         self.entries = {
             unescape(entry.rpartition("/")[2]): entry
             for entry in saved.names.children(name)
@@ -109,14 +112,18 @@ class CheckpointStateDict(SavedStateDict):
     def selects(self, member: ModuleTensor) -> bool:
         return self._select(join(self.name, member.path), member)
 
-    def metadata(self, path: str) -> Metadata | None:
-        return self._metadata(path)
+    def metadata(self, *paths: str) -> Metadata | None:
+        return self._metadata(*paths)
 
-    def read_values(self, live: Mapping[str, object]) -> dict[str, Any]:
-        plan, thunks = self._new_plan(self.cast), {}
-        for key, entry in self.entries.items():
-            if key not in self.tensors:
-                thunks[key] = plan.rebuild(entry, live.get(key))
+    def read_values(
+        self, live: Mapping[str, object], all_live: Callable[[], Mapping[str, object]]
+    ) -> dict[str, Any]:
+        names = {key: entry for key, entry in self.entries.items() if key not in self.tensors}
+        plan = self._new_plan(self.cast)
+        thunks = {key: plan.rebuild(entry, live.get(key)) for key, entry in names.items()}
+        if plan.problems:  # such as a dataclass, whose class only a live value can give
+            plan, live = self._new_plan(self.cast), all_live()
+            thunks = {key: plan.rebuild(entry, live.get(key)) for key, entry in names.items()}
         if thunks:
             self._execute(plan)
         found = {}
@@ -138,6 +145,7 @@ class CheckpointStateDict(SavedStateDict):
     def read_members(self, keys: Mapping[ModuleTensor, str]) -> None:
         plan = self._new_plan(self.cast)
         self.plan_members(plan, keys)
+        self._read.update(keys)
         self._execute(plan)
 
     def plan_members(self, plan: RestorePlan, keys: Mapping[ModuleTensor, str]) -> None:
@@ -160,5 +168,5 @@ class CheckpointStateDict(SavedStateDict):
             return
         if (master := self.master_of(member)) is not None:
             self._plan.fill(master, member.master, None)
-        else:
+        elif member not in self._read or not reproduces(member.master, member.local):
             self._plan.after_read.insert(0, partial(copy_out, member, member.master))

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -351,3 +352,45 @@ def test_what_only_leaves_out_is_not_examined(tmp_path, first):
     assert_same(new[0].state_dict(), old[0].state_dict())
     with pytest.raises(anyshard.StateMismatchError, match=r"base.weight .* meta device"):
         anyshard.save(tmp_path / "all", {"model": old})
+
+
+def test_a_trained_or_tied_parameter_that_the_saving_code_drops(tmp_path):
+    def drop(state, _):
+        del state["2.weight"], state["2.bias"]
+
+    def build(seed):
+        model = net(seed, linear)
+        model[2].weight = model[0].weight
+        return transform(model, drop, None)
+
+    old, new = build(0), build(1)
+    round_trip(tmp_path, old, new)
+    assert_same(list(new.parameters()), list(old.parameters()))
+
+
+@dataclass
+class Calibration:
+    samples: int
+
+
+def test_a_dataclass_that_a_hook_adds(tmp_path):
+    def build(samples):
+        model = transform(
+            linear(),
+            lambda state, _: state.update(calibration=model.calibration),
+            lambda state, _: setattr(model, "calibration", state.pop("calibration")),
+        )
+        model.calibration = Calibration(samples)
+        return model
+
+    round_trip(tmp_path, build(7), new := build(0))
+    assert new.calibration == Calibration(7)
+
+
+def test_a_master_keeps_the_precision_of_a_weight_that_a_hook_reads(tmp_path):
+    old, new = net(0, linear), job(net(1, linear).bfloat16())
+    transform(new["model"], None, lambda *_: None)
+    new["model"].register_load_state_dict_post_hook(lambda model, _: None if model[0].weight.any() else 1)
+    anyshard.offload(new["optimizer"], master_weights=True)
+    anyshard.load(anyshard.save(tmp_path / "a", {"model": old}), {"model": new["model"]})
+    assert_same(anyshard.open(anyshard.save(tmp_path / "b", new))["master/model/0.weight"], old[0].weight)

@@ -38,6 +38,10 @@ def check(design, source, file, strict=True):
     assert (bool(report.missing), bool(report.unexpected)) == tuple(map(bool, keys))
 
 
+def unwrapped(keys):
+    return sorted(key.replace("module.", "") for key in keys)
+
+
 def compare(design, folder):
     """From our checkpoint, from torch's file, and from that file with a key more or less."""
     old, twin, file = random_model(design, 0), random_model(design, 0), folder / f"{design}.pt"
@@ -45,8 +49,8 @@ def compare(design, folder):
     torch.save(state, file)
     path = anyshard.save(folder / str(design), {"model": old})
     assert old.calls == twin.calls
-    stored = {name.removeprefix("model/") for name in anyshard.open(path) if name.count("/") == 1}
-    assert stored == {k.replace("module.", "") for k, v in state.items() if torch.is_tensor(v)}
+    stored = [name.removeprefix("model/") for name in anyshard.open(path) if name.count("/") == 1]
+    assert unwrapped(stored) == unwrapped(key for key in state if torch.is_tensor(state[key]))
     check(design, path, file)
     check(design, file, file)
     choose = random.Random(design)

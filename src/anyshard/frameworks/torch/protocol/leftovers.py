@@ -3,17 +3,16 @@
 `load_state_dict` refuses such a model's own state dict. But a save that succeeds must load.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from anyshard.frameworks.torch import private, tensors
+from anyshard.frameworks.torch import tensors
 from anyshard.frameworks.torch.protocol import detection
 from anyshard.frameworks.torch.protocol.model import Model, OpenModel
-from anyshard.frameworks.torch.protocol.saving import Item, trace
-from anyshard.frameworks.torch.protocol.transfer import Transfer
+from anyshard.frameworks.torch.protocol.saving import Item
 
 
 class Leftovers:
@@ -27,38 +26,38 @@ class Leftovers:
         self,
         model: Model,
         view: OpenModel,
-        transfer: Transfer,
         keys: Any,
-        supplied: Collection[str],
+        supplied: Collection[str]
     ) -> None:
-        self._model, self._view, self._transfer = model, view, transfer
+        self._model, self._view = model, view
         self._missing, self._unexpected = keys.missing_keys, keys.unexpected_keys
         self.tolerated: list[str] = []
         for listed in (self._missing, self._unexpected):
             listed[:] = [key for key in listed if view.ours(key) not in supplied]
 
-    def settle(self, state: Mapping[str, Any]) -> None:
+    def settle(self, state: Mapping[str, Any], live: Callable[[], Mapping[str, Item]]) -> None:
+        """`state` is what was loaded, and `live` runs the saving code."""
         self._call_inner_overrides(state)
         if not (self._missing or self._unexpected):
             return
-        items = self._live()
-        known = [key for key in self._unexpected if key in items and key in state]
-        renamed = [key for key in known if self._load_member(items[key], state[key])]
-        others = [key for key in known if items[key].member is None]
+        items = {item.key: item for item in live().values()}
+        loaded, others = set(), []
+        for key in [key for key in self._unexpected if key in items and key in state]:
+            if (member := items[key].member) is None:
+                others.append(key)
+            elif _copy(self._view.tensors[member], state[key]):  # it was only renamed
+                loaded.add(member.identity)
+                self._unexpected.remove(key)
         differing = [key for key in others if not _equal(items[key].value, state[key])]
         if differing:
             for key in differing:
                 _copy(items[key].value, state[key])
-            again = self._live()  # the copies went nowhere if those tensors were temporary
-            differing = [
-                k for k in differing if k not in again or not _equal(again[k].value, state[k])
-            ]
-        taken = {*renamed, *others}.difference(differing)
+            # The copies went nowhere if those tensors were temporary.
+            now = {item.key: item.value for item in live().values()}
+            differing = [key for key in differing if not _equal(now.get(key), state[key])]
+        taken = set(others).difference(differing)
         self._unexpected[:] = [key for key in self._unexpected if key not in taken]
-        self._excuse_missing(items, {items[key].member.identity for key in renamed})  # type: ignore[union-attr]
-
-    def _live(self) -> dict[str, Item]:
-        return {item.key: item for item in trace(self._model, self._view)[0].values()}
+        self._excuse_missing(items, loaded)
 
     def _call_inner_overrides(self, state: Mapping[str, Any]) -> None:
         """Torch calls a submodule's `state_dict`, but never its `load_state_dict`."""
@@ -72,23 +71,16 @@ class Leftovers:
                 for listed in (self._missing, self._unexpected):
                     listed[:] = [key for key in listed if not key.startswith(prefix)]
 
-    def _load_member(self, item: Item, saved: Any) -> bool:
-        if item.member is None:
-            return False
-        return _copy(self._view.tensors[item.member], saved)
-
-    def _excuse_missing(self, items: Mapping[str, Item], loaded: set[Any]) -> None:
+    def _excuse_missing(self, items: Mapping[str, Item], loaded: set[Hashable]) -> None:
         by_path = {member.path: member for member in self._model.members}
         used = {source.identity for item in items.values() for source in item.sources}
-        with private.unobserved():
-            done = (*self._transfer.deferred, *self._transfer.written)
+        # A member that is tied to one with a key has been loaded with it, or else that is missing.
+        wanted = set(self._missing) | set(self._unexpected)
+        loaded |= {i.member.identity for key, i in items.items() if i.member and key not in wanted and self._view.ours(key) in by_path}
         for key in [key for key in self._missing if key not in items]:
             if (member := by_path.get(self._view.ours(key))) is None:
                 continue
-            tied = any(i.member and i.member.identity == member.identity for i in items.values())
-            if member.identity in loaded or (
-                tied and any(m.identity == member.identity for m in done)
-            ):
+            if member.identity in loaded:
                 self._missing.remove(key)
             elif member.identity not in used and not member.trainable:
                 self._missing.remove(key)

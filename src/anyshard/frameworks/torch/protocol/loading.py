@@ -98,30 +98,43 @@ class TorchLoader(Loader):
     def _template(self) -> dict[str, Item]:
         """The live state dict. The saving code runs for it, so it is made only if it is needed."""
         with self._transfer:
+            return self._live_items()
+
+    def _live_items(self) -> dict[str, Item]:
+        """A load must not keep what saving code does to the model, such as refreshing a buffer."""
+        with self._transfer.reverting():
             return trace(self._model, self._view)[0]
+
+    def _patterns(self) -> dict[str, Any]:
+        others = ((k, item.value) for k, item in self._template.items())
+        return {k: _without_values(value) for k, value in others if k not in self._saved.tensors and not isinstance(value, Tensor)}
 
     def _state_dict(self) -> dict[str, Any]:
         """By torch's keys."""
         model, saved, view = self._model, self._saved, self._view
-        extra = {key: _without_values(own.state_dict()) for key, own in model.objects.items()}
-        found = saved.read_values(extra)
-        direct = self._defer_directly(found)
+        placed = view.is_wrapped or not all(map(_is_plain, model.members))
+        if model.saves and model.decides and placed:
+            patterns = self._patterns()
+        else:
+            patterns = {key: _without_values(o.state_dict()) for key, o in model.objects.items()}
+        found = saved.read_values(patterns, self._patterns)
+        is_raw = self._is_raw(found)
+        direct = self._defer_directly(is_raw)
         absent = [m for m in model.members if m.path not in saved.tensors and m.path not in found]
-        lacking = any(not saved.selects(m) or type(m) is OpaqueMember for m in absent)
-        placed = any(not _is_plain(member) for member in model.members) or view.is_wrapped
+        lacking = any(map(self._is_left_out, absent))
         template: Mapping[str, Item] = {}
-        if model.saves and (direct.is_raw or (model.decides and (lacking or placed))):
+        if model.saves and (is_raw or (model.decides and (lacking or placed))):
             template = self._template
-        keys = [key for key in saved.tensors if key not in direct.keys]
+        keys = [key for key in saved.tensors if key not in direct]
         found |= {key: self._stand_in(key, template.get(key)) for key in keys}
         self._read_small(keys)
         if template:
-            self._supply_items(found, template, direct.is_raw)
+            self._supply_items(found, template, is_raw)
         else:
             self._supply_members(found, absent)
         order = {key: i for i, key in enumerate(template or self._by_path)}
         state: Any = OrderedDict(
-            (template[key].key if key in template else view.theirs(key), found[key])
+            (template[key].key if key in template else self._torch_key(key), found[key])
             for key in sorted(found, key=lambda key: order.get(key, len(order)))
         )
         metadata = {path: self._metadata(path, module) for path, module in view.modules.items()}
@@ -129,34 +142,44 @@ class TorchLoader(Loader):
             private.set_metadata(state, metadata)
         return state  # type: ignore[no-any-return]
 
+    def _torch_key(self, key: str) -> str:
+        as_it_is = key not in self._by_path and self._view.has_wrapper(key)
+        return key if as_it_is else self._view.theirs(key)
+
     def _metadata(self, path: str, module: torch.nn.Module) -> dict[str, Any] | None:
         if self._saved.is_raw:
             return {"version": private.module_version(module)}
-        return self._saved.metadata(self._view.ours(f"{path}.").removesuffix("."))
+        paths = [self._view.ours(f"{path}.").removesuffix(".")]
+        if self._view.has_wrapper(f"{path}."):
+            paths.insert(0, path)
+        return self._saved.metadata(*paths)
 
-    def _defer_directly(self, values: Mapping[str, Any]) -> "_Direct":
-        """Note copies for what is stored as it is in memory, so that the code never sees it.
+    def _is_raw(self, values: Mapping[str, Any]) -> bool:
+        """Whether the checkpoint has this model's members without what its saving code does."""
+        saved = self._saved
+        wanted = (member.path for member in self._model.members if saved.selects(member))
+        has_all = all(path in saved.tensors or path in values for path in wanted)
+        return saved.is_raw and self._model.saves and has_all
+
+    def _defer_directly(self, is_raw: bool) -> set[str]:
+        """Note copies for what is stored as it is in memory. Returns the keys that this takes.
 
         That is the parts of quantized weights, and all members if no saving code ran for them.
         """
-        saved, members = self._saved, self._model.members
-        stored = saved.tensors.keys() | values.keys()
-        is_raw = saved.is_raw and self._model.saves
-        is_raw = is_raw and all(m.path in stored for m in members if saved.selects(m))
-        direct = _Direct(is_raw)
-        for member in members:
+        saved, direct = self._saved, set()
+        for member in self._model.members:
             if type(member) is OpaqueMember:
                 for part in member.parts:
                     if part.path in saved.tensors:
                         self._transfer.deferred[part] = part.path
-                        direct.keys.add(part.path)
+                        direct.add(part.path)
                     elif saved.selects(member):
                         self._outcome.missing.append(part.path)
             elif is_raw and member.path in saved.tensors:
                 first = self._transfer.member_of(self._view.tensors[member]) or member
                 self._transfer.deferred[first] = member.path
                 self._transfer.kept.add(member.identity)
-                direct.keys.add(member.path)
+                direct.add(member.path)
         return direct
 
     def _stand_in(self, key: str, item: Item | None) -> Tensor:
@@ -227,8 +250,7 @@ class TorchLoader(Loader):
                 with transfer:
                     result = root.load_state_dict(state, **options)
             except RuntimeError as error:
-                lists = outcome.missing or outcome.unexpected
-                if not (lists and _TORCHS_ERROR in str(error) and " key(s) in " in str(error)):
+                if not ((outcome.missing or outcome.unexpected) and _only_names_keys(error)):
                     raise
                 return
         if not self._reported and hasattr(result, "missing_keys"):
@@ -239,32 +261,24 @@ class TorchLoader(Loader):
             outcome.unexpected = outcome.unexpected if self._saved.is_shared else []
 
     def _is_kept(self, tensor: Tensor) -> bool:
+        """Whether a member is to stay as it is, since the checkpoint lacks it."""
         with private.unobserved():
             member = self._transfer.member_of(tensor)
-        return (
-            member is not None
-            and member.path in self._supplied
-            and member.path not in self._saved.tensors
-        )
+        if member is None or member.path in self._saved.tensors:
+            return False
+        return member.path in self._supplied
 
     def _report(self, state: dict[str, Any], _module: Any, keys: Any) -> None:
         """The last post-hook: settle the keys that are left, before torch raises for them."""
         self._reported = True
-        left = Leftovers(self._model, self._view, self._transfer, keys, self._supplied)
+        left = Leftovers(self._model, self._view, keys, self._supplied)
         if self._model.saves and (keys.missing_keys or keys.unexpected_keys):
-            left.settle(state)
+            left.settle(state, self._live_items)
         self._outcome.missing += map(self._view.ours, keys.missing_keys)
         self._outcome.unexpected += map(self._view.ours, keys.unexpected_keys)
         self._outcome.tolerated += left.tolerated
         if self._saved.is_shared:
             keys.unexpected_keys.clear()
-
-
-class _Direct:
-    """The keys that bypass the code, and whether all members' keys do."""
-
-    def __init__(self, is_raw: bool) -> None:
-        self.is_raw, self.keys = is_raw, set[str]()
 
 
 def _is_plain(member: ModuleTensor) -> bool:
@@ -293,6 +307,11 @@ def _takes(function: Any, options: Mapping[str, Any]) -> bool:
     except TypeError:
         return False
     return True
+
+
+def _only_names_keys(error: RuntimeError) -> bool:
+    first, *lines = str(error).splitlines()
+    return first.startswith(_TORCHS_ERROR) and all(" key(s) in " in line for line in lines)
 
 
 def _describe(name: str, error: Exception) -> str:

@@ -66,6 +66,16 @@ class OpenModel:
     # Where torch's prefix and ours part, at a wrapper or at declared numbers. Both directions.
     _ours: dict[str, str] = field(default_factory=dict)
     _theirs: dict[str, str] = field(default_factory=dict)
+    _wrappers: list[str] = field(default_factory=list)  # those of torch's that end in a wrapper
+
+    def add_prefixes(self, theirs: str, ours: str, is_wrapper: bool) -> None:
+        self._ours[theirs], self._theirs[ours] = ours, theirs
+        if is_wrapper:
+            self._wrappers.append(theirs)
+
+    def has_wrapper(self, key: str) -> bool:
+        """Whether a key is torch's already, as one in a file may be that no member is named."""
+        return key.startswith(tuple(self._wrappers))
 
     def ours(self, key: str) -> str:
         """A key of torch's state dict as a checkpoint has it."""
@@ -114,6 +124,11 @@ def patch(stack: ExitStack, table: Any, key: Any, value: Any = _ABSENT) -> None:
     assign(value)
 
 
+def refill(table: dict[Any, Any], contents: Mapping[Any, Any]) -> None:
+    table.clear()
+    table.update(contents)
+
+
 def _inner(module: Any) -> Any:
     known = parallel.matches(type(module))
     return getattr(module, known[0].inner) if known and known[0].inner is not None else None
@@ -134,8 +149,10 @@ def _open(stack: ExitStack, view: OpenModel, module: Any, theirs: str, ours: str
     if theirs and _takes_no_prefix(module):
         patch(stack, vars(module), "state_dict", partial(_add_state, module.state_dict))
     for table in hooks:
-        for key in [key for key, hook in table.items() if detection.is_wrappers(hook)]:
-            patch(stack, table, key)
+        own = {key: hook for key, hook in table.items() if not detection.is_wrappers(hook)}
+        if len(own) < len(table):
+            stack.callback(refill, table, dict(table))
+            refill(table, own)
     view.modules[theirs.removesuffix(".")] = module
     children = private.children(module)
     for name, (attribute, child) in zip(
@@ -145,7 +162,7 @@ def _open(stack: ExitStack, view: OpenModel, module: Any, theirs: str, ours: str
             continue
         prefixes = f"{theirs}{attribute}.", ours if child is inner else f"{ours}{name}."
         if child is inner or name != attribute:
-            view._ours[prefixes[0]], view._theirs[prefixes[1]] = prefixes[1], prefixes[0]
+            view.add_prefixes(*prefixes, is_wrapper=child is inner)
         if (plain := _open(stack, view, child, *prefixes)) is not child:
             patch(stack, children, attribute, plain)
     return module

@@ -108,7 +108,8 @@ def state_dict(model: Model, select: Callable[[ModuleTensor], bool]) -> StateDic
         items, metadata = trace(model, view)
     own = {item.member: key for key, item in items.items() if item.member}
     unchanged = {member.identity for member in own}
-    kept = [m for m in model.members if _stays(m, items, own) and select(m)]
+    dropped = _check_loadable(model, items, select)
+    kept = [m for m in model.members if (m in dropped or _stays(m, items, own)) and select(m)]
     named = {member.identity for member in kept}
     result = StateDict(
         tensors=kept,
@@ -132,7 +133,6 @@ def state_dict(model: Model, select: Callable[[ModuleTensor], bool]) -> StateDic
         else:
             _check_layout(model.name, key, item, unchanged)
             result.tensors.append(new)
-    _check_loadable(model, items, select)
     return result
 
 
@@ -154,14 +154,16 @@ def _describe(
     """A member for a dense tensor that the code has renamed, computed or added."""
     member, value = item.member, item.value
     if type(member) is OpaqueMember and member.refusal is not None:
-        new: ModuleTensor = OpaqueMember(key, member.identity, value, member.local, True)
-        new.refusal = member.refusal  # type: ignore[attr-defined]
-    elif member is not None and type(member) is not OpaqueMember:
+        refused = OpaqueMember(key, member.identity, value, member.local, member.is_parameter)
+        refused.refusal, refused.trainable = member.refusal, member.trainable
+        return refused
+    if member is not None and type(member) is not OpaqueMember:
         # An optimizer's state goes by the member's own name, so only a tie shares its identity.
         identity = member.identity if member.identity in named else ("renamed", member.identity)
         new = ModuleTensor(key, identity, member.tensor, member.local, member.is_parameter)
     elif isinstance(value, Tensor) and members.is_dense(value):
-        value = value.resolve_conj().resolve_neg()
+        if type(value) is Tensor:
+            value = value.resolve_conj().resolve_neg()
         local = tensors.local_of(value, f"{name}/{key}")
         replaces = any(m.is_parameter and m.identity not in unchanged for m in item.sources)
         new = ModuleTensor(key, memory.signature(value) or id(value), value, local, replaces)
@@ -184,10 +186,14 @@ def _check_layout(name: str, key: str, item: Item, unchanged: set[Hashable]) -> 
 
 def _check_loadable(
     model: Model, items: Mapping[str, Item], select: Callable[[ModuleTensor], bool]
-) -> None:
-    """Without loading code, a parameter must be found under its key, or as it is under another."""
+) -> set[ModuleTensor]:
+    """Without loading code, a member must be found under its key, or as it is under another.
+
+    Returns the trainable ones that the state dict lacks. They are stored all the same, since
+    nothing else would let their training resume.
+    """
     if model.decides or any(code.post_hooks for _, code in model.coded):
-        return
+        return set()
     back = {item.member.identity for item in items.values() if item.member}
     for member in model.members:
         if member.path in items:
@@ -195,15 +201,11 @@ def _check_loadable(
             if isinstance(value, torch.Tensor) and value.shape == member.tensor.shape:
                 back.add(member.identity)
     used = {source.identity for item in items.values() for source in item.sources}
-    lost = [
-        f"{model.name}/{member.path}"
-        for member in model.members
-        if member.identity not in back and select(member)
-        if member.trainable or member.identity in used
-    ]
-    if lost:
+    lost = [member for member in model.members if member.identity not in back and select(member)]
+    if changed := [f"{model.name}/{member.path}" for member in lost if member.identity in used]:
         raise refuse(
-            some(lost),
-            "its module's state_dict() drops or reshapes it, and no loading code undoes that. Add "
-            "a load_state_dict pre-hook that does, or leave it out with `only`",
+            some(changed),
+            "its module's state_dict() has it only in another form, and no loading code undoes "
+            "that. Add a load_state_dict pre-hook that does, or leave it out with `only`",
         )
+    return {member for member in lost if member.trainable and member.path not in items}

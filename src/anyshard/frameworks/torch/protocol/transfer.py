@@ -7,7 +7,8 @@ reads its values.
 
 import weakref
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from anyshard.errors import printable
 from anyshard.format.dtypes import widens
-from anyshard.frameworks.torch import members, tensors
+from anyshard.frameworks.torch import members, private, tensors
 from anyshard.frameworks.torch.protocol import memory
 from anyshard.frameworks.torch.protocol.model import OpenModel
 from anyshard.frameworks.torch.protocol.saving import FLATTENED
@@ -58,6 +59,7 @@ class Transfer(TorchFunctionMode):
         self._hollow: dict[int, _Hollow] = {}  # by the storage's identity; likewise:
         self._within: dict[int, list[ModuleTensor]] = defaultdict(list)
         self._members: dict[Hashable, ModuleTensor] = {}  # by signature, or else by identity
+        self._temporary: UndoLog | None = None
         self._storages = []  # so that their identities last
         for member, tensor in model.tensors.items():
             if self._members.setdefault(memory.signature(tensor) or id(tensor), member) is member:
@@ -104,6 +106,8 @@ class Transfer(TorchFunctionMode):
 
     def _copy(self, member: ModuleTensor, target: Tensor, source: Tensor) -> bool:
         """Returns False if the copy is left to torch."""
+        if self._temporary is not None:
+            return False
         if member.identity in self.kept or self.member_of(source) is member:
             return True
         if type(member) is OpaqueMember:
@@ -146,7 +150,8 @@ class Transfer(TorchFunctionMode):
         storages = [id(p.untyped_storage()) for t in needed for p in memory.dense_parts(t)]
         self._read(storages)
         due = {}
-        for member in (member for at in storages for member in self._within.get(at, ())):
+        used = [member for at in storages for member in self._within.get(at, ())]
+        for member in used:
             if member in self._model.hollow:
                 self._provide_hollow(member)
                 continue
@@ -157,6 +162,20 @@ class Transfer(TorchFunctionMode):
                 due[member] = self.deferred.pop(member)
         if due:
             self._saved.read_members(due)
+        for member in used:
+            if self._temporary is not None and member not in self._model.hollow:
+                self._temporary.keep(member)
+
+    @contextmanager
+    def reverting(self) -> Iterator[None]:
+        """Undo what the block does to the members and to the modules' attributes."""
+        self._temporary = log = UndoLog(self._model.modules.values())
+        try:
+            yield
+        finally:
+            self._temporary = None
+            with private.unobserved():
+                log.undo()
 
     def _allocate(self, member: ModuleTensor) -> Tensor:
         tensor = self._model.tensors[member]

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from anyshard.frameworks.torch import members, private, tensors
+from anyshard.frameworks.torch.protocol.model import refill
 from anyshard.state.frontend.modules import ModuleTensor
 
 BUDGET = 64 << 20  # bytes of old values
@@ -22,22 +22,28 @@ class UndoLog:
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self._steps: list[Callable[[], object]] = []
+        self._kept: set[ModuleTensor] = set()
         self._left, self.is_complete = BUDGET, True
         for module in modules:
             self.keep_attributes(module)
             for table in (private.parameters(module), private.buffers(module)):
                 if isinstance(table, dict):
-                    self._steps.append(partial(_refill, table, dict(table)))
+                    self._steps.append(partial(refill, table, dict(table)))
 
     def keep_attributes(self, owner: object) -> None:
-        self._steps.append(partial(_refill, vars(owner), dict(vars(owner))))
+        self._steps.append(partial(refill, vars(owner), dict(vars(owner))))
 
     def keep(self, member: ModuleTensor) -> None:
+        """Keep its values as they are now, unless earlier ones are kept."""
+        if member in self._kept:
+            return
+        self._kept.add(member)
         tensor = tensors.local_tensor(member.tensor)
-        self._left -= tensor.numel() * tensor.element_size()
-        if self._left < 0 or member.master is not None:
+        size = tensor.numel() * tensor.element_size()
+        if size > self._left or member.master is not None:
             self.is_complete = False
         else:
+            self._left -= size
             self._steps.append(partial(_restore, tensor, tensor.data, tensor.data.clone()))
 
     def keep_sparse(self, tensor: Tensor) -> None:
@@ -46,11 +52,6 @@ class UndoLog:
     def undo(self) -> None:
         while self._steps:
             self._steps.pop()()
-
-
-def _refill(table: dict[str, Any], contents: dict[str, Any]) -> None:
-    table.clear()
-    table.update(contents)
 
 
 @torch.no_grad()

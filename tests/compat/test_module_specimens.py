@@ -1,0 +1,75 @@
+"""The first release ran no module's saving code, and stored what that added under another key.
+
+The folders in `modules/` are its work, and are never written again. To add one, run this file
+with that release on `PYTHONPATH`, and the specimen's name as the argument.
+"""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.ao.quantization import PerChannelMinMaxObserver
+
+import anyshard
+from support.hooked import Fused, move, transform
+from support.oracle import assert_same
+
+FOLDER = Path(__file__).parent / "modules"
+X = torch.arange(64.0).reshape(1, 64) / 64
+
+
+def filled(model, seed):
+    """Values that depend on no random generator."""
+    for i, parameter in enumerate(model.parameters()):
+        values = (torch.arange(parameter.numel()) * (seed + i + 3) % 17 - 8) / (seed + 1)
+        parameter.data.copy_(values.view_as(parameter))
+    return model
+
+
+def hooks(seed):
+    flip = move("weight", "weight", torch.t)
+    layers = Fused(2), transform(nn.Linear(2, 2), flip, flip), PerChannelMinMaxObserver()
+    model = filled(nn.Sequential(*layers), seed)
+    if seed == 0:
+        model[2](X.view(4, 16))
+    return model
+
+
+def qlora(seed, base=None):
+    from bitsandbytes.nn import Linear4bit
+
+    frozen = Linear4bit(64, 4, bias=False, quant_type="nf4")
+    frozen = filled(frozen, seed if base is None else base).to("cpu")
+    return nn.Sequential(frozen, filled(nn.Linear(4, 2), seed))
+
+
+SPECIMENS = {
+    "hooks": (hooks, None),
+    "qlora": (qlora, None),
+    "qlora-trainable": (lambda seed: qlora(seed, base=0), "trainable"),
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.bitsandbytes] * ("qlora" in name)) for name in SPECIMENS],
+)
+def test_it_loads(name):
+    build, only = SPECIMENS[name]
+    model = build(1)
+    anyshard.load(FOLDER / name, {"model": model}, only=only)
+    assert_same(model.state_dict(), build(0).state_dict())
+
+
+def test_no_message_has_the_private_key():
+    with pytest.raises(anyshard.StateMismatchError, match=r"model/0\.gate") as caught:
+        anyshard.load(FOLDER / "hooks", {"model": nn.Sequential(nn.Identity(), nn.Linear(2, 2))})
+    assert "_custom_state" not in str(caught.value)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        build, only = SPECIMENS[name]
+        anyshard.save(FOLDER / name, {"model": build(0)}, only=only)
