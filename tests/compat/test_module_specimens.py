@@ -54,7 +54,10 @@ SPECIMENS = {
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=[pytest.mark.bitsandbytes] * ("qlora" in name)) for name in SPECIMENS],
+    [
+        pytest.param(name, marks=[pytest.mark.bitsandbytes] * ("qlora" in name))
+        for name in SPECIMENS
+    ],
 )
 def test_it_loads(name):
     build, only = SPECIMENS[name]

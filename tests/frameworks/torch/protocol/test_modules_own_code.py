@@ -390,7 +390,11 @@ def test_a_dataclass_that_a_hook_adds(tmp_path):
 def test_a_master_keeps_the_precision_of_a_weight_that_a_hook_reads(tmp_path):
     old, new = net(0, linear), job(net(1, linear).bfloat16())
     transform(new["model"], None, lambda *_: None)
-    new["model"].register_load_state_dict_post_hook(lambda model, _: None if model[0].weight.any() else 1)
+    new["model"].register_load_state_dict_post_hook(
+        lambda model, _: None if model[0].weight.any() else 1
+    )
     anyshard.offload(new["optimizer"], master_weights=True)
     anyshard.load(anyshard.save(tmp_path / "a", {"model": old}), {"model": new["model"]})
-    assert_same(anyshard.open(anyshard.save(tmp_path / "b", new))["master/model/0.weight"], old[0].weight)
+    assert_same(
+        anyshard.open(anyshard.save(tmp_path / "b", new))["master/model/0.weight"], old[0].weight
+    )

@@ -22,13 +22,7 @@ class Leftovers:
         tolerated: The missing keys that the saving code drops, and that stay as they are.
     """
 
-    def __init__(
-        self,
-        model: Model,
-        view: OpenModel,
-        keys: Any,
-        supplied: Collection[str]
-    ) -> None:
+    def __init__(self, model: Model, view: OpenModel, keys: Any, supplied: Collection[str]) -> None:
         self._model, self._view = model, view
         self._missing, self._unexpected = keys.missing_keys, keys.unexpected_keys
         self.tolerated: list[str] = []
@@ -76,7 +70,11 @@ class Leftovers:
         used = {source.identity for item in items.values() for source in item.sources}
         # A member that is tied to one with a key has been loaded with it, or else that is missing.
         wanted = set(self._missing) | set(self._unexpected)
-        loaded |= {i.member.identity for key, i in items.items() if i.member and key not in wanted and self._view.ours(key) in by_path}
+        loaded |= {
+            i.member.identity
+            for key, i in items.items()
+            if i.member and key not in wanted and self._view.ours(key) in by_path
+        }
         for key in [key for key in self._missing if key not in items]:
             if (member := by_path.get(self._view.ours(key))) is None:
                 continue

@@ -107,7 +107,11 @@ class TorchLoader(Loader):
 
     def _patterns(self) -> dict[str, Any]:
         others = ((k, item.value) for k, item in self._template.items())
-        return {k: _without_values(value) for k, value in others if k not in self._saved.tensors and not isinstance(value, Tensor)}
+        return {
+            k: _without_values(value)
+            for k, value in others
+            if k not in self._saved.tensors and not isinstance(value, Tensor)
+        }
 
     def _state_dict(self) -> dict[str, Any]:
         """By torch's keys."""
