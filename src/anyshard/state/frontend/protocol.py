@@ -66,7 +66,7 @@ class SavedStateDict(ABC):
 
     @abstractmethod
     def metadata(self, *paths: str) -> Metadata | None:
-        """That of a submodule, under the first of the paths that has any. None if the checkpoint records none."""
+        """That of a submodule, under the first path that has any. None if none is recorded."""
 
     @abstractmethod
     def read_values(
