@@ -85,6 +85,7 @@ class Job:
         log.warning("%s", text)
 
     def require_weights(self) -> None:
+        self._require_readable_weights()
         entries = self.source.entries.items()
         tensors = [name for name, entry in entries if entry.dtype != VALUE and "/" in name]
         if not any(name.startswith(f"{self.weights}/") for name in tensors):
@@ -94,6 +95,12 @@ class Job:
                 f"{printable(unescape(self.weights))!r}"
                 + (f". Choose a key with --weights: {keys}" if keys else "")
             )
+
+    def _require_readable_weights(self) -> None:
+        """A model that lacks a quantised tensor, say, must not be written as if it were whole."""
+        for name in sorted(self.scanner.refused):
+            if name.startswith(f"{self.weights}/") and "_extra_state" not in name:
+                self.scanner.value(self.scanner.copies(name)[0])  # raises, and names the class
 
     def note_positional(self) -> None:
         """For formats whose optimizers go by name."""
@@ -105,6 +112,7 @@ class Job:
 
     def note_refused(self) -> None:
         """For formats that take the whole state."""
+        self._require_readable_weights()
         if names := sorted(self.scanner.refused):
             self.note(f"left out, since only running a pickle would give them: {some(names)}")
 
