@@ -244,6 +244,17 @@ def test_a_model_with_a_head_of_its_own_still_gets_the_saved_names(tmp_path):
     assert_same(model_files(tmp_path / "ours"), model_files(tmp_path / "stock"))
 
 
+def test_the_conversions_apply_to_what_the_models_saving_code_gives(tmp_path):
+    def crop(module, state, prefix, metadata):
+        state["cropped.transposed.weight"] = state.pop("transposed.weight")[1:].clone()
+
+    model = rearranged()
+    model.register_state_dict_post_hook(crop)
+    anyshard.save(tmp_path / "ours", {"model": model})
+    model.save_pretrained(tmp_path / "stock")
+    assert_same(model_files(tmp_path / "ours"), model_files(tmp_path / "stock"))
+
+
 def test_an_average_converts_into_the_form_of_its_model(tmp_path):
     anyshard.save(tmp_path / "ours", {"model": rearranged(), "ema": rearranged(first=7)})
     convert(str(tmp_path / "ours"), str(tmp_path / "ema"), "hf", weights="ema")

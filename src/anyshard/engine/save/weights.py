@@ -12,7 +12,7 @@ from typing import NamedTuple
 from anyshard.engine.save.census import ShardingGroup
 from anyshard.engine.shards import EntrySpec, MappedBox
 from anyshard.format.dtypes import DTYPES
-from anyshard.layout import Box, Shape
+from anyshard.layout import Box, Shape, tiles
 from anyshard.layout.strided import StridedBox
 
 
@@ -65,11 +65,13 @@ class ModelTensor(NamedTuple):
 def model_tensors(entries: Iterable[PlannedTensor]) -> list[ModelTensor]:
     """What the model files get of these entries, largest first.
 
-    An entry is left out, and so goes to the state files, if one of its tensors cannot be made.
-    That is so if the save lacks another part of it, as when `only` selects the queries of a fused
-    attention matrix, or if the parts differ in dtype, or if two tensors would have one key.
+    An entry is left out, and so goes to the state files, if one of its tensors cannot be made:
+
+    - the save lacks another part, as when `only` selects the queries of a fused attention matrix;
+    - the parts differ in dtype, or two tensors would have one key;
+    - the entry's mapping was made for another shape.
     """
-    weights = [entry for entry in entries if entry.spec.key is not None]
+    weights = [entry for entry in entries if entry.spec.key is not None and _fits(entry)]
     while True:
         tensors, unfit = _group_by_key(weights)
         if len({tensor.key for tensor in tensors}) < len(tensors):
@@ -79,6 +81,11 @@ def model_tensors(entries: Iterable[PlannedTensor]) -> list[ModelTensor]:
             return sorted(tensors, key=lambda tensor: -tensor.nbytes)
         left_out = {entry.spec.name for tensor in unfit for entry, _ in tensor.parts}
         weights = [entry for entry in weights if entry.spec.name not in left_out]
+
+
+def _fits(entry: PlannedTensor) -> bool:
+    mapped = entry.spec.mapped
+    return not mapped or tiles([box.place.box for box in mapped], entry.group.shape)
 
 
 def _group_by_key(weights: list[PlannedTensor]) -> tuple[list[ModelTensor], list[ModelTensor]]:

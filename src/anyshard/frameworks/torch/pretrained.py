@@ -27,13 +27,21 @@ def _is_pretrained(module: nn.Module) -> bool:
     return private.derives(type(module), "transformers.modeling_utils", "PreTrainedModel")
 
 
-def export(model: Any, members: Sequence[ModuleTensor]) -> Export:
-    """What transformers or PEFT needs to open the folder. Nothing, for any other model."""
+def export(
+    model: Any, members: Sequence[ModuleTensor], saved: Sequence[ModuleTensor] | None = None
+) -> Export:
+    """What transformers or PEFT needs to open the folder. Nothing, for any other model.
+
+    `saved` is what the model's own saving code has made of its members, if it has any.
+    """
     wrapped = private.derives(type(model), "peft.peft_model", "PeftModel")
     if not wrapped and not _is_pretrained(model):
         return Export()
+    has_adapter = wrapped or bool(vars(model).get("peft_config"))
+    if saved is not None and not has_adapter:
+        members = saved
     shapes = {member.path: member.local.layout.shape for member in members}
-    if wrapped or vars(model).get("peft_config"):
+    if has_adapter:
         trainable = [member.trainable for member in members]
         signature: object = (repr(model.peft_config), adapters.active(model), shapes, trainable)
         describe = partial(adapters.describe, model, members, wrapped)
@@ -98,8 +106,13 @@ def _weights(
     # A tie is written after all if training has untied it, or a pipeline has taken it apart.
     untied = model_files.saved_form(model, {p: s for p, s in written.items() if p in tied})
     mapped = form.mapped | untied.mapped
-    keys = form.keys | untied.keys | {path: path for path in mapped}
-    return Export(key=keys.get, mapped=mapped, tied=tied, requires=frozenset(form.file_keys()))
+    keys: dict[str, str | None] = {**form.keys, **untied.keys, **dict.fromkeys(ignored)}
+    return Export(
+        key=lambda path: keys.get(path, path),
+        mapped=mapped,
+        tied=tied,
+        requires=frozenset(form.file_keys()),
+    )
 
 
 def _check_dtypes(weights: Export, dtypes: Mapping[str, str]) -> None:
