@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -24,8 +25,7 @@ class StridedBox(NamedTuple):
     @staticmethod
     def contiguous(box: Box, start: int = 0) -> StridedBox:
         """The box in row-major order, without gaps."""
-        shape = box.shape
-        return StridedBox(box, start, tuple([prod(shape[d + 1 :]) for d in range(len(shape))]))
+        return StridedBox(box, start, _row_major(box.shape))
 
     @property
     def stop(self) -> int:
@@ -35,8 +35,7 @@ class StridedBox(NamedTuple):
 
     @property
     def is_contiguous(self) -> bool:
-        plain = StridedBox.contiguous(self.box).strides
-        steps = zip(self.box.shape, self.strides, plain, strict=True)
+        steps = zip(self.box.shape, self.strides, _row_major(self.box.shape), strict=True)
         return all(n == 1 or ours == theirs for n, ours, theirs in steps)
 
     @property
@@ -85,6 +84,11 @@ class StridedBox(NamedTuple):
         width = dtype.itemsize
         strides = [stride * width for stride in self.strides]
         return np.ndarray(self.box.shape, dtype, memory, self.start * width, strides)
+
+
+@lru_cache(maxsize=1024)
+def _row_major(shape: Shape) -> Shape:
+    return tuple(prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
 def coalesce(boxes: Iterable[StridedBox]) -> list[StridedBox]:

@@ -245,11 +245,15 @@ def test_a_model_with_a_head_of_its_own_still_gets_the_saved_names(tmp_path):
 
 
 def test_the_conversions_apply_to_what_the_models_saving_code_gives(tmp_path):
-    def crop(module, state, prefix, metadata):
-        state["cropped.transposed.weight"] = state.pop("transposed.weight")[1:].clone()
+    def rename(old, new):
+        def hook(module, state, *_):
+            state[new] = state.pop(old)
 
-    model = rearranged()
-    model.register_state_dict_post_hook(crop)
+        return hook
+
+    model, names = rearranged(), ["transposed.weight", "inner.transposed.weight"]
+    model.register_state_dict_post_hook(rename(*names))
+    model.register_load_state_dict_pre_hook(rename(*names[::-1]))
     anyshard.save(tmp_path / "ours", {"model": model})
     model.save_pretrained(tmp_path / "stock")
     assert_same(model_files(tmp_path / "ours"), model_files(tmp_path / "stock"))

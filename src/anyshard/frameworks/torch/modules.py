@@ -1,5 +1,6 @@
 """A torch module's tensors, under the names that they have without wrappers."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -122,6 +123,9 @@ class TorchModule(ModuleView):
 
     def export(self) -> Export:
         return pretrained.export(self._root, self.members)
+
+    def export_saved(self, saved: Sequence[ModuleTensor]) -> Export:
+        return pretrained.export(self._root, self.members, saved)
 
     def pretrained(self) -> Pretrained | None:
         return conversions.find(self._root)

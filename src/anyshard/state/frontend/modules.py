@@ -59,6 +59,10 @@ class ModuleView(ABC):
         """Called for the one module whose weights go into the model files."""
         return Export()
 
+    def export_saved(self, saved: Sequence[ModuleTensor]) -> Export:
+        """The same, for the tensors that the module's own saving code has given."""
+        return self.export()
+
     def pretrained(self) -> Pretrained | None:
         """The transformers model in it. Called when a Hugging Face folder is loaded."""
         return None
