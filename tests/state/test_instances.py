@@ -170,6 +170,14 @@ def test_instances_hold_tensors_modules_and_optimizers(tmp_path):
     assert_same(anyshard.open(tmp_path)["x/score/loss"], saved.score.loss)
 
 
+def test_a_long_dict_with_a_tensor_has_keys_of_any_type(tmp_path):
+    def build(n):
+        keys = [*range(300), Phase.DECAY, Split.TEST, Schedule(), torch.Size([1])]
+        return dict.fromkeys(keys, n) | {"t": np.full(1, n)}
+
+    assert_same(loaded(tmp_path, build(1), build(0)), build(1))
+
+
 def test_a_result_of_torch_is_a_named_tuple(tmp_path):
     saved = torch.randn(5).topk(2)
     assert_same(loaded(tmp_path, saved, torch.zeros(5).topk(2)), saved)

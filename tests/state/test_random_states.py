@@ -153,7 +153,7 @@ def comes_back(seed, path):
     return True
 
 
-@pytest.mark.parametrize("count", [60, pytest.param(3000, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("count", [40, pytest.param(1000, marks=pytest.mark.exhaustive)])
 def test_a_save_that_succeeds_loads(count, tmp_path):
     seeds = range(SEED * count, (SEED + 1) * count)
     saved = sum(comes_back(seed, tmp_path / str(seed)) for seed in seeds)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from anyshard.engine.shards import LocalShard
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.values import MAX_DEPTH, Ref
-from anyshard.state import instances
+from anyshard.state import building, instances
 from anyshard.state.frontend.framework import Category, Framework
 from anyshard.state.markers import RNG, Piece
 from anyshard.state.registry import classify, is_instance
@@ -111,9 +111,9 @@ def with_children(container: Any, new: Mapping[Hashable, Any]) -> Any:
     instance = instances.take_apart(container)
     if all(new.get(key, old) is old for key, _, old in instance.children()):
         return container
-    if not instances.is_mutable(kind):
-        return instances.build(kind, instance.with_children(new))
-    instances.fill(container, instance.with_children(new))
+    if not building.is_mutable(kind):
+        return building.build(kind, instance.with_children(new))
+    building.fill(container, instance.with_children(new))
     return container
 
 

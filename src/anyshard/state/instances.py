@@ -1,8 +1,7 @@
-"""Takes instances of the user's data classes apart, and builds them again.
+"""Takes instances of the user's data classes apart. `building` puts them together again.
 
 These are dataclasses, named tuples, enums, namespaces and subclasses of the built-in types. A
-checkpoint records the name of the class, but only to tell the live program's classes apart. No
-constructor or `__post_init__` runs: an instance gets exactly the attributes that were saved.
+checkpoint records the name of the class, but only to tell the live program's classes apart.
 """
 
 import dataclasses
@@ -10,8 +9,8 @@ import operator
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from enum import Enum, Flag
-from functools import cached_property, reduce
+from enum import Enum
+from functools import cached_property
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -32,7 +31,6 @@ _SCALARS: dict[type, Callable[[Any], Any]] = {
     bytes: bytes.__bytes__,
 }
 _BASES: tuple[type, ...] = (*MAPPINGS, *SEQUENCES, set, frozenset, *_SCALARS)
-_IMMUTABLE = (tuple, frozenset, *_SCALARS)
 _UNSET = object()
 
 
@@ -147,7 +145,7 @@ def instance_kind(cls: type) -> InstanceKind | None:
         return None
     if issubclass(cls, Enum):
         return "enum"
-    if _is_struct_sequence(cls):
+    if is_struct_sequence(cls):
         return "namedtuple"
     if hasattr(cls, "__del__"):  # it owns more than data
         return None
@@ -175,7 +173,7 @@ def base_of(cls: type) -> Any:
     return next((base for base in (*_BASES, SimpleNamespace) if issubclass(cls, base)), object)
 
 
-def _is_struct_sequence(cls: Any) -> bool:
+def is_struct_sequence(cls: Any) -> bool:
     """Whether it is a named tuple written in C, such as the result of `torch.topk`."""
     names = getattr(cls, "__match_args__", ())
     return issubclass(cls, tuple) and getattr(cls, "n_fields", None) == len(names)
@@ -187,28 +185,8 @@ def field_names(cls: Any) -> list[str]:
     return [f.name for f in dataclasses.fields(cls)] if instance_kind(cls) == "dataclass" else []
 
 
-def defaults(cls: Any) -> dict[str, Any]:
-    """The values of the fields that have a default."""
-    if instance_kind(cls) != "dataclass":
-        return dict(getattr(cls, "_field_defaults", {}))
-    found = {}
-    for field in dataclasses.fields(cls):
-        if field.default_factory is not dataclasses.MISSING:
-            found[field.name] = field.default_factory()
-        elif field.default is not dataclasses.MISSING:
-            found[field.name] = field.default
-    return found
-
-
-def required_fields(cls: Any) -> list[str]:
-    """Those that no instance can be without."""
-    if instance_kind(cls) != "dataclass":
-        return field_names(cls)
-    return [field.name for field in dataclasses.fields(cls) if field.init]
-
-
 @per_class
-def _slots(cls: type) -> dict[str, Any]:
+def slots_of(cls: type) -> dict[str, Any]:
     owners = (vars(base) for base in cls.__mro__ if "__slots__" in vars(base))
     return {n: d for own in owners for n, d in own.items() if type(d) is MemberDescriptorType}
 
@@ -216,7 +194,7 @@ def _slots(cls: type) -> dict[str, Any]:
 def _attributes(value: Any) -> dict[str, Any]:
     """All that is set on the instance itself, but for what a `cached_property` has kept."""
     cls, found = type(value), {}
-    for name, slot in _slots(cls).items():
+    for name, slot in slots_of(cls).items():
         try:
             found[name] = slot.__get__(value)
         except AttributeError:
@@ -274,70 +252,3 @@ def _take_subclass_apart(value: Any) -> Instance:
     mirrored = [key for key, child in attributes.items() if pairs.get(key, _UNSET) is child]
     attributes = {key: child for key, child in attributes.items() if key not in mirrored}
     return Instance("subclass", name, plain, attributes=attributes, mirrored=mirrored or False)
-
-
-@per_class
-def is_mutable(cls: type) -> bool:
-    """Whether `fill` may change an instance that is in use."""
-    frozen = getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)
-    return not (frozen or issubclass(cls, (Enum, *_IMMUTABLE)))
-
-
-def can_hold(cls: type, name: str) -> bool:
-    """Whether the class's instances can have an attribute of that name."""
-    return name in _slots(cls) or cls.__dictoffset__ != 0
-
-
-def member_of(cls: Any, instance: Instance) -> Enum | None:
-    """Members go by name, since `auto()` renumbers them. Only flags without one go by value."""
-    names = str(instance.fields.get("name")).split("|" if issubclass(cls, Flag) else "\0")
-    if all(name in cls.__members__ for name in names):
-        member: Enum = reduce(operator.or_, (cls.__members__[name] for name in names))
-        return member
-    try:
-        unnamed = cls(instance.value) if issubclass(cls, Flag) else None
-    except (TypeError, ValueError):
-        return None
-    return unnamed if getattr(unnamed, "name", _UNSET) == instance.fields.get("name") else None
-
-
-def build(cls: Any, instance: Instance) -> Any:
-    """Undo `take_apart`."""
-    if instance.kind == "enum":
-        return member_of(cls, instance)
-    base = base_of(cls)
-    if instance.kind == "namedtuple":
-        items = [instance.fields[name] for name in field_names(cls)]
-        value = cls(items) if _is_struct_sequence(cls) else tuple.__new__(cls, items)
-    else:
-        value = base.__new__(cls, instance.value) if base in _IMMUTABLE else base.__new__(cls)
-    fill(value, instance)
-    return value
-
-
-def fill(value: Any, instance: Instance) -> None:
-    """Replace all of a value's attributes, and its items if they can change."""
-    base, attributes = base_of(type(value)), dict(instance.attributes)
-    if instance.mirrored is True:
-        object.__setattr__(value, "__dict__", value)
-    own_dict(value).clear()
-    if instance.kind == "dataclass":
-        attributes = instance.fields | attributes
-    elif base in MAPPINGS:
-        base.clear(value)
-        for key, child in instance.value.items():
-            base.__setitem__(value, key, child)
-        if base is defaultdict and instance.value.default_factory is not None:
-            defaultdict.__init__(value, instance.value.default_factory)
-        if not isinstance(instance.mirrored, bool):
-            attributes |= {key: instance.value[key] for key in instance.mirrored}
-    elif base is deque:
-        deque.__init__(value, instance.value, instance.value.maxlen)
-    elif base in (list, set):
-        base.__init__(value, instance.value)
-    slots = _slots(type(value))
-    for name, child in attributes.items():
-        if name in slots:
-            slots[name].__set__(value, child)
-        else:
-            own_dict(value)[name] = child

@@ -12,7 +12,7 @@ from anyshard.errors import printable
 from anyshard.format import values
 from anyshard.format.names import escape, join
 from anyshard.format.values import PYTHON, Packed, Ref
-from anyshard.state import instances, registry
+from anyshard.state import building, instances, registry
 from anyshard.state.categories import is_container, items_of
 from anyshard.state.instances import Instance
 from anyshard.state.restore.classes import LiveClasses, is_class_for
@@ -43,11 +43,21 @@ def parse(encoded: bytes, name: str) -> Any:
     return values.decode(encoded, name, unpack=keep)
 
 
-def parsed_children(parsed: Any) -> list[instances.Child]:
-    """Like `items_of`, for a result of `parse`. It is empty unless that is a container."""
+def parsed_children(parsed: Any, build_key: Callable[[Any], Any]) -> dict[str, Any]:
+    """The children of a result of `parse`, by their segments. Only a container has any.
+
+    A key's segment is made of its `repr`, so the key must be built first.
+    """
     if type(parsed) is Instance:
-        return list(parsed.children())
-    return list(items_of(parsed)) if is_container(parsed) else []
+        named = (parsed.fields | parsed.attributes).items()
+        children = {parsed.segment(name): child for name, child in named}
+        return parsed_children(parsed.value, build_key) | children
+    if type(parsed) not in instances.MAPPINGS:
+        return _children(parsed)
+    return {
+        child.segment if type(child) is Ref else escape(build_key(key)): child
+        for key, child in parsed.items()
+    }
 
 
 class Decoder:
@@ -97,7 +107,7 @@ class Decoder:
     def _instance(self, saved: Instance, live: object, name: str) -> Thunk:
         cls = self._class_for(saved, live, name)
         if saved.kind == "enum":
-            member = None if cls is None else instances.member_of(cls, saved)
+            member = None if cls is None else building.member_of(cls, saved)
             if cls is not None and member is None:
                 self._findings.problems.append(
                     f"{printable(name)} was saved as {printable(saved.fields.get('name'))}, which "
@@ -117,7 +127,7 @@ class Decoder:
         if cls is None:
             return value
         self._match_fields(cls, fields, attributes, live if type(live) is cls else None, name)
-        return lambda: instances.build(
+        return lambda: building.build(
             cls,
             dataclasses.replace(
                 saved,
@@ -137,7 +147,7 @@ class Decoder:
     ) -> None:
         """Make the saved fields those of the class, which may have changed since the save."""
         findings, wanted = self._findings, instances.field_names(cls)
-        for key in [key for key in attributes if not instances.can_hold(cls, key)]:
+        for key in [key for key in attributes if not building.can_hold(cls, key)]:
             findings.unexpected.append(join(name, key))
             del attributes[key]
         for field in [field for field in fields if field not in wanted]:
@@ -145,12 +155,12 @@ class Decoder:
             del fields[field]
         if not (absent := [field for field in wanted if field not in fields]):
             return
-        current = instances.defaults(cls) if live is None else instances.take_apart(live).fields
+        current = building.defaults(cls) if live is None else instances.take_apart(live).fields
         for field in absent:
             if field in current:
                 findings.missing.append(join(name, field))
                 fields[field] = lambda kept=current[field]: kept  # type: ignore[misc]
-            elif field in instances.required_fields(cls):
+            elif field in building.required_fields(cls):
                 findings.problems.append(
                     f"the checkpoint lacks {printable(join(name, field))} (give that field of "
                     f"{cls.__name__} a default)"

@@ -100,7 +100,7 @@ class _RestorePlanner:
         return None
 
     def _plain(self, leaf: Leaf, parsed: object) -> Thunk:
-        for name in dropped_keys(leaf.value, parsed, leaf.name):
+        for name in dropped_keys(leaf.value, parsed, leaf.name, partial(self._key, leaf.name)):
             self.plan.warn("a saved value replaces the live one, and so removes", name)
         if not self.saved.same_world and holds_position(self.saved, leaf.name):
             self.plan.warn(
@@ -131,8 +131,12 @@ class _RestorePlanner:
         rank = saved.nearest_copy(name)
         if saved.form(name, rank)[0] != VALUE:
             return {}
-        children = parsed_children(parse(saved.encoded(name, rank), name))
-        return {f"{name}/{s}": child for _, s, child in children if type(child) is not values.Ref}
+        children = parsed_children(parse(saved.encoded(name, rank), name), partial(self._key, name))
+        return {f"{name}/{s}": v for s, v in children.items() if type(v) is not values.Ref}
+
+    def _key(self, name: str, parsed: object) -> object:
+        """A key of the saved dict of that name. It refers to no tensor, so it can be built now."""
+        return parsed if type(parsed) in (str, int) else self.plan.rebuild_parsed(parsed, name)()
 
     def _generators(self, node: GeneratorNode) -> None:
         """Restore random generators, or give them new seeds if the number of ranks has changed."""

@@ -1,10 +1,10 @@
 """Loads a plain value into the live one, which the program may also know under another name."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from anyshard.state import instances
+from anyshard.state import building, instances
 from anyshard.state.categories import is_container, items_of
 from anyshard.state.instances import Instance
 from anyshard.state.registry import is_instance
@@ -45,13 +45,15 @@ class Refiller:
         self._refilled.add(id(old))
         before, loaded = {key: child for key, _, child in items_of(old)}, instances.take_apart(new)
         children = {key: self.refill(before.get(key), child) for key, _, child in loaded.children()}
-        if not instances.is_mutable(type(old)):
-            return instances.build(type(old), loaded.with_children(children))
-        instances.fill(old, loaded.with_children(children))
+        if not building.is_mutable(type(old)):
+            return building.build(type(old), loaded.with_children(children))
+        building.fill(old, loaded.with_children(children))
         return old
 
 
-def dropped_keys(live: object, parsed: Any, name: str) -> Iterator[str]:
+def dropped_keys(
+    live: object, parsed: Any, name: str, build_key: Callable[[Any], Any]
+) -> Iterator[str]:
     """The names in live dicts and namespaces that the saved ones lack, and that a load removes.
 
     Fields are not among them: those that the checkpoint lacks are missing, and keep their values.
@@ -60,10 +62,10 @@ def dropped_keys(live: object, parsed: Any, name: str) -> Iterator[str]:
         return
     if type(parsed) is not Instance and not isinstance(parsed, dict):
         return
-    saved = {segment: child for _, segment, child in parsed_children(parsed)}
+    saved = parsed_children(parsed, build_key)
     fields = instances.field_names(type(live))
     for key, segment, child in items_of(live):
         if segment in saved:
-            yield from dropped_keys(child, saved[segment], f"{name}/{segment}")
+            yield from dropped_keys(child, saved[segment], f"{name}/{segment}", build_key)
         elif type(key) is str and key not in fields:
             yield f"{name}/{segment}"
