@@ -18,7 +18,7 @@ from torch import nn
 
 import anyshard
 from support.oracle import assert_same, gathered
-from support.shell import cli
+from support.shell import cli, error
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -67,7 +67,7 @@ def _cyclic():
 
 OBJECTS = {
     "namespace": SimpleNamespace(width=6, mean=torch.ones(2)),
-    "dataclass": Config(),
+    "data.class": Config(),
     "class": Config,
     "argparse": Namespace(lr=0.1, stage=Stage.FIT),
     "key": {Stage.FIT: torch.ones(2), (Config(), 1): 2},
@@ -109,7 +109,7 @@ def test_only_its_own_key_is_refused(zipped, protocol, tmp_path, monkeypatch):
 
 def test_the_tools_read_the_weights(tmp_path):
     old, path = build(0), str(tmp_path / "a.pt")
-    torch.save({"model": old.state_dict(), "config": Config()}, path)
+    torch.save({"model": old.state_dict(), "config": OBJECTS["nested"]}, path)
     assert_same(anyshard.open(path)["model/0.weight"], old[0].weight.detach())
     cli("inspect", path)
     cli("verify", path)
@@ -117,6 +117,8 @@ def test_the_tools_read_the_weights(tmp_path):
     anyshard.load(tmp_path / "hf", {"model": (new := build(1))})
     assert_same(gathered(new), gathered(old))
     assert "would give them: config" in cli("convert", path, tmp_path / "ours").stderr
+    cli("verify", tmp_path / "ours")
+    assert anyshard.load(tmp_path / "ours", {"model": new}).unexpected == []
 
 
 def test_beside_bare_weights(tmp_path):
@@ -134,6 +136,9 @@ def test_a_model_is_not_loaded_around_a_refused_weight(form, tmp_path):
     torch.save(saved[form], tmp_path / "a.pt")
     with pytest.raises(anyshard.CheckpointError, match="does not run code"):
         anyshard.load(tmp_path / "a.pt", {"model": build(1)}, strict=False)
+    if form != "whole":
+        for to in ("hf", "anyshard"):
+            assert "Tagged" in error("convert", tmp_path / "a.pt", tmp_path / to, "--to", to)
 
 
 def test_a_refused_setting_spoils_its_optimizer(tmp_path):
