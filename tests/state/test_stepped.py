@@ -1,0 +1,111 @@
+"""An object that steps tensors which no checkpoint would have is refused."""
+
+import pytest
+import torch
+from torch import nn, optim
+
+import anyshard
+from support.optimizers import advance, check_resume, job
+
+
+class Masters:
+    """Steps one flat copy of the weights. Its state dict has only that copy's moments."""
+
+    def __init__(self, parameters):
+        self.working = parameters
+        self.flat = nn.utils.parameters_to_vector(parameters).detach().float()
+        self.inner = optim.Adam([self.flat])
+
+    def zero_grad(self):
+        self.inner.zero_grad()
+
+    def pieces(self):
+        return self.flat.split([parameter.numel() for parameter in self.working])
+
+    @torch.no_grad()
+    def step(self):
+        self.flat.grad = torch.cat([parameter.grad.flatten() for parameter in self.working]).float()
+        self.inner.step()
+        for parameter, piece in zip(self.working, self.pieces(), strict=True):
+            parameter.copy_(piece.view_as(parameter))
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, saved):
+        self.inner.load_state_dict(saved)
+
+
+class Disguised(Masters, optim.Optimizer):
+    """An `Optimizer` whose groups show the model's parameters."""
+
+    def __init__(self, parameters):
+        optim.Optimizer.__init__(self, parameters, {})
+        Masters.__init__(self, parameters)
+
+
+class Saving(Masters):
+    def state_dict(self):
+        return {"inner": super().state_dict(), "masters": self.pieces()}
+
+    def load_state_dict(self, saved):
+        super().load_state_dict(saved["inner"])
+        self.flat.copy_(torch.cat(saved["masters"]))
+
+
+class SavingCopies(Saving):
+    def state_dict(self):
+        return super().state_dict() | {"masters": [piece.clone() for piece in self.pieces()]}
+
+
+class Viewing(Masters):
+    """The model's parameters are views of what it steps."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        for parameter, piece in zip(parameters, self.pieces(), strict=True):
+            parameter.data = piece.view_as(parameter)
+
+
+class Forwarding:
+    def __init__(self, parameters):
+        self.inner = optim.Adam(parameters)
+        self.state_dict, self.load_state_dict = self.inner.state_dict, self.inner.load_state_dict
+        self.param_groups = self.inner.param_groups
+
+    def step(self):
+        self.inner.step()
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+@pytest.mark.parametrize("make", [Masters, Disguised])
+def test_masters_that_are_nowhere_are_refused(make, steps, tmp_path):
+    advance(state := job(make, 0), steps)
+    with pytest.raises(anyshard.CheckpointError, match=f"{make.__name__} steps .* master copies"):
+        anyshard.save(tmp_path / "saved", state)
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_they_are_refused_without_the_model_too(tmp_path):
+    with pytest.raises(anyshard.CheckpointError, match="Masters steps"):
+        anyshard.save(tmp_path, {"optimizer": job(Masters, 0)["optimizer"]})
+
+
+@pytest.mark.parametrize("make", [Saving, SavingCopies, Viewing, Forwarding])
+def test_a_wrapper_that_loses_nothing_resumes(make, tmp_path):
+    check_resume(make, tmp_path, "anyshard")
+
+
+def test_masters_may_be_in_the_state_themselves(tmp_path):
+    unbroken, resumed = (job(Masters, seed) for seed in (0, 1))
+    for state in (unbroken, resumed):
+        state["flat"] = state["optimizer"].flat
+    advance(unbroken)
+    anyshard.load(anyshard.save(tmp_path, unbroken), resumed)
+    torch.testing.assert_close(advance(resumed), advance(unbroken), rtol=0, atol=0)
+
+
+def test_a_plain_wrapper_may_be_saved_apart_from_its_model(tmp_path):
+    advance(state := job(Forwarding, 0))
+    saved = anyshard.open(anyshard.save(tmp_path, {"optimizer": state["optimizer"]}))
+    assert saved["optimizer/state/@0/step"] == 3
