@@ -140,6 +140,7 @@ def test_dtensors_fsdp1_and_the_zero_optimizer():
 _SETS = {
     "runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3": (
         "swap_optimizer backup_optimizer offloaded_states torch_autocast_gradscaler loss_scaler "
+        "_set_fp32_optimizer_param_groups _clear_fp32_optimizer_param_groups "
         "parameter_offload _z3_optimizer ds_secondary_tensor checkpoint_event_epilogue"
     ),
     "runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer": (

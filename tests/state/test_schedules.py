@@ -28,9 +28,8 @@ def _two(optimizer):
 
 
 def _nested(optimizer):
-    chained = lr_scheduler.ChainedScheduler(_two(optimizer))
-    inner = lr_scheduler.SequentialLR(optimizer, [lr_scheduler.ConstantLR(optimizer), chained], [2])
-    return [lr_scheduler.SequentialLR(optimizer, [lr_scheduler.LinearLR(optimizer), inner], [1])]
+    inner = lr_scheduler.SequentialLR(optimizer, _two(optimizer), [6])
+    return [lr_scheduler.ChainedScheduler([inner, lr_scheduler.ExponentialLR(optimizer, 0.9)])]
 
 
 def _warmup(optimizer):

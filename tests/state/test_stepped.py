@@ -67,6 +67,19 @@ class Viewing(Masters):
             parameter.data = piece.view_as(parameter)
 
 
+class ByHand(optim.Optimizer):
+    """Has no inner optimizer, and its masters are in an attribute."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+        self.masters = [parameter.detach().float() for parameter in parameters]
+
+    @torch.no_grad()
+    def step(self):
+        for parameter, master in zip(self.param_groups[0]["params"], self.masters, strict=True):
+            parameter.copy_(master.sub_(parameter.grad, alpha=0.1))
+
+
 class Forwarding:
     def __init__(self, parameters):
         self.inner = optim.Adam(parameters)
@@ -84,6 +97,12 @@ def test_masters_that_are_nowhere_are_refused(make, steps, tmp_path):
     with pytest.raises(anyshard.CheckpointError, match=f"{make.__name__} steps .* master copies"):
         anyshard.save(tmp_path / "saved", state)
     assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_masters_of_a_hand_written_step_are_refused(tmp_path):
+    advance(state := job(ByHand, 0, lambda model: model.bfloat16()))
+    with pytest.raises(anyshard.CheckpointError, match="ByHand steps 4 tensors"):
+        anyshard.save(tmp_path, state)
 
 
 def test_they_are_refused_without_the_model_too(tmp_path):

@@ -1,4 +1,4 @@
-"""Takes an optimizer's state dict apart by parameter, and puts it together again.
+"""Takes an optimizer's state dict apart by parameter. `optimizer_joining` undoes that.
 
 A state dict may have any form. Within it, a *table* is a dict or a list with a row for each of
 some parameters. The "state" beside a "param_groups" is the usual one. Rows become fields of their
@@ -7,7 +7,8 @@ that the rows were taken from.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, NamedTuple
@@ -21,8 +22,8 @@ NESTED = " / "  # between the keys that lead to a field within a row
 # Keys of the rest, unless it has the usual form. Then it is the state dict less its groups.
 TABLES, REST = "tables of parameters", "rest of the state dict"
 LEFT_OUT = "state left out"  # shared keys of `optimizer.state` that its `state_dict` lacks
-_WHOLE_ROW = "whole state"  # the field for a row of the usual table that is no dict of fields
-_USUAL = {"path": [], "keys": "optimizer", "field": "", "groups": None}
+WHOLE_ROW = "whole state"  # the field for a row of the usual table that is no dict of fields
+USUAL_TABLE = {"path": [], "keys": "optimizer", "field": "", "groups": None}
 
 Path = tuple[Any, ...]
 Fields = dict[str, Any]
@@ -86,7 +87,7 @@ def split(state_dict: Any, parameters: Parameters, unnest: bool) -> Split:
     """Changes nothing in `state_dict`. `unnest`: also make fields of tensors deep within a row."""
     splitter = _Splitter(parameters, unnest)
     rest, result, tables = splitter.walk(state_dict, ()), splitter.result, splitter.tables
-    if tables != [_USUAL] or splitter.has_whole_rows:
+    if tables != [USUAL_TABLE] or splitter.has_whole_rows:
         result.rest = {TABLES: tables, REST: rest}
     elif rest != {"state": {}}:
         result.rest = rest
@@ -116,10 +117,10 @@ class _Splitter:
             value = self._without_optimizer(value, path, start)
         else:
             value = self._without_rows(value, path)
-        copy = value.copy()  # of the same type, such as a defaultdict
+        rest = copy(value)  # of the same type, such as a defaultdict
         for key, item in value.items():
-            copy[key] = self.walk(item, (*path, key))
-        return copy
+            rest[key] = self.walk(item, (*path, key))
+        return rest
 
     def _first_group(self, value: dict[Any, Any]) -> int | None:
         """If this is the usual state dict of some of the groups: the position of the first."""
@@ -162,12 +163,12 @@ class _Splitter:
             rows = {found: value[key] for key, found in owners.items()}
             if rows and (keys != "position" or any(map(self._fits, rows, rows.values()))):
                 self._add_table(path, keys, rows)
-                return {key: item for key, item in value.items() if key not in owners}
+                return _without(value, owners)
         if path and len(value) > 1 and self._fits_in_order(list(value.values())):
             rows = dict(zip(self._order, value.values(), strict=True))
             labels = dict(zip(self._order, value, strict=True))
             self._add_labels(self._add_table(path, "label", rows), labels)
-            return {}
+            return _without(value, labels.values())
         return value
 
     def _fits(self, key: Hashable, value: object) -> bool:
@@ -194,7 +195,7 @@ class _Splitter:
                     self._add_field(key, own, value, self.unnest)
             else:
                 self.has_whole_rows = True
-                self._add_field(key, name or _WHOLE_ROW, row, unnest=True)
+                self._add_field(key, name or WHOLE_ROW, row, unnest=True)
         self.tables.append({"path": list(path), "keys": keys, "field": name})
         return self.tables[-1]
 
@@ -210,6 +211,13 @@ class _Splitter:
                 self._add_field(key, f"{name}{NESTED}{segment}", child, unnest)
         else:
             self.result.fields[key][name] = value
+
+
+def _without(table: dict[Any, Any], keys: Iterable[Any]) -> dict[Any, Any]:
+    rest = copy(table)
+    for key in keys:
+        del rest[key]
+    return rest
 
 
 def _item(items: Any, index: object) -> Any:
@@ -234,89 +242,8 @@ def _is_plain_key(key: object) -> bool:
 
 
 def _segments(value: Any) -> dict[str, Any] | None:
-    """A container's children, under names that tell `nested` its type."""
+    """A container's children, under names that tell its type."""
     if type(value) is dict:
         return value if all(map(_is_plain_key, value)) else None
     brackets = {list: "[{}]", tuple: "({})"}.get(type(value))
     return None if brackets is None else {brackets.format(i): v for i, v in enumerate(value)}
-
-
-def nested(fields: Fields) -> Any:
-    """Undo `_add_field`."""
-    result: Fields = {}
-    deeper: dict[str, Fields] = defaultdict(dict)
-    for name, value in fields.items():
-        first, is_deeper, rest = name.partition(NESTED)
-        result[first] = value
-        if is_deeper:
-            deeper[first][rest] = value
-    result |= {first: nested(inner) for first, inner in deeper.items()}
-    for kind, brackets in ((list, "[{}]"), (tuple, "({})")):
-        keys = [brackets.format(i) for i in range(len(result))]
-        if result and result.keys() == set(keys):
-            return kind(result[key] for key in keys)
-    return result
-
-
-def join(parts: Split, groups: Sequence[Mapping[str, Any]], key_of: Callable[[Any], Any]) -> Any:
-    """Undo `split`, for an optimizer with these groups, whose "params" `key_of` gives the keys of.
-
-    This takes over the containers in `parts.rest`.
-    """
-    tables = parts.rest.get(TABLES, [_USUAL])
-    result = parts.rest[REST] if TABLES in parts.rest else {"state": {}} | parts.rest
-    joiner = _Joiner(parts, groups, key_of, {table["field"] for table in tables})
-    for table in reversed(tables):
-        result = replaced(result, table["path"], lambda rest, t=table: joiner.filled(t, rest))  # type: ignore[misc]
-    return result
-
-
-class _Joiner:
-    """Puts the rows back into their tables."""
-
-    def __init__(
-        self,
-        parts: Split,
-        groups: Sequence[Mapping[str, Any]],
-        key_of: Callable[[Any], Any],
-        names: set[str],
-    ) -> None:
-        self.parts, self.groups, self.key_of = parts, groups, key_of
-        self.rows: dict[str, dict[Hashable, Any]] = defaultdict(dict)  # by the table's field
-        for key, fields in parts.fields.items():
-            own = nested(fields)
-            for name in own.keys() & names - {""}:
-                self.rows[name][key] = own.pop(name)
-            if own:
-                self.rows[""][key] = own.get(_WHOLE_ROW, own)
-
-    def _label(self, table: Mapping[str, Any], parameter: object, default: object) -> Any:
-        return self.parts.labels.get(self.key_of(parameter), {}).get(table["field"], default)
-
-    def filled(self, table: Mapping[str, Any], rest: Any) -> Any:
-        if table["keys"] == "optimizer":
-            return self._optimizer(table, rest)
-        rows, found = self.rows[table["field"]], {}
-        pairs = [
-            ((g, i), p) for g, one in enumerate(self.groups) for i, p in enumerate(one["params"])
-        ]
-        if table["keys"] == "list":
-            return type(rest)(rows.get(self.key_of(parameter)) for _, parameter in pairs)
-        for position, (pair, parameter) in enumerate(pairs):
-            if (key := self.key_of(parameter)) in rows:
-                ways = {"parameter": parameter, "id": key, "position": position, "pair": pair}
-                found[ways.get(table["keys"], self._label(table, parameter, position))] = rows[key]
-        return rest | found
-
-    def _optimizer(self, table: Mapping[str, Any], rest: dict[Any, Any]) -> dict[Any, Any]:
-        chosen = slice(*table["groups"] or [None])
-        settings = table.get("settings", self.parts.settings[chosen])
-        rows, state, groups, count = self.rows[table["field"]], {}, [], 0
-        for live, saved in zip(self.groups[chosen], settings, strict=True):
-            ids = [self._label(table, p, i) for i, p in enumerate(live["params"], count)]
-            count += len(ids)
-            keys = map(self.key_of, live["params"])
-            state |= {id_: rows[key] for id_, key in zip(ids, keys, strict=True) if key in rows}
-            kept = {key: live[key] for key in live if saved is None or key in NOT_SETTINGS}
-            groups.append({**settings_of(saved or {}), **kept, "params": ids})
-        return rest | {"state": state | rest["state"], "param_groups": groups}

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from copy import copy
 from functools import partial
 from inspect import isroutine
 from itertools import islice
@@ -45,10 +46,10 @@ def numbered(tree: StateTree, prefix: str) -> Iterator[tuple[SchedulerView, list
 def _with_children(container: Any, new: list[Any]) -> Any:
     if not isinstance(container, dict):
         return type(container)(new)
-    copy = container.copy()
+    changed = copy(container)
     for key, value in zip(container, new, strict=True):
-        copy[key] = value
-    return copy
+        changed[key] = value
+    return changed
 
 
 def plain_state(value: Any, within: tuple[int, ...] = ()) -> Any:
@@ -56,9 +57,9 @@ def plain_state(value: Any, within: tuple[int, ...] = ()) -> Any:
     if found := children(value):
         return _with_children(value, [plain_state(child, within) for _, child in found])
     category = category_of(value)
-    if category == "scheduler" and id(value) not in within:
+    if category in ("scheduler", "stateful") and id(value) not in within:
         return {_INNER: plain_state(value.state_dict(), (*within, id(value)))}
-    if category in ("scheduler", "optimizer") or isroutine(value) or type(value) is partial:
+    if id(value) in within or category == "optimizer" or isroutine(value) or type(value) is partial:
         return {_LIVE: None}
     return value
 
@@ -159,4 +160,4 @@ def _inner_states(state: dict[str, Any]) -> list[dict[str, Any]]:
     if not isinstance(built_in, list):  # a reference to a value with tensors in it
         built_in = ()
     states = (one for one in built_in if isinstance(one, dict) and _INNER not in one)
-    return [*states, *(value[_INNER] for value in found)]
+    return [*states, *(value[_INNER] for value in found if isinstance(value[_INNER], dict))]

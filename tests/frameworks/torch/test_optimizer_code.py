@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 from torch import optim
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import anyshard
-from anyshard.frameworks.torch import optimizer_code
+from anyshard.frameworks.torch import optimizer_hooks
 from support.optimizers import (
     Anchored,
     Averaging,
@@ -26,6 +26,7 @@ from support.oracle import assert_same, whole
 from support.ranks import run
 from support.shell import cli
 
+CPU = torch.device("cpu")
 either = pytest.mark.parametrize("how", ["anyshard", "torch"])
 
 
@@ -155,7 +156,7 @@ def test_each_hook_runs_once_and_never_in_the_rehearsal(tmp_path):
 
 def test_the_names_of_the_hooks_are_torchs():
     names = {name for name in vars(job(optim.SGD, 0)["optimizer"]) if name.endswith("_hooks")}
-    ours = [value for key, value in vars(optimizer_code).items() if key.startswith(("BEF", "AFT"))]
+    ours = [value for key, value in vars(optimizer_hooks).items() if key.startswith(("BEF", "AFT"))]
     assert len(ours) == 5 and names.issuperset(ours)
 
 
@@ -262,6 +263,21 @@ def test_a_containers_state_is_that_of_any_optimizer(tmp_path):
     anyshard.load(anyshard.save(tmp_path / "a", saved), between)
     anyshard.load(anyshard.save(tmp_path / "b", between), loaded)
     assert_same(advance(loaded), advance(saved))
+
+
+def _container_under_fsdp1(root):
+    state = job(
+        Container, 1, partial(FullyShardedDataParallel, use_orig_params=True, device_id=CPU)
+    )
+    anyshard.load(root / "whole", state)
+    anyshard.save(root / "flat", state)
+
+
+def test_a_containers_parts_may_step_flat_shards(tmp_path):
+    advance(state := job(Container, 0))
+    anyshard.save(tmp_path / "whole", state)
+    run(2, _container_under_fsdp1, tmp_path)
+    assert_same(*(dict(anyshard.open(tmp_path / name)) for name in ("flat", "whole")))
 
 
 def test_a_file_with_a_list_of_optimizers(tmp_path):

@@ -3,6 +3,7 @@
 import inspect
 import random
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,9 +13,13 @@ from torch import optim
 import anyshard
 from support.optimizers import INPUT, network
 from support.oracle import assert_same
+from support.ranks import run
 from support.seeded import SEED
 
 _PARTS = 8  # of pytorch_optimizer's; one runs by default
+# Their state has objects of their own classes, which only a pickle could rebuild.
+_PICKLED = {"Conda", "ScalableShampoo", "GaLore with a rank", "Fira with a rank"}
+_PICKLED_IN_TORCHS_FILE = {"SCION", "SCIONLight"}
 
 
 def _on_parameters(kind, **settings):
@@ -51,19 +56,30 @@ def _of_pytorch_optimizer():
             "optimizer": optim.AdamW(parameters),
             "num_iterations": 20,
             "num_data": 8,
+            "rho_scheduler": SimpleNamespace(step=lambda: 0.05),
         }
         if "use_muon" in inspect.getsource(kind):
             known["params"] = [
                 {"params": parameters[::2], "use_muon": True},
                 {"params": parameters[1::2], "use_muon": False},
             ]
+        if kind.__name__ == "SpectralSphere":
+            known["params"] = parameters[::2]
+        if kind.__name__ == "GSAM":
+            known["base_optimizer"] = known["optimizer"]
         needed = [n for n, p in takes.items() if p.default is p.empty and n in known]
         return kind(**{name: known[name] for name in needed})
 
     found = [*vars(pytorch_optimizer).values(), *pytorch_optimizer.optimizer.OPTIMIZERS.values()]
     kinds = (k for k in found if isinstance(k, type) and issubclass(k, optim.Optimizer))
     ours = (k for k in kinds if k.__module__.startswith("pytorch_optimizer."))
-    return {kind.__name__: partial(make, kind) for kind in ours}
+    projecting = {
+        f"{kind.__name__} with a rank": _on_parameters(
+            kind, rank=2, update_proj_gap=4, scale=1.0, projection_type="std"
+        )
+        for kind in (pytorch_optimizer.GaLore, pytorch_optimizer.Fira)
+    }
+    return {kind.__name__: partial(make, kind) for kind in ours} | projecting
 
 
 def _build(make, seed):
@@ -85,11 +101,14 @@ def _advance(state, steps):
         loss.backward(create_graph=second_order)
         for parameter in model.parameters() if isinstance(optimizer, optim.SparseAdam) else ():
             parameter.grad = parameter.grad.to_sparse()
-        return loss
+        return (None, loss) if type(optimizer).__name__ == "GSAM" else loss
 
     if hasattr(optimizer, "train"):
         optimizer.train()
     for _ in range(steps):
+        if hasattr(optimizer, "fused_backward"):
+            optimizer.fused_backward((model(INPUT) - 1).square().mean(), 0.01)
+            continue
         closure()
         if "closure" in inspect.signature(optimizer.step).parameters:
             optimizer.step(closure)
@@ -140,10 +159,13 @@ def outcomes(make, folder):
 
 def _check(makers, folder):
     found = {name: outcomes(make, folder / name) for name, make in makers.items()}
-    print(*(f"{name}: {results}" for name, results in found.items()), sep="\n")
-    exact = {name: results for name, results in found.items() if results[0] == "exact"}
-    assert len(exact) > len(found) / 2
-    assert {name: results for name, results in exact.items() if set(results) != {"exact"}} == {}
+    print(*(f"{name}: {results}" for name, results in found.items()), sep="\n", flush=True)
+    assert not [name for name, results in found.items() if results[0].startswith("does not run")]
+    for name, (by_torch, *ours) in found.items():
+        if by_torch == "exact":
+            pickled = [name in _PICKLED, name in _PICKLED | _PICKLED_IN_TORCHS_FILE]
+            for result, is_refused in zip(ours, pickled, strict=True):
+                assert "pytorch_optimizer." in result if is_refused else result == "exact", name
 
 
 def test_torchs(tmp_path):
@@ -155,11 +177,15 @@ def test_bitsandbytes_in_8_bits(tmp_path):
     _check(_of_bitsandbytes(), tmp_path)
 
 
+def _check_part(part, folder):
+    makers = sorted(_of_pytorch_optimizer().items())
+    random.Random(SEED).shuffle(makers)
+    _check(dict(makers[part::_PARTS]), folder)
+
+
 @pytest.mark.pytorch_optimizer
 @pytest.mark.parametrize(
     "part", [0, *(pytest.param(i, marks=pytest.mark.exhaustive) for i in range(1, _PARTS))]
 )
 def test_pytorch_optimizers(part, tmp_path):
-    makers = sorted(_of_pytorch_optimizer().items())
-    random.Random(SEED).shuffle(makers)
-    _check(dict(makers[part::_PARTS]), tmp_path)
+    run(1, _check_part, part, tmp_path)  # two of them need a process group

@@ -1,5 +1,5 @@
 """Runs a torch optimizer's own `state_dict` and `load_state_dict`, where they may do more than
-show and replace its state. Every use of an optimizer's private attributes is here.
+show and replace its state.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -13,48 +13,24 @@ from torch.optim import Optimizer
 from anyshard.errors import refuse
 from anyshard.format.records import Form
 from anyshard.frameworks.torch import optimizer_memory as memory
+from anyshard.frameworks.torch.optimizer_hooks import (
+    AFTER_LOAD,
+    AFTER_SAVE,
+    BEFORE_LOAD,
+    BEFORE_SAVE,
+    hooks_of,
+    inner_optimizers,
+    overrides,
+    state_of,
+)
 from anyshard.frameworks.torch.parallel import distributed
 from anyshard.state import optimizer_dicts as dicts
 from anyshard.state.frontend.optimizers import Extras, LoadedSettings, OptimizerCode, ParamGroup
 from anyshard.state.optimizer_dicts import Fields, Split, leaves, settings_of
+from anyshard.state.optimizer_joining import join, nested
 from anyshard.state.optimizer_notes import CAST, LABELS, notes_on
 
-# The attributes that hold an optimizer's hooks.
-BEFORE_SAVE, AFTER_SAVE = "_optimizer_state_dict_pre_hooks", "_optimizer_state_dict_post_hooks"
-BEFORE_LOAD = "_optimizer_load_state_dict_pre_hooks"
-AFTER_LOAD = "_optimizer_load_state_dict_post_hooks"
-BEFORE_STEP = "_optimizer_step_pre_hooks"
-
 _WHOLE_STATE = "whole state dict"  # a key of the rest, in the form "live"
-
-
-def hooks_of(optimizer: Any, kind: str) -> list[Any]:
-    """The user's hooks, without those that offloading has put there."""
-    hooks = vars(optimizer).get(kind, {}).values()
-    return [h for h in hooks if not str(getattr(h, "__module__", "")).startswith("anyshard.")]
-
-
-def overrides(optimizer: Any, method: str, base: type = Optimizer) -> bool:
-    return method in vars(optimizer) or getattr(type(optimizer), method) is not getattr(
-        base, method
-    )
-
-
-def inner_optimizers(optimizer: Any) -> list[Any]:
-    """The optimizers that one holds in its attributes, at any depth."""
-    found = [optimizer]
-    for outer in found:
-        for name, value in vars(outer).items():
-            if name not in ("state", "param_groups", "defaults"):
-                for item in [child for _, child in dicts.children(value)] or [value]:
-                    if isinstance(item, Optimizer) and not any(item is one for one in found):
-                        found.append(item)
-    return found[1:]
-
-
-def state_of(optimizer: Any) -> Any:
-    """A wrapper that never called `Optimizer.__init__` may have none."""
-    return getattr(optimizer, "state", {})
 
 
 class TorchOptimizerCode(OptimizerCode):
@@ -192,9 +168,9 @@ class TorchOptimizerCode(OptimizerCode):
         is_nested = self.loaded.form == "imported"
         for identity, fields in parts.fields.items():
             if fields:
-                state[parameters[identity]] = dicts.nested(fields) if is_nested else fields
+                state[parameters[identity]] = nested(fields) if is_nested else fields
             else:
-                state.pop(parameters[identity], None)
+                state.pop(parameters.get(identity), None)
         update_settings(self.param_groups, parts.settings)
 
     def _install_live(self, parts: Split, parameters: Mapping[Hashable, Tensor]) -> None:
@@ -218,7 +194,7 @@ class TorchOptimizerCode(OptimizerCode):
             update_settings(self.param_groups, parts.settings)
             parts.settings = [None] * len(parts.settings)
         exact = self._exact_tensors(parts, parameters)
-        state_dict = dicts.join(parts, self.param_groups, id)
+        state_dict = join(parts, self.param_groups, id)
         with _groups_kept(everyone), ExitStack() as stack:
             for one in everyone:
                 if AFTER_LOAD in vars(one):

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -10,12 +10,13 @@ from torch.optim import Optimizer
 
 from anyshard.engine.shards import LocalShard, StagingEvents
 from anyshard.errors import refuse
-from anyshard.frameworks.torch import optimizer_code, tensors
+from anyshard.frameworks.torch import optimizer_code, optimizer_hooks, tensors
 from anyshard.frameworks.torch.parallel import distributed
 from anyshard.layout import Shape
 from anyshard.offloading.backends import PendingSaves
 from anyshard.state.declare import compose
 from anyshard.state.frontend.modules import ModuleTensor
+from anyshard.state.frontend.objects import Stateful
 from anyshard.state.frontend.optimizers import (
     Allocation,
     LoadedSettings,
@@ -43,11 +44,14 @@ class TorchOptimizer(OptimizerView):
 
     def __init__(self, optimizer: Optimizer, groups: list[dict[str, Any]] | None = None) -> None:
         """`groups` take the place of the optimizer's own."""
-        groups = optimizer.param_groups if groups is None else groups
+        if groups is None:
+            groups = getattr(optimizer, "param_groups", [])
+        if not groups:  # a wrapper that shows none
+            self.as_object = cast(Stateful, optimizer)
         self.optimizer = optimizer
         self.algorithm = _algorithm_of(optimizer)
         self.extra = self.code = optimizer_code.TorchOptimizerCode(optimizer, groups)
-        self._live = optimizer_code.state_of(optimizer)
+        self._live = optimizer_hooks.state_of(optimizer)
         self._group_of = {id(p): group for group in groups for p in group["params"]}
         self._quantization = QuantizationDetector()
 
@@ -144,8 +148,8 @@ class TorchOptimizer(OptimizerView):
 
     def wait_for_save(self, events: StagingEvents) -> None:
         # A wrapper's step may not run its own hooks.
-        for optimizer in (self.optimizer, *optimizer_code.inner_optimizers(self.optimizer)):
-            if optimizer_code.BEFORE_STEP in vars(optimizer):
+        for optimizer in (self.optimizer, *optimizer_hooks.inner_optimizers(self.optimizer)):
+            if optimizer_hooks.BEFORE_STEP in vars(optimizer):
                 if optimizer not in _pending_saves:
                     _pending_saves[optimizer] = PendingSaves()
                     optimizer.register_step_pre_hook(_wait_for_copies)

@@ -48,6 +48,8 @@ def with_names(
 
     None if the state goes by position, and there is no live optimizer to say whose it is.
     """
+    if fit.live is not None and fit.live.groups.get(fit.live_name(prefix) or "") == []:
+        return None  # the live one shows no groups, and takes its state dict as it is
     is_list = isinstance(saved, list | tuple) and bool(saved) and all(map(is_optimizer, saved))
     if not is_list and not is_optimizer(saved):
         positions = Positions(prefix, {"param_groups": []}, models, fit)

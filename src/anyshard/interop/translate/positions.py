@@ -1,6 +1,7 @@
 """Finds whose state it is, for an optimizer that knows its parameters only by position."""
 
 from collections.abc import Mapping, Sequence
+from math import prod
 from typing import Any
 
 from anyshard.errors import StateMismatchError, printable
@@ -117,7 +118,8 @@ def _misfit(state: object, shape: Shape, others: set[Shape | None], is_torchs: b
     }
     known = {k: v for k, v in (dict.fromkeys(_MOMENTS, shape) | factors).items() if k in shapes}
     wrong = [key for key, expected in known.items() if shapes[key] != expected]
-    if not known and shape not in shapes.values():
+    sizes = set() if is_torchs else set(map(prod, shapes.values()))  # some reshape a vector
+    if not known and shape not in shapes.values() and prod(shape) not in sizes:
         wrong = [key for key, found in shapes.items() if len(found) >= max(len(shape), 1)]
     if not is_torchs:
         wrong = [key for key in wrong if key in factors or shapes[key] in others]

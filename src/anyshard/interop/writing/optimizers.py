@@ -6,7 +6,8 @@ from typing import Any
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.records import NOTES
 from anyshard.frameworks.torch import optimizer_memory
-from anyshard.state.optimizer_dicts import LEFT_OUT, TABLES, Split, join
+from anyshard.state.optimizer_dicts import LEFT_OUT, TABLES, Split
+from anyshard.state.optimizer_joining import join
 from anyshard.state.optimizer_notes import LABELS
 
 

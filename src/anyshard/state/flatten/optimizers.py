@@ -27,6 +27,11 @@ from anyshard.state.schedules import numbered, plain_state
 def add_optimizer(collector: Collector, prefix: str) -> None:
     empty_names = (empty_group_name(prefix, number) for number in count())
     for view in _stages(collector.tree.optimizers[prefix]):
+        if view.as_object is not None and not view.groups():
+            state_dict = collector.add_object(prefix, view.as_object)
+            if not collector.rehearsal:
+                check_inner_optimizers(collector.tree, prefix, view.as_object, state_dict)
+            continue
         extras = Extras("live", {}, {})
         if (code := view.own_code()) is not None and not collector.rehearsal:
             extras = code.save(partial(check_inner_optimizers, collector.tree, prefix))

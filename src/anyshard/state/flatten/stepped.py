@@ -6,6 +6,7 @@ they are saved, the first step after a load writes the old masters over the load
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
 from math import prod
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -40,6 +41,7 @@ def check_object(tree: StateTree, name: str, target: object, state_dict: object)
     if any(hasattr(target, attribute) for attribute in _OF_OPTIMIZERS) or "param_groups" in keys:
         holders = (target, *_inner_optimizers(target))
         stepped = [tensor for holder in holders for tensor in _parameters(holder)]
+        stepped += _held_masters(tree, target, stepped)
         # With no weights in the state, those of the model may be meant for another checkpoint.
         if tree.members or tree.leaves or not _are_the_models(stepped, target):
             _check(tree, name, target, state_dict, stepped)
@@ -50,6 +52,7 @@ def check_inner_optimizers(tree: StateTree, name: str, target: object, state_dic
     own, parameters = set(map(id, _parameters(target))), []
     for inner in _inner_optimizers(target):
         parameters += [tensor for tensor in _parameters(inner) if id(tensor) not in own]
+    parameters += _held_masters(tree, target, _parameters(target))
     # Some drive a schedule with an optimizer of a dummy, and save that optimizer.
     _check(tree, name, target, state_dict, [t for t in parameters if prod(t.shape) > 1])
 
@@ -63,7 +66,9 @@ def _held(value: Any, depth: int) -> Iterator[Any]:
     if depth and _category(value) in (None, "optimizer") and not isinstance(value, type):
         found = [child for _, child in children(value)]
         if not found and hasattr(value, "step"):
-            found = list(getattr(value, "__dict__", {}).values())
+            attributes = getattr(value, "__dict__", {})
+            skipped = "state" if _category(value) == "optimizer" else None  # that is saved
+            found = [child for name, child in attributes.items() if name != skipped]
         for child in found:
             yield child
             yield from _held(child, depth - 1)
@@ -79,6 +84,26 @@ def _parameters(optimizer: object) -> Iterator[Any]:
         for _, item in children(getattr(optimizer, attribute, None)):
             members = item.get("params", ()) if isinstance(item, dict) else [item]
             yield from (member for member in members if _category(member) == "tensor")
+
+
+def _held_masters(tree: StateTree, target: object, known: Iterable[object]) -> list[Any]:
+    """For a hand-written step: the wide tensors that it holds, and that round to a weight."""
+    ids = {*tree.names, *map(id, known)}
+    held = (value for value in _held(target, _DEPTH) if id(value) not in ids)
+    wide = [shard for shard in _shards(held) if shard.dtype == "float32"]
+    heads: dict[str, set[bytes]] = {"bfloat16": set(), "float16": set()}
+    for member in tree.members.values() if wide else ():
+        if member.local.dtype in heads and prod(member.local.layout.local_shape):
+            head = _head(member.local)
+            if len(set(head)) > 1:  # many a buffer starts with ones or zeros
+                heads[member.local.dtype].add(head.tobytes())
+    found = []
+    for shard in wide:
+        head = _head(shard).view(np.float32)
+        with np.errstate(all="ignore"):
+            if any(head.astype(DTYPES[d].numpy).tobytes() in seen for d, seen in heads.items()):
+                found.append(shard.owner)
+    return found
 
 
 def _is_parameter(value: object) -> bool:
@@ -153,14 +178,19 @@ def _extent(shard: LocalShard) -> tuple[int, int]:
     return start, start + prod(shard.layout.local_shape) * DTYPES[shard.dtype].size
 
 
-def _windows(shard: LocalShard) -> Iterator[Array]:
-    """Its raw elements in row-major order, a bounded number at a time."""
+def _windows(shard: LocalShard, limit: int = 1 << 20) -> Iterator[Array]:
+    """Its raw elements in row-major order, at most `limit` at a time."""
     shard.device.begin()
-    for window in Box.whole(shard.layout.local_shape).chunks(1 << 20):
+    for window in Box.whole(shard.layout.local_shape).chunks(limit):
         into = np.empty(window.shape, DTYPES[shard.dtype].raw)
         shard.device.download(shard.data[window.slices() or ...], into)
         shard.device.wait()
         yield into.reshape(-1)
+
+
+def _head(shard: LocalShard) -> Array:
+    """Its first elements, however short its rows are."""
+    return np.concatenate(list(islice(_windows(shard, _RUN), _RUN)))[:_RUN]
 
 
 def _without_copy(wanted: list[LocalShard], saved: list[LocalShard]) -> list[LocalShard]:

@@ -94,7 +94,8 @@ class OptimizerView(ABC):
     algorithm: str  # optimizers with the same one can take each other's state
     label: str = ""  # its kind of parallelism; only ever shown to people
     extra: OptimizerCode | Stateful | None = None  # has the state that belongs to no parameter
-    as_object: Stateful | None = None  # takes a checkpoint that has it as an ordinary object
+    # Takes a checkpoint that has it as an ordinary object. One with no groups is saved so.
+    as_object: Stateful | None = None
     cannot_import: str = ""  # why state from another tool's files would be misread, if it would
     parts: Sequence["OptimizerView"] = ()  # for a container of optimizers: their views
     has_own_state: bool = False  # for a container: whether its parts are not all there is to save

@@ -125,7 +125,10 @@ def _plan_stage(
 
 def _notes(plan: RestorePlan, parent: str) -> Thunk:
     name = f"{parent}/{NOTES}"
-    return plan.rebuild(name) if name in plan.saved else dict
+    if name not in plan.saved or not plan.saved.is_mine(name):  # as of other ranks' shards
+        plan.saved.pass_over(name)
+        return dict
+    return plan.rebuild(name)
 
 
 def _form(plan: RestorePlan, prefix: str, records: list[GroupRecord]) -> Form:

@@ -174,6 +174,8 @@ class DeepSpeed(Parallelism):
         if wrapped or engine is not None:
             state = EngineState(engine, outer)
             view.engine = Stateful(state.state_dict, state.load_state_dict)
+            if view.parts:  # either the container or its parts are saved
+                view.parts[0].engine = view.engine
         return view
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from anyshard.engine.shards import StagingEvents
 from anyshard.errors import StateMismatchError, refuse
-from anyshard.frameworks.torch import optimizer_code as code
+from anyshard.frameworks.torch import optimizer_hooks as own
 from anyshard.frameworks.torch import private
 from anyshard.frameworks.torch.optimizers import call_after_step, groups_of, update_settings
 from anyshard.frameworks.torch.parallel import MakeView, Parallelism
@@ -74,7 +74,7 @@ class Zero1Optimizer(OptimizerView):
         self._inner.install(owned, settings)
         # The local optimizer may have mended its settings, and is given these before each step.
         update_settings(self._optimizer, self._optimizer.optim.param_groups)
-        for hook in code.hooks_of(self._optimizer, code.AFTER_LOAD):
+        for hook in own.hooks_of(self._optimizer, own.AFTER_LOAD):
             hook(self._optimizer)
 
     def after_step(self, callback: Callable[[], None]) -> Callable[[], None]:
@@ -88,9 +88,9 @@ class Zero1Optimizer(OptimizerView):
 def _check_code(optimizer: Any) -> None:
     """Its own state dict has all ranks' state, so code that works on that cannot be run."""
     base = next(kind for kind in type(optimizer).__mro__ if kind.__name__ == _OPTIMIZER[1])
-    hooks = (code.BEFORE_SAVE, code.AFTER_SAVE, code.BEFORE_LOAD)
-    if any(code.hooks_of(optimizer, kind) for kind in hooks) or any(
-        code.overrides(optimizer, method, base) for method in ("state_dict", "load_state_dict")
+    hooks = (own.BEFORE_SAVE, own.AFTER_SAVE, own.BEFORE_LOAD)
+    if any(own.hooks_of(optimizer, kind) for kind in hooks) or any(
+        own.overrides(optimizer, method, base) for method in ("state_dict", "load_state_dict")
     ):
         raise refuse(
             type(optimizer).__name__,
