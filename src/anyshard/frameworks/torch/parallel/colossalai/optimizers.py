@@ -7,7 +7,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from anyshard.errors import refuse
-from anyshard.frameworks.torch import private
+from anyshard.format.adam import MOMENTS
+from anyshard.frameworks.torch import private, tensors
 from anyshard.frameworks.torch.parallel import flat
 from anyshard.layout import Shape
 from anyshard.state.frontend.modules import ModuleTensor
@@ -97,6 +98,10 @@ class BoostedOptimizer(flat.FlatOptimizer):
             self._tensors[id(stand_in.parameter)] = stand_in.tensor
         super().__init__(inner, contents)
         self._is_gemini = private.derives(type(wrapper), *GEMINI)
+        home = type(wrapper.optim).__module__
+        self._is_stock = (
+            home.startswith(("torch.optim.", "colossalai.")) and self.algorithm == "Adam"
+        )
 
     def keeps(self, member: ModuleTensor) -> bool:
         if (tensor := self._tensors[member.identity]) is None:
@@ -108,6 +113,9 @@ class BoostedOptimizer(flat.FlatOptimizer):
     def allocate(
         self, member: ModuleTensor, field: str, dtype: str, shape: Shape, own: bool
     ) -> Allocation | None:
+        if self._is_stock and field in MOMENTS:  # they may have been kept with or without masters
+            stand_in = self._tensors[member.identity]
+            dtype = dtype if stand_in is None else tensors.NAMES[stand_in.dtype]
         if not self._is_gemini or (shard := self._flat(member)) is None:
             return super().allocate(member, field, dtype, shape, own)
         # Gemini's stand-ins are empty between steps, and state must be shaped as they are in one.
