@@ -35,10 +35,12 @@ class Leftovers:
 
     def lacking(self, with_unexpected: bool) -> list[str]:
         """The problems of a strict load."""
-        sides = [("checkpoint", self._missing)]
-        if with_unexpected:
-            sides.append(("state", self._unexpected))
-        return [f"the {side} lacks {some(names)} ({self._cure})" for side, names in sides if names]
+        problems = []
+        if self._missing:
+            problems.append(f"the checkpoint lacks {some(self._missing)} ({self._cure})")
+        if self._unexpected and with_unexpected:
+            problems.append(f"the state lacks {some(self._unexpected)} ({self._cure})")
+        return problems
 
     def cure_for_shapes(self, misshapen: Sequence[str]) -> str:
         """For entries that have another shape in the state."""
