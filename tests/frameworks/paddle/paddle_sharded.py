@@ -285,6 +285,26 @@ def loading_before_wrapping(layout, half, path, expected, works):
         advance(job, (3,))
 
 
+def a_bare_optimizer_that_is_wrapped_after_a_save():
+    """Its first parameter stays where it is, and the wrapper marks only the optimizer around it."""
+    job = Job("stage3", True, main_grad=True, wrap=False)
+    job.inner._param_groups.sort(key=lambda parameter: parameter._numel())
+    anyshard.save("before", {"model": job.bare, "optimizer": job.inner})
+    job.wrap()
+    advance(job, (1,))
+    anyshard.save("bare", {"model": job.bare, "optimizer": job.inner})
+    anyshard.save("wrapped", {"model": job.model, "optimizer": job.optimizer})
+    assert set(anyshard.open("bare")) == set(anyshard.open("wrapped"))
+
+
+def masters_alone(layout, expected):
+    first, second = Job(layout, True), Job(layout, True, seed=3)
+    advance(first, (1, 2))
+    anyshard.save("saved", first.state, omit="weights")
+    anyshard.load("saved", second.state)
+    assert_holds(second, expected[2])
+
+
 def state_that_paddle_loaded(layout, half, expected):
     """`set_state_dict` of each rank's own file leaves the state for the next step to apply."""
     with paddle.utils.unique_name.guard():

@@ -20,10 +20,15 @@ pytestmark = pytest.mark.paddle
 
 KINDS = ["stage2", "stage3", "split", "fusion"]
 VARIANTS = ["stage1", "overlap", "split-overlap", "fusion-overlap"]
+USUAL = {True: KINDS, False: ["stage2", "stage3", "split-overlap", "fusion-overlap"]}  # by `half`
 
 
 def cases(usual, rare):
     return [*usual, *(pytest.param(*case, marks=pytest.mark.exhaustive) for case in rare)]
+
+
+def kinds(*usual):
+    return cases(usual, [(layout,) for layout in KINDS if layout not in usual])
 
 
 @cache
@@ -47,12 +52,12 @@ def saved(tmp_path_factory):
 @pytest.mark.parametrize(
     ("layout", "half", "others"),
     cases(
-        [(layout, True, 1) for layout in KINDS] + [(k, False, 1) for k in KINDS + VARIANTS],
+        [(layout, half, 1) for half, layouts in USUAL.items() for layout in layouts],
         [(layout, half, 7) for layout in KINDS + VARIANTS for half in (False, True)],
     ),
 )
 def test_training_goes_on_as_the_twins_does(saved, layout, half, others):
-    sources = partners(layout, KINDS if half and others == 1 else KINDS + VARIANTS, others)
+    sources = partners(layout, USUAL[half] if others == 1 else KINDS + VARIANTS, others)
     paths = [*(saved(source, half) for source in reversed(sources)), saved(layout, half, steps=0)]
     names = run(2, "paddle_sharded.resume", layout, half, paths, twin(half))
     assert set().union(*names) == twin(half)[4].keys()
@@ -95,29 +100,32 @@ def test_each_crosses_to_fsdp2_and_back(saved, tmp_path, half):
     expected = twin(half)[2]
     jobs = [(saved(layout, half), str(tmp_path / layout), expected) for layout in KINDS]
     ranks.run(3, _there_and_back, jobs)
-    # The powers of beta come from the step count, and Paddle's CPU cast to bf16 does not round.
-    inexact = "beta|^[^/]*$" if half else "beta"
+    inexact = "beta"  # the powers come from the step count, and not by repeated products
     for layout, (_, crossed, _) in zip(KINDS, jobs, strict=True):
         again = str(tmp_path / f"{layout}-again")
         names = run(
             3, "paddle_sharded.pass_through", layout, half, crossed, again, expected, inexact
         )
-        assert len(set().union(*names)) == 35 * 3
+        assert len(set().union(*names)) == 35 * (4 if half else 3)
 
 
-@pytest.mark.parametrize("layout", KINDS)
+@pytest.mark.parametrize("layout", kinds("stage2", "stage3"))
 def test_bare_objects_and_fp32_gradients(layout):
     run(2, "paddle_sharded.bare_and_mixed_precision", layout, twin(True, main_grad=True))
 
 
-@pytest.mark.parametrize("layout", KINDS)
+@pytest.mark.parametrize("layout", kinds("stage3", "fusion"))
 def test_a_load_of_the_weights_alone_resets_the_masters(layout):
     run(2, "paddle_sharded.weights_alone", layout, twin(True))
 
 
-@pytest.mark.parametrize(
-    ("layout", "half"), cases([(k, True) for k in KINDS], [(k, False) for k in KINDS])
-)
+@pytest.mark.parametrize("layout", kinds("split"))
+def test_a_checkpoint_of_the_masters_alone(layout):
+    run(2, "paddle_sharded.masters_alone", layout, twin(True))
+
+
+@pytest.mark.parametrize("layout", kinds("stage3", "split"))
+@pytest.mark.parametrize("half", cases([True], [(False,)]))
 def test_offloading_changes_no_bit(layout, half):
     run(2, "paddle_sharded.offloaded", layout, half, twin(half))
 
@@ -128,7 +136,7 @@ def test_offloading_changes_no_bit(layout, half):
         ("stage2", False, True),
         ("stage2", True, False),
         ("stage3", False, False),
-        ("split", False, False),
+        ("split-overlap", False, False),
     ],
 )
 def test_a_load_before_wrapping_works_or_is_refused(saved, layout, half, works):
@@ -156,6 +164,7 @@ def test_a_pipelines_weights_between_all_gathers():
         "stage_3_with_frozen_and_tied_weights",
         "fused_parameters_with_other_counts",
         "fused_parameters_that_were_never_stepped",
+        "a_bare_optimizer_that_is_wrapped_after_a_save",
         "paddles_own_offload",
         "freed_weights",
     ],

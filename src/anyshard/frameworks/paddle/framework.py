@@ -12,8 +12,9 @@ from paddle.optimizer.lr import LRScheduler
 from anyshard.frameworks.paddle import offload, parallel, private, tensors
 from anyshard.frameworks.paddle.communicator import PaddleCommunicator
 from anyshard.frameworks.paddle.layers import PaddleLayer
-from anyshard.frameworks.paddle.optimizers import PaddleOptimizer, load_schedule
+from anyshard.frameworks.paddle.optimizers import PaddleOptimizer
 from anyshard.frameworks.paddle.parallel import group_sharded
+from anyshard.frameworks.paddle.settings import load_schedule
 from anyshard.layout import Shape
 from anyshard.ranks.communicator import Communicator
 from anyshard.state.frontend.framework import Category, Framework

@@ -47,7 +47,8 @@ class OptimizerInternals:
         """A value that changes when a wrapper replaces the parameters or moves their memory."""
         trained = next((p for p in self.parameters() if not p.stop_gradient), None)
         address = trained.data_ptr() if trained is not None and is_plain(trained) else 0
-        return id(self.optimizer._param_groups), address
+        kept_whole = hasattr(trained, "unslice")  # by stage 3, which moves only large parameters
+        return id(self.optimizer._param_groups), address, kept_whole
 
     @property
     def rate(self) -> Any:
@@ -88,12 +89,17 @@ class OptimizerInternals:
         self.optimizer._master_weights[parameter.name] = master
 
     def state_key(self, parameter: Any) -> str:
-        master = self.master(parameter) if self.multi_precision else None
-        return str((parameter if master is None else master).name)
+        master = self.master(parameter)
+        return str((master if master is not None and self.multi_precision else parameter).name)
 
     def state(self, parameter: Any) -> dict[str, Any]:
         name, tables = self.state_key(parameter), self.optimizer._accumulators.items()
         return {key.removeprefix(self._prefix): t[name] for key, t in tables if name in t}
+
+    def field(self, parameter: Any, field: str) -> Any:
+        """One tensor of a parameter's state, or None."""
+        table = self.optimizer._accumulators.get(self._prefix + field)
+        return table.get(self.state_key(parameter)) if table else None
 
     def set_state(self, parameter: Any, state: Mapping[str, Any]) -> None:
         """Replace a parameter's state. The next step creates any field that is missing."""

@@ -122,9 +122,12 @@ class PaddleLayer(ModuleView):
         if (description := self._described.get(id(tensor))) is not None:
             path = description.rename(path)
         name = f"{self._name}/{path}"
-        local, declared = parallel.local_of(tensor, name), declared_layouts(owner).get(attribute)
         if group_sharded.is_sliced(tensor):
+            local = group_sharded.local_of(tensor, name)
             self.labels.add(group_sharded.STAGE_3)
+        else:
+            local = tensors.local_of(tensor, name)
+        declared = declared_layouts(owner).get(attribute)
         if declared is not None:
             self.labels.add("declared")
         elif tensor.is_dist():

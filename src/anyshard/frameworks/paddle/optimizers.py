@@ -3,10 +3,9 @@
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
-from paddle.optimizer.lr import CosineAnnealingWarmRestarts, LRScheduler
 
 from anyshard.engine.shards import LocalShard, StagingEvents
 from anyshard.format.adam import FROM_PADDLE, POWERS
@@ -14,6 +13,7 @@ from anyshard.frameworks.paddle import masters, parallel, tensors
 from anyshard.frameworks.paddle.offload import OffloadedAdam, offloaded_shard
 from anyshard.frameworks.paddle.parallel import custom, described_optimizers
 from anyshard.frameworks.paddle.parallel.sharding import Sharding, Slot
+from anyshard.frameworks.paddle.settings import group_settings, load_settings
 from anyshard.layout import Layout, Shape
 from anyshard.offloading.backends import PendingSaves
 from anyshard.state.frontend.modules import ModuleTensor
@@ -28,18 +28,16 @@ from anyshard.state.frontend.optimizers import (
 _SAVES = "_anyshard_saves"  # an attribute of the optimizer
 
 
-def load_schedule(scheduler: Any, state: Any) -> None:
-    """`set_state_dict`, and whatever that leaves out."""
-    scheduler.set_state_dict(state)
-    if isinstance(scheduler, CosineAnnealingWarmRestarts):  # its state lacks its place in a cycle
-        place, length = scheduler.last_epoch, scheduler.T_0
-        while place >= length and scheduler.T_mult > 1:
-            place, length = place - length, length * scheduler.T_mult
-        scheduler.T_cur, scheduler.T_i = place % length, length
+class _Place(NamedTuple):
+    """Where a member's state is on this rank, and which elements of the global tensor it has."""
+
+    path: str
+    slot: Slot
+    layout: Layout
 
 
 class PaddleOptimizer(OptimizerView):
-    """The view of a Paddle optimizer, inside any of the wrappers that `parallel.py` knows.
+    """The view of a Paddle optimizer, inside any of the wrappers that `parallel/` knows.
 
     Adam's moments and settings go by PyTorch's names in a checkpoint. Paddle's own masters, those
     of `multi_precision`, are given to the layer's members by `adopt`.
@@ -61,6 +59,8 @@ class PaddleOptimizer(OptimizerView):
             self._divide(unwrapped.sharding)
         self.extra = custom.extra_state(unwrapped.custom, internals)
         self._fit_to_save = False
+        self._places: dict[ModuleTensor, _Place] = {}
+        self._wide_moments = self.algorithm == "Adam" and not internals.low_precision_moments
         # By the name of the stepped tensor. The optimizer gets them only if a load succeeds.
         self._new_masters: dict[str, Any] = {}
         self._fused: dict[str, dict[str, Any]] = {}  # the fields that several parameters share
@@ -71,58 +71,25 @@ class PaddleOptimizer(OptimizerView):
 
     def groups(self) -> list[ParamGroup]:
         return [
-            ParamGroup(self._settings(group), list(map(id, parameters)))
+            ParamGroup(group_settings(self._internals, group), list(map(id, parameters)))
             for group, parameters in zip(self._groups, self._parameters, strict=True)
         ]
 
-    def _settings(self, group: Mapping[str, Any]) -> dict[str, Any]:
-        """A group's settings for a checkpoint. Its `learning_rate` multiplies the optimizer's."""
-        rate, scale = self._internals.rate, float(group.get("learning_rate", 1.0))
-        settings = {key: group.get(key, value) for key, value in self._internals.defaults().items()}
-        if "beta1" in settings and "beta2" in settings:
-            settings["betas"] = settings.pop("beta1"), settings.pop("beta2")
-        if "epsilon" in settings:
-            settings["eps"] = settings.pop("epsilon")
-        scheduled = isinstance(rate, LRScheduler)
-        settings |= {"schedule": rate.state_dict()} if scheduled else {"base_lr": rate}
-        return settings | {"lr": float(rate() if scheduled else rate) * scale, "lr_scale": scale}
-
-    def _load_settings(
-        self, group: dict[str, Any], parameters: list[Any], saved: Mapping[str, Any]
-    ) -> None:
-        """The inverse of `_settings`. Saved settings that came from PyTorch have only `lr`."""
-        internals, grouped = self._internals, self._internals.groups() is not None
-        given = dict(zip(("beta1", "beta2"), saved.get("betas", ()), strict=False))
-        given |= {"epsilon" if key == "eps" else key: value for key, value in saved.items()}
-        for key in internals.defaults().keys() & given.keys():
-            if grouped:
-                group[key] = given[key]
-            else:
-                internals.set_default(key, given[key])
-        scale = saved.get("lr_scale")
-        if isinstance(internals.rate, LRScheduler):
-            if "schedule" in saved:
-                load_schedule(internals.rate, saved["schedule"])
-        elif "lr" in saved and not grouped:
-            internals.optimizer.set_lr(saved["lr"])
-        elif "base_lr" in saved:
-            internals.optimizer.set_lr(saved["base_lr"])
-        elif "lr" in saved and internals.rate:
-            scale = saved["lr"] / internals.rate
-        # A parameter's own multiplier stays, unless its group's has changed.
-        if grouped and scale is not None and scale != group.get("learning_rate", 1.0):
-            group["learning_rate"] = scale
-            for parameter in parameters:
-                parameter.optimize_attr["learning_rate"] = scale
-
-    def _slot(self, member: ModuleTensor) -> Slot:
-        return Slot(member.tensor) if self._slots is None else self._slots[id(member.tensor)]
+    def _place(self, member: ModuleTensor) -> _Place:
+        if member in self._places:
+            return self._places[member]
+        slot = Slot(member.tensor) if self._slots is None else self._slots[id(member.tensor)]
+        layout = member.local.layout
+        if slot.layout is not None:
+            layout = slot.layout if member.declared is None else member.declared.then(slot.layout)
+        place = self._places[member] = _Place(member.path, slot, layout)
+        return place
 
     def keeps(self, member: ModuleTensor) -> bool:
         return self._slots is None or id(member.tensor) in self._slots
 
     def shard(self, member: ModuleTensor) -> object:
-        layout = _layout(member, self._slot(member))
+        layout = self._place(member).layout
         return super().shard(replace(member, local=member.local._replace(layout=layout)))
 
     def adopt(self, members: Mapping[Hashable, ModuleTensor]) -> None:
@@ -153,7 +120,7 @@ class PaddleOptimizer(OptimizerView):
         if not self.keeps(member):
             shape = member.local.layout.shape
             return tensors.nothing("float32", shape) if member.trainable else None
-        slot = self._slot(member)
+        _, slot, _ = place = self._place(member)
         master, name = self._internals.master(slot.stepped), slot.stepped.name
         if master is None and not member.trainable:
             return None
@@ -161,15 +128,15 @@ class PaddleOptimizer(OptimizerView):
             if name not in self._new_masters:
                 self._new_masters[name] = masters.new_master(slot.stepped, self._offload)
             master = self._new_masters[name]
-        return _local(member, slot, "master", master)
+        return _local(place, "master", master)
 
     def state(self, member: ModuleTensor) -> Mapping[str, Any]:
         if not self._fit_to_save:
             self._check_before_save()
-        slot = self._slot(member)
+        place = self._place(member)
         return {
-            self._saved_names.get(field, field): _local(member, slot, field, tensor) or tensor
-            for field, tensor in self._internals.state(slot.stepped).items()
+            self._saved_names.get(field, field): _local(place, field, tensor) or tensor
+            for field, tensor in self._internals.state(place.slot.stepped).items()
         }
 
     def _check_before_save(self) -> None:
@@ -187,18 +154,18 @@ class PaddleOptimizer(OptimizerView):
     def allocate(
         self, member: ModuleTensor, field: str, dtype: str, shape: Shape, own: bool
     ) -> Allocation | None:
-        slot, field = self._slot(member), self._live_names.get(field, field)
-        stepped, layout = slot.stepped, _layout(member, slot)
+        _, slot, layout = place = self._place(member)
+        stepped, field = slot.stepped, self._live_names.get(field, field)
         like_parameter = shape == layout.shape and not own and field not in POWERS
         if not (like_parameter or own or layout.is_whole or shape == (1,)):
             return None
         wanted = tuple(stepped.shape) if like_parameter else shape
-        if self.algorithm == "Adam" and not self._internals.low_precision_moments:
+        if self._wide_moments:
             # Paddle's kernels take no 16-bit moments, which PyTorch keeps for 16-bit weights.
             dtype = "float32" if dtype in ("float16", "bfloat16") else dtype
             dtype = "float64" if stepped.dtype == paddle.float64 else dtype
         shared = {} if slot.at is None else self._fused.setdefault(stepped.name, {})
-        tensor = shared.get(field, self._internals.state(stepped).get(field))
+        tensor = shared[field] if field in shared else self._internals.field(stepped, field)
         if tensor is None or (tensors.NAMES[tensor.dtype], tuple(tensor.shape)) != (dtype, wanted):
             if field in shared:
                 return None
@@ -206,7 +173,7 @@ class PaddleOptimizer(OptimizerView):
             if slot.at is not None and self._offload is None:
                 tensor.zero_()  # a load fills only the parameters, not the padding between them
         shared[field] = tensor
-        local = _local(member, slot, field, tensor) if like_parameter else None
+        local = _local(place, field, tensor) if like_parameter else None
         return Allocation(tensor, local or tensors.local_of(tensor, f"{field} of {member.path}"))
 
     def _empty(self, parameter: Any, field: str, dtype: str, shape: Shape) -> Any:
@@ -226,7 +193,7 @@ class PaddleOptimizer(OptimizerView):
                 self._install(member, {self._live_names.get(k, k): v for k, v in state.items()})
         self._internals.forget_caches()
         for group, parameters, saved in zip(self._groups, self._parameters, settings, strict=True):
-            self._load_settings(group, parameters, saved or {})
+            load_settings(self._internals, group, parameters, saved or {})
         if self._offload is not None:
             self._offload.partly_updated = False
         self._internals.check_before_next_update(None)
@@ -234,14 +201,14 @@ class PaddleOptimizer(OptimizerView):
             parallel.refuse_later_sharding(self._internals)
 
     def _install(self, member: ModuleTensor, fields: dict[str, Any]) -> None:
-        slot = self._slot(member)
+        _, slot, _ = place = self._place(member)
         if (master := self._new_masters.pop(slot.stepped.name, None)) is not None:
             self._internals.set_master(slot.stepped, master)
         shared = self._fused.get(slot.stepped.name, {})
         for field, tensor in shared.items():
             # It had never been stepped, which in a fused buffer is to have had zero gradients.
             if field not in fields and tensor.shape == slot.stepped.shape:
-                local = _local(member, slot, field, tensor)
+                local = _local(place, field, tensor)
                 assert local is not None
                 local.device.zero(local.data)
         self._internals.set_state(slot.stepped, fields | shared)
@@ -276,24 +243,18 @@ class PaddleOptimizer(OptimizerView):
         attributes[_SAVES].add(events.copied)
 
 
-def _layout(member: ModuleTensor, slot: Slot) -> Layout:
-    """Which elements of the global parameter this rank keeps state for."""
-    if slot.layout is None:
-        return member.local.layout
-    return slot.layout if member.declared is None else member.declared.then(slot.layout)
-
-
-def _local(member: ModuleTensor, slot: Slot, field: str, tensor: Any) -> LocalShard | None:
+def _local(place: _Place, field: str, tensor: Any) -> LocalShard | None:
     """A parameter's shard of a state tensor, with its global layout, or None if that is unknown.
 
     A power of beta is one number, not a shard, even where the parameter's shard is one too.
     """
-    name = f"{field} of {member.path}"
-    if slot.at is not None and field not in POWERS and tensor.shape == slot.stepped.shape:
-        return masters.region(slot, tensor, name)._replace(layout=_layout(member, slot))
+    (path, slot, layout), stepped = place, place.slot.stepped
+    name = f"{field} of {path}"
+    if slot.at is not None and field not in POWERS and tensor.shape == stepped.shape:
+        return masters.region(slot, tensor, name)._replace(layout=layout)
     local = offloaded_shard(tensor) or tensors.local_of(tensor, name)
-    shape, layout = local.layout.shape, _layout(member, slot)
-    if field in POWERS or (slot.stepped.is_dist() and shape == layout.shape):
+    shape = local.layout.shape
+    if field in POWERS or local.layout is layout or (stepped.is_dist() and shape == layout.shape):
         return local
     if shape == layout.local_shape:
         return local._replace(layout=layout)
