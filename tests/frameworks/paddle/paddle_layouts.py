@@ -84,14 +84,14 @@ def _topology(layout):
 class Job:
     """A model and an optimizer, and for each parameter its global name and this rank's part."""
 
-    def __init__(self, layout, half=False, seed=0, main_grad=False, wrap=True):
+    def __init__(self, layout, half=False, seed=0, main_grad=False, wrap=True, renamed=True):
         self.layout, self.half, world = layout, half, dist.get_world_size()
         self.sharding = layout.removeprefix("tensor+")
         self.topology = _topology(layout)
         if half:
             paddle_stubs.allow_bfloat16()
         paddle.seed(seed)
-        for _ in range(seed):  # shifts the generated names
+        for _ in range(seed if renamed else 0):  # shifts the generated names
             nn.Linear(1, 1)
         self.bare = self.model = self._model(world)
         if half:
@@ -309,7 +309,8 @@ def load_known(layout, paths, half):
 
 def train(layout, root, steps, save_at, seed, offload=None, overlap=False, half=False):
     """Returns the losses after the restored step, and this rank's final tensors."""
-    job = Job(layout, half, seed)
+    # Stage 3 orders its small gradients by generated name, and three ranks' sums depend on that.
+    job = Job(layout, half, seed, renamed=layout != "stage3")
     random.seed(seed)
     np.random.seed(seed)
     if offload:
