@@ -94,6 +94,7 @@ class LoadOutcome:
     Attributes:
         deferred: The members that it would fill with a saved tensor as it is, and that tensor's
             key. They have not been written to.
+        tied: For a deferred member, all the keys that would fill it, which must be equal.
         written: The members that it has written to, or may have.
         copy_out: Copies a written member into other memory, such as its master.
         finish: To call once the deferred members have been read.
@@ -102,6 +103,7 @@ class LoadOutcome:
     """
 
     deferred: dict[ModuleTensor, str] = field(default_factory=dict)
+    tied: Mapping[ModuleTensor, list[str]] = field(default_factory=dict)
     written: Collection[ModuleTensor] = ()
     copy_out: Callable[[ModuleTensor, LocalShard], None] = lambda member, into: None
     finish: Callable[[], None] = lambda: None

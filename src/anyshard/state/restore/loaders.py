@@ -125,4 +125,4 @@ def _add_outcomes(
         view.use(entry)
         view.pass_over(entry)
     for saved, outcome in outcomes:
-        saved.plan_members(plan, outcome.deferred)
+        saved.plan_members(plan, outcome.deferred, outcome.tied)

@@ -144,13 +144,19 @@ class CheckpointStateDict(SavedStateDict):
 
     def read_members(self, keys: Mapping[ModuleTensor, str]) -> None:
         plan = self._new_plan(self.cast)
-        self.plan_members(plan, keys)
+        self.plan_members(plan, keys, tied={})
         self._read.update(keys)
         self._execute(plan)
 
-    def plan_members(self, plan: RestorePlan, keys: Mapping[ModuleTensor, str]) -> None:
+    def plan_members(
+        self,
+        plan: RestorePlan,
+        keys: Mapping[ModuleTensor, str],
+        tied: Mapping[ModuleTensor, list[str]],
+    ) -> None:
         for member, key in keys.items():
-            plan_member(plan, member, [self.entries[key]], self.master_of(member))
+            present = [self.entries[own] for own in tied.get(member, [key])]
+            plan_member(plan, member, present, self.master_of(member))
 
     def names_of(self, member: ModuleTensor) -> list[str]:
         return self._tree.names.get(member.identity) or [join(self.name, member.path)]

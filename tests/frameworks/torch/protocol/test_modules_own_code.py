@@ -398,3 +398,13 @@ def test_a_master_keeps_the_precision_of_a_weight_that_a_hook_reads(tmp_path):
     assert_same(
         anyshard.open(anyshard.save(tmp_path / "b", new))["master/model/0.weight"], old[0].weight
     )
+
+
+@pytest.mark.parametrize("small", [0, 1 << 16])
+def test_tensors_saved_apart_are_not_loaded_into_one(tmp_path, monkeypatch, small):
+    monkeypatch.setattr(loading, "SMALL_BYTES", small)
+    new = transform(net(1, linear), None, lambda *_: None)
+    new[2].weight = new[0].weight
+    with pytest.raises(anyshard.StateMismatchError, match="are tied here but differ"):
+        round_trip(tmp_path, net(0, linear), new)
+    assert_same(new[0].state_dict(), net(1, linear)[0].state_dict())

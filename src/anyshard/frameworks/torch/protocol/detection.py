@@ -13,6 +13,7 @@ METHODS = SAVING | {"load_state_dict", "_load_from_state_dict"}
 _HARMLESS = ("torch.nn.modules.", "torch.jit.")
 # Their hooks gather, reshard or take a wrapper's name out of keys, which the walk does itself.
 _WRAPPING = ("torch.distributed.fsdp.", "torch.distributed.algorithms.")
+_FSDP2 = {f"torch.distributed.fsdp._fully_shard._fsdp_param{end}" for end in ("", "_group")}
 
 
 class Code(NamedTuple):
@@ -29,8 +30,12 @@ def code_of(module: nn.Module) -> Code | None:
     methods, hooks = overridden(type(module))[0], private.state_hooks(module)
     if not METHODS.isdisjoint(vars(module)):
         methods = methods.union(METHODS.intersection(vars(module)))
-    if not methods and not any(hooks):
-        return None
+    if not methods:
+        if not any(hooks):
+            return None
+        # FSDP2 puts hooks on every module, and must not slow a save down.
+        if {getattr(h, "__module__", "") for table in hooks for h in table.values()} <= _FSDP2:
+            return None
     own = [[hook for hook in table.values() if not is_wrappers(hook)] for table in hooks]
     if not methods and not any(own):
         return None

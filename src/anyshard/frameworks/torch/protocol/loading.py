@@ -1,7 +1,7 @@
 """Calls a model's `load_state_dict` with a checkpoint's keys."""
 
 import inspect
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import cached_property, partial
@@ -73,6 +73,7 @@ class TorchLoader(Loader):
             if not outcome.problems:
                 transfer.read()  # those that the code has kept
         outcome.deferred, outcome.written = transfer.deferred, transfer.written
+        outcome.tied = {} if model.saves else transfer.sources  # saving code may set ties apart
         outcome.copy_out = self._copy_out
         outcome.finish = self._finish
         return outcome
@@ -147,16 +148,12 @@ class TorchLoader(Loader):
         return state  # type: ignore[no-any-return]
 
     def _torch_key(self, key: str) -> str:
-        as_it_is = key not in self._by_path and self._view.has_wrapper(key)
-        return key if as_it_is else self._view.theirs(key)
+        return self._view.theirs(key) if key in self._by_path else self._view.theirs_once(key)
 
     def _metadata(self, path: str, module: torch.nn.Module) -> dict[str, Any] | None:
         if self._saved.is_raw:
             return {"version": private.module_version(module)}
-        paths = [self._view.ours(f"{path}.").removesuffix(".")]
-        if self._view.has_wrapper(f"{path}."):
-            paths.insert(0, path)
-        return self._saved.metadata(*paths)
+        return self._saved.metadata(*self._view.spellings(path))
 
     def _is_raw(self, values: Mapping[str, Any]) -> bool:
         """Whether the checkpoint has this model's members without what its saving code does."""
@@ -190,7 +187,7 @@ class TorchLoader(Loader):
         """A hollow tensor, sharded as the live value with its key is."""
         dtype, shape, origin = self._saved.tensors[key]
         member = self._by_path.get(key) if item is None else item.member
-        like = item.value if item else member and self._view.tensors[member]
+        like: Any = item.value if item else member and self._view.tensors[member]
         if member is not None and member not in self._view.hollow:
             if type(member) is not OpaqueMember and member.local.layout.shape == shape:
                 tensor = tensors.empty_like(like.detach(), dtype, tuple(like.shape))
@@ -207,7 +204,10 @@ class TorchLoader(Loader):
         if self._saved.has_masters or any(m.master for m in self._model.members):
             return  # only a noted copy fills a master from the saved tensor
         small, left = [], SMALL_TOTAL
+        names = Counter(member.identity for member in self._model.members)
         for key in keys:
+            if key in self._by_path and names[self._by_path[key].identity] > 1:
+                continue  # only noted copies are compared
             dtype, shape, _ = self._saved.tensors[key]
             if (size := prod(shape) * DTYPES[dtype].size) <= min(SMALL_BYTES, left):
                 small.append(key)

@@ -73,9 +73,21 @@ class OpenModel:
         if is_wrapper:
             self._wrappers.append(theirs)
 
-    def has_wrapper(self, key: str) -> bool:
-        """Whether a key is torch's already, as one in a file may be that no member is named."""
-        return key.startswith(tuple(self._wrappers))
+    def spellings(self, path: str) -> list[str]:
+        """A module's path with all its wrappers, without the outermost, and so on to ours."""
+        prefix = f"{path}."
+        around = [wrapper for wrapper in self._wrappers if prefix.startswith(wrapper)]
+        found = [prefix] if around else []
+        found += [self.ours(wrapper) + prefix.removeprefix(wrapper) for wrapper in around[:-1]]
+        return [one.removesuffix(".") for one in (*found, self.ours(prefix))]
+
+    def theirs_once(self, key: str) -> str:
+        """Like `theirs`, for a file's key that is no member's and so may still name wrappers."""
+        key = key if key.startswith(tuple(self._wrappers)) else self.theirs(key)
+        for prefix in self._wrappers:
+            if key.startswith(twice := f"{prefix}{prefix.split('.')[-2]}."):
+                key = prefix + key.removeprefix(twice)
+        return key
 
     def ours(self, key: str) -> str:
         """A key of torch's state dict as a checkpoint has it."""
@@ -216,8 +228,8 @@ def _add_tensors(stack: ExitStack, view: OpenModel, members: list[ModuleTensor])
 def _holds_its_values(member: ModuleTensor, attribute: str) -> bool:
     layout = member.local.layout
     return (
-        private.parameters(member.owner).get(attribute) is member.tensor
-        and tuple(member.tensor.shape) == layout.local_shape
+        tuple(member.tensor.shape) == layout.local_shape
+        and private.parameters(member.owner).get(attribute) is member.tensor
         and bool(layout.parts)
         and all(part.run is None for part in layout.parts)
     )

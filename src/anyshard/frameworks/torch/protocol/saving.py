@@ -3,7 +3,6 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -36,7 +35,8 @@ class _Tracer(TorchFunctionMode):
     def __init__(self, name: str, model: OpenModel) -> None:
         super().__init__()
         self._name = name
-        self.sources, self.aliases = WeakTensorKeyDictionary(), WeakTensorKeyDictionary()
+        self.sources: Any = WeakTensorKeyDictionary()  # the members that a tensor comes from
+        self.aliases: Any = WeakTensorKeyDictionary()  # the member that a tensor is
         for member, tensor in model.tensors.items():
             self.sources[tensor] = (*self.sources.get(tensor, ()), member)
             self.aliases.setdefault(tensor, member)
@@ -198,7 +198,7 @@ def _check_loadable(
     for member in model.members:
         if member.path in items:
             value = items[member.path].value
-            if isinstance(value, torch.Tensor) and value.shape == member.tensor.shape:
+            if isinstance(value, Tensor) and value.shape == member.tensor.shape:
                 back.add(member.identity)
     used = {source.identity for item in items.values() for source in item.sources}
     lost = [member for member in model.members if member.identity not in back and select(member)]

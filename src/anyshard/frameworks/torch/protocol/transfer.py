@@ -44,6 +44,7 @@ class Transfer(TorchFunctionMode):
 
     Attributes:
         deferred: The members with a copy noted, and the key to copy from.
+        sources: For each of those, the keys of all the copies noted. Ties make them several.
         written: The members that the code may have changed.
         kept: The identities of the members that no copy may change.
     """
@@ -52,6 +53,7 @@ class Transfer(TorchFunctionMode):
         super().__init__()
         self._model, self._saved, self._undo = model, saved, undo
         self.deferred: dict[ModuleTensor, str] = {}
+        self.sources: dict[ModuleTensor, list[str]] = {}
         self.written: dict[ModuleTensor, None] = {}
         self.kept: set[Hashable] = set()
         self.problems: list[str] = []
@@ -119,7 +121,8 @@ class Transfer(TorchFunctionMode):
             return True
         hollow = self._hollow_of(source)
         if hollow is not None and hollow.layout.shape == member.local.layout.shape:
-            self.deferred[member] = hollow.key
+            earlier = self.sources.get(member, []) if member in self.deferred else []
+            self.deferred[member], self.sources[member] = hollow.key, [hollow.key, *earlier]
             return True
         dtype = tensors.NAMES.get(source.dtype)
         if dtype and not self._saved.cast and not widens(dtype, member.local.dtype):
