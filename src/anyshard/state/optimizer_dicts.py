@@ -23,7 +23,7 @@ NESTED = " / "  # between the keys that lead to a field within a row
 TABLES, REST = "tables of parameters", "rest of the state dict"
 LEFT_OUT = "state left out"  # shared keys of `optimizer.state` that its `state_dict` lacks
 WHOLE_ROW = "whole state"  # the field for a row of the usual table that is no dict of fields
-USUAL_TABLE = {"path": [], "keys": "optimizer", "field": "", "groups": None}
+USUAL_TABLE: dict[str, Any] = {"path": [], "keys": "optimizer", "field": "", "groups": None}
 
 Path = tuple[Any, ...]
 Fields = dict[str, Any]
@@ -245,5 +245,7 @@ def _segments(value: Any) -> dict[str, Any] | None:
     """A container's children, under names that tell its type."""
     if type(value) is dict:
         return value if all(map(_is_plain_key, value)) else None
-    brackets = {list: "[{}]", tuple: "({})"}.get(type(value))
-    return None if brackets is None else {brackets.format(i): v for i, v in enumerate(value)}
+    if type(value) not in (list, tuple):
+        return None
+    brackets = "[{}]" if type(value) is list else "({})"
+    return {brackets.format(i): item for i, item in enumerate(value)}

@@ -42,7 +42,7 @@ def join(parts: Split, groups: Sequence[Mapping[str, Any]], key_of: Callable[[An
     This takes over the containers in `parts.rest`.
     """
     tables = parts.rest.get(TABLES, [USUAL_TABLE])
-    result = parts.rest[REST] if TABLES in parts.rest else {"state": {}} | parts.rest
+    result: Any = parts.rest[REST] if TABLES in parts.rest else {"state": {}, **parts.rest}
     joiner = _Joiner(parts, groups, key_of, {table["field"] for table in tables})
     for table in reversed(tables):
         result = replaced(result, table["path"], partial(joiner.filled, table))
@@ -90,7 +90,8 @@ class _Joiner:
     def _optimizer(self, table: Mapping[str, Any], rest: dict[Any, Any]) -> dict[Any, Any]:
         chosen = slice(*table["groups"] or [None])
         settings = table.get("settings", self.parts.settings[chosen])
-        rows, state, groups, count = self.rows[table["field"]], {}, [], 0
+        state: dict[Any, Any] = {}
+        rows, groups, count = self.rows[table["field"]], [], 0
         for live, saved in zip(self.groups[chosen], settings, strict=True):
             ids = [self._label(table, p, i) for i, p in enumerate(live["params"], count)]
             count += len(ids)

@@ -351,6 +351,11 @@ def test_checkpoints_from_before_the_state_dict_was_used_load(make):
     torch.testing.assert_close(advance(resumed), advance(unbroken))
 
 
+def test_such_a_checkpoint_with_tensors_as_keys_is_refused():
+    with pytest.raises(anyshard.StateMismatchError, match="keyed by tensors"):
+        anyshard.load(Path(__file__).parents[2] / "compat/optimizers/anchored", job(Anchored, 1))
+
+
 @pytest.mark.lightning
 def test_fabrics_wrappers_leave_no_trace(tmp_path):
     from lightning.fabric import Fabric

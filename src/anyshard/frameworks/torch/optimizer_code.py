@@ -231,11 +231,11 @@ def _is_ordinary(optimizer: Any) -> bool:
     for parameter, fields in optimizer.state.items():
         if type(fields) is not dict or not isinstance(parameter, Tensor):
             return False
+        is_row_major = parameter.is_contiguous()
         for value in fields.values():
             if type(value) is Tensor:
-                if not value.is_sparse and value.is_contiguous() != parameter.is_contiguous():
-                    if value.dim():
-                        return False
+                if value.ndim > 1 and not value.is_sparse and value.is_contiguous() != is_row_major:
+                    return False
             elif not isinstance(value, Tensor | int | float | None):
                 return False
     return True

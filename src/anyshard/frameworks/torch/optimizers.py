@@ -98,7 +98,7 @@ class TorchOptimizer(OptimizerView):
         if shape and not (like_parameter or own or cut_for_us):
             return None
         row = self._live.get(parameter)
-        value = row.get(field) if isinstance(row, dict) else None
+        value: Any = row.get(field) if isinstance(row, dict) else None
         if not _is_reusable(value, dtype, wanted, placed) or _is_odd(value, parameter):
             if like_parameter or placed:
                 value = self.empty_like(parameter, dtype, wanted)
@@ -143,7 +143,7 @@ class TorchOptimizer(OptimizerView):
                     return int(value)
         return value
 
-    def after_step(self, callback: Callable[[], None]) -> Callable[[], None]:
+    def after_step(self, callback: Callable[[], None]) -> Callable[[], None] | None:
         return call_after_step(self.optimizer, callback)
 
     def wait_for_save(self, events: StagingEvents) -> None:

@@ -73,7 +73,8 @@ def with_names(
 
 def _as_one(optimizers: list[dict[str, Any]]) -> dict[str, Any]:
     """The state dict of an optimizer that has the groups of all these."""
-    state, groups = {}, []
+    state: dict[Any, Any] = {}
+    groups = []
     for number, one in enumerate(optimizers):
         for group in one["param_groups"]:
             ids = {id_: id_ if isinstance(id_, str) else (number, id_) for id_ in group["params"]}

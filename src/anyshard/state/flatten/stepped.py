@@ -93,7 +93,7 @@ def _held_masters(tree: StateTree, target: object, known: Iterable[object]) -> l
     wide = [shard for shard in _shards(held) if shard.dtype == "float32"]
     heads: dict[str, set[bytes]] = {"bfloat16": set(), "float16": set()}
     for member in tree.members.values() if wide else ():
-        if member.local.dtype in heads and prod(member.local.layout.local_shape):
+        if member.local.dtype in heads and 0 not in member.local.layout.local_shape:
             head = _head(member.local)
             if len(set(head)) > 1:  # many a buffer starts with ones or zeros
                 heads[member.local.dtype].add(head.tobytes())

@@ -1,5 +1,6 @@
 """Matches saved optimizer state to live parameters, by name."""
 
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 
@@ -21,6 +22,9 @@ from anyshard.state.frontend.optimizers import Extras, OptimizerView, ParamGroup
 from anyshard.state.restore.objects import plan_object
 from anyshard.state.restore.plan import RestorePlan, Thunk
 from anyshard.state.tree import StateTree
+
+# How a key that is a tensor appears in a name. Only the form "live" has such names.
+_TENSOR_KEY = re.compile(r"/@(Parameter containing:|tensor\()")
 
 
 def plan_optimizer(plan: RestorePlan, tree: StateTree, prefix: str) -> None:
@@ -105,6 +109,11 @@ def _plan_stage(
     rest: Thunk = dict
     if (code := view.own_code()) is not None:
         if name := _rest_name(plan, prefix, everything, list(used.values())):
+            if any(_TENSOR_KEY.search(entry) for entry in saved.names.below(name)):
+                plan.problems.append(
+                    f"{printable(prefix)} was saved with a dict that is keyed by tensors, and the "
+                    "checkpoint does not tell which (leave it out of the state to start it afresh)"
+                )
             has_tensors = any(saved.entry(entry).shape for entry in saved.names.below(name))
             rest = plan.rebuild(name, code.template(form, has_tensors))
             notes[None] = _notes(plan, name)
@@ -125,7 +134,9 @@ def _plan_stage(
 
 def _notes(plan: RestorePlan, parent: str) -> Thunk:
     name = f"{parent}/{NOTES}"
-    if name not in plan.saved or not plan.saved.is_mine(name):  # as of other ranks' shards
+    if name not in plan.saved.old:
+        return dict
+    if not plan.saved.is_mine(name):  # they are about other ranks' shards
         plan.saved.pass_over(name)
         return dict
     return plan.rebuild(name)
