@@ -123,6 +123,7 @@ def _reshard(root, saving):
         torch.testing.assert_close(weights, dict(advance(twin)), rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_such_state_is_resharded(tmp_path):
     for make in KINDS:
         advance(state := job(make, 0))
