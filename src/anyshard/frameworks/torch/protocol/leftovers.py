@@ -15,7 +15,7 @@ from anyshard.frameworks.torch.protocol.model import Model, OpenModel
 from anyshard.frameworks.torch.protocol.saving import Item
 
 
-class Leftovers:
+class LeftoverKeys:
     """Takes keys off torch's lists of missing and unexpected ones.
 
     Attributes:

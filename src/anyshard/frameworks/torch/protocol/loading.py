@@ -16,7 +16,7 @@ from anyshard.errors import CheckpointError, log, printable
 from anyshard.format.dtypes import DTYPES
 from anyshard.frameworks.torch import private, tensors
 from anyshard.frameworks.torch.protocol import bitsandbytes, detection, memory
-from anyshard.frameworks.torch.protocol.leftovers import Leftovers
+from anyshard.frameworks.torch.protocol.leftovers import LeftoverKeys
 from anyshard.frameworks.torch.protocol.model import Model, OpenModel, opened, patch
 from anyshard.frameworks.torch.protocol.saving import Item, trace
 from anyshard.frameworks.torch.protocol.transfer import Transfer
@@ -275,7 +275,7 @@ class TorchLoader(Loader):
     def _report(self, state: dict[str, Any], _module: Any, keys: Any) -> None:
         """The last post-hook: settle the keys that are left, before torch raises for them."""
         self._reported = True
-        left = Leftovers(self._model, self._view, keys, self._supplied)
+        left = LeftoverKeys(self._model, self._view, keys, self._supplied)
         if self._model.saves and (keys.missing_keys or keys.unexpected_keys):
             left.settle(state, self._live_items)
         self._outcome.missing += map(self._view.ours, keys.missing_keys)

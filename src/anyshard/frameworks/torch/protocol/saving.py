@@ -29,14 +29,18 @@ class Item(NamedTuple):
     sources: tuple[ModuleTensor, ...]  # the members that it was computed from, or belongs to
 
 
+def _by_tensor() -> Any:
+    return WeakTensorKeyDictionary()
+
+
 class _Tracer(TorchFunctionMode):
     """Follows the members through the saving code."""
 
     def __init__(self, name: str, model: OpenModel) -> None:
         super().__init__()
         self._name = name
-        self.sources: Any = WeakTensorKeyDictionary()  # the members that a tensor comes from
-        self.aliases: Any = WeakTensorKeyDictionary()  # the member that a tensor is
+        self.sources = _by_tensor()  # the members that a tensor comes from
+        self.aliases = _by_tensor()  # the member that a tensor is
         for member, tensor in model.tensors.items():
             self.sources[tensor] = (*self.sources.get(tensor, ()), member)
             self.aliases.setdefault(tensor, member)
