@@ -42,9 +42,9 @@ demo: .venv/ready
 bench: .venv/bench
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 
-bench-all: bench .venv-paddle/ready
-	for name in scale shared_reads offload compression convert; do $(BIN)/python benchmarks/$$name.py || exit; done
-	.venv-paddle/bin/python benchmarks/paddle_speed.py
+bench-all: bench .venv/slow .venv-paddle/ready
+	for name in scale shared_reads offload compression convert colossalai_speed; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in paddle_sharding paddle_speed; do .venv-paddle/bin/python benchmarks/$$name.py || exit; done
 
 torture: .venv/ready
 	$(BIN)/python tests/torture/run.py $(ARGS)
