@@ -3,6 +3,7 @@
 import os
 import pickle
 import threading
+from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
@@ -301,3 +302,36 @@ def _other_uses(root):
 
 def test_the_tuner_pickling_and_saving_by_hand(tmp_path):
     alone(_other_uses, tmp_path)
+
+
+@dataclass
+class Best:
+    step: int
+
+
+def test_a_callback_keeps_a_dataclass_and_a_new_tensor_is_warned_of_once(tmp_path, caplog):
+    import lightning
+
+    class Tracker(lightning.Callback):
+        best: Best | None = None
+
+        def on_train_batch_end(self, trainer, *_):
+            self.best = self.best or Best(trainer.fit_loop.epoch_loop.total_batch_idx)
+
+        def state_dict(self):
+            return {"best": self.best}
+
+        def load_state_dict(self, state):
+            self.best = state["best"]
+
+    class Grown(module_class()):
+        def __init__(self, *args, **options):
+            super().__init__(*args, **options)
+            self.register_buffer("added", torch.ones(1))
+            self.strict_loading = False
+
+    _fit(tmp_path, callbacks=[Tracker()], max_epochs=1)
+    (path,) = tmp_path.glob("*.ckpt")
+    _fit(tmp_path, path, kind=Grown, callbacks=[tracker := Tracker()], max_epochs=2)
+    assert tracker.best == Best(0)
+    assert sum("model/added" in message for message in caplog.messages) == 1

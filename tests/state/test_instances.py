@@ -10,7 +10,7 @@ import io
 import sys
 from dataclasses import dataclass, field, make_dataclass
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import pytest
@@ -65,6 +65,27 @@ class Progress:
         return 2 * self.step
 
 
+T = TypeVar("T")
+
+
+@dataclass
+class Box(Generic[T]):
+    item: T
+
+
+@dataclass
+class Clamped:
+    rate: float
+
+    @property
+    def rate(self):
+        return self._rate
+
+    @rate.setter
+    def rate(self, value):
+        self._rate = max(value, 0)
+
+
 class Mirror(dict):
     def __init__(self, **items):
         super().__init__(items)
@@ -111,12 +132,14 @@ PAIRS = {
     "flags": ([Mode.READ | Mode.WRITE, Mode(0), Mode(9)], [Mode.READ]),
     "keys": ({Split.TRAIN: 1, Schedule(peak=1): {Phase.DECAY}}, {Split.TEST: Schedule()}),
     "frozen": (Schedule(Phase.DECAY, 3), Schedule()),
-    "named": (Score(3, (Phase.DECAY, 1)), Score()),
+    "named": (Score(3, (Phase.DECAY, 1)), Score(0, Phase.WARMUP)),
     "namespace": (SimpleNamespace(a=SimpleNamespace(b=[1])), None),
     "arguments": (argparse.Namespace(phase=Phase.DECAY), argparse.Namespace(phase=Phase.WARMUP)),
     "float": (Meters(2.5), Meters(0)),
     "version": (torch.__version__, type(torch.__version__)("0")),
-    "list": (Tagged("a", [1, Phase.DECAY]), Tagged("b")),
+    "list": (Tagged("a", [1, Phase.DECAY]), Tagged("b", [Phase.WARMUP])),
+    "generic": (Box[int](3), Box[int](0)),
+    "property": (Clamped(3), Clamped(0)),
     "size key": ({torch.Size([2]): 1}, {}),
 }
 
@@ -186,7 +209,7 @@ def test_a_result_of_torch_is_a_named_tuple(tmp_path):
 def test_dicts_whose_items_are_attributes_stay_so(tmp_path):
     easy = Easy()
     easy.items_seen = [1]
-    mirror, easy = loaded(tmp_path, Holder([Mirror(a=[1]), easy]), Holder()).state
+    mirror, easy = loaded(tmp_path, Holder([Mirror(a=[1]), easy]), Holder([Mirror(), Easy()])).state
     assert (mirror, easy) == ({"a": [1]}, {"items_seen": [1]})
     assert vars(mirror) is mirror and easy.items_seen is easy["items_seen"]
 
@@ -199,10 +222,53 @@ def test_a_stream_keeps_its_bytes_and_its_position(tmp_path):
     assert loaded(tmp_path, {"in": [saved]}, None)["in"][0].read() == b"cdef"
 
 
-def test_an_object_whose_state_starts_empty_finds_the_classes_of_its_module(tmp_path, caplog):
+def test_an_object_whose_state_starts_empty_shows_classes_by_annotations(tmp_path, caplog):
+    class Annotated(Holder):
+        best: Schedule | None
+        history: "list[Score | Split]"
+
     saved = {"best": Schedule(Phase.DECAY, 1), "history": [Score(1, torch.ones(2)), Split.TEST]}
-    assert_same(loaded(tmp_path, Holder(saved), Holder()).state, saved)
+    assert_same(loaded(tmp_path, Holder(saved), Annotated()).state, saved)
     assert not caplog.messages
+
+
+def test_a_checkpoint_cannot_choose_a_class_that_the_state_does_not_show(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys.modules["__main__"], "Schedule", Schedule, raising=False)
+    with pytest.raises(anyshard.StateMismatchError, match="shows no such class"):
+        loaded(tmp_path, Holder(Schedule()), Holder())
+    anyshard.load(tmp_path, {"x": (live := Holder()), "any": Schedule()}, strict=False)
+    assert live.state == Schedule()
+
+
+def test_pythons_version_comes_back(tmp_path):
+    got = loaded(tmp_path, sys.version_info, sys.version_info)
+    assert (got, got.minor) == (sys.version_info, sys.version_info.minor)
+
+
+def test_an_instance_stays_shared_and_stays_in_its_list(tmp_path):
+    def build(n):
+        one = Box(np.str_(n))
+        return {"a": one, "b": {"again": one}, "list": [Box(n)], "tuple": (Box(n),)}
+
+    live = build(0)
+    before = [live["a"], live["a"], live["list"][0], live["tuple"][0]]
+    assert loaded(tmp_path, build(1), live) == build(1)
+    after = [live["a"], live["b"]["again"], live["list"][0], live["tuple"][0]]
+    assert list(map(id, after)) == list(map(id, before))
+    assert loaded(tmp_path, [Box(1), Box(2)], [Box(0)] * 2) == [Box(1), Box(2)]
+
+
+def test_a_defaultdict_keeps_the_live_function(tmp_path):
+    def build(**items):
+        return Holder(Box(collections.defaultdict(lambda: [0], items)))
+
+    got = loaded(tmp_path, build(a=[1]), build()).state.item
+    assert (got["a"], got["new"]) == ([1], [0])
+
+
+def test_a_dict_in_the_place_of_a_dataclass_gets_a_warning(tmp_path, caplog):
+    assert loaded(tmp_path, {"item": 1}, Box(0)) == {"item": 1}
+    assert "a saved dict takes the place of the live Box: x" in caplog.text
 
 
 def test_an_annotation_gives_the_class_for_an_empty_field(tmp_path):
@@ -300,6 +366,7 @@ def closed():
     [
         (Progress(history=[Score(), Score(1, print)]), "x/0/history/1/loss holds a builtins"),
         (SimpleNamespace(a={3: (Phase,)}), "x/0/a/@3/0 is the class Phase"),
+        (Box(nn.ReLU), "x/0/item is the class ReLU"),
         (collections.deque([argparse.Namespace(f=closed())]), "x/0/0/f is a closed BytesIO"),
         ({"by": {torch.ones(1): 1}}, "x/0/by has a tensor as a key"),
     ],

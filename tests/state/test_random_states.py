@@ -15,9 +15,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 
 import anyshard
 from anyshard.format import schema
+from anyshard.format.limits import checked_manifest
+from anyshard.format.manifest import MANIFEST, ManifestEntry, decode_manifest
 from anyshard.tools.verify import verify
 from support.oracle import assert_same
 from support.seeded import SEED
@@ -89,6 +92,8 @@ def value(rng, depth):
 
 
 class Holder:
+    kinds: Color | Level | Word | Pair | Open | Frozen | Text | Table | Row  # for an empty state
+
     def __init__(self, state=None):
         self.state = state
 
@@ -225,3 +230,13 @@ def test_one_tensor_in_a_long_list_adds_one_entry(tmp_path):
     ):
         with pytest.raises(anyshard.StateMismatchError, match=words):
             anyshard.load(tmp_path / "b", {"x": items})
+
+
+def test_a_manifest_that_a_load_would_refuse_is_not_committed(tmp_path):
+    anyshard.save(tmp_path, {"x": np.ones(1)})
+    manifest = decode_manifest((tmp_path / MANIFEST).read_bytes(), MANIFEST)
+    assert checked_manifest(manifest, {}) == (tmp_path / MANIFEST).read_bytes()
+    loose_tie = {"y": ManifestEntry("float64", (1,), alias="absent")}
+    for change in ({"step": -1}, {"copies": {"../a": 0}}, {"tensors": loose_tie}):
+        with pytest.raises(anyshard.CheckpointError, match="no load would accept"):
+            checked_manifest(replace(manifest, **change), {})

@@ -2,10 +2,18 @@
 
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable, size_text
 from anyshard.format import schema
 from anyshard.format.dtypes import DTYPES
-from anyshard.format.manifest import MANIFEST, Manifest, decode_manifest, encode_manifest
+from anyshard.format.manifest import (
+    MANIFEST,
+    Manifest,
+    check_entries,
+    decode_summary,
+    encode_manifest,
+)
 
 
 def check_entry(name: str, dtype: str, shape: tuple[int, ...]) -> None:
@@ -31,7 +39,11 @@ def check_entry(name: str, dtype: str, shape: tuple[int, ...]) -> None:
 
 
 def checked_manifest(manifest: Manifest, extras: Mapping[str, bytes]) -> bytes:
-    """The manifest's bytes, once a reader has accepted them. Call it before the commit."""
+    """The manifest's bytes, once a reader's checks have passed. Call it before the commit.
+
+    Of the entries, it looks only at the few that refer to other tensors. The rest have passed
+    `check_entry`, and decoding them all would slow every save.
+    """
     encoded, limit = encode_manifest(manifest), schema.MAX_METADATA_BYTES
     for path, data in extras.items():
         if len(data) > limit:
@@ -46,8 +58,10 @@ def checked_manifest(manifest: Manifest, extras: Mapping[str, bytes]) -> bytes:
             f"{size_text(largest)}, and a checkpoint can hold {size_text(limit)}. Stack small "
             "tensors into larger ones, or shorten the keys"
         )
+    indirect = {n: e for n, e in manifest.tensors.items() if e.cut is None and e.ranks is None}
     try:
-        decode_manifest(encoded, MANIFEST)
+        decode_summary(encode_manifest(replace(manifest, tensors={}, cuts=[])), MANIFEST)
+        check_entries(manifest, indirect, MANIFEST)
     except CorruptCheckpointError as error:
         reason = str(error).removeprefix(f"{MANIFEST} is damaged: ")
         raise CheckpointError(

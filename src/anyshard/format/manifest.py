@@ -196,10 +196,14 @@ def decode_manifest(data: bytes, path: str) -> Manifest:
         raise damaged(path, "a piece lies in a file that is not listed")
     if any(not ranks or max(ranks) >= manifest.world_size for ranks in manifest.rank_sets):
         raise damaged(path, "it lists a rank that did not take part")
-    for name, entry in manifest.tensors.items():
+    check_entries(manifest, manifest.tensors, path)
+    return manifest
+
+
+def check_entries(manifest: Manifest, entries: dict[str, ManifestEntry], path: str) -> None:
+    for name, entry in entries.items():
         if not (_is_stored(entry, manifest) and entry.dtype in DTYPES and plausible(entry.shape)):
             raise damaged(path, f"its entry for {name} is impossible")
-    return manifest
 
 
 def _is_stored(entry: ManifestEntry, manifest: Manifest) -> bool:

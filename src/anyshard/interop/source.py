@@ -112,13 +112,13 @@ class ForeignSource(FileSource):
         value = self._values[name]
         if isinstance(value, PerRank):
             value = value.read(rank or 0)
-        return [StoredShard.of_value(values.encode(value, name, self._pack))]
+        return [StoredShard.of_value(values.encode(value, name, partial(self._pack, name)))]
 
-    def _pack(self, value: Any) -> values.Packed | None:
+    def _pack(self, name: str, value: Any) -> values.Packed | None:
         if isinstance(value, Size):
             return values.Packed("torch", "size", list(value))
         if isinstance(value, Refused):
-            raise type(value.error)(*value.error.args)
+            raise type(value.error)(f"{printable(name)} cannot be loaded: {value.error}")
         if isinstance(value, LazyTensor):  # within settings, such as a learning rate
             content = [value.dtype, list(value.shape), small_tensor(self._folder, value)]
             return values.Packed("torch", "tensor", content)

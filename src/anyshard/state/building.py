@@ -13,7 +13,7 @@ from typing import Any
 from anyshard.state.frontend.framework import per_class
 from anyshard.state.instances import (
     MAPPINGS,
-    Instance,
+    StoredInstance,
     base_of,
     field_names,
     instance_kind,
@@ -57,7 +57,7 @@ def can_hold(cls: type, name: str) -> bool:
     return name in slots_of(cls) or cls.__dictoffset__ != 0
 
 
-def member_of(cls: Any, instance: Instance) -> Enum | None:
+def member_of(cls: Any, instance: StoredInstance) -> Enum | None:
     """Members go by name, since `auto()` renumbers them. Only flags without one go by value."""
     names = str(instance.fields.get("name")).split("|" if issubclass(cls, Flag) else "\0")
     if all(name in cls.__members__ for name in names):
@@ -70,7 +70,7 @@ def member_of(cls: Any, instance: Instance) -> Enum | None:
     return unnamed if unnamed is not None and unnamed.name == instance.fields.get("name") else None
 
 
-def build(cls: Any, instance: Instance) -> Any:
+def build(cls: Any, instance: StoredInstance) -> Any:
     """Undo `take_apart`."""
     if instance.kind == "enum":
         return member_of(cls, instance)
@@ -84,7 +84,7 @@ def build(cls: Any, instance: Instance) -> Any:
     return value
 
 
-def fill(value: Any, instance: Instance) -> None:
+def fill(value: Any, instance: StoredInstance) -> None:
     """Replace all of a value's attributes, and its items if they can change."""
     base, attributes = base_of(type(value)), dict(instance.attributes)
     if instance.mirrored is True:

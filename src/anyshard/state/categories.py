@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Collection, Hashable, Iterable, Mapping
+from inspect import getattr_static, isfunction
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -42,6 +43,8 @@ def category_of(value: Any) -> Category | Literal["piece", "stateful", "branch",
         return category
     if kind in (RNG, Piece):
         return "generator" if kind is RNG else "piece"
+    if isinstance(value, type) and isfunction(getattr_static(value, "state_dict", None)):
+        return "plain"  # such as `nn.ReLU` in a config, which the encoder refuses by name
     stateful = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
     return "stateful" if stateful else "plain"
 

@@ -5,6 +5,7 @@ checkpoint records the name of the class, but only to tell the live program's cl
 """
 
 import dataclasses
+import inspect
 import operator
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -41,7 +42,7 @@ class Attribute(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Instance:
+class StoredInstance:
     """An instance without its class: what is stored of it.
 
     Attributes:
@@ -72,11 +73,11 @@ class Instance:
         return Packed(PYTHON, self.kind, content)
 
     @staticmethod
-    def of_packed(packed: Packed) -> "Instance":
+    def of_packed(packed: Packed) -> "StoredInstance":
         """Raises TypeError, ValueError or KeyError for what `packed` cannot have made."""
         parts = dict(packed.content)
         kind: Any = packed.kind
-        instance = Instance(kind, parts.pop("class"), **parts)
+        instance = StoredInstance(kind, parts.pop("class"), **parts)
         names = [instance.name, *instance.fields.keys(), *instance.attributes.keys()]
         if kind not in get_args(InstanceKind) or any(type(name) is not str for name in names):
             raise ValueError(f"an impossible {kind}")
@@ -87,7 +88,7 @@ class Instance:
         return instance
 
     def segment(self, attribute: str) -> str:
-        """Of a field's or an attribute's name. In a subclass, it cannot be an item's."""
+        """The last part of an attribute's name. A prefix keeps it apart from a subclass's items."""
         return f"@.{escape(attribute)}" if self.kind == "subclass" else escape(attribute)
 
     def children(self) -> Iterator[Child]:
@@ -100,7 +101,7 @@ class Instance:
             for name, child in (self.fields | self.attributes).items():
                 yield name, self.segment(name), child
 
-    def with_children(self, new: Mapping[Hashable, Any]) -> "Instance":
+    def with_children(self, new: Mapping[Hashable, Any]) -> "StoredInstance":
         """A copy in which the children with these keys are replaced."""
         if self.kind != "subclass":
             fields = {name: new.get(name, old) for name, old in self.fields.items()}
@@ -180,9 +181,20 @@ def is_struct_sequence(cls: Any) -> bool:
 
 
 def field_names(cls: Any) -> list[str]:
+    """A dataclass's field that is a property is left out. What it sets is among the attributes."""
     if issubclass(cls, tuple):
         return list(getattr(cls, "_fields", None) or getattr(cls, "__match_args__", ()))
-    return [f.name for f in dataclasses.fields(cls)] if instance_kind(cls) == "dataclass" else []
+    return _stored_fields(cls) if instance_kind(cls) == "dataclass" else []
+
+
+@per_class
+def _stored_fields(cls: Any) -> list[str]:
+    return [
+        field.name
+        for field in dataclasses.fields(cls)
+        if field.name in slots_of(cls)
+        or not inspect.isdatadescriptor(inspect.getattr_static(cls, field.name, None))
+    ]
 
 
 @per_class
@@ -200,7 +212,8 @@ def _attributes(value: Any) -> dict[str, Any]:
         except AttributeError:
             continue
     for name, child in own_dict(value).items():
-        if not isinstance(getattr(cls, str(name), None), cached_property):
+        is_cached = isinstance(getattr(cls, str(name), None), cached_property)
+        if not is_cached and name != "__orig_class__":  # which `Box[int](...)` sets
             found[str(name)] = child
     return found
 
@@ -213,42 +226,46 @@ def own_dict(value: object) -> dict[str, Any]:
     return own
 
 
-def take_apart(value: Any) -> Instance:
+def take_apart(value: Any) -> StoredInstance:
     """The children are the instance's own, not copies."""
     cls = type(value)
     kind, name = instance_kind(cls), class_name(cls)
     assert kind is not None
     if kind == "enum":
         shown = value.value if type(value.value) in (int, float, str) else None
-        return Instance(kind, name, shown, fields={"name": value.name})
+        return StoredInstance(kind, name, shown, fields={"name": value.name})
     if kind == "subclass":
         return _take_subclass_apart(value)
     attributes = _attributes(value)
     if kind == "namedtuple":
         fields = dict(zip(field_names(cls), tuple.__iter__(value), strict=True))
-        return Instance(kind, name, fields=fields, attributes=attributes)
+        return StoredInstance(kind, name, fields=fields, attributes=attributes)
     fields = {}
     for field in field_names(cls):
-        default = getattr(cls, field, _UNSET)  # `init=False` leaves it on the class
-        child = attributes.pop(field, _UNSET if hasattr(type(default), "__set__") else default)
-        if child is not _UNSET:
+        # `init=False` leaves the default on the class.
+        default = _UNSET if field in slots_of(cls) else getattr(cls, field, _UNSET)
+        if (child := attributes.pop(field, default)) is not _UNSET:
             fields[field] = child
-    return Instance(kind, name, fields=fields, attributes=attributes)
+    return StoredInstance(kind, name, fields=fields, attributes=attributes)
 
 
-def _take_subclass_apart(value: Any) -> Instance:
+def _take_subclass_apart(value: Any) -> StoredInstance:
     base, name = base_of(type(value)), class_name(type(value))
     if base in _SCALARS:
-        return Instance("subclass", name, _SCALARS[base](value), attributes=_attributes(value))
+        return StoredInstance(
+            "subclass", name, _SCALARS[base](value), attributes=_attributes(value)
+        )
     if base not in MAPPINGS:
         items = list(base.__iter__(value))
         plain = deque(items, value.maxlen) if base is deque else base(items)
-        return Instance("subclass", name, plain, attributes=_attributes(value))
+        return StoredInstance("subclass", name, plain, attributes=_attributes(value))
     pairs = {key: dict.__getitem__(value, key) for key in base.__iter__(value)}
     plain = defaultdict(value.default_factory, pairs) if base is defaultdict else base(pairs)
     if own_dict(value) is value:
-        return Instance("subclass", name, plain, mirrored=True)
+        return StoredInstance("subclass", name, plain, mirrored=True)
     attributes = _attributes(value)
     mirrored = [key for key, child in attributes.items() if pairs.get(key, _UNSET) is child]
     attributes = {key: child for key, child in attributes.items() if key not in mirrored}
-    return Instance("subclass", name, plain, attributes=attributes, mirrored=mirrored or False)
+    return StoredInstance(
+        "subclass", name, plain, attributes=attributes, mirrored=mirrored or False
+    )

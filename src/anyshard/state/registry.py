@@ -116,7 +116,7 @@ def unpack(packed: Packed) -> Any:
         stream = io.BytesIO(packed.content["value"])
         stream.seek(packed.content["position"])
         return stream
-    instance = instances.Instance.of_packed(packed)
+    instance = instances.StoredInstance.of_packed(packed)
     if instance.kind == "subclass" and not instance.attributes:
         return instance.value
     raise CheckpointError(f"a {printable(instance.name)} cannot be rebuilt in this place")
@@ -126,7 +126,7 @@ def unpack_plain(packed: Packed) -> Any:
     """`unpack` for another tool's format: an instance becomes the nearest built-in value."""
     if packed.framework != PYTHON or packed.kind == "bytesio":
         return unpack(packed)
-    instance = instances.Instance.of_packed(packed)
+    instance = instances.StoredInstance.of_packed(packed)
     if instance.kind == "namedtuple":
         return tuple(instance.fields.values())
     if instance.kind in ("subclass", "enum"):

@@ -80,6 +80,7 @@ OBJECTS = {
     "objects": np.array([None, Config()]),
     "date": np.datetime64("2020-01-02"),
     "subclass": torch.ones(2).as_subclass(Tagged),
+    "conjugate": torch.ones(2, dtype=torch.cfloat).conj(),
     "module": nn.Linear(2, 2),
 }
 
@@ -100,7 +101,7 @@ def test_only_its_own_key_is_refused(zipped, protocol, tmp_path, monkeypatch):
     assert state["epoch"] == 3
     for key in OBJECTS:
         state = {"model": build(1), key: None}
-        with pytest.raises(anyshard.CheckpointError, match="does not run code") as caught:
+        with pytest.raises(anyshard.CheckpointError, match=f"^{key}.* run code") as caught:
             anyshard.load("a.pt", state, strict=False)
         assert not isinstance(caught.value, anyshard.CorruptCheckpointError)
         assert_same(gathered(state["model"]), gathered(build(1)))
@@ -126,6 +127,23 @@ def test_beside_bare_weights(tmp_path):
     torch.save({**old.state_dict(), "config": Config(), Stage.FIT: 1}, tmp_path / "a.pt")
     anyshard.load(tmp_path / "a.pt", {"model": new})
     assert_same(gathered(new), gathered(old))
+
+
+def test_beside_weights_whose_names_have_no_dots(tmp_path):
+    old, new = nn.Linear(2, 2), nn.Linear(2, 2)
+    torch.save({**old.state_dict(), "config": Config(), "v": torch.__version__}, tmp_path / "a.pt")
+    anyshard.load(tmp_path / "a.pt", state := {"model": new, "v": ""})
+    assert_same(gathered(new), gathered(old))
+    assert state["v"] == str(torch.__version__)
+
+
+@pytest.mark.parametrize("other", [Config(), "resnet", build(2)], ids=type)
+def test_something_else_has_the_models_key(other, tmp_path):
+    old = build(0)
+    torch.save({"model": other, "state_dict": old.state_dict()}, tmp_path / "a.pt")
+    for key in ("model", "net"):
+        anyshard.load(tmp_path / "a.pt", {key: (new := build(1))})
+        assert_same(gathered(new), gathered(old))
 
 
 @pytest.mark.parametrize("form", ["bare", "keyed", "whole"])

@@ -3,6 +3,7 @@
 A `CheckpointIO` plugin would not do: it runs on one rank, and never sees sharded state.
 """
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -53,6 +54,14 @@ class _Resume:
     changed: dict[str, Any] = field(default_factory=dict)  # those that they replaced
     generators: States = field(default_factory=dict)
     gradients: list[tuple[Any, Any]] = field(default_factory=list)  # each with its parameter
+    logged: set[str] = field(default_factory=set)
+
+    def is_new(self, record: logging.LogRecord) -> bool:
+        """A logging filter. A fit loads the weights twice, but should warn of them once."""
+        text = record.getMessage()
+        is_new = text not in self.logged
+        self.logged.add(text)
+        return is_new
 
 
 class Checkpointing(_Strategy):  # type: ignore[misc]
@@ -163,7 +172,11 @@ class Checkpointing(_Strategy):  # type: ignore[misc]
         module, left_out = self.lightning_module, self._resume.notes["left_out"]
         state = {"model": module, **state}
         path, strict = self._resume.path, module.strict_loading
-        load(path, state, strict=strict, cast=cast, only=lambda name: name not in left_out)
+        log.addFilter(self._resume.is_new)
+        try:
+            load(path, state, strict=strict, cast=cast, only=lambda name: name not in left_out)
+        finally:
+            log.removeFilter(self._resume.is_new)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         resume, weights = self._resume, checkpoint.get("state_dict", {})

@@ -18,7 +18,7 @@ from anyshard.format.schema import check_size, damaged
 from anyshard.format.values import Packed
 from anyshard.interop.files import Folder, MalformedError, expecting, opened, read_at, required
 from anyshard.interop.pickles.refused import Refused
-from anyshard.interop.pickles.unpickle import unpickle
+from anyshard.interop.pickles.unpickle import UnsupportedArrayError, unpickle
 from anyshard.interop.tensors import LazyTensor, Storage, StorageView
 from anyshard.layout import Shape
 from anyshard.storage import Reader, read_range
@@ -72,7 +72,7 @@ def dtype_name(value: Any) -> str:
 
 def _tensor(typed: _TypedStorage, offset: int, shape: Any, strides: Any, *rest: Any) -> LazyTensor:
     if rest[2:] and any((rest[2] or {}).values()):
-        raise ValueError("it holds a lazily conjugated or negated tensor")
+        raise UnsupportedArrayError("lazily conjugated or negated tensor")
     view = StorageView(typed.storage, typed.dtype, _dims([offset])[0], _dims(shape), _dims(strides))
     size, end = prod(view.shape), (view.offset + view.span) * DTYPES[view.dtype].size
     if size and (end > view.storage.size or size > max(view.span, _MAX_EXPANDED)):
@@ -97,6 +97,7 @@ TORCH_NAMES: dict[str, Any] = {
     "torch.device": lambda *parts: Packed("torch", "device", ":".join(map(str, parts))),
     "torch.serialization._get_layout": str,
     "torch.storage.UntypedStorage": "uint8",
+    "torch.torch_version.TorchVersion": str,
     "lightning.fabric.utilities.data.AttributeDict": dict,
     **{f"torch.{name}Storage": dtype for name, dtype in _STORAGES.items()},
     **{f"torch.cuda.{name}Storage": dtype for name, dtype in _STORAGES.items()},

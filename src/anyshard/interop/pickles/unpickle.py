@@ -52,14 +52,14 @@ def stand_ins(*names: str) -> dict[str, Callable[..., Instance]]:
     return {name: maker(name) for name in names}
 
 
-class _UnsupportedArrayError(ValueError):
-    """NumPy data of a type that is not read, such as Python objects."""
+class UnsupportedArrayError(ValueError):
+    """An intact array or tensor of a kind that is not read, such as one of Python objects."""
 
 
 def numpy_dtype(pickled: Instance) -> np.dtype[Any]:
     dtype: np.dtype[Any] = np.dtype("" + pickled.args[0])
     if dtype.kind not in "biufcSU" or not dtype.itemsize or pickled.state[1] == ">":
-        raise _UnsupportedArrayError(f"NumPy array of the unsupported type {dtype}")
+        raise UnsupportedArrayError(f"NumPy array of the unsupported type {dtype}")
     return dtype
 
 
@@ -117,7 +117,7 @@ def _build(self: Any) -> None:
     elif type(target) is np.ndarray:
         try:
             _fill_array(target, state)
-        except _UnsupportedArrayError as error:
+        except UnsupportedArrayError as error:
             self.replaced[id(target)] = self.unsupported(error)
             self.kept.append(target)
     elif type(target) is OrderedDict and isinstance(state, dict) and METADATA in state:
@@ -134,7 +134,7 @@ def _call(self: Any) -> None:
         return
     try:
         self.append(function(*args))
-    except _UnsupportedArrayError as error:
+    except UnsupportedArrayError as error:
         self.append(self.unsupported(error))
 
 
@@ -181,7 +181,7 @@ class _Unpickler(pickle._Unpickler):
                 return table[full]
         return self._refuse(full)
 
-    def unsupported(self, error: _UnsupportedArrayError) -> Refused:
+    def unsupported(self, error: UnsupportedArrayError) -> Refused:
         if not self.lenient:
             raise error
         return self._refuse(str(error))

@@ -33,6 +33,10 @@ _USUAL = {
 }
 
 
+def _may_be_state(value: object) -> bool:
+    return not isinstance(value, str | Refused | None)
+
+
 def gather_outlines(team: Team, mine: StateOutline) -> list[StateOutline]:
     """Collective: the ranks' distinct outlines. Pipeline stages and experts make them differ."""
     outline = (mine.keys, mine.modules, mine.shapes, mine.groups, mine.schedulers, mine.has_code)
@@ -102,7 +106,11 @@ class Fit:
         vars(loose).update(getattr(tree, "__dict__", {}))  # a state dict's `_metadata`
         dotted = any("." in str(key) and not isinstance(loose[key], Refused) for key in loose)
         is_bare = is_state_dict or is_flat(tree)
-        if loose and "model" not in tree and (is_bare or dotted):
+        if (
+            loose
+            and "model" not in tree
+            and (is_bare or dotted or any(map(self._is_member, loose)))
+        ):
             self._keyed = self._keyed and not is_bare
             tree = {"model": loose} | {k: v for k, v in tree.items() if k not in loose}
         return {escape(key): value for key, value in tree.items()}
@@ -119,7 +127,10 @@ class Fit:
         if len(names) != 1 or "/" in (name := names[0]):
             return None
         found = [key for key in usual if key in self._tree and key not in taken]
-        moves = name not in self._tree and bool(found) and (name in usual or not self._keyed)
+        found = [key for key in found if _may_be_state(self._tree[key])] or found
+        # Some files have a name or the pickled object under "model", and its state beside that.
+        is_free = not _may_be_state(self._tree.get(name))
+        moves = is_free and bool(found) and (name in usual or not self._keyed)
         if moves:
             self._tree[name] = self._tree.pop(found[0])
         value = self._tree.get(name)

@@ -20,8 +20,8 @@ _COUNT = "n_averaged"  # what `AveragedModel` keeps beside its module
 _Children = dict[str, list[str]]
 
 
-class _Reading(NamedTuple):
-    """One way to read the paths below a module: the new for the old, and how many names fit."""
+class _Match(NamedTuple):
+    """A live path for each saved path below a module, and how many names fit that way."""
 
     paths: dict[str, str]
     fitting: int
@@ -40,7 +40,7 @@ def plain_paths(keys: Collection[Any], live: Collection[str] | None) -> dict[Any
     paths = {key: unwrapped(key) for key in keys}
     old = list(dict.fromkeys(paths.values()))
     if any(f"{MODULE}." in path for path in old) or any(p.endswith(_COUNT) for p in live or ()):
-        new = _read(old, list(live or ()), at_top=True).paths
+        new = _best_match(old, list(live or ()), at_top=True).paths
         return {key: new[path] for key, path in paths.items() if path in new}
     return paths
 
@@ -53,33 +53,33 @@ def _children(paths: Iterable[str]) -> _Children:
     return dict(children)
 
 
-def _read(saved: list[str], live: list[str], at_top: bool = False) -> _Reading:
-    """The reading of one module's paths that fits its live paths best. A tie changes nothing."""
+def _best_match(saved: list[str], live: list[str], at_top: bool = False) -> _Match:
+    """Try a module's saved paths with and without a wrapper. A tie leaves them as they are."""
     if not any(saved) or not (live or at_top):
-        return _Reading({path: path for path in saved}, 0)
+        return _Match({path: path for path in saved}, 0)
     theirs, ours = _children(saved), _children(live)
     best = _as_children(saved, theirs, ours)
     if theirs.keys() - {_COUNT} == {MODULE} and all(theirs[MODULE]):
-        inner = _read(theirs[MODULE], live, at_top)
+        inner = _best_match(theirs[MODULE], live, at_top)
         # With nothing to go by, a prefix that all names have is taken for DDP's.
         by_default = at_top and not best.fitting and _COUNT not in theirs
         both_average = _COUNT in theirs and _COUNT in ours
         if by_default or (inner.fitting > best.fitting and not both_average):
-            best = _Reading({f"{MODULE}.{k}": v for k, v in inner.paths.items()}, inner.fitting)
+            best = _Match({f"{MODULE}.{k}": v for k, v in inner.paths.items()}, inner.fitting)
     if ours.keys() == {MODULE, _COUNT} and _COUNT not in theirs:
-        inner = _read(saved, ours[MODULE])
+        inner = _best_match(saved, ours[MODULE])
         if inner.fitting > best.fitting:
-            best = _Reading({k: f"{MODULE}.{v}" for k, v in inner.paths.items()}, inner.fitting)
+            best = _Match({k: f"{MODULE}.{v}" for k, v in inner.paths.items()}, inner.fitting)
     return best
 
 
-def _as_children(saved: list[str], theirs: _Children, ours: _Children) -> _Reading:
-    """The reading in which this module has no wrapper."""
-    below = {name: _read(rest, ours.get(name, [])) for name, rest in theirs.items()}
+def _as_children(saved: list[str], theirs: _Children, ours: _Children) -> _Match:
+    """The match if this module itself has no wrapper."""
+    below = {name: _best_match(rest, ours.get(name, [])) for name, rest in theirs.items()}
     paths = {}
     for path in saved:
         name, dot, rest = path.partition(".")
         if rest in below[name].paths:
             paths[path] = name + dot + below[name].paths[rest]
     shared = len(theirs.keys() & ours.keys() - {MODULE})
-    return _Reading(paths, shared + sum(reading.fitting for reading in below.values()))
+    return _Match(paths, shared + sum(match.fitting for match in below.values()))

@@ -11,11 +11,12 @@ from contextlib import suppress
 from functools import cached_property
 
 from anyshard.state import instances
-from anyshard.state.instances import Instance
+from anyshard.state.instances import StoredInstance
 from anyshard.state.registry import is_instance
 
 _SCALARS = {type(None), bool, int, float, str, bytes}
 _COLLECTIONS = (list, tuple, deque, set, frozenset)
+_NOT_CALLABLE = 1 << 7  # Py_TPFLAGS_DISALLOW_INSTANTIATION, as for `sys.version_info`
 
 
 class LiveClasses:
@@ -23,15 +24,14 @@ class LiveClasses:
 
     That place may be empty: a best result that starts as None, or a history that starts as `[]`.
     So this searches the whole state, with the attributes of its objects, once and only if asked.
-    It knows the classes of the values that it meets, those in their annotations, and those in the
-    modules that define them or in the script. It imports nothing, and a checkpoint cannot point it
-    anywhere else.
+    It knows the classes of the values that it meets, and those in their annotations. It looks in
+    no module, so a checkpoint cannot choose any other class.
     """
 
     def __init__(self, state: Mapping[object, object]) -> None:
         self._state = state
 
-    def find(self, saved: Instance) -> type | None:
+    def find(self, saved: StoredInstance) -> type | None:
         """The class with the saved name. It may have moved to another module, if it is unique."""
         found = [c for c in self._by_name[saved.short_name] if is_class_for(c, saved)]
         exact = [cls for cls in found if instances.class_name(cls) == saved.name]
@@ -46,21 +46,17 @@ class LiveClasses:
                 if cls not in known and is_instance(cls):
                     known[cls] = None
                     pending.append(cls)
-        bases = dict.fromkeys(base for cls in known for base in cls.__mro__ if _is_users(base))
-        names = dict.fromkeys([*(base.__module__ for base in bases), "__main__"])
-        modules = [module for name in names if (module := sys.modules.get(name)) is not None]
-        for scope in (*bases, *modules):
-            defined = list(vars(scope).values())
-            known.update((value, None) for value in defined if issubclass(type(value), type))
         by_name = defaultdict(list)
         for cls in known:
             by_name[cls.__name__].append(cls)
         return by_name
 
 
-def is_class_for(cls: type, saved: Instance) -> bool:
+def is_class_for(cls: type, saved: StoredInstance) -> bool:
     """Whether the class is of the saved one's kind, whatever their names."""
     if not is_instance(cls) or instances.instance_kind(cls) != saved.kind:
+        return False
+    if cls.__flags__ & _NOT_CALLABLE:
         return False
     return saved.kind != "subclass" or instances.base_of(cls) is type(saved.value)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from argparse import Namespace
-from collections import namedtuple
+from collections import defaultdict, namedtuple
 from collections.abc import Callable
 from functools import lru_cache
 from types import SimpleNamespace
@@ -14,13 +14,15 @@ from anyshard.format.names import escape, join
 from anyshard.format.values import PYTHON, Packed, Ref
 from anyshard.state import building, instances, registry
 from anyshard.state.categories import is_container, items_of
-from anyshard.state.instances import Instance
+from anyshard.state.instances import StoredInstance
 from anyshard.state.restore.classes import LiveClasses, is_class_for
 
 Thunk = Callable[[], Any]  # gives a value once the tensors have been read
 
+_STAND_INS = (dict, tuple, str, int)  # what a program may once have saved in place of an instance
 
-class Findings(Protocol):
+
+class Mismatches(Protocol):
     """Where a decoder notes what does not fit. `RestorePlan` describes the members."""
 
     missing: list[str]
@@ -32,13 +34,17 @@ class Findings(Protocol):
 
 
 def parse(encoded: bytes, name: str) -> Any:
-    """A saved value with `Ref`, `Packed` and `Instance` in place of what is still to be built."""
+    """A saved value, with `Ref`, `Packed` and `StoredInstance` for what is still to be built."""
 
     def keep(packed: Packed) -> object:
         if packed.framework != PYTHON:
             registry.framework(packed.framework)  # raises now if it is not installed
             return packed
-        return registry.unpack(packed) if packed.kind == "bytesio" else Instance.of_packed(packed)
+        return (
+            registry.unpack(packed)
+            if packed.kind == "bytesio"
+            else StoredInstance.of_packed(packed)
+        )
 
     return values.decode(encoded, name, unpack=keep)
 
@@ -48,7 +54,7 @@ def parsed_children(parsed: Any, build_key: Callable[[Any], Any]) -> dict[str, A
 
     A key's segment is made of its `repr`, so the key must be built first.
     """
-    if type(parsed) is Instance:
+    if type(parsed) is StoredInstance:
         named = (parsed.fields | parsed.attributes).items()
         children = {parsed.segment(name): child for name, child in named}
         return parsed_children(parsed.value, build_key) | children
@@ -63,16 +69,25 @@ def parsed_children(parsed: Any, build_key: Callable[[Any], Any]) -> dict[str, A
 class Decoder:
     """Walks a parsed value beside the live one. All is checked now, and built by a thunk later."""
 
-    def __init__(self, findings: Findings, child: Callable[[Ref, object], Thunk]) -> None:
+    def __init__(self, mismatches: Mismatches, child: Callable[[Ref, object], Thunk]) -> None:
         """`child` plans an entry that the value refers to, given the live value in its place."""
-        self._findings, self._child = findings, child
+        self._mismatches, self._child = mismatches, child
 
     def plan(self, saved: Any, live: object, name: str) -> Thunk:
         kind = type(saved)
         if kind is Ref:
             return self._child(saved, live)
-        if kind is Instance:
+        if kind is StoredInstance:
             return self._instance(saved, live, name)
+        if kind in _STAND_INS and _is_data_class(type(live)):
+            sentence = f"a saved {kind.__name__} takes the place of the live {type(live).__name__}"
+            self._mismatches.warn(sentence, name)
+        return self._builtin(saved, live, name)
+
+    def _builtin(self, saved: Any, live: object, name: str) -> Thunk:
+        kind = type(saved)
+        if kind is defaultdict and saved.default_factory is None and isinstance(live, defaultdict):
+            saved.default_factory = live.default_factory  # a function of the user's is not stored
         if kind is Packed:
             content = self.plan(saved.content, None, name)
             return lambda: values.checked(name, registry.unpack, saved._replace(content=content()))
@@ -104,18 +119,18 @@ class Decoder:
             saved, [thunks[i]() if i in thunks else item for i, item in enumerate(items)]
         )
 
-    def _instance(self, saved: Instance, live: object, name: str) -> Thunk:
+    def _instance(self, saved: StoredInstance, live: object, name: str) -> Thunk:
         cls = self._class_for(saved, live, name)
         if saved.kind == "enum":
             member = None if cls is None else building.member_of(cls, saved)
             if cls is not None and member is None:
-                self._findings.problems.append(
+                self._mismatches.problems.append(
                     f"{printable(name)} was saved as {printable(saved.fields.get('name'))}, which "
                     f"{cls.__name__} no longer has (add that member, or an alias of that name)"
                 )
             return lambda: member
         known = _children(live)
-        value = self.plan(saved.value, live, name)
+        value = self._builtin(saved.value, live, name)
         fields = {
             field: self.plan(child, known.get(escape(field)), join(name, field))
             for field, child in saved.fields.items()
@@ -146,29 +161,29 @@ class Decoder:
         name: str,
     ) -> None:
         """Make the saved fields those of the class, which may have changed since the save."""
-        findings, wanted = self._findings, instances.field_names(cls)
+        mismatches, wanted = self._mismatches, instances.field_names(cls)
         for key in [key for key in attributes if not building.can_hold(cls, key)]:
-            findings.unexpected.append(join(name, key))
+            mismatches.unexpected.append(join(name, key))
             del attributes[key]
         for field in [field for field in fields if field not in wanted]:
-            findings.unexpected.append(join(name, field))
+            mismatches.unexpected.append(join(name, field))
             del fields[field]
         if not (absent := [field for field in wanted if field not in fields]):
             return
         current = building.defaults(cls) if live is None else instances.take_apart(live).fields
         for field in absent:
             if field in current:
-                findings.missing.append(join(name, field))
+                mismatches.missing.append(join(name, field))
                 fields[field] = lambda kept=current[field]: kept  # type: ignore[misc]
             elif field in building.required_fields(cls):
-                findings.problems.append(
+                mismatches.problems.append(
                     f"the checkpoint lacks {printable(join(name, field))} (give that field of "
                     f"{cls.__name__} a default)"
                 )
 
-    def _class_for(self, saved: Instance, live: object, name: str) -> type | None:
-        """None stands for a subclass's built-in base, or else for a problem that is noted."""
-        findings, here = self._findings, type(live)
+    def _class_for(self, saved: StoredInstance, live: object, name: str) -> type | None:
+        """The class to build. None means the built-in base, unless this notes a problem."""
+        mismatches, here = self._mismatches, type(live)
         fits = is_class_for(here, saved)
         if fits and instances.class_name(here) == saved.name:
             return here
@@ -178,27 +193,31 @@ class Decoder:
         if saved.kind == "subclass" and is_scalar and not saved.attributes:
             if here is type(saved.value):  # as for `torch.__version__`; that saves the search
                 return None
-        if (found := findings.classes.find(saved)) is not None:
+        if (found := mismatches.classes.find(saved)) is not None:
             return found
         shown = printable(saved.short_name)
         if fits:
             if here.__name__ != saved.short_name:
-                findings.warn(f"what was saved as a {shown} is now a {here.__name__}", name)
+                mismatches.warn(f"what was saved as a {shown} is now a {here.__name__}", name)
             return here
         if saved.kind == "subclass" and not saved.attributes:
             if not is_scalar:
                 base = type(saved.value).__name__
-                findings.warn(f"the state shows no class {shown}, so a {base} stands in", name)
+                mismatches.warn(f"the state shows no class {shown}, so a {base} stands in", name)
             return None
         if saved.kind == "namedtuple" and (stand_in := _named_tuple(saved)) is not None:
-            findings.warn(f"the state shows no class {shown}, so a named tuple stands in", name)
+            mismatches.warn(f"the state shows no class {shown}, so a named tuple stands in", name)
             return stand_in
-        findings.problems.append(
+        mismatches.problems.append(
             f"{printable(name)} was saved as a {printable(saved.name)}, and the state shows no "
-            f"such class (before the load, put any {shown} in that place, or annotate an attribute "
-            "with it in the class of an object in the state)"
+            f"such class (before the load, put any {shown} anywhere in the state, or declare "
+            f"an attribute such as `last: {shown} | None` in the class of an object in it)"
         )
         return None
+
+
+def _is_data_class(cls: type) -> bool:
+    return registry.is_instance(cls) and instances.instance_kind(cls) != "subclass"
 
 
 def _children(live: object) -> dict[str, object]:
@@ -206,7 +225,7 @@ def _children(live: object) -> dict[str, object]:
     return {segment: child for _, segment, child in items_of(live)} if is_container(live) else {}
 
 
-def _named_tuple(saved: Instance) -> type | None:
+def _named_tuple(saved: StoredInstance) -> type | None:
     """A new class with the saved fields. `namedtuple` takes nothing but identifiers."""
     try:
         return None if saved.attributes else _new_named_tuple(saved.short_name, *saved.fields)

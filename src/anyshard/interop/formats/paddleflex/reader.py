@@ -36,7 +36,7 @@ _SAVED = "paddle"  # the key that has the `SavedOptimizer`, in the form that `Fi
 Outlines = Sequence[StateOutline]
 
 
-class _Place(NamedTuple):
+class _Location(NamedTuple):
     """A checkpoint's folder, and its index if the user named that."""
 
     folder: Folder
@@ -45,13 +45,13 @@ class _Place(NamedTuple):
 
 def read_folder(folder: Folder) -> ForeignSource | None:
     if name := index.newest_index(folder):
-        return _source(_Place(folder), partial(_plain_state, FlexSave(folder, name)))
+        return _source(_Location(folder), partial(_plain_state, FlexSave(folder, name)))
     children = [
         folder.child(name) for name in (_MODEL_STATE, _OPTIMIZER_STATE) if name in folder.folders
     ]
     if any(map(index.newest_index, children)):
         state = _trainer_state(folder)
-        return _source(_Place(folder), lambda live: state)
+        return _source(_Location(folder), lambda live: state)
     return None
 
 
@@ -59,7 +59,7 @@ def read_file(folder: Folder, name: str) -> ForeignSource | None:
     """The path of an index chooses among several saves in one folder."""
     if not index.METADATA.fullmatch(name):
         return None
-    return _source(_Place(folder, name), partial(_plain_state, FlexSave(folder, name)))
+    return _source(_Location(folder, name), partial(_plain_state, FlexSave(folder, name)))
 
 
 def _as_part(optimizer: SavedOptimizer) -> dict[str, Any]:
@@ -127,7 +127,7 @@ def _trainer_state(folder: Folder) -> ForeignState:
 
 
 def _source(
-    place: _Place, state_for: Callable[[Outlines], ForeignState], live: Outlines = ()
+    place: _Location, state_for: Callable[[Outlines], ForeignState], live: Outlines = ()
 ) -> ForeignSource:
     with expecting(NAME, place.folder.where(place.file)):
         state = state_for(live)
