@@ -14,16 +14,16 @@ from anyshard.format.schema import digest
 
 Settings = dict[str, Any]  # a group's hyperparameters, as its optimizer names them
 # Where an optimizer's saved state came from:
-#   live         the optimizer's own attributes, with no regard to its `state_dict`
+#   attributes   the optimizer's own attributes, with no regard to its `state_dict`
 #   state dict   its `state_dict`, which had the usual keys and showed the live state as it was
 #   custom       a `state_dict` that may have changed the state, or arranged it in another way
 #   imported     a state dict in another tool's file
-Form = Literal["live", "state dict", "custom", "imported"]
+SavedFrom = Literal["attributes", "state dict", "custom", "imported"]
 
-NOTES = "@notes"  # what the values of optimizer state do not tell, such as strides
-# Ends the stored algorithm of the form "custom", so that a reader without forms refuses it.
+METADATA = "@metadata"  # what the values of optimizer state do not tell, such as strides
+# Ends the stored algorithm of "custom" state, so that an older reader refuses it.
 _CUSTOM = " (custom state dict)"
-# The algorithm of an imported state dict that has a form of its own.
+# The algorithm of an imported state dict that is not arranged as torch's are.
 UNUSUAL = "an optimizer with its own load_state_dict"
 _TYPICAL = {"Adam": {"amsgrad", "betas", "maximize"}, "SGD": {"nesterov", "dampening", "maximize"}}
 
@@ -65,30 +65,35 @@ class GroupRecord(Record, frozen=True, kw_only=True):
         position: The group's place in its optimizer. This and `order` serve only for exporting to
             formats that go by position, and are None if unknown.
         order: The group's parameters in their original order, as indices into `params`.
-        form: Where the optimizer's state came from. "live" is left out of the stored value.
+        saved_from: Where the state came from. "attributes" is left out of the stored value.
     """
 
     _REQUIRED: ClassVar = {"params": list, "settings": dict}
-    _LEFT_OUT: ClassVar = {"algorithm": "", "position": None, "order": None, "form": "live"}
+    _LEFT_OUT: ClassVar = {
+        "algorithm": "",
+        "position": None,
+        "order": None,
+        "saved_from": "attributes",
+    }
 
     algorithm: str | None = ""
     params: list[str]
     settings: Settings
     position: int | None = None
     order: list[int] | None = None
-    form: Form = "live"
+    saved_from: SavedFrom = "attributes"
 
     @classmethod
     def from_value(cls, value: object, name: str, path: str) -> Self:
         record = super().from_value(value, name, path)
-        if record.form == "custom":
+        if record.saved_from == "custom":
             algorithm = str(record.algorithm).removesuffix(_CUSTOM)
             return msgspec.structs.replace(record, algorithm=algorithm)
         return record
 
     def to_value(self) -> dict[str, Any]:
         value = super().to_value()
-        if self.form == "custom":
+        if self.saved_from == "custom":
             value["algorithm"] = f"{self.algorithm}{_CUSTOM}"
         return value
 
@@ -99,7 +104,7 @@ class GroupRecord(Record, frozen=True, kw_only=True):
         *,
         algorithm: str,
         position: int,
-        form: Form = "live",
+        saved_from: SavedFrom = "attributes",
     ) -> "GroupRecord":
         """The record of a group whose `parameters` are given in the optimizer's own order."""
         params = sorted(parameters)
@@ -111,7 +116,7 @@ class GroupRecord(Record, frozen=True, kw_only=True):
             settings=settings,
             position=position,
             order=order,
-            form=form,
+            saved_from=saved_from,
         )
 
 

@@ -22,7 +22,7 @@ from anyshard.format import values
 from anyshard.format.dtypes import BY_NUMPY, DTYPES, VALUE
 from anyshard.format.manifest import Role
 from anyshard.format.names import EXTRA, GROUP, SCHEDULE, join, master_name
-from anyshard.format.records import NOTES, GroupRecord, empty_group_name, record_name
+from anyshard.format.records import METADATA, GroupRecord, empty_group_name, record_name
 from anyshard.format.schema import check_size, damaged
 from anyshard.interop.contents import ForeignState, PerRank
 from anyshard.interop.files import Folder, expecting, read_at
@@ -182,7 +182,7 @@ def _add_weights(source: ForeignSource, weights: NamedWeights, origin: str) -> N
 
 
 def _is_wanted_as_optimizer(name: str, value: object, fit: Fit) -> bool:
-    """The live optimizer's own loader may take a state dict of any form."""
+    """The live optimizer's own loader may take a state dict of any structure."""
     is_container = isinstance(value, dict | list | tuple) and bool(value)
     return is_container and fit.live is not None and fit.live_name(name) in fit.live.groups
 
@@ -191,23 +191,27 @@ def _add_optimizers(
     source: ForeignSource, owner: str, optimizers: list[NamedOptimizer], origin: str
 ) -> None:
     empty_names = (empty_group_name(owner, number) for number in count())
-    for groups, rest, notes in optimizers:
+    for groups, rest, metadata in optimizers:
         for position, (algorithm, settings, states, _) in enumerate(groups):
             record = GroupRecord.of(
-                list(states), settings, algorithm=algorithm, position=position, form="imported"
+                list(states),
+                settings,
+                algorithm=algorithm,
+                position=position,
+                saved_from="imported",
             )
             name = record_name(owner, GROUP, states) if states else next(empty_names)
             source.add_value(name, record.to_value())
             for parameter, fields in states.items():
                 for field, value in fields.items():
                     source.add(join(f"{owner}/{parameter}", field), value, origin)
-                if notes.get(parameter):
-                    source.add_value(f"{owner}/{parameter}/{NOTES}", notes[parameter])
+                if metadata.get(parameter):
+                    source.add_value(f"{owner}/{parameter}/{METADATA}", metadata[parameter])
         if rest:
             name = record_name(owner, EXTRA, [name for group in groups for name in group.states])
             source.add(name, rest, origin)
-            if notes.get(None):
-                source.add_value(f"{name}/{NOTES}", notes[None])
+            if metadata.get(None):
+                source.add_value(f"{name}/{METADATA}", metadata[None])
 
 
 def small_tensor(folder: Folder, tensor: LazyTensor) -> bytes:

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import anyshard
-from anyshard.frameworks.torch import optimizer_hooks
+from anyshard.frameworks.torch.optimizers import private
 from support.optimizers import (
     Anchored,
     Averaging,
@@ -157,7 +157,7 @@ def test_each_hook_runs_once_and_never_in_the_rehearsal(tmp_path):
 
 def test_the_names_of_the_hooks_are_torchs():
     names = {name for name in vars(job(optim.SGD, 0)["optimizer"]) if name.endswith("_hooks")}
-    ours = [value for key, value in vars(optimizer_hooks).items() if key.startswith(("BEF", "AFT"))]
+    ours = [value for key, value in vars(private).items() if key.startswith(("BEF", "AFT"))]
     assert len(ours) == 5 and names.issuperset(ours)
 
 

@@ -18,7 +18,7 @@ from anyshard.interop.translate.positions import LiveGroup, Positions
 from anyshard.interop.translate.weights import NamedWeights
 from anyshard.interop.translate.wrappers import unwrapped
 from anyshard.state import optimizer_dicts as dicts
-from anyshard.state.optimizer_notes import NUMBER, Notes, Placement, notes_on
+from anyshard.state.optimizer_dicts.metadata import NUMBER, Metadata, Placement, metadata_of
 
 # Adams that count steps in a Python number: torch's before 1.12, DeepSpeed's and transformers'.
 _COUNTING = {"amsgrad", "bias_correction", "correct_bias"}
@@ -38,13 +38,13 @@ class NamedOptimizer(NamedTuple):
 
     groups: list[NamedGroup]
     rest: dict[str, Any]  # what belongs to no parameter
-    notes: Notes
+    metadata: Metadata
 
 
 def with_names(
     prefix: str, saved: Any, models: Sequence[NamedWeights], fit: Fit
 ) -> list[NamedOptimizer] | None:
-    """One for a state dict of any form, and several for a list of them.
+    """One for a state dict of any structure, and several for a list of them.
 
     None if the state goes by position, and there is no live optimizer to say whose it is.
     """
@@ -125,7 +125,7 @@ def _named(
         key: tensor for key, n in names.items() if isinstance(tensor := weights.get(n), LazyTensor)
     }
     parts = _split(prefix, saved, places, names, tensors, fit)
-    notes = notes_on(parts, tensors, _placement)
+    metadata = metadata_of(parts, tensors, _placement)
     # DCP lists a tie under both names. Two positions are two parameters, even in one memory.
     listed = saved["param_groups"] if is_optimizer(saved) else ()
     if any(isinstance(id_, str) for group in listed for id_ in group["params"]):
@@ -133,15 +133,15 @@ def _named(
     else:
         firsts = {name for name in names.values() if name not in ties}
         names = {k: n if ties.get(n) in firsts else ties.get(n, n) for k, n in names.items()}
-    result = NamedOptimizer([], parts.rest, {None: notes[None]} if None in notes else {})
+    result = NamedOptimizer([], parts.rest, {None: metadata[None]} if None in metadata else {})
     apart = set(names.values())
     for group, settings in zip(places, parts.settings, strict=True):
         states: dict[str, dict[str, Any]] = {}
         for key in filter(names.__contains__, group):
             if not states.get(name := names[key]):
-                own = notes.get(key, {})
+                own = metadata.get(key, {})
                 states[name] = _with_step(parts.fields.get(key, {}), settings or {}, own)
-                result.notes[name] = own
+                result.metadata[name] = own
         tied = [name for name, first in ties.items() if first in states and name not in apart]
         algorithm = _algorithm(listed[len(result.groups)]) if is_optimizer(saved) else UNUSUAL
         result.groups.append(
@@ -174,7 +174,7 @@ def _split(
             f"{printable(prefix)} in {printable(fit.where)} has a dict that is keyed by tensors, "
             "and the file does not tell which parameters those are. Leave it out of the state"
         )
-    if dicts.TABLES not in parts.rest and fit.contents.format != "torch.save":
+    if dicts.COLLECTIONS not in parts.rest and fit.contents.format != "torch.save":
         parts.labels.clear()  # they are that tool's, and not the optimizer's own
     return parts
 
@@ -189,12 +189,14 @@ def _placement(value: object) -> Placement | None:
     return Placement(id(value), value.shape, value.view.strides)
 
 
-def _with_step(state: dict[str, Any], settings: Settings, notes: dict[str, Any]) -> dict[str, Any]:
+def _with_step(
+    state: dict[str, Any], settings: Settings, metadata: dict[str, Any]
+) -> dict[str, Any]:
     """One parameter's state, with its step as the tensor that today's Adam expects."""
     step = state.get(STEP, settings.get(STEP))
     if type(step) in (int, float) and SECOND_MOMENT in state and _COUNTING & settings.keys():
         if type(state.get(STEP)) is int:
-            notes[NUMBER] = True
+            metadata[NUMBER] = True
         return {**state, STEP: LazyTensor.of_array(np.array(step, np.float32))}
     return state
 

@@ -4,11 +4,11 @@ from collections.abc import Hashable
 from typing import Any
 
 from anyshard.errors import CheckpointError, printable
-from anyshard.format.records import NOTES
-from anyshard.frameworks.torch import optimizer_memory
-from anyshard.state.optimizer_dicts import LEFT_OUT, TABLES, Split
-from anyshard.state.optimizer_joining import join
-from anyshard.state.optimizer_notes import LABELS
+from anyshard.format.records import METADATA
+from anyshard.frameworks.torch.optimizers import memory
+from anyshard.state.optimizer_dicts import COLLECTIONS, LEFT_OUT, Split
+from anyshard.state.optimizer_dicts.joining import join
+from anyshard.state.optimizer_dicts.metadata import LABELS
 
 
 def optimizer_state_dict(
@@ -16,22 +16,26 @@ def optimizer_state_dict(
 ) -> Any:
     """`state` and `groups` are as in a usual state dict, and `rests` has one for each stage.
 
-    Each parameter's state and each rest may have its notes under the key `NOTES`.
+    Each parameter's state and each rest may have its metadata under the key `METADATA`.
     """
-    notes: dict[Hashable, Any] = {key: fields.pop(NOTES, {}) for key, fields in state.items()}
+    metadata: dict[Hashable, Any] = {key: fields.pop(METADATA, {}) for key, fields in state.items()}
     rest: dict[str, Any] = {}
     for one in rests:
-        notes[None] = one.pop(NOTES, {})
+        metadata[None] = one.pop(METADATA, {})
         shared = rest.get("state", {}) | one.get("state", {}) | one.pop(LEFT_OUT, {})
         rest |= one | {"state": shared}
-    if tables := rest.get(TABLES):
-        if len(rests) > 1 or any(table["keys"] in ("parameter", "id") for table in tables):
+    if collections := rest.get(COLLECTIONS):
+        if len(rests) > 1 or any(
+            collection["keys"] in ("parameter", "id") for collection in collections
+        ):
             raise CheckpointError(
                 f"{printable(name)} has a state dict that only its live optimizer can make. Take "
                 "the weights alone with --to hf, or keep everything with --to anyshard"
             )
     parts = Split(state, list(groups), rest)
-    optimizer_memory.restore(parts, notes)
+    memory.restore(parts, metadata)
     for key in (key for group in groups for key in group["params"]):
-        parts.labels[key] = ({} if tables else {"": key}) | notes.get(key, {}).get(LABELS, {})
+        parts.labels[key] = ({} if collections else {"": key}) | metadata.get(key, {}).get(
+            LABELS, {}
+        )
     return join(parts, groups, lambda key: key)

@@ -20,7 +20,7 @@ from anyshard.errors import CheckpointError, CorruptCheckpointError, printable, 
 from anyshard.format import values
 from anyshard.format.dtypes import BY_NUMPY, VALUE, as_bytes
 from anyshard.format.names import EXTRA, GROUP, SCHEDULE, natural, top, unescape
-from anyshard.format.records import NOTES, GroupRecord, ScheduleRecord, Settings, record_kind
+from anyshard.format.records import METADATA, GroupRecord, ScheduleRecord, Settings, record_kind
 from anyshard.frameworks.torch.tensors import torch_dtype
 from anyshard.interop.translate.converting import as_transformers
 from anyshard.interop.writing.job import Job, Output
@@ -190,10 +190,10 @@ class _StateBuilder:
         return optimizer_state_dict(name, state, list(groups.values()), rests)
 
     def _rest(self, name: str) -> dict[str, Any]:
-        """What an optimizer keeps for no parameter, with the notes on that."""
-        notes = f"{name}/{NOTES}"
-        found = self._node(notes, None) if notes in self.entries else {}
-        return {**self._node(name, None), NOTES: found}
+        """What an optimizer keeps for no parameter, with its metadata."""
+        metadata = f"{name}/{METADATA}"
+        found = self._node(metadata, None) if metadata in self.entries else {}
+        return {**self._node(name, None), METADATA: found}
 
 
 def _typed(data: torch.Tensor, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:

@@ -9,7 +9,7 @@ from anyshard.engine.shards import EntrySpec, LocalShard
 from anyshard.format import adam
 from anyshard.format.names import ENGINE, EXTRA, GROUP, SHARD, join, master_name
 from anyshard.format.records import (
-    NOTES,
+    METADATA,
     GroupRecord,
     ScheduleRecord,
     empty_group_name,
@@ -32,7 +32,7 @@ def add_optimizer(collector: Collector, prefix: str) -> None:
             if not collector.rehearsal:
                 check_inner_optimizers(collector.tree, prefix, view.as_object, state_dict)
             continue
-        extras = Extras("live", {}, {})
+        extras = Extras("attributes", {}, {})
         if (code := view.own_code()) is not None and not collector.rehearsal:
             extras = code.save(partial(check_inner_optimizers, collector.tree, prefix))
         elif isinstance(view.extra, OptimizerCode):
@@ -42,7 +42,11 @@ def add_optimizer(collector: Collector, prefix: str) -> None:
             found = collector.tree.parameters(group, prefix)
             names = [collector.stored.get(member.identity, tied[0]) for tied, member in found]
             record = GroupRecord.of(
-                names, group.settings, algorithm=view.algorithm, position=position, form=extras.form
+                names,
+                group.settings,
+                algorithm=view.algorithm,
+                position=position,
+                saved_from=extras.saved_from,
             )
             name = record_name(prefix, GROUP, record.params) if names else next(empty_names)
             collector.add_value(name, record.to_value())
@@ -50,15 +54,15 @@ def add_optimizer(collector: Collector, prefix: str) -> None:
             for name, (_, member) in zip(names, found, strict=True):
                 if view.keeps(member):
                     add_parameter_state(collector, f"{prefix}/{name}", member, view)
-                    if notes := extras.notes.get(member.identity):
-                        collector.add_value(f"{prefix}/{name}/{NOTES}", notes)
+                    if metadata := extras.metadata.get(member.identity):
+                        collector.add_value(f"{prefix}/{name}/{METADATA}", metadata)
                 if member.master is not None:
                     add_master(collector, name, member.master)
         if extras.rest:
             name = record_name(prefix, EXTRA, everything)
             collector.add_data(name, extras.rest)
-            if notes := extras.notes.get(None):
-                collector.add_value(f"{name}/{NOTES}", notes)
+            if metadata := extras.metadata.get(None):
+                collector.add_value(f"{name}/{METADATA}", metadata)
         if view.engine is not None:
             collector.add_value(f"{prefix}/{ENGINE}", view.engine.state_dict())
 

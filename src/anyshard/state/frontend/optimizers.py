@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from anyshard.engine.shards import LocalShard, StagingEvents
-from anyshard.format.records import Form
+from anyshard.format.records import SavedFrom
 from anyshard.layout import Shape
 from anyshard.state.frontend.modules import ModuleTensor
 from anyshard.state.frontend.objects import Stateful
@@ -32,9 +32,9 @@ LoadedSettings = Sequence[dict[str, Any] | None]  # for each group; None leaves 
 class Extras(NamedTuple):
     """What is saved of an optimizer besides its groups and its parameters' fields."""
 
-    form: Form
+    saved_from: SavedFrom
     rest: dict[str, Any]  # the part of its state dict that belongs to no parameter
-    notes: Mapping[Hashable, dict[str, Any]]  # by identity, and under None those about `rest`
+    metadata: Mapping[Hashable, dict[str, Any]]  # by identity, and under None that of `rest`
 
 
 class OptimizerCode(ABC):
@@ -55,7 +55,7 @@ class OptimizerCode(ABC):
         """Whether the optimizer has code of its own for loading."""
 
     @abstractmethod
-    def template(self, form: Form, has_tensors: bool) -> object:
+    def template(self, saved_from: SavedFrom, has_tensors: bool) -> object:
         """A live value like `Extras.rest`, if the saved one's tensors must be placed like its."""
 
     @abstractmethod
@@ -70,12 +70,12 @@ class _ExtraState(OptimizerCode):
         self._state = state
 
     def save(self, check: Callable[[object, object], None]) -> Extras:
-        return Extras("live", self._state.state_dict(), {})
+        return Extras("attributes", self._state.state_dict(), {})
 
     def has_loader(self) -> bool:
         return False
 
-    def template(self, form: Form, has_tensors: bool) -> object:
+    def template(self, saved_from: SavedFrom, has_tensors: bool) -> object:
         return self._state.state_dict()
 
     def load(self, extras: Extras) -> None:

@@ -9,10 +9,10 @@ from anyshard.format import values
 from anyshard.format.dtypes import VALUE
 from anyshard.format.names import ENGINE, EXTRA, GROUP, SHARD, unescape
 from anyshard.format.records import (
-    NOTES,
+    METADATA,
     UNUSUAL,
-    Form,
     GroupRecord,
+    SavedFrom,
     Settings,
     algorithm_of,
     record_name,
@@ -23,7 +23,7 @@ from anyshard.state.restore.objects import plan_object
 from anyshard.state.restore.plan import RestorePlan, Thunk
 from anyshard.state.tree import StateTree
 
-# How a key that is a tensor appears in a name. Only the form "live" has such names.
+# How a key that is a tensor appears in a name. Only state saved from "attributes" has one.
 _TENSOR_KEY = re.compile(r"/@(Parameter containing:|tensor\()")
 
 
@@ -52,7 +52,7 @@ def _stages(
     """A container's parts load their own state, unless it was saved as the container gave it."""
     for view in views:
         is_whole = any(record.algorithm == view.algorithm for record in records)
-        if view.parts and records[0].form == "imported":
+        if view.parts and records[0].saved_from == "imported":
             everything = [name for record in records for name in record.params]
             is_whole = record_name(prefix, EXTRA, everything) in plan.saved
         if view.parts and not is_whole:
@@ -75,7 +75,7 @@ def _plan_stage(
     settings: list[Settings | None] = []
     everything = []
     used: dict[int, GroupRecord] = {}
-    notes: dict[Hashable, Thunk] = {}
+    metadata: dict[Hashable, Thunk] = {}
     for group in view.groups():
         found: dict[int, tuple[str, GroupRecord]] = {}
         for names, member in tree.parameters(group, prefix):
@@ -94,7 +94,7 @@ def _plan_stage(
             parents = [f"{prefix}/{name}" for name in known]
             parent, *copies = list(filter(saved.names.children, parents)) or parents
             states[member] = _fields(plan, parent, view, member) if view.keeps(member) else {}
-            notes[member.identity] = _notes(plan, parent) if view.keeps(member) else dict
+            metadata[member.identity] = _metadata(plan, parent) if view.keeps(member) else dict
             for copy in copies:
                 for entry in saved.names.below(copy):
                     saved.use(entry)
@@ -103,8 +103,8 @@ def _plan_stage(
         settings.append(_settings(plan, prefix, view, group, list(found.values())))
         used |= {key: record for key, (_, record) in found.items()}
 
-    form = _form(plan, prefix, list(used.values()))
-    if form == "imported" and view.cannot_import:
+    saved_from = _saved_from(plan, prefix, list(used.values()))
+    if saved_from == "imported" and view.cannot_import:
         plan.problems.append(f"{printable(prefix)} cannot be read: {view.cannot_import}")
     rest: Thunk = dict
     if (code := view.own_code()) is not None:
@@ -115,8 +115,8 @@ def _plan_stage(
                     "checkpoint does not tell which (leave it out of the state to start it afresh)"
                 )
             has_tensors = any(saved.entry(entry).shape for entry in saved.names.below(name))
-            rest = plan.rebuild(name, code.template(form, has_tensors))
-            notes[None] = _notes(plan, name)
+            rest = plan.rebuild(name, code.template(saved_from, has_tensors))
+            metadata[None] = _metadata(plan, name)
 
     # Either side may lack it, which is how a run moves to or from an engine such as DeepSpeed.
     engine = plan.rebuild(f"{prefix}/{ENGINE}") if f"{prefix}/{ENGINE}" in saved else None
@@ -125,31 +125,31 @@ def _plan_stage(
         if view.engine is not None and engine is not None:
             view.engine.load_state_dict(engine())
         if code is not None:
-            code.load(Extras(form, rest(), {key: get() for key, get in notes.items()}))
+            code.load(Extras(saved_from, rest(), {key: get() for key, get in metadata.items()}))
         ready = {m: {key: get() for key, get in fields.items()} for m, fields in states.items()}
         view.install(ready, settings)
 
     return install
 
 
-def _notes(plan: RestorePlan, parent: str) -> Thunk:
-    name = f"{parent}/{NOTES}"
+def _metadata(plan: RestorePlan, parent: str) -> Thunk:
+    name = f"{parent}/{METADATA}"
     if name not in plan.saved.old:
         return dict
-    if not plan.saved.is_mine(name):  # they are about other ranks' shards
+    if not plan.saved.is_mine(name):  # it is about other ranks' shards
         plan.saved.pass_over(name)
         return dict
     return plan.rebuild(name)
 
 
-def _form(plan: RestorePlan, prefix: str, records: list[GroupRecord]) -> Form:
-    forms = {record.form for record in records}
-    if "custom" in forms and len(forms) > 1:
+def _saved_from(plan: RestorePlan, prefix: str, records: list[GroupRecord]) -> SavedFrom:
+    found = {record.saved_from for record in records}
+    if "custom" in found and len(found) > 1:
         plan.problems.append(
             f"{printable(prefix)} has parameters of several saved optimizers, and only some of "
             "those had a state_dict of their own (give them optimizers of their own, as before)"
         )
-    return min(forms, default="live")
+    return min(found, default="attributes")
 
 
 def _rest_name(
@@ -186,7 +186,9 @@ def _settings(
     distinct = {}
     for name, record in found:
         # Another tool's file has only the settings to tell its algorithm by.
-        is_alike = record.form == "imported" and algorithm_of(group.settings) == record.algorithm
+        is_alike = (
+            record.saved_from == "imported" and algorithm_of(group.settings) == record.algorithm
+        )
         if record.algorithm == UNUSUAL:
             is_alike = (code := view.own_code()) is not None and code.has_loader()
         if (algorithm := record.algorithm) and algorithm != view.algorithm and not is_alike:
@@ -213,8 +215,8 @@ def _fields(
 ) -> dict[str, Thunk]:
     """Plan to load one parameter's state, which is saved under the name `parent`."""
     saved, shard = plan.saved, f"{parent}/{SHARD}"
-    notes = f"{parent}/{NOTES}"
-    names = [name for name in saved.names.children(parent) if name not in (shard, notes)]
+    metadata = f"{parent}/{METADATA}"
+    names = [name for name in saved.names.children(parent) if name not in (shard, metadata)]
     if shard in saved:
         mine = saved.is_mine(shard) and saved.encoded(shard, saved.rank)
         if mine != values.encode(view.shard(member), shard):

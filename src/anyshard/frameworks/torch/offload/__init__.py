@@ -34,8 +34,8 @@ from anyshard.frameworks.torch.offload import algorithms
 from anyshard.frameworks.torch.offload.hooks import OffloadHooks
 from anyshard.frameworks.torch.offload.manager import OffloadManager, parameters
 from anyshard.frameworks.torch.offload.views import OffloadedOptimizer
-from anyshard.frameworks.torch.optimizer_containers import OptimizerContainer, contents_of
 from anyshard.frameworks.torch.optimizers import TorchOptimizer
+from anyshard.frameworks.torch.optimizers.containers import OptimizerContainer, contents_of
 from anyshard.frameworks.torch.tensors import local_of, local_tensor
 from anyshard.offloading.backends import Destination, DiskBackend, OffloadBackend, streamed
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from anyshard.engine.shards import StagingEvents
 from anyshard.errors import StateMismatchError, refuse
-from anyshard.frameworks.torch import optimizer_hooks as own
 from anyshard.frameworks.torch import private
 from anyshard.frameworks.torch.optimizers import call_after_step, groups_of, update_settings
+from anyshard.frameworks.torch.optimizers import private as own
 from anyshard.frameworks.torch.parallel import MakeView, Parallelism
 from anyshard.layout import Shape
 from anyshard.state.frontend.modules import ModuleTensor

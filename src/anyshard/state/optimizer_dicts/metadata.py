@@ -1,4 +1,4 @@
-"""Notes on how the tensors of an optimizer's state lie in memory, which `torch.save` keeps too.
+"""How the tensors of an optimizer's state lie in memory, which `torch.save` keeps too.
 
 A product with a column-major matrix rounds otherwise than with a row-major one, and a counter that
 all parameters share must not become one for each.
@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 from anyshard.layout import Shape
 from anyshard.state.optimizer_dicts import Split, leaves
 
-# The keys of one parameter's notes. The first two lead to dicts by the path to a tensor.
+# The keys of one parameter's metadata. The first two lead to dicts by the path to a tensor.
 ORDER = "order"  # its dimensions from slowest to fastest, unless they are the expected ones
 SHARED = "shared"  # a number that all the places of one tensor have
 LABELS = "labels"  # `Split.labels`
 CAST = "cast"  # True if `state_dict` changed dtypes, and counts on the loader to change them back
 NUMBER = "number"  # True if "step" is a tensor here, but was a Python number in its file
 
-Notes = dict[Hashable, dict[str, Any]]  # by parameter, and under None those about the rest
+Metadata = dict[Hashable, dict[str, Any]]  # by parameter, and under None that of the rest
 
 
 class Placement(NamedTuple):
@@ -42,11 +42,11 @@ def _expected_order(tensor: Placement, parameter: Placement | None) -> list[int]
     return sorted(range(len(tensor.shape)), key=lambda d: tensor.shape[d] > 1)
 
 
-def notes_on(
+def metadata_of(
     parts: Split, parameters: Mapping[Hashable, Any], place: Callable[[Any], Placement | None]
-) -> Notes:
+) -> Metadata:
     """Most parameters need none. `place` gives None for anything but a dense tensor."""
-    notes: Notes = defaultdict(dict)
+    metadata: Metadata = defaultdict(dict)
     found = [
         (key, path, tensor)
         for key, value in (*parts.fields.items(), (None, parts.rest))
@@ -57,10 +57,10 @@ def notes_on(
     numbers = {identity: i for i, identity in enumerate(k for k, n in counts.items() if n > 1)}
     for key, path, tensor in found:
         if tensor.identity in numbers:
-            notes[key].setdefault(SHARED, {})[path] = numbers[tensor.identity]
+            metadata[key].setdefault(SHARED, {})[path] = numbers[tensor.identity]
         if len(tensor.shape) > 1:
             if (order := _order(tensor)) != _expected_order(tensor, place(parameters.get(key))):
-                notes[key].setdefault(ORDER, {})[path] = order
+                metadata[key].setdefault(ORDER, {})[path] = order
     for key, labels in parts.labels.items():
-        notes[key][LABELS] = labels
-    return dict(notes)
+        metadata[key][LABELS] = labels
+    return dict(metadata)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from anyshard.frameworks.torch import tensors
 from anyshard.state.optimizer_dicts import Split, leaves, replaced
-from anyshard.state.optimizer_notes import ORDER, SHARED, Placement
+from anyshard.state.optimizer_dicts.metadata import ORDER, SHARED, Placement
 
 
 def placement(value: object) -> Placement | None:
@@ -19,10 +19,10 @@ def placement(value: object) -> Placement | None:
     return Placement(id(value), tuple(value.shape), value.stride())
 
 
-def restore(parts: Split, notes: Mapping[Hashable, dict[str, Any]]) -> None:
-    """Act on the notes, in place. They may be about fields that this layout has otherwise."""
+def restore(parts: Split, metadata: Mapping[Hashable, dict[str, Any]]) -> None:
+    """Apply the metadata, in place. It may be about fields that this layout has otherwise."""
     shared: dict[int, Tensor] = {}
-    for key, own in notes.items():
+    for key, own in metadata.items():
         if own and (root := parts.rest if key is None else parts.fields.get(key)):
             for path, order in own.get(ORDER, {}).items():
                 with suppress(LookupError):

@@ -7,13 +7,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from anyshard.engine.shards import StagingEvents
-from anyshard.frameworks.torch import optimizer_hooks as own
-from anyshard.frameworks.torch.optimizers import TorchOptimizer
+from anyshard.frameworks.torch.optimizers import TorchOptimizer, private
 from anyshard.state.frontend.modules import ModuleTensor
 from anyshard.state.frontend.optimizers import OptimizerView, ParamGroup
 from anyshard.state.optimizer_dicts import children, leaves
 
-_HOOKS = (own.BEFORE_SAVE, own.AFTER_SAVE, own.BEFORE_LOAD, own.AFTER_LOAD)
+_HOOKS = (private.BEFORE_SAVE, private.AFTER_SAVE, private.BEFORE_LOAD, private.AFTER_LOAD)
 _INHERITED = ("state", "param_groups", "defaults", "_warned_capturable_if_run_uncaptured")
 
 
@@ -39,8 +38,8 @@ class OptimizerContainer(TorchOptimizer):
     def __init__(self, optimizer: Any, contents: list[Any], parts: Sequence[OptimizerView]) -> None:
         super().__init__(optimizer, [group for one in contents for group in one.param_groups])
         self.parts = parts
-        is_hooked = any(own.hooks_of(optimizer, kind) for kind in _HOOKS)
-        has_code = is_hooked or own.overrides(optimizer, "state_dict")
+        is_hooked = any(private.hooks_of(optimizer, kind) for kind in _HOOKS)
+        has_code = is_hooked or private.overrides(optimizer, "state_dict")
         self.has_own_state = has_code and (is_hooked or _keeps_values(optimizer))
 
     def groups(self) -> list[ParamGroup]:
@@ -64,7 +63,7 @@ def _keeps_values(optimizer: Any) -> bool:
     """Whether it has a number, a tensor or a stateful object besides its optimizers and modules."""
     attributes = {name: value for name, value in vars(optimizer).items() if name not in _INHERITED}
     attributes.pop("_opt_called", None)  # a scheduler's
-    shared = [key for key in own.state_of(optimizer) if not isinstance(key, Tensor)]
+    shared = [key for key in private.state_of(optimizer) if not isinstance(key, Tensor)]
     return bool(shared) or any(
         value is None or isinstance(value, int | float | Tensor) or hasattr(value, "state_dict")
         for _, value in leaves(attributes)

@@ -1,9 +1,9 @@
-"""Takes an optimizer's state dict apart by parameter. `optimizer_joining` undoes that.
+"""Takes an optimizer's state dict apart by parameter. `joining` undoes that.
 
-A state dict may have any form. Within it, a *table* is a dict or a list with a row for each of
-some parameters. The "state" beside a "param_groups" is the usual one. Rows become fields of their
-parameters, and so follow names and shards. The *rest* is saved as it is, with a list of the places
-that the rows were taken from.
+A state dict may be arranged in any way. The dicts and lists in it that have an item for each of
+some parameters are its per-parameter collections; the usual one is the "state" beside a
+"param_groups". Their items become fields of the parameters, and so follow names and shards. The
+rest is saved as it is, with a list of the places that the items were taken from.
 """
 
 from collections import defaultdict
@@ -18,12 +18,14 @@ from anyshard.layout import Shape
 
 # A group's keys that are not saved: its parameters, and how this machine computes the step.
 NOT_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
-NESTED = " / "  # between the keys that lead to a field within a row
-# Keys of the rest, unless it has the usual form. Then it is the state dict less its groups.
-TABLES, REST = "tables of parameters", "rest of the state dict"
+NESTED = " / "  # between the keys that lead to a field within an item
+# Keys of the rest, unless the state dict is a usual one. Then the rest is that, less its groups.
+COLLECTIONS, REST = "per-parameter collections", "rest of the state dict"
 LEFT_OUT = "state left out"  # shared keys of `optimizer.state` that its `state_dict` lacks
-WHOLE_ROW = "whole state"  # the field for a row of the usual table that is no dict of fields
-USUAL_TABLE: dict[str, Any] = {"path": [], "keys": "optimizer", "field": "", "groups": None}
+WHOLE_ITEM = (
+    "whole state"  # the field for an item of the usual collection that is no dict of fields
+)
+USUAL_COLLECTION: dict[str, Any] = {"path": [], "keys": "optimizer", "field": "", "groups": None}
 
 Path = tuple[Any, ...]
 Fields = dict[str, Any]
@@ -43,10 +45,10 @@ class Split:
     """A state dict, taken apart.
 
     Attributes:
-        fields: Each parameter's rows.
+        fields: Each parameter's items.
         settings: Each group's, or None if the state dict does not have them in the usual way.
         rest: All else. It is empty for the state dict of an ordinary optimizer.
-        labels: For each parameter, its keys in tables that have keys of their own, by table.
+        labels: Each parameter's key in the collections that have keys of their own, by collection.
     """
 
     fields: dict[Hashable, Fields]
@@ -84,31 +86,31 @@ def replaced(root: Any, path: Sequence[Any], change: Callable[[Any], Any]) -> An
 
 
 def split(state_dict: Any, parameters: Parameters, unnest: bool) -> Split:
-    """Changes nothing in `state_dict`. `unnest`: also make fields of tensors deep within a row."""
+    """Changes nothing in `state_dict`. `unnest`: also make fields of tensors within an item."""
     splitter = _Splitter(parameters, unnest)
-    rest, result, tables = splitter.walk(state_dict, ()), splitter.result, splitter.tables
-    if tables != [USUAL_TABLE] or splitter.has_whole_rows:
-        result.rest = {TABLES: tables, REST: rest}
+    rest, result, collections = splitter.walk(state_dict, ()), splitter.result, splitter.collections
+    if collections != [USUAL_COLLECTION] or splitter.has_whole_items:
+        result.rest = {COLLECTIONS: collections, REST: rest}
     elif rest != {"state": {}}:
         result.rest = rest
     return result
 
 
 class _Splitter:
-    """Walks a state dict, and copies all of it but the rows of its tables."""
+    """Walks a state dict, and copies all of it but the items of its collections."""
 
     def __init__(self, parameters: Parameters, unnest: bool) -> None:
         self.parameters, self.unnest = parameters, unnest
         self.result = Split(defaultdict(dict), [None] * len(parameters.groups))
-        self.tables: list[dict[str, Any]] = []
-        self.has_whole_rows = False
+        self.collections: list[dict[str, Any]] = []
+        self.has_whole_items = False
         self._order = list(chain(*parameters.groups))
         self._next_group = 0  # the first whose settings have not been found
 
     def walk(self, value: Any, path: Path) -> Any:
         if type(value) in (list, tuple):
             if self._fits_in_order(value):
-                self._add_table(path, "list", dict(zip(self._order, value, strict=True)))
+                self._add_collection(path, "list", dict(zip(self._order, value, strict=True)))
                 return type(value)()
             return type(value)(self.walk(item, (*path, i)) for i, item in enumerate(value))
         if not isinstance(value, dict):
@@ -116,7 +118,7 @@ class _Splitter:
         if (start := self._first_group(value)) is not None:
             value = self._without_optimizer(value, path, start)
         else:
-            value = self._without_rows(value, path)
+            value = self._without_items(value, path)
         rest = copy(value)  # of the same type, such as a defaultdict
         for key, item in value.items():
             rest[key] = self.walk(item, (*path, key))
@@ -138,18 +140,20 @@ class _Splitter:
         stop, is_first = start + len(groups), start == self._next_group
         settings, ids = list(map(settings_of, groups)), [i for g in groups for i in g["params"]]
         owners = dict(zip(chain(*self.parameters.groups[start:stop]), ids, strict=True))
-        rows = {key: state.pop(id_) for key, id_ in owners.items() if id_ in state}
-        table = self._add_table(path, "optimizer", rows, named=not is_first)
-        table["groups"] = None if stop - start == len(self.parameters.groups) else [start, stop]
+        items = {key: state.pop(id_) for key, id_ in owners.items() if id_ in state}
+        collection = self._add_collection(path, "optimizer", items, named=not is_first)
+        collection["groups"] = (
+            None if stop - start == len(self.parameters.groups) else [start, stop]
+        )
         if ids != list(range(len(ids))):
-            self._add_labels(table, owners)
+            self._add_labels(collection, owners)
         if is_first:
             self.result.settings[start:stop], self._next_group = settings, stop
         elif not _same(settings, self.result.settings[start:stop]):
-            table["settings"] = settings
+            collection["settings"] = settings
         return {key: v for key, v in value.items() if key != "param_groups"} | {"state": state}
 
-    def _without_rows(self, value: dict[Any, Any], path: Path) -> dict[Any, Any]:
+    def _without_items(self, value: dict[Any, Any], path: Path) -> dict[Any, Any]:
         known = self.parameters
         # Keys that can only be parameters, and then keys that may have another meaning.
         ways: dict[str, Callable[[Any], Hashable | None]] = {
@@ -160,14 +164,14 @@ class _Splitter:
         }
         for keys, owner in ways.items():
             owners = {key: found for key in value if (found := owner(key)) is not None}
-            rows = {found: value[key] for key, found in owners.items()}
-            if rows and (keys != "position" or any(map(self._fits, rows, rows.values()))):
-                self._add_table(path, keys, rows)
+            items = {found: value[key] for key, found in owners.items()}
+            if items and (keys != "position" or any(map(self._fits, items, items.values()))):
+                self._add_collection(path, keys, items)
                 return _without(value, owners)
         if path and len(value) > 1 and self._fits_in_order(list(value.values())):
-            rows = dict(zip(self._order, value.values(), strict=True))
+            items = dict(zip(self._order, value.values(), strict=True))
             labels = dict(zip(self._order, value, strict=True))
-            self._add_labels(self._add_table(path, "label", rows), labels)
+            self._add_labels(self._add_collection(path, "label", items), labels)
             return _without(value, labels.values())
         return value
 
@@ -177,31 +181,31 @@ class _Splitter:
         found = (self.parameters.shape_of(leaf) for _, leaf in leaves(value))
         return shape is not None and shape in found
 
-    def _fits_in_order(self, rows: Sequence[Any]) -> bool:
-        """Whether each is a row for the parameter at its position."""
-        if not rows or len(rows) != len(self._order):
+    def _fits_in_order(self, items: Sequence[Any]) -> bool:
+        """Whether each is an item for the parameter at its position."""
+        if not items or len(items) != len(self._order):
             return False
-        if any(isinstance(row, dict) and "param_groups" in row for row in rows):
+        if any(isinstance(item, dict) and "param_groups" in item for item in items):
             return False
-        return all(map(self._fits, self._order, rows))
+        return all(map(self._fits, self._order, items))
 
-    def _add_table(
-        self, path: Path, keys: str, rows: Mapping[Hashable, Any], named: bool = True
+    def _add_collection(
+        self, path: Path, keys: str, items: Mapping[Hashable, Any], named: bool = True
     ) -> dict[str, Any]:
         name = f"in {'.'.join(map(str, path)) or 'state dict'}" if named else ""
-        for key, row in rows.items():
-            if not named and isinstance(row, dict) and all(map(_is_plain_key, row)):
-                for own, value in row.items():
+        for key, item in items.items():
+            if not named and isinstance(item, dict) and all(map(_is_plain_key, item)):
+                for own, value in item.items():
                     self._add_field(key, own, value, self.unnest)
             else:
-                self.has_whole_rows = True
-                self._add_field(key, name or WHOLE_ROW, row, unnest=True)
-        self.tables.append({"path": list(path), "keys": keys, "field": name})
-        return self.tables[-1]
+                self.has_whole_items = True
+                self._add_field(key, name or WHOLE_ITEM, item, unnest=True)
+        self.collections.append({"path": list(path), "keys": keys, "field": name})
+        return self.collections[-1]
 
-    def _add_labels(self, table: dict[str, Any], labels: Mapping[Hashable, Any]) -> None:
+    def _add_labels(self, collection: dict[str, Any], labels: Mapping[Hashable, Any]) -> None:
         for key, label in labels.items():
-            self.result.labels.setdefault(key, {})[table["field"]] = label
+            self.result.labels.setdefault(key, {})[collection["field"]] = label
 
     def _add_field(self, key: Hashable, name: str, value: Any, unnest: bool) -> None:
         """Only a field of its own can be sharded like its parameter."""
@@ -213,8 +217,8 @@ class _Splitter:
             self.result.fields[key][name] = value
 
 
-def _without(table: dict[Any, Any], keys: Iterable[Any]) -> dict[Any, Any]:
-    rest = copy(table)
+def _without(collection: dict[Any, Any], keys: Iterable[Any]) -> dict[Any, Any]:
+    rest = copy(collection)
     for key in keys:
         del rest[key]
     return rest

@@ -1,4 +1,4 @@
-"""Puts together the state dict of an optimizer that `optimizer_dicts` has taken apart."""
+"""Puts together the state dict of an optimizer that `split` has taken apart."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any
 
 from anyshard.state.optimizer_dicts import (
+    COLLECTIONS,
     NESTED,
     NOT_SETTINGS,
     REST,
-    TABLES,
-    USUAL_TABLE,
-    WHOLE_ROW,
+    USUAL_COLLECTION,
+    WHOLE_ITEM,
     Fields,
     Split,
     replaced,
@@ -20,7 +20,7 @@ from anyshard.state.optimizer_dicts import (
 
 
 def nested(fields: Fields) -> Any:
-    """The row that these fields were made of."""
+    """The item that these fields were made of."""
     result: Fields = {}
     deeper: dict[str, Fields] = defaultdict(dict)
     for name, value in fields.items():
@@ -41,16 +41,16 @@ def join(parts: Split, groups: Sequence[Mapping[str, Any]], key_of: Callable[[An
 
     This takes over the containers in `parts.rest`.
     """
-    tables = parts.rest.get(TABLES, [USUAL_TABLE])
-    result: Any = parts.rest[REST] if TABLES in parts.rest else {"state": {}, **parts.rest}
-    joiner = _Joiner(parts, groups, key_of, {table["field"] for table in tables})
-    for table in reversed(tables):
-        result = replaced(result, table["path"], partial(joiner.filled, table))
+    collections = parts.rest.get(COLLECTIONS, [USUAL_COLLECTION])
+    result: Any = parts.rest[REST] if COLLECTIONS in parts.rest else {"state": {}, **parts.rest}
+    joiner = _Joiner(parts, groups, key_of, {collection["field"] for collection in collections})
+    for collection in reversed(collections):
+        result = replaced(result, collection["path"], partial(joiner.filled, collection))
     return result
 
 
 class _Joiner:
-    """Puts the rows back into their tables."""
+    """Puts the items back into their collections."""
 
     def __init__(
         self,
@@ -60,43 +60,45 @@ class _Joiner:
         names: set[str],
     ) -> None:
         self.parts, self.groups, self.key_of = parts, groups, key_of
-        self.rows: dict[str, dict[Hashable, Any]] = defaultdict(dict)  # by the table's field
+        self.items: dict[str, dict[Hashable, Any]] = defaultdict(dict)  # by the collection's field
         for key, fields in parts.fields.items():
             own = nested(fields)
             for name in own.keys() & names - {""}:
-                self.rows[name][key] = own.pop(name)
+                self.items[name][key] = own.pop(name)
             if own:
-                self.rows[""][key] = own.get(WHOLE_ROW, own)
+                self.items[""][key] = own.get(WHOLE_ITEM, own)
 
-    def _label(self, table: Mapping[str, Any], parameter: object, default: object) -> Any:
-        return self.parts.labels.get(self.key_of(parameter), {}).get(table["field"], default)
+    def _label(self, collection: Mapping[str, Any], parameter: object, default: object) -> Any:
+        return self.parts.labels.get(self.key_of(parameter), {}).get(collection["field"], default)
 
-    def filled(self, table: Mapping[str, Any], rest: Any) -> Any:
-        if table["keys"] == "optimizer":
-            return self._optimizer(table, rest)
-        rows, found = self.rows[table["field"]], {}
+    def filled(self, collection: Mapping[str, Any], rest: Any) -> Any:
+        if collection["keys"] == "optimizer":
+            return self._optimizer(collection, rest)
+        items, found = self.items[collection["field"]], {}
         pairs = [
             ((g, i), p) for g, one in enumerate(self.groups) for i, p in enumerate(one["params"])
         ]
-        if table["keys"] == "list":
-            return type(rest)(rows.get(self.key_of(parameter)) for _, parameter in pairs)
+        if collection["keys"] == "list":
+            return type(rest)(items.get(self.key_of(parameter)) for _, parameter in pairs)
         for position, (pair, parameter) in enumerate(pairs):
-            if (key := self.key_of(parameter)) in rows:
+            if (key := self.key_of(parameter)) in items:
                 ways = {"parameter": parameter, "id": key, "position": position, "pair": pair}
-                found[ways.get(table["keys"], self._label(table, parameter, position))] = rows[key]
+                found[
+                    ways.get(collection["keys"], self._label(collection, parameter, position))
+                ] = items[key]
         rest.update(found)
         return rest
 
-    def _optimizer(self, table: Mapping[str, Any], rest: dict[Any, Any]) -> dict[Any, Any]:
-        chosen = slice(*table["groups"] or [None])
-        settings = table.get("settings", self.parts.settings[chosen])
+    def _optimizer(self, collection: Mapping[str, Any], rest: dict[Any, Any]) -> dict[Any, Any]:
+        chosen = slice(*collection["groups"] or [None])
+        settings = collection.get("settings", self.parts.settings[chosen])
         state: dict[Any, Any] = {}
-        rows, groups, count = self.rows[table["field"]], [], 0
+        items, groups, count = self.items[collection["field"]], [], 0
         for live, saved in zip(self.groups[chosen], settings, strict=True):
-            ids = [self._label(table, p, i) for i, p in enumerate(live["params"], count)]
+            ids = [self._label(collection, p, i) for i, p in enumerate(live["params"], count)]
             count += len(ids)
             keys = map(self.key_of, live["params"])
-            state |= {id_: rows[key] for id_, key in zip(ids, keys, strict=True) if key in rows}
+            state |= {id_: items[key] for id_, key in zip(ids, keys, strict=True) if key in items}
             kept = {key: live[key] for key in live if saved is None or key in NOT_SETTINGS}
             groups.append({**settings_of(saved or {}), **kept, "params": ids})
         return rest | {"state": state | rest["state"], "param_groups": groups}

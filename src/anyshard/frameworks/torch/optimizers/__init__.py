@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 
 from anyshard.engine.shards import LocalShard, StagingEvents
 from anyshard.errors import refuse
-from anyshard.frameworks.torch import optimizer_code, optimizer_hooks, tensors
+from anyshard.frameworks.torch import tensors
+from anyshard.frameworks.torch.optimizers import private, protocol
 from anyshard.frameworks.torch.parallel import distributed
 from anyshard.layout import Shape
 from anyshard.offloading.backends import PendingSaves
@@ -25,7 +26,7 @@ from anyshard.state.frontend.optimizers import (
     ParamGroup,
 )
 from anyshard.state.optimizer_dicts import NESTED, settings_of
-from anyshard.state.optimizer_notes import NUMBER
+from anyshard.state.optimizer_dicts.metadata import NUMBER
 
 SCALARS = frozenset({"step", "mu_product", "eta", "mu"})  # even when the parameter is a scalar too
 # Libraries whose optimizers keep `step` as an int, not a tensor.
@@ -50,8 +51,8 @@ class TorchOptimizer(OptimizerView):
             self.as_object = cast(Stateful, optimizer)
         self.optimizer = optimizer
         self.algorithm = _algorithm_of(optimizer)
-        self.extra = self.code = optimizer_code.TorchOptimizerCode(optimizer, groups)
-        self._live = optimizer_hooks.state_of(optimizer)
+        self.extra = self.code = protocol.TorchOptimizerCode(optimizer, groups)
+        self._live = private.state_of(optimizer)
         self._group_of = {id(p): group for group in groups for p in group["params"]}
         self._quantization = QuantizationDetector()
 
@@ -136,9 +137,9 @@ class TorchOptimizer(OptimizerView):
                 if type(value) is int:
                     return torch.tensor(float(value), device=self._scalar_device(parameter, field))
             elif isinstance(value, torch.Tensor):
-                notes = self.code.loaded.notes.get(id(parameter), {})
+                metadata = self.code.loaded.metadata.get(id(parameter), {})
                 if home.startswith(_FUSED_KERNELS) or (
-                    notes.get(NUMBER) and not _is_torchs(self.optimizer)
+                    metadata.get(NUMBER) and not _is_torchs(self.optimizer)
                 ):
                     return int(value)
         return value
@@ -148,8 +149,8 @@ class TorchOptimizer(OptimizerView):
 
     def wait_for_save(self, events: StagingEvents) -> None:
         # A wrapper's step may not run its own hooks.
-        for optimizer in (self.optimizer, *optimizer_hooks.inner_optimizers(self.optimizer)):
-            if optimizer_hooks.BEFORE_STEP in vars(optimizer):
+        for optimizer in (self.optimizer, *private.inner_optimizers(self.optimizer)):
+            if private.BEFORE_STEP in vars(optimizer):
                 if optimizer not in _pending_saves:
                     _pending_saves[optimizer] = PendingSaves()
                     optimizer.register_step_pre_hook(_wait_for_copies)
@@ -188,7 +189,7 @@ def groups_of(optimizer: Optimizer) -> list[ParamGroup]:
 
 
 def update_settings(optimizer: Optimizer, settings: LoadedSettings) -> None:
-    optimizer_code.update_settings(optimizer.param_groups, settings)
+    protocol.update_settings(optimizer.param_groups, settings)
 
 
 class QuantizationDetector:

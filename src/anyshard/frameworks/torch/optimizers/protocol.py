@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from anyshard.errors import refuse
-from anyshard.format.records import Form
-from anyshard.frameworks.torch import optimizer_memory as memory
-from anyshard.frameworks.torch.optimizer_hooks import (
+from anyshard.format.records import SavedFrom
+from anyshard.frameworks.torch.optimizers import memory
+from anyshard.frameworks.torch.optimizers.private import (
     AFTER_LOAD,
     AFTER_SAVE,
     BEFORE_LOAD,
@@ -27,10 +27,10 @@ from anyshard.frameworks.torch.parallel import distributed
 from anyshard.state import optimizer_dicts as dicts
 from anyshard.state.frontend.optimizers import Extras, LoadedSettings, OptimizerCode, ParamGroup
 from anyshard.state.optimizer_dicts import Fields, Split, leaves, settings_of
-from anyshard.state.optimizer_joining import join, nested
-from anyshard.state.optimizer_notes import CAST, LABELS, notes_on
+from anyshard.state.optimizer_dicts.joining import join, nested
+from anyshard.state.optimizer_dicts.metadata import CAST, LABELS, metadata_of
 
-_WHOLE_STATE = "whole state dict"  # a key of the rest, in the form "live"
+_WHOLE_STATE = "whole state dict"  # a key of the rest, if saved from "attributes"
 
 
 class TorchOptimizerCode(OptimizerCode):
@@ -49,7 +49,7 @@ class TorchOptimizerCode(OptimizerCode):
         self.optimizer, self.param_groups = optimizer, param_groups
         self.groups = [ParamGroup(settings_of(g), list(map(id, g["params"]))) for g in param_groups]
         self.fields: Mapping[Hashable, Fields] | None = None
-        self.loaded = Extras("live", {}, {})
+        self.loaded = Extras("attributes", {}, {})
         self.prepared: Callable[[], AbstractContextManager[object]] = nullcontext
 
     def _customises(self, method: str, *hooks: str) -> bool:
@@ -81,14 +81,16 @@ class TorchOptimizerCode(OptimizerCode):
                 group.settings.clear()
                 group.settings.update(settings)
         self._check_keys([parts.rest, *parts.fields.values(), *parts.settings])
-        form: Form = "custom" if custom or dicts.TABLES in parts.rest else "state dict"
-        notes = notes_on(parts, parameters, memory.placement)
+        saved_from: SavedFrom = (
+            "custom" if custom or dicts.COLLECTIONS in parts.rest else "state dict"
+        )
+        metadata = metadata_of(parts, parameters, memory.placement)
         if custom:
             for key in self._converted(parts, parameters):
-                notes.setdefault(key, {})[CAST] = True
+                metadata.setdefault(key, {})[CAST] = True
             if left_out := _left_out(optimizer, saved):
                 parts.rest = {"state": {}, **parts.rest, dicts.LEFT_OUT: left_out}
-        return Extras(form, parts.rest, notes)
+        return Extras(saved_from, parts.rest, metadata)
 
     def _plain_state_dict(self) -> dict[str, Any]:
         """As torch's, which fails on state of a tensor that is in no group."""
@@ -127,14 +129,14 @@ class TorchOptimizerCode(OptimizerCode):
             if not _dtypes(fields, parameter) <= live:
                 yield key
 
-    def template(self, form: Form, has_tensors: bool) -> object:
+    def template(self, saved_from: SavedFrom, has_tensors: bool) -> object:
         """Only a live tensor can tell how one that belongs to no parameter is distributed."""
         if not has_tensors or not any(distributed(type(p)) for p in self._parameters().values()):
             return None
         with self.prepared():
             custom = self._customises_saving()
             saved = self.optimizer.state_dict() if custom else self._plain_state_dict()
-            if form != "live":
+            if saved_from != "attributes":
                 return self._split(saved, self._parameters(), unnest=False).rest
         return {**saved, _WHOLE_STATE: saved}
 
@@ -143,29 +145,29 @@ class TorchOptimizerCode(OptimizerCode):
 
     def install(self, fields: dict[Hashable, Fields], settings: LoadedSettings) -> None:
         """Give the optimizer these parameters' state, by identity, and what `load` was given."""
-        form, rest, notes = self.loaded
+        saved_from, rest, metadata = self.loaded
         with self.prepared():
             parameters = self._parameters()
             parts = Split(fields, list(settings), rest)
-            memory.restore(parts, notes)
-            parts.labels = {key: one[LABELS] for key, one in notes.items() if LABELS in one}
+            memory.restore(parts, metadata)
+            parts.labels = {key: one[LABELS] for key, one in metadata.items() if LABELS in one}
             saves = self._customises_saving()
-            if form == "live" and saves:
+            if saved_from == "attributes" and saves:
                 self._install_live(parts, parameters)
-            elif saves or form == "custom" or dicts.TABLES in rest or self.has_loader():
+            elif saves or saved_from == "custom" or dicts.COLLECTIONS in rest or self.has_loader():
                 self._load_state_dict(parts, parameters)
             else:
                 self._install_directly(parts, parameters)
-                _set_state(self.optimizer, form)
+                _set_state(self.optimizer, saved_from)
 
     def _install_directly(self, parts: Split, parameters: Mapping[Hashable, Tensor]) -> None:
         """As torch's `load_state_dict`, without its copies and casts."""
         state = state_of(self.optimizer)
-        if self.loaded.form != "live":
+        if self.loaded.saved_from != "attributes":
             for key in [key for key in state if not isinstance(key, Tensor)]:
                 del state[key]
         state.update(parts.rest.get("state", {}))
-        is_nested = self.loaded.form == "imported"
+        is_nested = self.loaded.saved_from == "imported"
         for identity, fields in parts.fields.items():
             if fields:
                 state[parameters[identity]] = nested(fields) if is_nested else fields
@@ -182,14 +184,16 @@ class TorchOptimizerCode(OptimizerCode):
                 whole = others.get(_WHOLE_STATE) or {**optimizer.state_dict(), **others}
                 optimizer.load_state_dict(whole)
         self._install_directly(parts, parameters)
-        _set_state(optimizer, "live")
+        _set_state(optimizer, "attributes")
 
     def _load_state_dict(self, parts: Split, parameters: Mapping[Hashable, Tensor]) -> None:
-        optimizer, form = self.optimizer, self.loaded.form
+        optimizer, saved_from = self.optimizer, self.loaded.saved_from
         everyone = [optimizer, *inner_optimizers(optimizer)]
         left_out, before = parts.rest.pop(dicts.LEFT_OUT, {}), dict(state_of(optimizer))
-        tables = parts.rest.get(dicts.TABLES)
-        if form == "live" or (tables is not None and all(t["keys"] != "optimizer" for t in tables)):
+        collections = parts.rest.get(dicts.COLLECTIONS)
+        if saved_from == "attributes" or (
+            collections is not None and all(t["keys"] != "optimizer" for t in collections)
+        ):
             # Another framework gives only some settings, and this state dict has none.
             update_settings(self.param_groups, parts.settings)
             parts.settings = [None] * len(parts.settings)
@@ -210,14 +214,14 @@ class TorchOptimizerCode(OptimizerCode):
 
     def _exact_tensors(self, parts: Split, parameters: Mapping[Hashable, Tensor]) -> set[int]:
         """The ids of the loaded tensors that are to keep their dtype, which torch would change."""
-        form, _, notes = self.loaded
+        saved_from, _, metadata = self.loaded
         exact = set()
         for key, fields in parts.fields.items():
-            # There are no notes on a flat buffer, or in another tool's file.
-            unknown = form == "imported" or key not in notes
+            # There is no metadata on a flat buffer, or in another tool's file.
+            unknown = saved_from == "imported" or key not in metadata
             may_be_packed = unknown and self._customises_saving()
             for _, value in leaves(fields):
-                if isinstance(value, Tensor) and not notes.get(key, {}).get(CAST):
+                if isinstance(value, Tensor) and not metadata.get(key, {}).get(CAST):
                     narrower = value.element_size() < parameters[key].element_size()
                     if not (may_be_packed and narrower and value.is_floating_point()):
                         exact.add(id(value))
@@ -255,7 +259,7 @@ def _left_out(optimizer: Any, saved: object) -> dict[str, Any]:
     return {key: value for key, value in shared.items() if key not in keys}
 
 
-def _set_state(optimizer: Any, form: Form) -> None:
+def _set_state(optimizer: Any, saved_from: SavedFrom) -> None:
     """Let the class mend what was loaded, as AdamW does with the settings of an Adam."""
     method, state = type(optimizer).__setstate__, state_of(optimizer)
     if method is Optimizer.__setstate__:
@@ -264,7 +268,7 @@ def _set_state(optimizer: Any, form: Form) -> None:
         method(optimizer, {"state": state, "param_groups": optimizer.param_groups})
         return
     # Torch's own also update the fields of old files, which a subclass may keep in another way.
-    shown = state if form == "imported" else {}
+    shown = state if saved_from == "imported" else {}
     try:
         with suppress(KeyError):
             method(optimizer, {"state": shown, "param_groups": optimizer.param_groups})
