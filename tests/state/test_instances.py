@@ -236,7 +236,8 @@ def test_a_checkpoint_cannot_choose_a_class_that_the_state_does_not_show(tmp_pat
     monkeypatch.setattr(sys.modules["__main__"], "Schedule", Schedule, raising=False)
     with pytest.raises(anyshard.StateMismatchError, match="shows no such class"):
         loaded(tmp_path, Holder(Schedule()), Holder())
-    anyshard.load(tmp_path, {"x": (live := Holder()), "any": Schedule()}, strict=False)
+    (live := Holder()).example = Schedule(peak=9)
+    anyshard.load(tmp_path, {"x": live})
     assert live.state == Schedule()
 
 

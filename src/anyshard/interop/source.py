@@ -1,5 +1,6 @@
 """The one source through which every other tool's checkpoint is read."""
 
+import io
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -35,6 +36,7 @@ from anyshard.interop.translate.optimizers import NamedOptimizer, schedule_recor
 from anyshard.interop.translate.weights import NamedWeights, weights_of
 from anyshard.layout import Box, BoxIndex
 from anyshard.ranks.team import Team
+from anyshard.state import registry
 from anyshard.state.categories import items_of, skeleton
 
 
@@ -122,7 +124,7 @@ class ForeignSource(FileSource):
         if isinstance(value, LazyTensor):  # within settings, such as a learning rate
             content = [value.dtype, list(value.shape), small_tensor(self._folder, value)]
             return values.Packed("torch", "tensor", content)
-        return None
+        return registry.pack(value) if type(value) is io.BytesIO else None
 
 
 def source_of(

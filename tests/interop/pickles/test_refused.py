@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import io
 import os
 import re
 import shutil
@@ -135,6 +136,14 @@ def test_beside_weights_whose_names_have_no_dots(tmp_path):
     anyshard.load(tmp_path / "a.pt", state := {"model": new, "v": ""})
     assert_same(gathered(new), gathered(old))
     assert state["v"] == str(torch.__version__)
+
+
+def test_a_stream_is_read(tmp_path):
+    """torchtitan's training state keeps its losses in one."""
+    (stream := io.BytesIO(b"abc")).seek(1)
+    torch.save({"train": {"losses": stream}}, tmp_path / "a.pt")
+    anyshard.load(tmp_path / "a.pt", state := {"train": None})
+    assert (state["train"]["losses"].read(), state["train"]["losses"].getvalue()) == (b"bc", b"abc")
 
 
 @pytest.mark.parametrize("other", [Config(), "resnet", build(2)], ids=type)

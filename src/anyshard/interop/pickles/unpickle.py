@@ -100,6 +100,7 @@ _PLAIN: dict[str, Any] = {
     "builtins.bytearray": lambda data=b"": bytearray(b"" + data),
     "_codecs.encode": lambda text, _: str.encode(text, "latin1"),
     "argparse.Namespace": lambda: Namespace(),
+    "_io.BytesIO": lambda: io.BytesIO(),
     "pathlib.PosixPath": PurePosixPath,
     "pathlib._local.PosixPath": PurePosixPath,
     "numpy.ndarray": "ndarray",
@@ -114,6 +115,9 @@ def _build(self: Any) -> None:
         target.state = state
     elif type(target) is Namespace:
         vars(target).update(state)
+    elif type(target) is io.BytesIO:
+        target.__init__(state[0])
+        target.seek(state[1])
     elif type(target) is np.ndarray:
         try:
             _fill_array(target, state)

@@ -210,8 +210,8 @@ class Decoder:
             return stand_in
         mismatches.problems.append(
             f"{printable(name)} was saved as a {printable(saved.name)}, and the state shows no "
-            f"such class (before the load, put any {shown} anywhere in the state, or declare "
-            f"an attribute such as `last: {shown} | None` in the class of an object in it)"
+            f"such class (before the load, put any {shown} in that place or in an attribute of an "
+            f"object in the state, or annotate one in its class, as in `last: {shown} | None`)"
         )
         return None
 
