@@ -17,7 +17,7 @@ from anyshard.run.teams import form_team, operation
 from anyshard.state.options import Only, selector
 from anyshard.state.restore.agree import check_fit
 from anyshard.state.restore.former import former_names
-from anyshard.state.restore.loaders import run_loaders
+from anyshard.state.restore.loaders import choose_loaders, run_loaders
 from anyshard.state.restore.objects import reshardable_objects
 from anyshard.state.restore.planner import generators_to_reseed, plan_restore
 from anyshard.state.restore.renaming import Rename, Renamer
@@ -190,22 +190,23 @@ def _load(
     names = former_names(tree, source.entries) if rename is None else options.rename
     saved = view_checkpoint(team, source, keys, names, reshardable_objects(tree))
     reseed = generators_to_reseed(team, tree, source.world_size)
+    choose_loaders(team, tree, saved)
     restore = plan_restore(state, tree, saved, only=options.only, cast=options.cast, reseed=reseed)
     restore.missing = [name for name in restore.missing if name not in models.optional]
 
     # Check everything. Only a module's own loading code can say which keys it takes.
     matching = Matching(options.only, options.strict, options.cast, models.optional)
-    with run_loaders(team, restore, tree, matching, touched) as may_have_ties:
+    with run_loaders(team, restore, tree, matching, touched):
         if stale := sorted(touched - restore.touched):
             raise CorruptCheckpointError(
                 f"{printable(source.path)} lacks {some(stale)}, which a damaged one has overwritten"
             )
         missing, unexpected = check_fit(team, restore, tree, options.strict)
         unexpected = sorted([*unexpected, *models.left_out])
-        if may_have_ties:
-            check_ties(team, source, restore.ties)
         load_plan = plan_load(team, source, restore.requests)
-        team.barrier()
+        if team.any(bool(restore.ties)):  # also a barrier
+            check_ties(team, source, restore.ties)
+            team.barrier()
 
     # Only now, when every rank has found everything, touch the state.
     touched |= restore.touched

@@ -82,6 +82,7 @@ class StateTree:
         objects: The other objects with a `state_dict`, at any depth. Likewise `generators`.
         naming: A module that only names an optimizer's parameters.
         with_masters: Whether masters are saved with their modules, for lack of an optimizer.
+        has_loaders: Whether, in this load, a module `needs_loader` on any rank.
     """
 
     nodes: dict[Hashable, Node] = field(default_factory=dict)
@@ -95,6 +96,7 @@ class StateTree:
     generators: list[GeneratorNode] = field(default_factory=list)
     naming: NamesOnly | None = None
     with_masters: bool = False
+    has_loaders: bool = False
 
     @property
     def keys(self) -> list[str]:

@@ -84,20 +84,28 @@ class TorchModule(ModuleView):
         parameters = private.parameters(module)
         for parallelism in self._sharding:
             parameters = parallelism.parameters(module, prefix, parameters)
+        buffers = private.buffers(module)
+        if not parameters and not buffers:
+            return
+        declared = declared_layouts(module)
         for attribute, tensor in parameters.items():
             if tensor is not None:
-                self._add(module, prefix, attribute, tensor, is_parameter=True)
-        if buffers := private.buffers(module):
+                self._add(module, prefix + attribute, tensor, declared.get(attribute), True)
+        if buffers:
             if transient := private.transient_buffers(module):
                 self._transient.append(module)
             for attribute, tensor in buffers.items():
                 if tensor is not None and attribute not in transient:
-                    self._add(module, prefix, attribute, tensor, is_parameter=False)
+                    self._add(module, prefix + attribute, tensor, declared.get(attribute), False)
 
     def _add(
-        self, owner: nn.Module, prefix: str, attribute: str, tensor: Tensor, is_parameter: bool
+        self,
+        owner: nn.Module,
+        path: str,
+        tensor: Tensor,
+        declared: Layout | None,
+        is_parameter: bool,
     ) -> None:
-        path = prefix + attribute
         for parallelism in self._sharding:
             if (member := parallelism.describe(owner, tensor, path)) is not None:
                 break
@@ -112,11 +120,11 @@ class TorchModule(ModuleView):
             member = ModuleTensor(path, id(tensor), tensor, local, is_parameter=is_parameter)
             member.trainable = is_parameter and tensor.requires_grad
             # An embedding with `max_norm` renormalises its weight in the forward pass.
-            member.volatile = vars(owner).get("max_norm") is not None
+            member.volatile = "max_norm" in owner.__dict__ and owner.max_norm is not None
             if is_parameter and (master := offload.master_of(tensor)) is not None:
                 member.master = master._replace(layout=local.layout)
         member.owner = owner
-        if (declared := declared_layouts(owner).get(attribute)) is not None:
+        if declared is not None:
             self.labels.add("declared")
             _declare(member, declared, f"{self._name}/{path}")
         self.members.append(member)

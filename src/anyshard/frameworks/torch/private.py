@@ -4,13 +4,14 @@ What concerns only one parallelism is in that one's module, under `parallel/`.
 """
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 PARAMETERS = "_parameters"  # the attribute that `parameters` gives
 FLAT_PARAMETER = "_flat_param"  # FSDP1 registers it with the module that it wraps
@@ -106,6 +107,25 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
 def unobserved() -> Any:
     """A context in which no `TorchFunctionMode` sees the calls."""
     return torch._C.DisableTorchFunction()
+
+
+def before_each_operator(hook: Callable[[str, Any], None]) -> Any:
+    """A context that calls `hook` with the name and the arguments of each operator that runs."""
+    return _OperatorHook(hook)
+
+
+class _OperatorHook(TorchDispatchMode):
+    def __init__(self, hook: Callable[[str, Any], None]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._hook = hook
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or else its first use imports the compiler, which takes seconds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._hook(func.overloadpacket.__name__, (args, kwargs))
+        return func(*args, **(kwargs or {}))
 
 
 def run_load_hook(hook: Any, module: nn.Module) -> None:

@@ -32,7 +32,7 @@ def add_module(collector: Collector, prefix: str, view: ModuleView) -> None:
         # The name that its library keeps must be the one stored.
         members = sorted(members, key=lambda member: member.path in tied)
     # A module that no optimizer steps, such as an average, may change at any time.
-    stepped = any(member.identity in collector.stepped for member in members)
+    stepped = not collector.stepped.isdisjoint([member.identity for member in members])
     for member in members:
         name = join(prefix, member.path)
         if selected:

@@ -51,6 +51,7 @@ class ModuleView(ABC):
     objects: dict[str, Stateful]  # state besides tensors, by dotted path
     labels: set[str]  # the kinds of parallelism; only ever shown to people
     code: ModuleCode | None = None  # None if direct access does what its own methods would
+    needs_loader = False  # in this load, that code decides what it gets
     metadata: Mapping[str, Metadata] = {}  # by a submodule's path, unless that is version 1
     # Members that a checkpoint may lack if their module had an older version than this there.
     added_in: Mapping[str, int] = {}

@@ -41,24 +41,24 @@ class SavedStateDict(ABC):
 
     Attributes:
         name: The module's name in the state.
-        tensors: By key.
+        entries: The entry name of each key.
+        tensors: Those of the keys that are tensors.
         is_raw: The writer stored the members as they were in memory, and ran no saving code.
+        may_be_transformed: Saving code may have changed a tensor and kept its key.
         has_masters: The checkpoint has master weights.
         strict: The load's option. Likewise `cast`.
         is_shared: Other stages or ranks may take the keys that this module does not.
     """
 
     name: str
+    entries: Mapping[str, str]
     tensors: Mapping[str, SavedTensor]
     is_raw: bool
+    may_be_transformed: bool
     has_masters: bool
     strict: bool
     cast: bool
     is_shared: bool
-
-    @abstractmethod
-    def keys(self) -> list[str]:
-        """Those of the tensors and of the other values, in the checkpoint's order."""
 
     @abstractmethod
     def selects(self, member: ModuleTensor) -> bool:

@@ -9,63 +9,78 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from anyshard.engine.read.plan import plan_load
-from anyshard.errors import StateMismatchError, printable
+from anyshard.errors import StateMismatchError
 from anyshard.format.names import join
 from anyshard.ranks.team import Team
+from anyshard.state.frontend.modules import ModuleView
 from anyshard.state.frontend.protocol import Loader, LoadOutcome
-from anyshard.state.restore.modules import needs_loader
+from anyshard.state.restore.early_reads import EarlyReads
 from anyshard.state.restore.plan import RestorePlan
 from anyshard.state.restore.state_dicts import CheckpointStateDict, Matching
+from anyshard.state.restore.view import CheckpointView
 from anyshard.state.tree import StateTree
 
 _OVERWRITTEN = "a module's own loading code has overwritten part of it, so do not train on it"
 
 
-class _Interrupt(BaseException):
-    """Carries an error of ours through the user's code, which may catch any `Exception`."""
+def choose_loaders(team: Team, tree: StateTree, saved: CheckpointView) -> None:
+    """Collective: set the views' `needs_loader`.
+
+    Hooks that only follow a load can wait until the members have been read directly. But they may
+    hold collectives, so all ranks must run a module's code at the same point.
+    """
+    views = [(name, view) for name, stages in tree.modules.items() for view in stages]
+    mine = {name: True for name, view in views if _must_decide(saved, name, view)}
+    chosen = team.all_gather_dicts(mine, bool)
+    tree.has_loaders = bool(chosen)
+    for name, view in views:
+        view.needs_loader = view.code is not None and name in chosen
+
+
+def _must_decide(saved: CheckpointView, name: str, view: ModuleView) -> bool:
+    if view.code is None:
+        return False
+    if not view.code.only_follows:
+        return True
+    # Such code may excuse names that do not match.
+    paths = [*(member.path for member in view.members), *view.objects]
+    return {join(name, path) for path in paths} != set(saved.names.children(name))
 
 
 @contextmanager
 def run_loaders(
     team: Team, plan: RestorePlan, tree: StateTree, matching: Matching, touched: set[str]
-) -> Iterator[bool]:
+) -> Iterator[None]:
     """Collective: complete the plan, and undo what that has changed if the block raises.
 
-    Yields whether any rank may have ties to check, which saves a round. What cannot be undone is
-    added to `touched`.
+    What cannot be undone is added to `touched`.
     """
-    views = [(name, view) for name, stages in tree.modules.items() for view in stages]
-    coded = [(name, view.code) for name, view in views if needs_loader(plan, name, view)]
-    if not team.any(bool(coded or plan.ties)):
-        yield False
+    if not tree.has_loaders:
+        yield
         return
+    views = [(name, view) for name, stages in tree.modules.items() for view in stages]
+    coded = [(name, view.code) for name, view in views if view.code and view.needs_loader]
     refused = team.any(bool(plan.problems or (matching.strict and plan.missing)))
+    reads = EarlyReads(team, plan.saved.source)
     loaders: list[Loader] = []
     overwritten = False
     try:
         outcomes = []
-        for name, code in coded:
-            assert code is not None
-            saved = CheckpointStateDict(
-                plan,
-                tree,
-                name,
-                matching,
-                execute=lambda reads: _read_now(team, reads),
-                is_shared=team.size > 1 or len(tree.modules[name]) > 1,
-            )
-            if refused:
-                outcomes.append((saved, LoadOutcome()))
-            else:
-                loaders.append(code.loader(saved))
-                outcomes.append((saved, _run(loaders[-1])))
-        while team.any(False):  # another rank's code still reads
-            plan_load(team, plan.saved.source, []).run(team)
+        with reads.serving():
+            for name, code in coded:
+                is_shared = team.size > 1 or len(tree.modules[name]) > 1
+                saved = CheckpointStateDict(
+                    plan, tree, name, matching, execute=reads.read, is_shared=is_shared
+                )
+                if refused:
+                    outcomes.append((saved, LoadOutcome()))
+                else:
+                    loaders.append(code.loader(saved))
+                    outcomes.append((saved, loaders[-1].run()))
         _add_outcomes(plan, outcomes)
         plan.missing[:] = [name for name in plan.missing if name not in matching.optional]
         overwritten = team.any(not all(loader.can_undo for loader in loaders))
-        yield True
+        yield
     except Exception as error:
         for loader in reversed(loaders):
             loader.undo()
@@ -75,27 +90,6 @@ def run_loaders(
             text = re.sub("nothing was loaded", _OVERWRITTEN, str(error), flags=re.IGNORECASE)
             raise StateMismatchError(text) from None
         raise
-
-
-def _run(loader: Loader) -> LoadOutcome:
-    try:
-        return loader.run()
-    except _Interrupt as interrupt:
-        raise interrupt.args[0] from None
-
-
-def _read_now(team: Team, reads: RestorePlan) -> None:
-    """Each other rank meets this with a read of its own, or else with an empty one."""
-    source = reads.saved.source
-    try:
-        if reads.problems:
-            raise StateMismatchError(
-                f"{printable(source.path)} does not fit the state: {'; '.join(reads.problems[:5])}"
-            )
-        team.any(True)
-        reads.read(team, plan_load(team, source, reads.requests))
-    except Exception as error:
-        raise _Interrupt(error) from None
 
 
 def _add_outcomes(

@@ -12,9 +12,12 @@ def plan_member(
 ) -> None:
     """`present` are the entries for it, which must be equal. `master` is that of its master."""
     saved = plan.saved
-    stored = {saved.use(name): name for name in reversed(present)}
     name = present[0]
     rank = whose_copy(plan, name, member.is_parameter)
+    if master is None and member.master is None and present == [name]:  # nearly all members
+        plan.fill(name, member.local, rank)
+        return
+    stored = {saved.use(name): name for name in reversed(present)}
     if member.master is not None:
         plan.fill(master or name, member.master, None if master else rank)
     # The masters have what a narrower model lost; a master takes what a wider one would lose.
@@ -39,7 +42,9 @@ def master_among(plan: RestorePlan, names: list[str]) -> str | None:
 
 def whose_copy(plan: RestorePlan, name: str, is_parameter: bool) -> int | None:
     ranks = plan.saved.entry(name).ranks
-    if ranks is None or is_parameter or plan.saved.is_mine(name):
+    if ranks is None:
+        return None
+    if is_parameter or plan.saved.is_mine(name):
         return plan.saved.whose_copy(name)
     plan.warn("buffers that differed between ranks take the lowest rank's copy", name)
     return ranks[0]

@@ -1,32 +1,31 @@
 """Matches saved entries to the members of live modules."""
 
 from anyshard.format.names import join
-from anyshard.state.frontend.modules import ModuleView, OpaqueMember
+from anyshard.state.frontend.modules import OpaqueMember
 from anyshard.state.options import Only, selector
 from anyshard.state.restore.members import master_among, plan_member
 from anyshard.state.restore.objects import plan_object
 from anyshard.state.restore.plan import RestorePlan
-from anyshard.state.restore.state_dicts import RELEASED_KEY, saved_metadata, without_released_key
+from anyshard.state.restore.state_dicts import (
+    RELEASED_KEY,
+    saved_metadata,
+    saved_with_masters,
+    without_released_key,
+)
 from anyshard.state.tree import StateTree
-
-
-def needs_loader(plan: RestorePlan, name: str, view: ModuleView) -> bool:
-    """Whether the module's own code must decide what it gets. `run_loaders` then plans for it."""
-    if view.code is None:
-        return False
-    if not view.code.only_follows:
-        return True
-    # Such code may excuse names that do not match.
-    paths = [*(member.path for member in view.members), *view.objects]
-    return {join(name, path) for path in paths} != set(plan.saved.names.children(name))
 
 
 def plan_members(plan: RestorePlan, tree: StateTree, only: Only) -> None:
     """Plan to fill the tensors of all modules, each once however many names it has."""
     select, saved = selector(only), plan.saved
+    has_masters = saved_with_masters(saved)
     views = [(name, view) for name, stages in tree.modules.items() for view in stages]
-    coded = [(name, view) for name, view in views if needs_loader(plan, name, view)]
-    elsewhere = {join(name, member.path) for name, view in coded for member in view.members}
+    coded = [(name, view) for name, view in views if view.needs_loader]
+    elsewhere = {join(name, m.path): m for name, view in coded for m in view.members}
+    for name, member in elsewhere.items():  # `run_loaders` plans for these
+        if type(member) is OpaqueMember and member.refusal is not None:
+            if select(name, member) or name in saved:
+                raise member.refusal
     for names in tree.names.values():
         if elsewhere and not (names := [name for name in names if name not in elsewhere]):
             continue
@@ -34,7 +33,8 @@ def plan_members(plan: RestorePlan, tree: StateTree, only: Only) -> None:
         if type(member) is OpaqueMember:
             _plan_opaque(plan, member, names, any(select(name, member) for name in names))
         elif present := [name for name in names if name in saved]:
-            plan_member(plan, member, present, master_among(plan, present))
+            master = master_among(plan, present) if has_masters else None
+            plan_member(plan, member, present, master)
             plan.touched.update(names)
         else:
             wanted = (name for name in names if select(name, member))
@@ -45,7 +45,7 @@ def plan_module(plan: RestorePlan, tree: StateTree, name: str) -> None:
     """Plan what a module needs besides its members."""
     for view in tree.modules[name]:
         plan.after_read.append(view.loaded)
-        if needs_loader(plan, name, view):
+        if view.needs_loader:
             continue
         for path, stateful in view.objects.items():
             plan_object(plan, join(name, path), stateful)

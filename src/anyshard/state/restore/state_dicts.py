@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 from anyshard.engine.shards import LocalShard
@@ -36,6 +37,10 @@ def without_released_key(name: str) -> str:
     return name.replace(f"{RELEASED_KEY}/", "")
 
 
+def saved_with_masters(saved: CheckpointView) -> bool:
+    return any(map(methodcaller("startswith", master_name("")), saved.old))
+
+
 def saved_metadata(saved: CheckpointView, prefix: str) -> Callable[..., Metadata | None]:
     """Looks up a submodule's metadata by the paths that it may have, after `rename`."""
     if saved.source.modules is None:
@@ -57,11 +62,7 @@ def saved_metadata(saved: CheckpointView, prefix: str) -> Callable[..., Metadata
 
 
 class CheckpointStateDict(SavedStateDict):
-    """Reads through plans of its own, which it hands to `execute`.
-
-    Attributes:
-        entries: The entry name of each key.
-    """
+    """Reads through plans of its own, which it hands to `execute`."""
 
     def __init__(
         self,
@@ -74,15 +75,14 @@ class CheckpointStateDict(SavedStateDict):
         is_shared: bool,
     ) -> None:
         self._plan, self._tree, self._execute = plan, tree, execute
-        self._select, self.strict, self.cast = (
-            selector(matching.only),
-            matching.strict,
-            matching.cast,
-        )
+        self._select = selector(matching.only)
+        self.strict, self.cast = matching.strict, matching.cast
         self.name, self.is_shared = name, is_shared
         saved = self._saved = plan.saved
-        self.is_raw = saved.source.manifest is not None and saved.source.modules is None
-        self.has_masters = any(entry.startswith(master_name("")) for entry in saved.old)
+        manifest = saved.source.manifest
+        self.is_raw = manifest is not None and saved.source.modules is None
+        self.may_be_transformed = manifest is None or manifest.transformed
+        self.has_masters = saved_with_masters(saved)
         self._metadata = saved_metadata(saved, name)
         self._read: set[ModuleTensor] = set()
         self.entries = {
@@ -90,7 +90,14 @@ class CheckpointStateDict(SavedStateDict):
             for entry in saved.names.children(name)
             if entry in saved and (saved.is_mine(entry) or not saved.same_world)
         }
-        self.tensors = {key: form for key, e in self.entries.items() if (form := self._form(e))}
+        found = {key: form for key, e in self.entries.items() if (form := self._form(e))}
+        # An array among tensors, such as extra state, must come back as an array.
+        arrays = {key for key, form in found.items() if form.origin == "numpy"}
+        if len(arrays) < len(found):
+            for key in arrays:
+                if self.entries[key] not in tree.members:
+                    del found[key]
+        self.tensors = found
 
     def _form(self, name: str) -> SavedTensor | None:
         entry, saved = self._saved.entry(name), self._saved
@@ -105,9 +112,6 @@ class CheckpointStateDict(SavedStateDict):
         plan.warnings, plan.missing = self._plan.warnings, self._plan.missing
         plan.unexpected, plan.misshapen = self._plan.unexpected, self._plan.misshapen
         return plan
-
-    def keys(self) -> list[str]:
-        return list(self.entries)
 
     def selects(self, member: ModuleTensor) -> bool:
         return self._select(join(self.name, member.path), member)

@@ -43,8 +43,6 @@ class _Fingerprint:
 
 def check_ties(team: Team, source: Source, ties: Sequence[Tie]) -> None:
     """Collective: read the entries of each tie without keeping them, and raise if they differ."""
-    if not team.any(bool(ties)):
-        return
     hashes = [[_Fingerprint() for _ in requests] for _, requests in ties]
     reads = []
     for (local, requests), fingerprints in zip(ties, hashes, strict=True):

@@ -5,6 +5,7 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -114,6 +115,35 @@ def test_a_hook_on_the_root_costs_no_copy(tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "allocate", None)
     round_trip(tmp_path, old, new)
     assert_same([new.state_dict(), sums], [old.state_dict(), [old[2].weight.sum()]])
+
+
+def test_torchscript_within_a_hook_gets_the_saved_values(tmp_path):
+    def build(seed):
+        model = net(seed, lambda: torch.jit.script(linear()))
+        transform(model, None, move("2.weight", "2.weight", torch.jit.script(nn.Tanh())))
+        model.register_load_state_dict_post_hook(lambda m, _: setattr(m, "cached", m[0](X)))
+        return model
+
+    old, new, want = build(0), build(1), build(2)
+    round_trip(tmp_path, old, new)
+    want.load_state_dict(old.state_dict())
+    assert_same([new.state_dict(), new.cached], [want.state_dict(), want.cached])
+
+
+def test_an_array_stays_an_array(tmp_path):
+    def add(state, _):
+        state["counts"] = np.arange(3)
+
+    seen = []
+    model = transform(linear(), add, lambda state, _: seen.append(state.pop("counts")))
+    round_trip(tmp_path, model, model)
+    assert [(type(array), array.tolist()) for array in seen] == [(np.ndarray, [0, 1, 2])]
+
+
+def test_a_lazy_module_is_refused_by_name_beside_its_optimizer(tmp_path):
+    path = anyshard.save(tmp_path, train(job(net(0, linear))))
+    with pytest.raises(anyshard.StateMismatchError, match=r"0.weight .* run one forward pass"):
+        anyshard.load(path, job(net(1, lambda: nn.LazyLinear(6))))
 
 
 def test_a_key_that_a_hook_removes_keeps_its_live_value(tmp_path):

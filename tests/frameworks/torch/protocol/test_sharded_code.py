@@ -70,6 +70,36 @@ def test_split_and_transposed_tensors_reshard(tmp_path):
     assert_same(values_of(plain), want)
 
 
+def _unlike_hooks(folder):
+    def build(seed):
+        torch.manual_seed(seed)
+        return nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 3))
+
+    def first_rank_looks(state, _):
+        if dist.get_rank() == 0:
+            assert_same(state["0.weight"], build(0)[0].weight.detach())
+        dist.barrier()
+
+    loading.SMALL_BYTES = 0
+    anyshard.save(folder, {"model": build(0)})
+    waiting, following = transform(build(1), None, first_rank_looks), build(1)
+    following.register_load_state_dict_post_hook(lambda *_: dist.barrier())
+    if dist.get_rank() == 0:
+        transform(following, None, lambda *_: None)
+    calls = []
+    counting = transform(build(1), lambda *_: calls.append("save"), lambda *_: calls.append("load"))
+    fully_shard(counting, mesh=init_device_mesh("cpu", (2,)))
+    for model in (waiting, following, counting):
+        anyshard.load(folder, {"model": model}, timeout=60)
+        assert_same([*map(whole, model.parameters())], [*map(whole, build(0).parameters())])
+    assert calls == ["load"]
+
+
+@pytest.mark.slow
+def test_hooks_may_differ_between_ranks_and_hold_collectives(tmp_path):
+    run(2, _unlike_hooks, tmp_path)
+
+
 def layers(seed):
     torch.manual_seed(seed)
     return nn.ModuleDict({str(i): Fused(5) for i in range(3)})

@@ -28,7 +28,7 @@ class Code(NamedTuple):
 def code_of(module: nn.Module) -> Code | None:
     """None if it has none. This runs for each module in each save."""
     methods, hooks = overridden(type(module))[0], private.state_hooks(module)
-    if not METHODS.isdisjoint(vars(module)):
+    if not METHODS.isdisjoint(module.__dict__):
         methods = methods.union(METHODS.intersection(vars(module)))
     if not methods:
         if not any(hooks):

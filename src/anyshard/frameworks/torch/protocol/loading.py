@@ -53,11 +53,6 @@ class TorchLoader(Loader):
 
     def run(self) -> LoadOutcome:
         model, outcome = self._model, self._outcome
-        for member in model.members:
-            if type(member) is OpaqueMember and member.refusal is not None:
-                wanted = self._saved.selects(member) or member.path in self._saved.tensors
-                if wanted:
-                    raise member.refusal
         model.prepare()
         with opened(model) as self._view:
             transfer = self._transfer = Transfer(self._view, self._saved, self._log)
@@ -98,7 +93,7 @@ class TorchLoader(Loader):
     @cached_property
     def _template(self) -> dict[str, Item]:
         """The live state dict. The saving code runs for it, so it is made only if it is needed."""
-        with self._transfer:
+        with self._transfer.watching():
             return self._live_items()
 
     def _live_items(self) -> dict[str, Item]:
@@ -117,7 +112,7 @@ class TorchLoader(Loader):
     def _state_dict(self) -> dict[str, Any]:
         """By torch's keys."""
         model, saved, view = self._model, self._saved, self._view
-        placed = view.is_wrapped or not all(map(_is_plain, model.members))
+        placed = view.is_wrapped or not (all(map(_is_plain, model.members)) or self._has_members())
         if model.saves and model.decides and placed:
             patterns = self._patterns()
         else:
@@ -146,6 +141,12 @@ class TorchLoader(Loader):
         if any(own is not None for own in metadata.values()):
             private.set_metadata(state, metadata)
         return state  # type: ignore[no-any-return]
+
+    def _has_members(self) -> bool:
+        """Whether each saved key is a member as it is, whose sharding we know without any code."""
+        saved, model = self._saved, self._model
+        known = all(key in self._by_path or key in model.objects for key in saved.entries)
+        return known and not saved.may_be_transformed
 
     def _torch_key(self, key: str) -> str:
         return self._view.theirs(key) if key in self._by_path else self._view.theirs_once(key)
@@ -251,7 +252,7 @@ class TorchLoader(Loader):
             hook = partial(self._report, dict(state))
             patch(stack, private.state_hooks(root)[3], self, hook)
             try:
-                with transfer:
+                with transfer.watching():
                     result = root.load_state_dict(state, **options)
             except RuntimeError as error:
                 if not ((outcome.missing or outcome.unexpected) and _only_names_keys(error)):

@@ -62,6 +62,7 @@ class Transfer(TorchFunctionMode):
         self._within: dict[int, list[ModuleTensor]] = defaultdict(list)
         self._members: dict[Hashable, ModuleTensor] = {}  # by signature, or else by identity
         self._temporary: UndoLog | None = None
+        self._is_handling = False  # a torch call, whose operators need no second look
         self._storages = []  # so that their identities last
         for member, tensor in model.tensors.items():
             if self._members.setdefault(memory.signature(tensor) or id(tensor), member) is member:
@@ -98,7 +99,31 @@ class Transfer(TorchFunctionMode):
         if targets:
             self._saved.read(targets)
 
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """A block in which the model's code runs."""
+        with self, private.before_each_operator(self._before_operator):
+            yield
+
+    @contextmanager
+    def _handling(self) -> Iterator[None]:
+        before, self._is_handling = self._is_handling, True
+        try:
+            yield
+        finally:
+            self._is_handling = before
+
+    def _before_operator(self, name: str, arguments: Any) -> None:
+        """Catches what `__torch_function__` does not see: calls from TorchScript and from C++."""
+        if not self._is_handling and name not in ("detach", "alias"):
+            with self._handling(), private.unobserved():
+                self.provide(*memory.tensors_in(arguments))
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with self._handling():
+            return self._call(func, args, kwargs)
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func is Tensor.copy_ and len(args) > 1 and isinstance(args[1], Tensor):
             if (member := self.member_of(args[0])) and self._copy(member, args[0], args[1]):
                 return args[0]
@@ -177,7 +202,7 @@ class Transfer(TorchFunctionMode):
             yield
         finally:
             self._temporary = None
-            with private.unobserved():
+            with self._handling(), private.unobserved():
                 log.undo()
 
     def _allocate(self, member: ModuleTensor) -> Tensor:
