@@ -79,3 +79,14 @@ def test_diff_looks_at_every_ranks_copy(trained, tmp_path):
 def test_diff_of_a_damaged_checkpoint_is_an_error(root):
     flip(next((root / "checkpoint-3").glob("model-*")))
     assert "is damaged" in error("diff", root / "checkpoint-2", root)
+
+
+def test_diff_notices_schedulers_that_swapped_places(tmp_path):
+    def save(name, sizes):
+        optimizer = torch.optim.SGD(model.parameters())
+        schedulers = [torch.optim.lr_scheduler.StepLR(optimizer, size) for size in sizes]
+        return anyshard.save(tmp_path / name, {"model": model, "o": optimizer, "s": schedulers})
+
+    model = torch.nn.Linear(2, 2)
+    found = report("diff", save("a", [2, 3]), save("b", [3, 2]), status=1)["differences"]
+    assert {d["name"] for d in found} == {"s/step_size", "s/@1/step_size"}

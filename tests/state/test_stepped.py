@@ -1,5 +1,7 @@
 """An object that steps tensors which no checkpoint would have is refused."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn, optim
@@ -72,7 +74,7 @@ class ByHand(optim.Optimizer):
 
     def __init__(self, parameters):
         super().__init__(parameters, {})
-        self.masters = [parameter.detach().float() for parameter in parameters]
+        self.masters = [parameter.detach().float().clone() for parameter in parameters]
 
     @torch.no_grad()
     def step(self):
@@ -80,9 +82,77 @@ class ByHand(optim.Optimizer):
             parameter.copy_(master.sub_(parameter.grad, alpha=0.1))
 
 
+class Refreshing(Masters):
+    def load_state_dict(self, saved):
+        super().load_state_dict(saved)
+        self.refresh()
+
+    def refresh(self):
+        self.flat.copy_(nn.utils.parameters_to_vector(self.working).detach())
+
+
+class RefreshingByGroups(Masters):
+    def load_state_dict(self, saved):
+        super().load_state_dict(saved)
+        (flat,) = self.inner.param_groups[0]["params"]
+        flat.copy_(nn.utils.parameters_to_vector(self.working).detach())
+
+
+class Encoding(Saving):
+    def state_dict(self):
+        return super().state_dict() | {"masters": [self.flat.double()]}
+
+
+class Slotted:
+    """Has its wrapper far down, and nothing that tells that it is an optimizer."""
+
+    __slots__ = ("helper",)
+
+    def __init__(self, parameters):
+        self.helper = SimpleNamespace(wrappers=[Masters(parameters)])
+
+    def step(self):
+        self.helper.wrappers[0].step()
+
+    def state_dict(self):
+        return self.helper.wrappers[0].state_dict()["state"]
+
+    def load_state_dict(self, saved):
+        raise NotImplementedError
+
+
+class Module(nn.Module):
+    def __init__(self, parameters):
+        super().__init__()
+        self.wrapper = Masters(parameters)
+
+    def step(self):
+        self.wrapper.step()
+
+
+class OnParameters(optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+        for parameter in parameters:
+            parameter.main_param = parameter.detach().float().clone()
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.copy_(parameter.main_param.sub_(parameter.grad, alpha=0.1))
+
+
+class BackingUp(optim.SGD):
+    """Its copies of the weights are overwritten in each step."""
+
+    def step(self):
+        self.before = [p.detach().float().clone() for p in self.param_groups[0]["params"]]
+        super().step()
+
+
 class Forwarding:
     def __init__(self, parameters):
-        self.inner = optim.Adam(parameters)
+        self.inner, self.dummy = optim.Adam(parameters), optim.SGD([torch.ones(1)])
         self.state_dict, self.load_state_dict = self.inner.state_dict, self.inner.load_state_dict
         self.param_groups = self.inner.param_groups
 
@@ -99,10 +169,28 @@ def test_masters_that_are_nowhere_are_refused(make, steps, tmp_path):
     assert not list(tmp_path.rglob("*.safetensors"))
 
 
-def test_masters_of_a_hand_written_step_are_refused(tmp_path):
-    advance(state := job(ByHand, 0, lambda model: model.bfloat16()))
-    with pytest.raises(anyshard.CheckpointError, match="ByHand steps 4 tensors"):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("make", [ByHand, OnParameters, Slotted, Module])
+def test_masters_are_known_by_their_values(make, dtype, tmp_path):
+    advance(state := job(make, 0, lambda model: model.to(dtype)))
+    with pytest.raises(anyshard.CheckpointError, match=f"{make.__name__} steps [14] tensors"):
         anyshard.save(tmp_path, state)
+
+
+def test_masters_that_are_refreshed_from_narrower_weights_are_refused(tmp_path):
+    advance(state := job(Refreshing, 0, nn.Module.bfloat16))
+    with pytest.raises(anyshard.CheckpointError, match="Refreshing steps"):
+        anyshard.save(tmp_path, state)
+
+
+@pytest.mark.parametrize("make", [Refreshing, RefreshingByGroups])
+def test_copies_that_the_loader_refreshes_need_not_be_saved(make, tmp_path):
+    check_resume(make, tmp_path, "anyshard")
+
+
+@pytest.mark.parametrize("make", [Encoding, lambda parameters: BackingUp(parameters, lr=0.1)])
+def test_other_wide_tensors_beside_narrow_weights_pass(make, tmp_path):
+    check_resume(make, tmp_path, "anyshard", nn.Module.bfloat16)
 
 
 def test_they_are_refused_without_the_model_too(tmp_path):

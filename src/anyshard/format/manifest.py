@@ -138,7 +138,7 @@ class Manifest(Summary, kw_only=True):
     # The `_metadata` of modules that have other than version 1, as encoded values. None if the
     # writer stored modules as they are in memory, without calling their saving code.
     modules: dict[str, str] | None = None
-    transformed: bool = False  # saving code changed a tensor but not its name; needs version 2
+    transformed: bool = False  # some entries do not hold the live values as they are; version 2
 
 
 def sidecar_path(path: str) -> str:

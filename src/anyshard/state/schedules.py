@@ -64,6 +64,11 @@ def plain_state(value: Any, within: tuple[int, ...] = ()) -> Any:
     return value
 
 
+def has_objects(state: Any) -> bool:
+    """Whether anything in a `plain_state` stands for an object."""
+    return any(key in (_INNER, _LIVE) or has_objects(child) for key, child in children(state))
+
+
 def with_live_objects(saved: Any, live: Any) -> Any:
     """Undo `plain_state`, given the live scheduler's state. This loads the inner schedulers."""
     if type(saved) is dict and saved.keys() == {_INNER}:

@@ -76,6 +76,7 @@ class StateTree:
     Attributes:
         nodes: The top-level values, by their keys in the state.
         modules: Each module's views, by its name. Likewise `optimizers` and `schedulers`.
+        module_objects: The modules themselves, likewise.
         members: The modules' parameters and buffers, by entry name.
         names: All the entry names of each member, by its identity. A tie has more than one.
         leaves: The tensors and `Piece`s outside any module, by identity.
@@ -87,6 +88,7 @@ class StateTree:
 
     nodes: dict[Hashable, Node] = field(default_factory=dict)
     modules: dict[str, list[ModuleView]] = field(default_factory=dict)
+    module_objects: dict[str, list[Any]] = field(default_factory=dict)
     optimizers: dict[str, list[OptimizerView]] = field(default_factory=dict)
     schedulers: dict[str, list[SchedulerView]] = field(default_factory=dict)
     members: dict[str, ModuleTensor] = field(default_factory=dict)
@@ -192,6 +194,7 @@ def _walk(tree: StateTree, name: str, value: Any, later: _Postponed) -> Node:
     match category:
         case "module":
             tree.modules[name] = [front_end_of(stage).module(stage, name) for stage in stages]
+            tree.module_objects[name] = stages
             for view in tree.modules[name]:
                 for member in view.members:
                     _add_member(tree, join(name, member.path), member)

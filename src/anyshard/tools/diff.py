@@ -115,6 +115,8 @@ def _group_settings(prefix: str, record: GroupRecord) -> Iterator[tuple[str, byt
 
 def _schedule_settings(prefix: str, record: ScheduleRecord) -> Iterator[tuple[str, bytes]]:
     """A list as long as the optimizer's groups is taken to hold a setting for each group."""
+    if record.number:  # a further scheduler of the same parameters
+        prefix = f"{prefix}/@{record.number}"
 
     def walk(name: str, value: object) -> Iterator[tuple[str, bytes]]:
         if type(value) is dict and value:

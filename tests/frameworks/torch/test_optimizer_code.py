@@ -1,6 +1,7 @@
 """An optimizer's own code for saving and loading runs, and its state comes back as it was."""
 
 import copy
+import json
 from functools import partial
 from pathlib import Path
 
@@ -239,6 +240,70 @@ def test_parameters_that_share_memory_keep_their_own_moments(how, tmp_path):
     check_resume(optim.AdamW, tmp_path, how, share)
 
 
+class Forgetful(optim.Optimizer):
+    """Keeps slow weights in its state, but its state dict is that of its inner optimizer."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+        self.inner = optim.AdamW(parameters, lr=0.01)
+
+    @torch.no_grad()
+    def step(self):
+        self.inner.step()
+        for p in self.param_groups[0]["params"]:
+            p.copy_(self.state[p].setdefault("slow", p.clone()).lerp_(p, 0.5))
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, saved):
+        assert saved["state"][0].keys() == {"step", "exp_avg", "exp_avg_sq"}
+        self.inner.load_state_dict(saved)
+
+
+def test_a_wrappers_own_fields_are_kept_beside_its_state_dict(tmp_path):
+    check_resume(Forgetful, tmp_path, "anyshard")
+
+
+@either
+@pytest.mark.parametrize(
+    "dtypes", [(torch.bfloat16, torch.float32), (torch.float32, torch.bfloat16)]
+)
+def test_state_follows_its_weight_into_another_dtype(dtypes, how, tmp_path):
+    old, new = (partial(torch.nn.Module.to, dtype=dtype) for dtype in dtypes)
+    saved, loaded = job(optim.AdamW, 0, old), job(optim.AdamW, 1, new)
+    advance(saved)
+    anyshard.load(write(saved, tmp_path, how), loaded, cast=True)
+    assert_same(advance(loaded), advance(_by_torch(saved, optim.AdamW, new)))
+
+
+def _version(folder):
+    return json.loads((folder / "anyshard.json").read_text())["version"]
+
+
+def test_what_a_reader_of_version_1_would_misread_has_version_2(tmp_path):
+    advance(state := job(OneCounter, 0))
+    anyshard.save(tmp_path / "counter", state)
+    advance(state := job(optim.AdamW, 0))
+    state["scheduler"] = scheduler = optim.lr_scheduler.StepLR(state["optimizer"], 2)
+    anyshard.save(tmp_path / "plain", state)
+    scheduler.then = optim.lr_scheduler.StepLR(state["optimizer"], 3)
+    anyshard.save(tmp_path / "nested", state)
+    assert [_version(tmp_path / name) for name in ("plain", "counter", "nested")] == [1, 2, 2]
+
+
+def test_optimizers_in_a_list_that_share_a_parameter_are_refused(tmp_path):
+    state = job(lambda ps: [optim.SGD(ps[:3], momentum=0.9), optim.AdamW(ps[2:])], 0)
+    for optimizer in state["optimizer"]:
+        advance(state | {"optimizer": optimizer})
+    with pytest.raises(anyshard.CheckpointError, match=r"step model/2\.weight\. Give them keys"):
+        anyshard.save(tmp_path / "saved", state)
+    dicts = [optimizer.state_dict() for optimizer in state["optimizer"]]
+    torch.save({"model": state["model"].state_dict(), "optimizer": dicts}, tmp_path / "a.pt")
+    with pytest.raises(anyshard.StateMismatchError, match="several optimizers with state"):
+        anyshard.load(tmp_path / "a.pt", state)
+
+
 def test_going_back_drops_a_shared_counter(tmp_path):
     state = job(Anchored, 0)
     anyshard.save(tmp_path, state)
@@ -320,12 +385,22 @@ def test_an_offloaded_optimizers_hooks_run_and_its_masters_stay(tmp_path):
     assert loads == [{"state", "param_groups", "tag"}]
 
 
+class Gathering(ZeroRedundancyOptimizer):
+    def state_dict(self):
+        """Spares its caller the first line."""
+        self.consolidate_state_dict(to=0)
+        return super().state_dict()
+
+
 def _zero(root):
     _, resumed = check_resume(
         partial(ZeroRedundancyOptimizer, optimizer_class=Boxing), root, "anyshard"
     )
     assert resumed["optimizer"].optim.calls == ["load"]
-    resumed["optimizer"].register_state_dict_post_hook(lambda *_: None)
+    resumed["optimizer"].register_state_dict_pre_hook(lambda zero: zero.consolidate_state_dict())
+    check_resume(partial(Gathering, optimizer_class=optim.AdamW), root / "gathering", "anyshard")
+    anyshard.save(root / "hooked", resumed)
+    resumed["optimizer"].register_state_dict_post_hook(lambda _, saved: saved | {"tag": 7})
     with pytest.raises(anyshard.CheckpointError, match=r"optimizer\.optim"):
         anyshard.save(root / "refused", resumed)
 

@@ -1,12 +1,14 @@
 """Gives the state of a foreign optimizer its parameters' names."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
-from anyshard.errors import StateMismatchError, printable
+from anyshard.errors import StateMismatchError, printable, some
 from anyshard.format.adam import SECOND_MOMENT, STEP
 from anyshard.format.names import join
 from anyshard.format.records import UNUSUAL, ScheduleRecord, Settings, algorithm_of
@@ -65,10 +67,17 @@ def with_names(
     if owners is None:
         return None
     remaining = iter(owners)
-    return [
+    named = [
         _named(prefix, one, [next(remaining) for _ in one["param_groups"]], models, fit)
         for one in each
     ]
+    stepped = ({name for g in one.groups for name in g.states if g.states[name]} for one in named)
+    if shared := [name for name, count in Counter(chain(*stepped)).items() if count > 1]:
+        raise StateMismatchError(
+            f"{printable(prefix)} in {printable(fit.where)} has several optimizers with state for "
+            f"{some(sorted(shared))}. Leave it out of the state, and call their load_state_dict"
+        )
+    return named
 
 
 def _as_one(optimizers: list[dict[str, Any]]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.records import METADATA
 from anyshard.frameworks.torch.optimizers import memory
-from anyshard.state.optimizer_dicts import COLLECTIONS, LEFT_OUT, Split
+from anyshard.state.optimizer_dicts import COLLECTIONS, LEFT_OUT, Split, pop_left_out
 from anyshard.state.optimizer_dicts.joining import join
 from anyshard.state.optimizer_dicts.metadata import LABELS
 
@@ -19,6 +19,8 @@ def optimizer_state_dict(
     Each parameter's state and each rest may have its metadata under the key `METADATA`.
     """
     metadata: dict[Hashable, Any] = {key: fields.pop(METADATA, {}) for key, fields in state.items()}
+    for fields in state.values():
+        pop_left_out(fields)
     rest: dict[str, Any] = {}
     for one in rests:
         metadata[None] = one.pop(METADATA, {})

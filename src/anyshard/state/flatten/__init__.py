@@ -8,7 +8,7 @@ from anyshard.state.categories import inline_keys, skeleton
 from anyshard.state.flatten.collector import Collector
 from anyshard.state.flatten.modules import add_module
 from anyshard.state.flatten.optimizers import add_optimizer, add_scheduler
-from anyshard.state.flatten.stepped import check_object
+from anyshard.state.flatten.stepped import check_modules, check_object
 from anyshard.state.options import SaveOptions
 from anyshard.state.tree import Branch, GeneratorNode, Leaf, Node, StatefulNode, StateTree, ViewNode
 
@@ -25,6 +25,8 @@ def flatten(tree: StateTree, options: SaveOptions, *, rehearsal: bool = False) -
             add_module(collector, prefix, view)
     for node in tree.nodes.values():
         _add_node(collector, node)
+    if not rehearsal:
+        check_modules(tree)
     request, versions = collector.request, collector.versions
     request.items = list(collector.items.values())
     labels = {label for views in tree.modules.values() for v in views for label in v.labels}

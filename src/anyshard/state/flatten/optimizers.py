@@ -1,12 +1,13 @@
 """The write items of optimizers and schedulers."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from functools import partial
 from itertools import count
 from typing import Any
 
 from anyshard.engine.shards import EntrySpec, LocalShard
-from anyshard.format import adam
+from anyshard.errors import printable, refuse
+from anyshard.format import adam, values
 from anyshard.format.names import ENGINE, EXTRA, GROUP, SHARD, join, master_name
 from anyshard.format.records import (
     METADATA,
@@ -18,25 +19,31 @@ from anyshard.format.records import (
 from anyshard.state import registry
 from anyshard.state.categories import category_of, items_of
 from anyshard.state.flatten.collector import Collector
-from anyshard.state.flatten.stepped import check_inner_optimizers
+from anyshard.state.flatten.stepped import check_optimizer
 from anyshard.state.frontend.modules import ModuleTensor
-from anyshard.state.frontend.optimizers import Extras, OptimizerCode, OptimizerView
-from anyshard.state.schedules import numbered, plain_state
+from anyshard.state.frontend.optimizers import Extras, OptimizerCode, OptimizerView, ParamGroup
+from anyshard.state.schedules import has_objects, numbered, plain_state
+from anyshard.state.tree import StateTree
 
 
 def add_optimizer(collector: Collector, prefix: str) -> None:
     empty_names = (empty_group_name(prefix, number) for number in count())
-    for view in _stages(collector.tree.optimizers[prefix]):
+    views = list(_stages(collector.tree.optimizers[prefix]))
+    if len(views) > 1:
+        _check_overlap(collector.tree, prefix, views)
+    for view in views:
         if view.as_object is not None and not view.groups():
             state_dict = collector.add_object(prefix, view.as_object)
             if not collector.rehearsal:
-                check_inner_optimizers(collector.tree, prefix, view.as_object, state_dict)
+                check_optimizer(collector.tree, prefix, view.as_object, state_dict)
             continue
         extras = Extras("attributes", {}, {})
         if (code := view.own_code()) is not None and not collector.rehearsal:
-            extras = code.save(partial(check_inner_optimizers, collector.tree, prefix))
+            extras = code.save(partial(check_optimizer, collector.tree, prefix))
         elif isinstance(view.extra, OptimizerCode):
             extras = Extras("state dict", {}, {})  # a guess, for the records' lengths
+        if extras.metadata:
+            collector.request.transformed = True
         everything = []
         for position, group in enumerate(view.groups()):
             found = collector.tree.parameters(group, prefix)
@@ -54,7 +61,7 @@ def add_optimizer(collector: Collector, prefix: str) -> None:
             for name, (_, member) in zip(names, found, strict=True):
                 if view.keeps(member):
                     add_parameter_state(collector, f"{prefix}/{name}", member, view)
-                    if metadata := extras.metadata.get(member.identity):
+                    if extras.metadata and (metadata := extras.metadata.get(member.identity)):
                         collector.add_value(f"{prefix}/{name}/{METADATA}", metadata)
                 if member.master is not None:
                     add_master(collector, name, member.master)
@@ -71,6 +78,18 @@ def _stages(views: Iterable[OptimizerView]) -> Iterator[OptimizerView]:
     """A container of optimizers is saved as its parts, if it has no state of its own."""
     for view in views:
         yield from _stages(view.parts) if view.parts and not view.has_own_state else [view]
+
+
+def _check_overlap(tree: StateTree, prefix: str, views: list[OptimizerView]) -> None:
+    """Under one key, a parameter has one algorithm and one set of settings."""
+    first: dict[Hashable, tuple[str, bytes]] = {}
+    for algorithm, group in ((v.algorithm, g) for v in views for g in v.groups()):
+        settings = dict(sorted(group.settings.items()))
+        how = algorithm, values.encode(settings, prefix, registry.pack)
+        if shared := [key for key in group.parameters if first.setdefault(key, how) != how]:
+            names, _ = tree.parameters(ParamGroup({}, shared), prefix)[0]
+            reason = f"two different optimizers in it step {printable(names[0])}"
+            raise refuse(prefix, f"{reason}. Give them keys of their own")
 
 
 def add_master(collector: Collector, weight: str, master: LocalShard) -> None:
@@ -107,6 +126,7 @@ def add_scheduler(collector: Collector, prefix: str) -> None:
     # Under all their names, so that a tie can be made or undone before the load.
     for view, groups, number in numbered(collector.tree, prefix):
         state = plain_state(view.scheduler.state_dict())
+        collector.request.transformed |= has_objects(state)
         record = ScheduleRecord(groups=groups, state=state, number=number)
         collector.add_value(record.name(prefix), record.to_value())
 

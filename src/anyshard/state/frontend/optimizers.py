@@ -99,6 +99,8 @@ class OptimizerView(ABC):
     cannot_import: str = ""  # why state from another tool's files would be misread, if it would
     parts: Sequence["OptimizerView"] = ()  # for a container of optimizers: their views
     has_own_state: bool = False  # for a container: whether its parts are not all there is to save
+    # Whether state that had the dtype of its weight is rounded with it. Any such state is widened.
+    narrows_state: bool = False
     engine: Stateful | None = None  # plain values, such as a loss scale, that other layouts lack
 
     def own_code(self) -> OptimizerCode | None:

@@ -22,6 +22,7 @@ NESTED = " / "  # between the keys that lead to a field within an item
 # Keys of the rest, unless the state dict is a usual one. Then the rest is that, less its groups.
 COLLECTIONS, REST = "per-parameter collections", "rest of the state dict"
 LEFT_OUT = "state left out"  # shared keys of `optimizer.state` that its `state_dict` lacks
+LEFT_OUT_FIELD = LEFT_OUT + NESTED  # starts the name of a parameter's field that it lacks
 WHOLE_ITEM = (
     "whole state"  # the field for an item of the usual collection that is no dict of fields
 )
@@ -59,6 +60,12 @@ class Split:
 
 def settings_of(group: Mapping[str, Any]) -> Settings:
     return {key: value for key, value in group.items() if key not in NOT_SETTINGS}
+
+
+def pop_left_out(fields: Fields) -> Fields:
+    """Take out the fields that were not in the state dict."""
+    names = [name for name in fields if name.startswith(LEFT_OUT_FIELD)]
+    return {name.removeprefix(LEFT_OUT_FIELD): fields.pop(name) for name in names}
 
 
 def children(value: Any) -> Sequence[tuple[Any, Any]]:

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator
 
 from anyshard.errors import printable, some
 from anyshard.format import values
-from anyshard.format.dtypes import VALUE
+from anyshard.format.dtypes import VALUE, widens
 from anyshard.format.names import ENGINE, EXTRA, GROUP, SHARD, unescape
 from anyshard.format.records import (
     METADATA,
@@ -93,8 +93,11 @@ def _plan_stage(
             # Stages that each held a copy of a tied parameter each kept its state.
             parents = [f"{prefix}/{name}" for name in known]
             parent, *copies = list(filter(saved.names.children, parents)) or parents
-            states[member] = _fields(plan, parent, view, member) if view.keeps(member) else {}
-            metadata[member.identity] = _metadata(plan, parent) if view.keeps(member) else dict
+            states[member] = {}
+            if view.keeps(member):
+                states[member] = _fields(plan, prefix, parent, view, member)
+                has_metadata = f"{parent}/{METADATA}" in saved.old
+                metadata[member.identity] = _metadata(plan, parent) if has_metadata else dict
             for copy in copies:
                 for entry in saved.names.below(copy):
                     saved.use(entry)
@@ -211,7 +214,7 @@ def _shown(algorithm: str) -> str:
 
 
 def _fields(
-    plan: RestorePlan, parent: str, view: OptimizerView, member: ModuleTensor
+    plan: RestorePlan, prefix: str, parent: str, view: OptimizerView, member: ModuleTensor
 ) -> dict[str, Thunk]:
     """Plan to load one parameter's state, which is saved under the name `parent`."""
     saved, shard = plan.saved, f"{parent}/{SHARD}"
@@ -236,6 +239,10 @@ def _fields(
                 plan.problems.append(_cannot_cut(name, member))
             fields[field] = plan.rebuild(name)
             continue
+        if shape and dtype != member.local.dtype:
+            weight = parent.removeprefix(f"{prefix}/")
+            if weight in saved and saved.form(weight, None) == (dtype, shape):
+                dtype = _cast_with_weight(dtype, view, member)
         room = view.allocate(member, field, dtype, shape, shard in saved and rank is not None)
         if room is None:
             plan.problems.append(_cannot_cut(name, member))
@@ -244,6 +251,12 @@ def _fields(
         plan.fill(name, room.local, rank)
         fields[field] = lambda value=room.value: value  # type: ignore[misc]
     return fields
+
+
+def _cast_with_weight(dtype: str, view: OptimizerView, member: ModuleTensor) -> str:
+    """The dtype for state that was saved in its weight's, now that the weight has another."""
+    narrows = view.narrows_state and member.master is None
+    return member.local.dtype if narrows or widens(dtype, member.local.dtype) else dtype
 
 
 def _cannot_cut(name: str, member: ModuleTensor) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 from anyshard.engine.commit.catalog import Catalog, step_of
 from anyshard.engine.commit.root import Root
 from anyshard.engine.read.scan import WINDOW, Copy
+from anyshard.engine.read.source import Source
 from anyshard.engine.shards import (
     Device,
     EntrySpec,
@@ -18,12 +19,15 @@ from anyshard.engine.shards import (
 )
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.dtypes import VALUE, Array, widens
+from anyshard.format.names import EXTRA, escape
+from anyshard.format.records import METADATA
 from anyshard.interop.writing.job import Job, Output
 from anyshard.interop.writing.model import model_of
 from anyshard.layout import Box, BoxIndex, Layout, Shape
 from anyshard.layout.box import Index
 from anyshard.ranks.team import Team
 from anyshard.run.saver import Saver, SaveTarget
+from anyshard.state.optimizer_dicts import NESTED
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +93,7 @@ def _describe(job: Job, device: _SourceDevice) -> SaveRequest:
         layout=source.layout or f"converted from {source.format}",
         lossy=set(source.lossy),
         modules=dict(source.modules or {}) if source.manifest is None else source.manifest.modules,
-        transformed=source.manifest is not None and source.manifest.transformed,
+        transformed=_is_transformed(source),
     )
     per_rank: dict[str, dict[int, LocalShard]] = {}
 
@@ -141,3 +145,11 @@ def write(job: Job) -> None:
         saver.save_request(request, SaveTarget(root, step, job.name, source.metrics), "convert")
     except CheckpointError as error:
         raise device.failure or error from None
+
+
+def _is_transformed(source: Source) -> bool:
+    if source.manifest is not None:
+        return source.manifest.transformed
+    # An optimizer's state dict that was taken apart in more than the usual way.
+    signs = (f"/{METADATA}", f"/{EXTRA}/", escape(NESTED))
+    return any(sign in name for name in source.entries for sign in signs)

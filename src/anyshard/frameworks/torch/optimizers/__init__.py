@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
+from functools import cached_property
 from typing import Any, cast
 from weakref import WeakKeyDictionary
 
@@ -31,6 +32,7 @@ from anyshard.state.optimizer_dicts.metadata import NUMBER
 SCALARS = frozenset({"step", "mu_product", "eta", "mu"})  # even when the parameter is a scalar too
 # Libraries whose optimizers keep `step` as an int, not a tensor.
 _FUSED_KERNELS = ("deepspeed.", "apex.", "colossalai.")
+_ADAMS = ("AdamW", "CPUAdam", "HybridAdam")  # their settings tell them apart
 # Keys in checkpoints.
 _LOCAL_TENSOR = "local shard"  # taken out of its distributed tensor
 _PLAIN_FIELDS = "plain fields"  # those that are local tensors, though the parameter is distributed
@@ -41,6 +43,7 @@ _pending_saves: WeakKeyDictionary[Optimizer, PendingSaves] = WeakKeyDictionary()
 class TorchOptimizer(OptimizerView):
     """An optimizer that keeps `state[parameter]` for each of its parameters, as torch's do."""
 
+    narrows_state = True
     empty_like = staticmethod(tensors.empty_like)  # makes new state; offloading overrides it
 
     def __init__(self, optimizer: Optimizer, groups: list[dict[str, Any]] | None = None) -> None:
@@ -98,9 +101,13 @@ class TorchOptimizer(OptimizerView):
         cut_for_us = layout.is_whole or (placed and member.declared is None)
         if shape and not (like_parameter or own or cut_for_us):
             return None
-        row = self._live.get(parameter)
-        value: Any = row.get(field) if isinstance(row, dict) else None
-        if not _is_reusable(value, dtype, wanted, placed) or _is_odd(value, parameter):
+        try:
+            value = self._live.get(parameter, {}).get(field)
+        except AttributeError:  # the parameter's state is no dict
+            value = None
+        if not _is_reusable(value, dtype, wanted, placed) or (
+            self._may_be_odd and _is_odd(value, parameter)
+        ):
             if like_parameter or placed:
                 value = self.empty_like(parameter, dtype, wanted)
             elif shape:
@@ -110,11 +117,15 @@ class TorchOptimizer(OptimizerView):
         local = _local_shard(member, field, value) if like_parameter else None
         return Allocation(value, local or tensors.local_of(value, f"{field} of {member.path}"))
 
+    @cached_property
+    def _may_be_odd(self) -> bool:
+        return not protocol.is_ordinary(self.optimizer)
+
     def _scalar_device(self, parameter: torch.Tensor, field: str) -> torch.device | str:
         # A wrapper may leave the groups empty between its steps.
         group = self._group_of.get(id(parameter), self.code.param_groups[0])
         on_device = group.get("capturable") or group.get("fused") or self.algorithm == "ASGD"
-        is_counter = field.rpartition(NESTED)[2] in ("step", "mu_product")
+        is_counter = field == "step" or field.rpartition(NESTED)[2] in ("step", "mu_product")
         return "cpu" if is_counter and not on_device else parameter.device
 
     def install(self, states: LoadedStates, settings: LoadedSettings) -> None:
@@ -179,9 +190,7 @@ def _algorithm_of(optimizer: Optimizer) -> str:
     kinds = (k for k in type(optimizer).__mro__ if k.__module__.startswith("torch.optim."))
     kind = next((k for k in kinds if k is not Optimizer), type(optimizer))
     name = kind.__name__.removeprefix("Fused").removeprefix("DeepSpeedCPU")
-    return (
-        "Adam" if name in ("AdamW", "CPUAdam", "HybridAdam") else name
-    )  # settings tell them apart
+    return "Adam" if name in _ADAMS else name
 
 
 def groups_of(optimizer: Optimizer) -> list[ParamGroup]:

@@ -22,10 +22,9 @@ def hooks_of(optimizer: Any, kind: str) -> list[Any]:
     return [h for h in hooks if not str(getattr(h, "__module__", "")).startswith("anyshard.")]
 
 
-def overrides(optimizer: Any, method: str, base: type = Optimizer) -> bool:
-    return method in vars(optimizer) or getattr(type(optimizer), method) is not getattr(
-        base, method
-    )
+def overrides(optimizer: Any, method: str) -> bool:
+    inherited = getattr(Optimizer, method)
+    return method in vars(optimizer) or getattr(type(optimizer), method) is not inherited
 
 
 def inner_optimizers(optimizer: Any) -> list[Any]:

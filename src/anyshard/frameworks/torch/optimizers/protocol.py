@@ -4,10 +4,12 @@ show and replace its state.
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from anyshard.errors import refuse
@@ -63,11 +65,12 @@ class TorchOptimizerCode(OptimizerCode):
         return self._customises("load_state_dict", BEFORE_LOAD, AFTER_LOAD)
 
     def _parameters(self) -> dict[Hashable, Tensor]:
-        return {id(p): p for group in self.param_groups for p in group["params"]}
+        parameters = [p for group in self.param_groups for p in group["params"]]
+        return dict(zip(map(id, parameters), parameters, strict=True))
 
     def save(self, check: Callable[[object, object], None]) -> Extras:
         optimizer, custom = self.optimizer, self._customises_saving()
-        if not custom and _is_ordinary(optimizer):
+        if not custom and is_ordinary(optimizer):
             self._check_keys([group.settings for group in self.groups])
             return Extras("state dict", {}, {})
         with self.prepared():
@@ -81,16 +84,30 @@ class TorchOptimizerCode(OptimizerCode):
                 group.settings.clear()
                 group.settings.update(settings)
         self._check_keys([parts.rest, *parts.fields.values(), *parts.settings])
-        saved_from: SavedFrom = (
-            "custom" if custom or dicts.COLLECTIONS in parts.rest else "state dict"
-        )
+        if custom:
+            self._add_own_fields(parts, parameters, saved)
         metadata = metadata_of(parts, parameters, memory.placement)
         if custom:
             for key in self._converted(parts, parameters):
                 metadata.setdefault(key, {})[CAST] = True
             if left_out := _left_out(optimizer, saved):
                 parts.rest = {"state": {}, **parts.rest, dicts.LEFT_OUT: left_out}
-        return Extras(saved_from, parts.rest, metadata)
+        is_custom = custom or dicts.COLLECTIONS in parts.rest
+        return Extras("custom" if is_custom else "state dict", parts.rest, metadata)
+
+    def _add_own_fields(
+        self, parts: Split, parameters: Mapping[Hashable, Tensor], saved: object
+    ) -> None:
+        """Keep the fields of a wrapper whose state dict shows only its inner optimizer's."""
+        state, inner = state_of(self.optimizer), inner_optimizers(self.optimizer)
+        if not state or not inner or any(state_of(one) is state for one in inner):
+            return
+        shown = {key for path, leaf in leaves(saved) for key in (*path, id(leaf))}
+        for identity, parameter in parameters.items():
+            for key, value in dicts.children(state.get(parameter)):
+                is_plain = type(key) is str and isinstance(value, Tensor | int | float)
+                if is_plain and key not in shown and id(value) not in shown:
+                    parts.fields[identity][dicts.LEFT_OUT_FIELD + key] = value
 
     def _plain_state_dict(self) -> dict[str, Any]:
         """As torch's, which fails on state of a tensor that is in no group."""
@@ -153,7 +170,7 @@ class TorchOptimizerCode(OptimizerCode):
             parts.labels = {key: one[LABELS] for key, one in metadata.items() if LABELS in one}
             saves = self._customises_saving()
             if saved_from == "attributes" and saves:
-                self._install_live(parts, parameters)
+                self._install_attributes(parts, parameters)
             elif saves or saved_from == "custom" or dicts.COLLECTIONS in rest or self.has_loader():
                 self._load_state_dict(parts, parameters)
             else:
@@ -164,7 +181,8 @@ class TorchOptimizerCode(OptimizerCode):
         """As torch's `load_state_dict`, without its copies and casts."""
         state = state_of(self.optimizer)
         if self.loaded.saved_from != "attributes":
-            for key in [key for key in state if not isinstance(key, Tensor)]:
+            others = (key for key in state if type(key) is not Parameter)
+            for key in [key for key in others if not isinstance(key, Tensor)]:
                 del state[key]
         state.update(parts.rest.get("state", {}))
         is_nested = self.loaded.saved_from == "imported"
@@ -175,7 +193,7 @@ class TorchOptimizerCode(OptimizerCode):
                 state.pop(parameters.get(identity), None)
         update_settings(self.param_groups, parts.settings)
 
-    def _install_live(self, parts: Split, parameters: Mapping[Hashable, Tensor]) -> None:
+    def _install_attributes(self, parts: Split, parameters: Mapping[Hashable, Tensor]) -> None:
         """The fields never passed through `state_dict`, so its counterpart must not see them."""
         optimizer = self.optimizer
         others = {key: value for key, value in parts.rest.items() if key != "state"}
@@ -197,6 +215,7 @@ class TorchOptimizerCode(OptimizerCode):
             # Another framework gives only some settings, and this state dict has none.
             update_settings(self.param_groups, parts.settings)
             parts.settings = [None] * len(parts.settings)
+        own_fields = {parameters[key]: dicts.pop_left_out(f) for key, f in parts.fields.items()}
         exact = self._exact_tensors(parts, parameters)
         state_dict = join(parts, self.param_groups, id)
         with _groups_kept(everyone), ExitStack() as stack:
@@ -208,6 +227,9 @@ class TorchOptimizerCode(OptimizerCode):
         for key, value in left_out.items():
             if state.get(key, before.get(key)) is before.get(key):  # its loader has not set it
                 state[key] = value
+        for parameter, fields in own_fields.items():
+            if fields:
+                state.setdefault(parameter, {}).update(fields)
         for identity, parameter in parameters.items():
             if identity not in parts.fields and before.get(parameter):  # the checkpoint lacks it
                 state[parameter] = before[parameter]
@@ -228,21 +250,26 @@ class TorchOptimizerCode(OptimizerCode):
         return exact
 
 
-def _is_ordinary(optimizer: Any) -> bool:
-    """Whether it is torch's own class, with nothing but tensors and numbers for each parameter."""
+def is_ordinary(optimizer: Any) -> bool:
+    """Whether it is torch's own class, with only numbers and row-major tensors for each parameter.
+
+    Every save and load asks this, so it calls nothing in Python for each tensor.
+    """
     if not type(optimizer).__module__.startswith("torch.optim."):
         return False
-    for parameter, fields in optimizer.state.items():
-        if type(fields) is not dict or not isinstance(parameter, Tensor):
-            return False
-        is_row_major = parameter.is_contiguous()
-        for value in fields.values():
-            if type(value) is Tensor:
-                if value.ndim > 1 and not value.is_sparse and value.is_contiguous() != is_row_major:
-                    return False
-            elif not isinstance(value, Tensor | int | float | None):
-                return False
-    return True
+    state = optimizer.state
+    if set(map(type, state.values())) - {dict}:
+        return False
+    values = [*state, *chain.from_iterable(map(dict.values, state.values()))]
+    kinds = set(map(type, values))
+    if not all(issubclass(kind, Tensor) for kind in set(map(type, state))):
+        return False
+    if not all(issubclass(kind, Tensor | int | float | None) for kind in kinds):
+        return False
+    plain = [value for value in values if type(value) in (Tensor, Parameter)]
+    return all(
+        map(Tensor.is_contiguous, [t for t in plain if t.ndim > 1 and t.layout is torch.strided])
+    )
 
 
 def _dtypes(value: object, parameter: Tensor) -> set[torch.dtype]:

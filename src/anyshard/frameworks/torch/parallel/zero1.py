@@ -10,6 +10,7 @@ from anyshard.frameworks.torch.optimizers import call_after_step, groups_of, upd
 from anyshard.frameworks.torch.optimizers import private as own
 from anyshard.frameworks.torch.parallel import MakeView, Parallelism
 from anyshard.layout import Shape
+from anyshard.state.bytecode import names_in
 from anyshard.state.frontend.modules import ModuleTensor
 from anyshard.state.frontend.optimizers import (
     Allocation,
@@ -20,6 +21,9 @@ from anyshard.state.frontend.optimizers import (
 )
 
 _OPTIMIZER = ("torch.distributed.optim", "ZeroRedundancyOptimizer")
+_METHODS = ("state_dict", "load_state_dict")
+# All that such code refers to if it only gathers the state.
+_GATHERING = {*_METHODS, "consolidate_state_dict", "super", "rank", "get_rank", "dist", "to"}
 
 
 class Zero1(Parallelism):
@@ -52,6 +56,7 @@ class Zero1Optimizer(OptimizerView):
     def __init__(self, optimizer: Any, inner: OptimizerView) -> None:
         self._optimizer, self._inner = optimizer, inner
         self.algorithm, self.extra = inner.algorithm, inner.extra
+        self.narrows_state = inner.narrows_state
         self._owned = {identity for group in inner.groups() for identity in group.parameters}
 
     def groups(self) -> list[ParamGroup]:
@@ -86,12 +91,16 @@ class Zero1Optimizer(OptimizerView):
 
 
 def _check_code(optimizer: Any) -> None:
-    """Its own state dict has all ranks' state, so code that works on that cannot be run."""
-    base = next(kind for kind in type(optimizer).__mro__ if kind.__name__ == _OPTIMIZER[1])
-    hooks = (own.BEFORE_SAVE, own.AFTER_SAVE, own.BEFORE_LOAD)
-    if any(own.hooks_of(optimizer, kind) for kind in hooks) or any(
-        own.overrides(optimizer, method, base) for method in ("state_dict", "load_state_dict")
-    ):
+    """Its own state dict has all ranks' state, so code that works on that cannot be run.
+
+    Code that only gathers the state and passes it on is not needed.
+    """
+    kinds = type(optimizer).__mro__
+    subclasses = kinds[: [kind.__name__ for kind in kinds].index(_OPTIMIZER[1])]
+    code = [vars(one)[m] for one in (optimizer, *subclasses) for m in _METHODS if m in vars(one)]
+    for kind in (own.BEFORE_SAVE, own.AFTER_SAVE, own.BEFORE_LOAD):
+        code += own.hooks_of(optimizer, kind)
+    if any(names is None or names - _GATHERING for names in map(names_in, code)):
         raise refuse(
             type(optimizer).__name__,
             "it has hooks or overrides for its state dict, which would have to be gathered. "
