@@ -9,10 +9,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.ao.quantization import PerChannelMinMaxObserver
 
 import anyshard
+from anyshard.tools.convert import convert
 from support.hooked import Fused, move, transform
 from support.oracle import assert_same
 
@@ -64,6 +66,18 @@ def test_it_loads(name):
     model = build(1)
     anyshard.load(FOLDER / name, {"model": model}, only=only)
     assert_same(model.state_dict(), build(0).state_dict())
+
+
+@pytest.mark.bitsandbytes
+@pytest.mark.parametrize("to", ["torch", "hf"])
+def test_its_scales_get_their_own_keys_in_a_conversion(tmp_path, caplog, to):
+    convert(str(FOLDER / "qlora"), str(tmp_path / "out"), to)
+    if to == "torch":
+        found = torch.load(tmp_path / "out")["model"]
+    else:
+        found = load_file(tmp_path / "out" / "model.safetensors")
+    assert_same(dict(found), dict(qlora(0).state_dict()))
+    assert "_custom_state" not in caplog.text
 
 
 def test_no_message_has_the_private_key():

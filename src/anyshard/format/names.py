@@ -12,6 +12,9 @@ SCHEDULE = "@schedule"  # holds a scheduler's records
 EXTRA = "@extra"  # an optimizer's state of no parameter, or the tensors in a packed value
 ENGINE = "@engine"  # a training engine's counters, such as a loss scale
 SHARD = "@shard"  # which shard of a parameter a rank's own optimizer state belongs to
+# The first release stored a module's members as they were, and under this key a dict of whatever
+# else its `state_dict` had.
+CUSTOM_STATE = "_custom_state"
 
 
 def escape(key: object) -> str:
@@ -49,6 +52,11 @@ def lineage(name: str) -> Iterator[str]:
 
 def master_name(weight: str) -> str:
     return f"{MASTER}/{weight}"
+
+
+def without_custom_state(name: str) -> str:
+    """A name under a `CUSTOM_STATE`, as its module's `state_dict` would give it."""
+    return name.replace(f"{CUSTOM_STATE}/", "")
 
 
 def natural(name: str) -> list[tuple[int, str]]:

@@ -65,12 +65,16 @@ def _describe(
     config = copy.deepcopy(model.config)
     vars(config).pop("distributed_config", None)  # the reader chooses its own parallelism
     ignored = model_files.ignored_on_save(model)
-    blueprint = _blueprint(kind, config)
-    if blueprint is None:
-        blueprint, expected, tied = model, shapes, model_files.declared_ties(model)
-    else:
-        model_files.share_history(model, blueprint)
-        expected, tied = _shapes(blueprint), model_files.omitted_ties(blueprint, ignored)
+    blueprint, expected, tied = model, shapes, model_files.declared_ties(model)
+    # A reader puts bitsandbytes' layers in only after it has built the model.
+    if not _uses_bitsandbytes(model) and (built := _blueprint(kind, config)) is not None:
+        model_files.share_history(model, built)
+        with suppress(Exception):  # its saving code may need values
+            blueprint, expected, tied = (
+                built,
+                _shapes(built),
+                model_files.omitted_ties(built, ignored),
+            )
     if unlike := [path for path, shape in shapes.items() if expected.get(path) != shape]:
         log.warning("no config.json is saved, since it does not describe %s", some(unlike))
         with suppress(Exception):  # the conversions need not fit a model that was changed
@@ -95,6 +99,10 @@ def _describe(
     if getattr(model, "generation_config", None) is not None:
         files["generation_config.json"] = model.generation_config.to_json_string().encode()
     return replace(weights, files=files)
+
+
+def _uses_bitsandbytes(model: Any) -> bool:
+    return bool(getattr(model, "quantization_method", None) == "bitsandbytes")
 
 
 def _weights(

@@ -11,6 +11,7 @@ from anyshard.errors import CheckpointError, printable, some
 from anyshard.format import foreign
 from anyshard.format.dtypes import VALUE
 from anyshard.format.foreign import CONFIG, INDEX_SUFFIX, TRAINER_STATE
+from anyshard.format.names import CUSTOM_STATE
 from anyshard.format.schema import Count
 from anyshard.interop.contents import ForeignState, PerRank
 from anyshard.interop.files import Folder, required
@@ -186,7 +187,8 @@ def write(job: Job) -> None:
         job.note(f"buffers that differed between ranks take the lowest rank's copy: {some(own)}")
     below = (name for name in entries if name.startswith(f"{job.weights}/"))
     if plain := [name for name in below if entries[name].dtype == VALUE]:
-        job.note(f"left out, since safetensors holds only tensors: {some(plain)}")
+        shown = (name.replace(CUSTOM_STATE, "<any plain values>") for name in plain)
+        job.note(f"left out, since safetensors holds only tensors: {some(shown)}")
     outputs = outputs_of(job, model._replace(keys=keys))
     parameters = sum(prod(entries[n].shape) for n in keys if entries[n].role == "parameter")
     job.expect(outputs.values())

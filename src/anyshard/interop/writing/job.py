@@ -1,6 +1,7 @@
 """What a writer is given: the source, where to write, and the options."""
 
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -17,7 +18,7 @@ from anyshard.engine.save.plan import MODEL_FILE_BYTES
 from anyshard.errors import CheckpointError, log, printable, some
 from anyshard.format.dtypes import DTYPES, VALUE, Array, convert, widens
 from anyshard.format.foreign import CONFIG, DCP_METADATA
-from anyshard.format.names import is_under, top, unescape
+from anyshard.format.names import is_under, top, unescape, without_custom_state
 from anyshard.interop.translate.converting import Translated
 from anyshard.interop.writing.assets import read_assets, with_dtype
 from anyshard.layout import Box, Shape
@@ -27,6 +28,9 @@ from anyshard.storage.local import LocalStore
 
 # What --dtype casts from and to. Narrower floats come with scales that a cast would not apply.
 CASTABLE = ("bfloat16", "float16", "float32", "float64")
+_QUANTIZED = re.compile(
+    r"(?P<layer>.*[./])(?:(?P<mark>SCB|weight\.quant_state\..*)|weight(?:\.\w+)?)"
+)
 _UPLOAD_BYTES = 16 << 20
 
 
@@ -129,13 +133,24 @@ class Job:
     def output(self, name: str, rank: int | None = None) -> Output:
         """A whole tensor, with --dtype applied if it is a weight."""
         copy = self.copy_of(name, rank)
-        if not (self.dtype and copy.dtype in CASTABLE and is_under(name, self.weights)):
+        is_cast = self.dtype and copy.dtype in CASTABLE and is_under(name, self.weights)
+        if not is_cast or self._is_quantized(name):
             return Output(copy.name, copy.dtype, copy.shape, None, copy.rank)
         if self.dtype != copy.dtype and (master := self.scanner.index.master_of(name)):
             wide = self.source.entries[master]
             if not wide.ranks and wide.shape == copy.shape and widens(copy.dtype, wide.dtype):
                 return Output(master, self.dtype, copy.shape)  # it has the digits that were lost
         return Output(copy.name, self.dtype, copy.shape, None, copy.rank)
+
+    def _is_quantized(self, name: str) -> bool:
+        """Whether it holds bitsandbytes' codes or scales, which a cast would spoil."""
+        found = _QUANTIZED.fullmatch(without_custom_state(name))
+        return found is not None and found["layer"] in self._quantized_layers
+
+    @cached_property
+    def _quantized_layers(self) -> set[str]:
+        matches = (_QUANTIZED.fullmatch(without_custom_state(n)) for n in self.source.entries)
+        return {found["layer"] for found in matches if found and found["mark"]}
 
     def expect(self, outputs: Iterable[Output]) -> None:
         self.progress.expect(sum(output.nbytes for output in outputs))

@@ -12,7 +12,7 @@ from anyshard.errors import CheckpointError, printable, some
 from anyshard.format.dtypes import VALUE
 from anyshard.format.foreign import ADAPTER_CONFIG, ADAPTER_FILE, CONFIG, DESCRIPTIONS
 from anyshard.format.manifest import Manifest
-from anyshard.format.names import natural, unescape
+from anyshard.format.names import natural, unescape, without_custom_state
 from anyshard.interop.translate import configs, experts
 from anyshard.interop.writing.job import Job, Output
 from anyshard.layout import Box
@@ -37,7 +37,7 @@ class ModelFiles(NamedTuple):
 
 def _paths(source: Source, prefix: str) -> dict[str, str]:
     return {
-        name: unescape(name.removeprefix(f"{prefix}/").replace("/", "."))
+        name: unescape(without_custom_state(name).removeprefix(f"{prefix}/").replace("/", "."))
         for name, entry in source.entries.items()
         if name.startswith(f"{prefix}/") and entry.dtype != VALUE
     }

@@ -19,8 +19,9 @@ from anyshard.engine.read.scan import R
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable, some
 from anyshard.format import values
 from anyshard.format.dtypes import BY_NUMPY, VALUE, as_bytes
-from anyshard.format.names import EXTRA, GROUP, SCHEDULE, natural, top, unescape
+from anyshard.format.names import CUSTOM_STATE, EXTRA, GROUP, SCHEDULE, natural, top, unescape
 from anyshard.format.records import METADATA, GroupRecord, ScheduleRecord, Settings, record_kind
+from anyshard.frameworks.torch import private
 from anyshard.frameworks.torch.tensors import torch_dtype
 from anyshard.interop.translate.converting import as_transformers
 from anyshard.interop.writing.job import Job, Output
@@ -83,7 +84,9 @@ class _StateBuilder:
             return {f"rank_{r}": self._node(name, r) for r in ranks}
         if name not in self.entries:
             found = {_key(child): self._node(child, rank) for child in children}
-            return _generators(found) if {"python", "numpy"} <= found.keys() else found
+            if {"python", "numpy"} <= found.keys():
+                return _generators(found)
+            return self._with_metadata(name, _with_custom_state(found))
         copy = self.job.copy_of(name, rank)
         if copy.rank is not None and rank is None:
             self._note("buffers that differed between ranks take the lowest rank's copy", name)
@@ -95,6 +98,23 @@ class _StateBuilder:
 
         encoded = self.job.scanner.encoded(copy)
         return self._plain(values.decode(encoded, name, child, partial(self._unpack, name)), name)
+
+    def _with_metadata(self, name: str, found: dict[str, Any]) -> dict[str, Any]:
+        """Without their versions, a module's layers would take its state for an old one."""
+        texts = self.job.source.modules or {}
+        own = {_key(n): text for n, text in texts.items() if n.rpartition("/")[0] == name}
+        if not own:
+            return found
+        paths = [key.split(".") for key in found]
+        metadata = {
+            ".".join(path[:end]): {"version": 1} for path in paths for end in range(len(path))
+        }
+        for path, text in own.items():
+            decoded = values.decode(text.encode(), name, unpack=registry.unpack_plain)
+            metadata[path] = self._plain(decoded, name)
+        state = OrderedDict(found)
+        private.set_metadata(state, metadata)
+        return state
 
     def _unpack(self, name: str, packed: values.Packed) -> Any:
         if packed.framework == values.PYTHON:
@@ -194,6 +214,15 @@ class _StateBuilder:
         metadata = f"{name}/{METADATA}"
         found = self._node(metadata, None) if metadata in self.entries else {}
         return {**self._node(name, None), METADATA: found}
+
+
+def _with_custom_state(found: dict[str, Any]) -> dict[str, Any]:
+    """Put what the first release set apart back among a module's keys."""
+    for key in [key for key in found if key.rpartition(".")[2] == CUSTOM_STATE]:
+        if isinstance(found[key], dict):
+            prefix = key.removesuffix(CUSTOM_STATE)
+            found |= {f"{prefix}{inner}": value for inner, value in found.pop(key).items()}
+    return found
 
 
 def _typed(data: torch.Tensor, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:

@@ -65,6 +65,10 @@ class SavedStateDict(ABC):
         """False if `only` lets the checkpoint lack the member."""
 
     @abstractmethod
+    def earlier_members(self) -> dict[str, ModuleTensor]:
+        """By name, those that this load will fill in the modules before this one in the state."""
+
+    @abstractmethod
     def metadata(self, *paths: str) -> Metadata | None:
         """That of a submodule, under the first path that has any. None if none is recorded."""
 

@@ -1,16 +1,14 @@
 """Matches saved entries to the members of live modules."""
 
-from anyshard.format.names import join
+from anyshard.format.names import CUSTOM_STATE, join, without_custom_state
 from anyshard.state.frontend.modules import OpaqueMember
 from anyshard.state.options import Only, selector
 from anyshard.state.restore.members import master_among, plan_member
 from anyshard.state.restore.objects import plan_object
 from anyshard.state.restore.plan import RestorePlan
 from anyshard.state.restore.state_dicts import (
-    RELEASED_KEY,
     saved_metadata,
     saved_with_masters,
-    without_released_key,
 )
 from anyshard.state.tree import StateTree
 
@@ -91,6 +89,6 @@ def _added_since(plan: RestorePlan, tree: StateTree, name: str) -> bool:
 def _report_released_state(plan: RestorePlan, name: str) -> None:
     """No code here takes what saving code once added, so report that under its own keys."""
     for entry in plan.saved.names.children(name):
-        if entry.endswith(RELEASED_KEY):
+        if entry.endswith(CUSTOM_STATE):
             plan.saved.pass_over(entry)
-            plan.unexpected += map(without_released_key, plan.saved.names.children(entry))
+            plan.unexpected += map(without_custom_state, plan.saved.names.children(entry))

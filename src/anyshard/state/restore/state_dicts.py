@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
+from itertools import takewhile
 from operator import methodcaller
 from typing import Any, NamedTuple
 
 from anyshard.engine.shards import LocalShard
 from anyshard.format import values
 from anyshard.format.dtypes import VALUE
-from anyshard.format.names import join, master_name, unescape
+from anyshard.format.names import CUSTOM_STATE, join, master_name, unescape
 from anyshard.state import registry
 from anyshard.state.frontend.modules import ModuleTensor
 from anyshard.state.frontend.protocol import Metadata, SavedStateDict, SavedTensor
@@ -19,10 +20,6 @@ from anyshard.state.restore.view import CheckpointView
 from anyshard.state.rounding import reproduces
 from anyshard.state.tree import StateTree
 
-# The first release stored a module's members as they were, and under this key a dict of whatever
-# else its `state_dict` had.
-RELEASED_KEY = "_custom_state"
-
 
 class Matching(NamedTuple):
     """The load's options that say what must match."""
@@ -31,10 +28,6 @@ class Matching(NamedTuple):
     strict: bool
     cast: bool
     optional: Collection[str]  # names that the checkpoint may lack
-
-
-def without_released_key(name: str) -> str:
-    return name.replace(f"{RELEASED_KEY}/", "")
 
 
 def saved_with_masters(saved: CheckpointView) -> bool:
@@ -116,6 +109,16 @@ class CheckpointStateDict(SavedStateDict):
     def selects(self, member: ModuleTensor) -> bool:
         return self._select(join(self.name, member.path), member)
 
+    def earlier_members(self) -> dict[str, ModuleTensor]:
+        modules = takewhile(lambda item: item[0] != self.name, self._tree.modules.items())
+        return {
+            join(name, member.path): member
+            for name, views in modules
+            for view in views
+            for member in view.members
+            if view.needs_loader or join(name, member.path) in self._plan.touched
+        }
+
     def metadata(self, *paths: str) -> Metadata | None:
         return self._metadata(*paths)
 
@@ -132,8 +135,8 @@ class CheckpointStateDict(SavedStateDict):
             self._execute(plan)
         found = {}
         for key, thunk in thunks.items():
-            if self.is_raw and key.endswith(RELEASED_KEY):
-                prefix = key.removesuffix(RELEASED_KEY)
+            if self.is_raw and key.endswith(CUSTOM_STATE):
+                prefix = key.removesuffix(CUSTOM_STATE)
                 found.update({prefix + inner: value for inner, value in thunk().items()})
             else:
                 found[key] = thunk()

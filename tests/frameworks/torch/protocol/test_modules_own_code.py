@@ -15,6 +15,7 @@ from torch.nn.utils import parametrizations
 
 import anyshard
 from anyshard.frameworks.torch.protocol import loading, memory, undo
+from anyshard.tools.convert import convert
 from support.hooked import Fused, move, transform
 from support.oracle import assert_same
 
@@ -128,6 +129,58 @@ def test_torchscript_within_a_hook_gets_the_saved_values(tmp_path):
     round_trip(tmp_path, old, new)
     want.load_state_dict(old.state_dict())
     assert_same([new.state_dict(), new.cached], [want.state_dict(), want.cached])
+
+
+def test_a_converted_file_has_the_versions(tmp_path):
+    model = nn.Sequential(linear(), nn.BatchNorm1d(6))
+    convert(anyshard.save(tmp_path / "ours", {"model": model}), str(tmp_path / "a.pt"), "torch")
+    assert torch.load(tmp_path / "a.pt")["model"]._metadata == model.state_dict()._metadata
+
+
+def test_saving_code_of_a_transformers_class_may_need_values(tmp_path):
+    from transformers import PretrainedConfig, PreTrainedModel
+
+    class OnTheHost(PreTrainedModel):
+        def __init__(self, config):
+            super().__init__(config)
+            self.layer = linear()
+            self.post_init()
+
+        def state_dict(self, *args, **kwargs):
+            return {key: value.cpu() for key, value in super().state_dict(*args, **kwargs).items()}
+
+    old, new = (OnTheHost(PretrainedConfig()) for _ in range(2))
+    round_trip(tmp_path, old, new)
+    assert_same(new.state_dict(), old.state_dict())
+
+
+def test_code_does_not_compute_with_another_key_before_that_is_loaded(tmp_path):
+    def build():
+        model, average = linear(), linear()
+        transform(average, None, lambda *_: sums.append(model.weight.sum()))
+        return {"model": model, "average": average}
+
+    sums, old, new = [], build(), build()
+    anyshard.save(tmp_path, old)
+    with pytest.raises(anyshard.StateMismatchError, match="of average uses model/weight"):
+        anyshard.load(tmp_path, new)
+    anyshard.load(tmp_path, dict(reversed(build().items())))
+    for key, module in new.items():
+        anyshard.load(tmp_path, {key: module})
+    assert_same(sums[-1], old["model"].weight.sum())
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_an_override_may_require_strict(tmp_path, strict):
+    old, new, seen = linear(), linear(), []
+
+    def load_state_dict(state, strict):
+        seen.append(strict)
+        return nn.Linear.load_state_dict(new, state, strict)
+
+    new.load_state_dict = load_state_dict
+    anyshard.load(anyshard.save(tmp_path, {"model": old}), {"model": new}, strict=strict)
+    assert_same([new.state_dict(), seen], [old.state_dict(), [strict]])
 
 
 def test_an_array_stays_an_array(tmp_path):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import anyshard
+from anyshard.tools.convert import convert
 from support.oracle import assert_same
 
 IDS = torch.randint(32, (8, 6), generator=torch.Generator().manual_seed(0))
@@ -89,6 +90,21 @@ def test_a_torch_save_file_brings_its_scales(tmp_path):
     torch.save(old.state_dict(), tmp_path / "old.pt")
     anyshard.load(tmp_path / "old.pt", {"model": new})
     assert_same(new(IDS).logits, old(IDS).logits)
+
+
+@BNB
+@pytest.mark.parametrize("kind", ["nf4-double", "int8"])
+def test_a_quantized_model_opens_in_transformers_and_survives_a_cast(tmp_path, kind):
+    model = quantized(tmp_path, kind, 0, 0).unload()
+    vars(model).pop("peft_config", None)
+    path = anyshard.save(tmp_path / "run", {"model": model})
+    opened = type(model).from_pretrained(path, device_map="cpu").train()
+    assert_same(opened(IDS).logits, model(IDS).logits)
+    convert(path, str(tmp_path / "cast.pt"), "torch", dtype="bfloat16")
+    cast = torch.load(tmp_path / "cast.pt")["model"]
+    layers = {key: value for key, value in model.state_dict().items() if "_proj." in key}
+    assert_same({key: cast[key] for key in layers}, layers)
+    assert cast["lm_head.weight"].dtype is torch.bfloat16
 
 
 @BNB

@@ -241,9 +241,7 @@ class TorchLoader(Loader):
         root, transfer, outcome = self._view.root, self._transfer, self._outcome
         code = detection.code_of(root)
         overridden = code is not None and "load_state_dict" in code.methods
-        options = {"strict": False}
-        if overridden and (self._saved.strict or not _takes(root.load_state_dict, options)):
-            options = {}
+        options = _options(root.load_state_dict, keep_default=self._saved.strict and overridden)
         with ExitStack() as stack:
             for module in filter(bitsandbytes.is_quantized, self._view.modules.values()):
                 keep = self._log.keep_attributes
@@ -304,6 +302,12 @@ def _without_values(value: Any) -> Any:
     if type(value) in (dict, OrderedDict):
         return type(value)((key, _without_values(item)) for key, item in value.items())
     return type(value)(map(_without_values, value)) if type(value) in (list, tuple) else value
+
+
+def _options(load_state_dict: Any, keep_default: bool) -> dict[str, bool]:
+    """An override's own default for `strict` holds in a strict load. It may have none."""
+    choices = [{}, {"strict": True}] if keep_default else [{"strict": False}, {}]
+    return next((options for options in choices if _takes(load_state_dict, options)), {})
 
 
 def _takes(function: Any, options: Mapping[str, Any]) -> bool:

@@ -70,6 +70,13 @@ class Transfer(TorchFunctionMode):
                     for dense in memory.dense_parts(model.tensors.get(part, part.tensor)):
                         self._storages.append(dense.untyped_storage())
                         self._within[id(self._storages[-1])].append(part)
+        self._unloaded = {  # the names of other modules' members, which are read later
+            at: name
+            for name, member in saved.earlier_members().items()
+            if isinstance(member.tensor, Tensor) and not tensors.is_opaque(type(member.tensor))
+            for dense in memory.dense_parts(member.tensor)
+            if (at := id(dense.untyped_storage())) not in self._within
+        }
 
     def member_of(self, tensor: Tensor) -> ModuleTensor | None:
         """The member that a tensor is. Of tied ones, always the same."""
@@ -177,6 +184,13 @@ class Transfer(TorchFunctionMode):
         """Give tensors their values, and prepare for their being changed."""
         storages = [id(p.untyped_storage()) for t in needed for p in memory.dense_parts(t)]
         self._read(storages)
+        for name in filter(None, map(self._unloaded.get, storages)):
+            self._unloaded.clear()
+            self.problems.append(
+                f"the loading code of {printable(self._saved.name)} uses {printable(name)}, which "
+                "is not loaded yet at that point. Load the two with a call each; or, if it need "
+                f"not see the saved values, put {printable(self._saved.name)} first in the state"
+            )
         due = {}
         used = [member for at in storages for member in self._within.get(at, ())]
         for member in used:
