@@ -103,6 +103,27 @@ class Encoding(Saving):
         return super().state_dict() | {"masters": [self.flat.double()]}
 
 
+class NotAsked(Masters):
+    """It could save its masters, and load them."""
+
+    with_masters = False
+
+    def state_dict(self):
+        return super().state_dict() | ({"masters": self.flat} if self.with_masters else {})
+
+    def load_state_dict(self, saved):
+        if self.with_masters:
+            self.flat.copy_(saved.pop("masters"))
+            nn.utils.vector_to_parameters(self.flat, self.working)
+        super().load_state_dict(saved)
+
+
+class NotGiven(Masters):
+    def load_state_dict(self, saved):
+        self.flat.copy_(saved.pop("masters", self.flat))
+        super().load_state_dict(saved)
+
+
 class Slotted:
     """Has its wrapper far down, and nothing that tells that it is an optimizer."""
 
@@ -161,7 +182,7 @@ class Forwarding:
 
 
 @pytest.mark.parametrize("steps", [0, 2])
-@pytest.mark.parametrize("make", [Masters, Disguised])
+@pytest.mark.parametrize("make", [Masters, Disguised, NotAsked, NotGiven])
 def test_masters_that_are_nowhere_are_refused(make, steps, tmp_path):
     advance(state := job(make, 0), steps)
     with pytest.raises(anyshard.CheckpointError, match=f"{make.__name__} steps .* master copies"):

@@ -13,6 +13,7 @@ from anyshard.engine.shards import LocalShard, StagingEvents
 from anyshard.errors import refuse
 from anyshard.frameworks.torch import tensors
 from anyshard.frameworks.torch.optimizers import private, protocol
+from anyshard.frameworks.torch.optimizers.groups import update_settings as update_groups
 from anyshard.frameworks.torch.parallel import distributed
 from anyshard.layout import Shape
 from anyshard.offloading.backends import PendingSaves
@@ -198,7 +199,7 @@ def groups_of(optimizer: Optimizer) -> list[ParamGroup]:
 
 
 def update_settings(optimizer: Optimizer, settings: LoadedSettings) -> None:
-    protocol.update_settings(optimizer.param_groups, settings)
+    update_groups(optimizer.param_groups, settings)
 
 
 class QuantizationDetector:

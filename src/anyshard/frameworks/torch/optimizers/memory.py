@@ -72,8 +72,8 @@ def casts_undone(optimizer: Any, exact: Collection[int]) -> Iterator[None]:
         given.update(zip(parameters, map(state_dict["state"].get, ids), strict=False))
 
     def after(_: object) -> None:
-        for parameter, row in given.items():
-            for path, value in leaves(row):
+        for parameter, fields in given.items():
+            for path, value in leaves(fields):
                 if isinstance(value, str) or id(value) in exact:
                     with suppress(LookupError, TypeError):  # `__setstate__` has rearranged it
                         _put_back(optimizer.state, parameter, path, value)

@@ -3,7 +3,7 @@ show and replace its state.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from itertools import chain
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from anyshard.errors import refuse
 from anyshard.format.records import SavedFrom
 from anyshard.frameworks.torch.optimizers import memory
+from anyshard.frameworks.torch.optimizers.groups import groups_kept, update_settings
 from anyshard.frameworks.torch.optimizers.private import (
     AFTER_LOAD,
     AFTER_SAVE,
@@ -116,8 +117,8 @@ class TorchOptimizerCode(OptimizerCode):
             ids = [positions.setdefault(id(p), len(positions)) for p in group["params"]]
             groups.append({**group, "params": ids})
         shared = {key: value for key, value in state.items() if not isinstance(key, Tensor)}
-        rows = {positions[id(key)]: row for key, row in state.items() if id(key) in positions}
-        return {"state": rows | shared, "param_groups": groups}
+        own = {positions[id(key)]: value for key, value in state.items() if id(key) in positions}
+        return {"state": own | shared, "param_groups": groups}
 
     def _split(self, saved: object, parameters: Mapping[Hashable, Tensor], unnest: bool) -> Split:
         known = dicts.Parameters(
@@ -198,7 +199,7 @@ class TorchOptimizerCode(OptimizerCode):
         optimizer = self.optimizer
         others = {key: value for key, value in parts.rest.items() if key != "state"}
         if others:
-            with _groups_kept([optimizer, *inner_optimizers(optimizer)]):
+            with groups_kept([optimizer, *inner_optimizers(optimizer)]):
                 whole = others.get(_WHOLE_STATE) or {**optimizer.state_dict(), **others}
                 optimizer.load_state_dict(whole)
         self._install_directly(parts, parameters)
@@ -218,7 +219,7 @@ class TorchOptimizerCode(OptimizerCode):
         own_fields = {parameters[key]: dicts.pop_left_out(f) for key, f in parts.fields.items()}
         exact = self._exact_tensors(parts, parameters)
         state_dict = join(parts, self.param_groups, id)
-        with _groups_kept(everyone), ExitStack() as stack:
+        with groups_kept(everyone), ExitStack() as stack:
             for one in everyone:
                 if AFTER_LOAD in vars(one):
                     stack.enter_context(memory.casts_undone(one, exact))
@@ -251,9 +252,9 @@ class TorchOptimizerCode(OptimizerCode):
 
 
 def is_ordinary(optimizer: Any) -> bool:
-    """Whether it is torch's own class, with only numbers and row-major tensors for each parameter.
+    """Whether it is torch's own class, with only numbers and tensors in their parameter's order.
 
-    Every save and load asks this, so it calls nothing in Python for each tensor.
+    Every save and load asks this, so it makes no call for each tensor if all are row-major.
     """
     if not type(optimizer).__module__.startswith("torch.optim."):
         return False
@@ -267,8 +268,12 @@ def is_ordinary(optimizer: Any) -> bool:
     if not all(issubclass(kind, Tensor | int | float | None) for kind in kinds):
         return False
     plain = [value for value in values if type(value) in (Tensor, Parameter)]
-    return all(
-        map(Tensor.is_contiguous, [t for t in plain if t.ndim > 1 and t.layout is torch.strided])
+    matrices = [tensor for tensor in plain if tensor.ndim > 1 and tensor.layout is torch.strided]
+    return all(map(Tensor.is_contiguous, matrices)) or all(
+        value.layout is torch.strided and value.stride() == parameter.stride()
+        for parameter, fields in state.items()
+        for value in fields.values()
+        if type(value) is Tensor and value.ndim > 1
     )
 
 
@@ -301,32 +306,3 @@ def _set_state(optimizer: Any, saved_from: SavedFrom) -> None:
             method(optimizer, {"state": shown, "param_groups": optimizer.param_groups})
     finally:
         optimizer.state = state
-
-
-def update_settings(groups: Sequence[dict[str, Any]], settings: LoadedSettings) -> None:
-    for group, saved in zip(groups, settings, strict=True):
-        for key, value in settings_of(saved or {}).items():
-            _assign(group, key, value)
-
-
-def _assign(group: dict[str, Any], key: str, value: Any) -> None:
-    current = group.get(key)
-    if isinstance(current, Tensor) and isinstance(value, Tensor | int | float):
-        new = torch.as_tensor(value, dtype=current.dtype)
-        if not new.dim() or new.shape == current.shape:
-            current.detach().copy_(new)  # a compiled step or a CUDA graph refers to it
-            return
-    group[key] = value
-
-
-@contextmanager
-def _groups_kept(optimizers: Sequence[Any]) -> Iterator[None]:
-    """Torch's loader makes new groups, which would cut off the wrappers that hold the old ones."""
-    before = [(one, groups) for one in optimizers if (groups := vars(one).get("param_groups"))]
-    yield
-    for optimizer, groups in before:
-        if len(groups) == len(optimizer.param_groups):
-            for old, new in zip(groups, optimizer.param_groups, strict=True):
-                for key, value in list(new.items()):
-                    _assign(old, key, value)
-            optimizer.param_groups = groups

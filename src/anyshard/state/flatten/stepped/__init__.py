@@ -4,7 +4,7 @@ A wrapper may keep master copies of the weights, and have an inner optimizer ste
 they are saved, the first step after a load writes the old masters over the loaded weights.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from math import prod
 from typing import Any
@@ -12,12 +12,11 @@ from weakref import WeakKeyDictionary
 
 from anyshard.engine.shards import LocalShard
 from anyshard.errors import refuse
-from anyshard.format.dtypes import DTYPES
-from anyshard.state.bytecode import names_in_method
 from anyshard.state.categories import tensor_of
 from anyshard.state.flatten.stepped import holders
 from anyshard.state.flatten.stepped.copies import Weights, outside, shards, without_copy
 from anyshard.state.flatten.stepped.holders import is_optimizer, parameters, tensors_in
+from anyshard.state.flatten.stepped.restored import not_restored
 from anyshard.state.optimizer_dicts import leaves
 from anyshard.state.tree import StateTree
 
@@ -129,7 +128,7 @@ def _check(
     lost = without_copy([shard for key, shard in apart.items() if key in wanted], own)
     with suppress(TypeError):  # it cannot be hashed or referred to weakly
         _copied.setdefault(target, set()).update(wanted - {id(shard.owner) for shard in lost})
-    if lost := _not_restored(tree, target, lost):
+    if lost := not_restored(tree, target, lost, own):
         raise refuse(
             name,
             f"{type(target).__name__} steps {len(lost)} tensors that are neither in the state nor "
@@ -150,30 +149,3 @@ def _seen_copied(target: object) -> set[int]:
         return _copied.get(target, set())
     except TypeError:
         return set()
-
-
-def _not_restored(tree: StateTree, target: object, lost: list[LocalShard]) -> list[LocalShard]:
-    """Without those that its `load_state_dict` sets, if it can have their exact values.
-
-    It has them if `state_dict` saves them in some other way, or if the weights are as wide.
-    """
-    if not lost:
-        return []
-    loaded, saved = _used_by(target, "load_state_dict"), _used_by(target, "state_dict")
-    sizes = (DTYPES[m.local.dtype].size for m in tree.members.values() if m.trainable)
-    narrowest = min(sizes, default=0)
-    exact = saved | {id(shard.owner) for shard in lost if DTYPES[shard.dtype].size <= narrowest}
-    restored = loaded & exact
-    return [shard for shard in lost if id(shard.owner) not in restored]
-
-
-def _used_by(target: object, method: str) -> set[int]:
-    """The ids of the tensors in attributes that the method names, here or in an inner wrapper."""
-    found: list[Iterable[Any]] = []
-    for holder in (target, *holders.held_by(target)):
-        names = names_in_method(type(holder), method)
-        found += (tensors_in(v) for key, v in holders.attributes(holder).items() if key in names)
-        # It may also reach them through the inner optimizer's groups.
-        if "params" in names and (method == "state_dict" or "copy_" in names):
-            found += [parameters(holder), _inner_parameters(holder)]
-    return {id(tensor) for tensors in found for tensor in tensors}
