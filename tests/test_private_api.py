@@ -60,6 +60,13 @@ def test_a_modules_hooks_and_versions():
     assert private.base_of(module.running_var[:1]) is module.running_var
 
 
+def test_the_operators_of_torchscript_are_seen():
+    traced, x, seen = torch.jit.trace(torch.neg, torch.ones(1)), torch.ones(1), []
+    with private.before_each_operator(lambda name, arguments: seen.append((name, arguments))):
+        traced(x)
+    assert seen == [("neg", ((x,), {}))]
+
+
 def test_a_tensors_version_and_sparse_parts():
     tensor = torch.zeros(2)
     before = private.version(tensor)

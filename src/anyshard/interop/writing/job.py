@@ -133,8 +133,8 @@ class Job:
     def output(self, name: str, rank: int | None = None) -> Output:
         """A whole tensor, with --dtype applied if it is a weight."""
         copy = self.copy_of(name, rank)
-        is_cast = self.dtype and copy.dtype in CASTABLE and is_under(name, self.weights)
-        if not is_cast or self._is_quantized(name):
+        is_weight = copy.dtype in CASTABLE and is_under(name, self.weights)
+        if not (self.dtype and is_weight) or self._is_quantized(name):
             return Output(copy.name, copy.dtype, copy.shape, None, copy.rank)
         if self.dtype != copy.dtype and (master := self.scanner.index.master_of(name)):
             wide = self.source.entries[master]

@@ -139,11 +139,11 @@ class ModuleCode(ABC):
 
     Attributes:
         saves: There is saving code.
-        only_follows: All the code comes after a load, so it cannot change what is loaded.
+        only_post_hooks: All the code comes after a load, so it cannot change what is loaded.
     """
 
     saves: bool
-    only_follows: bool
+    only_post_hooks: bool
 
     @abstractmethod
     def state_dict(self, select: Callable[[ModuleTensor], bool]) -> StateDict:
@@ -154,5 +154,5 @@ class ModuleCode(ABC):
         """Runs nothing yet."""
 
     @abstractmethod
-    def follow(self) -> None:
-        """In place of a `loader`, if `only_follows`: the members have been loaded directly."""
+    def run_post_hooks(self) -> None:
+        """In place of a `loader`, if `only_post_hooks`: the members have been loaded directly."""

@@ -40,7 +40,7 @@ def choose_loaders(team: Team, tree: StateTree, saved: CheckpointView) -> None:
 def _must_decide(saved: CheckpointView, name: str, view: ModuleView) -> bool:
     if view.code is None:
         return False
-    if not view.code.only_follows:
+    if not view.code.only_post_hooks:
         return True
     # Such code may excuse names that do not match.
     paths = [*(member.path for member in view.members), *view.objects]

@@ -48,7 +48,7 @@ def plan_module(plan: RestorePlan, tree: StateTree, name: str) -> None:
         for path, stateful in view.objects.items():
             plan_object(plan, join(name, path), stateful)
         if view.code is not None:
-            plan.load_objects.append(view.code.follow)
+            plan.load_objects.append(view.code.run_post_hooks)
     if plan.saved.source.modules is None and not any(view.code for view in tree.modules[name]):
         _report_released_state(plan, name)
 

@@ -1,5 +1,7 @@
 """Modules with code of their own under each kind of parallelism, on real ranks."""
 
+from contextlib import suppress
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -98,6 +100,36 @@ def _unlike_hooks(folder):
 @pytest.mark.slow
 def test_hooks_may_differ_between_ranks_and_hold_collectives(tmp_path):
     run(2, _unlike_hooks, tmp_path)
+
+
+def _damage_that_one_rank_finds(root):
+    def build(seed):
+        torch.manual_seed(seed)
+        return nn.Linear(5, 5)
+
+    def look(state, _):
+        if dist.get_rank() == 0:
+            with suppress(BaseException):
+                state["weight"].sum()
+        dist.barrier()
+
+    loading.SMALL_BYTES = 0
+    with anyshard.Checkpointer(root) as checkpoints:
+        for step in (1, 2):
+            checkpoints.save(step, {"model": build(step)})
+    if dist.get_rank() == 0:
+        values = build(2).weight.detach().numpy().tobytes()
+        for file in root.glob("checkpoint-2/model-*.safetensors"):
+            file.write_bytes(file.read_bytes().replace(values, values[::-1]))
+    dist.barrier()
+    model = transform(build(0), None, look)
+    assert anyshard.load(root, {"model": model}, timeout=60).step == 1
+    assert_same(model.state_dict(), build(1).state_dict())
+
+
+@pytest.mark.slow
+def test_all_ranks_fall_back_though_a_hook_swallows_the_error(tmp_path):
+    run(2, _damage_that_one_rank_finds, tmp_path)
 
 
 def layers(seed):

@@ -5,7 +5,7 @@ order, prefixes and metadata are torch's. What passes through unchanged is recog
 written from the members' memory and read into it, as for any other model.
 
 `detection` finds the code, `model` makes a wrapped or flattened model fit to run it, and `saving`
-and `loading` run it.
+and `loading` run it. A load reads through `lazy_reads`, and keeps an `undo` log.
 """
 
 from collections.abc import Callable
@@ -22,7 +22,7 @@ class TorchCode(ModuleCode):
 
     def __init__(self, model: Model) -> None:
         self._model, self.saves = model, model.saves
-        self.only_follows = not (model.saves or model.decides)
+        self.only_post_hooks = not (model.saves or model.reads_keys)
 
     def state_dict(self, select: Callable[[ModuleTensor], bool]) -> StateDict:
         return saving.state_dict(self._model, select)
@@ -30,7 +30,7 @@ class TorchCode(ModuleCode):
     def loader(self, saved: SavedStateDict) -> Loader:
         return loading.TorchLoader(self._model, saved)
 
-    def follow(self) -> None:
+    def run_post_hooks(self) -> None:
         for module, code in self._model.coded:
             for hook in code.post_hooks:
                 private.run_load_hook(hook, module)

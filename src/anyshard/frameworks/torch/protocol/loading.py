@@ -16,10 +16,10 @@ from anyshard.errors import CheckpointError, log, printable
 from anyshard.format.dtypes import DTYPES
 from anyshard.frameworks.torch import private, tensors
 from anyshard.frameworks.torch.protocol import bitsandbytes, detection, memory
+from anyshard.frameworks.torch.protocol.lazy_reads import LazyReads
 from anyshard.frameworks.torch.protocol.leftovers import LeftoverKeys
 from anyshard.frameworks.torch.protocol.model import Model, OpenModel, opened, patch
 from anyshard.frameworks.torch.protocol.saving import Item, trace
-from anyshard.frameworks.torch.protocol.transfer import Transfer
 from anyshard.frameworks.torch.protocol.undo import UndoLog
 from anyshard.layout import Layout
 from anyshard.state.frontend.modules import ModuleTensor, OpaqueMember
@@ -34,7 +34,7 @@ class TorchLoader(Loader):
     """Builds the state dict, calls `load_state_dict` once, and reports what came of it."""
 
     _view: OpenModel
-    _transfer: Transfer
+    _lazy: LazyReads
 
     def __init__(self, model: Model, saved: SavedStateDict) -> None:
         self._model, self._saved = model, saved
@@ -55,7 +55,7 @@ class TorchLoader(Loader):
         model, outcome = self._model, self._outcome
         model.prepare()
         with opened(model) as self._view:
-            transfer = self._transfer = Transfer(self._view, self._saved, self._log)
+            lazy = self._lazy = LazyReads(self._view, self._saved, self._log)
             try:
                 self._load(self._state_dict())
             except CheckpointError:
@@ -64,11 +64,11 @@ class TorchLoader(Loader):
                 log.debug("the loading code of %s failed", model.name, exc_info=True)
                 outcome.problems.append(_describe(model.name, error))
             vars(self).pop("_template", None)
-            outcome.problems += transfer.problems
+            outcome.problems += lazy.problems
             if not outcome.problems:
-                transfer.read()  # those that the code has kept
-        outcome.deferred, outcome.written = transfer.deferred, transfer.written
-        outcome.tied = {} if model.saves else transfer.sources  # saving code may set ties apart
+                lazy.read()  # those that the code has kept
+        outcome.deferred, outcome.written = lazy.deferred, lazy.written
+        outcome.tied = {} if model.saves else lazy.sources  # saving code may set ties apart
         outcome.copy_out = self._copy_out
         outcome.finish = self._finish
         return outcome
@@ -80,7 +80,7 @@ class TorchLoader(Loader):
         memory.copy_into(into, self._view.tensors[member], layout)
 
     def _finish(self) -> None:
-        for member in self._transfer.filled - self._transfer.deferred.keys():
+        for member in self._lazy.filled - self._lazy.deferred.keys():
             self._copy_out(member, member.local)
         for member in self._model.members:
             own = dict(private.parameters(member.owner).items())
@@ -93,12 +93,12 @@ class TorchLoader(Loader):
     @cached_property
     def _template(self) -> dict[str, Item]:
         """The live state dict. The saving code runs for it, so it is made only if it is needed."""
-        with self._transfer.watching():
+        with self._lazy.watching():
             return self._live_items()
 
     def _live_items(self) -> dict[str, Item]:
         """A load must not keep what saving code does to the model, such as refreshing a buffer."""
-        with self._transfer.reverting():
+        with self._lazy.reverting():
             return trace(self._model, self._view)[0]
 
     def _patterns(self) -> dict[str, Any]:
@@ -112,8 +112,9 @@ class TorchLoader(Loader):
     def _state_dict(self) -> dict[str, Any]:
         """By torch's keys."""
         model, saved, view = self._model, self._saved, self._view
+        # Only the live state dict can tell how other keys are sharded, or what they are called.
         placed = view.is_wrapped or not (all(map(_is_plain, model.members)) or self._has_members())
-        if model.saves and model.decides and placed:
+        if model.saves and model.reads_keys and placed:
             patterns = self._patterns()
         else:
             patterns = {key: _without_values(o.state_dict()) for key, o in model.objects.items()}
@@ -123,7 +124,7 @@ class TorchLoader(Loader):
         absent = [m for m in model.members if m.path not in saved.tensors and m.path not in found]
         lacking = any(map(self._is_left_out, absent))
         template: Mapping[str, Item] = {}
-        if model.saves and (is_raw or (model.decides and (lacking or placed))):
+        if model.saves and (is_raw or (model.reads_keys and (lacking or placed))):
             template = self._template
         keys = [key for key in saved.tensors if key not in direct]
         found |= {key: self._stand_in(key, template.get(key)) for key in keys}
@@ -173,14 +174,14 @@ class TorchLoader(Loader):
             if type(member) is OpaqueMember:
                 for part in member.parts:
                     if part.path in saved.tensors:
-                        self._transfer.deferred[part] = part.path
+                        self._lazy.deferred[part] = part.path
                         direct.add(part.path)
                     elif saved.selects(member):
                         self._outcome.missing.append(part.path)
             elif is_raw and member.path in saved.tensors:
-                first = self._transfer.member_of(self._view.tensors[member]) or member
-                self._transfer.deferred[first] = member.path
-                self._transfer.kept.add(member.identity)
+                first = self._lazy.member_of(self._view.tensors[member]) or member
+                self._lazy.deferred[first] = member.path
+                self._lazy.kept.add(member.identity)
                 direct.add(member.path)
         return direct
 
@@ -192,14 +193,14 @@ class TorchLoader(Loader):
         if member is not None and member not in self._view.hollow:
             if type(member) is not OpaqueMember and member.local.layout.shape == shape:
                 tensor = tensors.empty_like(like.detach(), dtype, tuple(like.shape))
-                return self._transfer.hollow(key, _plain(tensor), member.local.layout)
+                return self._lazy.hollow(key, _plain(tensor), member.local.layout)
         if isinstance(like, Tensor) and tensors.local_tensor(like) is not like:
             if tuple(like.shape) == shape and memory.signature(like) is not None:
                 tensor = tensors.empty_like(like, dtype, shape)
-                return self._transfer.hollow(key, tensor, tensors.local_of(tensor, key).layout)
+                return self._lazy.hollow(key, tensor, tensors.local_of(tensor, key).layout)
         on_gpu = origin == "torch:cuda" and torch.cuda.is_available()
         tensor = tensors.empty(dtype, shape, "cuda" if on_gpu else "cpu")
-        return self._transfer.hollow(key, tensor, Layout.whole(shape))
+        return self._lazy.hollow(key, tensor, Layout.whole(shape))
 
     def _read_small(self, keys: list[str]) -> None:
         if self._saved.has_masters or any(m.master for m in self._model.members):
@@ -213,7 +214,7 @@ class TorchLoader(Loader):
             if (size := prod(shape) * DTYPES[dtype].size) <= min(SMALL_BYTES, left):
                 small.append(key)
                 left -= size
-        self._transfer.read(small)
+        self._lazy.read(small)
 
     def _is_left_out(self, member: ModuleTensor) -> bool:
         """Whether the checkpoint rightly has no key for it."""
@@ -235,10 +236,10 @@ class TorchLoader(Loader):
                 state[key] = item.value
                 self._supplied.add(key)
                 if key in self._by_path or not any(s.path in state for s in item.sources):
-                    self._transfer.kept.update(source.identity for source in item.sources)
+                    self._lazy.kept.update(source.identity for source in item.sources)
 
     def _load(self, state: dict[str, Any]) -> None:
-        root, transfer, outcome = self._view.root, self._transfer, self._outcome
+        root, lazy, outcome = self._view.root, self._lazy, self._outcome
         code = detection.code_of(root)
         overridden = code is not None and "load_state_dict" in code.methods
         options = _options(root.load_state_dict, keep_default=self._saved.strict and overridden)
@@ -250,7 +251,7 @@ class TorchLoader(Loader):
             hook = partial(self._report, dict(state))
             patch(stack, private.state_hooks(root)[3], self, hook)
             try:
-                with transfer.watching():
+                with lazy.watching():
                     result = root.load_state_dict(state, **options)
             except RuntimeError as error:
                 if not ((outcome.missing or outcome.unexpected) and _only_names_keys(error)):
@@ -266,7 +267,7 @@ class TorchLoader(Loader):
     def _is_kept(self, tensor: Tensor) -> bool:
         """Whether a member is to stay as it is, since the checkpoint lacks it."""
         with private.unobserved():
-            member = self._transfer.member_of(tensor)
+            member = self._lazy.member_of(tensor)
         if member is None or member.path in self._saved.tensors:
             return False
         return member.path in self._supplied

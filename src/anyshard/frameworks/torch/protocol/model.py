@@ -43,7 +43,7 @@ class Model:
         return any(code.saves for _, code in self.coded)
 
     @cached_property
-    def decides(self) -> bool:
+    def reads_keys(self) -> bool:
         """Whether there is loading code that sees the state dict."""
         return any(code.pre_hooks or code.methods - detection.SAVING for _, code in self.coded)
 

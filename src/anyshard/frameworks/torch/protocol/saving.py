@@ -196,7 +196,7 @@ def _check_loadable(
     Returns the trainable ones that the state dict lacks. They are stored all the same, since
     nothing else would let their training resume.
     """
-    if model.decides or any(code.post_hooks for _, code in model.coded):
+    if model.reads_keys or any(code.post_hooks for _, code in model.coded):
         return set()
     back = {item.member.identity for item in items.values() if item.member}
     for member in model.members:

@@ -39,7 +39,7 @@ class _Hollow:
     storage: weakref.ref[Any]
 
 
-class Transfer(TorchFunctionMode):
+class LazyReads(TorchFunctionMode):
     """Watches every torch call of the loading code.
 
     Attributes:
