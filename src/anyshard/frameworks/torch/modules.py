@@ -48,7 +48,8 @@ class TorchModule(ModuleView):
                 Model(name, module, self.members, self.objects, self._coded, prepare)
             )
 
-    def _walk(self, module: Any, prefix: str) -> None:
+    def _walk(self, module: Any, prefix: str, with_attributes: bool = False) -> None:
+        """`with_attributes`: a hook above adds ShardedTensor attributes to the state dict."""
         wrappers = []
         while matches := parallel.matches(type(module)):
             for known in matches:  # several, if `fully_shard` was applied to a wrapper
@@ -62,7 +63,12 @@ class TorchModule(ModuleView):
             module = getattr(module, matches[0].inner)
         if (code := detection.code_of(module)) is not None:
             bitsandbytes.unpack(module)
+            with_attributes = with_attributes or detection.saves_sharded_attributes(module)
         self._add_tensors(module, prefix)
+        if with_attributes:
+            for attribute, value in vars(module).items():
+                if isinstance(value, Tensor) and tensors.is_opaque(type(value)):
+                    self._add(module, prefix + attribute, value, None, False)
         if (version := private.module_version(module)) != 1:
             self.metadata[prefix.removesuffix(".")] = {"version": version}
             if private.derives(type(module), "torch.nn.modules.batchnorm", "_NormBase"):
@@ -74,7 +80,7 @@ class TorchModule(ModuleView):
             names = child_names(module, list(children), prefix)
             for name, child in zip(names, children.values(), strict=True):
                 if child is not None:
-                    self._walk(child, f"{prefix}{name}.")
+                    self._walk(child, f"{prefix}{name}.", with_attributes)
         if code is not None:
             self._coded.append((module, code))
         if wrappers:

@@ -116,7 +116,8 @@ def _build(self: Any) -> None:
     elif type(target) is Namespace:
         vars(target).update(state)
     elif type(target) is io.BytesIO:
-        target.__init__(state[0])
+        target.seek(0)
+        target.truncate(target.write(state[0]))
         target.seek(state[1])
     elif type(target) is np.ndarray:
         try:

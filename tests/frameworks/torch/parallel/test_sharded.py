@@ -90,6 +90,37 @@ def test_shards_of_any_number_reshard(tmp_path):
     run(3, load, tmp_path)
 
 
+def with_torchs_hooks(path, saving):
+    from torch.distributed._shard import sharded_tensor
+
+    def hooked(whole):
+        cuts, model = CUTS[dist.get_world_size()], nn.Sequential(nn.Module())
+        model[0].table = sharded(cuts["several"], whole)  # a plain attribute
+        # For a buffer, torch's own loader needs one shard on each rank.
+        model.register_buffer("rows", sharded(cuts["rows" if saving else "alone"], whole))
+        model.register_state_dict_post_hook(sharded_tensor.state_dict_hook)
+        model.register_load_state_dict_pre_hook(sharded_tensor.pre_load_state_dict_hook)
+        return model
+
+    def shards(model):
+        return [[s.tensor for s in t.local_shards()] for t in (model[0].table, model.rows)]
+
+    if saving:
+        anyshard.save(path, {"model": hooked(WHOLE)})
+        return
+    model = hooked(-WHOLE)
+    with pytest.raises(anyshard.StateMismatchError, match="lacks absent"):
+        anyshard.load(path, {"model": model, "absent": 0})
+    assert_same(shards(model), shards(hooked(-WHOLE)))
+    anyshard.load(path, {"model": model})
+    assert_same(shards(model), shards(hooked(WHOLE)))
+
+
+def test_attributes_that_torchs_hooks_save(tmp_path):
+    run(2, with_torchs_hooks, tmp_path, saving=True)
+    run(3, with_torchs_hooks, tmp_path, saving=False)
+
+
 def through_fsdp(path, saving):
     from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
 

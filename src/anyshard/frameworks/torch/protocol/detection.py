@@ -13,6 +13,7 @@ METHODS = SAVING | {"load_state_dict", "_load_from_state_dict"}
 _HARMLESS = ("torch.nn.modules.", "torch.jit.")
 # Their hooks gather, reshard or take a wrapper's name out of keys, which the walk does itself.
 _WRAPPING = ("torch.distributed.fsdp.", "torch.distributed.algorithms.")
+_SHARDED_TENSOR = "torch.distributed._shard.sharded_tensor"
 _FSDP2 = {f"torch.distributed.fsdp._fully_shard._fsdp_param{end}" for end in ("", "_group")}
 
 
@@ -68,3 +69,9 @@ def is_wrappers(hook: Any) -> bool:
 def has_extra_state(kind: type[Any]) -> bool:
     owner = next(base for base in kind.__mro__ if "get_extra_state" in vars(base))
     return not owner.__module__.startswith(_HARMLESS)
+
+
+def saves_sharded_attributes(module: nn.Module) -> bool:
+    """Whether it has torch's hook that saves ShardedTensors which are plain attributes."""
+    hooks = map(private.hook_function, private.state_hooks(module)[1].values())
+    return any(getattr(hook, "__module__", "") == _SHARDED_TENSOR for hook in hooks)

@@ -192,6 +192,9 @@ class TorchLoader(Loader):
         like: Any = item.value if item else member and self._view.tensors[member]
         if member is not None and member not in self._view.hollow:
             if type(member) is not OpaqueMember and member.local.layout.shape == shape:
+                if tensors.is_opaque(type(like)):  # no rank can make another, so it stands in
+                    self._lazy.deferred[member] = key
+                    return self._view.tensors[member]
                 tensor = tensors.empty_like(like.detach(), dtype, tuple(like.shape))
                 return self._lazy.hollow(key, _plain(tensor), member.local.layout)
         if isinstance(like, Tensor) and tensors.local_tensor(like) is not like:

@@ -49,6 +49,9 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 def dense_parts(tensor: Tensor) -> Iterator[Tensor]:
     """The ordinary tensors in which a tensor has its values on this rank."""
+    if tensors.is_opaque(type(tensor)):
+        yield from tensors.local_tensors(tensor)
+        return
     tensor = tensors.local_tensor(tensor)
     if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
         if not torch.nn.parameter.is_lazy(tensor) and tensor.layout is torch.strided:
@@ -60,6 +63,8 @@ def dense_parts(tensor: Tensor) -> Iterator[Tensor]:
 
 def signature(tensor: Tensor) -> Hashable | None:
     """Equal for live tensors that are the same elements of the same memory. None if not dense."""
+    if tensors.is_opaque(type(tensor)):
+        return None
     local = tensors.local_tensor(tensor)
     if next(dense_parts(local), None) is not local or local.is_conj() or local.is_neg():
         return None
