@@ -1,9 +1,10 @@
 """The Booster's own save and load calls, with our `CheckpointIO`."""
 
+import gc
 import inspect
 import re
 import threading
-from contextlib import chdir
+from contextlib import chdir, contextmanager
 from functools import partial
 from unittest import mock
 
@@ -106,6 +107,75 @@ def test_use_async_returns_before_either_folder_is_written(folder):
     assert len(list(folder.glob("*/anyshard.json"))) == 2
 
 
+@contextmanager
+def _held_until_waited_for():
+    """Saves in the background make no progress until something waits for one."""
+    from anyshard.run import background
+
+    task, go_on = background.BackgroundTask, threading.Event()
+
+    def after(event, method):
+        return lambda *arguments: (event(), method(*arguments))[1]
+
+    held = {"_run": after(partial(go_on.wait, 60), task._run), "wait": after(go_on.set, task.wait)}
+    with mock.patch.multiple(task, **held):
+        yield
+
+
+@on_ranks()
+def test_another_booster_waits_for_a_save_that_replaces_an_older_one(folder):
+    first, second = _ours(Job(ZERO)).train(0), _ours(Job(ZERO, seed=1))
+    _save(first, folder)
+    with _held_until_waited_for():
+        _save(first.train(1), folder, use_async=True)
+        _load(second, folder)
+    assert differences(second.memory(), first.memory()) == []
+
+
+@on_ranks()
+def test_the_scheduler_may_go_into_the_folder_of_a_background_save(folder):
+    job = _ours(Job(ZERO)).train(0)
+    with _held_until_waited_for():
+        job.booster.save_model(job.model, folder, use_async=True)
+        job.booster.save_lr_scheduler(job.scheduler, f"file://{folder}/scheduler.pt")
+        job.booster.checkpoint_io.wait()
+    dist.barrier()
+    assert torch.load(folder / "scheduler.pt")["last_epoch"] == 1
+    assert "model/embed.weight" in anyshard.open(folder)
+
+
+@on_ranks("sharded", "unsharded")
+def test_the_calls_that_name_a_file_layout_keep_the_masters(folder, name):
+    first, second = _ours(Job(ZERO)).train(0, 1), _ours(Job(ZERO, seed=1))
+    for part in ("model", "optimizer"):
+        path = folder / part
+        getattr(first.booster.checkpoint_io, f"save_{name}_{part}")(first.state[part], path, True)
+        if (name, part) == ("sharded", "model"):
+            path /= "model.safetensors.index.json"
+        getattr(second.booster.checkpoint_io, f"load_{name}_{part}")(second.state[part], path)
+    assert differences(second.memory(), first.memory()) == ["epoch"]  # the scheduler's
+
+
+@on_ranks()
+def test_the_folders_load_without_a_booster(folder):
+    _save(_ours(Job(ZERO)).train(0, 1), folder)
+    job = Job(SETUPS["fsdp2"], seed=1)
+    state = {"model": job.model, "optimizer": job.optimizer}
+    with pytest.raises(anyshard.CheckpointError, match=r"separate checkpoints .* one by one"):
+        anyshard.load(folder, state)
+    anyshard.load(folder / "model", {"model": job.model})
+    anyshard.load(folder / "optimizer", state, strict=False)
+    assert differences(job.memory(), Job(SETUPS["fsdp2"]).train(0, 1).memory()) == ["epoch"]
+
+
+@on_ranks()
+def test_an_optimizers_model_is_found_after_the_collector_is_frozen(folder):
+    job = _ours(Job(TWO["ddp"])).train(0)
+    gc.freeze()
+    job.booster.save_optimizer(job.optimizer, folder / "optimizer")
+    assert "optimizer/model/embed.weight/exp_avg" in anyshard.open(folder / "optimizer")
+
+
 @on_ranks()
 def test_a_failure_in_the_background_is_raised_on_every_rank(folder):
     from anyshard.run import saver
@@ -151,6 +221,16 @@ def test_only_colossalai_reads_its_moments_of_fused_layers(folder):
     _save(job, folder, shard=True)
     with pytest.raises(anyshard.StateMismatchError, match="order of the tensor-parallel ranks"):
         anyshard.load(folder, job.state)
+
+
+@on_ranks("tp ddp", "tp zero1-fp32", "ddp tp")
+def test_its_moments_of_fused_layers_change_layout_as_with_its_own_loader(folder, name):
+    """Both are wrong, for nothing in the files shows the order of the rows."""
+    source, target = (partial(Job, TWO[plugin], simple=True) for plugin in name.split())
+    _save(source().train(0, 1), folder, shard=True)
+    ours, theirs = _load(_ours(target(seed=1)), folder), _load(target(seed=1), folder)
+    assert differences(ours.memory(), theirs.memory()) == []
+    assert differences(ours.memory(), target().train(0, 1).memory()) != []
 
 
 @on_ranks("ddp", "zero2-bf16")
@@ -205,8 +285,8 @@ def test_one_call_does_not_replace_anothers_checkpoint(folder):
     theirs = folder.with_name("model.pt")
     Job(ZERO).booster.save_model(job.model, str(theirs))
     dist.barrier()
-    with pytest.raises(anyshard.CheckpointError, match="model.pt"):  # noqa: RUF043
-        job.booster.save_model(job.model, theirs)
+    with pytest.raises(anyshard.CheckpointError, match=r"pt is a file\. Save to another path"):
+        job.booster.save_model(job.model, theirs, use_async=True)
     assert theirs.is_file()
 
 

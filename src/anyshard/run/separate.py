@@ -9,10 +9,11 @@ from typing import Any
 
 from anyshard.engine.commit.catalog import step_of
 from anyshard.errors import CheckpointError, printable
+from anyshard.format.foreign import MODEL_INDEX
+from anyshard.format.manifest import MANIFEST
 from anyshard.run.teams import form_team, operation
 from anyshard.state.separate import NamesOnly, WithMasters
-from anyshard.storage import open_store, split_location
-from anyshard.storage.base import read_metadata
+from anyshard.storage import Location, obstacle, open_store, read_metadata, split_location
 
 _LABEL = "saved_by.txt"
 _Place = tuple[int, int, list[str], bool]  # a group, a position in it, names, and if trainable
@@ -76,23 +77,58 @@ def step_in(path: str) -> int:
     return step_of(split_location(path)[1]) or 0
 
 
-def claim(path: str, call: str) -> Mapping[str, bytes]:
+def absolute(path: Location) -> str:
+    """One spelling of a path or URL, which does not depend on the working directory."""
+    return open_store(path).location
+
+
+def checkpoint_at(path: Location) -> Location:
+    """Collective: our checkpoint if `path` is its index, which lists no masters. Else `path`."""
+    folder, name = split_location(path)
+    if name != MODEL_INDEX:
+        return path
+    team = form_team()
+    with operation(team, "load"):
+        is_ours = MANIFEST in team.call(open_store(folder).list, f"listing {printable(folder)}")
+        return folder if team.any(is_ours) else path
+
+
+def write_file(path: Location, data: bytes) -> None:
+    """Write or replace a small file atomically, and make the folders above it."""
+    folder, name = split_location(path)
+    open_store(folder).put(name, data)
+
+
+def read_file(path: Location) -> bytes:
+    folder, name = split_location(path)
+    return read_metadata(open_store(folder), name)
+
+
+def claim(path: Location, call: str) -> Mapping[str, bytes]:
     """Collective: the assets that mark a checkpoint as that of one `call`, such as "save_model".
 
-    Raises if another call's checkpoint is at `path`, since a save would replace it.
+    Raises if a file or another call's checkpoint is at `path`, since a save would replace it.
     """
     team, store = form_team(), open_store(path)
 
-    def previous() -> str:
+    def check() -> None:
+        where = printable(store.location)
+        if problem := obstacle(store):
+            raise CheckpointError(
+                f"{printable(call)} makes a folder at {where}, but {problem}. Save to another "
+                "path, or move that away"
+            )
         try:
-            return read_metadata(store, _LABEL).decode(errors="replace").strip()
-        except (FileNotFoundError, NotADirectoryError):
-            return call
+            other = read_metadata(store, _LABEL).decode(errors="replace").strip()
+        except FileNotFoundError:
+            return
+        if other != call:
+            raise CheckpointError(
+                f"{where} holds what {printable(other)} saved, which {printable(call)} would "
+                "replace. Give each its own folder"
+            )
 
     with operation(team, call):
-        if team.rank == 0 and (other := team.call(previous, f"reading {store.location}")) != call:
-            raise CheckpointError(
-                f"{printable(path)} holds what {printable(other)} saved, which {printable(call)} "
-                "would replace. Give each its own folder"
-            )
+        if team.rank == 0:
+            team.call(check, f"reading {store.location}")
     return {_LABEL: f"{call}\n".encode()}

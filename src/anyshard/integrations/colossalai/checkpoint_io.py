@@ -1,5 +1,6 @@
 """The Booster's save and load calls, on anyshard's engine."""
 
+import io
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -8,23 +9,28 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import anyshard
-from anyshard.integrations._packages import extra, require_methods
+from anyshard.errors import log
+from anyshard.integrations._packages import extra
 from anyshard.run import separate
 from anyshard.run.trainers import PathSaver, is_foreign
 
 with extra("colossalai"):
     import torch
     import torch.distributed as dist
-    from colossalai.checkpoint_io import GeneralCheckpointIO  # type: ignore[import-untyped]
 
     from anyshard.integrations.colossalai import models
+    from anyshard.integrations.colossalai.layout_calls import LayoutCalls, Path
 
-Path = str | os.PathLike[str]
+_SAME_TP_SIZE = (
+    "ColossalAI's own loader reads %s. The moments of fused layers are right only if it was saved "
+    "under this tp_size, which its files do not record"
+)
 
-require_methods(GeneralCheckpointIO, {"_sync_io": ()}, tested="colossalai 0.5.0")
+# The saves in the background, by path. One Booster may load what another is still writing.
+_in_flight: dict[str, PathSaver] = {}
 
 
-class CheckpointIO(GeneralCheckpointIO):  # type: ignore[misc]
+class CheckpointIO(LayoutCalls):
     """Replaces a Booster's `checkpoint_io`. It gathers nothing, and resumes under any plugin.
 
     Every rank must make each call, but for those of the scheduler. Each save makes a folder, also
@@ -42,7 +48,6 @@ class CheckpointIO(GeneralCheckpointIO):  # type: ignore[misc]
         super().__init__()
         # A saver for each model and optimizer, so that none waits for another's files.
         self._savers: WeakKeyDictionary[Any, PathSaver] = WeakKeyDictionary()
-        self._in_flight: dict[str, PathSaver] = {}  # by path
         self._models: WeakKeyDictionary[torch.nn.Module, None] = WeakKeyDictionary()  # in order
 
     def save_model(
@@ -78,15 +83,15 @@ class CheckpointIO(GeneralCheckpointIO):  # type: ignore[misc]
     def _save(
         self, owner: Any, state: Mapping[str, Any], checkpoint: Path, call: str, use_async: bool
     ) -> None:
-        path = os.fspath(checkpoint)
-        for other, saver in list(self._in_flight.items()):
-            if saver is self._savers.get(owner) or os.path.abspath(other) == os.path.abspath(path):
-                self._in_flight.pop(other).wait()
+        path = separate.absolute(checkpoint)
+        for other, saver in list(_in_flight.items()):
+            if other == path or saver is self._savers.get(owner):
+                _in_flight.pop(other).wait()
         assets = separate.claim(path, call)
         if use_async:
             saver = self._savers.setdefault(owner, PathSaver())
             saver.save(path, separate.step_in(path), state, assets=assets)
-            self._in_flight[path] = saver
+            _in_flight[path] = saver
         else:
             anyshard.save(path, state, assets=assets)
 
@@ -101,8 +106,8 @@ class CheckpointIO(GeneralCheckpointIO):  # type: ignore[misc]
         """Collective: load the weights and masters. As ColossalAI does, it casts to their dtype."""
         self.wait()
         self._models[model] = None
-        rename = models.lora_names(model)
-        anyshard.load(checkpoint, {"model": model}, strict=strict, cast=True, rename=rename)
+        path, rename = separate.checkpoint_at(checkpoint), models.lora_names(model)
+        anyshard.load(path, {"model": model}, strict=strict, cast=True, rename=rename)
         return model
 
     def load_optimizer(
@@ -117,6 +122,8 @@ class CheckpointIO(GeneralCheckpointIO):  # type: ignore[misc]
         self.wait()
         own = models.own_loader(optimizer)
         if own is not None and separate.on_any_rank(is_foreign(os.fspath(checkpoint))):
+            if dist.get_rank() == 0:
+                log.warning(_SAME_TP_SIZE, os.fspath(checkpoint))
             own.load_optimizer(optimizer, os.fspath(checkpoint))
             return
         find_model, whole = partial(self._model_of, optimizer), models.original_groups(optimizer)
@@ -129,20 +136,17 @@ class CheckpointIO(GeneralCheckpointIO):  # type: ignore[misc]
 
     def save_lr_scheduler(self, lr_scheduler: Any, checkpoint: Path) -> None:
         """Rank 0 writes ColossalAI's own small file, which suits every plugin, atomically."""
-        if dist.is_initialized() and dist.get_rank() != 0:
-            return
-        unfinished = f"{os.fspath(checkpoint)}.unfinished"
-        # The folder may be one that a save in the background has yet to make.
-        os.makedirs(os.path.dirname(os.path.abspath(unfinished)), exist_ok=True)
-        with open(unfinished, "wb") as file:
-            torch.save(lr_scheduler.state_dict(), file)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(unfinished, checkpoint)
+        # A save into the same folder could take the file for another tool's checkpoint.
+        if saver := _in_flight.pop(os.path.dirname(separate.absolute(checkpoint)), None):
+            saver.wait()
+        if not dist.is_initialized() or dist.get_rank() == 0:
+            torch.save(lr_scheduler.state_dict(), file := io.BytesIO())
+            separate.write_file(checkpoint, file.getvalue())
 
     def load_lr_scheduler(self, lr_scheduler: Any, checkpoint: Path) -> None:
         """Read that file, without running any code from it."""
-        lr_scheduler.load_state_dict(torch.load(checkpoint, weights_only=True))
+        file = io.BytesIO(separate.read_file(checkpoint))
+        lr_scheduler.load_state_dict(torch.load(file, weights_only=True))
 
     def save_lora_as_pretrained(
         self,
@@ -155,17 +159,16 @@ class CheckpointIO(GeneralCheckpointIO):  # type: ignore[misc]
         if (adapted := models.peft_model(model)) is None:
             raise anyshard.CheckpointError("the model has no LoRA adapters; call enable_lora first")
         if state_dict is None:
-            assets = separate.claim(os.fspath(checkpoint), "save_lora_as_pretrained")
+            assets = separate.claim(checkpoint, "save_lora_as_pretrained")
             anyshard.save(checkpoint, {"model": model}, only="trainable", assets=assets)
         elif not dist.is_initialized() or dist.get_rank() == 0:  # the caller has gathered it
             adapted.save_pretrained(checkpoint, use_safetensors, state_dict=state_dict)
 
     def wait(self) -> None:
-        """Block until the saves in the background are durable. Raises if one has failed."""
-        savers, self._in_flight = self._in_flight.values(), {}
+        """Block until this process's background saves are durable. Raises if one has failed."""
         with ExitStack() as waits:  # all are waited for, even if one has failed
-            for saver in savers:
-                waits.callback(saver.wait)
+            while _in_flight:
+                waits.callback(_in_flight.popitem()[1].wait)
 
     def _sync_io(self) -> None:
         """What programs written for ColossalAI call to wait."""

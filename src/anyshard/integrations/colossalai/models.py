@@ -1,17 +1,16 @@
 """Finds the model of a boosted optimizer, and matches a base model's names to a LoRA model's."""
 
-import gc
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from anyshard.errors import CheckpointError
+from anyshard.frameworks.torch.parallel.colossalai import instances
 from anyshard.integrations._packages import extra
 from anyshard.run.separate import on_any_rank
 
 with extra("colossalai"):
     from colossalai.checkpoint_io import HybridParallelCheckpointIO  # type: ignore[import-untyped]
-    from colossalai.interface import ModelWrapper  # type: ignore[import-untyped]
     from torch import nn
 
 _PEFT = "base_model.model."  # what PEFT puts before the base model's names
@@ -39,12 +38,8 @@ def model_of(optimizer: Any, seen: Iterable[nn.Module]) -> nn.Module:
 def _candidates(optimizer: Any, seen: Iterable[nn.Module]) -> Iterator[nn.Module]:
     yield from (value for value in vars(optimizer).values() if isinstance(value, nn.Module))
     yield from seen
-    if (hooks := getattr(optimizer, "_backward_context", None)) is not None:  # ZeRO
-        if isinstance(owner := getattr(hooks, "__self__", None), nn.Module):
-            yield owner
-    # Nothing leads from DDP's optimizer to its model, but the garbage collector knows them all.
-    kinds = ModelWrapper.__subclasses__()
-    yield from (found for found in gc.get_referrers(*kinds) if type(found) in kinds)
+    # Nothing leads from DDP's or ZeRO's optimizer to its model.
+    yield from (wrapper for wrapper in instances.wrappers() if isinstance(wrapper, nn.Module))
 
 
 def original_groups(optimizer: Any) -> list[list[int]] | None:

@@ -14,6 +14,7 @@ from anyshard.engine.read.source import StateOutline
 from anyshard.errors import CheckpointError, printable, some
 from anyshard.format.adam import STEP
 from anyshard.format.foreign import CONFIG
+from anyshard.format.manifest import MANIFEST
 from anyshard.format.schema import damaged
 from anyshard.interop.contents import ForeignState, step_in
 from anyshard.interop.files import Folder, MalformedError, expecting, parse_json, required
@@ -149,6 +150,11 @@ def read_parent(folder: Folder) -> ForeignSource | None:
     if len(folder.folders) > 8:
         return None
     children = {name: folder.child(name) for name in folder.folders}
+    if "optimizer" in children and MANIFEST in children["optimizer"].files:
+        raise CheckpointError(
+            f"{printable(folder.where())} holds separate checkpoints ({some(children)}). Load "
+            "their folders one by one"
+        )
     optimizers = {n: found for n, child in children.items() if (found := _read_optimizer(child))}
     usual = [name for name in _MODELS if name in children]
     others = usual or [name for name in children if optimizers and name not in optimizers]

@@ -247,7 +247,7 @@ _PRIVATE = {
     "zero.low_level.low_level_optim:LowLevelZeroOptimizer": (
         "_working_param_groups working_to_master_param param_to_pg _master_weights "
         "_fp8_communication _force_wait_all_gather _current_grad_norm mixed_precision_mixin "
-        "_backward_context get_master_to_working_map"
+        "get_master_to_working_map"
     ),
     "amp.naive_amp.mixed_precision_optimizer:MixedPrecisionOptimizer": (
         "master_to_working_map mixed_precision _current_grad_norm"

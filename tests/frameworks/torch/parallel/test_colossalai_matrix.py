@@ -11,6 +11,7 @@ from support.seeded import partners
 
 pytestmark = pytest.mark.colossalai
 TWIN = Setup(1, "plain")
+ALWAYS = ("ddp", "fsdp", "zero1-fp32", "zero2-bf16")  # into every other, whatever the seed
 
 
 def _on(ranks):
@@ -58,9 +59,9 @@ def test_a_checkpoint_holds_what_the_twin_has(saved, name):
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
-@pytest.mark.parametrize("others", [5, pytest.param(len(SETUPS), marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("others", [1, pytest.param(len(SETUPS), marks=pytest.mark.exhaustive)])
 def test_each_loads_the_others(saved, ranks, others):
     """A rank's memory must be what training in its own layout gave it, which equals the twin."""
     root, unbroken = saved
-    sources = {name: partners(name, SETUPS, others) for name in SETUPS}
+    sources = {name: sorted({*ALWAYS, *partners(name, SETUPS, others)}) for name in SETUPS}
     assert run(ranks, _load, root, sources, unbroken[ranks], deadline=280) == [{}] * ranks
