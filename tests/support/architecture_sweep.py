@@ -1,17 +1,22 @@
 """The checks of the sweep over transformers' architectures, with transformers as the oracle.
 
-`python -m support.architecture_sweep [NAME...]`, in `tests/`, runs them and prints the counts.
+`python -m support.architecture_sweep [NAME...]`, in `tests/`, runs them on all cores and prints
+the counts.
 """
 
 import logging
+import os
 import sys
 import tempfile
 import warnings
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
+from multiprocessing import get_context
 from pathlib import Path
 
+import conftest  # noqa: F401  (keeps transformers offline)
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -142,22 +147,29 @@ CHECKS = (
 )
 
 
-def sweep(names, report=lambda *_: None):
+def outcomes(name):
+    """Each check of one architecture, with its outcome and the reason."""
+    if reason := architectures.why_not(name):
+        return [("build", "no oracle", reason)]
+    found = []
+    with tempfile.TemporaryDirectory() as folder:
+        case = Case(name, folder)
+        for check in CHECKS:
+            try:
+                found.append((check, *case.outcome(check)))
+            except Exception as error:
+                found.append((check, "wrong", repr(error)))
+    return found
+
+
+def sweep(names, report=lambda *_: None, map=map):
     """For each check, how many of the architectures that can be built had which outcome."""
     counts = {check: Counter() for check in CHECKS}
-    for name in names:
-        if reason := architectures.why_not(name):
-            report(name, "build", "no oracle", reason)
-            continue
-        with tempfile.TemporaryDirectory() as folder:
-            case = Case(name, folder)
-            for check in CHECKS:
-                try:
-                    outcome, reason = case.outcome(check)
-                except Exception as error:
-                    outcome, reason = "wrong", repr(error)
+    for name, found in zip(names, map(outcomes, names), strict=True):
+        for check, outcome, reason in found:
+            report(name, check, outcome, reason)
+            if check in counts:
                 counts[check][outcome] += 1
-                report(name, check, outcome, reason)
     return counts
 
 
@@ -169,5 +181,8 @@ def _print_unless_right(name, check, outcome, reason):
 if __name__ == "__main__":
     transformers.logging.set_verbosity(logging.CRITICAL)
     transformers.logging.disable_progress_bar()
-    for check, found in sweep(sys.argv[1:] or architectures.names(), _print_unless_right).items():
+    torch.set_num_threads(1)
+    with ProcessPoolExecutor(len(os.sched_getaffinity(0)), get_context("fork")) as pool:
+        counts = sweep(sys.argv[1:] or architectures.names(), _print_unless_right, pool.map)
+    for check, found in counts.items():
         print(f"{check:30}", ", ".join(f"{n} {outcome}" for outcome, n in found.most_common()))

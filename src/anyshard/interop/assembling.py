@@ -8,7 +8,7 @@ from anyshard.engine.read.source import StoredShard
 from anyshard.format.dtypes import widens
 from anyshard.interop.files import MalformedError
 from anyshard.interop.tensors import LazyShard, LazyTensor
-from anyshard.layout import Assembly, Box, Piece
+from anyshard.layout import Assembly, AssemblyPiece, Box
 
 
 def assembled(assembly: Assembly, tensors: Mapping[str, LazyTensor]) -> LazyTensor:
@@ -26,11 +26,11 @@ def assembled(assembly: Assembly, tensors: Mapping[str, LazyTensor]) -> LazyTens
     return LazyTensor(next(widest, "float64"), assembly.shape, shards)
 
 
-def _stored(piece: Piece, source: LazyTensor) -> list[StoredShard]:
+def _stored(piece: AssemblyPiece, source: LazyTensor) -> list[StoredShard]:
     return [placed for shard in source.stored() for placed in _placed(piece, shard)]
 
 
-def _placed(piece: Piece, shard: StoredShard) -> Iterator[StoredShard]:
+def _placed(piece: AssemblyPiece, shard: StoredShard) -> Iterator[StoredShard]:
     """What a stored shard of the source has of a piece, in the assembly's coordinates.
 
     The shard's bytes are only given another shape. A dimension of which the piece takes one index

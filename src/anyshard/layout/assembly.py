@@ -14,7 +14,7 @@ from typing import NamedTuple
 from anyshard.layout.box import Box, Shape
 
 
-class Piece(NamedTuple):
+class AssemblyPiece(NamedTuple):
     """A box of an assembly, and the box of a source that fills it.
 
     Attributes:
@@ -41,7 +41,7 @@ class Piece(NamedTuple):
         long = [axis or 0 for axis, n in zip(self.axes, self.box.shape, strict=True) if n > 1]
         return long != sorted(long)
 
-    def clip(self, box: Box) -> Piece | None:
+    def clip(self, box: Box) -> AssemblyPiece | None:
         """The part of it that lies in a box of the assembly."""
         common = self.box.intersect(box)
         if common is None:
@@ -50,7 +50,7 @@ class Piece(NamedTuple):
         for axis, new, old in zip(self.axes, common.offset, self.box.offset, strict=True):
             if axis is not None:
                 start[axis] += new - old
-        return Piece(self.source, common, tuple(start), self.axes)
+        return AssemblyPiece(self.source, common, tuple(start), self.axes)
 
 
 class Assembly(NamedTuple):
@@ -60,12 +60,12 @@ class Assembly(NamedTuple):
     """
 
     shape: Shape
-    pieces: tuple[Piece, ...]
+    pieces: tuple[AssemblyPiece, ...]
 
     @staticmethod
     def whole(source: str, shape: Shape) -> Assembly:
         box = Box.whole(shape)
-        piece = Piece(source, box, box.offset, tuple(range(len(shape))))
+        piece = AssemblyPiece(source, box, box.offset, tuple(range(len(shape))))
         return Assembly(shape, (piece,) if box.size else ())
 
     @property
@@ -82,7 +82,9 @@ class Assembly(NamedTuple):
     def permute(self, order: Sequence[int]) -> Assembly:
         """As `torch.permute`."""
         pieces = (
-            Piece(p.source, p.box.permute(order), p.start, tuple(p.axes[dim] for dim in order))
+            AssemblyPiece(
+                p.source, p.box.permute(order), p.start, tuple(p.axes[dim] for dim in order)
+            )
             for p in self.pieces
         )
         return Assembly(tuple(self.shape[dim] for dim in order), tuple(pieces))
@@ -103,7 +105,7 @@ class Assembly(NamedTuple):
         shapes = {part.shape for part in parts}
         if len({_with(shape, dim, 0) for shape in shapes}) != 1:
             raise ValueError(f"tensors of the shapes {sorted(shapes)} cannot be joined")
-        pieces, at, zero = list[Piece](), 0, (0,) * len(parts[0].shape)
+        pieces, at, zero = list[AssemblyPiece](), 0, (0,) * len(parts[0].shape)
         for part in parts:
             pieces += (p._replace(box=p.box.shift(_with(zero, dim, at))) for p in part.pieces)
             at += part.shape[dim]
@@ -149,7 +151,9 @@ def _lines(box: Box, old: Shape, dims: list[int], row: int) -> Iterator[_Line]:
             done += length
 
 
-def _reshaped(piece: Piece, old: Shape, new: Shape, groups: list[_Group]) -> Iterator[Piece]:
+def _reshaped(
+    piece: AssemblyPiece, old: Shape, new: Shape, groups: list[_Group]
+) -> Iterator[AssemblyPiece]:
     choices = (_lines(piece.box, old, before, new[after[-1]]) for before, after in groups)
     for lines in product(*choices):
         start, offset, shape = list(piece.start), [0] * len(new), [1] * len(new)
@@ -161,7 +165,9 @@ def _reshaped(piece: Piece, old: Shape, new: Shape, groups: list[_Group]) -> Ite
             for dim in reversed(after):
                 position, offset[dim] = divmod(position, new[dim])
             shape[after[-1]], axes[after[-1]] = length, piece.axes[before[-1]]
-        yield Piece(piece.source, Box(tuple(offset), tuple(shape)), tuple(start), tuple(axes))
+        yield AssemblyPiece(
+            piece.source, Box(tuple(offset), tuple(shape)), tuple(start), tuple(axes)
+        )
 
 
 def _with(values: Shape, dim: int, value: int) -> Shape:

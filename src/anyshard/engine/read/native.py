@@ -28,7 +28,7 @@ from anyshard.layout import Box, BoxIndex, Shape
 from anyshard.ranks.team import Team
 from anyshard.storage import Store, locate, read_metadata
 
-_Place = tuple[int, str, Box | MappedShard | None]  # a shard's file, its key, and what it holds
+_Located = tuple[int, str, Box | MappedShard | None]  # a shard's file, its key, and its box
 
 
 class NativeSource(FileSource):
@@ -73,7 +73,7 @@ class NativeSource(FileSource):
                     located[-1].append(self._stored(query.name, file, key, held))
         return located
 
-    def _places(self, query: ShardQuery) -> list[_Place]:
+    def _places(self, query: ShardQuery) -> list[_Located]:
         """Where the needed shards are. Only the sidecar has a per-rank copy's box."""
         name = self.manifest.tensors[query.name].rounded or query.name
         tensor = self.manifest.tensors[name]

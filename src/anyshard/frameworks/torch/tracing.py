@@ -18,15 +18,17 @@ class UntraceableError(Exception):
     """An operator computes new values, so its result is no set of boxes of its inputs."""
 
 
-class StandIn(torch.Tensor):
+class TracedTensor(torch.Tensor):
     """A tensor that has a shape and a dtype, and in place of data says where that would be from."""
 
     assembly: Assembly
 
     @staticmethod
-    def __new__(cls: Any, assembly: Assembly, dtype: torch.dtype = torch.float32) -> "StandIn":
+    def __new__(cls: Any, assembly: Assembly, dtype: torch.dtype = torch.float32) -> "TracedTensor":
         # It claims to be contiguous, so that `reshape` and `contiguous` need no operators of ours.
-        self: StandIn = cls._make_wrapper_subclass(cls, assembly.shape, dtype=dtype, device="cpu")
+        self: TracedTensor = cls._make_wrapper_subclass(
+            cls, assembly.shape, dtype=dtype, device="cpu"
+        )
         self.assembly = assembly
         return self
 
@@ -38,7 +40,7 @@ class StandIn(torch.Tensor):
     ) -> Any:
         name, (first, *rest), kwargs = operator.overloadpacket.__name__, args, kwargs or {}
         inputs = first if name in ("cat", "stack") else [first]
-        if name not in _OPERATORS or not all(isinstance(x, StandIn) for x in inputs):
+        if name not in _OPERATORS or not all(isinstance(x, TracedTensor) for x in inputs):
             raise UntraceableError(f"it computes values with torch's {name}")
         if operator is torch.ops.aten.view.dtype:
             raise UntraceableError("it reinterprets bytes")
@@ -46,11 +48,11 @@ class StandIn(torch.Tensor):
         result = _OPERATORS[name](assemblies if inputs is first else assemblies[0], *rest, **kwargs)
         dtype = kwargs.get("dtype") or inputs[0].dtype
         if isinstance(result, Assembly):
-            return StandIn(result, dtype)
-        return [StandIn(part, dtype) for part in result]
+            return TracedTensor(result, dtype)
+        return [TracedTensor(part, dtype) for part in result]
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"StandIn(shape={self.assembly.shape})"
+        return f"TracedTensor(shape={self.assembly.shape})"
 
 
 def trace(
@@ -65,9 +67,11 @@ def trace(
         UntraceableError: The function does more than move elements.
     """
     with torch.no_grad():
-        inputs = {name: StandIn(Assembly.whole(name, shape)) for name, shape in shapes.items()}
+        inputs = {name: TracedTensor(Assembly.whole(name, shape)) for name, shape in shapes.items()}
         outputs = function(inputs)
-    if made_up := [name for name, tensor in outputs.items() if not isinstance(tensor, StandIn)]:
+    if made_up := [
+        name for name, tensor in outputs.items() if not isinstance(tensor, TracedTensor)
+    ]:
         raise UntraceableError(f"it makes {made_up[0]} out of no stored tensor")
     return {name: tensor.assembly for name, tensor in outputs.items()}
 

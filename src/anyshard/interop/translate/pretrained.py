@@ -76,10 +76,10 @@ def as_loaded(prefix: str, saved: Tensors, fit: Fit, by_table: ByTable) -> Tenso
 
     `by_table` translates them as `open` does, without transformers.
     """
-    return _Loader(prefix, fit, by_table).run(saved)
+    return _FolderTranslation(prefix, fit, by_table).run(saved)
 
 
-class _Loader:
+class _FolderTranslation:
     """Translates the weights of one folder. `key` is the name of the live module that gets them."""
 
     def __init__(self, prefix: str, fit: Fit, by_table: ByTable) -> None:
