@@ -34,6 +34,16 @@ def t5(seed):
     return T5ForConditionalGeneration(T5Config(**sizes, decoder_start_token_id=0))
 
 
+def mixtral(seed):
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    torch.manual_seed(seed)
+    sizes = {"vocab_size": 64, "hidden_size": 12, "intermediate_size": 18, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    config = MixtralConfig(**sizes, **heads, num_local_experts=3, experts_implementation="eager")
+    return MixtralForCausalLM(config)
+
+
 def lora(seed):
     from peft import LoraConfig, get_peft_model
 
@@ -138,6 +148,7 @@ def folders(root):
         pytest.param(1, 16, {}, id="one"),
         pytest.param(2, 8, {}, id="ddp"),
         pytest.param(2, 8, {"fsdp": True}, id="fsdp"),
+        pytest.param(2, 8, {"fsdp": True, "model": mixtral, "save_total_limit": 1}, id="experts"),
         pytest.param(1, 12, {}, id="between-epochs"),
         pytest.param(1, 16, {"model": lora}, id="peft"),
         pytest.param(1, 16, {"model": t5, "kind": "seq2seq"}, id="seq2seq"),
@@ -153,6 +164,12 @@ def test_a_run_stopped_in_its_second_epoch_resumes_exactly(world, stop, options,
         assert first["seen"] + second["seen"] == everything["seen"]
         assert_same(second["state"], everything["state"])
         assert second["losses"] == everything["losses"]
+
+
+def test_a_checkpoint_that_lost_its_manifest_is_not_resumed_as_a_model(tmp_path):
+    train(1, tmp_path, stop=8)
+    (tmp_path / "checkpoint-8/anyshard.json").unlink()
+    assert train(1, tmp_path, True, stop=5)[0]["start"] == 4
 
 
 def test_ddp_on_two_ranks_resumes_as_fsdp_on_three(tmp_path):

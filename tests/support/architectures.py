@@ -1,7 +1,7 @@
 """Every architecture of transformers, built tiny from its default config.
 
-No architecture has settings of its own here. Sizes are shrunk by what their names suggest, in a
-few ways, and the first way that gives a small model is taken. The models need not run.
+Sizes are shrunk by what their names suggest, in a few ways, and the first way that gives a small
+model is taken. The models need not run.
 """
 
 import copy
@@ -32,6 +32,16 @@ _WIDTHS = [
     (r"hidden|d_model|emb|dim$|dims$|width|channels", 32),
     (r"position|n_ctx|max_\w*len|codebook_size", 64),
 ]
+_RESNET = {"embedding_size": 8, "hidden_sizes": [8] * 4, "depths": [1] * 4, "model_type": "resnet"}
+# What it takes to build those that have loading code of their own.
+_SETTINGS = {
+    "esm": {"vocab_size": 33, "pad_token_id": 1, "position_embedding_type": "rotary"},
+    "mamba2": {"hidden_size": 16, "num_heads": 2, "head_dim": 16, "n_groups": 1},
+    **{
+        name: {"backbone_config": _RESNET}
+        for name in ("conditional_detr", "dab-detr", "deformable_detr", "detr", "table-transformer")
+    },
+}
 # The arguments of `_shrunk`, in the order in which they are tried.
 _WAYS = [
     (True, 1, True),
@@ -104,7 +114,7 @@ def _recipe(name):
     """The class and a tiny config, or why there is none."""
     try:
         kind = getattr(transformers, _class_name(name))
-        default = kind.config_class()
+        default = kind.config_class(**copy.deepcopy(_SETTINGS.get(name, {})))
     except Exception as error:
         return repr(error)
     reasons = []

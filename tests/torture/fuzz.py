@@ -29,6 +29,7 @@ import xxhash
 import anyshard
 from anyshard.format import header, values
 from anyshard.format.manifest import seal, sidecar_path
+from anyshard.tools.convert import convert
 from anyshard.tools.verify import verify
 from support import ranks
 from torture import job
@@ -258,6 +259,33 @@ def parsers_alone(count, seed):
     return tally
 
 
+def mappings(count, seed):
+    """Format version 2's mapped entries, through every tool that follows them."""
+    tally, rng = job.Tally(), random.Random(seed)
+    specimen = Path(__file__).parents[1] / "compat/v2/rearranged"
+    manifest = dict(list(json.loads((specimen / "anyshard.json").read_bytes()).items())[3:])
+    names = [name for name, entry in manifest["tensors"].items() if "mapped" in entry]
+    with job.scratch() as name:
+        folder, out = shutil.copytree(specimen, Path(name) / "mapped"), Path(name) / "out"
+        calls = {
+            "open": lambda: dict(anyshard.open(folder)),
+            "verify": lambda: verify(folder),
+            "convert": lambda: convert(str(folder), str(out)),
+            "convert to hf": lambda: convert(str(folder), str(out), "hf"),
+        }
+        for case in range(count):
+            tensors, entry = dict(manifest["tensors"]), rng.choice(names)
+            tensors[entry] = json.loads(mutate_tree(json.dumps(tensors[entry]), rng))
+            changed = {"tensors": tensors, "model_files": rng.choice([None, "copied"])}
+            (folder / "anyshard.json").write_bytes(seal(json.dumps(manifest | changed).encode(), 2))
+            state = {"model": torch.nn.Module()}
+            calls["load"] = partial(anyshard.load, folder, state, strict=False)
+            for label, call in calls.items():
+                _try(f"mapping {case}, {label}", call, tally)
+                shutil.rmtree(out, ignore_errors=True)
+    return tally
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=4000, help="of mangled checkpoints")
@@ -266,6 +294,8 @@ def main():
     options = parser.parse_args()
     tally = through_the_api(range(options.first, options.first + options.count), options.seed)
     tally += parsers_alone(10 * options.count, options.seed)
+    tracemalloc.start()
+    tally += mappings(options.count, options.seed)
     tally.show(PROMISES)
     return int(bool(tally.broken))
 

@@ -29,6 +29,13 @@ def test_mangled_values_and_headers_raise_only_our_error():
     assert tally.counts["refused"] > 500
 
 
+@pytest.mark.slow
+def test_mangled_mappings_raise_only_our_error():
+    tally = fuzz.mappings(100, seed=0)
+    assert tally.broken == []
+    assert tally.counts["refused"] > 200
+
+
 @pytest.fixture
 def manifest(tmp_path):
     for step in (1, 2):

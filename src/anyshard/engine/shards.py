@@ -167,6 +167,7 @@ class SaveRequest:
     lossy: set[str] = field(default_factory=set)
     modules: dict[str, str] | None = field(default_factory=dict)  # see `Manifest.modules`
     transformed: bool = False  # see `Manifest.transformed`
+    model_files: str | None = None  # see `Manifest.model_files`
     # Called once the LATER copies are made. Each returns the name of a tensor that changed, if any.
     checks: list[Callable[[], str | None]] = field(default_factory=list)
 

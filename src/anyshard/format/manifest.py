@@ -1,6 +1,8 @@
 """The manifest, `anyshard.json`: what a checkpoint holds. Writing it commits the checkpoint."""
 
 import re
+from collections import defaultdict
+from itertools import pairwise
 from math import prod
 from typing import Annotated, Literal, TypeVar
 
@@ -15,6 +17,10 @@ from anyshard.layout.strided import StridedBox
 
 MANIFEST = "anyshard.json"
 VERSION = 2  # the newest. A checkpoint gets the oldest that can describe it.
+
+# The values of `Manifest.model_files`.
+EXPORTED = "exported"  # from a live model, so the entries are its tensors
+COPIED = "copied"  # from a Hugging Face folder, so a load must still convert them for the model
 
 # Every version starts like this, so that any release can tell a newer file from a damaged one.
 _ENVELOPE = re.compile(rb'\{"format":"anyshard","version":(\d{1,9}),"checksum":"([0-9a-f]{16})",')
@@ -139,6 +145,7 @@ class Manifest(Summary, kw_only=True):
     # writer stored modules as they are in memory, without calling their saving code.
     modules: dict[str, str] | None = None
     transformed: bool = False  # some entries do not hold the live values as they are; version 2
+    model_files: str | None = None  # EXPORTED or COPIED, if the model files are in a library's form
 
 
 def sidecar_path(path: str) -> str:
@@ -201,13 +208,21 @@ def decode_manifest(data: bytes, path: str) -> Manifest:
 
 
 def check_entries(manifest: Manifest, entries: dict[str, ManifestEntry], path: str) -> None:
+    mapped: dict[tuple[int, str], list[MappedShard]] = defaultdict(list)
     for name, entry in entries.items():
-        if not (_is_stored(entry, manifest) and entry.dtype in DTYPES and plausible(entry.shape)):
+        if not (entry.dtype in DTYPES and plausible(entry.shape) and _is_stored(entry, manifest)):
             raise damaged(path, f"its entry for {name} is impossible")
+        for shard in entry.mapped or ():
+            mapped[shard.file, shard.key].append(shard)
+    for (_, key), shards in mapped.items():
+        if len(shards) > 1 and not _fit_together(shards):
+            raise damaged(path, f"the shards that it maps into {key} collide")
 
 
 def _is_stored(entry: ManifestEntry, manifest: Manifest) -> bool:
     """Whether all that an entry refers to exists, and can stand for it."""
+    if entry.mapped and not _is_mapping(entry.mapped, entry, manifest):
+        return False
     if entry.alias is not None:
         target = manifest.tensors.get(entry.alias)
         return target is not None and target.alias is None
@@ -222,8 +237,6 @@ def _is_stored(entry: ManifestEntry, manifest: Manifest) -> bool:
             and all(dtype in DTYPES and "float" in dtype for dtype in (target.dtype, entry.dtype))
             and convertible(target.dtype, entry.dtype)
         )
-    if entry.mapped and not all(_is_inside(shard, entry, manifest) for shard in entry.mapped):
-        return False
     return (
         (entry.cut is not None or entry.ranks is not None or bool(entry.mapped))
         and (entry.cut is None or entry.cut < len(manifest.cuts))
@@ -231,15 +244,36 @@ def _is_stored(entry: ManifestEntry, manifest: Manifest) -> bool:
     )
 
 
-def _is_inside(shard: MappedShard, entry: ManifestEntry, manifest: Manifest) -> bool:
-    """Whether a mapped shard lies within its tensor, with no element of that used twice."""
+def _is_mapping(shards: list[MappedShard], entry: ManifestEntry, manifest: Manifest) -> bool:
+    """Whether the shards add up to the entry. Whether they overlap in it shows when it is read."""
     return (
         entry.dtype != VALUE
-        and shard.file < len(manifest.files)
+        and (entry.cut, entry.key, entry.alias, entry.rounded) == (None, None, None, None)
+        and all(_is_inside(shard, entry, manifest) for shard in shards)
+        and sum(prod(shard.shape) for shard in shards) == prod(entry.shape)
+    )
+
+
+def _is_inside(shard: MappedShard, entry: ManifestEntry, manifest: Manifest) -> bool:
+    """Whether a mapped shard lies within its tensor, with no element of that used twice."""
+    size, place = prod(shard.key_shape), shard.place
+    return (
+        shard.file < len(manifest.files)
+        and 0 < size * DTYPES[entry.dtype].size <= manifest.files[shard.file].size
         and len(shard.offset) == len(shard.shape) == len(shard.strides) == len(entry.shape)
         and 0 not in shard.shape
-        and plausible(shard.key_shape)
-        and max(shard.strides, default=0) <= prod(shard.key_shape)
-        and shard.place.is_ordered
-        and shard.place.stop <= prod(shard.key_shape)
+        and max(shard.strides, default=0) <= size
+        and place.is_ordered
+        and place.stop <= size
     )
+
+
+def _fit_together(shards: list[MappedShard]) -> bool:
+    """Whether there is room for the shards of one tensor. Interleaved ones are only counted."""
+    places = sorted((shard.place for shard in shards), key=lambda place: place.start)
+    for first, second in pairwise(places):
+        has_gaps = first.stop - first.start > first.box.size
+        if second.start < (first.start + 1 if has_gaps else first.stop):
+            return False
+    shape, *others = {shard.key_shape for shard in shards}
+    return not others and sum(place.box.size for place in places) <= prod(shape)

@@ -21,7 +21,7 @@ from anyshard.engine.read.source import (
 from anyshard.errors import CheckpointError, printable
 from anyshard.format import values
 from anyshard.format.dtypes import BY_NUMPY, DTYPES, VALUE
-from anyshard.format.manifest import Role
+from anyshard.format.manifest import COPIED, Role
 from anyshard.format.names import EXTRA, GROUP, SCHEDULE, join, master_name
 from anyshard.format.records import METADATA, GroupRecord, empty_group_name, record_name
 from anyshard.format.schema import check_size, damaged
@@ -33,6 +33,7 @@ from anyshard.interop.tensors import LazyTensor
 from anyshard.interop.translate.fitting import Fit, gather_outlines
 from anyshard.interop.translate.metadata import module_metadata
 from anyshard.interop.translate.optimizers import NamedOptimizer, schedule_record, with_names
+from anyshard.interop.translate.pretrained import PretrainedFolder
 from anyshard.interop.translate.weights import NamedWeights, weights_of
 from anyshard.layout import Box, BoxIndex
 from anyshard.ranks.team import Team
@@ -134,6 +135,8 @@ def source_of(
     source = ForeignSource(state.format, folder, file)
     source.step, source.world_size, source.layout = state.step, state.world_size, state.layout
     source.assets, source.refit = state.assets, partial(source_of, folder, state, file)
+    if isinstance(state, PretrainedFolder) and state.is_saved_form:
+        source.model_files = COPIED
     with expecting(source.format, source.path):
         _add_parts(source, Fit(state, live, source.path))
     return source

@@ -11,7 +11,7 @@ from itertools import product
 from math import prod
 from typing import NamedTuple
 
-from anyshard.layout.box import Box, Shape
+from anyshard.layout.box import Box, Shape, with_item
 
 
 class AssemblyPiece(NamedTuple):
@@ -75,7 +75,7 @@ class Assembly(NamedTuple):
     def narrow(self, dim: int, start: int, length: int) -> Assembly:
         """As `torch.narrow`."""
         zero = (0,) * len(self.shape)
-        kept = Box(_with(zero, dim, start), _with(self.shape, dim, length))
+        kept = Box(with_item(zero, dim, start), with_item(self.shape, dim, length))
         inside = filter(None, (piece.clip(kept) for piece in self.pieces))
         return Assembly(kept.shape, tuple(p._replace(box=p.box.within(kept)) for p in inside))
 
@@ -103,13 +103,13 @@ class Assembly(NamedTuple):
     def concat(parts: Sequence[Assembly], dim: int) -> Assembly:
         """As `torch.cat`."""
         shapes = {part.shape for part in parts}
-        if len({_with(shape, dim, 0) for shape in shapes}) != 1:
+        if len({with_item(shape, dim, 0) for shape in shapes}) != 1:
             raise ValueError(f"tensors of the shapes {sorted(shapes)} cannot be joined")
         pieces, at, zero = list[AssemblyPiece](), 0, (0,) * len(parts[0].shape)
         for part in parts:
-            pieces += (p._replace(box=p.box.shift(_with(zero, dim, at))) for p in part.pieces)
+            pieces += (p._replace(box=p.box.shift(with_item(zero, dim, at))) for p in part.pieces)
             at += part.shape[dim]
-        return Assembly(_with(parts[0].shape, dim, at), tuple(pieces))
+        return Assembly(with_item(parts[0].shape, dim, at), tuple(pieces))
 
 
 _Group = tuple[list[int], list[int]]
@@ -168,7 +168,3 @@ def _reshaped(
         yield AssemblyPiece(
             piece.source, Box(tuple(offset), tuple(shape)), tuple(start), tuple(axes)
         )
-
-
-def _with(values: Shape, dim: int, value: int) -> Shape:
-    return (*values[:dim], value, *values[dim + 1 :])

@@ -12,6 +12,11 @@ Shape = tuple[int, ...]
 Index = tuple[slice | EllipsisType, ...]
 
 
+def with_item(values: Shape, dim: int, value: int) -> Shape:
+    """The shape or offset with one item replaced. `dim` is not negative."""
+    return (*values[:dim], value, *values[dim + 1 :])
+
+
 class Box(NamedTuple):
     """A rectangle of a tensor: the index of its first element, and its length in each dimension."""
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anyshard.layout.box import Box, Shape, run_boxes
+from anyshard.layout.box import Box, Shape, run_boxes, with_item
 
 
 class StridedBox(NamedTuple):
@@ -98,7 +98,7 @@ def coalesce(boxes: Iterable[StridedBox]) -> list[StridedBox]:
 
         def line(one: StridedBox, dim: int = dim) -> tuple[Shape, Shape, int]:
             offset, shape = one.box
-            return _with(offset, dim, 0), _with(shape, dim, 0), offset[dim]
+            return with_item(offset, dim, 0), with_item(shape, dim, 0), offset[dim]
 
         before, merged = sorted(merged, key=line), []
         for one in before:
@@ -112,16 +112,12 @@ def coalesce(boxes: Iterable[StridedBox]) -> list[StridedBox]:
 def _join(first: StridedBox, second: StridedBox, dim: int) -> StridedBox | None:
     """One box for both, if the second goes on along `dim` where and as the first ends."""
     (offset, shape), added = first.box, second.box.shape[dim]
-    follows = Box(_with(offset, dim, offset[dim] + shape[dim]), _with(shape, dim, added))
+    follows = Box(with_item(offset, dim, offset[dim] + shape[dim]), with_item(shape, dim, added))
     stride = first.strides[dim] if shape[dim] > 1 else second.start - first.start
-    box = Box(offset, _with(shape, dim, shape[dim] + added))
-    joined = StridedBox(box, first.start, _with(first.strides, dim, stride))
+    box = Box(offset, with_item(shape, dim, shape[dim] + added))
+    joined = StridedBox(box, first.start, with_item(first.strides, dim, stride))
     if second.box != follows or joined.part(follows).start != second.start:
         return None
     steps = zip(follows.shape, joined.strides, second.strides, strict=True)
     alike = all(n == 1 or ours == theirs for n, ours, theirs in steps)
     return joined if alike and joined.is_ordered else None
-
-
-def _with(values: Shape, dim: int, value: int) -> Shape:
-    return (*values[:dim], value, *values[dim + 1 :])

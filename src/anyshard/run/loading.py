@@ -9,7 +9,9 @@ from anyshard.engine.read.plan import plan_load
 from anyshard.engine.read.source import Source
 from anyshard.errors import CorruptCheckpointError, log, printable, size_text, some
 from anyshard.interop.translate import Transpose, cross, transpose_rule
+from anyshard.interop.translate.copied import fitted
 from anyshard.interop.translate.pretrained import LiveModels
+from anyshard.interop.translate.quantised import check_scales
 from anyshard.ranks.team import Team
 from anyshard.run.checks import advise
 from anyshard.run.sources import Candidate, resolve
@@ -130,7 +132,7 @@ def load(
     location, team = open_store(path).location, form_team(group, timeout)
     advise(team.rank, state)
     with operation(team, "load"):
-        return load_newest(team, resolve(team, location), state, options)
+        return load_newest(team, resolve(team, location, state), state, options)
 
 
 def load_newest(
@@ -180,7 +182,7 @@ def _load(
     tree = build_tree(state)
     rename = None if options.rename is None else Renamer(options.rename)
     models = LiveModels(team, tree)
-    source = source.fit(team, lambda: tree.outline()._replace(rename=rename, models=models))
+    source = fitted(team, source, lambda: tree.outline()._replace(rename=rename, models=models))
     source = cross(team, source, tree, options.rename, options.transpose)
     if options.share_reads is not None:
         source.share_reads(options.share_reads)
@@ -202,6 +204,8 @@ def _load(
                 f"{printable(source.path)} lacks {some(stale)}, which a damaged one has overwritten"
             )
         missing, unexpected = check_fit(team, restore, tree, options.strict)
+        if not options.strict:
+            check_scales(source, unexpected)
         unexpected = sorted([*unexpected, *models.left_out])
         load_plan = plan_load(team, source, restore.requests)
         if team.any(bool(restore.ties)):  # also a barrier

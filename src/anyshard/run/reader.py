@@ -7,6 +7,7 @@ from anyshard.engine.read.index import EntryIndex
 from anyshard.engine.read.plan import read_whole
 from anyshard.engine.read.source import ShardQuery, Source
 from anyshard.format.dtypes import DTYPES, VALUE, Array
+from anyshard.interop.translate.quantised import warn_of_codes
 from anyshard.ranks.team import Team
 from anyshard.run.sources import open_source
 from anyshard.storage import Location
@@ -64,4 +65,6 @@ def open(path: Location) -> Mapping[str, Array]:
         weight = tensors["model/head.weight"]
     """
     team = Team()
-    return _Arrays(team, open_source(path, team))
+    source = open_source(path, team)
+    warn_of_codes(source)
+    return _Arrays(team, source)

@@ -1,17 +1,19 @@
 """Finds out what a path is: one of our checkpoints, a run's root, or another tool's."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from anyshard.engine.commit.catalog import Catalog, Survey, step_of, survey
 from anyshard.engine.commit.folder import has_marker, list_files, token_of
 from anyshard.engine.read.native import NativeSource, open_checkpoint
 from anyshard.engine.read.source import Source
 from anyshard.errors import CheckpointError, CorruptCheckpointError, log, printable, some
+from anyshard.format.foreign import ADAPTER_CONFIG, ADAPTER_FILE, CONFIG, MODEL_INDEX
 from anyshard.format.manifest import MANIFEST
 from anyshard.interop.formats import open_foreign
 from anyshard.ranks.team import Team
+from anyshard.state.categories import category_of
 from anyshard.storage import Location, Store, locate, open_store, split_location
 
 
@@ -41,8 +43,11 @@ def candidates(team: Team, roots: Sequence[Store], found: Survey) -> Iterator[Ca
         yield Candidate(locate(roots[0], save.name), opener, save.token)
 
 
-def resolve(team: Team, location: Location) -> list[Candidate]:
-    """Collective: what a path stands for. More than one if it is the root of a run."""
+def resolve(team: Team, location: Location, state: Mapping[Any, Any] = {}) -> list[Candidate]:
+    """Collective: what a path stands for. More than one if it is the root of a run.
+
+    `state` is what it is to be loaded into, if anything.
+    """
     parent, name = split_location(location)
     store, above = (open_store(place, team.watchdog.timeout) for place in (location, parent))
     where = printable(store.location)
@@ -54,10 +59,12 @@ def resolve(team: Team, location: Location) -> list[Candidate]:
 
     files, is_file = team.call(look, f"listing {where}")
     if is_file and name == MANIFEST:
-        return resolve(team, parent)
+        return resolve(team, parent, state)
     if team.any(MANIFEST in files):
         return [Candidate(store.location, partial(open_checkpoint, team, [store]))]
     if team.any(any(map(token_of, files)) or has_marker(files)):
+        if model := _model_without_manifest(team, store, files, state):
+            return [Candidate(model.path, lambda: model)]
         cause = "its save never finished" if has_marker(files) else f"{MANIFEST} is missing"
         raise CorruptCheckpointError(f"{where} is incomplete: {cause}. Use an older checkpoint")
     found = survey(team, [Catalog(store)])
@@ -79,6 +86,23 @@ def resolve(team: Team, location: Location) -> list[Candidate]:
         + (f"; it holds {some(sorted(contents))}" if contents else "")
         + (f". Did you mean {some(found.foreign, 3)}?" if found.foreign else "")
     )
+
+
+def _model_without_manifest(
+    team: Team, store: Store, files: Collection[str], state: Mapping[Any, Any]
+) -> Source | None:
+    """Collective: a folder of ours as a Hugging Face folder, if just a model is wanted of it."""
+    is_model = {CONFIG, MODEL_INDEX} <= set(files) or {ADAPTER_CONFIG, ADAPTER_FILE} <= set(files)
+    wants_more = len(state) > 1 or any(category_of(v) != "module" for v in state.values())
+    if team.any(has_marker(files) or not is_model or wants_more):
+        return None
+    where = printable(store.location)
+    source = team.call(partial(open_foreign, team, store), f"reading {where}")
+    if source is None or {entry.origin for entry in source.entries.values()} != {"torch"}:
+        return None  # only the manifest said how Paddle's weights are laid out
+    if team.rank == 0 and any(path.startswith("state/") for path in files):
+        log.warning("%s has no %s, so only its model is read, without checksums", where, MANIFEST)
+    return source
 
 
 def newest(found: Sequence[Candidate]) -> Candidate:

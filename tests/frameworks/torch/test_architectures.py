@@ -9,10 +9,11 @@ from support.architecture_sweep import CHECKS, Case, sweep
 from support.seeded import SEED
 
 ALWAYS = ["mixtral", "qwen3_moe", "gemma3", "gpt_neox"]
+HOOKED = ["mamba2", "esm", "detr"]  # they have loading code of their own
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*ALWAYS, "t5", "marian"])  # with ties, and keys left out
+@pytest.mark.parametrize("name", [*ALWAYS, "t5", "marian", *HOOKED])  # with ties and keys left out
 def test_the_best_known_families(name, tmp_path):
     case = Case(name, tmp_path)
     assert {check: case.outcome(check) for check in CHECKS} == dict.fromkeys(CHECKS, ("right", ""))

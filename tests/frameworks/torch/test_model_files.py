@@ -1,6 +1,7 @@
 """The model files hold what `save_pretrained` writes, however the model is sharded or saved."""
 
 import json
+import os
 
 import pytest
 import torch
@@ -275,6 +276,43 @@ def test_a_hugging_face_folder_keeps_its_tensors_as_a_checkpoint(name, tmp_path)
     assert_same(tensors_of(other), tensors_of(model))
 
 
+def test_convert_keeps_the_names_that_transformers_chose(tmp_path):
+    class Mine(type(build("gpt_neox"))):  # so it is saved under its names in memory
+        pass
+
+    (model := Mine(build("gpt_neox").config)).save_pretrained(tmp_path / "stock")
+    anyshard.save(tmp_path / "ours", {"model": model})
+    convert(str(tmp_path / "ours"), str(tmp_path / "again"))
+    convert(str(tmp_path / "again"), str(tmp_path / "hf"), "hf")
+    assert_same(model_files(tmp_path / "hf"), model_files(tmp_path / "stock"))
+
+
+def _save_to_tiers(environment, url, fast):
+    os.environ.update(environment)
+    model, tier = fully_shard(build("mixtral")), anyshard.FastTier(fast[dist.get_rank()])
+    with anyshard.Checkpointer(url, fast=tier, replicas=2, keep=1) as checkpoints:
+        for step in (1, 2):
+            checkpoints.save(step, {"model": model})
+
+
+def _restore_from_tiers(environment, root, fast=None):
+    os.environ.update(environment)
+    model = fully_shard(build("mixtral", seed=1))
+    tier = fast and anyshard.FastTier(fast[dist.get_rank()])
+    restored = anyshard.Checkpointer(root, fast=tier).restore({"model": model})
+    assert (restored.step, restored.path.startswith("s3:")) == (2, not fast)
+    assert_same(gathered(model), gathered(build("mixtral")))
+
+
+def test_experts_on_replicated_fast_tiers_and_in_a_bucket(server, tmp_path):
+    url, fast = server.url(), [tmp_path / name for name in "abc"]
+    run(3, _save_to_tiers, server.environment(), url, fast)
+    run(2, _restore_from_tiers, server.environment(), url, fast[1:])  # a node is lost
+    run(2, _restore_from_tiers, server.environment(), url)
+    assert verify(url).ok
+    assert_same(dict(anyshard.open(url)), gathered(build("mixtral")))
+
+
 def test_diff_compares_in_the_names_of_memory(tmp_path):
     model = rearranged()
     anyshard.save(tmp_path / "a", {"model": model})
@@ -320,3 +358,25 @@ def test_an_impossible_mapped_shard_is_damage(field, value, tmp_path):
     assert not verify(tmp_path).ok
     with pytest.raises(anyshard.CorruptCheckpointError):
         anyshard.load(tmp_path, {"model": rearranged()})
+
+
+@pytest.mark.parametrize(
+    ("name", "number", "changes"),
+    [
+        ("key", 0, {5: 0}),  # where the queries are
+        ("key", 0, {5: 8}),
+        ("experts", 1, {1: "e.0.w1.weight"}),
+        ("up", 0, {5: 0}),
+        ("padded", 0, {2: [1 << 40, 8], 5: 1 << 42}),
+    ],
+)
+def test_shards_that_collide_in_a_model_file_or_exceed_it_are_damage(
+    name, number, changes, tmp_path
+):
+    anyshard.save(tmp_path, {"model": rearranged()})
+    tree = dict(list(manifest(tmp_path).items())[3:])
+    for field, value in changes.items():
+        tree["tensors"][f"model/{name}.weight"]["mapped"][number][field] = value
+    (tmp_path / "anyshard.json").write_bytes(seal(json.dumps(tree).encode(), version=2))
+    with pytest.raises(anyshard.CorruptCheckpointError, match=r"anyshard\.json is damaged"):
+        anyshard.open(tmp_path)

@@ -1,11 +1,12 @@
 """Hugging Face folders into live transformers models, with `from_pretrained` as the oracle."""
 
 import copy
+import shutil
 
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save_file, save_model
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import fully_shard
 from transformers import conversion_mapping
@@ -20,6 +21,8 @@ from transformers.core_model_loading import (
 
 import anyshard
 from anyshard.engine.read.blocks import BlockReader
+from anyshard.tools.convert import convert
+from anyshard.tools.verify import verify
 from support.architectures import build
 from support.needs import REPOSITORY
 from support.oracle import assert_same, gathered
@@ -92,6 +95,35 @@ def test_what_no_head_explains_is_refused(tmp_path):
         anyshard.load(tmp_path, {"model": build("llama", num_hidden_layers=1)})
 
 
+def test_another_head_hides_no_missing_weight_and_no_other_model(tmp_path):
+    config = build("bert").config
+    saved(transformers.BertForPreTraining(config), tmp_path)
+    with pytest.raises(anyshard.StateMismatchError, match=r"classifier\.weight"):
+        anyshard.load(tmp_path, {"model": transformers.BertForSequenceClassification(config)})
+    cut = transformers.BertForMaskedLM(config)
+    del cut.bert.encoder.layer[1]
+    with pytest.raises(anyshard.StateMismatchError, match=r"layer\.1"):
+        anyshard.load(tmp_path, {"model": cut})
+    for other in ("roberta", "electra", "distilbert"):
+        with pytest.raises(anyshard.StateMismatchError):
+            anyshard.load(tmp_path, {"model": build(other)})
+
+
+def test_layers_are_no_head_if_the_class_cannot_be_built_again(tmp_path, monkeypatch):
+    saved(build("llama"), tmp_path)
+    cut = build("llama")
+    del cut.model.layers[1]
+    monkeypatch.setattr(type(cut), "__init__", None)
+    with pytest.raises(anyshard.StateMismatchError, match=r"layers\.1"):
+        anyshard.load(tmp_path, {"model": cut})
+
+
+@pytest.mark.parametrize("name", ["bert", "t5"])
+def test_a_rename_loses_no_tie(name, tmp_path):
+    saved(build(name), tmp_path)
+    assert_like_from_pretrained(tmp_path, build(name, seed=1), rename=lambda name: name)
+
+
 def test_a_tensor_that_is_never_saved_must_have_been_initialised(tmp_path):
     model = transformers.MarianMTModel(build("marian", is_encoder_decoder=True).config)
     saved(model, tmp_path)
@@ -109,11 +141,13 @@ def test_a_missing_expert_is_refused_by_name(tmp_path):
         anyshard.load(tmp_path, {"model": build("mixtral")}, strict=False)
 
 
-def test_a_subclass_that_transformers_does_not_convert_for(tmp_path):
-    class Mine(transformers.GPTNeoXForCausalLM):
+@pytest.mark.parametrize("name", ["gpt_neox", "llava_next"])  # in the table of `open`, and not
+def test_a_subclass_that_transformers_does_not_convert_for(name, tmp_path):
+    model = build(name)
+
+    class Mine(type(model)):
         pass
 
-    model = build("gpt_neox")
     anyshard.load(saved(model, tmp_path), {"model": (mine := Mine(model.config))})
     assert_same(gathered(mine), gathered(model))
 
@@ -146,6 +180,59 @@ def test_conversions_apply_to_folders_and_not_to_state_dicts(tmp_path, monkeypat
     save_file(model.state_dict(), tmp_path / "plain/model.safetensors")
     anyshard.load(tmp_path / "plain", {"model": (other := build("llama", seed=1))})
     assert_same(gathered(other), gathered(model))
+
+
+def test_a_state_dict_that_lacks_a_tie_is_not_converted_either(tmp_path, monkeypatch):
+    register(monkeypatch, *rearranging())
+    model = build("llama", tie_word_embeddings=True)
+    save_model(model, tmp_path / "model.safetensors")
+    anyshard.load(tmp_path, {"model": (other := build("llama", 1, tie_word_embeddings=True))})
+    assert_same(gathered(other), gathered(model))
+
+
+@pytest.mark.parametrize("rename", [None, lambda name: name])
+@pytest.mark.parametrize("has_config", [True, False])
+def test_the_table_never_overrules_transformers(rename, has_config, tmp_path, monkeypatch):
+    rules = conversion_mapping.get_checkpoint_conversion_mapping("qwen3_moe")
+    up_first = ["mlp.experts.*.up_proj.weight", "mlp.experts.*.gate_proj.weight"]
+    rules[0] = WeightConverter(up_first, "mlp.experts.gate_up_proj", rules[0].operations)
+    monkeypatch.setitem(conversion_mapping._checkpoint_conversion_mapping_cache, "qwen3_moe", rules)
+    saved(model := build("qwen3_moe"), tmp_path)
+    if not has_config:
+        (tmp_path / "config.json").unlink()
+    anyshard.load(tmp_path, {"model": (other := build("qwen3_moe", seed=1))}, rename=rename)
+    assert_same(gathered(other), gathered(model))
+
+
+@pytest.mark.parametrize("name", ["llama", "llava_next", "mixtral", "t5", "vit"])
+def test_a_converted_folder_loads_as_the_folder_does(name, tmp_path, monkeypatch):
+    register(monkeypatch, *rearranging()[:2])  # which change values, and keep names and shapes
+    saved(model := build(name), tmp_path / "theirs")
+    convert(str(tmp_path / "theirs"), str(tmp_path / "once"))
+    convert(str(tmp_path / "once"), str(tmp_path / "twice"))
+    anyshard.load(tmp_path / "twice", {"model": (other := build(name, seed=1))})
+    assert_same(gathered(other), gathered(model))
+    (file,) = (tmp_path / "twice").glob("model-*")
+    file.write_bytes(file.read_bytes()[:-1] + b"\0")
+    with pytest.raises(anyshard.CorruptCheckpointError, match="checksum"):
+        anyshard.load(tmp_path / "twice", {"model": other})
+
+
+@pytest.mark.parametrize("name", ["mixtral", "llava_next"])
+def test_our_folder_without_its_manifest_is_a_model(name, tmp_path, caplog):
+    anyshard.save(tmp_path, {"model": (model := build(name)), "epoch": 3})
+    (tmp_path / "anyshard.json").unlink()
+    with pytest.raises(anyshard.CorruptCheckpointError, match=r"anyshard\.json is missing"):
+        anyshard.load(tmp_path, {"model": model, "epoch": 0}, strict=False)
+    assert not verify(tmp_path).ok
+    assert_like_from_pretrained(tmp_path, build(name, seed=1))
+    assert "without checksums" in caplog.text
+    shutil.rmtree(tmp_path / "state")  # as it would be uploaded
+    anyshard.load(tmp_path, {"model": (other := build(name, seed=1))})
+    assert_same(gathered(other), gathered(model))
+    (tmp_path / ".anyshard-unfinished-0123456789ab").write_text("[]")
+    with pytest.raises(anyshard.CorruptCheckpointError, match="never finished"):
+        anyshard.load(tmp_path, {"model": other})
 
 
 def test_a_conversion_that_computes_is_refused(tmp_path, monkeypatch):
@@ -188,7 +275,8 @@ def test_sharded_and_wrapped_models(tmp_path, monkeypatch):
     folders = {
         name: saved(build(name), tmp_path / name) for name in ("llama", "llava", "qwen2_moe")
     }
-    for results in run(2, _sharded, folders):
+    convert(str(saved(build("llava_next"), tmp_path / "next")), str(tmp_path / "copied"))
+    for results in run(2, _sharded, folders | {"llava_next": tmp_path / "copied"}):
         for name, (tensors, _) in results.items():
             assert_same(tensors, gathered(build(name)))
         whole = load_file(folders["qwen2_moe"] / "model.safetensors")

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch.distributed.fsdp import fully_shard
 
 import anyshard
+from anyshard.tools.convert import convert
 from support.architectures import build
 from support.oracle import assert_same, gathered
 from support.pretrained_loads import assert_like_from_pretrained
@@ -57,6 +58,41 @@ def test_fp8_equals_from_pretrained(name, dtype, block, edit, tmp_path):
     assert not report.unexpected
 
 
+def test_open_and_convert_say_that_they_give_codes_and_the_copy_loads(tmp_path, caplog):
+    quantise(model := build("qwen3_moe"), folder := tmp_path / "fp8")
+    for call in (
+        lambda: anyshard.open(folder),
+        lambda: convert(str(folder), str(tmp_path / "fp8.pt"), "torch"),
+        lambda: convert(str(folder), str(tmp_path / "ours")),
+        lambda: anyshard.open(tmp_path / "ours"),
+    ):
+        caplog.clear()
+        call()
+        assert caplog.text.count("mean nothing without their scales") == 1
+    caplog.clear()
+    anyshard.load(tmp_path / "ours", {"model": model})
+    assert_same(gathered(model), gathered(type(model).from_pretrained(folder)))
+    assert "scales" not in caplog.text
+
+
+def test_a_load_that_is_not_strict_never_takes_codes_without_their_scales(tmp_path):
+    quantise(model := build("qwen3"), folder := tmp_path / "fp8")
+    convert(str(folder), str(tmp_path / "fp8.pt"), "torch")
+    for path, target in ((tmp_path / "fp8.pt", model), (folder, model.state_dict())):
+        with pytest.raises(anyshard.StateMismatchError, match="no place for the scales"):
+            anyshard.load(path, {"model": target}, strict=False, cast=True)
+    assert_same(gathered(model), gathered(build("qwen3")))
+
+
+def test_a_dequantised_model_is_not_saved_as_quantised(tmp_path):
+    quantise(model := build("qwen3"), tmp_path / "fp8")
+    model = type(model)(type(model.config).from_pretrained(tmp_path / "fp8"))
+    anyshard.load(tmp_path / "fp8", {"model": model})
+    anyshard.save(tmp_path / "ours", {"model": model})
+    assert "quantization_config" not in (tmp_path / "ours/config.json").read_text()
+    assert_like_from_pretrained(tmp_path / "ours", build("qwen3", seed=1))
+
+
 def _sharded(folder):
     model = fully_shard(build("qwen3_moe", seed=1))
     anyshard.load(folder, {"model": model})
@@ -80,11 +116,19 @@ def holding(**tensors):
 def test_stacked_matrices_ragged_edges_and_many_scales(shape, block, tmp_path):
     torch.manual_seed(0)
     codes, scales = codes_and_scales(shape, block)
-    write(tmp_path, {"weight": codes, "weight_scale_inv": scales}, block)
+    write(tmp_path, {"weight": codes, "weight_scale_inv": scales}, block, {"model_type": "mine"})
     factors = scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
     expected = codes.float() * factors[..., : shape[-2], : shape[-1]]
     anyshard.load(tmp_path, {"model": (model := holding(weight=expected))})
     assert_same(model.weight, expected)
+
+    convert(str(tmp_path), str(ours := tmp_path.with_name(f"{tmp_path.name}-ours")))
+    anyshard.load(ours, {"model": (model := holding(weight=expected))})
+    assert_same(model.weight, expected)
+    (file,) = ours.glob("model-*")
+    file.write_bytes(file.read_bytes().replace(scales.numpy().tobytes()[-8:], bytes(8)))
+    with pytest.raises(anyshard.CorruptCheckpointError, match="scales fail their checksum"):
+        anyshard.load(ours, {"model": model})
 
 
 @pytest.mark.slow

@@ -41,7 +41,7 @@ class NativeSource(FileSource):
         self.manifest, self.absent, self.metrics = manifest, absent, manifest.metrics
         self.step, self.world_size = manifest.step, manifest.world_size
         self.weights, self.lossy, self.layout = manifest.weights, manifest.lossy, manifest.layout
-        self.modules = manifest.modules
+        self.modules, self.model_files = manifest.modules, manifest.model_files
         self.entries: dict[str, Entry] = {}
         for name, stored in manifest.tensors.items():
             ranks = None if stored.ranks is None else manifest.rank_sets[stored.ranks]
@@ -118,6 +118,21 @@ class NativeSource(FileSource):
             size = file.size - file.header.size
             self._sidecars[number] = decode_sidecar(data.tobytes(), size, where)
 
+    def model_tensors(self, team: Team) -> dict[str, StoredShard]:
+        """Collective: the tensors of the model files as they lie there, by key."""
+        held: dict[str, tuple[str, int, Shape]] = {}
+        for name, entry in self.manifest.tensors.items():
+            for shard in entry.mapped or ():
+                held[shard.key] = name, shard.file, shard.key_shape
+            if entry.key is not None and entry.cut is not None:
+                for whole in self.manifest.cuts[entry.cut]:
+                    held[entry.key] = name, whole.file, entry.shape
+        self.read_details(team, {file for _, file, _ in held.values()})
+        return {
+            key: self._stored_plain(name, file, key, shape)
+            for key, (name, file, shape) in held.items()
+        }
+
     def _stored(self, name: str, number: int, key: str, box: Box | None) -> StoredShard:
         file, record = self.manifest.files[number], self._sidecars[number].get(key)
         tensor = self.manifest.tensors[name]
@@ -135,10 +150,14 @@ class NativeSource(FileSource):
             stored.decode = partial(_decode, record, stored.dtype, where)
         return stored
 
-    def _stored_mapped(self, query: ShardQuery, shard: MappedShard) -> list[StoredShard]:
-        tensor = self._stored(query.name, shard.file, shard.key, Box.whole(shard.key_shape))
+    def _stored_plain(self, name: str, number: int, key: str, shape: Shape) -> StoredShard:
+        tensor = self._stored(name, number, key, Box.whole(shape))
         if not tensor.is_plain:
-            raise damaged(locate(self.folder, tensor.path), f"its {shard.key} is compressed")
+            raise damaged(locate(self.folder, tensor.path), f"its {key} is compressed")
+        return tensor
+
+    def _stored_mapped(self, query: ShardQuery, shard: MappedShard) -> list[StoredShard]:
+        tensor = self._stored_plain(query.name, shard.file, shard.key, shard.key_shape)
         place = shard.place
         return mapped.shards_of(tensor, place, [place.box] if query.boxes is None else query.boxes)
 

@@ -116,6 +116,7 @@ class Source(ABC):
     folder: Store | None = None  # where its files are, if it has any
     manifest: Manifest | None = None  # only for a checkpoint of ours, presented as it is stored
     modules: Mapping[str, str] | None = None  # as `Manifest.modules`; None if it records none
+    model_files: str | None = None  # as `Manifest.model_files`; COPIED for such a folder itself
     absent: Sequence[str] = ()  # files that no rank has at the right size
     positional: Sequence[str] = ()  # optimizers left as plain values, for lack of parameter names
 

@@ -90,6 +90,7 @@ class SaveMetadata:
             tensors=plan.tensors,
             modules=None if self.request.modules is None else self.facts.modules,
             transformed=self.facts.transformed,
+            model_files=self.request.model_files if self.has_weights else None,
         )
         return manifest, extras
 

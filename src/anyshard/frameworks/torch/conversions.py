@@ -8,7 +8,7 @@ import copy
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
@@ -41,11 +41,11 @@ def find(module: nn.Module) -> Pretrained | None:
     if tuple(map(int, re.findall(r"\d+", sys.modules["transformers"].__version__)[:2])) < _OLDEST:
         return None
     found = _walk(module, stop_at_models=True)
-    models = [(path, model) for path, model in found if _is_model(model)]
+    models = [(path, model) for path, model in found if is_model(model)]
     return TransformersModel(*models[0]) if len(models) == 1 else None
 
 
-def _is_model(module: nn.Module) -> bool:
+def is_model(module: nn.Module) -> bool:
     return private.derives(type(module), _MODELING, "PreTrainedModel")
 
 
@@ -53,7 +53,7 @@ def _walk(module: Any, path: str = "", stop_at_models: bool = False) -> Iterator
     """`named_modules`, with the paths that there would be without wrappers."""
     module = parallel.unwrap(module)
     yield path, module
-    if stop_at_models and _is_model(module):
+    if stop_at_models and is_model(module):
         return
     children = private.children(module)
     for name, child in zip(
@@ -63,16 +63,23 @@ def _walk(module: Any, path: str = "", stop_at_models: bool = False) -> Iterator
             yield from _walk(child, f"{path}.{name}" if path else name, stop_at_models)
 
 
-def _own_class(model: nn.Module) -> Any:
+def own_class(model: nn.Module) -> Any:
     """FSDP2 and `replicate` swap the class for a subclass of their own."""
     return next(kind for kind in type(model).__mro__ if not kind.__module__.startswith("torch."))
+
+
+def _library_class(model: nn.Module) -> Any:
+    """The class of transformers that a user's derives from."""
+    return next(kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers."))
 
 
 class _Unsharded:
     """What transformers' loader asks of a model, answered as if it were whole and unwrapped."""
 
-    def __init__(self, model: Any, shapes: Mapping[str, Shape]) -> None:
-        self._model, self.shapes = model, shapes
+    def __init__(
+        self, model: Any, shapes: Mapping[str, Shape], class_of: Callable[[Any], Any] = own_class
+    ) -> None:
+        self._model, self.shapes, self._class_of = model, shapes, class_of
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
@@ -80,7 +87,7 @@ class _Unsharded:
     def named_modules(self) -> Iterator[tuple[str, nn.Module]]:
         """Conversions are looked up by the class's name."""
         for path, module in _walk(self._model):
-            if _is_model(module) and (kind := _own_class(module)) is not type(module):
+            if is_model(module) and (kind := self._class_of(module)) is not type(module):
                 twin = object.__new__(kind)
                 vars(twin).update(vars(module))
                 yield path, twin
@@ -169,7 +176,7 @@ class TransformersModel(Pretrained):
         model = _Unsharded(self._model, {name: live[same[0]] for name, same in paths.items()})
         ties = self._ties()
         targets = set(paths).union(*ties)  # another stage's end of a tie may be nowhere
-        routes = _routes(model, saved, targets)
+        routes = self._best_routes(model, saved, targets)
         inputs: dict[str, dict[str, Shape]] = defaultdict(dict)
         for key, route in routes.items():
             if route.target in targets:
@@ -200,6 +207,20 @@ class TransformersModel(Pretrained):
             optional=self._initialised(optional),
         )
 
+    def _best_routes(
+        self, model: _Unsharded, keys: Collection[str], targets: Collection[str]
+    ) -> dict[str, _Route]:
+        """transformers converts nothing for a user's subclass, so its base class is asked too."""
+
+        def matched(routes: dict[str, _Route]) -> int:
+            return sum(route.target in targets for route in routes.values())
+
+        own = _routes(model, keys, targets)
+        if matched(own) == len(keys) or own_class(self._model) is _library_class(self._model):
+            return own
+        base = _routes(_Unsharded(self._model, model.shapes, _library_class), keys, targets)
+        return max(own, base, key=matched)
+
     def _ties(self) -> list[list[str]]:
         """The sets of names that are one tensor. The name that is usually saved comes first."""
         groups: dict[str, list[str]] = {}
@@ -217,9 +238,7 @@ class TransformersModel(Pretrained):
 
     def _other_heads(self, keys: list[str]) -> list[str]:
         """The keys that the model's class has no use for, but another of its architecture has."""
-        kind: Any = next(
-            k for k in type(self._model).__mro__ if k.__module__.startswith("transformers.")
-        )
+        kind = _library_class(self._model)
         config, module = self._model.config, sys.modules[kind.__module__]
         classes = [getattr(module, name) for name in getattr(module, "__all__", ())]
         others = [
@@ -228,9 +247,11 @@ class TransformersModel(Pretrained):
             if other is not kind and getattr(other, "config_class", None) is kind.config_class
         ]
         others.sort(key=lambda other: other.__name__ not in (config.architectures or ()))
-        left, found = set(keys) - _taken(kind, config, keys), set[str]()
+        if (own := _taken(kind, config, keys)) is None:
+            return []  # nothing tells a head from layers that the model was cut short of
+        left, found = set(keys) - own, set[str]()
         for other in others:
-            found |= _taken(other, config, left - found)
+            found |= _taken(other, config, left - found) or set()
         return sorted(found)
 
 
@@ -238,8 +259,8 @@ def _sources(tensors: Mapping[str, Assembly]) -> set[str]:
     return {piece.source for tensor in tensors.values() for piece in tensor.pieces}
 
 
-def _taken(kind: Any, config: Any, keys: Collection[str]) -> set[str]:
-    """Which of these saved keys a model of that class would load."""
+def _taken(kind: Any, config: Any, keys: Collection[str]) -> set[str] | None:
+    """Which of these saved keys a model of that class would load. None if it cannot be built."""
     if not keys:
         return set()
     with suppress(Exception):  # not every class can be built from every config
@@ -248,4 +269,4 @@ def _taken(kind: Any, config: Any, keys: Collection[str]) -> set[str]:
         names = model.state_dict().keys()
         routes = _routes(_Unsharded(model, {}), keys, names)
         return {key for key, route in routes.items() if route.target in names}
-    return set()
+    return None

@@ -14,6 +14,7 @@ from torch import nn
 
 from anyshard.errors import log, printable, some
 from anyshard.frameworks.torch import adapters, model_files, private
+from anyshard.frameworks.torch.conversions import is_model, own_class
 from anyshard.layout import Shape
 from anyshard.state.frontend.export import Export
 from anyshard.state.frontend.modules import ModuleTensor
@@ -21,10 +22,6 @@ from anyshard.state.registry import generators_kept
 
 # Each model's last export, with a signature of all that it depends on. Making one is slow.
 _exports: WeakKeyDictionary[nn.Module, tuple[object, Export]] = WeakKeyDictionary()
-
-
-def _is_pretrained(module: nn.Module) -> bool:
-    return private.derives(type(module), "transformers.modeling_utils", "PreTrainedModel")
 
 
 def export(
@@ -35,7 +32,7 @@ def export(
     `saved` is what the model's own saving code has made of its members, if it has any.
     """
     wrapped = private.derives(type(model), "peft.peft_model", "PeftModel")
-    if not wrapped and not _is_pretrained(model):
+    if not wrapped and not is_model(model):
         return Export()
     has_adapter = wrapped or bool(vars(model).get("peft_config"))
     if saved is not None and not has_adapter:
@@ -60,8 +57,7 @@ def export(
 def _describe(
     model: Any, shapes: dict[str, Shape], dtypes: dict[str, str], dtype: str | None
 ) -> Export:
-    # FSDP2 and `replicate` swap the class for a subclass of their own.
-    kind = next(k for k in type(model).__mro__ if not k.__module__.startswith("torch."))
+    kind = own_class(model)
     config = copy.deepcopy(model.config)
     vars(config).pop("distributed_config", None)  # the reader chooses its own parallelism
     ignored = model_files.ignored_on_save(model)
@@ -95,6 +91,8 @@ def _describe(
     settings = json.loads(config.to_json_string(use_diff=True))
     if dtype:
         settings["dtype"] = dtype
+    if not any("float8" in name for name in dtypes.values()):
+        _forget_fp8(settings)
     files = {"config.json": json.dumps(settings, indent=2, sort_keys=True).encode() + b"\n"}
     if getattr(model, "generation_config", None) is not None:
         files["generation_config.json"] = model.generation_config.to_json_string().encode()
@@ -103,6 +101,13 @@ def _describe(
 
 def _uses_bitsandbytes(model: Any) -> bool:
     return bool(getattr(model, "quantization_method", None) == "bitsandbytes")
+
+
+def _forget_fp8(settings: dict[str, Any]) -> None:
+    """A model that was built from an FP8 folder's config, and is not quantised, must not say so."""
+    for part in (settings, settings.get("text_config") or {}):
+        if (part.get("quantization_config") or {}).get("quant_method") in ("fp8", "mxfp8"):
+            del part["quantization_config"]
 
 
 def _weights(
@@ -156,7 +161,7 @@ def fill_transient_buffers(model: Any, owners: Sequence[nn.Module]) -> None:
     wanted = {id(owner) for owner in owners}
 
     def visit(module: Any, initialiser: Any) -> None:
-        initialiser = private.initialiser(module) if _is_pretrained(module) else initialiser
+        initialiser = private.initialiser(module) if is_model(module) else initialiser
         if id(module) in wanted and initialiser and not private.is_initialised(module):
             with torch.no_grad(), generators_kept(), private.state_hidden(module):
                 initialiser(module)

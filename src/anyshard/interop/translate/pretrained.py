@@ -1,7 +1,7 @@
 """A Hugging Face folder's tensors, as `from_pretrained` would give them to the live model."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +34,11 @@ class PretrainedFolder(ForeignState):
     """The contents of a folder whose weights are in a file that `from_pretrained` reads."""
 
     store: Store
+
+    @property
+    def is_saved_form(self) -> bool:
+        """Whether `save_pretrained` wrote the files. Other tools put plain state dicts in them."""
+        return "model_type" in self.config and self.format.startswith(NAME)
 
 
 class LiveModels:
@@ -93,8 +98,9 @@ class _FolderTranslation:
         name = join(self.prefix, path)
         return name if self.fit.rename is None else self.fit.rename(name)
 
-    def fitting(self, tensors: Tensors) -> int:
-        return sum(self.live_name(path) in self.live.shapes for path in tensors)
+    def fitting(self, paths: Iterable[str]) -> int:
+        """How many of them the live state has."""
+        return sum(self.live_name(path) in self.live.shapes for path in paths)
 
     def run(self, saved: Tensors) -> Tensors:
         """Collective."""
@@ -124,29 +130,37 @@ class _FolderTranslation:
             return table
         inner, conversion = stages[0][0], _merged([conversion for _, conversion in stages])
         tensors = _applied(conversion, saved)
+        bare = {path.removeprefix(inner): value for path, value in tensors.items()}
         if self.fit.rename is not None:  # it may be what adds the prefix
-            bare = {path.removeprefix(inner): value for path, value in tensors.items()}
             tensors = max(bare, tensors, key=self.fitting)
-        if self.prefers_table(saved, tensors, table):
-            tensors = table
+        used = {key for tensor in conversion.tensors.values() for key in tensor.sources}
+        if not self.folder.is_saved_form and all(self.fitting([key]) for key in used):
+            whole = {id(tensor) for tensor in saved.values()}  # a state dict may still lack a tie
+            tensors = {path: t for path, t in tensors.items() if id(t) in whole or path in saved}
+            tensors |= saved
+        elif self.prefers_names_of(table, tensors):
+            tensors = self.with_names_of(table, bare | tensors)
         self.models.optional = {join(self.key, path) for path in conversion.optional}
         return self.without_spare(tensors, conversion)
 
-    def prefers_table(self, saved: Tensors, converted: Tensors, table: Tensors) -> bool:
-        """Whether the tensors fit the model better without transformers' conversion.
-
-        They do for a subclass, which transformers converts nothing for. A `rename` that does the
-        job from the names that `open` shows gets those names. And only a config says that the
-        files have `save_pretrained`'s form: without one, they may hold a plain state dict, as
-        those in another tool's checkpoint do.
-        """
+    def prefers_names_of(self, table: Tensors, converted: Tensors) -> bool:
+        """Whether the names that `open` shows fit better, or as well with the user's `rename`."""
         fit, table_fit = self.fitting(converted), self.fitting(table)
-        if "model_type" not in self.folder.config or not self.folder.format.startswith(NAME):
-            return table_fit >= fit
-        in_place = any(converted.get(path, tensor) is not tensor for path, tensor in saved.items())
-        if self.fit.rename is not None and not in_place:
+        if self.fit.rename is not None:
             return len(table) - table_fit <= len(converted) - fit
         return table_fit > fit
+
+    def with_names_of(self, table: Tensors, converted: Tensors) -> Tensors:
+        """The table never overrules transformers on a tensor's values, and loses no tie."""
+        tensors = {path: converted.get(path, tensor) for path, tensor in table.items()}
+        given = set(map(self.live_name, tensors))
+        loaded = {
+            id(converted[path]) for path in table if path in converted and self.fitting([path])
+        }
+        for path, tensor in converted.items():
+            if id(tensor) in loaded and self.fitting([path]) and self.live_name(path) not in given:
+                tensors[path] = tensor
+        return tensors
 
     def without_spare(self, tensors: Tensors, conversion: Conversion) -> Tensors:
         """Drops what `from_pretrained` has no use for, unless `rename` has dealt with it."""

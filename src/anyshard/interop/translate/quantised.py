@@ -4,32 +4,36 @@ Such a folder has, beside each FP8 matrix, a grid of scales. A weight is its cod
 its block, computed in float32 as transformers' `Fp8Dequantize` does.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cache, lru_cache, partial
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from anyshard.engine.read.source import StoredShard
-from anyshard.errors import CheckpointError, printable, some
+from anyshard.engine.read.source import Source, StoredShard
+from anyshard.errors import CheckpointError, StateMismatchError, log, printable, some
 from anyshard.format.dtypes import DTYPES, Array, as_bytes
+from anyshard.format.manifest import COPIED
+from anyshard.format.schema import damaged, digest
 from anyshard.format.sidecar import BLOCK_BYTES
 from anyshard.interop.files import read_at
 from anyshard.interop.tensors import LazyTensor, decoded
 from anyshard.layout import Shape
-from anyshard.storage import Store
+from anyshard.storage import Store, locate
 
 _SETTINGS = "quantization_config"
 _METHODS = ("fp8", "mxfp8")
 _CODES = ("float8_e4m3fn", "float8_e5m2")
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _SCALES = (*_FLOATS, "float8_e8m0fnu", "uint8")
+_PACKED = ("weight", "weight_packed", "_blocks")  # how the names of integer codes end
 # A dequantised tensor's dtype until `set_dtypes` gives it the model's. Its shards are float32.
 _UNROUNDED = _CODES[0]
 _ELSEWHERE = "Load it with from_pretrained, or use the model's unquantised folder"
 
 LiveDtype = Callable[[str], str | None]  # by a tensor's path; None if the model does not have it
+_ReadBlock = Callable[[str, int, int, str | None], bytes]
 
 
 class _UnreadableError(Exception):
@@ -85,7 +89,7 @@ def dequantised(
             f"{printable(where)} is quantised with {printable(method)}, as its {_SETTINGS} says, "
             f"and anyshard dequantises only block-scaled fp8. {_ELSEWHERE}. Nothing was loaded"
         )
-    read = lru_cache(8)(partial(read_at, store))  # the scales of the tensors that are being read
+    read = lru_cache(8)(partial(_read_block, store))  # the scales that are in use
     result = {n: t for n, t in tensors.items() if not n.endswith("activation_scale")}
     for name, dtype in dtypes.items():
         try:
@@ -127,44 +131,59 @@ def _block_shape(shape: Shape, grid: Shape, said: object) -> Shape:
     return even
 
 
-def _scaled(
-    codes: LazyTensor, scales: LazyTensor, said: object, read: Callable[[str, int, int], bytes]
-) -> LazyTensor:
-    """A tensor that is decoded some rows at a time. Its leading dimensions stack matrices."""
+def _read_block(store: Store, path: str, offset: int, size: int, checksum: str | None) -> bytes:
+    data = read_at(store, path, offset, size)
+    if checksum not in (None, digest(data)):
+        raise damaged(locate(store, path), "a tensor's scales fail their checksum")
+    return data
+
+
+def _elements(stored: StoredShard, low: int, high: int, read: _ReadBlock) -> Array:
+    """The elements `low:high` of a contiguous shard, from the blocks that they lie in."""
+    kind = DTYPES[stored.dtype]
+    step, size = BLOCK_BYTES // kind.size, stored.box.size
+    parts = []
+    for first in range(low - low % step, high, step):
+        offset, length = stored.offset + first * kind.size, min(step, size - first) * kind.size
+        block = read(stored.path, offset, length, stored.checksum(first // step))
+        parts.append(np.frombuffer(block, kind.numpy)[max(low - first, 0) : high - first])
+    return np.concatenate(parts)
+
+
+def _scaled(codes: LazyTensor, scales: LazyTensor, said: object, read: _ReadBlock) -> LazyTensor:
+    """A tensor that is decoded block by block. Its leading dimensions stack matrices."""
     if codes.dtype not in _CODES or scales.dtype not in _SCALES:
         raise _UnreadableError(f"it is {codes.dtype} with scales of {scales.dtype}")
     grid = scales.shape[-2:] if len(scales.shape) > 1 else (1, 1)
     count = prod(scales.shape)
-    if len(codes.shape) < 2 or not codes.shards or not count:
+    if len(codes.shape) < 2 or not prod(codes.shape) or not count:
         raise _UnreadableError(f"its shape is {codes.shape}, and that of its scales {scales.shape}")
     if count not in (prod(grid), prod(codes.shape[:-2]) * prod(grid)):
         raise _UnreadableError(f"scales of {scales.shape} do not fit its shape {codes.shape}")
     if any(t.view is not None and not t.view.contiguous for t in (codes, scales)):
         raise _UnreadableError("it or its scales are not contiguous in the file")
-    (rows, columns), kind = codes.shape[-2:], DTYPES[scales.dtype]
+    rows, columns = codes.shape[-2:]
     height, width = _block_shape((rows, columns), grid, said)
-    step = max(BLOCK_BYTES // columns, 1)
 
     def decode(stored: StoredShard, data: Array, number: int) -> Array:
-        matrix, row = np.divmod(number * step + np.arange(len(data) // columns), rows)
+        first, skipped = divmod(number * BLOCK_BYTES, columns)
+        touched = -(-(skipped + len(data)) // columns)
+        matrix, row = np.divmod(first + np.arange(touched), rows)
         lines = (matrix * grid[0] + row // height) % (count // grid[1])  # of the grid
-        first, last = 0, count // grid[1]
-        if count * kind.size > BLOCK_BYTES:
-            first, last = int(lines.min()), int(lines.max()) + 1
-        line_bytes = grid[1] * kind.size
-        raw = read(stored.path, stored.offset + first * line_bytes, (last - first) * line_bytes)
-        factors = np.frombuffer(raw, kind.numpy).reshape(-1, grid[1])[lines - first]
+        low, high = int(lines.min()), int(lines.max()) + 1
+        factors = _elements(stored, low * grid[1], high * grid[1], read)
         with np.errstate(all="ignore"):
-            factors = factors.astype(np.float32)
-            if kind.name == "uint8":  # an exponent
+            factors = factors.reshape(-1, grid[1])[lines - low].astype(np.float32)
+            if stored.dtype == "uint8":  # an exponent
                 factors = np.ldexp(np.float32(1), factors.astype(np.int32) - 127)
-            values = _values(codes.dtype)[data].reshape(-1, columns)
-            values *= np.repeat(factors, min(width, columns), axis=1)[:, :columns]
+            spread = np.repeat(factors, min(width, columns), axis=1)[:, :columns].reshape(-1)
+            values = _values(codes.dtype)[data]
+            values *= spread[skipped : skipped + len(data)]
         return as_bytes(values)
 
     def find() -> list[StoredShard]:
         decoder = partial(decode, scales.stored()[0])
-        return [decoded(codes.stored()[0], "float32", step * columns, decoder)]
+        return [decoded(codes.stored()[0], "float32", BLOCK_BYTES, decoder)]
 
     return LazyTensor.whole(_UNROUNDED, codes.shape, find)
 
@@ -185,3 +204,37 @@ def set_dtypes(tensors: dict[str, Any], live_dtype: LiveDtype, where: str) -> No
                     f"{printable(where)} is quantised with fp8, and the model's {printable(path)} "
                     f"is quantised otherwise. {_ELSEWHERE}. Nothing was loaded"
                 )
+
+
+def check_scales(source: Source, unexpected: Collection[str]) -> None:
+    """Refuses a load that would take FP8 codes for weights, and leave their scales behind."""
+    if not unexpected:
+        return
+    left, dtypes = set(unexpected), {name: entry.dtype for name, entry in source.entries.items()}
+    codes = (name for name, dtype in dtypes.items() if dtype in _CODES and name not in left)
+    if bare := [name for name in codes if _scale_of(name, dtypes) in left]:
+        raise StateMismatchError(
+            f"{printable(source.path)} is quantised with fp8, and the state has no place for the "
+            f"scales of {some(bare, 3)}. Only a Hugging Face folder with its config.json is "
+            "dequantised, and only into a module. Nothing was loaded"
+        )
+
+
+def warn_of_codes(source: Source) -> None:
+    """For `open` and `convert`, which pass on a quantised folder's tensors as they are."""
+    if source.manifest is not None and source.model_files != COPIED:
+        return
+    codes = [
+        name
+        for name, entry in source.entries.items()
+        if name.startswith(f"{source.weights}/")
+        and (entry.dtype in _CODES or ("int" in entry.dtype and name.endswith(_PACKED)))
+    ]
+    if codes:
+        log.warning(
+            "%s is quantised, and %d of its tensors are codes that mean nothing without their "
+            "scales: %s. They are not dequantised here; anyshard.load does that for fp8",
+            printable(source.path),
+            len(codes),
+            some(codes, 3),
+        )

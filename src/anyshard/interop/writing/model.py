@@ -11,7 +11,7 @@ from anyshard.engine.shards import MappedBox
 from anyshard.errors import CheckpointError, printable, some
 from anyshard.format.dtypes import VALUE
 from anyshard.format.foreign import ADAPTER_CONFIG, ADAPTER_FILE, CONFIG, DESCRIPTIONS
-from anyshard.format.manifest import Manifest
+from anyshard.format.manifest import EXPORTED, Manifest
 from anyshard.format.names import natural, unescape, without_custom_state
 from anyshard.interop.translate import configs, experts
 from anyshard.interop.writing.job import Job, Output
@@ -74,7 +74,7 @@ def model_of(job: Job) -> ModelFiles:
     ties = {name: key for name, key in keys.items() if job.scanner.index.tied_to(name) in keys}
     keys = {name: key for name, key in keys.items() if name not in ties}
     model = ModelFiles(keys, ties, assets, ADAPTER_FILE if adapter else None, mapped, renamed)
-    if CONFIG in assets and not renamed:
+    if CONFIG in assets and not renamed and source.model_files != EXPORTED:
         return _by_table(source, model)
     return model
 

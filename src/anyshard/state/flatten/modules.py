@@ -2,6 +2,7 @@
 
 from anyshard.engine.shards import EntrySpec, Kind
 from anyshard.format import values
+from anyshard.format.manifest import EXPORTED
 from anyshard.format.names import join
 from anyshard.state import registry
 from anyshard.state.categories import front_end_of
@@ -27,6 +28,8 @@ def add_module(collector: Collector, prefix: str, view: ModuleView) -> None:
         request.single_file = request.single_file or export.single_file
         request.model_extras = request.model_extras or export.files
         request.requires |= export.requires
+        if export.files:
+            request.model_files = EXPORTED
     selected = members is not view.members
     if export is not None and (tied := export.tied):
         # The name that its library keeps must be the one stored.

@@ -9,6 +9,7 @@ from anyshard.errors import CheckpointError, log, printable
 from anyshard.format.names import escape, is_under
 from anyshard.interop.formats import FORMATS
 from anyshard.interop.formats.base import FormatWriter
+from anyshard.interop.translate.quantised import warn_of_codes
 from anyshard.interop.writing.job import Job
 from anyshard.run.sources import open_source
 from anyshard.tools.convert import native
@@ -60,6 +61,7 @@ def convert(
     job.max_shard_size = max_shard_size or job.max_shard_size
     if weights is not None or dtype is not None:
         job.require_weights()
+    warn_of_codes(opened)
     with place.committed() if by_commit else place.staged(opened.path) as (job.folder, job.name):
         target.write(job)
     return Converted(opened.path, opened.format, place.location)

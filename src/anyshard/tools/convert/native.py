@@ -19,6 +19,7 @@ from anyshard.engine.shards import (
 )
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.dtypes import VALUE, Array, widens
+from anyshard.format.foreign import CONFIG
 from anyshard.format.names import EXTRA, escape
 from anyshard.format.records import METADATA
 from anyshard.interop.writing.job import Job, Output
@@ -95,6 +96,8 @@ def _describe(job: Job, device: _SourceDevice) -> SaveRequest:
         modules=dict(source.modules or {}) if source.manifest is None else source.manifest.modules,
         transformed=_is_transformed(source),
     )
+    if CONFIG in model.assets and job.weights == source.weights:
+        request.model_files = source.model_files
     per_rank: dict[str, dict[int, LocalShard]] = {}
 
     def shard_of(name: str, copy: Copy) -> LocalShard:
