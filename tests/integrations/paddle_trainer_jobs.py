@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 import paddle
 
+import anyshard
 from support import faults, paddle_stubs
 
 SIZES = {
@@ -34,6 +35,26 @@ class Words(paddle.io.Dataset):
 
     def __getitem__(self, index):
         return {"input_ids": np.append(index, np.random.default_rng(index).integers(40, size=4))}
+
+
+class Stream(paddle.io.IterableDataset):
+    """It has no length, and is shuffled anew every three steps."""
+
+    def __iter__(self):
+        return (Words()[int(index)] for index in np.random.permutation(3 * TOTAL_BATCH))
+
+
+class Narrow(paddle.nn.Sequential):
+    """A model of the layers for which the stubs have bf16 kernels."""
+
+    def __init__(self, seed):
+        paddle.seed(seed)
+        paddle_stubs.allow_bfloat16()
+        super().__init__(paddle.nn.Embedding(40, 16), paddle.nn.Linear(16, 40))
+        self.to(dtype="bfloat16")
+
+    def forward(self, input_ids, return_dict):
+        return (super().forward(input_ids),)
 
 
 def _model(library, seed, lora):
@@ -89,14 +110,18 @@ def train(
     scores=(),
     kill_at=None,
     stall_at=None,
+    export_at=None,
+    stream=False,
     **options,
 ):
     """Each step's samples and loss, the weights at the end, and anyshard's warnings.
 
     `scores` are the evaluation losses, by step. The save of step `kill_at` dies while it writes.
     The save of step `stall_at` cannot write until the next step has been trained.
+    `save_model` is called just before the save of step `export_at`.
     """
     paddle.distributed.parallel._global_parallel_env = None  # cached by an import before the fork
+    paddle.device.synchronize = lambda *_: None  # it refuses a CPU
     if sharding:
         paddle_stubs.allow_sharding()
         # By default stage 3 leaves whole what has fewer than a million elements.
@@ -112,13 +137,18 @@ def train(
     class Recording(import_module(home).Trainer):
         def compute_loss(self, model, inputs, return_outputs=False):
             words, step = inputs["input_ids"], self.state.global_step + 1
-            logits = model(input_ids=words[:, :-1], return_dict=True).logits
+            logits = model(input_ids=words[:, :-1], return_dict=True)[0]
             logits = paddle.nn.functional.dropout(logits, dropout)
             loss = paddle.nn.functional.cross_entropy(logits, words[:, 1:])
             result.samples[step], result.losses[step] = words[:, 0].tolist(), float(loss)
             if stall_at is not None and step > stall_at:
                 trained_on.set()
             return loss
+
+        def _save_checkpoint(self, model, metrics=None):
+            if self.state.global_step == export_at:
+                self.save_model("exported")
+            super()._save_checkpoint(model, metrics)
 
         def evaluate(self, *_, **__):
             return {"eval_loss": scores[self.state.global_step - 1]}
@@ -133,8 +163,9 @@ def train(
     if scores:
         options |= {"evaluation_strategy": "steps", "eval_steps": 1}
     arguments = _arguments(library, str(out), sharding, options)
-    model = _model(library, seed=1 if resume else 0, lora=lora)
-    trainer = Recording(model=model, args=arguments, train_dataset=Words(), eval_dataset=Words())
+    seed, data = 1 if resume else 0, Stream() if stream else Words()
+    model = Narrow(seed) if arguments.bf16 else _model(library, seed, lora)
+    trainer = Recording(model=model, args=arguments, train_dataset=data, eval_dataset=Words())
     with ExitStack() as stack:
         if kill_at or stall_at:
             stack.enter_context(faults.intercept(out, interfere))
@@ -145,6 +176,45 @@ def train(
     result.sliced = sum(not p._is_initialized() for p in model.parameters())
     result.weights = _whole_weights(trainer)
     return result
+
+
+def resume_a_pipeline(out):
+    """A CPU cannot run a pipeline, so the checkpoint must leave no step to train."""
+    paddle.distributed.parallel._global_parallel_env = None
+    paddle_stubs.allow_sharding()
+    paddle.distributed.ParallelEnv._device_id = 0  # which a CPU build does not set
+    options = {
+        "pipeline_parallel_degree": 2,
+        "pipeline_parallel_config": "enable_sharding_comm_overlap",
+        "sharding_parallel_config": "split_param",
+        "amp_master_grad": True,
+        "bf16": True,
+        "fp16_opt_level": "O2",
+        "per_device_train_batch_size": TOTAL_BATCH // 2,
+    }
+    arguments = _arguments("paddlenlp", out, "stage1", options)
+    parallel = paddle.distributed.fleet.meta_parallel
+    layers = [
+        parallel.LayerDesc(paddle.nn.Embedding, 40, 16),
+        parallel.LayerDesc(paddle.nn.Linear, 16, 40),
+    ]
+    topology = paddle.distributed.fleet.get_hybrid_communicate_group().topology()
+    model = parallel.PipelineLayer(layers, topology=topology)
+    model.to(dtype="bfloat16")
+    home = import_module("anyshard.integrations.paddlenlp")
+    home.Trainer(model=model, args=arguments, train_dataset=Words()).train(True)
+    return {name: parameter.numpy() for name, parameter in model.named_parameters()}
+
+
+def moments_of_adamw_16_bit():
+    """Their dtypes after a load. Its step needs a GPU, so the state is made by hand."""
+    kind, models = import_module("paddlenlp.utils.optimizer").AdamW_16Bit, [Narrow(0), Narrow(1)]
+    first, second = (kind(parameters=m.parameters(), multi_precision=True) for m in models)
+    block = paddle.base.framework.default_main_program().global_block()
+    first._create_accumulators(block, models[0].parameters())
+    anyshard.save("saved", {"model": models[0], "optimizer": first})
+    anyshard.load("saved", {"model": models[1], "optimizer": second})
+    return [str(t.dtype) for name, t in second.state_dict().items() if "moment" in name]
 
 
 def _offloaded(optimizer):

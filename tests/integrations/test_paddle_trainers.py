@@ -13,6 +13,18 @@ from support import paddle_ranks
 pytestmark = pytest.mark.paddlenlp
 BOTH = ["paddlenlp", pytest.param("paddleformers", marks=pytest.mark.paddleformers)]
 STAGES = ["stage1", "stage2", "stage3"]
+# What real runs add, and PaddleFormers' defaults.
+REALISTIC = {"bf16": True, "fp16_opt_level": "O2", "amp_master_grad": True, "dropout": 0.3}
+REALISTIC |= {"max_grad_norm": 0.5, "weight_decay": 0.1, "warmup_steps": 2}
+REALISTIC |= {"gradient_accumulation_steps": 3, "per_device_train_batch_size": 1}
+
+
+def rare(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+def formers(*values):
+    return pytest.param("paddleformers", *values, marks=pytest.mark.paddleformers)
 
 
 def train(ranks, out, library="paddlenlp", **options):
@@ -68,7 +80,7 @@ def test_one_process_resumes_anywhere_in_any_epoch(tmp_path, library):
 
 
 @pytest.mark.parametrize("library", BOTH)
-@pytest.mark.parametrize("sharding", ["", *STAGES])
+@pytest.mark.parametrize("sharding", [*map(rare, ["", "stage1", "stage2"]), "stage3"])
 def test_the_same_ranks_continue_bit_for_bit(tmp_path, library, sharding):
     options = {"library": library, "sharding": sharding, "dropout": 0.3}
     whole = unbroken(2, **options)
@@ -83,7 +95,39 @@ def test_the_same_ranks_continue_bit_for_bit(tmp_path, library, sharding):
     assert_same_weights(weights, whole[0].weights)
 
 
-@pytest.mark.parametrize("sharding", ["", *STAGES])
+@pytest.mark.parametrize(
+    ("library", "sharding", "options"),
+    [
+        rare("paddlenlp", "stage2", {}),
+        ("paddlenlp", "stage3", {"export_at": 5}),
+        formers("stage1", {"split_param": True}),
+    ],
+)
+def test_bf16_with_clipping_and_accumulation(tmp_path, library, sharding, options):
+    options = REALISTIC | options | {"library": library, "sharding": sharding}
+    whole = unbroken(2, **options)
+    assert_continues(train(2, tmp_path, save_steps=5, **options), whole, after=0)
+    assert_continues(train(2, tmp_path, resume=tmp_path / "checkpoint-5", **options), whole, 5)
+
+
+@pytest.mark.parametrize("library", BOTH)
+def test_data_without_a_length_is_replayed_from_its_first_epoch(tmp_path, library):
+    options = {"library": library, "stream": True, "dropout": 0.3}
+    whole = unbroken(1, **options)
+    train(1, tmp_path, **options)
+    for step in (5, 7):  # the second is saved by the run that resumed
+        resumed = train(1, tmp_path, resume=tmp_path / f"checkpoint-{step}", **options)
+        assert_continues(resumed, whole, step)
+
+
+def test_a_pipeline_with_split_param_and_overlap_resumes(tmp_path):
+    (saved,) = train(1, tmp_path, bf16=True, fp16_opt_level="O2", save_steps=8)
+    job = "integrations.paddle_trainer_jobs.resume_a_pipeline"
+    stages = paddle_ranks.run(4, job, str(tmp_path), environment="paddlenlp")
+    assert_same_weights({k: v for stage in stages for k, v in stage.items()}, saved.weights)
+
+
+@pytest.mark.parametrize("sharding", [rare(""), "stage1", rare("stage2"), "stage3"])
 def test_killed_in_a_save_under_stage_3_and_resumed_on_other_ranks(tmp_path, sharding):
     with pytest.raises(AssertionError, match="no result"):
         train(2, tmp_path, sharding="stage3", kill_at=6, save_total_limit=1)
@@ -102,7 +146,7 @@ def unified(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("sharding", STAGES)
+@pytest.mark.parametrize("sharding", [rare("stage1"), rare("stage2"), "stage3"])
 def test_a_unified_checkpoint_resumes_on_other_ranks(unified, tmp_path, sharding):
     root = shutil.copytree(unified, tmp_path / "run")
     resumed = train(3, root, sharding=sharding, resume=True, save_steps=4, save_total_limit=1)
@@ -181,7 +225,9 @@ def test_pissa_keeps_its_changed_base_and_its_adapters(tmp_path):
     )
 
 
-@pytest.mark.parametrize(("ranks", "sharding"), [(1, ""), *((2, stage) for stage in STAGES)])
+@pytest.mark.parametrize(
+    ("ranks", "sharding"), [(1, ""), rare(2, "stage1"), rare(2, "stage2"), (2, "stage3")]
+)
 def test_offload_optim_restores_into_host_memory(tmp_path, ranks, sharding):
     options = {"sharding": sharding, "offload_optim": True}
     train(ranks, tmp_path, **options)
@@ -190,6 +236,32 @@ def test_offload_optim_restores_into_host_memory(tmp_path, ranks, sharding):
     untrained = train(ranks, tmp_path, resume=True, **options)
     for rank in (*resumed, *untrained):
         assert rank.offloaded and all(rank.offloaded) and rank.warnings == []
+
+
+@pytest.mark.paddleformers
+def test_tensorwise_offload_restores_into_host_memory(tmp_path):
+    options = {"library": "paddleformers", "tensorwise_offload_optimizer": True}
+    train(1, tmp_path, **options)
+    resumed = train(1, tmp_path, resume=tmp_path / "checkpoint-5", **options)
+    assert_continues(resumed, unbroken(1, "paddleformers"), after=5)
+    assert resumed[0].offloaded and all(resumed[0].offloaded)
+
+
+def test_shardings_own_offload_is_refused_before_training(tmp_path):
+    with pytest.raises(AssertionError, match="Set `offload_optim` instead"):
+        train(2, tmp_path, sharding="stage2 offload")
+
+
+@pytest.mark.exhaustive
+def test_adam_mini_resumes_under_stage_3(tmp_path):
+    options = {"sharding": "stage3", "optim": "adamw_mini", "save_steps": 5}
+    whole = train(2, tmp_path, **options)
+    assert_continues(train(2, tmp_path, resume=tmp_path / "checkpoint-5", **options), whole, 5)
+
+
+def test_16_bit_moments_stay_so():
+    job = "integrations.paddle_trainer_jobs.moments_of_adamw_16_bit"
+    assert paddle_ranks.run(1, job, environment="paddlenlp") == [["paddle.bfloat16"] * 6]
 
 
 def test_a_damaged_checkpoint_is_passed_over(tmp_path):

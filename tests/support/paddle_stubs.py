@@ -15,6 +15,7 @@ from paddle.distributed.fleet.meta_parallel.sharding import (
     group_sharded_optimizer_stage2,
     group_sharded_stage3,
     group_sharded_storage,
+    group_sharded_utils,
 )
 from paddle.distributed.fleet.utils import tensor_fusion_helper
 from paddle.distributed.sharding import group_sharded
@@ -49,6 +50,10 @@ def _pass_device_checks():
         module.core = Overlay(module.core, is_compiled_with_cuda=lambda: True)
         module.alignment["cpu"] = GPU_ALIGNMENT
     group_sharded_optimizer_stage2.paddle = Overlay(paddle, get_device=lambda: "cpu:0")
+    clip = group_sharded_utils.GroupShardedClipGrad
+    group_sharded_stage3.GroupShardedClipGrad = lambda inner, _, group: clip(inner, "cpu:0", group)
+    numbered = Overlay(paddle.device, get_device=lambda: "cpu:0")
+    group_sharded_utils.paddle = Overlay(paddle, device=numbered, set_device=lambda _: None)
     tensor_fusion_helper.get_current_device_type = lambda: "cpu"
     tensor_fusion_helper.alignment["cpu"] = GPU_ALIGNMENT
 
@@ -57,6 +62,7 @@ def _keep_storage_on_the_host():
     """Paddle fills a fused buffer from `parameter.cpu()`, which it takes to be a copy."""
     paddle.base.framework.EagerParamBase.cpu = lambda self: self.detach().clone()
     group_sharded_storage.cvt_to_device = lambda tensor, *_, **__: tensor
+    group_sharded_stage3._device2cpu = lambda tensor, *_, **__: tensor.clone()
 
 
 def _reduce_scatter(own_slice, whole, op=dist.ReduceOp.SUM, group=None, sync_op=True):

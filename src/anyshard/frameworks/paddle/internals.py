@@ -7,7 +7,7 @@ from typing import Any
 
 import paddle
 
-from anyshard.frameworks.paddle.private import has_memory, is_plain
+from anyshard.frameworks.paddle.private import base_names, has_memory, is_plain
 
 _MULTI_TENSOR = (
     *("param", "moment1", "moment2", "moment2_max", "beta1_pow_acc", "beta2_pow_acc"),
@@ -74,7 +74,9 @@ class OptimizerInternals:
 
     @property
     def low_precision_moments(self) -> bool:
-        return bool(getattr(self.optimizer, "_use_lowprecision_moment", False))
+        if getattr(self.optimizer, "_use_lowprecision_moment", False):
+            return True
+        return "AdamW_16Bit" in base_names(type(self.optimizer))  # PaddleNLP's
 
     @property
     def multi_tensor(self) -> bool:

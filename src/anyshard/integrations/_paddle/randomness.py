@@ -15,12 +15,16 @@ class Randomness:
     A resumed Trainer starts the epoch again and skips the batches that it has seen. In one process
     Paddle's sampler shuffles with NumPy's global generator, so that must first be as it was when
     the epoch began. All generators get their saved states only once the skipping is over.
+
+    Attributes:
+        streaming: The data has no length, so a resumed Trainer starts at the first epoch again.
     """
 
     def __init__(self) -> None:
+        self.streaming = False
         self._shuffler = np.random.RandomState()
         self._pending: States = {}
-        self._mid_epoch = False
+        self._mid_epoch = self._has_begun = False
 
     def state(self) -> dict[str, Any]:
         return {"rng": RNG(), "shuffler": self._shuffler}
@@ -30,12 +34,14 @@ class Randomness:
         self._pending, self._mid_epoch = states_of(global_generators()), mid_epoch
 
     def begin_epoch(self) -> None:
+        if self.streaming and self._has_begun:
+            return
         if self._mid_epoch:
             np.random.set_state(self._shuffler.get_state())
         else:
             self.resume()
             self._shuffler.set_state(np.random.get_state())
-        self._mid_epoch = False
+        self._mid_epoch, self._has_begun = False, True
 
     def resume(self) -> None:
         """Give the generators their saved states, unless that has been done."""

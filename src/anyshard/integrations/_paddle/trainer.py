@@ -17,13 +17,14 @@ from anyshard.integrations._paddle.randomness import Randomness
 from anyshard.run.assets import Assets
 from anyshard.run.trainers import PathSaver, is_foreign_anywhere, step_path
 
+_LOOP_ARGUMENTS = [
+    *("args", "model", "train_dataloader", "len_dataloader", "max_steps", "num_train_epochs"),
+    *("num_update_steps_per_epoch", "num_train_samples", "resume_from_checkpoint"),
+    "ignore_keys_for_eval",
+]
 OVERRIDDEN = {
     "train": ["resume_from_checkpoint", "ignore_keys_for_eval"],
-    "_inner_training_loop": [
-        *("args", "model", "train_dataloader", "len_dataloader", "max_steps", "num_train_epochs"),
-        *("num_update_steps_per_epoch", "num_train_samples", "resume_from_checkpoint"),
-        "ignore_keys_for_eval",
-    ],
+    "_inner_training_loop": _LOOP_ARGUMENTS,
     "_save_checkpoint": ["model", "metrics"],
     "_load_from_checkpoint": ["resume_from_checkpoint"],
     "_load_rng_state": ["checkpoint"],
@@ -53,11 +54,13 @@ class PaddleCheckpoints(_Stock):  # type: ignore[misc]
 
     Attributes:
         _callback_base: The library's `TrainerCallback`.
+        _offload_argument: The option that keeps the optimizer's state in host memory.
         _stock_state_files: The names that the library gives its state file, if not ours.
         _refused_arguments: Options that save or resume behind the overridden methods' backs.
     """
 
     _callback_base: ClassVar[Any]
+    _offload_argument: ClassVar[str]
     _stock_state_files: ClassVar[tuple[str, ...]] = ()
     _refused_arguments: ClassVar[tuple[str, ...]] = ("enable_auto_parallel", "pdc_download_ckpt")
 
@@ -78,12 +81,7 @@ class PaddleCheckpoints(_Stock):  # type: ignore[misc]
         self, resume_from_checkpoint: Any = None, ignore_keys_for_eval: list[str] | None = None
     ) -> Any:
         args = self.args
-        for name in self._refused_arguments:
-            if getattr(args, name, None):
-                raise ValueError(
-                    f"anyshard's Trainer does not support `{name}`. Turn that off, or use the "
-                    "stock Trainer"
-                )
+        self._check_arguments()
         paths = trainers.resume_candidates(
             resume_from_checkpoint, args.output_dir, *self._stock_state_files
         )
@@ -101,6 +99,20 @@ class PaddleCheckpoints(_Stock):  # type: ignore[misc]
             args.load_best_model_at_end = run.loads_best
             run.saver.close()
 
+    def _check_arguments(self) -> None:
+        """Refuse now what would otherwise fail only at the first save."""
+        for name in self._refused_arguments:
+            if getattr(self.args, name, None):
+                raise ValueError(
+                    f"anyshard's Trainer does not support `{name}`. Turn that off, or use the "
+                    "stock Trainer"
+                )
+        if "offload" in (option.value for option in self.args.sharding):
+            raise ValueError(
+                "anyshard's Trainer does not support `offload` in `sharding`. Set "
+                f"`{self._offload_argument}` instead"
+            )
+
     @contextmanager
     def _anyshard_callbacks(self) -> Iterator[None]:
         """Act before the user's callbacks at the end of training, and after them otherwise."""
@@ -116,33 +128,28 @@ class PaddleCheckpoints(_Stock):  # type: ignore[misc]
             handler.callbacks = [c for c in handler.callbacks if c not in (first, last)]
 
     def _inner_training_loop(self, *arguments: Any) -> Any:
-        *before, steps_in_epoch, samples, _, ignored_keys = arguments
-        if self._anyshard.assets is None:  # while the arguments are as the user set them
-            self._checkpointed_files()
-        if getattr(self.args, "offload_optim", False):
-            self._offload_for_good()
-        if not self._anyshard.candidates:
+        run, given = self._anyshard, dict(zip(_LOOP_ARGUMENTS, arguments, strict=True))
+        run.randomness.streaming = given["len_dataloader"] is None
+        self._checkpointed_files()  # read now, while the arguments are as the user set them
+        if getattr(self.model_wrapped, "_sharding_comm_overlap", False):
+            # Until this, which its first step would do, a pipeline's optimizer is not divided.
+            self.model_wrapped.register_sharding_comm_overlap_hook(self.optimizer)
+        if getattr(self.args, self._offload_argument, False):
+            self._take_over_offloading()
+        if not run.candidates:
             return super()._inner_training_loop(*arguments)
-        with self._stock_state_folder(self._resume_newest(steps_in_epoch)) as folder:
-            return super()._inner_training_loop(
-                *before, steps_in_epoch, samples, folder, ignored_keys
-            )
+        path = self._resume_newest(given["num_update_steps_per_epoch"])
+        with self._stock_state_folder(path) as folder:
+            given["resume_from_checkpoint"] = folder
+            return super()._inner_training_loop(*given.values())
 
-    def _offload_for_good(self) -> None:
-        """The stock Trainer would bring all the state to the device, in a load and in each step."""
+    def _take_over_offloading(self) -> None:
+        """Under the stock Trainer's offloading, a load would bring all the state to the device."""
         try:
             offload(self.optimizer)
             self._anyshard.offloaded = True
         except CheckpointError as error:
             log.warning("the stock Trainer will offload the optimizer, since %s", error)
-
-    def _offload_optimizer(self) -> None:
-        if not self._anyshard.offloaded:
-            super()._offload_optimizer()
-
-    def _reload_optimizer(self) -> None:
-        if not self._anyshard.offloaded:
-            super()._reload_optimizer()
 
     def _resume_newest(self, steps_in_epoch: int) -> str:
         """Collective: load the first candidate that is whole, and return its path."""
@@ -164,7 +171,8 @@ class PaddleCheckpoints(_Stock):  # type: ignore[misc]
             return
         state = self._checkpointed_state()
         if stock:
-            state = {key: state[key] for key in state.keys() - run.randomness.state().keys()}
+            for key in run.randomness.state():
+                del state[key]
         elif "optimizer" not in trainers.saved_keys(path):
             raise CheckpointError(
                 f"{printable(path)} was saved with ignore_save_lr_and_optim, so it holds no "
@@ -172,8 +180,6 @@ class PaddleCheckpoints(_Stock):  # type: ignore[misc]
             )
         saved = _trainer_state(path)
         self._load_state(path, state)
-        if getattr(args, "offload_optim", False):
-            self._offload_optimizer()
         step = saved["global_step"]
         if stock:
             run.stock_generators = path

@@ -30,6 +30,7 @@ class Trainer(PaddleCheckpoints, _Stock):  # type: ignore[misc]
     """
 
     _callback_base = paddleformers.trainer.TrainerCallback
+    _offload_argument = "tensorwise_offload_optimizer"
     _stock_state_files = (TRAINER_STATE_NAME,)
     _refused_arguments = (
         *PaddleCheckpoints._refused_arguments,

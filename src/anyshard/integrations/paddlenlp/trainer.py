@@ -35,6 +35,7 @@ class Trainer(PaddleCheckpoints, _Stock):  # type: ignore[misc]
     """
 
     _callback_base = paddlenlp.trainer.TrainerCallback
+    _offload_argument = "offload_optim"
 
     def _anyshard_loads(self, path: str) -> bool:
         if super()._anyshard_loads(path):
@@ -42,3 +43,16 @@ class Trainer(PaddleCheckpoints, _Stock):  # type: ignore[misc]
         # Of the other adapters, a unified checkpoint has a form that only their own code knows.
         adapted = hasattr(self.model, "get_trainable_state_dict")
         return (is_plain_lora(self.model) or not adapted) and bool(self.is_unified_checkpoint(path))
+
+    def _resume(self, path: str, steps_in_epoch: int) -> None:
+        super()._resume(path, steps_in_epoch)
+        if self.args.offload_optim:
+            self._offload_optimizer()
+
+    def _offload_optimizer(self) -> None:
+        if not self._anyshard.offloaded:
+            super()._offload_optimizer()
+
+    def _reload_optimizer(self) -> None:
+        if not self._anyshard.offloaded:
+            super()._reload_optimizer()
