@@ -73,6 +73,9 @@ def test_strict_false_is_never_advised_for_scales(scale, dtype, shape, tmp_path,
     text = refusal(tmp_path, model("a"))
     assert "strict=False" not in text
     assert "quantise the model as the saved one was" in text
-    if shape == (2, 2):
+    if dtype == torch.float8_e4m3fn:
+        with pytest.raises(anyshard.StateMismatchError, match="no place for the scales"):
+            anyshard.load(tmp_path, model("a"), strict=False)
+    elif shape == (2, 2):
         anyshard.load(tmp_path, model("a"), strict=False)
         assert f"wrong without their scales: model/a.{scale}" in caplog.text
