@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from anyshard.interop.files import MalformedError
 from anyshard.interop.pickles.refused import Refused
+from anyshard.interop.pickles.torchfile import is_sparse
 from anyshard.interop.tensors import LazyTensor
 
 _STEPS = ("global_step", "global_steps", "step", "iteration")
@@ -84,6 +85,6 @@ def is_flat(value: object) -> bool:
 
 def is_member(key: object, value: object) -> bool:
     """Whether it has the form of an item of `Module.state_dict()`."""
-    if isinstance(value, Refused) and "." in str(key):  # such as a sparse or quantised tensor
+    if isinstance(value, Refused) and "." in str(key):  # such as a quantised tensor
         return not str(key).startswith("<")  # which stands for a key that was refused itself
-    return isinstance(value, LazyTensor) or str(key).endswith("_extra_state")
+    return isinstance(value, LazyTensor) or is_sparse(value) or str(key).endswith("_extra_state")

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, MutableMapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,6 +21,7 @@ from anyshard.state.options import Only, selector
 from anyshard.state.restore.agree import check_fit
 from anyshard.state.restore.former import former_names
 from anyshard.state.restore.loaders import choose_loaders, run_loaders
+from anyshard.state.restore.modules import materialize_lazy
 from anyshard.state.restore.objects import reshardable_objects
 from anyshard.state.restore.planner import generators_to_reseed, plan_restore
 from anyshard.state.restore.renaming import Rename, Renamer
@@ -144,9 +146,10 @@ def load_newest(
     touched: set[str] = set()
     for candidate in candidates:
         try:
-            with team.together():
+            with team.together(), ExitStack() as on_failure:
                 source = candidate.open()
-                report, size = _load(team, source, state, options, touched)
+                report, size = _load(team, source, state, options, touched, on_failure)
+                on_failure.pop_all()
         except CorruptCheckpointError as error:
             skipped.append((candidate.path, error))
             continue
@@ -172,7 +175,12 @@ def load_newest(
 
 @gc_paused()
 def _load(
-    team: Team, source: Source, state: State, options: LoadOptions, touched: set[str]
+    team: Team,
+    source: Source,
+    state: State,
+    options: LoadOptions,
+    touched: set[str],
+    on_failure: ExitStack,
 ) -> tuple[LoadReport, int]:
     """Collective: load one checkpoint. Returns the report, and the bytes that this rank got.
 
@@ -191,6 +199,8 @@ def _load(
     keys = set(tree.keys)
     names = former_names(tree, source.entries) if rename is None else options.rename
     saved = view_checkpoint(team, source, keys, names, reshardable_objects(tree))
+    if materialize_lazy(tree, saved, on_failure):
+        tree = build_tree(state)
     reseed = generators_to_reseed(team, tree, source.world_size)
     choose_loaders(team, tree, saved)
     restore = plan_restore(state, tree, saved, only=options.only, cast=options.cast, reseed=reseed)

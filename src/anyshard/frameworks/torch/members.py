@@ -1,6 +1,6 @@
 """Describes the parameters and buffers that are not one dense tensor."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from anyshard.engine.shards import LocalShard
 from anyshard.errors import CheckpointError, StateMismatchError, printable
 from anyshard.frameworks.torch import tensors
-from anyshard.layout import Layout
+from anyshard.layout import Layout, Shape
 from anyshard.state.frontend.modules import ModuleTensor, OpaqueMember
 from anyshard.state.frontend.objects import Stateful
 
@@ -27,7 +27,8 @@ def opaque_member(
     tensor: Tensor, path: str, name: str, is_parameter: bool, refusal: CheckpointError
 ) -> OpaqueMember:
     """For a tensor that `local_of` refuses. Nothing is raised, since `only` may leave it out."""
-    shape = () if torch.nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
+    is_lazy = torch.nn.parameter.is_lazy(tensor)
+    shape = () if is_lazy else tuple(tensor.shape)
     dtype = tensors.NAMES.get(tensor.dtype, "uint8")
     local = LocalShard(np.empty(0), dtype, Layout.whole(shape), owner=tensor)
     member = OpaqueMember(path, id(tensor), tensor, local, is_parameter)
@@ -42,7 +43,19 @@ def opaque_member(
         refusal = error
     if member.value is None and not member.parts:
         member.refusal = refusal
+    if is_lazy:
+        member.materialize = partial(_materialize, tensor)
     return member
+
+
+def _materialize(tensor: Any, shape: Shape) -> Callable[[], None]:
+    kind, data = type(tensor), tensor.data
+
+    def undo() -> None:
+        tensor.data, tensor.__class__ = data, kind
+
+    tensor.materialize(shape)
+    return undo
 
 
 def _parts(whole: ModuleTensor, tensor: Any, suffix: str, name: str) -> Iterator[ModuleTensor]:

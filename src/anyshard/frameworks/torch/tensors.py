@@ -70,6 +70,8 @@ def local_of(tensor: torch.Tensor, name: str) -> LocalShard:
     except ValueError as error:
         raise refuse(name, error) from None
     if dtype is None or data.layout is not torch.strided:
+        if data.is_quantized:
+            raise refuse(name, f"it is packed as {data.dtype}; save the model before converting it")
         raise refuse(name, f"it is a {data.layout} tensor of {data.dtype}; make it a dense one")
     if data.is_meta:
         raise refuse(name, "it is on the meta device; call to_empty(device=...) first")

@@ -28,6 +28,7 @@ _LEGACY = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # the number in its f
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _ZIP_ERRORS = (zipfile.BadZipFile, NotImplementedError, struct.error, ValueError, OverflowError)
 _MAX_EXPANDED = 1 << 34  # elements of a tensor that repeats its storage
+_MAX_SPARSE = 128 << 20  # bytes. It is read as one plain value.
 _SMALL = 16 << 10  # a range of this size is read in one request
 
 _STORAGES = {
@@ -84,10 +85,27 @@ def _tensor_v3(typed: _TypedStorage, *args: Any) -> LazyTensor:
     return _tensor(typed._replace(dtype=dtype_name(args[5])), *args[:5], *args[6:])
 
 
+def _sparse(layout: str, parts: tuple[Any, ...]) -> Packed:
+    """As the torch front end packs one. That checks the indices when it unpacks them."""
+    dense = [part for part in parts if isinstance(part, LazyTensor)]
+    if sum(prod(part.shape) * DTYPES[part.dtype].size for part in dense) > _MAX_SPARSE:
+        raise UnsupportedArrayError(f"sparse tensor of over {_MAX_SPARSE >> 20} MiB")
+    if layout == "torch.sparse_coo":
+        indices, values, shape, *coalesced = parts  # older files do not say the last
+        return Packed("torch", "sparse", [indices, values, list(_dims(shape)), any(coalesced)])
+    compressed, plain, values, shape = parts
+    return Packed("torch", "compressed", [compressed, plain, values, list(_dims(shape)), layout])
+
+
+def is_sparse(value: object) -> bool:
+    return isinstance(value, Packed) and value.kind in ("sparse", "compressed")
+
+
 TORCH_NAMES: dict[str, Any] = {
     "torch._utils._rebuild_tensor": _tensor,
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch._utils._rebuild_tensor_v3": _tensor_v3,
+    "torch._utils._rebuild_sparse_tensor": _sparse,
     "torch._utils._rebuild_parameter": lambda data, *_: data,
     "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
     "torch._tensor._rebuild_from_type_v2": lambda rebuild, kind, args, state: rebuild(*args),

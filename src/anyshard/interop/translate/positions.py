@@ -29,7 +29,8 @@ class Positions:
         self._groups = [group["params"] for group in saved["param_groups"]]
         self._is_torchs = any(map(algorithm_of, saved["param_groups"]))
         self._states = saved.get("state", {})
-        self._order = {n: i for i, n in enumerate(n for model in models for n in model.tensors)}
+        self._weights = {name: value for model in models for name, value in model.tensors.items()}
+        self._order = {name: i for i, name in enumerate(self._weights)}
         self._ties = {name: first for weights in models for name, first in weights.ties.items()}
         # The load renames what we name, so a live name must be taken back to the saved one.
         self._before = {fit.rename(name): name for name in self._order} if fit.rename else {}
@@ -94,12 +95,17 @@ class Positions:
                     f"{len(names)}"
                 )
             names, ids = trainable, ids if len(trainable) == len(ids) else stepped
-        others = {self._shapes.get(name) for name in names}
+        others = set(map(self._shape, names))
         for id_, name in zip(ids, names, strict=True):
-            shape, state = self._shapes.get(name), self._states.get(id_)
+            shape, state = self._shape(name), self._states.get(id_)
             if shape is not None and (misfit := _misfit(state, shape, others, self._is_torchs)):
                 raise self._refuse(f"{misfit} at position {id_}, where {name} has shape {shape}")
         return {id_: self._before.get(name, name) for id_, name in zip(ids, names, strict=True)}
+
+    def _shape(self, name: str) -> Shape | None:
+        """A lazy module's parameter shows no dimensions yet, and is to get the saved weight's."""
+        shape, saved = self._shapes.get(name), self._weights.get(self._before.get(name, name))
+        return saved.shape if shape == () and isinstance(saved, LazyTensor) else shape
 
 
 def _misfit(state: object, shape: Shape, others: set[Shape | None], is_torchs: bool) -> str | None:

@@ -1,13 +1,13 @@
 """The view of a module."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from anyshard.engine.shards import LocalShard
 from anyshard.errors import CheckpointError
-from anyshard.layout import Layout
+from anyshard.layout import Layout, Shape
 from anyshard.state.frontend.export import Export
 from anyshard.state.frontend.objects import Stateful
 from anyshard.state.frontend.pretrained import Pretrained
@@ -37,11 +37,13 @@ class OpaqueMember(ModuleTensor):
         parts: The dense tensors that it is made of, such as a quantized weight's codes and scales.
         value: Gets and sets it as a whole, if its size may change, as a sparse tensor's does.
         refusal: Why it can be neither saved nor loaded. That matters only if it is selected.
+        materialize: Gives a lazy module's tensor a shape and memory. Returns what undoes that.
     """
 
     parts: Sequence[ModuleTensor] = ()
     value: Stateful | None = None
     refusal: CheckpointError | None = None
+    materialize: Callable[[Shape], Callable[[], None]] | None = None
 
 
 class ModuleView(ABC):

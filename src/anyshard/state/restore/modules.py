@@ -1,16 +1,29 @@
 """Matches saved entries to the members of live modules."""
 
+from contextlib import ExitStack
+
 from anyshard.format.names import CUSTOM_STATE, join, without_custom_state
 from anyshard.state.frontend.modules import OpaqueMember
 from anyshard.state.options import Only, selector
 from anyshard.state.restore.members import master_among, plan_member
 from anyshard.state.restore.objects import plan_object
 from anyshard.state.restore.plan import RestorePlan
-from anyshard.state.restore.state_dicts import (
-    saved_metadata,
-    saved_with_masters,
-)
+from anyshard.state.restore.state_dicts import saved_metadata, saved_with_masters
+from anyshard.state.restore.view import CheckpointView
 from anyshard.state.tree import StateTree
+
+
+def materialize_lazy(tree: StateTree, saved: CheckpointView, on_failure: ExitStack) -> bool:
+    """Give lazy modules' tensors their saved shapes. If there were any, `tree` is out of date."""
+    found = False
+    for names in tree.names.values():
+        member = tree.members[names[0]]
+        if type(member) is OpaqueMember and member.materialize is not None:
+            if name := next((name for name in names if name in saved), None):
+                _, shape = saved.form(name, saved.nearest_copy(name))
+                on_failure.callback(member.materialize(shape))
+                found = True
+    return found
 
 
 def plan_members(plan: RestorePlan, tree: StateTree, only: Only) -> None:

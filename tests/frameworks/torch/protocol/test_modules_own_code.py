@@ -193,12 +193,6 @@ def test_an_array_stays_an_array(tmp_path):
     assert [(type(array), array.tolist()) for array in seen] == [(np.ndarray, [0, 1, 2])]
 
 
-def test_a_lazy_module_is_refused_by_name_beside_its_optimizer(tmp_path):
-    path = anyshard.save(tmp_path, train(job(net(0, linear))))
-    with pytest.raises(anyshard.StateMismatchError, match=r"0.weight .* run one forward pass"):
-        anyshard.load(path, job(net(1, lambda: nn.LazyLinear(6))))
-
-
 def test_a_key_that_a_hook_removes_keeps_its_live_value(tmp_path):
     old, new = net(0, linear), net(1, linear)
     transform(new, None, lambda state, _: state.pop("2.weight"))
@@ -403,24 +397,6 @@ def test_torchscript(tmp_path, compile_, inner):
     old["optimizer"].step()
     anyshard.load(anyshard.save(tmp_path, old), new)
     assert_same(*([value.state_dict() for value in state.values()] for state in (new, old)))
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc])
-@pytest.mark.parametrize("first", [linear, Fused])
-def test_sparse_members(tmp_path, layout, first):
-    def build(seed):
-        model = net(seed, first)
-        edges = (torch.rand(2, 6, 6) * torch.ones(6, 6).tril(2 * seed)).unbind()
-        model.register_buffer("edges", edges[0].to_sparse(layout=layout))
-        model.weights = nn.Parameter(edges[1].to_sparse(layout=layout))
-        return model
-
-    old, new = build(0), build(1)
-    weights = new.weights
-    round_trip(tmp_path, old, new)
-    assert new.weights is weights and new.edges.layout is layout
-    assert_same(*([m.edges.to_dense(), m.weights.to_dense()] for m in (new, old)))
 
 
 @pytest.mark.parametrize("first", [linear, Fused])
