@@ -72,7 +72,7 @@ def test_strict_false_is_never_advised_for_scales(scale, dtype, shape, tmp_path,
     anyshard.save(tmp_path, saved)
     text = refusal(tmp_path, model("a"))
     assert "strict=False" not in text
-    assert "quantise the model as the saved one was" in text
+    assert "quantize the model as the saved one was" in text
     if dtype == torch.float8_e4m3fn:
         with pytest.raises(anyshard.StateMismatchError, match="no place for the scales"):
             anyshard.load(tmp_path, model("a"), strict=False)

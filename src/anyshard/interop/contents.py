@@ -85,6 +85,6 @@ def is_flat(value: object) -> bool:
 
 def is_member(key: object, value: object) -> bool:
     """Whether it has the form of an item of `Module.state_dict()`."""
-    if isinstance(value, Refused) and "." in str(key):  # such as a quantised tensor
+    if isinstance(value, Refused) and "." in str(key):  # such as a quantized tensor
         return not str(key).startswith("<")  # which stands for a key that was refused itself
     return isinstance(value, LazyTensor) or is_sparse(value) or str(key).endswith("_extra_state")

@@ -12,7 +12,7 @@ from anyshard.errors import CorruptCheckpointError, log, printable, size_text, s
 from anyshard.interop.translate import Transpose, cross, transpose_rule
 from anyshard.interop.translate.copied import fitted
 from anyshard.interop.translate.pretrained import LiveModels
-from anyshard.interop.translate.quantised import check_scales
+from anyshard.interop.translate.quantized import check_scales
 from anyshard.ranks.team import Team
 from anyshard.run.checks import advise
 from anyshard.run.sources import Candidate, resolve

@@ -7,7 +7,7 @@ from anyshard.engine.read.index import EntryIndex
 from anyshard.engine.read.plan import read_whole
 from anyshard.engine.read.source import ShardQuery, Source
 from anyshard.format.dtypes import DTYPES, VALUE, Array
-from anyshard.interop.translate.quantised import warn_of_codes
+from anyshard.interop.translate.quantized import warn_of_codes
 from anyshard.ranks.team import Team
 from anyshard.run.sources import open_source
 from anyshard.storage import Location

@@ -104,7 +104,7 @@ def _uses_bitsandbytes(model: Any) -> bool:
 
 
 def _forget_fp8(settings: dict[str, Any]) -> None:
-    """A model that was built from an FP8 folder's config, and is not quantised, must not say so."""
+    """A model that was built from an FP8 folder's config, and is not quantized, must not say so."""
     for part in (settings, settings.get("text_config") or {}):
         if (part.get("quantization_config") or {}).get("quant_method") in ("fp8", "mxfp8"):
             del part["quantization_config"]

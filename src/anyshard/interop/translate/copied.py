@@ -1,6 +1,6 @@
 """Loads a checkpoint that `convert` made of a Hugging Face folder as that folder would load.
 
-`convert` has no model, so it can neither ask transformers for the conversions nor dequantise.
+`convert` has no model, so it can neither ask transformers for the conversions nor dequantize.
 """
 
 from collections.abc import Callable

@@ -13,7 +13,7 @@ from anyshard.format.schema import digest
 from anyshard.interop.assembling import assembled
 from anyshard.interop.contents import ForeignState
 from anyshard.interop.tensors import LazyTensor
-from anyshard.interop.translate import quantised
+from anyshard.interop.translate import quantized
 from anyshard.interop.translate.fitting import Fit
 from anyshard.layout import Assembly, Shape
 from anyshard.ranks.team import Team
@@ -77,7 +77,7 @@ class LiveModels:
 
 
 def as_loaded(prefix: str, saved: Tensors, fit: Fit, by_table: ByTable) -> Tensors:
-    """Collective: a folder's tensors for the live state, dequantised and converted.
+    """Collective: a folder's tensors for the live state, dequantized and converted.
 
     `by_table` translates them as `open` does, without transformers.
     """
@@ -107,17 +107,17 @@ class _FolderTranslation:
         config, where = self.folder.config, self.fit.where
         if self.key not in self.live.modules:
             return self.by_table(saved)
-        if not quantised.is_quantised(config, saved):
+        if not quantized.is_quantized(config, saved):
             return self.converted(saved)
         dtypes = self.models.dtypes()
 
         def live_dtype(path: str) -> str | None:
             return dtypes.get(self.live_name(path) or "")
 
-        if quantised.is_kept(table := self.by_table(saved), live_dtype):
+        if quantized.is_kept(table := self.by_table(saved), live_dtype):
             return table
-        tensors = self.converted(quantised.dequantised(saved, config, self.folder.store, where))
-        quantised.set_dtypes(tensors, live_dtype, where)
+        tensors = self.converted(quantized.dequantized(saved, config, self.folder.store, where))
+        quantized.set_dtypes(tensors, live_dtype, where)
         return tensors
 
     def converted(self, saved: Tensors) -> Tensors:

@@ -101,7 +101,7 @@ class Job:
             )
 
     def _require_readable_weights(self) -> None:
-        """A model that lacks a quantised tensor, say, must not be written as if it were whole."""
+        """A model that lacks a quantized tensor, say, must not be written as if it were whole."""
         for name in sorted(self.scanner.refused):
             if name.startswith(f"{self.weights}/") and "_extra_state" not in name:
                 self.scanner.value(self.scanner.copies(name)[0])  # raises, and names the class

@@ -8,12 +8,12 @@ from anyshard.errors import some
 from anyshard.format.names import is_under
 from anyshard.state.restore.view import CheckpointView
 
-# How quantisers name what they keep beside a weight.
+# How quantizers name what they keep beside a weight.
 _SCALE = re.compile(
     r"(?:^|[./_])(?:(?:weight|input|output|act|[kv])_scale|scale_inv|scales|absmax|quant_map"
     r"|quant_state|zero_points?|qzeros|SCB)(?:$|[./_])"
 )
-_QUANTISED = ("int8", "uint8", "float8", "float4")  # how the names of such dtypes start
+_QUANTIZED = ("int8", "uint8", "float8", "float4")  # how the names of such dtypes start
 
 
 class Leftovers:
@@ -51,7 +51,7 @@ class Leftovers:
             for name in misshapen
         )
         if self._scales or any(map(self._is_scale, misshapen)):
-            return "build and quantise the model as the saved one was"
+            return "build and quantize the model as the saved one was"
         if has_state or self._optimizer_state or any(map(self._is_optimizers, misshapen)):
             return "build the model as the saved one was, or load it without its optimizer"
         return "to leave a tensor of another shape out, `rename` it to None and pass strict=False"
@@ -68,7 +68,7 @@ class Leftovers:
             return None
         text = f"left {', and '.join(parts)}"
         if self._scales:
-            text += f". Quantised weights are wrong without their scales: {some(self._scales, 3)}"
+            text += f". Quantized weights are wrong without their scales: {some(self._scales, 3)}"
         if self._optimizer_state:
             text += f". That includes optimizer state: {some(self._optimizer_state, 3)}"
         return text
@@ -77,7 +77,7 @@ class Leftovers:
     def _cure(self) -> str:
         if self._scales:
             return (
-                "quantised weights are wrong without their scales, so build and quantise the model "
+                "quantized weights are wrong without their scales, so build and quantize the model "
                 "as the saved one was; `rename` maps names"
             )
         if self._optimizer_state:
@@ -109,20 +109,20 @@ class Leftovers:
         return any(is_under(name, key) for key in saved.source.positional)
 
     def _is_scale(self, name: str) -> bool:
-        """By its name, or else because it belongs to a module that has a quantised tensor."""
+        """By its name, or else because it belongs to a module that has a quantized tensor."""
         if self._is_optimizers(name):
             return False
-        return bool(_SCALE.search(name)) or _module_of(name) in self._quantised_modules
+        return bool(_SCALE.search(name)) or _module_of(name) in self._quantized_modules
 
     @cached_property
-    def _quantised_modules(self) -> set[str]:
+    def _quantized_modules(self) -> set[str]:
         """Those with a matrix of so few bits that it can only be read with a scale."""
         saved = self._saved
         entries = ((name, saved.entry(name)) for name in saved.old)
         return {
             _module_of(name)
             for name, entry in entries
-            if entry.dtype.startswith(_QUANTISED) and len(entry.shape) > 1 and entry.role != "state"
+            if entry.dtype.startswith(_QUANTIZED) and len(entry.shape) > 1 and entry.role != "state"
         }
 
 

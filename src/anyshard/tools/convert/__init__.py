@@ -9,7 +9,7 @@ from anyshard.errors import CheckpointError, log, printable
 from anyshard.format.names import escape, is_under
 from anyshard.interop.formats import FORMATS
 from anyshard.interop.formats.base import FormatWriter
-from anyshard.interop.translate.quantised import warn_of_codes
+from anyshard.interop.translate.quantized import warn_of_codes
 from anyshard.interop.writing.job import Job
 from anyshard.run.sources import open_source
 from anyshard.tools.convert import native

@@ -13,7 +13,7 @@ from anyshard.format import values
 from anyshard.format.manifest import Role
 from anyshard.format.names import join, master_name, top
 from anyshard.interop.files import Folder, MalformedError, expecting, paired
-from anyshard.interop.formats.paddlenlp import files, quantised, records, trainer
+from anyshard.interop.formats.paddlenlp import files, quantized, records, trainer
 from anyshard.interop.formats.paddlenlp.experts import Experts
 from anyshard.interop.formats.paddlenlp.files import NAME, Tensors
 from anyshard.interop.source import ForeignSource
@@ -118,7 +118,7 @@ class _UnifiedSource(ForeignSource):
             if len({len(shards) for shards in state.values()}) > 1:
                 raise MalformedError(f"the ranks have different state for {path}")
             each = (dict(zip(state, one, strict=True)) for one in zip(*state.values(), strict=True))
-            ranks = [quantised.expand(self.folder, fields) for fields in each]
+            ranks = [quantized.expand(self.folder, fields) for fields in each]
             bits.add(ranks[0][1])
             for key in ranks[0][0]:
                 field = records.field_name(key)

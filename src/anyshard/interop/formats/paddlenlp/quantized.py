@@ -24,14 +24,14 @@ _EPSILON = np.float32(1e-8)
 
 
 def expand(store: Store, fields: Fields) -> tuple[Fields, int | None]:
-    """One parameter's state with plain moments, and the bits that they were quantised to, if any.
+    """One parameter's state with plain moments, and the bits that they were quantized to, if any.
 
-    Quantised moments become float32 ones, which are decoded as they are read.
+    Quantized moments become float32 ones, which are decoded as they are read.
     """
     plain = {key: tensor for key, tensor in fields.items() if "@" not in key}
     if len(plain) == len(fields):
         if any("float" not in tensor.dtype for tensor in plain.values()):
-            raise MalformedError("a quantised moment has no scales")
+            raise MalformedError("a quantized moment has no scales")
         return plain, None
     second, packed = required(fields, "moment2_0"), "moment1_0" not in fields
     low, high = required(fields, "moment2_0@min_scales"), required(fields, "moment2_0@max_scales")
@@ -46,19 +46,19 @@ def expand(store: Store, fields: Fields) -> tuple[Fields, int | None]:
         return np.asarray(np.square(1 / (fraction * (most - least) + least) - _EPSILON))
 
     codes, scales = fields.get("moment1_0", second), [required(fields, "moment1_0@scales")]
-    plain["moment1_0"] = _dequantised(store, codes, scales, packed, first)
-    plain["moment2_0"] = _dequantised(store, second, [low, high], packed, variance)
+    plain["moment1_0"] = _dequantized(store, codes, scales, packed, first)
+    plain["moment2_0"] = _dequantized(store, second, [low, high], packed, variance)
     return plain, 4 if packed else 8
 
 
-def _dequantised(
+def _dequantized(
     store: Store, codes: StoredShard, scales: list[StoredShard], grouped: bool, formula: Formula
 ) -> StoredShard:
     shape, total = codes.box.shape, codes.box.size
     columns = shape[-1] if len(shape) > 1 else 1
     expected = (prod(shape[:1]) // _GROUP_ROWS, columns) if grouped else shape[1:][-1:]
     if DTYPES[codes.dtype].size != 1 or (grouped and prod(expected) * _GROUP_ROWS != total):
-        raise MalformedError(f"a quantised moment is {codes.dtype} of {shape}")
+        raise MalformedError(f"a quantized moment is {codes.dtype} of {shape}")
     if any(scale.box.shape != expected or "float" not in scale.dtype for scale in scales):
         raise MalformedError(f"the scales of a moment of {shape} are not {expected} floats")
     group = _GROUP_ROWS * max(columns, 1)

@@ -1,4 +1,4 @@
-"""Quantised Hugging Face folders: FP8 as transformers dequantises it, and the refusals."""
+"""Quantized Hugging Face folders: FP8 as transformers dequantizes it, and the refusals."""
 
 import json
 import tracemalloc
@@ -32,7 +32,7 @@ def write(folder, tensors, block, config=None, method="fp8"):
     )
 
 
-def quantise(model, folder, block=(8, 16), edit=dict, method="fp8"):
+def quantize(model, folder, block=(8, 16), edit=dict, method="fp8"):
     model.save_pretrained(folder)
     tensors = load_file(folder / "model.safetensors")
     for name in [name for name in tensors if name.endswith("_proj.weight")]:
@@ -53,13 +53,13 @@ def exponents(tensors):
     ],
 )
 def test_fp8_equals_from_pretrained(name, dtype, block, edit, tmp_path):
-    quantise(build(name).to(dtype), tmp_path, block, edit)
+    quantize(build(name).to(dtype), tmp_path, block, edit)
     report = assert_like_from_pretrained(tmp_path, build(name, seed=1).to(dtype))
     assert not report.unexpected
 
 
 def test_open_and_convert_say_that_they_give_codes_and_the_copy_loads(tmp_path, caplog):
-    quantise(model := build("qwen3_moe"), folder := tmp_path / "fp8")
+    quantize(model := build("qwen3_moe"), folder := tmp_path / "fp8")
     for call in (
         lambda: anyshard.open(folder),
         lambda: convert(str(folder), str(tmp_path / "fp8.pt"), "torch"),
@@ -76,7 +76,7 @@ def test_open_and_convert_say_that_they_give_codes_and_the_copy_loads(tmp_path, 
 
 
 def test_a_load_that_is_not_strict_never_takes_codes_without_their_scales(tmp_path):
-    quantise(model := build("qwen3"), folder := tmp_path / "fp8")
+    quantize(model := build("qwen3"), folder := tmp_path / "fp8")
     convert(str(folder), str(tmp_path / "fp8.pt"), "torch")
     for path, target in ((tmp_path / "fp8.pt", model), (folder, model.state_dict())):
         with pytest.raises(anyshard.StateMismatchError, match="no place for the scales"):
@@ -84,8 +84,8 @@ def test_a_load_that_is_not_strict_never_takes_codes_without_their_scales(tmp_pa
     assert_same(gathered(model), gathered(build("qwen3")))
 
 
-def test_a_dequantised_model_is_not_saved_as_quantised(tmp_path):
-    quantise(model := build("qwen3"), tmp_path / "fp8")
+def test_a_dequantized_model_is_not_saved_as_quantized(tmp_path):
+    quantize(model := build("qwen3"), tmp_path / "fp8")
     model = type(model)(type(model.config).from_pretrained(tmp_path / "fp8"))
     anyshard.load(tmp_path / "fp8", {"model": model})
     anyshard.save(tmp_path / "ours", {"model": model})
@@ -101,7 +101,7 @@ def _sharded(folder):
 
 @pytest.mark.slow
 def test_fp8_into_shards_that_cut_its_blocks(tmp_path):
-    quantise(model := build("qwen3_moe"), tmp_path)
+    quantize(model := build("qwen3_moe"), tmp_path)
     assert_same(run(3, _sharded, tmp_path)[0], gathered(type(model).from_pretrained(tmp_path)))
 
 
@@ -144,20 +144,20 @@ def test_memory_does_not_grow_with_the_matrix(tmp_path, monkeypatch):
     assert (model.weight == 3).all() and peak < codes.nbytes * 3 // 4
 
 
-def test_a_model_that_is_quantised_alike_takes_the_codes(tmp_path):
+def test_a_model_that_is_quantized_alike_takes_the_codes(tmp_path):
     codes, scales = codes_and_scales((8, 8), (4, 4))
     write(tmp_path, tensors := {"weight": codes, "weight_scale_inv": scales}, (4, 4))
     anyshard.load(tmp_path, {"model": (model := holding(**tensors))})
     assert_same(dict(model.state_dict()), tensors)
-    with pytest.raises(anyshard.CheckpointError, match="quantised otherwise"):
+    with pytest.raises(anyshard.CheckpointError, match="quantized otherwise"):
         anyshard.load(tmp_path, {"model": holding(weight=codes)}, strict=False)
 
 
 @pytest.mark.parametrize(
     ("method", "changes", "message"),
     [
-        ("gptq", {}, "quantised with gptq"),
-        ("compressed-tensors", {}, "quantised with compressed-tensors"),
+        ("gptq", {}, "quantized with gptq"),
+        ("compressed-tensors", {}, "quantized with compressed-tensors"),
         (None, {}, r"no config\.json"),
         ("fp8", {f"{WEIGHT}_scale_inv": None}, "up_proj.*has no scales"),
         ("fp8", {f"{WEIGHT}_scale_inv": torch.ones(5, 2)}, "up_proj.*do not fit"),
@@ -169,7 +169,7 @@ def test_refusals_whatever_strict_says(method, changes, message, tmp_path):
     def edit(tensors):
         return {name: t for name, t in (tensors | changes).items() if t is not None}
 
-    quantise(build("qwen3"), tmp_path, edit=edit, method=method)
+    quantize(build("qwen3"), tmp_path, edit=edit, method=method)
     if method is None:
         (tmp_path / "config.json").unlink()
     model = build("qwen3", seed=1)

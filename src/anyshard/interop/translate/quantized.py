@@ -1,4 +1,4 @@
-"""Quantised Hugging Face folders. Block-scaled FP8 is dequantised, and all others are refused.
+"""Quantized Hugging Face folders. Block-scaled FP8 is dequantized, and all others are refused.
 
 Such a folder has, beside each FP8 matrix, a grid of scales. A weight is its code times the scale of
 its block, computed in float32 as transformers' `Fp8Dequantize` does.
@@ -28,16 +28,16 @@ _CODES = ("float8_e4m3fn", "float8_e5m2")
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _SCALES = (*_FLOATS, "float8_e8m0fnu", "uint8")
 _PACKED = ("weight", "weight_packed", "_blocks")  # how the names of integer codes end
-# A dequantised tensor's dtype until `set_dtypes` gives it the model's. Its shards are float32.
+# A dequantized tensor's dtype until `set_dtypes` gives it the model's. Its shards are float32.
 _UNROUNDED = _CODES[0]
-_ELSEWHERE = "Load it with from_pretrained, or use the model's unquantised folder"
+_ELSEWHERE = "Load it with from_pretrained, or use the model's unquantized folder"
 
 LiveDtype = Callable[[str], str | None]  # by a tensor's path; None if the model does not have it
 _ReadBlock = Callable[[str, int, int, str | None], bytes]
 
 
 class _UnreadableError(Exception):
-    """Why a weight cannot be dequantised."""
+    """Why a weight cannot be dequantized."""
 
 
 def _settings(config: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -52,13 +52,13 @@ def _dtypes(tensors: Mapping[str, Any]) -> dict[str, str]:
     return {name: t.dtype for name, t in tensors.items() if isinstance(t, LazyTensor)}
 
 
-def is_quantised(config: Mapping[str, Any], tensors: Mapping[str, Any]) -> bool:
+def is_quantized(config: Mapping[str, Any], tensors: Mapping[str, Any]) -> bool:
     dtypes = _dtypes(tensors)
     return _settings(config) is not None or any(_scale_of(name, dtypes) for name in dtypes)
 
 
 def is_kept(tensors: Mapping[str, Any], live_dtype: LiveDtype) -> bool:
-    """Whether the live model is quantised as the folder is, so that it takes codes and scales."""
+    """Whether the live model is quantized as the folder is, so that it takes codes and scales."""
     dtypes = _dtypes(tensors)
     codes = {name: dtype for name, dtype in dtypes.items() if dtype not in _FLOATS}
     if not codes or any(live_dtype(name) != dtype for name, dtype in codes.items()):
@@ -67,27 +67,27 @@ def is_kept(tensors: Mapping[str, Any], live_dtype: LiveDtype) -> bool:
     return all(live_dtype(name) or not name.startswith(layers) for name in dtypes)
 
 
-def dequantised(
+def dequantized(
     tensors: dict[str, Any], config: Mapping[str, Any], store: Store, where: str
 ) -> dict[str, Any]:
     """The tensors with weights that are decoded as they are read, in place of codes and scales.
 
     Raises:
-        CheckpointError: They are quantised in another way.
+        CheckpointError: They are quantized in another way.
     """
     settings, dtypes = _settings(config), _dtypes(tensors)
     scales = {name: scale for name in dtypes if (scale := _scale_of(name, dtypes))}
     if settings is None:
         raise CheckpointError(
-            f"{printable(where)} has quantised weights, such as {some(scales, 3)}, but no "
+            f"{printable(where)} has quantized weights, such as {some(scales, 3)}, but no "
             f"config.json with the {_SETTINGS} that says how to scale them. Put the model's beside "
             "them. Nothing was loaded"
         )
     method = settings.get("quant_method") or "bitsandbytes"  # its early configs name none
     if method not in _METHODS:
         raise CheckpointError(
-            f"{printable(where)} is quantised with {printable(method)}, as its {_SETTINGS} says, "
-            f"and anyshard dequantises only block-scaled fp8. {_ELSEWHERE}. Nothing was loaded"
+            f"{printable(where)} is quantized with {printable(method)}, as its {_SETTINGS} says, "
+            f"and anyshard dequantizes only block-scaled fp8. {_ELSEWHERE}. Nothing was loaded"
         )
     read = lru_cache(8)(partial(_read_block, store))  # the scales that are in use
     result = {n: t for n, t in tensors.items() if not n.endswith("activation_scale")}
@@ -100,7 +100,7 @@ def dequantised(
                 raise _UnreadableError(f"it is {dtype} and has no scales")
         except _UnreadableError as error:
             raise CheckpointError(
-                f"{printable(name)} in {printable(where)} cannot be dequantised from fp8: {error}. "
+                f"{printable(name)} in {printable(where)} cannot be dequantized from fp8: {error}. "
                 f"{_ELSEWHERE}. Nothing was loaded"
             ) from None
     return result
@@ -116,7 +116,7 @@ def _scale_of(name: str, dtypes: Mapping[str, str]) -> str | None:
 def _block_shape(shape: Shape, grid: Shape, said: object) -> Shape:
     """The rows and columns that share a scale.
 
-    transformers' dequantiser divides the matrix by the grid. Its kernels go by the config's
+    transformers' dequantizer divides the matrix by the grid. Its kernels go by the config's
     `weight_block_size`, which also covers ragged edges. Where the two disagree, neither is chosen.
     """
     even = tuple(n // count for n, count in zip(shape, grid, strict=True))
@@ -195,14 +195,14 @@ def _values(dtype: str) -> Array:
 
 
 def set_dtypes(tensors: dict[str, Any], live_dtype: LiveDtype, where: str) -> None:
-    """Gives the dequantised tensors the model's dtypes, since rounding to them is no `cast`."""
+    """Gives the dequantized tensors the model's dtypes, since rounding to them is no `cast`."""
     for path, tensor in tensors.items():
         if isinstance(tensor, LazyTensor) and tensor.dtype == _UNROUNDED:
             tensor.dtype = live_dtype(path) or "float32"
             if tensor.dtype not in _FLOATS:
                 raise CheckpointError(
-                    f"{printable(where)} is quantised with fp8, and the model's {printable(path)} "
-                    f"is quantised otherwise. {_ELSEWHERE}. Nothing was loaded"
+                    f"{printable(where)} is quantized with fp8, and the model's {printable(path)} "
+                    f"is quantized otherwise. {_ELSEWHERE}. Nothing was loaded"
                 )
 
 
@@ -214,14 +214,14 @@ def check_scales(source: Source, unexpected: Collection[str]) -> None:
     codes = (name for name, dtype in dtypes.items() if dtype in _CODES and name not in left)
     if bare := [name for name in codes if _scale_of(name, dtypes) in left]:
         raise StateMismatchError(
-            f"{printable(source.path)} is quantised with fp8, and the state has no place for the "
+            f"{printable(source.path)} is quantized with fp8, and the state has no place for the "
             f"scales of {some(bare, 3)}. Only a Hugging Face folder with its config.json is "
-            "dequantised, and only into a module. Nothing was loaded"
+            "dequantized, and only into a module. Nothing was loaded"
         )
 
 
 def warn_of_codes(source: Source) -> None:
-    """For `open` and `convert`, which pass on a quantised folder's tensors as they are."""
+    """For `open` and `convert`, which pass on a quantized folder's tensors as they are."""
     if source.manifest is not None and source.model_files != COPIED:
         return
     codes = [
@@ -232,8 +232,8 @@ def warn_of_codes(source: Source) -> None:
     ]
     if codes:
         log.warning(
-            "%s is quantised, and %d of its tensors are codes that mean nothing without their "
-            "scales: %s. They are not dequantised here; anyshard.load does that for fp8",
+            "%s is quantized, and %d of its tensors are codes that mean nothing without their "
+            "scales: %s. They are not dequantized here; anyshard.load does that for fp8",
             printable(source.path),
             len(codes),
             some(codes, 3),
