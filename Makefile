@@ -42,8 +42,9 @@ demo: .venv/ready
 bench: .venv/bench
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 
-bench-all: bench .venv/slow .venv-paddle/ready
+bench-all: bench .venv/slow .venv-paddlenlp/ready
 	for name in scale shared_reads offload compression convert colossalai_speed; do $(BIN)/python benchmarks/$$name.py || exit; done
+	.venv-paddlenlp/bin/python benchmarks/paddlenlp_speed.py
 	for name in paddle_sharding paddle_speed; do .venv-paddle/bin/python benchmarks/$$name.py || exit; done
 
 torture: .venv/ready

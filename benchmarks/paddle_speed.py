@@ -161,6 +161,7 @@ def launch(arguments, folder, *options):
             if arguments.ranks > 1:
                 variables |= {
                     "PADDLE_TRAINER_ID": str(rank),
+                    "PADDLE_RANK_IN_NODE": str(rank),
                     "PADDLE_TRAINERS_NUM": str(arguments.ranks),
                     "PADDLE_CURRENT_ENDPOINT": endpoint,
                     "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
