@@ -23,7 +23,10 @@ LINES = Path(__file__).with_name("interface.txt").read_text().splitlines()
 PINNED = set(LINES)
 # For each release, its number of lines and their hash: `head -n COUNT interface.txt | sha256sum`.
 # A release adds an entry. No entry ever changes.
-RELEASED = {169: "225a96c04b010d969a2d00f63ee569f992ef314126410e7b3f5522a5ed5bda6b"}
+RELEASED = {
+    169: "225a96c04b010d969a2d00f63ee569f992ef314126410e7b3f5522a5ed5bda6b",
+    172: "da9dde2219368b4b412ad72da369c72a91321a4eb1878b410b5970dd9b2cd73c",
+}
 
 
 def describe(name, value):
