@@ -28,7 +28,7 @@ from anyshard.state.frontend.optimizers import (
 _SAVES = "_anyshard_saves"  # an attribute of the optimizer
 
 
-class _Place(NamedTuple):
+class _StateSlot(NamedTuple):
     """Where a member's state is on this rank, and which elements of the global tensor it has."""
 
     path: str
@@ -59,7 +59,7 @@ class PaddleOptimizer(OptimizerView):
             self._divide(unwrapped.sharding)
         self.extra = custom.extra_state(unwrapped.custom, internals)
         self._fit_to_save = False
-        self._places: dict[ModuleTensor, _Place] = {}
+        self._places: dict[ModuleTensor, _StateSlot] = {}
         self._wide_moments = self.algorithm == "Adam" and not internals.low_precision_moments
         # By the name of the stepped tensor. The optimizer gets them only if a load succeeds.
         self._new_masters: dict[str, Any] = {}
@@ -75,14 +75,14 @@ class PaddleOptimizer(OptimizerView):
             for group, parameters in zip(self._groups, self._parameters, strict=True)
         ]
 
-    def _place(self, member: ModuleTensor) -> _Place:
+    def _place(self, member: ModuleTensor) -> _StateSlot:
         if member in self._places:
             return self._places[member]
         slot = Slot(member.tensor) if self._slots is None else self._slots[id(member.tensor)]
         layout = member.local.layout
         if slot.layout is not None:
             layout = slot.layout if member.declared is None else member.declared.then(slot.layout)
-        place = self._places[member] = _Place(member.path, slot, layout)
+        place = self._places[member] = _StateSlot(member.path, slot, layout)
         return place
 
     def keeps(self, member: ModuleTensor) -> bool:
@@ -243,7 +243,7 @@ class PaddleOptimizer(OptimizerView):
         attributes[_SAVES].add(events.copied)
 
 
-def _local(place: _Place, field: str, tensor: Any) -> LocalShard | None:
+def _local(place: _StateSlot, field: str, tensor: Any) -> LocalShard | None:
     """A parameter's shard of a state tensor, with its global layout, or None if that is unknown.
 
     A power of beta is one number, not a shard, even where the parameter's shard is one too.

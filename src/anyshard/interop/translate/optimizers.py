@@ -166,7 +166,7 @@ def _split(
     names: Mapping[tuple[int, int], str],
     tensors: Mapping[Hashable, LazyTensor],
     fit: Fit,
-) -> dicts.Split:
+) -> dicts.SplitDict:
     live = fit.live.shapes if fit.live else {}
     shapes: dict[Hashable, Any] = {key: live[name] for key, name in names.items() if name in live}
     keys = {tensor.identity: key for key, tensor in tensors.items()}

@@ -6,7 +6,7 @@ from typing import Any
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.records import METADATA
 from anyshard.frameworks.torch.optimizers import memory
-from anyshard.state.optimizer_dicts import COLLECTIONS, LEFT_OUT, Split, pop_left_out
+from anyshard.state.optimizer_dicts import COLLECTIONS, LEFT_OUT, SplitDict, pop_left_out
 from anyshard.state.optimizer_dicts.joining import join
 from anyshard.state.optimizer_dicts.metadata import LABELS
 
@@ -34,7 +34,7 @@ def optimizer_state_dict(
                 f"{printable(name)} has a state dict that only its live optimizer can make. Take "
                 "the weights alone with --to hf, or keep everything with --to anyshard"
             )
-    parts = Split(state, list(groups), rest)
+    parts = SplitDict(state, list(groups), rest)
     memory.restore(parts, metadata)
     for key in (key for group in groups for key in group["params"]):
         parts.labels[key] = ({} if collections else {"": key}) | metadata.get(key, {}).get(

@@ -42,7 +42,7 @@ class Parameters(NamedTuple):
 
 
 @dataclass
-class Split:
+class SplitDict:
     """A state dict, taken apart.
 
     Attributes:
@@ -92,7 +92,7 @@ def replaced(root: Any, path: Sequence[Any], change: Callable[[Any], Any]) -> An
     return tuple(container) if type(root) is tuple else container
 
 
-def split(state_dict: Any, parameters: Parameters, unnest: bool) -> Split:
+def split(state_dict: Any, parameters: Parameters, unnest: bool) -> SplitDict:
     """Changes nothing in `state_dict`. `unnest`: also make fields of tensors within an item."""
     splitter = _Splitter(parameters, unnest)
     rest, result, collections = splitter.walk(state_dict, ()), splitter.result, splitter.collections
@@ -108,7 +108,7 @@ class _Splitter:
 
     def __init__(self, parameters: Parameters, unnest: bool) -> None:
         self.parameters, self.unnest = parameters, unnest
-        self.result = Split(defaultdict(dict), [None] * len(parameters.groups))
+        self.result = SplitDict(defaultdict(dict), [None] * len(parameters.groups))
         self.collections: list[dict[str, Any]] = []
         self.has_whole_items = False
         self._order = list(chain(*parameters.groups))

@@ -13,7 +13,7 @@ from anyshard.state.optimizer_dicts import (
     USUAL_COLLECTION,
     WHOLE_ITEM,
     Fields,
-    Split,
+    SplitDict,
     replaced,
     settings_of,
 )
@@ -36,7 +36,9 @@ def nested(fields: Fields) -> Any:
     return result
 
 
-def join(parts: Split, groups: Sequence[Mapping[str, Any]], key_of: Callable[[Any], Any]) -> Any:
+def join(
+    parts: SplitDict, groups: Sequence[Mapping[str, Any]], key_of: Callable[[Any], Any]
+) -> Any:
     """Undo `split`, for an optimizer with these groups, whose "params" `key_of` gives the keys of.
 
     This takes over the containers in `parts.rest`.
@@ -54,7 +56,7 @@ class _Joiner:
 
     def __init__(
         self,
-        parts: Split,
+        parts: SplitDict,
         groups: Sequence[Mapping[str, Any]],
         key_of: Callable[[Any], Any],
         names: set[str],

@@ -9,12 +9,12 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 from anyshard.layout import Shape
-from anyshard.state.optimizer_dicts import Split, leaves
+from anyshard.state.optimizer_dicts import SplitDict, leaves
 
 # The keys of one parameter's metadata. The first two lead to dicts by the path to a tensor.
 ORDER = "order"  # its dimensions from slowest to fastest, unless they are the expected ones
 SHARED = "shared"  # a number that all the places of one tensor have
-LABELS = "labels"  # `Split.labels`
+LABELS = "labels"  # `SplitDict.labels`
 CAST = "cast"  # True if `state_dict` changed dtypes, and counts on the loader to change them back
 NUMBER = "number"  # True if "step" is a tensor here, but was a Python number in its file
 
@@ -43,7 +43,7 @@ def _expected_order(tensor: Placement, parameter: Placement | None) -> list[int]
 
 
 def metadata_of(
-    parts: Split, parameters: Mapping[Hashable, Any], place: Callable[[Any], Placement | None]
+    parts: SplitDict, parameters: Mapping[Hashable, Any], place: Callable[[Any], Placement | None]
 ) -> Metadata:
     """Most parameters need none. `place` gives None for anything but a dense tensor."""
     metadata: Metadata = defaultdict(dict)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from anyshard.frameworks.torch import tensors
-from anyshard.state.optimizer_dicts import Split, leaves, replaced
+from anyshard.state.optimizer_dicts import SplitDict, leaves, replaced
 from anyshard.state.optimizer_dicts.metadata import ORDER, SHARED, Placement
 
 
@@ -19,7 +19,7 @@ def placement(value: object) -> Placement | None:
     return Placement(id(value), tuple(value.shape), value.stride())
 
 
-def restore(parts: Split, metadata: Mapping[Hashable, dict[str, Any]]) -> None:
+def restore(parts: SplitDict, metadata: Mapping[Hashable, dict[str, Any]]) -> None:
     """Apply the metadata, in place. It may be about fields that this layout has otherwise."""
     shared: dict[int, Tensor] = {}
     for key, own in metadata.items():

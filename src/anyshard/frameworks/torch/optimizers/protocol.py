@@ -29,7 +29,7 @@ from anyshard.frameworks.torch.optimizers.private import (
 from anyshard.frameworks.torch.parallel import distributed
 from anyshard.state import optimizer_dicts as dicts
 from anyshard.state.frontend.optimizers import Extras, LoadedSettings, OptimizerCode, ParamGroup
-from anyshard.state.optimizer_dicts import Fields, Split, leaves, settings_of
+from anyshard.state.optimizer_dicts import Fields, SplitDict, leaves, settings_of
 from anyshard.state.optimizer_dicts.joining import join, nested
 from anyshard.state.optimizer_dicts.metadata import CAST, LABELS, metadata_of
 
@@ -97,7 +97,7 @@ class TorchOptimizerCode(OptimizerCode):
         return Extras("custom" if is_custom else "state dict", parts.rest, metadata)
 
     def _add_own_fields(
-        self, parts: Split, parameters: Mapping[Hashable, Tensor], saved: object
+        self, parts: SplitDict, parameters: Mapping[Hashable, Tensor], saved: object
     ) -> None:
         """Keep the fields of a wrapper whose state dict shows only its inner optimizer's."""
         state, inner = state_of(self.optimizer), inner_optimizers(self.optimizer)
@@ -120,7 +120,9 @@ class TorchOptimizerCode(OptimizerCode):
         own = {positions[id(key)]: value for key, value in state.items() if id(key) in positions}
         return {"state": own | shared, "param_groups": groups}
 
-    def _split(self, saved: object, parameters: Mapping[Hashable, Tensor], unnest: bool) -> Split:
+    def _split(
+        self, saved: object, parameters: Mapping[Hashable, Tensor], unnest: bool
+    ) -> SplitDict:
         known = dicts.Parameters(
             groups=[list(map(id, group["params"])) for group in self.param_groups],
             shapes={key: tuple(parameter.shape) for key, parameter in parameters.items()},
@@ -138,7 +140,9 @@ class TorchOptimizerCode(OptimizerCode):
                 "keys, and outside its groups and its parameters' state. Use positions instead",
             )
 
-    def _converted(self, parts: Split, parameters: Mapping[Hashable, Tensor]) -> Iterator[Hashable]:
+    def _converted(
+        self, parts: SplitDict, parameters: Mapping[Hashable, Tensor]
+    ) -> Iterator[Hashable]:
         """The parameters with a saved tensor of a dtype that they have none of in memory."""
         states = [state_of(one) for one in (self.optimizer, *inner_optimizers(self.optimizer))]
         for key, fields in parts.fields.items():
@@ -166,7 +170,7 @@ class TorchOptimizerCode(OptimizerCode):
         saved_from, rest, metadata = self.loaded
         with self.prepared():
             parameters = self._parameters()
-            parts = Split(fields, list(settings), rest)
+            parts = SplitDict(fields, list(settings), rest)
             memory.restore(parts, metadata)
             parts.labels = {key: one[LABELS] for key, one in metadata.items() if LABELS in one}
             saves = self._customises_saving()
@@ -178,7 +182,7 @@ class TorchOptimizerCode(OptimizerCode):
                 self._install_directly(parts, parameters)
                 _set_state(self.optimizer, saved_from)
 
-    def _install_directly(self, parts: Split, parameters: Mapping[Hashable, Tensor]) -> None:
+    def _install_directly(self, parts: SplitDict, parameters: Mapping[Hashable, Tensor]) -> None:
         """As torch's `load_state_dict`, without its copies and casts."""
         state = state_of(self.optimizer)
         if self.loaded.saved_from != "attributes":
@@ -194,7 +198,7 @@ class TorchOptimizerCode(OptimizerCode):
                 state.pop(parameters.get(identity), None)
         update_settings(self.param_groups, parts.settings)
 
-    def _install_attributes(self, parts: Split, parameters: Mapping[Hashable, Tensor]) -> None:
+    def _install_attributes(self, parts: SplitDict, parameters: Mapping[Hashable, Tensor]) -> None:
         """The fields never passed through `state_dict`, so its counterpart must not see them."""
         optimizer = self.optimizer
         others = {key: value for key, value in parts.rest.items() if key != "state"}
@@ -205,7 +209,7 @@ class TorchOptimizerCode(OptimizerCode):
         self._install_directly(parts, parameters)
         _set_state(optimizer, "attributes")
 
-    def _load_state_dict(self, parts: Split, parameters: Mapping[Hashable, Tensor]) -> None:
+    def _load_state_dict(self, parts: SplitDict, parameters: Mapping[Hashable, Tensor]) -> None:
         optimizer, saved_from = self.optimizer, self.loaded.saved_from
         everyone = [optimizer, *inner_optimizers(optimizer)]
         left_out, before = parts.rest.pop(dicts.LEFT_OUT, {}), dict(state_of(optimizer))
@@ -235,7 +239,7 @@ class TorchOptimizerCode(OptimizerCode):
             if identity not in parts.fields and before.get(parameter):  # the checkpoint lacks it
                 state[parameter] = before[parameter]
 
-    def _exact_tensors(self, parts: Split, parameters: Mapping[Hashable, Tensor]) -> set[int]:
+    def _exact_tensors(self, parts: SplitDict, parameters: Mapping[Hashable, Tensor]) -> set[int]:
         """The ids of the loaded tensors that are to keep their dtype, which torch would change."""
         saved_from, _, metadata = self.loaded
         exact = set()
