@@ -87,5 +87,6 @@ SITE := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 .venv-paddlenlp/ready .venv-paddleformers/ready: .venv-%/ready: .venv-paddle/ready requirements/%.txt
 	$(PYTHON) -m venv .venv-$*
 	.venv-paddle/bin/python $(SITE) > "$$(.venv-$*/bin/python $(SITE))/borrowed.pth"
+	echo "$(CURDIR)/src" > "$$(.venv-$*/bin/python $(SITE))/anyshard.pth"
 	.venv-$*/bin/pip $(INSTALL) -r requirements/$*.txt
 	touch $@

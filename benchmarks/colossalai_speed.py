@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from support import colossal
 
-MB = 1 << 20
+MB = 10**6
 
 
 def boosted(options):
