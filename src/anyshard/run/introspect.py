@@ -1,5 +1,6 @@
 """Questions about live objects that the integrations ask, answered as a save would."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from anyshard.errors import CheckpointError
@@ -16,6 +17,14 @@ Generators = dict[str, Generator]
 def model_tensors(model: Any) -> dict[str, ModuleTensor]:
     """A model's parameters and buffers, by their names under the key "model"."""
     return build_tree({"model": model}).members
+
+
+def tensor_forms(state: Mapping[str, Any]) -> dict[str, tuple[Any, ...]]:
+    """The dtype and shape of each parameter and buffer in a state, and whether it has a master."""
+    return {
+        name: (member.local.dtype, member.local.layout.shape, member.master is not None)
+        for name, member in build_tree(state).members.items()
+    }
 
 
 def adapter_tensors(model: Any) -> set[str]:

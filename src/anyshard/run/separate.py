@@ -24,6 +24,11 @@ def model_state(model: Any) -> dict[str, Any]:
     return {"model": WithMasters(model)}
 
 
+def names_only(model: Any) -> NamesOnly:
+    """What to put under "model" to load an optimizer, and leave its model as it is."""
+    return NamesOnly(model, "model")
+
+
 def optimizer_state(
     optimizer: Any, find_model: Callable[[], Any], whole: Sequence[Sequence[Hashable]] | None = None
 ) -> dict[str, Any]:
@@ -38,7 +43,7 @@ def optimizer_state(
     """
     team = form_team()
     with operation(team, "name the optimizer's parameters"):
-        model = NamesOnly(find_model(), "model")
+        model = names_only(find_model())
         if whole is not None:
             everyone = team.all_gather(_places(model, whole), list[_Place])
             _join_stages(model, whole, [place for places in everyone for place in places])

@@ -17,14 +17,16 @@ from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
 from anyshard import RNG, load
-from anyshard.errors import CheckpointError, log, some
+from anyshard.errors import CheckpointError, StateMismatchError, log, some
 from anyshard.integrations._generators import States, assign, states_of
-from anyshard.integrations.lightning import data
-from anyshard.run.introspect import global_generators, is_plain, model_tensors
+from anyshard.integrations.lightning import data, hooks
+from anyshard.run.introspect import global_generators, is_plain, model_tensors, tensor_forms
+from anyshard.run.separate import names_only
 from anyshard.run.trainers import PathSaver, is_foreign, set_aside
 
 _Strategy: Any = Strategy
 _SETTINGS = ("hyper_parameters", "datamodule_hyper_parameters")
+_CONVERTING = ("16-true", "bf16-true", "64-true")  # precisions that change the model's dtype
 
 
 class _LightningState:
@@ -52,12 +54,13 @@ class _Resume:
     notes: dict[str, Any]
     shown: dict[str, Any] = field(default_factory=dict)  # the weights that hooks were given
     changed: dict[str, Any] = field(default_factory=dict)  # those that they replaced
+    forms: Any = None  # `tensor_forms` of the model while it is just as the checkpoint has it
     generators: States = field(default_factory=dict)
     gradients: list[tuple[Any, Any]] = field(default_factory=list)  # each with its parameter
     logged: set[str] = field(default_factory=set)
 
     def is_new(self, record: logging.LogRecord) -> bool:
-        """A logging filter. A fit loads the weights twice, but should warn of them once."""
+        """A logging filter. A fit may load the weights twice, but should warn of them once."""
         text = record.getMessage()
         is_new = text not in self.logged
         self.logged.add(text)
@@ -74,11 +77,15 @@ class Checkpointing(_Strategy):  # type: ignore[misc]
     _path_saver: PathSaver
     _resume: _Resume | None = None
     _shown: Mapping[str, Any] = {}
+    saving = False  # the Trainer is in `save_checkpoint`
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _blank, (type(self).__bases__[1],), self.__getstate__()
 
     def lightning_module_state_dict(self) -> Any:
+        if self.saving and not hooks.has_hook(self.lightning_module, "on_save_checkpoint"):
+            self._shown = {}
+            return {}  # nobody would look, and the module's own saving code would run twice
         weights = self.lightning_module.state_dict()  # references for the hooks; nothing is copied
         self._shown = dict(weights)
         return weights
@@ -96,8 +103,11 @@ class Checkpointing(_Strategy):  # type: ignore[misc]
         saver.wait()
         record = dict(checkpoint)
         weights, shown, self._shown = record.pop("state_dict", {}), self._shown, {}
-        left_out = _frozen(module, shown.keys() - weights.keys())
-        notes: dict[str, Any] = {"left_out": left_out, "edits": _replaced(weights, shown)}
+        left_out = hooks.frozen_names(module, shown.keys() - weights.keys())
+        notes: dict[str, Any] = {
+            "left_out": left_out,
+            "edits": hooks.replaced_weights(weights, shown),
+        }
         state: dict[str, Any] = {"model": module, "lightning": _LightningState(record)}
         if "optimizer_states" in record:
             counts = len(record.pop("optimizer_states")), len(record.pop("lr_schedulers", ()))
@@ -155,10 +165,9 @@ class Checkpointing(_Strategy):  # type: ignore[misc]
         load(path, {"lightning": record})
         checkpoint = record.contents
         resume = self._resume = _Resume(path, checkpoint.pop("anyshard"))
-        # Lightning may convert the model's dtype after this. A fit then reads the weights again.
-        fitting = module.trainer.state.fn == TrainerFn.FITTING
-        self._load({}, cast=fitting or self.precision_plugin.precision == "64-true")
-        checkpoint["state_dict"] = module.state_dict()
+        self._load_model(resume)
+        is_needed = resume.notes["edits"] or hooks.has_hook(module, "on_load_checkpoint")
+        checkpoint["state_dict"] = module.state_dict() if is_needed else {}
         resume.shown = dict(checkpoint["state_dict"])
         checkpoint["state_dict"].update(resume.notes["edits"])
         if "counts" in resume.notes:  # hooks shorten these lists to start afresh
@@ -167,10 +176,23 @@ class Checkpointing(_Strategy):  # type: ignore[misc]
             checkpoint["lr_schedulers"] = [{} for _ in range(schedulers)]
         return checkpoint
 
+    def _load_model(self, resume: _Resume) -> None:
+        module, precision = self.lightning_module, self.precision_plugin.precision
+        fitting = module.trainer.state.fn == TrainerFn.FITTING
+        if precision == "64-true" or (fitting and precision in _CONVERTING):
+            self.precision_plugin.convert_module(module)  # Lightning does so only after the load
+        try:
+            self._load({"model": module})
+            resume.forms = tensor_forms({"model": module})
+        except StateMismatchError:
+            if not fitting:
+                raise
+            # A hook may yet widen the model. It is loaded again with the optimizer, without `cast`.
+            self._load({"model": module}, cast=True)
+
     def _load(self, state: dict[str, Any], cast: bool = False) -> None:
         assert self._resume is not None
         module, left_out = self.lightning_module, self._resume.notes["left_out"]
-        state = {"model": module, **state}
         path, strict = self._resume.path, module.strict_loading
         log.addFilter(self._resume.is_new)
         try:
@@ -190,9 +212,21 @@ class Checkpointing(_Strategy):  # type: ignore[misc]
                 f"on_load_checkpoint removed {some(gone)}, which is already loaded. "
                 "Assign new values instead"
             )
-        if replaced := _replaced(weights, resume.shown):
-            self.lightning_module.load_state_dict(replaced, strict=False)
-        resume.changed, resume.shown = _replaced(replaced, resume.notes["edits"]), {}
+        if replaced := hooks.replaced_weights(weights, resume.shown):
+            hooks.load_weights(self.lightning_module, replaced)
+        if resume.notes["edits"]:
+            resume.forms = None  # training goes on from the weights that it had, not from these
+        resume.changed, resume.shown = hooks.replaced_weights(replaced, resume.notes["edits"]), {}
+
+    def configure_ddp(self) -> None:
+        """DDP starts all ranks from rank 0's buffers, but each has just loaded its own."""
+        buffers = [] if self._resume is None else list(self.lightning_module.buffers())
+        loaded = [buffer.clone() for buffer in buffers]
+        super().configure_ddp()
+        with torch.no_grad():
+            for buffer, values in zip(buffers, loaded, strict=True):
+                if buffer.layout == torch.strided and not torch.equal(buffer, values):
+                    buffer.copy_(values)
 
     @property
     def lightning_restore_optimizer(self) -> bool:
@@ -210,9 +244,13 @@ class Checkpointing(_Strategy):  # type: ignore[misc]
             parameters = {name: members[name].tensor for name in resume.notes["gradients"]}
             state["gradients"] = {name: torch.zeros_like(p) for name, p in parameters.items()}
             resume.gradients = [(parameters[n], grad) for n, grad in state["gradients"].items()]
-        self._load(state)
-        if resume.changed:
-            module.load_state_dict(resume.changed, strict=False)
+        is_loaded = resume.forms == tensor_forms({"model": module, **state})
+        if self.reduce_boolean_decision(is_loaded, all=True):
+            self._load({"model": names_only(module), **state})
+        else:
+            self._load({"model": module, **state})
+            if resume.changed:
+                hooks.load_weights(module, resume.changed)
         resume.generators = states_of(global_generators())
         checkpoint["lr_schedulers"] = []  # or Lightning would load the placeholders
 
@@ -253,20 +291,6 @@ def adopt(strategy: Any) -> None:
         kind: type = type(strategy)
         strategy.__class__ = _mixed(kind)
         strategy._path_saver = PathSaver()
-
-
-def _replaced(weights: Mapping[str, Any], shown: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in weights.items() if value is not shown.get(key)}
-
-
-def _frozen(module: Any, keys: set[str]) -> set[str]:
-    """Our names for the frozen parameters among a state dict's keys."""
-    if not keys:
-        return set()
-    named = list(module.named_parameters(remove_duplicate=False))
-    kept = {id(p) for key, p in named if p.requires_grad or key not in keys}
-    members = model_tensors(module)
-    return {name for name, m in members.items() if m.is_parameter and id(m.tensor) not in kept}
 
 
 def _pending_gradients(module: Any) -> dict[str, Any]:

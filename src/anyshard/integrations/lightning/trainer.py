@@ -59,3 +59,12 @@ class Trainer(lightning.Trainer):
                 "DDP, or ModelParallelStrategy for FSDP2 and tensor parallelism"
             )
         adopt(strategy)
+
+    @wraps(lightning.Trainer.save_checkpoint)
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        strategy: Any = self.strategy
+        strategy.saving = True
+        try:
+            super().save_checkpoint(*args, **kwargs)
+        finally:
+            strategy.saving = False
