@@ -68,6 +68,27 @@ def test_it_loads(name):
     assert_same(model.state_dict(), build(0).state_dict())
 
 
+@pytest.mark.parametrize("save", [move("weight", "w"), lambda state, at: state.pop(at + "bias")])
+def test_it_loads_whatever_the_saving_code_renames_or_drops(save, caplog):
+    def edit(state, prefix):
+        save(state, prefix)
+
+    model = hooks(1)
+    model[1] = transform(nn.Linear(2, 2), edit, None)
+    anyshard.load(FOLDER / "hooks", {"model": model})
+    assert_same(dict(model.named_parameters()), dict(hooks(0).named_parameters()))
+    assert "does not load" not in caplog.text
+
+
+def test_a_new_layer_does_not_make_the_loading_code_undo_what_was_never_done():
+    model = hooks(1).append(nn.Linear(2, 2, bias=False))
+    with pytest.raises(anyshard.StateMismatchError, match=r"lacks model/3\.weight"):
+        anyshard.load(FOLDER / "hooks", {"model": model})
+    report = anyshard.load(FOLDER / "hooks", {"model": model}, strict=False)
+    assert (report.missing, report.unexpected) == (["model/3.weight"], [])
+    assert_same(model[:3].state_dict(), hooks(0).state_dict())
+
+
 @pytest.mark.bitsandbytes
 @pytest.mark.parametrize("to", ["torch", "hf"])
 def test_its_scales_get_their_own_keys_in_a_conversion(tmp_path, caplog, to):

@@ -2,7 +2,7 @@
 
 import inspect
 from collections import Counter, OrderedDict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from functools import cached_property, partial
 from math import prod
@@ -121,6 +121,9 @@ class TorchLoader(Loader):
         found = saved.read_values(patterns, self._patterns)
         is_raw = self._is_raw(found)
         direct = self._defer_directly(is_raw)
+        if is_raw:  # torch cannot tell what is missing, since it is given the live state dict
+            self._supplied.update(self._by_path)
+            self._outcome.missing += [m.path for m in self._absent({*saved.tensors, *found})]
         absent = [m for m in model.members if m.path not in saved.tensors and m.path not in found]
         lacking = any(map(self._is_left_out, absent))
         template: Mapping[str, Item] = {}
@@ -159,10 +162,30 @@ class TorchLoader(Loader):
 
     def _is_raw(self, values: Mapping[str, Any]) -> bool:
         """Whether the checkpoint has this model's members without what its saving code does."""
-        saved = self._saved
-        wanted = (member.path for member in self._model.members if saved.selects(member))
-        has_all = all(path in saved.tensors or path in values for path in wanted)
-        return saved.is_raw and self._model.saves and has_all
+        if not (self._saved.is_raw and self._model.saves):
+            return False
+        # A user may have saved a state dict, or an older model that the loading code converts.
+        keys = {*self._saved.tensors, *values}
+        return not any(self._is_in_other_keys(member, keys) for member in self._absent(keys))
+
+    def _absent(self, keys: Collection[str]) -> list[ModuleTensor]:
+        """The members that the checkpoint should have, and has not among these keys."""
+        return [m for m in self._model.members if m.path not in keys and not self._is_left_out(m)]
+
+    def _is_in_other_keys(self, member: ModuleTensor, keys: set[str]) -> bool:
+        """Whether the model's own code may explain why a member's name is not among the keys."""
+        if keys.issuperset(key for key, item in self._template.items() if member in item.sources):
+            return True
+        unknown = keys - self._template.keys() - self._by_path.keys()
+        above = tuple(prefix for prefix in self._coded_prefixes if member.path.startswith(prefix))
+        return any(key.startswith(above) for key in unknown)
+
+    @cached_property
+    def _coded_prefixes(self) -> list[str]:
+        """How the keys of each module that has its own code begin."""
+        coded, view = {id(module) for module, _ in self._model.coded}, self._view
+        paths = (path for path, module in view.modules.items() if id(module) in coded)
+        return [view.ours(f"{path}.") if path else "" for path in paths]
 
     def _defer_directly(self, is_raw: bool) -> set[str]:
         """Note copies for what is stored as it is in memory. Returns the keys that this takes.
@@ -243,6 +266,7 @@ class TorchLoader(Loader):
 
     def _load(self, state: dict[str, Any]) -> None:
         root, lazy, outcome = self._view.root, self._lazy, self._outcome
+        unseen = len(outcome.missing)  # keys that the code is not told of, and so cannot excuse
         code = detection.code_of(root)
         overridden = code is not None and "load_state_dict" in code.methods
         options = _options(root.load_state_dict, keep_default=self._saved.strict and overridden)
@@ -263,8 +287,8 @@ class TorchLoader(Loader):
         if not self._reported and hasattr(result, "missing_keys"):
             self._report(state, root, result)
         if overridden and self._saved.strict:  # it has accepted what it did not raise for
-            outcome.tolerated += outcome.missing
-            outcome.missing = []
+            outcome.tolerated += outcome.missing[unseen:]
+            del outcome.missing[unseen:]
             outcome.unexpected = outcome.unexpected if self._saved.is_shared else []
 
     def _is_kept(self, tensor: Tensor) -> bool:
