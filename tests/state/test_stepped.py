@@ -1,5 +1,7 @@
 """An object that steps tensors which no checkpoint would have is refused."""
 
+import io
+from collections import UserDict
 from types import SimpleNamespace
 
 import pytest
@@ -181,6 +183,128 @@ class Forwarding:
         self.inner.step()
 
 
+class Descending(optim.Optimizer):
+    """Its subclasses keep their masters in different places."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+        self.keep([parameter.detach().float().clone() for parameter in parameters])
+
+    @torch.no_grad()
+    def step(self):
+        for i, parameter in enumerate(self.param_groups[0]["params"]):
+            parameter.copy_(self.master(i, parameter).sub_(parameter.grad, alpha=0.1))
+
+
+class InRecords(Descending):
+    def keep(self, masters):
+        self.records = UserDict({i: SimpleNamespace(full=one) for i, one in enumerate(masters)})
+
+    def master(self, i, _):
+        return self.records[i].full
+
+
+class SavingRecords(InRecords):
+    def state_dict(self):
+        return super().state_dict() | {"full": [one.full.clone() for one in self.records.values()]}
+
+    def load_state_dict(self, saved):
+        self.keep(saved["full"])
+
+
+class InPairs(Descending):
+    def keep(self, masters):
+        self.pairs = [(one.double(), torch.randn_like(one)) for one in masters]
+
+    def master(self, i, _):
+        return self.pairs[i][0]
+
+
+class InModule(Descending):
+    def keep(self, masters):
+        self.twin = nn.ParameterList(masters)
+
+    def master(self, i, _):
+        return self.twin[i]
+
+
+class InPrivateAttributes(Descending):
+    def keep(self, masters):
+        for parameter, master in zip(self.param_groups[0]["params"], masters, strict=True):
+            parameter._full = master
+
+    def master(self, _, parameter):
+        return parameter._full
+
+
+class InFields(Descending):
+    def keep(self, masters):
+        for parameter, master in zip(self.param_groups[0]["params"], masters, strict=True):
+            self.state[parameter]["full"] = master
+
+    def master(self, _, parameter):
+        return self.state[parameter]["full"]
+
+
+class DroppingFields(InFields):
+    def state_dict(self):
+        return super().state_dict() | {"state": {}}
+
+
+class Bare:
+    """Has no inner optimizer, and nothing but `step` of an optimizer's interface."""
+
+    def __init__(self, parameters):
+        self.pairs = [(parameter, parameter.detach().float().clone()) for parameter in parameters]
+
+    def step(self):
+        for parameter, master in self.pairs:
+            parameter.data.copy_(master.sub_(parameter.grad, alpha=0.1))
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, saved):
+        pass
+
+
+class Pickling(Masters):
+    def state_dict(self):
+        torch.save([self.inner.state_dict(), self.flat], file := io.BytesIO())
+        return {"bytes": file.getvalue()}
+
+    def load_state_dict(self, saved):
+        inner, flat = torch.load(io.BytesIO(saved["bytes"]))
+        self.inner.load_state_dict(inner)
+        self.flat.copy_(flat)
+
+
+class Listing(Masters):
+    def state_dict(self):
+        return super().state_dict() | {"masters": self.flat.tolist()}
+
+    def load_state_dict(self, saved):
+        self.flat.copy_(torch.tensor(saved.pop("masters")))
+        super().load_state_dict(saved)
+
+
+class Keeper:
+    """Saves a tensor, and may hold an optimizer, as a scheduler does."""
+
+    def __init__(self, tensor, optimizer=None):
+        self.tensor, self.optimizer = tensor, optimizer
+
+    def state_dict(self):
+        return {"tensor": self.tensor}
+
+    def load_state_dict(self, saved):
+        self.tensor.copy_(saved["tensor"])
+
+
+class DisguisedSaving(Saving, Disguised):
+    pass
+
+
 @pytest.mark.parametrize("steps", [0, 2])
 @pytest.mark.parametrize("make", [Masters, Disguised, NotAsked, NotGiven])
 def test_masters_that_are_nowhere_are_refused(make, steps, tmp_path):
@@ -191,16 +315,30 @@ def test_masters_that_are_nowhere_are_refused(make, steps, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("make", [ByHand, OnParameters, Slotted, Module])
+@pytest.mark.parametrize(
+    "make",
+    [
+        ByHand,
+        OnParameters,
+        Slotted,
+        Module,
+        InRecords,
+        InPairs,
+        InModule,
+        InPrivateAttributes,
+        Bare,
+    ],
+)
 def test_masters_are_known_by_their_values(make, dtype, tmp_path):
     advance(state := job(make, 0, lambda model: model.to(dtype)))
     with pytest.raises(anyshard.CheckpointError, match=f"{make.__name__} steps [14] tensors"):
         anyshard.save(tmp_path, state)
 
 
-def test_masters_that_are_refreshed_from_narrower_weights_are_refused(tmp_path):
-    advance(state := job(Refreshing, 0, nn.Module.bfloat16))
-    with pytest.raises(anyshard.CheckpointError, match="Refreshing steps"):
+@pytest.mark.parametrize("make", [Refreshing, DroppingFields])
+def test_masters_that_only_narrower_weights_could_restore_are_refused(make, tmp_path):
+    advance(state := job(make, 0, nn.Module.bfloat16))
+    with pytest.raises(anyshard.CheckpointError, match=f"{make.__name__} steps"):
         anyshard.save(tmp_path, state)
 
 
@@ -209,7 +347,7 @@ def test_copies_that_the_loader_refreshes_need_not_be_saved(make, tmp_path):
     check_resume(make, tmp_path, "anyshard")
 
 
-@pytest.mark.parametrize("make", [Encoding, lambda parameters: BackingUp(parameters, lr=0.1)])
+@pytest.mark.parametrize("make", [Encoding, InFields, lambda given: BackingUp(given, lr=0.1)])
 def test_other_wide_tensors_beside_narrow_weights_pass(make, tmp_path):
     check_resume(make, tmp_path, "anyshard", nn.Module.bfloat16)
 
@@ -219,15 +357,35 @@ def test_they_are_refused_without_the_model_too(tmp_path):
         anyshard.save(tmp_path, {"optimizer": job(Masters, 0)["optimizer"]})
 
 
-@pytest.mark.parametrize("make", [Saving, SavingCopies, Viewing, Forwarding])
+@pytest.mark.parametrize(
+    "make", [Saving, SavingCopies, SavingRecords, Pickling, Listing, Viewing, Forwarding]
+)
 def test_a_wrapper_that_loses_nothing_resumes(make, tmp_path):
     check_resume(make, tmp_path, "anyshard")
 
 
-def test_masters_may_be_in_the_state_themselves(tmp_path):
+@pytest.mark.parametrize("make", [Saving, DisguisedSaving, Refreshing])
+def test_another_object_may_hold_a_wrapper_that_is_in_the_state(make, tmp_path):
+    advance(state := job(make, 0))
+    anyshard.save(tmp_path, state | {"scheduler": Keeper(torch.ones(2), state["optimizer"])})
+
+
+def test_an_object_without_a_step_is_refused_if_it_saves_only_the_optimizer_of_masters(tmp_path):
+    class Trainer:
+        def __init__(self, parameters):
+            self.inner = Masters(parameters).inner
+
+        state_dict, load_state_dict = Masters.state_dict, Masters.load_state_dict
+
+    with pytest.raises(anyshard.CheckpointError, match="Trainer steps"):
+        anyshard.save(tmp_path, job(Trainer, 0))
+
+
+@pytest.mark.parametrize("holder", [lambda tensor: tensor, Keeper], ids=["bare", "in an object"])
+def test_masters_may_be_in_the_state_themselves(holder, tmp_path):
     unbroken, resumed = (job(Masters, seed) for seed in (0, 1))
     for state in (unbroken, resumed):
-        state["flat"] = state["optimizer"].flat
+        state["flat"] = holder(state["optimizer"].flat)
     advance(unbroken)
     anyshard.load(anyshard.save(tmp_path, unbroken), resumed)
     torch.testing.assert_close(advance(resumed), advance(unbroken), rtol=0, atol=0)

@@ -4,7 +4,7 @@ A wrapper may keep master copies of the weights, and have an inner optimizer ste
 they are saved, the first step after a load writes the old masters over the loaded weights.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
 from math import prod
 from typing import Any
@@ -12,12 +12,14 @@ from weakref import WeakKeyDictionary
 
 from anyshard.engine.shards import LocalShard
 from anyshard.errors import refuse
+from anyshard.state.bytecode import names_in_method
 from anyshard.state.categories import tensor_of
 from anyshard.state.flatten.stepped import holders
 from anyshard.state.flatten.stepped.copies import Weights, outside, shards, without_copy
 from anyshard.state.flatten.stepped.holders import is_optimizer, parameters, tensors_in
+from anyshard.state.flatten.stepped.reached import reached_by
 from anyshard.state.flatten.stepped.restored import not_restored
-from anyshard.state.optimizer_dicts import leaves
+from anyshard.state.optimizer_dicts import children, leaves
 from anyshard.state.tree import StateTree
 
 _OF_OPTIMIZERS = ("param_groups", "zero_grad", "clear_grad", "backward")  # and of no scheduler
@@ -29,9 +31,8 @@ _copied: WeakKeyDictionary[Any, set[int]] = WeakKeyDictionary()
 def check_object(tree: StateTree, name: str, target: object, state_dict: object) -> None:
     """For an object that no front end knows."""
     if not _acts_as_optimizer(target, state_dict):
-        # A scheduler holds an optimizer too, but it saves no tensors and is not meant to.
-        if tree.members and (nearby := _nearby_parameters(target)) and tensors_in(state_dict):
-            _check(tree, name, target, state_dict, stepped=[], suspects=nearby)
+        if tree.members:
+            _check_other_object(tree, name, target, state_dict)
         return
     stepped = [*parameters(target), *_inner_parameters(target)]
     # With no weights in the state, those of the model may be meant for another checkpoint.
@@ -39,11 +40,55 @@ def check_object(tree: StateTree, name: str, target: object, state_dict: object)
         _check(tree, name, target, state_dict, stepped, _suspects(target))
 
 
+def _check_other_object(tree: StateTree, name: str, target: object, state_dict: object) -> None:
+    """For one that does not look like an optimizer, such as a trainer or a scheduler."""
+    suspects = reached_by(target, "step")
+    # A scheduler holds an optimizer too, but it does not save that one's state.
+    nearby = _nearby_parameters(target)
+    if nearby and (tensors_in(state_dict) or "param_groups" in _keys(state_dict)):
+        suspects += nearby
+    if suspects:
+        checked = _stepped_by_wrappers(tree, target)
+        suspects = [[t for t in some if id(t) not in checked] for some in suspects]
+        _check(tree, name, target, state_dict, stepped=[], suspects=suspects)
+
+
+def _stepped_by_wrappers(tree: StateTree, target: object) -> set[int]:
+    """The ids of the tensors that the state's optimizer wrappers answer for, and not `target`."""
+    wrappers: list[object] = [one for _, one in tree.objects if _acts_as_optimizer(one, None)]
+    optimized = _optimized(tree)
+    for one in holders.held_by(target, through_any=True):
+        if is_optimizer(one) and not optimized.isdisjoint(map(id, parameters(one))):
+            wrappers.append(one)
+    return {id(t) for one in wrappers for t in (*parameters(one), *_inner_parameters(one))}
+
+
+def _optimized(tree: StateTree) -> set[Hashable]:
+    """The identities of the parameters of the state's optimizers."""
+    groups = (g for views in tree.optimizers.values() for view in views for g in view.groups())
+    return {identity for group in groups for identity in group.parameters}
+
+
 def check_optimizer(tree: StateTree, name: str, target: object, state_dict: object) -> None:
     """For an optimizer, whose own parameters are known to be in the state."""
     own = set(map(id, parameters(target)))
     stepped = [tensor for tensor in _inner_parameters(target) if id(tensor) not in own]
-    _check(tree, name, target, state_dict, stepped, _suspects(target))
+    suspects = [*_suspects(target), *_fields_left_out(target, state_dict)]
+    _check(tree, name, target, state_dict, stepped, suspects)
+
+
+def _fields_left_out(optimizer: object, state_dict: object) -> Iterable[list[Any]]:
+    """The fields that are wider than their parameters, and that its state dict has no key for."""
+    fields: dict[object, list[Any]] = {}
+    for parameter, state in children(getattr(optimizer, "state", None)):
+        for key, value in children(state):
+            is_tensor = holders.category(value) == holders.category(parameter) == "tensor"
+            if is_tensor and value.ndim and value.itemsize > parameter.itemsize:
+                fields.setdefault(key, []).append(value)
+    if not fields or holders.inner_optimizers(optimizer):  # a wrapper's own fields are saved anyway
+        return []
+    keys = _keys(state_dict) | names_in_method(type(optimizer), "load_state_dict")
+    return [tensors for key, tensors in fields.items() if isinstance(key, str) and key not in keys]
 
 
 def check_modules(tree: StateTree) -> None:
@@ -59,8 +104,12 @@ def check_modules(tree: StateTree) -> None:
 def _acts_as_optimizer(target: object, state_dict: object) -> bool:
     if not holders.has_step(target):
         return False
-    keys = (key for path, _ in leaves(state_dict) for key in path if isinstance(key, str))
-    return any(hasattr(target, name) for name in _OF_OPTIMIZERS) or "param_groups" in keys
+    has_interface = any(hasattr(target, name) for name in _OF_OPTIMIZERS)
+    return has_interface or "param_groups" in _keys(state_dict)
+
+
+def _keys(state_dict: object) -> set[str]:
+    return {key for path, _ in leaves(state_dict) for key in path if isinstance(key, str)}
 
 
 def _inner_parameters(target: object) -> Iterator[Any]:
@@ -82,10 +131,13 @@ def _suspects(target: object) -> list[list[Any]]:
     found = _nearby_parameters(target)
     for holder in (target, *holders.held_by(target)):
         found += map(tensors_in, holders.attributes(holder).values())
+        found += reached_by(holder, "step")
+    named = names_in_method(type(target), "step")
     by_name: dict[str, list[Any]] = {}
     for parameter in parameters(target):  # such as `parameter.main_param`
         for name, value in getattr(parameter, "__dict__", {}).items():
-            if not name.startswith("_"):  # a sharding library's, which may have no memory
+            # Other private ones are a sharding library's, which may have no memory.
+            if name in named or not name.startswith("_"):
                 by_name.setdefault(name, []).extend(tensors_in(value))
     return [*found, *by_name.values()]
 
@@ -111,10 +163,8 @@ def _check(
     suspects: list[list[Any]],
 ) -> None:
     """A set of `suspects` counts as stepped if it is a copy of the weights."""
-    known = {*tree.names, *tree.leaves, *_seen_copied(target)}
+    known = {*tree.names, *tree.leaves, *_optimized(tree), *_seen_copied(target)}
     known.update(id(member.tensor) for member in tree.members.values())
-    for view in (view for views in tree.optimizers.values() for view in views):
-        known.update(*(group.parameters for group in view.groups()))
     unknown = {id(t): t for some in (stepped, *suspects) for t in some if id(t) not in known}
     if not unknown:
         return
@@ -128,7 +178,7 @@ def _check(
     lost = without_copy([shard for key, shard in apart.items() if key in wanted], own)
     with suppress(TypeError):  # it cannot be hashed or referred to weakly
         _copied.setdefault(target, set()).update(wanted - {id(shard.owner) for shard in lost})
-    if lost := not_restored(tree, target, lost, own):
+    if lost := not_restored(tree, target, lost, state_dict):
         raise refuse(
             name,
             f"{type(target).__name__} steps {len(lost)} tensors that are neither in the state nor "

@@ -19,6 +19,7 @@ from anyshard.storage.pages import address
 
 _RUN = 4  # consecutive elements by which a copy of a tensor is known
 _FLOATS = ("bfloat16", "float16", "float32")
+_MASTERS = ("float32", "float64")
 
 
 class Weights:
@@ -31,8 +32,8 @@ class Weights:
                 self._heads[weight.dtype].add(_head(weight).tobytes())
 
     def are_copied_by(self, tensors: Iterable[LocalShard]) -> bool:
-        """Whether each of the fp32 tensors starts like some weight, once it is rounded."""
-        heads = (_head(tensor).view(np.float32) for tensor in tensors if tensor.dtype == "float32")
+        """Whether each fp32 or fp64 tensor starts like some weight, once it is rounded."""
+        heads = (_head(one).view(one.dtype) for one in tensors if one.dtype in _MASTERS)
         # Many a buffer starts with ones or zeros.
         telling = [head for head in heads if len(set(head)) > 1]
         return bool(telling) and all(map(self._has, telling))

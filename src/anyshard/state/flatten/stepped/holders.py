@@ -10,15 +10,22 @@ from anyshard.state.registry import classify
 
 # Where optimizers keep their parameters: PyTorch's, and Paddle's.
 _GROUPS = ("param_groups", "_param_groups", "_parameter_list")
-_LONG = 64  # a longer container is taken for data, unless its first item has a `step`
+LONG = 64  # a longer container is taken for data, unless its first item has a `step`
 
 
-def _category(value: object) -> str | None:
+def category(value: object) -> str | None:
     return classify(type(value))[1]
 
 
 def is_optimizer(value: object) -> bool:
-    return _category(value) == "optimizer"
+    return category(value) == "optimizer"
+
+
+def is_object(value: object) -> bool:
+    """Whether it is an optimizer or an instance of an unknown class."""
+    if type(value).__module__ == "builtins" or category(value) not in (None, "optimizer"):
+        return False
+    return not isinstance(value, type | ModuleType) and not isroutine(value)
 
 
 def has_step(value: object) -> bool:
@@ -26,14 +33,14 @@ def has_step(value: object) -> bool:
 
 
 def tensors_in(value: object) -> list[Any]:
-    return [leaf for _, leaf in leaves(value) if _category(leaf) == "tensor"]
+    return [leaf for _, leaf in leaves(value) if category(leaf) == "tensor"]
 
 
 def parameters(optimizer: object) -> Iterator[Any]:
     for attribute in _GROUPS:
         for _, item in children(getattr(optimizer, attribute, None)):
             members = item.get("params", ()) if isinstance(item, dict) else [item]
-            yield from (member for member in members if _category(member) == "tensor")
+            yield from (member for member in members if category(member) == "tensor")
 
 
 def attributes(value: object) -> dict[str, Any]:
@@ -75,9 +82,8 @@ def _objects(value: Any, depth: int = 3) -> Iterator[Any]:
     """Optimizers and objects of unknown classes, within any containers."""
     if isinstance(value, dict) or type(value) in (list, tuple):
         items = value.values() if isinstance(value, dict) else value
-        if depth and (len(value) <= _LONG or has_step(next(iter(items)))):
+        if depth and (len(value) <= LONG or has_step(next(iter(items)))):
             for item in items:
                 yield from _objects(item, depth - 1)
-    elif type(value).__module__ != "builtins" and _category(value) in (None, "optimizer"):
-        if not isinstance(value, type | ModuleType) and not isroutine(value):
-            yield value
+    elif is_object(value):
+        yield value
