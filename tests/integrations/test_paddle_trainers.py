@@ -275,8 +275,10 @@ def test_a_damaged_checkpoint_is_passed_over(tmp_path):
     assert "passed over" in resumed[0].warnings[0]
 
 
-def test_a_checkpoint_without_an_optimizer_resumes_only_if_asked_to(tmp_path):
-    saved = train(1, tmp_path, ignore_save_lr_and_optim=True, max_steps=2)
+@pytest.mark.parametrize("stock", [False, True])
+def test_a_checkpoint_without_an_optimizer_resumes_only_if_asked_to(tmp_path, stock):
+    options = {"ignore_save_lr_and_optim": True, "unified_checkpoint": True, "max_steps": 2}
+    saved = train(1, tmp_path, stock=stock, **options)
     with pytest.raises(AssertionError, match="Set ignore_load_lr_and_optim"):
         train(1, tmp_path, resume=True)
     options = {"ignore_load_lr_and_optim": True, "learning_rate": 0.0, "save_strategy": "no"}

@@ -346,6 +346,32 @@ def the_accelerator_path():
         assert np.array_equal(tensor.numpy(), expected)
 
 
+def tensors_of_any_shape_on_an_accelerator():
+    """A save, a load and the replica check, with every tensor taken to be on a device."""
+    dist.init_parallel_env()
+
+    def build(scale):
+        model = nn.Layer()
+        for shape in [(), (1,), (0, 3), (700, 130)]:
+            model.register_buffer(f"of_{len(model.buffers())}", paddle.full(shape, scale))
+        model.weight = paddle.create_parameter((700, 130), "float32")
+        model.weight.set_value(model.of_3)
+        return model
+
+    first, second = build(2.0), build(0.0)
+    with patch.object(paddle.base.core.Place, "is_cpu_place", lambda _: False):
+        anyshard.save("saved", {"model": first})
+        anyshard.load("saved", {"model": second})
+    same(second.state_dict().values(), first.state_dict().values())
+    with paddle.no_grad():
+        second.weight[500:] = dist.get_rank()
+    with (
+        patch.object(paddle.base.core.Place, "is_cpu_place", lambda _: False),
+        raises(anyshard.StateMismatchError, "ranks hold different values for model/weight"),
+    ):
+        anyshard.save("drifted", {"model": second})
+
+
 def a_sample_on_an_accelerator():
     """The replica check's sample comes from all over a tensor, as it does in host memory."""
     from anyshard.engine.save.replicas import _sample

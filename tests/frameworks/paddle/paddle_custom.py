@@ -87,6 +87,49 @@ def layers_that_describe_themselves():
     same(*(list(state["optimizer"].state_dict().values()) for state in (first, second)))
 
 
+class Uneven(nn.Layer):
+    """Has a flat range of `WHOLE`. Of `rows` and `on_mesh`, the last of three ranks has nothing."""
+
+    def __init__(self, values):
+        super().__init__()
+        rank, world = dist.get_rank(), dist.get_world_size()
+        self.flat_range = slice(rank * 96 // world, (rank + 1) * 96 // world)
+        self.first_row = 0 if rank == 0 else len(values)
+        for name, piece in {
+            "flat": values.ravel()[self.flat_range],
+            "rows": values[self.first_row :],
+            "on_mesh": values[:2],
+        }.items():
+            self.add_parameter(name, paddle.create_parameter(piece.shape, "float32"))
+            getattr(self, name).set_value(piece)
+        if world > 1:
+            dist.init_parallel_env()
+            mesh = dist.ProcessMesh(list(range(world)))
+            self.on_mesh = dist.shard_tensor(self.on_mesh, mesh, [dist.Shard(0)])
+
+    def sharded_state_dict(self, structured_name_prefix):  # Paddle needs no default of a sublayer
+        shape, start = WHOLE.shape, (self.first_row, 0, 0)
+        weights = [
+            ShardedWeight("flat", self.flat, shape, shape, (0, 0, 0), True, self.flat_range),
+            ShardedWeight("rows", self.rows, tuple(self.rows.shape), shape, start),
+        ]
+        return {structured_name_prefix + weight.key: weight for weight in weights}
+
+
+def train_uneven_shards(source, steps, destination):
+    model = nn.Sequential(Uneven(0 * WHOLE if source else WHOLE))
+    optimizer = paddle.optimizer.AdamW(0.1, parameters=model.parameters())
+    state = {"model": model, "optimizer": optimizer}
+    if source:
+        anyshard.load(source, state)
+    for _ in range(steps):
+        for parameter in model.parameters():
+            (parameter * parameter).backward()
+        optimizer.step()
+        optimizer.clear_grad(set_to_zero=False)
+    anyshard.save(destination, state)
+
+
 def descriptions_that_cannot_be_used():
     dist.init_parallel_env()
 
@@ -102,6 +145,8 @@ def descriptions_that_cannot_be_used():
     paddle.seed(0)
     with raises(anyshard.StateMismatchError, "model/weight.*sharded_state_dict.*declare"):
         anyshard.save("saved", {"model": Copied(2, 2)})
+    with raises(anyshard.StateMismatchError, "model/weight.*ShardedWeight. Put the layer"):
+        anyshard.save("saved", {"model": nn.Linear(2, 2).sharded_state_dict()})
     anyshard.save("saved", {"model": Failing(2, 2)})
     paddle.seed(dist.get_rank())
     with raises(anyshard.StateMismatchError, "ranks hold different values"):

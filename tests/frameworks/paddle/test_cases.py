@@ -36,6 +36,7 @@ pytestmark = pytest.mark.paddle
         ("a_disk_that_fills_in_a_later_group", 1),
         ("an_offload_that_fails", 1),
         ("private_api", 1),
+        ("tensors_of_any_shape_on_an_accelerator", 2),
         ("ranks_that_differ", 2),
         ("shared_layers", 2),
         ("transfers", 2),

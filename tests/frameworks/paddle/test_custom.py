@@ -1,7 +1,9 @@
 """Layers and optimizers that describe themselves, and wrappers that step other tensors."""
 
+import numpy as np
 import pytest
 
+import anyshard
 from support.paddle_ranks import run
 
 pytestmark = pytest.mark.paddle
@@ -22,6 +24,21 @@ pytestmark = pytest.mark.paddle
 )
 def test_case(case, world):
     run(world, f"paddle_custom.{case}")
+
+
+def test_flat_and_empty_shards_move_between_one_process_and_three(tmp_path):
+    def train(world, source, steps, name):
+        run(world, "paddle_custom.train_uneven_shards", source, steps, str(tmp_path / name))
+        return str(tmp_path / name)
+
+    unbroken, path = anyshard.open(train(1, None, 4, "unbroken")), None
+    for number, world in enumerate((1, 3, 3, 1)):
+        path = train(world, path, 1, str(number))
+    moved = anyshard.open(path)
+    assert set(moved) == set(unbroken) and moved["model/0.flat"].shape == (4, 4, 6)
+    for name in unbroken:
+        if "@" not in name:
+            assert np.array_equal(moved[name], unbroken[name]), name
 
 
 def test_an_optimizer_that_describes_itself():

@@ -28,7 +28,9 @@ class BoxView(NamedTuple):
     @staticmethod
     def of(tensor: Any, dtype: str) -> "BoxView":
         shape = tuple(tensor.shape)
-        base = tensor.detach().reshape(list(shape) or [1]).view(_CARRIERS[DTYPES[dtype].size])
+        base = tensor.detach()
+        base = base.reshape(list(shape)) if shape else base.unsqueeze(0)  # reshape copies a scalar
+        base = base.view(_CARRIERS[DTYPES[dtype].size])
         _check_address(base, tensor.data_ptr())
         return BoxView(base, tuple(map(range, shape)))
 

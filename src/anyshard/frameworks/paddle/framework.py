@@ -7,6 +7,7 @@ from typing import Any
 
 import paddle
 import paddle.distributed as dist
+from paddle.distributed.flex_checkpoint.dcp.sharded_weight import ShardedWeight
 from paddle.optimizer.lr import LRScheduler
 
 from anyshard.frameworks.paddle import offload, parallel, private, tensors
@@ -53,7 +54,7 @@ class Paddle(Framework):
     local = staticmethod(parallel.local_of)
 
     def category(self, kind: type) -> Category | None:
-        if issubclass(kind, paddle.Tensor):
+        if issubclass(kind, paddle.Tensor | ShardedWeight):  # `local` refuses the second
             return "tensor"
         if issubclass(kind, paddle.nn.Layer):
             return "module"

@@ -96,7 +96,7 @@ class PaddleLayer(ModuleView):
 
     def _walk(self, layer: Any, prefix: str) -> None:
         layer, traits = self._unwrap(layer)
-        if traits.describes_itself and dist.get_world_size() > 1:
+        if traits.describes_itself:
             for identity, description in described_layers.descriptions(layer).items():
                 self._described.setdefault(identity, description)  # an outer layer knows more
         for attribute, tensor in private.parameters(layer).items():

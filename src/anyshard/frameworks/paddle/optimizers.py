@@ -6,6 +6,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import paddle
+import paddle.distributed as dist
 
 from anyshard.engine.shards import LocalShard, StagingEvents
 from anyshard.format.adam import FROM_PADDLE, POWERS
@@ -86,6 +87,8 @@ class PaddleOptimizer(OptimizerView):
         return place
 
     def keeps(self, member: ModuleTensor) -> bool:
+        if _is_empty_shard(member):
+            return False  # Paddle does not step it, so any state that it has is stale
         return self._slots is None or id(member.tensor) in self._slots
 
     def shard(self, member: ModuleTensor) -> object:
@@ -241,6 +244,14 @@ class PaddleOptimizer(OptimizerView):
             attributes[_SAVES] = PendingSaves()
             self._internals.before_update(attributes[_SAVES].wait)
         attributes[_SAVES].add(events.copied)
+
+
+def _is_empty_shard(member: ModuleTensor) -> bool:
+    """Whether an uneven cut has left this rank none of the parameter's elements."""
+    layout, tensor = member.declared, member.tensor
+    if tensor.is_dist() and dist.get_rank() in tensor.process_mesh.process_ids:
+        layout = member.local.layout
+    return layout is not None and 0 in layout.local_shape and 0 not in layout.shape
 
 
 def _local(place: _StateSlot, field: str, tensor: Any) -> LocalShard | None:

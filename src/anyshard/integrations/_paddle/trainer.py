@@ -173,7 +173,7 @@ class PaddleCheckpoints(_Stock):  # type: ignore[misc]
         if stock:
             for key in run.randomness.state():
                 del state[key]
-        elif "optimizer" not in trainers.saved_keys(path):
+        if _has_weights_alone(path, stock):
             raise CheckpointError(
                 f"{printable(path)} was saved with ignore_save_lr_and_optim, so it holds no "
                 "optimizer. Set ignore_load_lr_and_optim to start from its weights"
@@ -271,6 +271,16 @@ class PaddleCheckpoints(_Stock):  # type: ignore[misc]
         if run.loads_best and not self.args.load_best_model_at_end:
             self.args.load_best_model_at_end = True
             self._load_state(self.state.best_model_checkpoint, {"model": self.model_wrapped})
+
+
+def _has_weights_alone(path: str, stock: bool) -> bool:
+    """Collective: whether the checkpoint was saved with `ignore_save_lr_and_optim`."""
+    if not stock:
+        return "optimizer" not in trainers.saved_keys(path)
+    folder = Path(path)
+    if not (folder / trainers.TRAINER_STATE).exists():  # it is unfinished, which the caller reports
+        return False
+    return not any(folder.glob("optimizer*")) and not any(folder.glob("scheduler*"))
 
 
 def _trainer_state(path: str) -> dict[str, Any]:

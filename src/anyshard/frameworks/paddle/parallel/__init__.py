@@ -13,9 +13,10 @@ from weakref import WeakKeyDictionary, ref
 
 import paddle
 import paddle.distributed as dist
+from paddle.distributed.flex_checkpoint.dcp.sharded_weight import ShardedWeight
 
 from anyshard.engine.shards import LocalShard
-from anyshard.errors import CheckpointError, StateMismatchError, some
+from anyshard.errors import CheckpointError, StateMismatchError, refuse, some
 from anyshard.frameworks.paddle import private, tensors
 from anyshard.frameworks.paddle.internals import OptimizerInternals
 from anyshard.frameworks.paddle.parallel import custom, fleet_sharding, group_sharded
@@ -58,6 +59,12 @@ class UnwrappedOptimizer(NamedTuple):
 
 def local_of(tensor: Any, name: str) -> LocalShard:
     """This rank's shard of a tensor that may be a parameter under stage 3."""
+    if isinstance(tensor, ShardedWeight):  # it may hold a copy, which a load would fill in vain
+        raise refuse(
+            name,
+            "it is a ShardedWeight. Put the layer or the optimizer itself into the state, and "
+            "anyshard calls its sharded_state_dict",
+        )
     if group_sharded.is_sliced(tensor):
         return group_sharded.local_of(tensor, name)
     return tensors.local_of(tensor, name)

@@ -4,12 +4,14 @@ That maps each key to a `ShardedWeight`: a local tensor, and its place in a glob
 inherits a method that says "whole", so only the classes that override it are asked.
 """
 
+import inspect
 import logging
 import re
 from math import prod
 from typing import Any, NamedTuple
 
 import paddle
+import paddle.distributed as dist
 
 from anyshard.errors import refuse
 from anyshard.frameworks.paddle import private
@@ -42,7 +44,8 @@ class Description(NamedTuple):
         """The tensor's global layout, or None if it is whole."""
         weight, shape = self.weight, tuple(tensor.shape)
         layout = layout_of(weight)
-        if layout.is_whole:
+        has_all = layout.shape == shape and sum(box.size for box in layout.boxes) == prod(shape)
+        if layout.is_whole or has_all:
             return None
         if weight.local_tensor is tensor and layout.local_shape == shape:
             return layout
@@ -92,6 +95,13 @@ def _as_rows(layout: Layout, shape: tuple[int, ...]) -> Layout | None:
     return Layout.box((total // row, *shape[1:]), Box(offset, shape))
 
 
+def _sharded_state_dict(layer: Any) -> Any:
+    """Paddle always gives a sublayer its prefix, so a sublayer's method may have no default."""
+    if "structured_name_prefix" in inspect.signature(layer.sharded_state_dict).parameters:
+        return layer.sharded_state_dict(structured_name_prefix="")
+    return layer.sharded_state_dict()
+
+
 def descriptions(layer: Any) -> dict[int, Description]:
     """By the `id` of the layer's tensors.
 
@@ -99,9 +109,10 @@ def descriptions(layer: Any) -> dict[int, Description]:
     saying nothing. The replica check then refuses any tensor that differs between ranks.
     """
     try:
-        weights = layer.sharded_state_dict()
+        weights = _sharded_state_dict(layer)
     except Exception as error:
-        log.warning("%s.sharded_state_dict failed, so it is not used: %r", type(layer), error)
+        if dist.get_world_size() > 1:  # in one process, a method that needs fleet always fails
+            log.warning("%s.sharded_state_dict failed, so it is not used: %r", type(layer), error)
         return {}
     own = layer.state_dict()
     keys: dict[int, list[str]] = {}
