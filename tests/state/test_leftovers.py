@@ -36,6 +36,16 @@ def test_a_load_that_is_not_strict_counts_and_names_what_it_left(tmp_path, caplo
     assert "That includes optimizer state: optimizer/model/b.bias/" in caplog.messages[1]
 
 
+def test_what_a_lenient_override_leaves_unloaded_is_named(tmp_path, caplog):
+    class Lenient(nn.Sequential):
+        def load_state_dict(self, state, strict=True):
+            return super().load_state_dict(state, strict=False)
+
+    anyshard.save(tmp_path, {"model": nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))})
+    anyshard.load(tmp_path, {"model": Lenient(nn.Linear(2, 2))})
+    assert "does not load: model/1.bias, model/1.weight" in caplog.text
+
+
 def test_what_is_left_out_on_purpose_is_quiet(tmp_path, caplog):
     anyshard.save(tmp_path, job("a", "b"))
     anyshard.load(tmp_path, model("a", "b"), strict=False)

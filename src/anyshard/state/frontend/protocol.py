@@ -103,7 +103,7 @@ class LoadOutcome:
         copy_out: Copies a written member into other memory, such as its master.
         finish: To call once the deferred members have been read.
         missing: Keys that it wanted. Likewise `unexpected`, which it did not take.
-        tolerated: Missing keys that are no reason to refuse the load.
+        tolerated: Keys that it did not load, but that are no reason to refuse the load.
     """
 
     deferred: dict[ModuleTensor, str] = field(default_factory=dict)

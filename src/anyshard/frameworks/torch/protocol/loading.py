@@ -289,7 +289,9 @@ class TorchLoader(Loader):
         if overridden and self._saved.strict:  # it has accepted what it did not raise for
             outcome.tolerated += outcome.missing[unseen:]
             del outcome.missing[unseen:]
-            outcome.unexpected = outcome.unexpected if self._saved.is_shared else []
+            if not self._saved.is_shared:
+                outcome.tolerated += outcome.unexpected
+                outcome.unexpected = []
 
     def _is_kept(self, tensor: Tensor) -> bool:
         """Whether a member is to stay as it is, since the checkpoint lacks it."""
