@@ -8,6 +8,7 @@ from contextlib import chdir, contextmanager
 from functools import partial
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -144,6 +145,15 @@ def test_the_scheduler_may_go_into_the_folder_of_a_background_save(folder):
     assert "model/embed.weight" in anyshard.open(folder)
 
 
+@on_ranks()
+def test_a_rate_that_numpy_computed_loads(folder):
+    first, second = _ours(Job(ZERO)), _ours(Job(ZERO))
+    for job in (first, second):
+        job.scheduler = torch.optim.lr_scheduler.LambdaLR(job.inner, np.cos)
+    _save(first.train(0), folder)
+    assert _load(second, folder).scheduler.get_last_lr() == first.scheduler.get_last_lr()
+
+
 @on_ranks("sharded", "unsharded")
 def test_the_calls_that_name_a_file_layout_keep_the_masters(folder, name):
     first, second = _ours(Job(ZERO)).train(0, 1), _ours(Job(ZERO, seed=1))
@@ -237,6 +247,7 @@ def test_its_moments_of_fused_layers_change_layout_as_with_its_own_loader(folder
 def test_reads_colossalais_own_single_files_and_async_saves(folder, name):
     _read_own(folder / "file", name, name)
     _read_own(folder / "async", name, name, shard=True, use_async=True)
+    _read_own(folder / "prefix", name, name, shard=True, use_async=True, prefix="actor")
     first, second = Job(TWO[name]).train(0, 1), _ours(Job(TWO[name]).train(0))
     path = str(folder / "optimizer.safetensors")
     first.booster.save_optimizer(first.optimizer, path, use_async=True)

@@ -46,6 +46,18 @@ def test_either_folder_loads_alone_and_under_any_key():
     assert_same(gathered(**state), expected(SAMPLES[0]))
 
 
+def test_an_index_may_have_a_prefix_and_one_of_several_must_be_named(tmp_path):
+    shutil.copytree(PARENT, tmp_path, dirs_exist_ok=True)
+    index = tmp_path / "optimizer/pytorch_optim.bin.index.json"
+    index = index.rename(index.with_suffix(".actor.json"))
+    anyshard.load(tmp_path, state := state_for(SAMPLES[0]))
+    assert_same(gathered(**state), expected(SAMPLES[0]))
+    shutil.copy(index, index.with_name("pytorch_optim.bin.index.critic.json"))
+    with pytest.raises(anyshard.CheckpointError, match=r"several optimizers.*actor.*critic"):
+        anyshard.load(tmp_path, state)
+    assert "optimizer/state/@4/exp_avg" in anyshard.open(index)
+
+
 def test_positions_follow_a_rename():
     state = state_for(SAMPLES[0])
     outer = torch.nn.ModuleDict({"backbone": state["model"]})

@@ -8,6 +8,8 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 import anyshard
 from anyshard.errors import log
 from anyshard.integrations._packages import extra
@@ -146,7 +148,9 @@ class CheckpointIO(LayoutCalls):
     def load_lr_scheduler(self, lr_scheduler: Any, checkpoint: Path) -> None:
         """Read that file, without running any code from it."""
         file = io.BytesIO(separate.read_file(checkpoint))
-        lr_scheduler.load_state_dict(torch.load(file, weights_only=True))
+        with torch.serialization.safe_globals(_numpy_numbers()):
+            state = torch.load(file, weights_only=True)
+        lr_scheduler.load_state_dict(state)
 
     def save_lora_as_pretrained(
         self,
@@ -176,6 +180,13 @@ class CheckpointIO(LayoutCalls):
 
     def __del__(self) -> None:
         """Nothing to do: the interpreter waits for saves in the background."""
+
+
+def _numpy_numbers() -> list[Any]:
+    """What torch must allow to read a rate that numpy computed, and does not allow yet."""
+    dtypes = [type(np.dtype(name)) for name in ("float32", "float64", "int32", "int64")]
+    needed = [np.float64(0).__reduce__()[0], np.dtype, *dtypes]
+    return [one for one in needed if one not in torch.serialization.get_safe_globals()]
 
 
 def _call(name: str, prefix: str | None) -> str:

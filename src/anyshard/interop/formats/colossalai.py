@@ -29,7 +29,7 @@ from anyshard.layout import Shape
 
 NAME = "ColossalAI"
 
-_INDEX = re.compile(r".*optim.*\.index\.json")
+_INDEX = re.compile(r".*optim.*\.index(\..+)?\.json")  # a `prefix` goes before ".json"
 _USUAL_INDEX = "pytorch_optim.bin.index.json"
 _PART = re.compile(r".*pytorch_optim.*|optimizer.*-\d{5}\.safetensors")
 _FLAT_KEY = re.compile(r"state[.-](.+)[.-](\w+)")
@@ -140,9 +140,15 @@ def _states(folder: Folder, name: str, file: TensorFile) -> dict[Any, Any]:
 def _read_optimizer(folder: Folder) -> ForeignState | None:
     if not folder.matching(_PART):
         return None
-    if indexes := folder.matching(_INDEX):
-        return _read_index(folder, indexes[0].string)
-    raise folder.incomplete(NAME, [_USUAL_INDEX])
+    indexes = [found.string for found in folder.matching(_INDEX)]
+    if not indexes:
+        raise folder.incomplete(NAME, [_USUAL_INDEX])
+    if len(indexes) > 1:
+        raise CheckpointError(
+            f"{printable(folder.where())} holds several optimizers. Give the path of one of "
+            f"their indexes: {some(indexes)}"
+        )
+    return _read_index(folder, indexes[0])
 
 
 def read_parent(folder: Folder) -> ForeignSource | None:
