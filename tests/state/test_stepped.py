@@ -2,7 +2,7 @@
 
 import io
 from collections import UserDict
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 
 import pytest
 import torch
@@ -303,6 +303,50 @@ class Keeper:
 
 class DisguisedSaving(Saving, Disguised):
     pass
+
+
+def with_a_stash(parameters):
+    def step(self):
+        for parameter, master in zip(parameters, self.stash.masters, strict=True):
+            parameter.data.copy_(master.sub_(parameter.grad, alpha=0.1))
+
+    optimizer = optim.SGD(parameters)
+    optimizer.stash = SimpleNamespace(masters=[p.detach().float().clone() for p in parameters])
+    optimizer.step = MethodType(step, optimizer)
+    optim.lr_scheduler.StepLR(optimizer, 1)  # this wraps the step once more
+    return optimizer
+
+
+def with_a_closure(parameters):
+    def step():
+        for parameter, master in zip(parameters, masters, strict=True):
+            parameter.data.copy_(master.sub_(parameter.grad, alpha=0.1))
+
+    masters = [parameter.detach().float().clone() for parameter in parameters]
+    optimizer = optim.SGD(parameters)
+    optimizer.step = step
+    return optimizer
+
+
+def with_clipping(parameters):
+    def step():
+        nn.utils.clip_grad_norm_(parameters, 0.1)
+        original()
+
+    optimizer = optim.Adam(parameters)
+    original, optimizer.step = optimizer.step, step
+    return optimizer
+
+
+@pytest.mark.parametrize("make", [with_a_stash, with_a_closure])
+def test_masters_behind_a_patched_step_are_refused(make, tmp_path):
+    advance(state := job(make, 0, nn.Module.bfloat16))
+    with pytest.raises(anyshard.CheckpointError, match="SGD steps 4 tensors"):
+        anyshard.save(tmp_path, state)
+
+
+def test_a_patched_step_without_masters_resumes(tmp_path):
+    check_resume(with_clipping, tmp_path, "anyshard")
 
 
 @pytest.mark.parametrize("steps", [0, 2])

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from inspect import unwrap
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 _PROTOCOL = {"state_dict", "load_state_dict"}
+_FRAMEWORKS = ("torch", "paddle")
 
 
 def _code_objects(code: CodeType) -> Iterator[CodeType]:
@@ -28,7 +29,7 @@ def names_in(function: Any) -> set[str] | None:
 
 def names_in_method(kind: type, method: str) -> set[str]:
     """The same for a method and the others that it names, but not for a framework's own code."""
-    bases = [b for b in kind.__mro__ if b.__module__.partition(".")[0] not in ("torch", "paddle")]
+    bases = [b for b in kind.__mro__ if b.__module__.partition(".")[0] not in _FRAMEWORKS]
     found: set[str] = set()
     pending = [method]
     while pending:
@@ -37,4 +38,17 @@ def names_in_method(kind: type, method: str) -> set[str]:
             new = (names_in(getattr(function, "fget", function)) or set()) - found
             found |= new
             pending += new - _PROTOCOL - {"step"}  # as a key, "step" names a counter
+    return found
+
+
+def patches_of(target: object, method: str) -> list[FunctionType]:
+    """The user's functions that replace a method on this instance, and not on its class."""
+    found = []
+    function = getattr(target, "__dict__", {}).get(method)
+    while isinstance(function := getattr(function, "__func__", function), FunctionType):
+        # `functools.wraps` copies `__module__`, so only the globals tell whose code it is.
+        package = function.__globals__.get("__name__", "").partition(".")[0]
+        if package not in (*_FRAMEWORKS, "anyshard"):
+            found.append(function)
+        function = getattr(function, "__wrapped__", None)
     return found

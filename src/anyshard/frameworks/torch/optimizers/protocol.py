@@ -28,6 +28,7 @@ from anyshard.frameworks.torch.optimizers.private import (
 )
 from anyshard.frameworks.torch.parallel import distributed
 from anyshard.state import optimizer_dicts as dicts
+from anyshard.state.bytecode import patches_of
 from anyshard.state.frontend.optimizers import Extras, LoadedSettings, OptimizerCode, ParamGroup
 from anyshard.state.optimizer_dicts import Fields, SplitDict, leaves, settings_of
 from anyshard.state.optimizer_dicts.joining import join, nested
@@ -73,6 +74,9 @@ class TorchOptimizerCode(OptimizerCode):
         optimizer, custom = self.optimizer, self._customises_saving()
         if not custom and is_ordinary(optimizer):
             self._check_keys([group.settings for group in self.groups])
+            if patches_of(optimizer, "step"):
+                with self.prepared():
+                    check(optimizer, self._plain_state_dict())
             return Extras("state dict", {}, {})
         with self.prepared():
             parameters = self._parameters()

@@ -1,11 +1,12 @@
 """Finds the tensors that a method can reach, by following the attributes that its code names."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from inspect import getattr_static, isroutine
 from itertools import islice
 from typing import Any
 
-from anyshard.state.bytecode import names_in_method
+from anyshard.state.bytecode import names_in, names_in_method, patches_of
 from anyshard.state.flatten.stepped.holders import LONG, attributes, category, has_step, is_object
 
 _Path = tuple[object, ...]
@@ -21,7 +22,7 @@ def reached_by(holder: object, method: str) -> list[list[Any]]:
     Other objects with a `step` are not entered.
     """
     sets: dict[_Path, list[Any]] = {}
-    for path, tensor in _Search(type(holder), method).in_object(holder, ()):
+    for path, tensor in _Search(holder, method).run():
         sets.setdefault(path, []).append(tensor)
     return list(sets.values())
 
@@ -29,12 +30,21 @@ def reached_by(holder: object, method: str) -> list[list[Any]]:
 class _Search:
     """Yields each tensor with the attribute names and keys that lead to it."""
 
-    def __init__(self, kind: type, method: str) -> None:
-        self._names = names_in_method(kind, method)
-        self._kinds = {kind}  # whose methods have been read
+    def __init__(self, holder: object, method: str) -> None:
+        self._holder, self._patches = holder, patches_of(holder, method)
+        self._names = names_in_method(type(holder), method)
+        self._names.update(name for patch in self._patches for name in names_in(patch) or ())
+        self._kinds = {type(holder)}  # whose methods have been read
         self._entered: dict[int, object] = {}  # records may refer back to their holder
 
-    def in_object(self, holder: object, path: _Path) -> _Found:
+    def run(self) -> _Found:
+        yield from self._in_object(self._holder, ())
+        for patch in self._patches:
+            for name, cell in zip(patch.__code__.co_freevars, patch.__closure__ or (), strict=True):
+                with suppress(ValueError):  # the variable has no value yet
+                    yield from self._in_value(cell.cell_contents, (patch, name))
+
+    def _in_object(self, holder: object, path: _Path) -> _Found:
         if id(holder) in self._entered:
             return
         self._entered[id(holder)] = holder
@@ -59,7 +69,7 @@ class _Search:
         elif isinstance(value, Mapping | list | tuple):
             yield from self._in_container(value, path)
         elif is_object(value) and not has_step(value):
-            yield from self.in_object(value, path)
+            yield from self._in_object(value, path)
 
     def _in_container(self, container: Any, path: _Path) -> _Found:
         items: Iterable[tuple[Any, Any]]
