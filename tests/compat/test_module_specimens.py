@@ -12,11 +12,14 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 from torch.ao.quantization import PerChannelMinMaxObserver
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 import anyshard
 from anyshard.tools.convert import convert
+from support import engines
 from support.hooked import Fused, move, transform
 from support.oracle import assert_same
+from support.ranks import run
 
 FOLDER = Path(__file__).parent / "modules"
 X = torch.arange(64.0).reshape(1, 64) / 64
@@ -78,6 +81,20 @@ def test_it_loads_whatever_the_saving_code_renames_or_drops(save, caplog):
     anyshard.load(FOLDER / "hooks", {"model": model})
     assert_same(dict(model.named_parameters()), dict(hooks(0).named_parameters()))
     assert "does not load" not in caplog.text
+
+
+def _flattened(layout):
+    state = engines.wrap(model := hooks(1), layout)
+    anyshard.load(FOLDER / "hooks", {"model": state["model"]})
+    with FullyShardedDataParallel.summon_full_params(state["model"]):
+        found = [tensor.detach().clone() for tensor in (*model.parameters(), *model.buffers())]
+    assert_same(found, [*(expected := hooks(0)).parameters(), *expected.buffers()])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["fsdp1-full", "fsdp1-full-orig"])
+def test_it_loads_where_the_saving_code_could_not_run(layout):
+    run(2, _flattened, layout)
 
 
 def test_a_new_layer_does_not_make_the_loading_code_undo_what_was_never_done():

@@ -47,6 +47,7 @@ class LazyReads(TorchFunctionMode):
         sources: For each of those, the keys of all the copies noted. Ties make them several.
         written: The members that the code may have changed.
         kept: The identities of the members that no copy may change.
+        readable: The hollow members that the checkpoint has as they were in memory.
     """
 
     def __init__(self, model: OpenModel, saved: SavedStateDict, undo: UndoLog) -> None:
@@ -56,6 +57,7 @@ class LazyReads(TorchFunctionMode):
         self.sources: dict[ModuleTensor, list[str]] = {}
         self.written: dict[ModuleTensor, None] = {}
         self.kept: set[Hashable] = set()
+        self.readable = {member for member in model.hollow if _is_stored_raw(member, saved)}
         self.problems: list[str] = []
         self.filled: set[ModuleTensor] = set()  # hollow parameters that now have values
         self._hollow: dict[int, _Hollow] = {}  # by the storage's identity; likewise:
@@ -226,8 +228,16 @@ class LazyReads(TorchFunctionMode):
         return memory.allocate(tensor.untyped_storage(), torch.empty_like(tensor, device="meta"))
 
     def _provide_hollow(self, member: ModuleTensor) -> None:
-        if member in self.deferred:
-            key = self.deferred.pop(member)
-            self._saved.read([(key, tensors.local_of(self._allocate(member), key))])
-        elif member not in self.filled:
-            raise RuntimeError(f"{member.path}: {FLATTENED}")
+        if member not in self.deferred:
+            if member in self.filled:
+                return
+            if member not in self.readable:
+                raise RuntimeError(f"{member.path}: {FLATTENED}")
+        key = self.deferred.pop(member, member.path)
+        self._saved.read([(key, tensors.local_of(self._allocate(member), key))])
+
+
+def _is_stored_raw(member: ModuleTensor, saved: SavedStateDict) -> bool:
+    found = saved.tensors.get(member.path) if saved.is_raw else None
+    form = member.local.dtype, member.local.layout.shape
+    return found is not None and (found.dtype, found.shape) == form

@@ -99,7 +99,7 @@ class TorchLoader(Loader):
     def _live_items(self) -> dict[str, Item]:
         """A load must not keep what saving code does to the model, such as refreshing a buffer."""
         with self._lazy.reverting():
-            return trace(self._model, self._view)[0]
+            return trace(self._model, self._view, self._lazy.readable)[0]
 
     def _patterns(self) -> dict[str, Any]:
         others = ((k, item.value) for k, item in self._template.items())

@@ -1,6 +1,6 @@
 """Calls a model's `state_dict`, and works out what each value has to do with the members."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -36,7 +36,7 @@ def _by_tensor() -> Any:
 class _Tracer(TorchFunctionMode):
     """Follows the members through the saving code."""
 
-    def __init__(self, name: str, model: OpenModel) -> None:
+    def __init__(self, name: str, model: OpenModel, readable: Collection[ModuleTensor]) -> None:
         super().__init__()
         self._name = name
         self.sources = _by_tensor()  # the members that a tensor comes from
@@ -44,7 +44,7 @@ class _Tracer(TorchFunctionMode):
         for member, tensor in model.tensors.items():
             self.sources[tensor] = (*self.sources.get(tensor, ()), member)
             self.aliases.setdefault(tensor, member)
-        self._hollow = model.hollow
+        self._hollow = model.hollow.difference(readable)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         inputs = list(memory.tensors_in((args, kwargs)))
@@ -67,13 +67,18 @@ class _Tracer(TorchFunctionMode):
         return result
 
 
-def trace(model: Model, view: OpenModel) -> tuple[dict[str, Item], Mapping[str, Metadata]]:
-    """Run the saving code. Returns its values by our keys, and its metadata by torch's paths."""
+def trace(
+    model: Model, view: OpenModel, readable: Collection[ModuleTensor] = ()
+) -> tuple[dict[str, Item], Mapping[str, Metadata]]:
+    """Run the saving code. Returns its values by our keys, and its metadata by torch's paths.
+
+    `readable` has the hollow members that get their values when the code needs them.
+    """
     by_path = {member.path: member for member in model.members}
     with private.unobserved():
         known = {m: memory.signature(tensor) for m, tensor in view.tensors.items()}
     by_memory = {signature: m for m, signature in reversed(known.items()) if signature is not None}
-    with _Tracer(model.name, view) as tracer:
+    with _Tracer(model.name, view, readable) as tracer:
         state = view.root.state_dict()
     if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
         raise refuse(model.name, "its state_dict() must return a dict whose keys are strings")
