@@ -40,6 +40,7 @@ def test_a_seeded_part():
 
 
 @pytest.mark.exhaustive
+@pytest.mark.timeout(3600)
 def test_all_of_them():
     for check, counts in counts_of(architectures.names()).items():
         compared = counts["right"] + counts["refused"]
