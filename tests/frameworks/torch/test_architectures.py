@@ -10,10 +10,11 @@ from support.seeded import SEED
 
 ALWAYS = ["mixtral", "qwen3_moe", "gemma3", "gpt_neox"]
 HOOKED = ["mamba2", "esm", "detr"]  # they have loading code of their own
+TIED = ["t5", "marian", "speech-encoder-decoder"]  # they have ties, or keys left out
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*ALWAYS, "t5", "marian", *HOOKED])  # with ties and keys left out
+@pytest.mark.parametrize("name", [*ALWAYS, *TIED, *HOOKED])
 def test_the_best_known_families(name, tmp_path):
     case = Case(name, tmp_path)
     assert {check: case.outcome(check) for check in CHECKS} == dict.fromkeys(CHECKS, ("right", ""))

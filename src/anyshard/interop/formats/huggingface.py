@@ -1,6 +1,7 @@
 """Hugging Face's model folders, and the checkpoints of its Trainer and of Accelerate."""
 
 import re
+from collections.abc import Mapping
 from functools import cache, partial
 from math import prod
 from typing import Any
@@ -182,7 +183,12 @@ def write(job: Job) -> None:
     # Nothing would tell a reader of these ties: there is no config, or they were made by hand.
     untied = config is None or (config.get("tie_word_embeddings") is False and not model.renamed)
     if single is None and untied:
-        keys = keys | model.ties
+        stored = job.scanner.index.stored_name
+        keys = keys | {
+            name: key
+            for name, key in model.ties.items()
+            if not _is_tied_by_submodel(config or {}, key, keys.get(stored(name), ""))
+        }
     if own := [name for name in keys if job.scanner.index.ranks(name)]:
         job.note(f"buffers that differed between ranks take the lowest rank's copy: {some(own)}")
     below = (name for name in entries if name.startswith(f"{job.weights}/"))
@@ -203,6 +209,14 @@ def write(job: Job) -> None:
         metadata = {"total_parameters": parameters, "total_size": size}
         index = {"metadata": metadata, "weight_map": weight_map}
         job.folder.put(foreign.MODEL_INDEX, configs.encode_json(index))
+
+
+def _is_tied_by_submodel(config: Mapping[str, Any], key: str, other: str) -> bool:
+    """Whether both keys lie in a submodel, such as `decoder`, whose own config ties embeddings."""
+    submodel = key.partition(".")[0]
+    own = config.get(submodel)
+    ties = isinstance(own, dict) and own.get("tie_word_embeddings") is True
+    return ties and other.startswith(f"{submodel}.")
 
 
 def _split(outputs: dict[str, Output], limit: int) -> dict[str, dict[str, Output]]:
