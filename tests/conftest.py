@@ -1,5 +1,6 @@
 """The environment of every test, what the marks do, and the fixtures that many folders use."""
 
+import logging
 import os
 import shutil
 from contextlib import suppress
@@ -75,6 +76,13 @@ def _fail_if_skipped(report):
         report.outcome = "failed"
         report.longrepr = f"ANYSHARD_TEST_NO_SKIPS is set. {report.longrepr[-1]}"
     return report
+
+
+@pytest.fixture(autouse=True)
+def _log_level():
+    """The torture runs silence our logger, and later tests on the same worker look for warnings."""
+    yield
+    logging.getLogger("anyshard").setLevel(logging.NOTSET)
 
 
 @pytest.fixture
