@@ -83,6 +83,11 @@ def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         yield path, value
 
 
+def string_keys(value: Any) -> set[str]:
+    """The strings among the keys that lead to its leaves."""
+    return {key for path, _ in leaves(value) for key in path if isinstance(key, str)}
+
+
 def replaced(root: Any, path: Sequence[Any], change: Callable[[Any], Any]) -> Any:
     """`root` with one value changed. Dicts and lists on the way are changed in place."""
     if not path:

@@ -295,7 +295,7 @@ def _left_out(optimizer: Any, saved: object) -> dict[str, Any]:
     shared = {key: value for key, value in state_of(optimizer).items() if isinstance(key, str)}
     if not shared:
         return {}
-    keys = {key for path, _ in leaves(saved) for key in path if isinstance(key, str)}
+    keys = dicts.string_keys(saved)
     return {key: value for key, value in shared.items() if key not in keys}
 
 

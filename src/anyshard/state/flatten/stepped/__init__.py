@@ -19,7 +19,7 @@ from anyshard.state.flatten.stepped.copies import Weights, outside, shards, with
 from anyshard.state.flatten.stepped.holders import is_optimizer, parameters, tensors_in
 from anyshard.state.flatten.stepped.reached import reached_by
 from anyshard.state.flatten.stepped.restored import not_restored
-from anyshard.state.optimizer_dicts import children, leaves
+from anyshard.state.optimizer_dicts import children, leaves, string_keys
 from anyshard.state.tree import StateTree
 
 _OF_OPTIMIZERS = ("param_groups", "zero_grad", "clear_grad", "backward")  # and of no scheduler
@@ -45,7 +45,7 @@ def _check_other_object(tree: StateTree, name: str, target: object, state_dict: 
     suspects = reached_by(target, "step")
     # A scheduler holds an optimizer too, but it does not save that one's state.
     nearby = _nearby_parameters(target)
-    if nearby and (tensors_in(state_dict) or "param_groups" in _keys(state_dict)):
+    if nearby and (tensors_in(state_dict) or "param_groups" in string_keys(state_dict)):
         suspects += nearby
     if suspects:
         checked = _stepped_by_wrappers(tree, target)
@@ -87,7 +87,7 @@ def _fields_left_out(optimizer: object, state_dict: object) -> Iterable[list[Any
                 fields.setdefault(key, []).append(value)
     if not fields or holders.inner_optimizers(optimizer):  # a wrapper's own fields are saved anyway
         return []
-    keys = _keys(state_dict) | names_in_method(type(optimizer), "load_state_dict")
+    keys = string_keys(state_dict) | names_in_method(type(optimizer), "load_state_dict")
     return [tensors for key, tensors in fields.items() if isinstance(key, str) and key not in keys]
 
 
@@ -105,11 +105,7 @@ def _acts_as_optimizer(target: object, state_dict: object) -> bool:
     if not holders.has_step(target):
         return False
     has_interface = any(hasattr(target, name) for name in _OF_OPTIMIZERS)
-    return has_interface or "param_groups" in _keys(state_dict)
-
-
-def _keys(state_dict: object) -> set[str]:
-    return {key for path, _ in leaves(state_dict) for key in path if isinstance(key, str)}
+    return has_interface or "param_groups" in string_keys(state_dict)
 
 
 def _inner_parameters(target: object) -> Iterator[Any]:

@@ -14,7 +14,7 @@ from anyshard.errors import CheckpointError
 from anyshard.format.dtypes import DTYPES, Array
 from anyshard.layout import Box
 from anyshard.state.categories import shard_of
-from anyshard.state.registry import classify
+from anyshard.state.flatten.stepped.holders import category
 from anyshard.storage.pages import address
 
 _RUN = 4  # consecutive elements by which a copy of a tensor is known
@@ -58,7 +58,7 @@ def outside(wanted: Iterable[LocalShard], saved: Iterable[LocalShard]) -> list[L
 def shards(values: Iterable[Any]) -> Iterator[LocalShard]:
     """The dense tensors among them that have elements on this rank."""
     for value in values:
-        if classify(type(value))[1] == "tensor":
+        if category(value) == "tensor":
             with suppress(CheckpointError):
                 if prod((shard := shard_of(value, "")).layout.local_shape):
                     yield shard
