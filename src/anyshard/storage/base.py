@@ -16,6 +16,7 @@ from anyshard.format.dtypes import Array
 from anyshard.format.schema import check_size
 
 LockCheck = Callable[[], None]  # raises if the lock has been lost
+Progress = Callable[[], None]  # called as a long operation moves on; may raise to end it
 
 
 class FileInfo(NamedTuple):
@@ -65,11 +66,18 @@ class Store(Protocol):
     def remote(self) -> bool:
         """Whether reading costs more than passing data between ranks."""
 
+    @property
+    def write_back(self) -> bool:
+        """Whether this is a mount that reports files as synced while only its cache has them."""
+
     def child(self, path: str) -> Store:
         """The store for a folder in this one, which need not exist yet."""
 
-    def list(self, path: str = "") -> dict[str, FileInfo]:
-        """What is directly in a folder; nothing if there is no such folder."""
+    def list(self, path: str = "", brief: bool = False) -> dict[str, FileInfo]:
+        """What is directly in a folder; nothing if there is no such folder.
+
+        With `brief`, sizes and stamps may be left out, which saves a call for each entry.
+        """
 
     def open(self, path: str, once: bool = False) -> Reader:
         """Open a file for reading.
@@ -83,8 +91,14 @@ class Store(Protocol):
     def put(self, path: str, data: bytes) -> None:
         """Write or replace a file atomically and durably."""
 
-    def copy(self, source: str, path: str) -> None:
-        """Like `put`, with another file's contents, which need not be written again."""
+    def copy(self, source: str, path: str, progress: Progress = lambda: None) -> None:
+        """Like `put`, with another file's contents. Rewriting either leaves the other as it was."""
+
+    def link(self, source: str, path: str) -> None:
+        """Give a file that nobody rewrites a new, second name, without moving its bytes.
+
+        Raises `OSError` if the store cannot. The name is durable once its folder is synced.
+        """
 
     def sync(self, path: str = "") -> None:
         """Make the names in a folder durable."""

@@ -102,7 +102,7 @@ def publish(folder: Store, extras: Mapping[str, bytes], manifest: Manifest, enco
     for path, index in manifest.copies.items():
         source = manifest.files[index].path
         if source in folder.list():  # else it is on another node's disk
-            folder.copy(source, path)
+            folder.copy(source, path, note_progress)
     folder.put(MANIFEST, encoded)
 
 

@@ -82,7 +82,7 @@ def reuse_frozen(
     def link() -> None:
         for path, old in mine.items():
             for source, target in ((old.path, path), (old.sidecar_path, sidecar_path(path))):
-                root.store.copy(
+                root.store.link(
                     f"{older.name}/{source}".lstrip("/"), f"{transaction.name}/{target}".lstrip("/")
                 )
                 team.watchdog.tick()

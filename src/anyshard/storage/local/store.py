@@ -15,7 +15,7 @@ from functools import cached_property
 import numpy as np
 
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable
-from anyshard.storage.base import FileInfo, LockCheck
+from anyshard.storage.base import FileInfo, LockCheck, Progress
 from anyshard.storage.local.files import FileReader, FileWriter, OnceReader
 from anyshard.storage.local.lock import lock_folder
 from anyshard.storage.lock import Fence
@@ -36,6 +36,7 @@ class LocalStore:
     """
 
     readers = 4
+    write_back = False
 
     def __init__(self, location: str, fence: Fence | None = None) -> None:
         self.location = location
@@ -60,10 +61,13 @@ class LocalStore:
     def child(self, path: str) -> LocalStore:
         return LocalStore(self._path(path), self._fence)
 
-    def list(self, path: str = "") -> dict[str, FileInfo]:
+    def list(self, path: str = "", brief: bool = False) -> dict[str, FileInfo]:
         items = {}
         with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self._path(path)) as found:
             for entry in found:
+                if brief and not entry.is_symlink():
+                    items[entry.name] = FileInfo(0, entry.is_dir())
+                    continue
                 try:
                     info = entry.stat()
                 except OSError as error:
@@ -150,16 +154,17 @@ class LocalStore:
 
         self._publish(path, fill)
 
-    def copy(self, source: str, path: str) -> None:
+    def copy(self, source: str, path: str, progress: Progress = lambda: None) -> None:
         def fill(temporary: str) -> None:
-            try:
-                os.link(self._path(source), temporary)
-            except OSError:  # the mount has no hard links
-                shutil.copyfile(self._path(source), temporary)
+            shutil.copyfile(self._path(source), temporary)
             with open(temporary, "rb") as file:
                 os.fsync(file.fileno())
 
         self._publish(path, fill)
+
+    def link(self, source: str, path: str) -> None:
+        self._make_folder(os.path.dirname(self._path(path)))
+        os.link(self._path(source), self._path(path))
 
     def sync(self, path: str = "") -> None:
         _sync_folder(self._path(path))

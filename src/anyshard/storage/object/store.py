@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, closing, suppress
 
 import numpy as np
 
-from anyshard.storage.base import FileInfo, LockCheck
+from anyshard.storage.base import FileInfo, LockCheck, Progress
 from anyshard.storage.lock import LOCK, Fence
 from anyshard.storage.object.bucket import Bucket
 from anyshard.storage.object.lease import Lease
@@ -21,6 +21,7 @@ class ObjectStore:
 
     readers = 8
     remote = True
+    write_back = False
 
     def __init__(self, bucket: Bucket, prefix: str, fence: Fence | None = None) -> None:
         self.location = bucket.url(prefix)
@@ -33,7 +34,7 @@ class ObjectStore:
     def child(self, path: str) -> ObjectStore:
         return ObjectStore(self._bucket, self._key(path), self._fence)
 
-    def list(self, path: str = "") -> dict[str, FileInfo]:
+    def list(self, path: str = "", brief: bool = False) -> dict[str, FileInfo]:
         key = self._key(path)
         with self._bucket.request(key) as client:
             found = client.list_with_delimiter(key or None)  # follows the pages
@@ -60,7 +61,7 @@ class ObjectStore:
             self._fence.check()
             writer.finish()
 
-    def copy(self, source: str, path: str) -> None:
+    def copy(self, source: str, path: str, progress: Progress = lambda: None) -> None:
         with closing(self.open(source)) as reader:
             if reader.size <= _COPY_BYTES:
                 self._fence.check()
@@ -74,6 +75,9 @@ class ObjectStore:
                     writer.write(buffer[: reader.size - at])
                 self._fence.check()
                 writer.finish()
+
+    def link(self, source: str, path: str) -> None:
+        self.copy(source, path)
 
     def sync(self, path: str = "") -> None:
         """Nothing to do: an object's name is durable once it is written."""
