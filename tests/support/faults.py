@@ -11,8 +11,11 @@ TAKES_SPACE = ("create", "write", "fsync", "link", "mkdir")
 
 
 @contextmanager
-def intercept(folder, around):
-    """Send this process's file operations under `folder` through `around(name, path, proceed)`."""
+def intercept(folder, around, also=()):
+    """Send this process's file operations under `folder` through `around(name, path, proceed)`.
+
+    `also` names functions of `os` to intercept besides `CHANGES` and `READS`.
+    """
     folder, inside = os.path.realpath(folder), threading.local()
 
     def wrap(name, real):
@@ -33,7 +36,7 @@ def intercept(folder, around):
         return wrapper
 
     with ExitStack() as stack:
-        for name in (*CHANGES[1:], *READS):
+        for name in (*CHANGES[1:], *READS, *also):
             stack.enter_context(mock.patch.object(os, name, wrap(name, getattr(os, name))))
         yield
 

@@ -94,7 +94,9 @@ class FileWriter:
     """A `Writer` of a new file, with direct I/O where the file system allows it.
 
     Direct I/O takes whole pages from page-aligned memory. Data whose address agrees with its file
-    offset modulo the page size goes out as it is; the rest passes through an aligned buffer.
+    offset modulo the page size goes out as it is; the rest passes through an aligned buffer. The
+    last, partial page is an ordinary write. Nothing is padded, truncated or written twice, because
+    a mounted bucket uploads the bytes as they come.
     """
 
     def __init__(self, path: str, size: int, direct: bool) -> None:
@@ -104,6 +106,7 @@ class FileWriter:
         self._stage = allocate(min(_STAGE_BYTES, size + PAGE - size % PAGE))
         self._staged = 0
         self._size = 0
+        self._closed = False
 
     def _set_direct(self, on: bool) -> bool:
         try:
@@ -149,15 +152,20 @@ class FileWriter:
                 self._direct = self._set_direct(False)  # accepted at first, refused in use
 
     def finish(self) -> None:
-        padding = -self._staged % PAGE if self._direct else 0
-        self._staged += padding
-        self._flush()
-        if padding:
-            os.ftruncate(self._fd, self._size)
+        whole_pages = self._staged - self._staged % PAGE if self._direct else 0
+        self._write(self._stage[:whole_pages])
+        if self._direct and whole_pages < self._staged:
+            self._direct = self._set_direct(False)
+        self._write(self._stage[whole_pages : self._staged])
         try:
-            os.fsync(self._fd)
-        except OSError as error:  # where NFS reports a full disk
+            os.fsync(self._fd)  # where NFS reports a full disk
+            self._closed = True  # even if that fails
+            os.close(self._fd)  # where a mounted bucket reports a failed upload
+        except OSError as error:
             raise OSError(error.errno, error.strerror, self._path) from None
 
     def close(self) -> None:
-        os.close(self._fd)
+        if not self._closed:
+            self._closed = True
+            with suppress(OSError):  # it would hide why the file was left unfinished
+                os.close(self._fd)

@@ -122,7 +122,8 @@ class LocalStore:
     def create(self, path: str, size: int) -> FileWriter:
         full = self._path(path)
         self._make_folder(os.path.dirname(full))
-        return FileWriter(full, size, direct=self._file_system != "tmpfs")
+        # FUSE may pass the parts of a direct write on in any order, and a bucket needs them in one.
+        return FileWriter(full, size, direct=not self._file_system.startswith(("tmpfs", "fuse")))
 
     def _publish(self, path: str, fill: Callable[[str], None]) -> None:
         full = self._path(path)
