@@ -17,16 +17,16 @@ PYTEST := $(BIN)/pytest -q -n $(WORKERS) --dist loadfile
 export OMP_NUM_THREADS ?= 1
 export HF_HUB_DISABLE_TELEMETRY = 1
 
-.PHONY: test test-slow test-all environments lint demo bench bench-all torture fuzz
+.PHONY: test test-slow test-all environments programs lint demo bench bench-all torture fuzz
 
 test: .venv/ready
 	$(PYTEST) -m "not slow and not exhaustive" $(ARGS)
 
-test-slow: environments
+test-slow: environments programs
 	$(BIN)/python scripts/fetch-hub-models.py
 	$(PYTEST) -m "slow and not exhaustive" $(ARGS)
 
-test-all: environments
+test-all: environments programs
 	$(BIN)/python scripts/fetch-hub-models.py --all
 	$(PYTEST) -m "" $(ARGS)
 
@@ -54,6 +54,9 @@ fuzz: .venv/ready
 	$(BIN)/python tests/torture/fuzz.py $(ARGS)
 
 environments: .venv/slow .venv-paddle/ready .venv-paddlenlp/ready .venv-paddleformers/ready
+
+programs:
+	scripts/install-storage.sh
 
 # The imports compile the largest packages once, and not in several processes at the same time.
 .venv/ready: pyproject.toml requirements/dev.txt

@@ -39,7 +39,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "server" in item.fixturenames:
             item.add_marker("s3")
-        if _marks(item) & {*needs.PACKAGES, *needs.ENVIRONMENTS}:
+        if _marks(item) & {*needs.PACKAGES, *needs.ENVIRONMENTS, *needs.PROGRAMS, "fuse"}:
             item.add_marker("slow")
 
 
