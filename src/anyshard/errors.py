@@ -28,12 +28,20 @@ class CorruptCheckpointError(CheckpointError):
     It is raised on reading, when a file is missing, is cut short or fails its checksum.
     `Checkpointer.restore` passes over such checkpoints, and raises it only if none is whole. Damage
     may show only as tensors are read, so the state may be partly overwritten: do not train on it.
+    A checkpoint that another job removes or replaces under its reader raises it too, and says so.
 
     Example:
         >>> try:
         ...     anyshard.load("runs/first/checkpoint-200", state)
         ... except anyshard.CorruptCheckpointError:
         ...     anyshard.load("backup/checkpoint-200", state)
+    """
+
+
+class RemovedError(CorruptCheckpointError):
+    """A checkpoint was pruned or replaced while it was being read. Not a public name.
+
+    Nothing is damaged, but whoever catches its base class has the right cure: another checkpoint.
     """
 
 

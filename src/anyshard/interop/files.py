@@ -93,6 +93,32 @@ def read_at(store: Store, path: str, offset: int, size: int) -> bytes:
         return read_range(reader, offset, size)
 
 
+def has_file(store: Store, name: str) -> bool:
+    """Whether there is such a file, also in a folder that this user may not list."""
+    try:
+        item = store.list(brief=True).get(name)
+    except PermissionError:
+        return _opens(store, name)
+    return item is not None and not item.is_folder
+
+
+def _opens(store: Store, path: str) -> bool:
+    try:
+        store.open(path).close()
+    except FileNotFoundError:
+        return False
+    except PermissionError:
+        if store.remote:  # S3 says this of an absent object, to those who may not list
+            return False
+        raise
+    return True
+
+
+def _is_litter(name: str) -> bool:
+    """Whether a file system or a desktop put it in a folder, and not a checkpoint's writer."""
+    return name.startswith("._") or name in (".DS_Store", "lost+found", "__MACOSX")
+
+
 class Folder:
     """A checkpoint's folder or one within it, listed once.
 
@@ -117,7 +143,8 @@ class Folder:
 
     @cached_property
     def _items(self) -> dict[str, FileInfo]:
-        return dict(sorted(self.store.list(self._prefix).items()))
+        items = self.store.list(self._prefix)
+        return {name: items[name] for name in sorted(items) if not _is_litter(name)}
 
     @cached_property
     def files(self) -> dict[str, int]:
@@ -127,6 +154,13 @@ class Folder:
     @cached_property
     def folders(self) -> list[str]:
         return [name for name, item in self._items.items() if item.is_folder]
+
+    def has(self, name: str) -> bool:
+        """Whether the file is there. Unlike `files`, it needs no permission to list the folder."""
+        try:
+            return name in self.files
+        except PermissionError:
+            return _opens(self.store, self.path(name))
 
     def first(self, *names: str) -> str | None:
         return next((name for name in names if name in self.files), None)
@@ -161,7 +195,7 @@ class Folder:
     def require(self, tool: str, names: Iterable[str]) -> None:
         """Raise unless the files are there. Those in subfolders are checked when opened."""
         paths = {name: self.path(name) for name in names}
-        if missing := [name for name in paths if name not in self.files and "/" not in name]:
+        if missing := [name for name in paths if "/" not in name and not self.has(name)]:
             raise self.incomplete(tool, missing)
 
     def each(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:

@@ -25,7 +25,12 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 # A message gives an error's class as its position here. The first that matches is used.
-_ERRORS = (errors.CorruptCheckpointError, errors.StateMismatchError, CheckpointError)
+_ERRORS = (
+    errors.RemovedError,
+    errors.CorruptCheckpointError,
+    errors.StateMismatchError,
+    CheckpointError,
+)
 
 
 class Team:

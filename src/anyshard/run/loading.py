@@ -1,14 +1,24 @@
 """A load from end to end: check everything, then read, then install; or fall back."""
 
 import time
-from collections.abc import Iterable, MutableMapping
-from contextlib import ExitStack
+from collections.abc import Callable, MutableMapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from anyshard.engine.read.plan import plan_load
+from anyshard.engine.read.removal import ATTEMPTS, noticing_removal
 from anyshard.engine.read.source import Source
-from anyshard.errors import CorruptCheckpointError, log, printable, size_text, some
+from anyshard.errors import (
+    CheckpointError,
+    CorruptCheckpointError,
+    RemovedError,
+    log,
+    printable,
+    size_text,
+    some,
+)
 from anyshard.interop.translate import Transpose, cross, transpose_rule
 from anyshard.interop.translate.copied import fitted
 from anyshard.interop.translate.pretrained import LiveModels
@@ -134,23 +144,42 @@ def load(
     location, team = open_store(path).location, form_team(group, timeout)
     advise(team.rank, state)
     with operation(team, "load"):
-        return load_newest(team, resolve(team, location, state), state, options)
+        find = partial(resolve, team, location, state)
+        found = find()
+        is_root = any(candidate.token for candidate in found)
+        return load_newest(team, found, state, options, find if is_root else None)
 
 
 def load_newest(
-    team: Team, candidates: Iterable[Candidate], state: State, options: LoadOptions
+    team: Team,
+    candidates: Sequence[Candidate],
+    state: State,
+    options: LoadOptions,
+    look_again: Callable[[], Sequence[Candidate]] | None = None,
 ) -> LoadReport:
-    """Collective: load the first candidate that is whole. All ranks fall back together."""
-    began = time.monotonic()
+    """Collective: load the first candidate that is whole. All ranks fall back together.
+
+    `look_again` gives a root's candidates as they are now. With it, the load starts over when a job
+    that saves there has moved on. The report's `skipped` is then the start of its last answer.
+    """
+    began, attempts = time.monotonic(), ATTEMPTS
     skipped: list[tuple[str, CorruptCheckpointError]] = []
     touched: set[str] = set()
-    for candidate in candidates:
+    while len(skipped) < len(candidates):
+        candidate = candidates[len(skipped)]
         try:
-            with team.together(), ExitStack() as on_failure:
-                source = candidate.open()
-                report, size = _load(team, source, state, options, touched, on_failure)
-                on_failure.pop_all()
+            source, report, size = _open_and_load(team, candidate, state, options, touched)
         except CorruptCheckpointError as error:
+            is_removed, first = isinstance(error, RemovedError), candidates[0]
+            # Also after what looks like damage: another node's disk may have been pruned first.
+            if look_again is not None and attempts > 1 and (is_removed or not skipped):
+                with suppress(CheckpointError), team.together():  # the whole root may be gone
+                    candidates = look_again() or candidates
+                if is_removed or candidates[0].token != first.token:
+                    attempts, skipped = attempts - 1, []
+                    continue
+            if is_removed:
+                raise RemovedError(f"{error}{_overwritten(team, touched)}") from None
             skipped.append((candidate.path, error))
             continue
         total = team.all_reduce(size, int, sum, int)
@@ -168,9 +197,30 @@ def load_newest(
         return replace(report, skipped=[path for path, _ in skipped])
     reasons = "; ".join(str(error) for _, error in skipped[:5])
     many = f"none of the {len(skipped)} checkpoints is whole: " if len(skipped) > 1 else ""
-    if team.any(bool(touched)):
-        reasons += ". The state is partly overwritten; do not train on it"
-    raise CorruptCheckpointError(many + reasons)
+    raise CorruptCheckpointError(many + reasons + _overwritten(team, touched))
+
+
+def _overwritten(team: Team, touched: set[str]) -> str:
+    """Collective: what a failed load's message says about the state."""
+    return (
+        ". The state is partly overwritten; do not train on it" if team.any(bool(touched)) else ""
+    )
+
+
+def _open_and_load(
+    team: Team, candidate: Candidate, state: State, options: LoadOptions, touched: set[str]
+) -> tuple[Source, LoadReport, int]:
+    """Collective: one try, which fails on all ranks or on none."""
+    with team.together():
+        source = candidate.open()
+    with (
+        noticing_removal(team, source.path, source.is_gone),
+        team.together(),
+        ExitStack() as on_failure,
+    ):
+        report, size = _load(team, source, state, options, touched, on_failure)
+        on_failure.pop_all()
+    return source, report, size
 
 
 @gc_paused()
@@ -184,7 +234,7 @@ def _load(
 ) -> tuple[LoadReport, int]:
     """Collective: load one checkpoint. Returns the report, and the bytes that this rank got.
 
-    `touched` has the names that earlier, damaged candidates overwrote. This one's are added.
+    `touched` has the names that earlier candidates overwrote before they failed. It is added to.
     """
     # Give the source's entries the names and the orientation that the live state has.
     tree = build_tree(state)
@@ -211,7 +261,7 @@ def _load(
     with run_loaders(team, restore, tree, matching, touched):
         if stale := sorted(touched - restore.touched):
             raise CorruptCheckpointError(
-                f"{printable(source.path)} lacks {some(stale)}, which a damaged one has overwritten"
+                f"{printable(source.path)} lacks {some(stale)}, which another has overwritten"
             )
         missing, unexpected = check_fit(team, restore, tree, options.strict)
         if not options.strict:

@@ -10,7 +10,7 @@ from anyshard.errors import CheckpointError, log, printable, some
 from anyshard.format.manifest import MANIFEST
 from anyshard.ranks.team import Team
 from anyshard.run.loading import LoadOptions, LoadReport, State, load_newest
-from anyshard.run.sources import candidates
+from anyshard.run.sources import Candidate, candidates
 from anyshard.run.teams import form_team, operation
 from anyshard.storage import Store, locate, obstacle, open_store
 
@@ -37,7 +37,13 @@ def restore_run(
             return LoadReport(), []
         if found.foreign and team.rank == 0:
             log.warning("ignoring what other tools left in %s: %s", where, some(found.foreign))
-        report = load_newest(team, choices, state, options)
+
+        def look_again() -> list[Candidate]:
+            if now := list(candidates(team, stores, survey(team, catalogs))):
+                choices[:] = now
+            return choices
+
+        report = load_newest(team, choices, state, options, look_again if step is None else None)
         return report, [c.token for c in choices[: len(report.skipped)] if c.token]
 
 

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 from anyshard.engine.commit.catalog import Catalog, Survey, step_of, survey
 from anyshard.engine.commit.folder import has_marker, list_files, token_of
 from anyshard.engine.read.native import NativeSource, open_checkpoint
+from anyshard.engine.read.removal import is_being_removed, raise_if_removed
 from anyshard.engine.read.source import Source
 from anyshard.errors import CheckpointError, CorruptCheckpointError, log, printable, some
 from anyshard.format.foreign import ADAPTER_CONFIG, ADAPTER_FILE, CONFIG, MODEL_INDEX
 from anyshard.format.manifest import MANIFEST
+from anyshard.interop.files import has_file
 from anyshard.interop.formats import open_foreign
 from anyshard.ranks.team import Team
 from anyshard.state.categories import category_of
@@ -22,7 +24,7 @@ class Candidate(NamedTuple):
 
     path: str
     open: Callable[[], Source]
-    token: str | None = None
+    token: str | None = None  # known if it was found in a run's root, with a readable manifest
 
 
 def candidates(team: Team, roots: Sequence[Store], found: Survey) -> Iterator[Candidate]:
@@ -53,9 +55,13 @@ def resolve(team: Team, location: Location, state: Mapping[Any, Any] = {}) -> li
     where = printable(store.location)
 
     def look() -> tuple[dict[str, int], bool]:
-        files = list_files(store)
-        item = None if files or not name else above.list().get(name)
-        return files, item is not None and not item.is_folder
+        try:
+            top = store.list()
+        except PermissionError:  # a bucket may let one read an object, and list nothing
+            if name and has_file(above, name):
+                return {}, True
+            raise
+        return list_files(store, top), bool(name) and not top and has_file(above, name)
 
     files, is_file = team.call(look, f"listing {where}")
     if is_file and name == MANIFEST:
@@ -65,6 +71,9 @@ def resolve(team: Team, location: Location, state: Mapping[Any, Any] = {}) -> li
     if team.any(any(map(token_of, files)) or has_marker(files)):
         if model := _model_without_manifest(team, store, files, state):
             return [Candidate(model.path, lambda: model)]
+        raise_if_removed(
+            team, store.location, lambda: bool(files) and is_being_removed(store, files)
+        )
         cause = "its save never finished" if has_marker(files) else f"{MANIFEST} is missing"
         raise CorruptCheckpointError(f"{where} is incomplete: {cause}. Use an older checkpoint")
     found = survey(team, [Catalog(store)])

@@ -138,7 +138,8 @@ def clean(folder: Store, committed: Summary | None) -> None:
 
 
 def remove(folder: Store, committed: Summary) -> None:
-    folder.put(marker(committed.token), msgspec.json.encode(committed.fixed_names))
+    # That the marker lists the manifest tells a reader that this is a removal, and not a save.
+    folder.put(marker(committed.token), msgspec.json.encode([*committed.fixed_names, MANIFEST]))
     folder.delete(MANIFEST)
     folder.sync()
     clean(folder, None)

@@ -16,6 +16,7 @@ from anyshard.engine.commit.folder import list_files
 from anyshard.engine.read import mapped
 from anyshard.engine.read.blocks import header_block, sidecar_block
 from anyshard.engine.read.fetch import Fetcher
+from anyshard.engine.read.removal import manifest_is_gone, raise_if_removed, removed
 from anyshard.engine.read.source import Entry, FileSource, ShardQuery, StoredShard, check_cover
 from anyshard.errors import CorruptCheckpointError, printable, some
 from anyshard.format import codecs
@@ -36,8 +37,16 @@ class NativeSource(FileSource):
 
     manifest: Manifest
 
-    def __init__(self, manifest: Manifest, fetcher: Fetcher, absent: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        manifest: Manifest,
+        fetcher: Fetcher,
+        absent: Sequence[str] = (),
+        committed_in: Sequence[Store] = (),
+    ) -> None:
+        """`committed_in` are this rank's folders that had the manifest."""
         super().__init__(fetcher.folder.location, fetcher)
+        self._committed_in = committed_in
         self.manifest, self.absent, self.metrics = manifest, absent, manifest.metrics
         self.step, self.world_size = manifest.step, manifest.world_size
         self.weights, self.lossy, self.layout = manifest.weights, manifest.lossy, manifest.layout
@@ -51,6 +60,9 @@ class NativeSource(FileSource):
         self._sidecars: dict[int, dict[str, ShardRecord]] = {}  # by file
         self._answers: dict[tuple[object, ...], list[int]] = {}
         self._indices: dict[tuple[int, Shape] | str, BoxIndex] = {}  # by cut, or by mapped entry
+
+    def is_gone(self) -> bool:
+        return manifest_is_gone(self._committed_in, self.manifest.token)
 
     def require_all_files(self) -> None:
         if self.absent:
@@ -175,12 +187,17 @@ def _decode(record: ShardRecord, dtype: str, where: str, data: Array, number: in
 def open_checkpoint(team: Team, folders: Sequence[Store], token: str | None = None) -> NativeSource:
     """Collective: a checkpoint, put together from this rank's `folders` and the other ranks'.
 
-    Without a token it is the newest save that any of them has a manifest for.
+    Without a token it is the newest save that any of them has a manifest for. The caller has seen
+    a manifest there, so if there is none now, the checkpoint has been removed.
     """
     where = locate(folders[0], MANIFEST)
     scan = team.call(partial(scan_folders, folders, token), f"reading {printable(where)}")
-    manifest = find_manifest(team, scan, where)
-    return NativeSource(manifest, *find_files(team, scan, manifest))
+    manifest = find_manifest(team, scan, folders[0])
+    committed_in = [folder for folder, found in scan.tokens if found == manifest.token]
+    source = NativeSource(manifest, *find_files(team, scan, manifest), committed_in)
+    if source.absent:
+        raise_if_removed(team, source.path, source.is_gone)
+    return source
 
 
 class FolderScan(NamedTuple):
@@ -189,17 +206,19 @@ class FolderScan(NamedTuple):
     listings: list[tuple[Store, dict[str, int]]]  # each folder, with the sizes of its files
     stamps: list[str]  # equal on ranks that see the very same files
     manifests: dict[str, tuple[bytes, Manifest]]  # by token
+    tokens: list[tuple[Store, str]]  # each folder with a readable manifest, and whose that is
     problems: list[str]  # why other manifests could not be read
 
 
 def scan_folders(folders: Sequence[Store], token: str | None) -> FolderScan:
     """With a token, the manifests of other saves are ignored."""
-    scan = FolderScan(listings=[], stamps=[], manifests={}, problems=[])
+    scan = FolderScan(listings=[], stamps=[], manifests={}, tokens=[], problems=[])
     for folder in folders:
         try:
             with suppress(FileNotFoundError):
                 data = read_metadata(folder, MANIFEST)
                 manifest = decode_manifest(data, locate(folder, MANIFEST))
+                scan.tokens.append((folder, manifest.token))
                 if token in (None, manifest.token):
                     scan.manifests[manifest.token] = data, manifest
         except CorruptCheckpointError as error:
@@ -208,10 +227,12 @@ def scan_folders(folders: Sequence[Store], token: str | None) -> FolderScan:
         top = folder.list()
         scan.stamps.extend(item.stamp for _, item in sorted(top.items()))
         scan.listings.append((folder, list_files(folder, top)))
+        if MANIFEST in top and not scan.tokens and not scan.problems:
+            scan.problems.append(f"{printable(locate(folder, MANIFEST))} is missing, or no file")
     return scan
 
 
-def find_manifest(team: Team, scan: FolderScan, where: str) -> Manifest:
+def find_manifest(team: Team, scan: FolderScan, folder: Store) -> Manifest:
     """Collective: the newest manifest that any rank has. Ranks that lack it are sent it."""
     mine = [(manifest.sequence, token) for token, (_, manifest) in scan.manifests.items()]
     newest = team.all_reduce(
@@ -219,13 +240,14 @@ def find_manifest(team: Team, scan: FolderScan, where: str) -> Manifest:
     )
     if not newest:
         reasons = team.all_gather(scan.problems[0] if scan.problems else "", str)
-        reason = next(filter(None, reasons), f"{printable(where)} is missing")
+        if (reason := next(filter(None, reasons), None)) is None:
+            raise removed(folder.location)
         raise CorruptCheckpointError(f"{reason}. Use another copy of it, or an older checkpoint")
     if team.any(newest not in scan.manifests):
         have = [newest] if newest in scan.manifests else []
         data = team.all_gather_unique(have, lambda token: scan.manifests[token][0], bytes)[newest]
         if not have:
-            return decode_manifest(data, where)
+            return decode_manifest(data, locate(folder, MANIFEST))
     return scan.manifests[newest][1]
 
 

@@ -135,6 +135,10 @@ class Source(ABC):
     def share_reads(self, share: bool) -> None:  # noqa: B027
         """Choose whether ranks that need the same bytes fetch them once and pass them on."""
 
+    def is_gone(self) -> bool:
+        """Whether this rank's stores show that it was removed or replaced since it was opened."""
+        return False
+
     def provided_assets(self) -> dict[str, bytes] | None:
         """The config and such that describe the weights. None: look for them in `folder`."""
         return None

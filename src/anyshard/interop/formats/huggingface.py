@@ -93,7 +93,7 @@ def _read_weights(folder: Folder, name: str) -> ForeignState:
     if tool == NAME and not name.startswith("pytorch_model_fsdp"):  # those hold plain state dicts
         state = PretrainedFolder(**vars(state), store=folder.store)
     state.origin, state.adapter = file.origin, name.startswith("adapter_model.")
-    if not state.adapter and CONFIG in folder.files:
+    if not state.adapter and folder.has(CONFIG):
         state.config = folder.json(CONFIG, dict[str, Any])
     return state
 
