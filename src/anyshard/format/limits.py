@@ -1,7 +1,5 @@
 """Holds a save to the limits that readers enforce, so that what is committed can be loaded."""
 
-from collections.abc import Mapping
-
 from msgspec.structs import replace
 
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable, size_text
@@ -38,19 +36,13 @@ def check_entry(name: str, dtype: str, shape: tuple[int, ...]) -> None:
         )
 
 
-def checked_manifest(manifest: Manifest, extras: Mapping[str, bytes]) -> bytes:
+def checked_manifest(manifest: Manifest) -> bytes:
     """The manifest's bytes, once a reader's checks have passed. Call it before the commit.
 
     Of the entries, it looks only at the few that refer to other tensors. The rest have passed
     `check_entry`, and decoding them all would slow every save.
     """
     encoded, limit = encode_manifest(manifest), schema.MAX_METADATA_BYTES
-    for path, data in extras.items():
-        if len(data) > limit:
-            raise CheckpointError(
-                f"nothing was saved: {printable(path)} has {size_text(len(data))}, and a file "
-                f"beside the weights may have {size_text(limit)}. Keep it outside the checkpoint"
-            )
     sizes = [size for file in manifest.files for size in (file.header.size, file.sidecar.size)]
     if (largest := max([len(encoded), *sizes])) > limit:
         raise CheckpointError(

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from itertools import pairwise
 from math import prod
 from typing import Annotated, Literal, TypeVar
@@ -11,6 +12,7 @@ import msgspec
 from anyshard.errors import CheckpointError, printable
 from anyshard.format import schema
 from anyshard.format.dtypes import DTYPES, VALUE, convertible
+from anyshard.format.lineage import Lineage
 from anyshard.format.schema import Count, Digest, Dims, check_size, damaged, digest, plausible
 from anyshard.layout import Box, Shape
 from anyshard.layout.strided import StridedBox
@@ -103,6 +105,7 @@ class Summary(msgspec.Struct, kw_only=True):
 
     step: Count
     sequence: Count
+    lineage: Lineage | None = None
     token: Token
     created: str
     world_size: Annotated[int, msgspec.Meta(ge=1, le=1 << 24)]
@@ -123,8 +126,7 @@ class Summary(msgspec.Struct, kw_only=True):
 
     def sizes(self) -> dict[str, int]:
         """The files that a load may need."""
-        data = {file.path: file.size for file in self.files}
-        return data | {file.sidecar_path: file.sidecar.size for file in self.files}
+        return file_sizes(self.files)
 
     @property
     def nbytes(self) -> int:
@@ -146,6 +148,11 @@ class Manifest(Summary, kw_only=True):
     modules: dict[str, str] | None = None
     transformed: bool = False  # some entries do not hold the live values as they are; version 2
     model_files: str | None = None  # EXPORTED or COPIED, if the model files are in a library's form
+
+
+def file_sizes(files: Sequence[DataFile]) -> dict[str, int]:
+    """The sizes of the files and then of their sidecars, by path."""
+    return {f.path: f.size for f in files} | {f.sidecar_path: f.sidecar.size for f in files}
 
 
 def sidecar_path(path: str) -> str:

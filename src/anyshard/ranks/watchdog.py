@@ -94,6 +94,21 @@ class Watchdog:
         return [results[index] for index in range(len(tasks))]
 
 
+def for_each(work: Callable[[T], object], items: Iterable[T], threads: int) -> None:
+    """Work on the items side by side, under this thread's watchdog if it has one."""
+    watchdog = getattr(_worker, "watchdog", None) or Watchdog(float("inf"))
+
+    def step(item: T) -> None:
+        work(item)
+        watchdog.tick()
+
+    tasks = worker_tasks(step, items, threads)
+    if len(tasks) > 1:
+        watchdog.run(tasks, peers_moved=lambda: False)
+    elif tasks:
+        tasks[0]()
+
+
 def worker_tasks(
     work: Callable[[T], None], items: Iterable[T], threads: int
 ) -> list[Callable[[], None]]:

@@ -249,7 +249,9 @@ class Checkpointer:
         saver.end_warmup(wait=False)
         advise(saver.team.rank, state)
         step = None if step is None else check_step(step)
-        report, damaged = restore_run(saver.team, self._catalogs, state, step, options)
+        report, damaged, saver.lineage = restore_run(
+            saver.team, self._catalogs, state, step, options
+        )
         self._retention.restored = True
         self._retention.damaged.update(damaged)
         team = side_team(self._group, self._timeout, "preparing the first save")
@@ -310,11 +312,11 @@ class Checkpointer:
             raise CheckpointError("this Checkpointer is closed; make a new one")
         if self._saver is None:
             team, promoter = form_team(self._group, self._timeout), None
-            self._root = Root(team, self._catalogs[0], self._replicas)
+            self._root = Root(team, self._catalogs[0], self._replicas, is_tier=bool(self._fast))
             if self._fast is not None:
                 copying = form_team(self._group, self._timeout)
                 durable = Root(copying, Catalog(self._stores[1]), self._replicas, quiet=True)
-                promoter = Promoter(self._fast, self._stores[0], durable, self._retention)
+                promoter = Promoter(self._fast, self._catalogs[0], durable, self._retention)
                 promoter.open()
             self._saver = Saver(team, self._memory, promoter)
         return self._saver

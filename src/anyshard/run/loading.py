@@ -197,7 +197,7 @@ def load_newest(
         return replace(report, skipped=[path for path, _ in skipped])
     reasons = "; ".join(str(error) for _, error in skipped[:5])
     many = f"none of the {len(skipped)} checkpoints is whole: " if len(skipped) > 1 else ""
-    raise CorruptCheckpointError(many + reasons + _overwritten(team, touched))
+    raise CorruptCheckpointError(many + reasons + candidates[-1].hint + _overwritten(team, touched))
 
 
 def _overwritten(team: Team, touched: set[str]) -> str:

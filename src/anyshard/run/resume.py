@@ -4,9 +4,13 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from anyshard.engine.commit.catalog import Catalog, Survey, folder_name, step_of, survey
+from anyshard.engine.commit.catalog import Catalog, folder_name, step_of
+from anyshard.engine.commit.lineage import new_job
+from anyshard.engine.commit.survey import Survey, announce, require_resumable, survey
 from anyshard.errors import CheckpointError, log, printable, some
+from anyshard.format.lineage import Lineage
 from anyshard.format.manifest import MANIFEST
 from anyshard.ranks.team import Team
 from anyshard.run.loading import LoadOptions, LoadReport, State, load_newest
@@ -15,36 +19,65 @@ from anyshard.run.teams import form_team, operation
 from anyshard.storage import Store, locate, obstacle, open_store
 
 
+class Restored(NamedTuple):
+    """The outcome of a restore."""
+
+    report: LoadReport
+    damaged: list[str]  # the tokens of the checkpoints that were passed over
+    lineage: Lineage  # of the job that goes on from here
+
+
 def restore_run(
     team: Team, catalogs: Sequence[Catalog], state: State, step: int | None, options: LoadOptions
-) -> tuple[LoadReport, list[str]]:
-    """Collective: load the newest whole checkpoint in the roots, of which the last is durable.
-
-    Also returns the tokens of the damaged checkpoints that were passed over.
-    """
+) -> Restored:
+    """Collective: load the run's newest whole checkpoint. The last of the roots is durable."""
     stores = [catalog.root for catalog in catalogs]
-    where = printable(stores[-1].location)
-    with operation(team, "restore" if step is None else f"restore(step={step})"):
+    where = stores[-1].location
+
+    def choose(found: Survey) -> list[Candidate]:
+        if step is None:
+            require_resumable(found, where)
+            return list(candidates(team, stores, found, found.resumable))
+        return _of_step(team, stores, found, step)
+
+    tries: list[tuple[Survey, list[Candidate]]] = []
+
+    def look() -> list[Candidate]:
         found = survey(team, catalogs)
-        choices = list(candidates(team, stores, found))
-        if step is not None:
-            choices = [c for c in choices if c.path == locate(stores[0], folder_name(step))]
-            if not choices:
-                steps = some(sorted({info.step for info in found.checkpoints}), 20) or "none"
-                raise CheckpointError(f"{where} has no step {step}; it has {steps}")
-        if not choices:
+        if (choices := choose(found)) or not tries:
+            tries.append((found, choices))
+        return choices
+
+    with operation(team, "restore" if step is None else f"restore(step={step})"):
+        report, parent = LoadReport(), None
+        if choices := look():
+            report = load_newest(team, choices, state, options, look if step is None else None)
+        found, choices = tries[-1]
+        if choices:
+            token = choices[len(report.skipped)].token
+            parent = next(info for info in found.checkpoints if info.token == token)
+        else:
             _require_fresh(team, stores[-1], found.foreign)
-            return LoadReport(), []
-        if found.foreign and team.rank == 0:
-            log.warning("ignoring what other tools left in %s: %s", where, some(found.foreign))
+        if team.rank == 0:
+            announce(found, parent, where)
+            if found.foreign:
+                text = "ignoring what other tools left in %s: %s"
+                log.warning(text, printable(where), some(found.foreign))
+        damaged = [c.token for c in choices[: len(report.skipped)] if c.token]
+        return Restored(report, damaged, new_job(parent, found.checkpoints, found.clock))
 
-        def look_again() -> list[Candidate]:
-            if now := list(candidates(team, stores, survey(team, catalogs))):
-                choices[:] = now
-            return choices
 
-        report = load_newest(team, choices, state, options, look_again if step is None else None)
-        return report, [c.token for c in choices[: len(report.skipped)] if c.token]
+def _of_step(team: Team, roots: Sequence[Store], found: Survey, step: int) -> list[Candidate]:
+    """Tiers and disks may hold several saves of one step. The run's own stands for it."""
+    name = folder_name(step)
+    saves = [info for info in found.resumable if info.name == name]
+    saves = saves or [info for info in found.checkpoints if info.name == name][:1]
+    path = locate(roots[0], name)
+    choices = [c._replace(hint="") for c in candidates(team, roots, found, saves) if c.path == path]
+    if not choices:
+        steps = some(sorted({info.step for info in found.checkpoints}), 20) or "none"
+        raise CheckpointError(f"{printable(roots[-1].location)} has no step {step}; it has {steps}")
+    return choices
 
 
 def _require_fresh(team: Team, root: Store, foreign: list[str]) -> None:
@@ -78,17 +111,20 @@ def finished_checkpoints(root: str, *last_files: str) -> list[str]:
     team = form_team()
     with operation(team, "resume"):
         found = survey(team, [Catalog(open_store(root))])
+        require_resumable(found, root)
         names = team.broadcast(lambda: _order(root, found, last_files), list[str])
     return [os.path.join(root, name) for name in names]
 
 
 def _order(root: str, found: Survey, last_files: Sequence[str]) -> list[str]:
     theirs = sorted(filter(step_of, found.foreign), key=lambda name: -(step_of(name) or 0))
-    everything = [*(info.name for info in found.checkpoints), *found.unreadable, *theirs]
+    everything = [*(info.name for info in found.resumable), *found.unreadable, *theirs]
     times = {
         name: max(_written_at(Path(root, name, file)) for file in last_files) for name in everything
     }
-    ours = [info for info in found.checkpoints if info.whole and times[info.name]]
+    ours = [info for info in found.resumable if info.whole and times[info.name]]
+    if ours:
+        announce(found, ours[0], root)
     finished = [name for name in theirs if times[name]]
     newer = [
         name

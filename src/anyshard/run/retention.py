@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from anyshard.engine.commit.catalog import CheckpointInfo
+from anyshard.engine.commit.cleanup import Expiry
 from anyshard.errors import log, printable, some
 from anyshard.run.checks import check_count
 
@@ -63,41 +64,45 @@ def unknown_metric(keep: Keep | None, checkpoints: Sequence[CheckpointInfo]) -> 
 
 def expired(
     keep: Keep | None, checkpoints: Sequence[CheckpointInfo], damaged: Collection[str] = ()
-) -> list[str]:
-    """The folders to remove, given a root's checkpoints, newest first.
+) -> Expiry:
+    """The folders to remove, given one lineage's checkpoints, newest first.
 
     A damaged one takes no place among the kept, and stays until it is older than the last ones.
     """
     if keep is None:
-        return []
+        return Expiry()
     bad = {*damaged, *(token for info in checkpoints for token in info.damaged)}
     good = [info for info in checkpoints if info.whole and info.token not in bad]
+    last = [info.name for info in good[: keep.last]]
     if len(good) < keep.last:
-        return []
-    kept = {info.name for info in checkpoints if info.sequence >= good[keep.last - 1].sequence}
+        return Expiry(counted=last)
+    best: list[str] = []
+    oldest = good[keep.last - 1].lineage.clock
+    kept = {info.name for info in checkpoints if info.lineage.clock >= oldest}
     if keep.every is not None:
         kept.update(info.name for info in checkpoints if info.step % keep.every == 0)
     if keep.best is not None:
         sign = 1 if keep.mode == "min" else -1
         scored = [
-            (sign * value, info.sequence, info.name)
+            (sign * value, info.lineage.clock, info.name)
             for info in good
             if (value := info.metrics.get(keep.best)) is not None
         ]
-        kept.update(name for _, _, name in sorted(scored)[: keep.top])
-    return sorted({info.name for info in checkpoints} - kept)
+        best = [name for _, _, name in sorted(scored)[: keep.top]]
+    return Expiry(sorted({info.name for info in checkpoints} - {*kept, *best}), [*best, *last])
 
 
-def over_limit(limit: int | None, best: str, checkpoints: Sequence[CheckpointInfo]) -> list[str]:
+def over_limit(limit: int | None, best: str, checkpoints: Sequence[CheckpointInfo]) -> Expiry:
     """The same under a trainer's total limit: `best` counts towards it, and the newest stays."""
     whole = [info.name for info in checkpoints if info.whole]
     if limit is None or limit <= 0 or not whole:
-        return []
+        return Expiry()
     kept = {whole[0], best}.intersection(whole)
     for name in whole:
         if len(kept) < limit:
             kept.add(name)
-    return [info.name for info in checkpoints if info.name not in kept]
+    counted = sorted((name for name in whole if name in kept), key=lambda name: name != best)
+    return Expiry([info.name for info in checkpoints if info.name not in kept], counted)
 
 
 class RunRetention:
@@ -110,14 +115,14 @@ class RunRetention:
         self.damaged: set[str] = set()  # the tokens that a restore has passed over
         self._warned: set[str] = set()
 
-    def expired(self, checkpoints: list[CheckpointInfo]) -> list[str]:
+    def expired(self, checkpoints: list[CheckpointInfo]) -> Expiry:
         return self.expired_under(self._keep, checkpoints)
 
-    def expired_under(self, keep: Keep | None, checkpoints: list[CheckpointInfo]) -> list[str]:
+    def expired_under(self, keep: Keep | None, checkpoints: list[CheckpointInfo]) -> Expiry:
         has_metrics = any(info.metrics for info in checkpoints)
         if has_metrics and (problem := unknown_metric(keep, checkpoints)):
             self._warn_once(problem)
-            return []
+            return Expiry()
         later = {info.name for info in checkpoints if info.step > checkpoints[0].step}
         protected = set() if self.restored else later - self.saved
         if protected:
@@ -126,7 +131,8 @@ class RunRetention:
                 "pruned, but a save of the same step replaces one, and `restore` now takes this "
                 "run's saves for the newest"
             )
-        return [name for name in expired(keep, checkpoints, self.damaged) if name not in protected]
+        names, counted = expired(keep, checkpoints, self.damaged)
+        return Expiry([name for name in names if name not in protected], counted)
 
     def _warn_once(self, text: str) -> None:
         if text not in self._warned:

@@ -6,10 +6,12 @@
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
-from anyshard.engine.commit.catalog import folder_name
+from anyshard.engine.commit.catalog import CheckpointInfo, folder_name
 from anyshard.engine.commit.cleanup import Retention, keep_all
+from anyshard.engine.commit.lineage import likely_parent, new_job, next_save
 from anyshard.engine.commit.root import Root
 from anyshard.engine.commit.transaction import begin
 from anyshard.engine.save.metadata import agree_on_metadata
@@ -19,6 +21,7 @@ from anyshard.engine.save.write import write_files
 from anyshard.engine.shards import SaveRequest, StagingEvents, Timing
 from anyshard.errors import CheckpointError, log, printable, size_text
 from anyshard.format.codecs import Compress
+from anyshard.format.lineage import Lineage
 from anyshard.ranks.team import Team
 from anyshard.run.assets import Assets
 from anyshard.run.background import BackgroundTask
@@ -55,6 +58,13 @@ class SaveTarget:
         return locate(self.root.store, self.folder)
 
 
+class _Saved(NamedTuple):
+    """Where a checkpoint has gone, and on the leaders its size."""
+
+    path: str
+    size: int
+
+
 class Saver:
     """Saves for one team, with one save in flight. It reuses its plan and its staging buffer."""
 
@@ -65,6 +75,7 @@ class Saver:
         self.team, self.stager, self.promoter = team, Stager(memory), promoter
         self.warmup: Warmup | None = None
         self.task: BackgroundTask | None = None  # the last save, until `take_error`
+        self.lineage: Lineage | None = None  # of its last save, or as a restore has set it
         self.expired: list[str] = []  # what the last save has pruned
 
     def start(
@@ -93,11 +104,11 @@ class Saver:
             if self.promoter is not None:
                 self.promoter.wait_for(to.folder)
             with operation(team, team.task):
-                size = self._commit(request, staged, to, options.compress)
+                saved = self._commit(request, staged, to, options.compress)
             if self.promoter is not None:
                 self.promoter.start_if_due()
-            self._log(to, size, blocked, durable=time.monotonic() - began)
-            return to.path
+            self._log(saved, blocked, durable=time.monotonic() - began)
+            return saved.path
 
         task = BackgroundTask(in_background)
         if staged.snapshot.over_budget:
@@ -115,9 +126,9 @@ class Saver:
         began = time.monotonic()
         with operation(self.team, f"save({to.folder})"):
             request, staged = self._stage(state, options, to.assets)
-            size = self._commit(request, staged, to, options.compress)
+            saved = self._commit(request, staged, to, options.compress)
         elapsed = time.monotonic() - began
-        self._log(to, size, blocked=elapsed, durable=elapsed)
+        self._log(saved, blocked=elapsed, durable=elapsed)
 
     def save_request(self, request: SaveRequest, to: SaveTarget, task: str) -> None:
         """Collective: the same for write items that come from no live state."""
@@ -148,41 +159,74 @@ class Saver:
 
     def _commit(
         self, request: SaveRequest, staged: Staged, to: SaveTarget, compress: Compress | None
-    ) -> int:
-        """Collective: make the snapshot a checkpoint. Returns its size on the leaders."""
-        team, root, promoter = self.team, to.root, self.promoter
+    ) -> _Saved:
+        """Collective: make the snapshot a checkpoint, in the root if a fast tier cannot take it."""
+        team, promoter, tier = self.team, self.promoter, to.root
         try:
             finish_staging(team, request, staged.snapshot)
-            root.find_leaders()
-            metadata = agree_on_metadata(root, request, staged.plan)
-            frozen_hash = hash_frozen(team, staged)
-            above = 0 if promoter is None else promoter.highest_sequence
-            with begin(root, to.folder, metadata.file_names(), above=above) as transaction:
-                try:
-                    reused = reuse_frozen(transaction, staged.plan, frozen_hash)
-                    written = write_files(
-                        transaction, staged, compress, request.format_tag, reused is not None
-                    )
-                finally:
-                    staged.snapshot.release()  # now, since a failure first waits for all ranks
-                files = transaction.gather_files([*written, *(reused or ())])
-                manifest, extras = None, dict[str, bytes]()
-                if root.is_leader:
-                    manifest, extras = metadata.build(
-                        transaction, files, to.step, to.metrics or {}, to.damaged, frozen_hash
-                    )
-                transaction.publish(manifest, extras)
-                self.expired = transaction.prune(to.retention)
+            attempt = partial(self._transact, request, staged, compress, hash_frozen(team, staged))
+            if promoter is None:
+                return attempt(to)
+            self.lineage = self.lineage or promoter.first_lineage(team, to.step)
+            try:
+                with team.together(meet_at_end=False):
+                    return attempt(to)
+            except CheckpointError as error:
+                if team.watchdog.failure is not None or staged.snapshot.drained.is_set():
+                    raise
+                cause = str(error)
+            root, retention = promoter.durable_root(team), promoter.retention.expired
+            saved = attempt(replace(to, root=root, retention=retention))
+            text = "saves that the fast tier cannot take go straight to the root, more slowly: %s"
+            tier.warn_once(text, cause)
+            return saved
         finally:
             staged.snapshot.release()
+
+    def _transact(
+        self,
+        request: SaveRequest,
+        staged: Staged,
+        compress: Compress | None,
+        frozen_hash: str | None,
+        to: SaveTarget,
+    ) -> _Saved:
+        """Collective: write, publish and prune in one root."""
+        root, promoter = to.root, self.promoter
+        root.find_leaders()
+        metadata = agree_on_metadata(root, request, staged.plan)
+        above = 0 if promoter is None else promoter.highest_sequence
+        choose = partial(self._next_lineage, to.step)
+        with begin(root, to.folder, metadata.file_names(), choose, above=above) as transaction:
+            self.lineage = transaction.placement.lineage
+            try:
+                reused = reuse_frozen(transaction, staged.plan, frozen_hash)
+                written = write_files(
+                    transaction, staged, compress, request.format_tag, reused is not None
+                )
+            finally:
+                if not root.is_tier:  # else the root may need it
+                    staged.snapshot.release()  # now, since a failure first waits for all ranks
+            files = transaction.gather_files([*written, *(reused or ())])
+            manifest, extras = None, dict[str, bytes]()
+            if root.is_leader:
+                manifest, extras = metadata.build(
+                    transaction, files, to.step, to.metrics or {}, to.damaged, frozen_hash
+                )
+            transaction.publish(manifest, extras)
+            staged.snapshot.release()
+            self.expired = transaction.prune(to.retention)
         if promoter is not None:
             promoter.note_save(transaction, staged.plan, to.durable)
-        return 0 if manifest is None else manifest.nbytes
+        return _Saved(to.path, 0 if manifest is None else manifest.nbytes)
 
-    def _log(self, to: SaveTarget, size: int, blocked: float, durable: float) -> None:
+    def _next_lineage(self, step: int, older: list[CheckpointInfo]) -> Lineage:
+        return next_save(self.lineage or new_job(likely_parent(step, older), older), older)
+
+    def _log(self, saved: _Saved, blocked: float, durable: float) -> None:
         if self.team.rank == 0:
             text = "saved %s: %s, blocked for %.3f s, durable after %.3f s"
-            log.info(text, printable(to.path), size_text(size), blocked, durable)
+            log.info(text, printable(saved.path), size_text(saved.size), blocked, durable)
 
     def wait(self, unseen_only: bool = False) -> None:
         """Wait for the save in flight and for the copy from the fast tier. Raise what failed."""

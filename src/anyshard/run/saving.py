@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
-from anyshard.engine.commit.catalog import Catalog, step_of
+from anyshard.engine.commit.catalog import Catalog, CatalogCache, step_of
 from anyshard.engine.commit.root import Root
 from anyshard.format.codecs import Compress
 from anyshard.ranks.team import Team
@@ -69,4 +70,11 @@ def target_at(team: Team, path: Location) -> SaveTarget:
     step, timeout = step_of(name), team.watchdog.timeout
     if step is None:
         return SaveTarget(Root(team, Catalog(open_store(path, timeout), [""])), step=0, name="")
-    return SaveTarget(Root(team, Catalog(open_store(parent, timeout))), step, name)
+    store = open_store(parent, timeout)
+    return SaveTarget(Root(team, Catalog(store, cache=_cache_of(store.location))), step, name)
+
+
+@lru_cache(maxsize=4)
+def _cache_of(root: str) -> CatalogCache:
+    """So that a loop of `save` calls need not read every manifest of its root each time."""
+    return CatalogCache()

@@ -4,8 +4,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from anyshard.engine.commit.catalog import Catalog, Survey, step_of, survey
+from anyshard.engine.commit.catalog import Catalog, CheckpointInfo, step_of
 from anyshard.engine.commit.folder import has_marker, list_files, token_of
+from anyshard.engine.commit.survey import Survey, announce, left_behind, require_resumable, survey
 from anyshard.engine.read.native import NativeSource, open_checkpoint
 from anyshard.engine.read.removal import is_being_removed, raise_if_removed
 from anyshard.engine.read.source import Source
@@ -25,10 +26,13 @@ class Candidate(NamedTuple):
     path: str
     open: Callable[[], Source]
     token: str | None = None  # known if it was found in a run's root, with a readable manifest
+    hint: str = ""  # ends the error, if this is the last candidate and none is whole
 
 
-def candidates(team: Team, roots: Sequence[Store], found: Survey) -> Iterator[Candidate]:
-    """A run's checkpoints, newest first. One whose manifest is unreadable may be the newest."""
+def candidates(
+    team: Team, roots: Sequence[Store], found: Survey, checkpoints: Sequence[CheckpointInfo]
+) -> Iterator[Candidate]:
+    """These checkpoints of a run, after those whose manifest is unreadable, which may be newer."""
 
     def fail(reason: str) -> Source:
         raise CorruptCheckpointError(reason)
@@ -38,11 +42,12 @@ def candidates(team: Team, roots: Sequence[Store], found: Survey) -> Iterator[Ca
         checkpoint.require_all_files()
         return checkpoint
 
+    hint = left_behind(found)
     for name, reason in found.unreadable.items():
-        yield Candidate(locate(roots[0], name), partial(fail, reason))
-    for save in found.checkpoints:
+        yield Candidate(locate(roots[0], name), partial(fail, reason), hint=hint)
+    for save in checkpoints:
         opener = partial(whole, save.name, save.token)
-        yield Candidate(locate(roots[0], save.name), opener, save.token)
+        yield Candidate(locate(roots[0], save.name), opener, save.token, hint)
 
 
 def resolve(team: Team, location: Location, state: Mapping[Any, Any] = {}) -> list[Candidate]:
@@ -78,11 +83,14 @@ def resolve(team: Team, location: Location, state: Mapping[Any, Any] = {}) -> li
         raise CorruptCheckpointError(f"{where} is incomplete: {cause}. Use an older checkpoint")
     found = survey(team, [Catalog(store)])
     if found.checkpoints or found.unreadable:
-        last = found.checkpoints[0].step if found.checkpoints else 0
+        require_resumable(found, store.location)
+        last = found.resumable[0].step if found.resumable else 0
+        if found.resumable and team.rank == 0:
+            announce(found, found.resumable[0], store.location)
         later = [name for name in found.foreign if (step_of(name) or 0) > last]
         if later and team.rank == 0:
             log.warning("passed over %s, which another tool wrote; give its own path", some(later))
-        return list(candidates(team, [store], found))
+        return list(candidates(team, [store], found, found.resumable))
     opener = partial(open_foreign, team, *((above, name) if is_file else (store,)))
     source = team.call(opener, f"reading {where}")
     if source is not None:

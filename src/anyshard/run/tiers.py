@@ -2,18 +2,26 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 
-from anyshard.engine.commit.catalog import CheckpointInfo, survey
-from anyshard.engine.commit.cleanup import Retention
+import msgspec
+
+from anyshard.engine.commit.catalog import Catalog, CheckpointInfo, committed_in
+from anyshard.engine.commit.cleanup import Expiry, Retention
 from anyshard.engine.commit.copy import copy_files
+from anyshard.engine.commit.folder import read_extra
+from anyshard.engine.commit.lineage import likely_parent, new_job
 from anyshard.engine.commit.root import Root
+from anyshard.engine.commit.survey import TIER_NOTE, survey
 from anyshard.engine.commit.transaction import Transaction, begin
 from anyshard.engine.read.native import open_checkpoint
 from anyshard.engine.save.plan import SavePlan
 from anyshard.errors import CheckpointError, log, printable
-from anyshard.format.manifest import Blob, Manifest
+from anyshard.format.lineage import Lineage, TierNote
+from anyshard.format.manifest import Manifest
 from anyshard.format.schema import damaged
+from anyshard.ranks.team import Team
 from anyshard.run.background import BackgroundTask
 from anyshard.run.checks import check_count
 from anyshard.run.retention import Keep, RunRetention, as_policy
@@ -27,7 +35,8 @@ _OWNER = ".anyshard-tier"
 class FastTier:
     """A local disk or tmpfs that takes every save, in front of a slower root.
 
-    A restore takes the newest checkpoint of either place.
+    A restore takes the newest checkpoint of either place. A save that the tier cannot take, as
+    when it is full, goes straight to the root.
 
     Args:
         root: A folder of this run's own. It may be a different disk on each node.
@@ -52,9 +61,14 @@ class FastTier:
 class Promoter:
     """Copies checkpoints from the fast tier to the durable root, while later saves go on."""
 
-    def __init__(self, tier: FastTier, fast: Store, durable: Root, retention: RunRetention) -> None:
+    def __init__(
+        self, tier: FastTier, fast: Catalog, durable: Root, retention: RunRetention
+    ) -> None:
         """`durable` has a team of its own. Call `open` before the first save."""
-        self._tier, self._fast, self._durable, self._retention = tier, fast, durable, retention
+        self._tier, self._durable, self.retention = tier, durable, retention
+        self._fast, self._catalog = fast.root, fast
+        self._direct: Root | None = None  # the durable root again, for the saving team
+        self._known_job: str | None = None  # the last that the durable root has heard of
         self.highest_sequence = 0  # in either place, so that the next save is newer than both
         self.fast_only: str | None = None  # the last save, if it is not sent on
         self._due: tuple[str, list[int]] | None = None  # else its name and its files' writers
@@ -76,7 +90,8 @@ class Promoter:
         try:
             owner = read_metadata(self._fast, _OWNER)
         except FileNotFoundError:
-            self._fast.put(_OWNER, ours)
+            with suppress(OSError, CheckpointError):  # then its saves go to the root
+                self._fast.put(_OWNER, ours)
             return
         if owner != ours:
             raise CheckpointError(
@@ -85,25 +100,67 @@ class Promoter:
                 f"that run and its root has moved, delete {_OWNER} there"
             )
 
-    def expired(self, checkpoints: list[CheckpointInfo]) -> list[str]:
+    def first_lineage(self, team: Team, step: int) -> Lineage:
+        """Collective: the lineage of a job that saves `step` without having called `restore`."""
+        found = survey(team, [self._catalog, self._durable.catalog])
+        checkpoints = found.without_orphans
+        return new_job(likely_parent(step, checkpoints), checkpoints, found.clock)
+
+    def durable_root(self, team: Team) -> Root:
+        """For a save that the tier cannot take. Waits for the copy in flight."""
+        self._wait_for_copy()
+        if self._direct is None:
+            self._direct = Root(team, self._durable.catalog, self._durable.replicas, quiet=True)
+        return self._direct
+
+    def expired(self, checkpoints: list[CheckpointInfo]) -> Expiry:
         """The fast tier's retention. A checkpoint stays while it is being copied."""
-        names = self._retention.expired_under(as_policy(self._tier.keep), checkpoints)
+        names, counted = self.retention.expired_under(as_policy(self._tier.keep), checkpoints)
         in_use = None if self._task is None or self._task.done() else self._copying
-        return [name for name in names if name != in_use]
+        return Expiry([name for name in names if name != in_use], counted)
 
     def wait_for(self, name: str) -> None:
         """Before a save replaces the folder `name`: wait if that is being copied."""
-        if self._task is not None and name == self._copying:
+        if name == self._copying:
+            self._wait_for_copy()
+
+    def _wait_for_copy(self) -> None:
+        if self._task is not None:
             self._task.wait()
 
     def note_save(self, transaction: Transaction, plan: SavePlan, durable: bool) -> None:
         """Collective, on the saving team: agree on whether a committed save is sent on."""
-        self.highest_sequence = transaction.sequence
-        asked = transaction.root.team.any(durable)
-        if asked or transaction.sequence % self._tier.durable_every == 0:
-            self._due, self.fast_only = (transaction.name, [f.writer for f in plan.files]), None
-        else:
-            self._due, self.fast_only = None, transaction.name
+        lineage, self.highest_sequence = transaction.placement[:2]
+        self._due = self.fast_only = None
+        if transaction.root.is_tier:
+            asked = transaction.root.team.any(durable)
+            if lineage.job != self._known_job:
+                self._tell_root(lineage, transaction.name)
+            if asked or self.highest_sequence % self._tier.durable_every == 0:
+                self._due = transaction.name, [file.writer for file in plan.files]
+            else:
+                self.fast_only = transaction.name
+        self._known_job = lineage.job
+
+    def _tell_root(self, lineage: Lineage, name: str) -> None:
+        """Collective: leave a note of a job's first save in the durable root.
+
+        By it, a restore tells this run from one whose root was deleted, and a job on other hosts
+        learns what this one has left behind.
+        """
+        root = self._durable
+
+        def write() -> None:
+            with root.lock():
+                root.catalog.update()
+                note = TierNote(lineage, root_was_empty=not committed_in(root.catalog.found))
+                root.store.put(TIER_NOTE, msgspec.json.encode(note))
+
+        self._wait_for_copy()
+        with operation(root.team, f"recording {name}, of the fast tier, in the durable root"):
+            root.find_leaders()
+            if root.is_leader:
+                root.call(write, "writing to")
 
     def start_if_due(self) -> None:
         """Start the copy of the last save, and then raise if the copy before it has failed."""
@@ -114,7 +171,7 @@ class Promoter:
 
         def copy() -> str:
             with operation(team, f"copying {name} to the durable root"):
-                mirror(self._fast, self._durable, name, writers, self._retention.expired)
+                mirror(self._fast, self._durable, name, writers, self.retention.expired)
             if team.rank == 0:
                 log.info("copied %s to %s", name, printable(path))
             return path
@@ -143,7 +200,9 @@ def mirror(
     checkpoint.share_reads(False)
     manifest = checkpoint.manifest
     mine = [f for f, writer in zip(manifest.files, writers, strict=True) if writer == team.rank]
-    with begin(root, name, manifest.fixed_names, token=manifest.token) as transaction:
+    lineage, token = manifest.lineage, manifest.token
+    assert lineage is not None
+    with begin(root, name, manifest.fixed_names, lambda _: lineage, token=token) as transaction:
         copy_files(team, checkpoint.fetcher, mine, transaction.folder)
         transaction.gather_files(mine)
         extras = {}
@@ -154,8 +213,9 @@ def mirror(
 
 
 def _read_extras(folder: Store, manifest: Manifest) -> dict[str, bytes]:
-    extras = {path: read_metadata(folder, path) for path in manifest.extras}
-    for path, data in extras.items():
-        if Blob.of(data) != manifest.extras[path]:
+    extras = {}
+    for path, blob in manifest.extras.items():
+        if (data := read_extra(folder, path, blob)) is None:
             raise damaged(locate(folder, path), "it fails its checksum")
+        extras[path] = data
     return extras

@@ -6,11 +6,12 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from anyshard.engine.commit import folder as folders
-from anyshard.engine.commit.catalog import Catalog, FolderInfo, folder_name
+from anyshard.engine.commit.catalog import Catalog, CatalogCache, FolderInfo, folder_name
 from anyshard.engine.commit.cleanup import Retention, keep_all
 from anyshard.engine.commit.root import Root
 from anyshard.run.assets import Assets
@@ -29,7 +30,9 @@ class PathSaver:
 
     def __init__(self) -> None:
         self._saver: Saver | None = None
+        self._root: Root | None = None  # of the last save
         self._last: tuple[Future[str], Root] | None = None  # unless `wait` found it failed
+        self._postponed: list[str] = []  # deletions that wait for one more save
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PathSaver, ()  # trainers are sent to the processes that they spawn
@@ -47,11 +50,19 @@ class PathSaver:
         """Collective: raise the last save's error, or stage this one."""
         self.wait()
         if self._saver is None or self._saver.team.watchdog.failure is not None:
-            self._saver = Saver(form_team())
+            self._saver, self._root = Saver(form_team()), None
         saver = self._saver
         to = replace(target_at(saver.team, path), step=step, retention=retention)
         to.assets = Assets(assets)
+        place = to.root.store.location
+        if not to.name or self._root is None or self._root.store.location != place:
+            self._root, saver.lineage = to.root, None
+            to.root.catalog.cache = CatalogCache()  # another policy may count other checkpoints
+        to.root = self._root
         self._last = saver.start(state, SaveOptions(only=only), to), to.root
+        self._postponed = [other for other in self._postponed if other != path]
+        for other in list(self._postponed):
+            self._when_durable(partial(self._delete_postponed, other))
 
         def delete_expired() -> None:
             # Pruning deletes only our own files, and a trainer's callbacks add others.
@@ -63,8 +74,14 @@ class PathSaver:
 
     def delete(self, path: str, is_first_rank: bool) -> None:
         """Delete a checkpoint, ours or the trainer's own, once the last save is durable."""
-        if not self._when_durable(lambda: _delete(path)) and is_first_rank:
+        if self._last is not None and self._last[1].store.write_back:
+            self._postponed.append(path)  # that save may not have been uploaded yet
+        elif not self._when_durable(lambda: _delete(path)) and is_first_rank:
             _delete(path)
+
+    def _delete_postponed(self, path: str) -> None:
+        self._postponed.remove(path)
+        _delete(path)
 
     def _when_durable(self, action: Callable[[], None]) -> bool:
         """Have the leader of each disk do it. Returns False if there is no save to wait for."""
@@ -89,7 +106,7 @@ class PathSaver:
         try:
             self.wait()
         finally:
-            self._saver = self._last = None
+            self._saver = self._root = self._last = None
 
 
 def set_aside(path: str) -> str:

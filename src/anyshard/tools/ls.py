@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from anyshard.engine.commit.catalog import Catalog, FolderInfo, step_of
+from anyshard.engine.commit.catalog import Catalog, FolderInfo, committed_in, merge_disks, step_of
+from anyshard.engine.commit.lineage import superseded
 from anyshard.errors import CheckpointError, printable, some
 from anyshard.format.manifest import MANIFEST, Summary
 from anyshard.ranks.team import Team
@@ -19,7 +20,7 @@ class RunFolder(NamedTuple):
     path: str
     step: int | None
     status: Status
-    problem: str  # why its status is not "committed"
+    problem: str  # why its status is not "committed", or why it is never pruned
     summary: Summary | None  # None if it has no readable manifest
 
     @property
@@ -39,7 +40,9 @@ def list_run(location: Location) -> tuple[str, list[RunFolder]]:
 
 def is_checkpoint(team: Team, store: Store) -> bool:
     """Whether this is one checkpoint. A root that also holds a final save is still a root."""
-    return team.call(lambda: MANIFEST in store.list() and not Catalog(store).names(), "listing")
+    return team.call(
+        lambda: MANIFEST in store.list(brief=True) and not Catalog(store).names(), "listing"
+    )
 
 
 def scan_root(team: Team, catalog: Catalog) -> list[FolderInfo]:
@@ -55,12 +58,18 @@ def scan_root(team: Team, catalog: Catalog) -> list[FolderInfo]:
 def run_folders(root: Store, found: Sequence[FolderInfo]) -> list[RunFolder]:
     """Folders with a manifest come last, from the oldest save to the newest."""
     bad = {token for info in found if info.summary for token in info.summary.damaged}
+    checkpoints = merge_disks([committed_in(found)])
+    clocks = {info.name: info.lineage.clock for info in checkpoints}
+    own = {i.name for i in superseded(checkpoints[0].lineage, checkpoints)} if clocks else set()
     folders = []
     for info in found:
         step = info.summary.step if info.summary else step_of(info.name)
+        status, problem = _status(info, bad)
+        if status == "committed" and info.name not in own:
+            problem = "of another lineage than the newest"
         path = locate(root, info.name)
-        folders.append(RunFolder(info.name, path, step, *_status(info, bad), info.summary))
-    return sorted(folders, key=lambda f: (f.summary.sequence if f.summary else 0, f.step or 0))
+        folders.append(RunFolder(info.name, path, step, status, problem, info.summary))
+    return sorted(folders, key=lambda folder: (clocks.get(folder.name, -1), folder.step or 0))
 
 
 def _status(info: FolderInfo, damaged_tokens: set[str]) -> tuple[Status, str]:
@@ -70,7 +79,7 @@ def _status(info: FolderInfo, damaged_tokens: set[str]) -> tuple[Status, str]:
         if summary.token in damaged_tokens:
             return "damaged", "a restore found it damaged"
         return "committed", ""
-    if info.status == "damaged":
+    if info.status in ("damaged", "denied"):
         return "damaged", info.problem
     if info.status == "foreign":
         return "foreign", "another tool wrote it"

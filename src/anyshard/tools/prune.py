@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from anyshard.engine.commit.catalog import Catalog, CheckpointInfo, committed_in, merge_disks
-from anyshard.engine.commit.cleanup import lock_and_prune
+from anyshard.engine.commit.cleanup import Expiry, expire, lock_and_prune
+from anyshard.engine.commit.lineage import superseded
 from anyshard.engine.commit.root import Root
 from anyshard.errors import CheckpointError, printable
 from anyshard.ranks.team import Team
@@ -26,7 +27,7 @@ def prune_run(location: Location, keep: Keep | None, dry_run: bool) -> Pruning:
     team, catalog = Team(), Catalog(open_store(location))
     where = printable(catalog.root.location)
 
-    def retention(checkpoints: list[CheckpointInfo]) -> list[str]:
+    def retention(checkpoints: list[CheckpointInfo]) -> Expiry:
         if problem := unknown_metric(keep, checkpoints):
             raise CheckpointError(f"in {where}, {problem}")
         return expired(keep, checkpoints)
@@ -35,7 +36,10 @@ def prune_run(location: Location, keep: Keep | None, dry_run: bool) -> Pruning:
         if is_checkpoint(team, catalog.root):
             raise CheckpointError(f"{where} is one checkpoint. Give the run's root, which holds it")
         found = scan_root(team, catalog)
-        names = retention(merge_disks([committed_in(found)]))
+        own = checkpoints = merge_disks([committed_in(found)])
+        if checkpoints:
+            own = superseded(checkpoints[0].lineage, checkpoints)
+        names, _ = expire(own, retention, catalog.root.write_back)
         leftovers = {info.name for info in found if info.is_leftover}
         remaining: set[str] = set()
         if not dry_run and (names or leftovers):

@@ -15,8 +15,9 @@ from functools import partial
 import numpy as np
 import pytest
 
-from anyshard.engine.commit.catalog import Catalog, survey
+from anyshard.engine.commit.catalog import Catalog
 from anyshard.engine.commit.root import Root
+from anyshard.engine.commit.survey import survey
 from anyshard.engine.read.native import open_checkpoint
 from anyshard.engine.read.plan import read_whole
 from anyshard.engine.read.source import ShardQuery

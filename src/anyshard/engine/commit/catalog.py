@@ -1,21 +1,27 @@
-"""What a root holds, as one rank sees it and as all ranks do together."""
+"""What a root holds, as one rank sees it on its disk."""
 
 import re
 import socket
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Literal, NamedTuple
 
 import numpy as np
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from anyshard.engine.commit import folder as folders
 from anyshard.errors import CorruptCheckpointError, printable
+from anyshard.format.lineage import UNKNOWN_JOB, Lineage
 from anyshard.format.manifest import MANIFEST, Summary
 from anyshard.format.schema import digest
-from anyshard.ranks.team import Team
-from anyshard.storage import Store, locate
+from anyshard.ranks.watchdog import for_each
+from anyshard.storage import FileInfo, Store, locate
 
 _NAME = re.compile(r"checkpoint-(0|[1-9][0-9]{0,18})")
+_MOST_PASSES = 10
 
 
 def folder_name(step: int) -> str:
@@ -27,19 +33,42 @@ def step_of(name: str) -> int | None:
     return int(found[1]) if found else None
 
 
+class CheckpointInfo(NamedTuple):
+    """One committed checkpoint, as a rank reports it to the others. See `format.manifest`."""
+
+    name: str
+    token: str
+    sequence: int
+    lineage: Lineage
+    step: int
+    metrics: dict[str, float | None]
+    damaged: list[str]
+    frozen: str | None
+    total: int  # the number of its files and sidecars
+    present: bytes  # a bit for each of them: whether it is there, at the right size
+    disks: int = 1  # how many have its manifest
+
+    @property
+    def whole(self) -> bool:
+        return int.from_bytes(self.present).bit_count() == self.total
+
+
 class FolderInfo(NamedTuple):
     """What one folder on one disk holds.
 
     The status is "committed" with a readable manifest, "damaged" with an unreadable or lost one,
-    "foreign" for another tool's checkpoint, and "uncommitted" for anything else.
+    "denied" if this user may not look, "foreign" for another tool's checkpoint, and "uncommitted"
+    for anything else.
     """
 
     name: str
-    status: Literal["committed", "damaged", "uncommitted", "foreign"]
+    status: Literal["committed", "damaged", "denied", "uncommitted", "foreign"]
     summary: Summary | None = None
     problem: str = ""
     unfinished: bool = False  # a killed save or removal left something behind
     files: dict[str, int] = {}  # noqa: RUF012
+    checkpoint: CheckpointInfo | None = None
+    stamp: str = ""  # of its manifest
 
     @property
     def is_leftover(self) -> bool:
@@ -47,71 +76,123 @@ class FolderInfo(NamedTuple):
         return self.status == "uncommitted" and self.unfinished
 
 
-class CheckpointInfo(NamedTuple):
-    """One committed checkpoint, as a rank reports it to the others. See `format.manifest`."""
+@dataclass
+class CatalogCache:
+    """What a catalog has seen of a root."""
 
-    name: str
-    token: str
-    sequence: int
-    step: int
-    metrics: dict[str, float | None]
-    damaged: list[str]
-    frozen: str | None
-    total: int  # the number of its files and sidecars
-    present: bytes  # a bit for each of them: whether it is there, at the right size
-
-    @property
-    def whole(self) -> bool:
-        return int(np.unpackbits(np.frombuffer(self.present, np.uint8)).sum()) == self.total
-
-
-def presence(summary: Summary, files: dict[str, int]) -> bytes:
-    return np.packbits([files.get(p) == size for p, size in summary.sizes().items()]).tobytes()
+    folders: dict[str, FolderInfo] = field(default_factory=dict)
+    last_save: str | None = None  # the folder, once a save has been made with this cache
+    counted: Collection[str] = ()  # the folders that retention then counted among the kept
 
 
 class Catalog:
-    """Lists the checkpoints in a root. A manifest is read again only if its file has changed."""
+    """Lists the checkpoints in a root.
 
-    def __init__(self, root: Store, names: Sequence[str] | None = None) -> None:
+    It remembers each folder, so that a save need not look into all that are kept. What it
+    remembers may be out of date, so look again at a folder before deleting it or relying on it.
+    """
+
+    def __init__(
+        self, root: Store, names: Sequence[str] | None = None, cache: CatalogCache | None = None
+    ) -> None:
         """`names` are the folders to look at; by default every `checkpoint-<step>`."""
-        self.root = root
+        self.root, self.cache = root, cache or CatalogCache()
+        self.listing: dict[str, FileInfo] = {}  # the root's, as of the last `names`
         self._names = names
-        self._known: dict[str, tuple[str, Summary]] = {}
 
     def names(self) -> list[str]:
+        self.listing = self.root.list(brief=True)
         if self._names is not None:
             return list(self._names)
-        found = [n for n, item in self.root.list().items() if item.is_folder]
-        return sorted((n for n in found if step_of(n) is not None), key=lambda n: step_of(n) or 0)
+        steps = (step_of(name) for name, item in self.listing.items() if item.is_folder)
+        return [folder_name(step) for step in sorted(s for s in steps if s is not None)]
+
+    @property
+    def found(self) -> list[FolderInfo]:
+        """The folders as they were last seen."""
+        return sorted(self.cache.folders.values(), key=lambda info: step_of(info.name) or 0)
+
+    @property
+    def links(self) -> set[str]:
+        """Folders that lead elsewhere, perhaps into another run, and are not ours to delete."""
+        return {name for name, item in self.listing.items() if item.is_link and item.is_folder}
 
     def scan(self) -> list[FolderInfo]:
-        found = [self.look(name) for name in self.names()]
-        self._known = {f.name: self._known[f.name] for f in found if f.summary is not None}
-        return found
+        """Look at every folder.
+
+        A writer may commit one and prune another between the listing and the looks. A folder is
+        then found uncommitted, so the root is listed again for as long as such folders change.
+        """
+        self.update(list(self.cache.folders))
+        before = None
+        for _ in range(_MOST_PASSES):
+            uncommitted = [info.name for info in self.found if info.status == "uncommitted"]
+            if not uncommitted or uncommitted == before:
+                break
+            before = uncommitted
+            self.update(uncommitted)
+        return self.found
+
+    def update(self, again: Collection[str] = ()) -> None:
+        """List the root. Look at the folders that are new, and `again` at these."""
+        names, known, again = self.names(), self.cache.folders, set(again)
+        for name in known.keys() - set(names):
+            del known[name]
+        self._look_at(name for name in names if name in again or name not in known)
+
+    def recheck(self, names: Iterable[str]) -> None:
+        """Look again at these folders. If one has changed behind our back, look at all."""
+        before = {name: self.cache.folders[name] for name in names if name in self.cache.folders}
+        self._look_at(before)
+        if any(self.cache.folders[n].checkpoint != info.checkpoint for n, info in before.items()):
+            self.scan()
+
+    def forget(self, name: str) -> None:
+        """Have the next `update` look at a folder that is about to change."""
+        self.cache.folders.pop(name, None)
 
     def look(self, name: str) -> FolderInfo:
+        try:
+            info = self._look(name)
+        except PermissionError as error:
+            problem = f"{printable(locate(self.root, name))} cannot be read: {error.strerror}"
+            info = FolderInfo(name, "denied", problem=printable(problem))
+        self.cache.folders[name] = info
+        return info
+
+    def _look_at(self, names: Iterable[str]) -> None:
+        for_each(self.look, names, self.root.readers if self.root.remote else 1)
+
+    def _look(self, name: str) -> FolderInfo:
         folder = self.root.child(name)
         top = folder.list()
         files = folders.list_files(folder, top)
         unfinished = folders.has_marker(files)
         if MANIFEST in files:
+            known, stamp = self.cache.folders.get(name), top[MANIFEST].stamp
+            summary = known.summary if known and stamp and known.stamp == stamp else None
             try:
-                stamp = top[MANIFEST].stamp
-                if not stamp or self._known.get(name, ("",))[0] != stamp:
-                    self._known[name] = stamp, folders.read_summary(folder)
-                return FolderInfo(name, "committed", self._known[name][1], "", unfinished, files)
+                summary = summary or folders.read_summary(folder)
             except CorruptCheckpointError as error:
                 return FolderInfo(name, "damaged", problem=str(error))
             except FileNotFoundError:  # pruned while we looked
                 return FolderInfo(name, "uncommitted", unfinished=True)
+            return FolderInfo(
+                name,
+                "committed",
+                summary,
+                unfinished=unfinished,
+                files=files,
+                checkpoint=_describe(name, summary, files),
+                stamp=stamp,
+            )
         if not unfinished and any(map(folders.token_of, files)):
             if folder.list().keys() != top.keys():  # committed or pruned while we looked
-                return self.look(name)
+                return self._look(name)
             problem = f"{printable(locate(folder, MANIFEST))} is missing"
             return FolderInfo(name, "damaged", problem=problem)
-        others = [n for n in top if not n.startswith(folders.SCRATCH)]
-        suspicious = (folder.list(n) or folders.looks_like_checkpoint(n) for n in others)
-        if not unfinished and any(suspicious):
+        others = [n for n in top if not n.startswith(folders.SCRATCH) and not folders.is_litter(n)]
+        if not unfinished and any(_may_be_foreign(folder, n, top[n]) for n in others):
             return FolderInfo(name, "foreign")
         return FolderInfo(name, "uncommitted", unfinished=unfinished or not others)
 
@@ -121,72 +202,76 @@ class Catalog:
         return digest(msgpack.encode((socket.gethostname(), self.root.location, listing)))
 
 
-def committed_in(found: Sequence[FolderInfo]) -> list[CheckpointInfo]:
+def _may_be_foreign(folder: Store, name: str, item: FileInfo) -> bool:
+    if not item.is_folder or name == "lost+found":
+        return folders.looks_like_checkpoint(name)
+    return folders.looks_like_checkpoint(name) or not all(map(folders.is_litter, folder.list(name)))
+
+
+def presence(summary: Summary, files: dict[str, int]) -> bytes:
+    return np.packbits([files.get(p) == size for p, size in summary.sizes().items()]).tobytes()
+
+
+def _describe(name: str, summary: Summary, files: dict[str, int]) -> CheckpointInfo:
+    return CheckpointInfo(
+        name=name,
+        token=summary.token,
+        sequence=summary.sequence,
+        lineage=summary.lineage or Lineage(UNKNOWN_JOB, _clock_of(summary)),
+        step=summary.step,
+        metrics=summary.metrics,
+        damaged=summary.damaged,
+        frozen=summary.frozen,
+        total=2 * len(summary.files),
+        present=presence(summary, files),
+    )
+
+
+def _clock_of(summary: Summary) -> int:
+    """For a checkpoint without a lineage. Its time is in whole seconds."""
+    seconds = 0
+    with suppress(ValueError):
+        seconds = max(0, int(datetime.fromisoformat(summary.created).timestamp()))
+    return seconds * 10**6 + min(summary.sequence, 10**6 - 1)
+
+
+def committed_in(found: Iterable[FolderInfo]) -> list[CheckpointInfo]:
     """The committed checkpoints among one disk's folders."""
-    return [
-        CheckpointInfo(
-            name=info.name,
-            token=summary.token,
-            sequence=summary.sequence,
-            step=summary.step,
-            metrics=summary.metrics,
-            damaged=summary.damaged,
-            frozen=summary.frozen,
-            total=2 * len(summary.files),
-            present=presence(summary, info.files),
-        )
-        for info in found
-        if (summary := info.summary) is not None
-    ]
+    return [info.checkpoint for info in found if info.checkpoint is not None]
 
 
-def merge_disks(reports: Sequence[Sequence[CheckpointInfo]]) -> list[CheckpointInfo]:
+def merge_disks(reports: Iterable[Sequence[CheckpointInfo]]) -> list[CheckpointInfo]:
     """The checkpoints that the disks hold between them, newest first."""
     checkpoints: dict[tuple[str, str], CheckpointInfo] = {}
-    for info in (info for of_disk in reports for info in of_disk):
-        other = checkpoints.get((info.name, info.token), info)
-        present = bytes(a | b for a, b in zip(info.present, other.present, strict=False))
-        checkpoints[info.name, info.token] = info._replace(present=present)
-    return sorted(checkpoints.values(), key=lambda s: (s.sequence, s.step, s.token), reverse=True)
+    for of_disk in reports:
+        for info in of_disk:
+            if (other := checkpoints.get((info.name, info.token))) is not None:
+                present = bytes(a | b for a, b in zip(info.present, other.present, strict=False))
+                info = info._replace(present=present, disks=other.disks + 1)
+            checkpoints[info.name, info.token] = info
+    known = [info for info in checkpoints.values() if info.lineage.job != UNKNOWN_JOB]
+    unknown = [info for info in checkpoints.values() if info.lineage.job == UNKNOWN_JOB]
+    return sorted(
+        [*known, *_by_sequence(unknown)],
+        key=lambda info: (info.lineage.clock, info.step, info.token),
+        reverse=True,
+    )
 
 
-class Survey(NamedTuple):
-    """What all ranks together find in a run's roots."""
+def _by_sequence(checkpoints: list[CheckpointInfo]) -> list[CheckpointInfo]:
+    """Give checkpoints without a lineage one, in which clocks rise with sequences.
 
-    checkpoints: list[CheckpointInfo]  # newest first
-    unreadable: dict[str, str]  # folders whose manifest no rank can read, and why
-    foreign: list[str]  # what other tools left in the root
-
-
-def survey(team: Team, catalogs: Sequence[Catalog]) -> Survey:
-    """Collective: what is in the roots. One rank looks for each distinct view of them."""
-
-    def look() -> Survey:
-        scans = [catalog.scan() for catalog in catalogs]
-        damaged = {f.name: f.problem for scan in scans for f in scan if f.status == "damaged"}
-        foreign = [f.name for scan in scans for f in scan if f.status == "foreign"]
-        for catalog, scan in zip(catalogs, scans, strict=True):
-            if not any(f.summary for f in scan):
-                foreign += _foreign_checkpoints(catalog.root)
-        return Survey(merge_disks([committed_in(scan) for scan in scans]), damaged, foreign)
-
-    activity = f"listing {catalogs[0].root.location}"
-    key = team.call(lambda: " ".join(catalog.fingerprint() for catalog in catalogs), activity)
-    views = team.all_gather_unique([key], lambda _: team.call(look, activity), Survey).values()
-    checkpoints = merge_disks([view.checkpoints for view in views])
-    readable = {info.name for info in checkpoints}
-    damaged = {n: why for view in views for n, why in view.unreadable.items() if n not in readable}
-    return Survey(checkpoints, damaged, sorted({name for view in views for name in view.foreign}))
-
-
-def _foreign_checkpoints(root: Store, depth: int = 2) -> list[str]:
-    """Checkpoints under names other than ours."""
-    found = []
-    for name, item in root.list().items():
-        if not item.is_folder:
-            if name == MANIFEST or folders.looks_like_checkpoint(name):
-                found.append(name)
-        elif depth and step_of(name) is None and not name.startswith("."):
-            inside = _foreign_checkpoints(root.child(name), depth - 1)
-            found += [f"{name}/{first}" for first in inside[:1]]
-    return found
+    One that is later than the highest sequence by both time and step must have been saved in
+    another root, and gets a lineage of its own.
+    """
+    ordered = sorted(checkpoints, key=lambda info: (info.sequence, info.step, info.token))
+    placed, clock = [], -1
+    for info in ordered:
+        last = ordered[-1]
+        if info.lineage.clock > last.lineage.clock and info.step > last.step:
+            lineage = replace(info.lineage, job=info.token)
+        else:
+            clock = max(clock + 1, info.lineage.clock)
+            lineage = replace(info.lineage, clock=clock)
+        placed.append(info._replace(lineage=lineage))
+    return placed

@@ -10,7 +10,7 @@ from anyshard.engine.commit.root import Root
 from anyshard.engine.read.blocks import Block, data_blocks, header_block, sidecar_block
 from anyshard.engine.read.fetch import Fetcher
 from anyshard.errors import printable
-from anyshard.format.manifest import DataFile
+from anyshard.format.manifest import DataFile, file_sizes
 from anyshard.format.sidecar import BLOCK_BYTES, decode_sidecar
 from anyshard.ranks.team import Team
 from anyshard.storage import Store, Writer, locate
@@ -22,7 +22,7 @@ def copy_files(team: Team, fetcher: Fetcher, files: Sequence[DataFile], to: Stor
     """Collective: write these files and their sidecars `to` a store, or only check them."""
     sidecars = [np.empty(file.sidecar.size, np.uint8) for file in files]
     fetcher.fetch(team, map(sidecar_block, files, sidecars))
-    sizes = _sizes(files)
+    sizes = file_sizes(files)
     windows = _windows(
         block
         for file, data in zip(files, sidecars, strict=True)
@@ -51,8 +51,11 @@ def copy_files(team: Team, fetcher: Fetcher, files: Sequence[DataFile], to: Stor
                 team.call(partial(write, to, window), f"copying to {printable(to.location)}")
 
 
-def replicate(root: Root, folder: Store, mine: list[DataFile]) -> None:
-    """Collective: ranks on the next disks in the ring fetch this rank's files."""
+def replicate(root: Root, folder: Store, mine: list[DataFile]) -> list[DataFile]:
+    """Collective: ranks on the next disks in the ring fetch this rank's files.
+
+    Returns the files that this rank has fetched.
+    """
     team, disks = root.team, sorted(set(root.leaders))
     ranks: dict[int, list[int]] = {leader: [] for leader in disks}
     for rank, leader in enumerate(root.leaders):
@@ -62,17 +65,14 @@ def replicate(root: Root, folder: Store, mine: list[DataFile]) -> None:
     place = ranks[home].index(team.rank)
     partners = [ranks[disk][place % len(ranks[disk])] for disk in others[: root.replicas - 1]]
     theirs = team.all_to_all(dict.fromkeys(partners, mine), list[DataFile])
-    writer = {path: rank for rank, files in theirs.items() for path in _sizes(files)}
-    stores = {path: [folder] for path in _sizes(mine)}
+    writer = {path: rank for rank, files in theirs.items() for path in file_sizes(files)}
+    stores = {path: [folder] for path in file_sizes(mine)}
     stores.update((path, []) for path in writer)
     fetcher = Fetcher(folder, stores, lambda path: [writer[path]])
     fetcher.share_reads = False
-    copy_files(team, fetcher, [file for files in theirs.values() for file in files], folder)
-
-
-def _sizes(files: Sequence[DataFile]) -> dict[str, int]:
-    """The files and their sidecars, by path."""
-    return {f.path: f.size for f in files} | {f.sidecar_path: f.sidecar.size for f in files}
+    fetched = [file for files in theirs.values() for file in files]
+    copy_files(team, fetcher, fetched, folder)
+    return fetched
 
 
 def _blocks(file: DataFile, sidecar: bytes, where: str) -> Iterator[Block]:

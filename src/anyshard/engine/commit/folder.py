@@ -5,9 +5,10 @@ is unfinished if it has a marker, and a checkpoint that lost its manifest if it 
 lists the files without a token that are ours to delete. Callers hold the root's lock.
 """
 
+import errno
 import re
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import msgspec
 
@@ -21,11 +22,14 @@ from anyshard.format.manifest import (
     decode_summary,
 )
 from anyshard.format.schema import is_inside, parse
-from anyshard.ranks.watchdog import note_progress
-from anyshard.storage import FileInfo, Store, locate, read_metadata
+from anyshard.ranks.watchdog import for_each, note_progress
+from anyshard.storage import FileInfo, Store, locate, read_metadata, read_range
 
 SCRATCH = ".anyshard-"  # markers, probes, locks and half-written files all start so
+TEMPORARY = f"{SCRATCH}tmp-"
 
+_FILE_THREADS = 4
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 _MARKER = re.compile(r"\.anyshard-unfinished-([0-9a-f]{12})")
 _DATA = re.compile(
     r"(?:state/)?(?:model-\d+-of-\d+|rank-\d+|frozen-\d+)-([0-9a-f]{12})\.(?:safetensors|sums\.json)"
@@ -44,7 +48,31 @@ def token_of(path: str) -> str | None:
 
 def looks_like_checkpoint(name: str) -> bool:
     """Whether a file's name is one that other checkpoint tools use."""
-    return CHECKPOINT_FILE.fullmatch(name) is not None and token_of(name) is None
+    return bool(CHECKPOINT_FILE.fullmatch(name)) and token_of(name) is None and not is_litter(name)
+
+
+def is_litter(path: str) -> bool:
+    """Whether macOS put the file there, or a mount did for a deleted file that is still open."""
+    return path.rpartition("/")[2].startswith(("._", ".DS_Store", ".nfs", ".fuse_hidden"))
+
+
+def confirm(folder: Store, sizes: Mapping[str, int]) -> None:
+    """Raise unless the storage has these files, which it said it had stored, at these sizes."""
+
+    def check(path: str) -> None:
+        try:
+            with closing(folder.open(path)) as reader:
+                problem = "" if reader.size == sizes[path] else f"has {reader.size} bytes"
+        except FileNotFoundError:
+            problem = "is missing"
+        if problem:
+            raise CheckpointError(
+                f"{printable(locate(folder, path))} {problem}, though the storage took its "
+                f"{sizes[path]} bytes without an error. The save has failed, and nothing was "
+                "pruned. Check the mount or the server, and save again"
+            )
+
+    for_each(check, sizes, _FILE_THREADS if folder.remote else 1)
 
 
 def list_files(folder: Store, top: Mapping[str, FileInfo] | None = None) -> dict[str, int]:
@@ -99,47 +127,86 @@ def publish(folder: Store, extras: Mapping[str, bytes], manifest: Manifest, enco
     """Commit, once all data is synced. `encoded` is the manifest's bytes."""
     for path, content in extras.items():
         folder.put(path, content)
+        note_progress()
+    sizes = {path: len(content) for path, content in extras.items()}
     for path, index in manifest.copies.items():
-        source = manifest.files[index].path
-        if source in folder.list():  # else it is on another node's disk
-            folder.copy(source, path, note_progress)
+        source = manifest.files[index]
+        if source.path in folder.list():  # else it is on another node's disk
+            folder.copy(source.path, path, note_progress)
+            sizes[path] = source.size
+    confirm(folder, sizes)
     folder.put(MANIFEST, encoded)
+    with suppress(OSError):  # pruning reads it again, and counts it only if that works
+        confirm(folder, {MANIFEST: len(encoded)})
+
+
+def read_extra(folder: Store, path: str, blob: Blob) -> bytes | None:
+    """An extra's contents, or None if they are not what the manifest says."""
+    with closing(folder.open(path)) as reader:
+        if reader.size != blob.size:
+            return None
+        data = read_range(reader, 0, blob.size)
+    return data if Blob.of(data) == blob else None
 
 
 def untouched(folder: Store, committed: Summary) -> bool:
     """Whether a killed replacement ended before it had published any of its extras."""
     try:
-        found = {path: Blob.of(read_metadata(folder, path)) for path in committed.extras}
+        same = all(read_extra(folder, *extra) is not None for extra in committed.extras.items())
     except (FileNotFoundError, CorruptCheckpointError):
         return False
-    return found == committed.extras and not committed.copies
+    return same and not committed.copies
 
 
-def clean(folder: Store, committed: Summary | None) -> None:
-    """Delete all that is ours and no part of the committed save, markers last."""
+def clean(folder: Store, committed: Summary | None, spare: str | None = None) -> None:
+    """Delete all that is ours and no part of the committed save, markers last.
+
+    The data files with the token `spare` stay, and so does a marker, until the next cleaning.
+    """
     files = list_files(folder)
     markers = read_markers(folder, files)
     token, extras = (committed.token, committed.fixed_names) if committed else (None, [])
     owned = {name for names in markers.values() for name in names if name not in extras}
-    stale = [p for p in files if token_of(p) not in (None, token) or f"{SCRATCH}tmp-" in p]
-    for path in (*stale, *owned - {MANIFEST}):
-        folder.delete(path)
-        note_progress()
-    for path in sorted({p[:i] for p in owned for i, c in enumerate(p) if c == "/"}, reverse=True):
-        folder.remove_folder(path)
+    stale = [p for p in files if token_of(p) not in (None, token, spare) or TEMPORARY in p]
+    going = [*stale, *sorted(owned - {MANIFEST})]
+    if any(map(is_litter, files)):
+        gone = [*going, *([MANIFEST, "state", *map(marker, markers)] if committed is None else [])]
+        going += [_apple_double(path) for path in gone]
+        going += [p for p in files if committed is None and p.endswith(".DS_Store")]
+    for_each(folder.delete, going, _FILE_THREADS)
+    _remove_subfolders(folder, owned)
     if committed is None:
         folder.remove_folder("state")
         with suppress(FileNotFoundError):
             folder.sync()  # or a power cut could bring back the data without its marker
     for unfinished in markers:
-        folder.delete(marker(unfinished))
+        if spare is None or unfinished != token:
+            folder.delete(marker(unfinished))
     if committed is None:
         folder.remove_folder()
 
 
+def _remove_subfolders(folder: Store, paths: Iterable[str]) -> None:
+    for path in sorted({p[:i] for p in paths for i, c in enumerate(p) if c == "/"}, reverse=True):
+        folder.remove_folder(path)
+
+
+def _apple_double(path: str) -> str:
+    """The file in which macOS keeps another's attributes."""
+    above, slash, name = path.rpartition("/")
+    return f"{above}{slash}._{name}"
+
+
 def remove(folder: Store, committed: Summary) -> None:
     # That the marker lists the manifest tells a reader that this is a removal, and not a save.
-    folder.put(marker(committed.token), msgspec.json.encode([*committed.fixed_names, MANIFEST]))
+    try:
+        folder.put(marker(committed.token), msgspec.json.encode([*committed.fixed_names, MANIFEST]))
+    except OSError as error:
+        if error.errno not in _NO_SPACE:
+            raise
+        # With no room for a marker, the manifest says what is ours until all of that has gone.
+        for_each(folder.delete, [*committed.sizes(), *committed.fixed_names], _FILE_THREADS)
+        _remove_subfolders(folder, committed.fixed_names)
     folder.delete(MANIFEST)
     folder.sync()
     clean(folder, None)
@@ -151,8 +218,5 @@ def abandon(folder: Store, token: str) -> None:
     if MANIFEST not in files and all(token_of(path) in (None, token) for path in files):
         clean(folder, None)
         return
-    for path in files:
-        if token_of(path) == token:
-            folder.delete(path)
-            note_progress()
+    for_each(folder.delete, [path for path in files if token_of(path) == token], _FILE_THREADS)
     folder.delete(marker(token))

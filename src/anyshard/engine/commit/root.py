@@ -1,14 +1,15 @@
 """A root as a team sees it: which ranks share a disk, and which of them leads there."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import TypeVar
 
-from anyshard.engine.commit.catalog import Catalog
+from anyshard.engine.commit.catalog import Catalog, CheckpointInfo
 from anyshard.engine.commit.folder import SCRATCH
 from anyshard.errors import CheckpointError, log, printable
+from anyshard.format.lineage import Lineage
 from anyshard.ranks.team import Team
 from anyshard.storage import busy
 
@@ -22,25 +23,53 @@ class Root:
     """The folder that a team commits checkpoints to. The same path may be a disk on each node."""
 
     def __init__(
-        self, team: Team, catalog: Catalog, replicas: int = 1, quiet: bool = False
+        self,
+        team: Team,
+        catalog: Catalog,
+        replicas: int = 1,
+        *,
+        quiet: bool = False,
+        is_tier: bool = False,
     ) -> None:
         """Each file goes to `replicas` disks. `quiet` drops the warning that there are fewer."""
         self.team, self.catalog, self.store = team, catalog, catalog.root
-        self.replicas, self._quiet = replicas, quiet
+        self.replicas, self._quiet, self.is_tier = replicas, quiet, is_tier
+        self._warned: set[str] = set()
         self.leaders: list[int] = []  # for each rank, the lowest rank that sees the same disk
 
     @property
     def is_leader(self) -> bool:
         return self.leaders[self.team.rank] == self.team.rank
 
+    @property
+    def disks(self) -> int:
+        return len(set(self.leaders))
+
     def find_leaders(self) -> None:
         """Collective the first time: fill in `leaders`, whatever the ranks' paths or hosts."""
         if self.leaders:
             return
         self.leaders = self._probe() if self.team.size > 1 else [0]
-        disks, where = len(set(self.leaders)), printable(self.store.location)
-        if disks < self.replicas and self.team.rank == 0 and not self._quiet:
-            log.warning("%s is on %d disk(s), too few for %d replicas", where, disks, self.replicas)
+        if self.disks < self.replicas and not self._quiet:
+            text = "%s is on %d disk(s), too few for %d replicas"
+            self.warn_once(text, printable(self.store.location), self.disks, self.replicas)
+
+    def whole_on_one_disk(
+        self, checkpoints: Iterable[CheckpointInfo], lineage: Lineage
+    ) -> list[CheckpointInfo]:
+        """The earlier jobs' checkpoints that one disk holds whole, if this job's are spread.
+
+        A host that lacks a shared mount looks just like a disk on each node. So these checkpoints
+        may be the last that the shared disk can restore.
+        """
+        if self.is_tier or self.disks <= self.replicas:
+            return []
+        return [i for i in checkpoints if i.whole and i.disks == 1 and i.lineage.job != lineage.job]
+
+    def warn_once(self, text: str, *arguments: object) -> None:
+        if self.team.rank == 0 and text not in self._warned:
+            self._warned.add(text)
+            log.warning(text, *arguments)
 
     def _probe(self) -> list[int]:
         """Collective: the leaders. Ranks that read the same claim in a probe file share a disk.
@@ -57,21 +86,48 @@ class Root:
                 disks = team.all_gather(winner or self.store.location, str)
                 if len(set(disks)) == 1 or disks == before:
                     lowest: dict[str, int] = {}
-                    return [lowest.setdefault(disk, rank) for rank, disk in enumerate(disks)]
+                    leaders = [lowest.setdefault(disk, rank) for rank, disk in enumerate(disks)]
+                    return leaders if len(lowest) == 1 else self._join_mounts(path, leaders)
                 before = disks
             raise busy(self.store.location)
         finally:
-            if winner and winner.startswith(mine) and team.watchdog.failure is None:
-                with suppress(OSError, CheckpointError):  # the next save clears it
-                    self.call(lambda: self.store.delete(path), "probing")
+            if winner and winner.startswith(mine):
+                self._delete_probe(path)
+
+    def _join_mounts(self, probe: str, leaders: list[int]) -> list[int]:
+        """Collective: the leaders, after those that list each other's files have become one.
+
+        On a mounted bucket, an exclusive create may succeed once for each mount.
+        """
+        team, path = self.team, f"{probe}-{self.team.rank}"
+        leads, seen = leaders[team.rank] == team.rank, []
+        try:
+            if leads:
+                self.call(partial(self.store.claim, path, ""), "probing")
+            team.barrier()
+            if leads:
+                listing = self.call(partial(self.store.list, brief=True), "probing")
+                seen = [rank for rank in sorted(set(leaders)) if f"{probe}-{rank}" in listing]
+            views = team.all_gather(seen, list[int])
+        finally:
+            if leads:
+                self._delete_probe(path)
+        # Only those that all see one another: a mount that caches listings may see some by luck.
+        joined = {
+            rank: view[0]
+            for rank, view in enumerate(views)
+            if rank in view and all(views[other] == view for other in view)
+        }
+        return [joined.get(leader, leader) for leader in leaders]
+
+    def _delete_probe(self, path: str) -> None:
+        if self.team.watchdog.failure is None:
+            with suppress(OSError, CheckpointError):  # the next save clears it
+                self.call(lambda: self.store.delete(path), "probing")
 
     def lock(self) -> AbstractContextManager[Callable[[], None]]:
         """Gives up before the watchdog does, so that the error says that the root is busy."""
         return self.store.lock(self.team.watchdog.timeout * 0.7)
-
-    def links(self) -> set[str]:
-        """Folders that lead elsewhere, perhaps into another run, and are not ours to delete."""
-        return {name for name, info in self.store.list().items() if info.is_link and info.is_folder}
 
     def call(self, task: Callable[[], T], doing: str) -> T:
         """Use the store under the watchdog. `doing` names the work if it stalls."""

@@ -1,20 +1,45 @@
 """The one order in which files become a checkpoint, on one disk or on a disk for each node.
 
-A marker, the data, a sync, the small files, the manifest, and only then the deletion of anything
-older. Each rank writes its files. One leader for each disk publishes and deletes there.
+A marker, the data, a check of its sizes, a sync, the small files, the manifest, and only then the
+deletion of anything older. Each rank writes its files. One leader for each disk publishes and
+deletes there.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from typing import NamedTuple
 
 from anyshard.engine.commit import folder as folders
 from anyshard.engine.commit.catalog import CheckpointInfo, committed_in, merge_disks
-from anyshard.engine.commit.cleanup import Retention, clear_unfinished, prune
+from anyshard.engine.commit.cleanup import Commit, Retention, clear_unfinished, prune
 from anyshard.engine.commit.copy import replicate
+from anyshard.engine.commit.lineage import superseded
 from anyshard.engine.commit.root import Root, new_token
-from anyshard.errors import CheckpointError, printable
+from anyshard.errors import CheckpointError, printable, some
 from anyshard.format.limits import checked_manifest
-from anyshard.format.manifest import DataFile, Manifest
+from anyshard.format.lineage import Lineage
+from anyshard.format.manifest import DataFile, Manifest, file_sizes
+
+# Given what the root holds, newest first, the lineage of the new checkpoint. Only rank 0 asks.
+ChooseLineage = Callable[[list[CheckpointInfo]], Lineage]
+
+
+class Placement(NamedTuple):
+    """How a new checkpoint stands to those that the root holds."""
+
+    lineage: Lineage
+    sequence: int  # above that of every other
+    previous: CheckpointInfo | None  # the newest that it supersedes
+    damaged: list[
+        str
+    ]  # tokens that a restore has passed over; listed for as long as they are there
+
+
+class _Report(NamedTuple):
+    """What a leader finds on its disk before the save."""
+
+    checkpoints: list[CheckpointInfo] = []  # noqa: RUF012
+    write_back: bool = False
 
 
 class Transaction:
@@ -24,21 +49,23 @@ class Transaction:
     `gather_files`, `publish` and `prune`.
     """
 
+    placement: Placement
+
     def __init__(self, root: Root, name: str, token: str) -> None:
         self.root, self.name, self.token = root, name, token
         self.folder = root.store.child(name)
-        self.older: list[CheckpointInfo] = []  # what the root held before, newest first
-        self.sequence = 0  # above that of every older checkpoint
+        self.committed = False  # every leader has published
+        self._replaced: str | None = None  # on a leader, the token of the save that was there
         self._check_lock: Callable[[], None] | None = None  # on a leader that has the lock
         self._publishing = False  # this rank may have made the checkpoint visible
-        self._committed = False  # every leader has
 
     def gather_files(self, mine: list[DataFile]) -> dict[str, DataFile]:
-        """Collective: copy this rank's files to their replicas. Leaders get all files by path."""
-        leaders = set(self.root.leaders)
-        if self.root.replicas > 1 and len(leaders) > 1:
-            replicate(self.root, self.folder, mine)
-        gathered = self.root.team.all_gather(mine, list[DataFile], to=leaders)
+        """Collective: replicate and confirm this rank's files. Leaders get all files by path."""
+        root = self.root
+        replicas = replicate(root, self.folder, mine) if min(root.replicas, root.disks) > 1 else []
+        sizes = file_sizes([*mine, *replicas])
+        root.call(lambda: folders.confirm(self.folder, sizes), "checking the files in")
+        gathered = root.team.all_gather(mine, list[DataFile], to=set(root.leaders))
         return {file.path: file for files in gathered for file in files}
 
     def publish(self, manifest: Manifest | None, extras: Mapping[str, bytes]) -> None:
@@ -47,7 +74,7 @@ class Transaction:
 
         def publish_here() -> None:
             assert self._check_lock is not None and manifest is not None
-            encoded = checked_manifest(manifest, extras)
+            encoded = checked_manifest(manifest)
             self.folder.sync("state")
             self.folder.sync()
             self._check_lock()
@@ -58,32 +85,87 @@ class Transaction:
         if self.root.is_leader:
             self.root.call(publish_here, "committing to")
         team.barrier()
-        self._committed = True
+        self.committed = True
 
     def prune(self, retention: Retention) -> list[str]:
-        """Collective: delete the expired checkpoints, and return their names."""
-        assert self._committed
-        return prune(self.root, retention, fresh=self.name)
+        """Collective: delete the expired among the checkpoints that this one supersedes."""
+        assert self.committed
+        fresh = Commit(self.name, self.placement.lineage, self._replaced)
+        expired, others = prune(self.root, retention, fresh)
+        if others:
+            self.root.warn_once(
+                "%s holds %s, which this run does not continue: they come from another root or "
+                "job, or this run did not call `restore`. They are not pruned, but a save of the "
+                "same step replaces one, and `restore` now takes this run's saves for the newest",
+                printable(self.root.store.location),
+                some(others),
+            )
+        return expired
 
-    def _open(self, locks: ExitStack, extras: Collection[str]) -> list[CheckpointInfo]:
+    def _open(self, locks: ExitStack, extras: Collection[str]) -> _Report:
         """On a leader: lock the root, and mark the folder as unfinished."""
-        root = self.root
+        root, catalog = self.root, self.root.catalog
         self._check_lock = locks.enter_context(root.lock())
-        found, links = root.catalog.scan(), root.links()
-        clear_unfinished(root, [info for info in found if info.name not in links])
+        if (last_save := catalog.cache.last_save) is None:
+            catalog.scan()
+        else:
+            catalog.update(again=[self.name])
+            catalog.recheck([last_save])
+        clear_unfinished(root)
+        found = catalog.found
+        catalog.forget(self.name)
         replaced = next((info.summary for info in found if info.name == self.name), None)
-        if replaced is not None and self.name in links:
+        if replaced is not None and self.name in catalog.links:
             raise CheckpointError(
                 f"{printable(self.folder.location)} is a link to a checkpoint elsewhere, which "
                 "this save would replace. Remove the link, or save another step"
             )
+        self._replaced = None if replaced is None else replaced.token
         folders.begin(self.folder, self.token, extras, replaced)
-        return committed_in(found)
+        return _Report(committed_in(found), root.store.write_back)
+
+    def _place(self, reports: list[_Report], choose: ChooseLineage, above: int) -> Placement:
+        """On rank 0, once it knows what all disks hold."""
+        older = merge_disks(report.checkpoints for report in reports)
+        lineage = choose(older)
+        self._check_disks(self.root.whole_on_one_disk(older, lineage))
+        if any(report.write_back for report in reports):
+            self.root.warn_once(
+                "%s is on a mount that uploads files after it reports them as synced, so a save "
+                "that has ended can still be lost with this host. Checkpoints are pruned a save "
+                "late. For saves that are durable, give the bucket's own URL",
+                printable(self.root.store.location),
+            )
+        listed = {token for info in older for token in info.damaged}
+        return Placement(
+            lineage=lineage,
+            sequence=1 + max([above, *(info.sequence for info in older)]),
+            previous=next(iter(superseded(lineage, older)), None),
+            damaged=sorted(listed & {info.token for info in older}),
+        )
+
+    def _check_disks(self, whole: list[CheckpointInfo]) -> None:
+        """Warn that a root on one disk has become several, and refuse to replace what it held."""
+        if not whole:
+            return
+        root, names = self.root, [info.name or self.folder.location for info in whole]
+        apart = some(rank for rank, leader in enumerate(root.leaders) if leader != 0)
+        change = (
+            f"{printable(root.store.location)} is now on {root.disks} disks: rank {apart} cannot "
+            f"see rank 0's files. It was on one when it got {some(names)}. If it is meant to be "
+            "shared, a host lacks the mount, and new checkpoints are lost with that host"
+        )
+        if any(info.name == self.name for info in whole):
+            raise CheckpointError(
+                f"nothing was saved: {change}. Else delete {printable(self.folder.location)}, "
+                "which this save would replace"
+            )
+        root.warn_once("%s. Those older ones are not pruned", change)
 
     def _roll_back(self) -> None:
         """Collective: delete our files, unless some disk may have published and so needs them."""
         team = self.root.team
-        if self._committed or team.watchdog.failure is not None or team.any(self._publishing):
+        if self.committed or team.watchdog.failure is not None or team.any(self._publishing):
             return
         if self._check_lock is not None:
             with suppress(OSError, CheckpointError):
@@ -92,7 +174,13 @@ class Transaction:
 
 @contextmanager
 def begin(
-    root: Root, name: str, extras: Collection[str], token: str | None = None, above: int = 0
+    root: Root,
+    name: str,
+    extras: Collection[str],
+    choose: ChooseLineage,
+    *,
+    token: str | None = None,
+    above: int = 0,
 ) -> Iterator[Transaction]:
     """Collective: a transaction for the folder `name`. It holds the root's lock until it ends.
 
@@ -105,12 +193,12 @@ def begin(
     with ExitStack() as locks:
         try:
             with team.together(meet_at_end=False):
-                seen = []
+                seen = _Report()
                 if root.is_leader:
                     seen = root.call(lambda: transaction._open(locks, extras), "preparing")
-                kind = list[CheckpointInfo]
-                transaction.older = older = team.all_reduce(seen, kind, merge_disks, kind)
-                transaction.sequence = 1 + max([above, *(info.sequence for info in older)])
+                transaction.placement = team.all_reduce(
+                    seen, _Report, lambda all_: transaction._place(all_, choose, above), Placement
+                )
                 yield transaction
         except CheckpointError:
             transaction._roll_back()

@@ -67,12 +67,11 @@ class SaveMetadata:
             copies[single_file] = plan.world_size  # the first file after the ranks' state files
         elif self.has_weights:
             extras[MODEL_INDEX] = _weight_index(plan, token)
-        # A checkpoint that was found damaged stays listed for as long as the root has it.
-        listed = {other for older in transaction.older for other in older.damaged}
-        still_there = listed & {older.token for older in transaction.older}
+        placement = transaction.placement
         manifest = Manifest(
             step=step,
-            sequence=transaction.sequence,
+            sequence=placement.sequence,
+            lineage=placement.lineage,
             token=token,
             created=self.facts.created,
             world_size=plan.world_size,
@@ -81,7 +80,7 @@ class SaveMetadata:
             weights=self.request.weights if self.has_weights else None,
             lossy=self.facts.lossy,
             frozen=frozen_hash,
-            damaged=sorted({*damaged, *still_there}),
+            damaged=sorted({*damaged, *placement.damaged}),
             files=[files[file.path(token)] for file in plan.files],
             extras={path: Blob.of(data) for path, data in extras.items()},
             copies=copies,

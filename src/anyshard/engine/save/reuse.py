@@ -48,9 +48,9 @@ def reuse_frozen(
 ) -> list[DataFile] | None:
     """Collective: verify and link this rank's frozen files. None if all must be written."""
     root, team = transaction.root, transaction.root.team
-    if frozen_hash is None or not transaction.older or transaction.older[0].frozen != frozen_hash:
+    older = transaction.placement.previous
+    if frozen_hash is None or older is None or older.frozen != frozen_hash:
         return None
-    older = transaction.older[0]
     frozen = [file for file in plan.files if file.frozen]
 
     def list_older() -> dict[str, DataFile]:

@@ -1,0 +1,110 @@
+"""Orders checkpoints by their lineages: which supersede which, and what a new job continues.
+
+Checkpoints are given newest first. A save's clock is above those of all that it supersedes, so one
+pass in that order follows a lineage back through the checkpoints that are still there.
+"""
+
+import secrets
+import time
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from anyshard.engine.commit.catalog import CheckpointInfo
+from anyshard.format.lineage import Lineage, Saves
+
+_MOST_JOBS = 64  # in one manifest. Older ones are found through the manifests of these.
+
+
+def superseded(lineage: Lineage, checkpoints: Sequence[CheckpointInfo]) -> list[CheckpointInfo]:
+    """The checkpoints that a save supersedes, after the save itself if it is among them."""
+    saves = _history(lineage, checkpoints, with_rolled_back=True)
+    return [info for info in checkpoints if _is_among(info, saves)]
+
+
+def ancestors(lineage: Lineage, checkpoints: Sequence[CheckpointInfo]) -> list[CheckpointInfo]:
+    """The same without those that were rolled back, which a run must not fall back to."""
+    saves = _history(lineage, checkpoints, with_rolled_back=False)
+    return [info for info in checkpoints if _is_among(info, saves)]
+
+
+def heads(checkpoints: Sequence[CheckpointInfo]) -> list[CheckpointInfo]:
+    """The checkpoints that no other supersedes. There is one for each lineage."""
+    found: list[CheckpointInfo] = []
+    saves: Saves = {}
+    for info in checkpoints:
+        if not _is_among(info, saves):
+            found.append(info)
+        _add(saves, info.lineage, with_rolled_back=True)
+    return found
+
+
+def new_job(
+    parent: CheckpointInfo | None, checkpoints: Sequence[CheckpointInfo], clock: int = 0
+) -> Lineage:
+    """The lineage of a job that continues from `parent` or starts afresh, and has seen `clock`.
+
+    If `parent` has been superseded, the job rolls back what came after it. That is not assumed if
+    the run has branched since, because nothing says which branch the job was meant to replace.
+    """
+    job = secrets.token_hex(6)
+    if parent is None:
+        return Lineage(job, clock)
+    before = _history(parent.lineage, checkpoints, with_rolled_back=False)
+    branches = [_history(head.lineage, checkpoints, True) for head in heads(checkpoints)]
+    branches = [saves for saves in branches if _is_among(parent, saves)]
+    left = branches[0] if len(branches) == 1 else _history(parent.lineage, checkpoints, True)
+    rolled_back = {name: last for name, last in left.items() if last > before.get(name, -1)}
+    present = {info.lineage.job for info in checkpoints}
+    return Lineage(job, clock, _shortened(before, present), _shortened(rolled_back, present))
+
+
+def likely_parent(step: int, checkpoints: Sequence[CheckpointInfo]) -> CheckpointInfo | None:
+    """What a job that did not call `restore` is taken to continue, when it first saves `step`.
+
+    That is the newest checkpoint that is not ahead of it, unless another lineage is nearer.
+    """
+    parent = next((info for info in checkpoints if info.step <= step), None)
+    if parent is None:
+        return None
+    for head in heads(checkpoints):
+        if parent.step < head.step <= step:
+            return None
+    return parent
+
+
+def next_save(lineage: Lineage, checkpoints: Sequence[CheckpointInfo]) -> Lineage:
+    """The lineage of a job's next save, which is the newest however wrong this host's time is."""
+    seen = max([lineage.clock, *(info.lineage.clock for info in checkpoints[:1])])
+    return replace(lineage, clock=max(seen + 1, time.time_ns() // 1000))
+
+
+def _history(
+    lineage: Lineage, checkpoints: Iterable[CheckpointInfo], with_rolled_back: bool
+) -> Saves:
+    saves: Saves = {}
+    _add(saves, lineage, with_rolled_back)
+    followed = {lineage.job}  # all saves of a job list the same others
+    for info in checkpoints:
+        if info.lineage.job not in followed and _is_among(info, saves):
+            followed.add(info.lineage.job)
+            _add(saves, info.lineage, with_rolled_back)
+    return saves
+
+
+def _add(saves: Saves, lineage: Lineage, with_rolled_back: bool) -> None:
+    rolled_back = lineage.rolled_back if with_rolled_back else {}
+    own = (lineage.job, lineage.clock)
+    for job, clock in (own, *lineage.ancestors.items(), *rolled_back.items()):
+        if clock > saves.get(job, -1):
+            saves[job] = clock
+
+
+def _is_among(info: CheckpointInfo, saves: Saves) -> bool:
+    return info.lineage.clock <= saves.get(info.lineage.job, -1)
+
+
+def _shortened(saves: Saves, present: set[str]) -> Saves:
+    """The newest jobs. Those that still have a checkpoint come first."""
+    jobs = sorted(saves, key=lambda job: (job in present, saves[job]), reverse=True)
+    return {job: saves[job] for job in jobs[:_MOST_JOBS]}
