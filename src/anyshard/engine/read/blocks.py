@@ -29,7 +29,7 @@ class Block:
     """Bytes to fetch, and where they go.
 
     They are read straight `into` their destination if there is one, and then given to each of
-    `uses`.
+    `uses`. `into` is never live memory, since a read that was given up on may still fill it.
     """
 
     extent: Extent

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from anyshard.engine.read.blocks import Block, Extent
+from anyshard.engine.read.gate import WriteGate
 from anyshard.engine.read.source import ShardQuery, Source, StoredShard
 from anyshard.engine.shards import HOST, LocalShard
-from anyshard.errors import CorruptCheckpointError, printable
+from anyshard.errors import CheckpointError, CorruptCheckpointError, printable
 from anyshard.format.dtypes import DTYPES, VALUE, Array, as_bytes, convert
 from anyshard.layout import Box, BoxIndex, run_boxes
 from anyshard.ranks.team import Team
@@ -22,7 +23,8 @@ class ReadTarget(NamedTuple):
     box: Box
     dtype: str
     put: Callable[[Box, Array], None]
-    memory: Array | None = None  # the box as a host array, which allows reading in place
+    memory: Array | None = None  # the box as a host array, which allows plain copies of bytes
+    is_live: bool = True  # False for a new array, which a failed read gives to nobody
 
 
 class ReadRequest(NamedTuple):
@@ -54,16 +56,17 @@ def array_target(box: Box, dtype: str) -> tuple[Array, ReadTarget]:
     def put(part: Box, data: Array) -> None:
         array[part.within(box).slices()] = data
 
-    return array, ReadTarget(box, dtype, put, array)
+    return array, ReadTarget(box, dtype, put, array, is_live=False)
 
 
 class LoadPlan:
-    """The blocks to fetch for some read requests. No target is written to until `run`."""
+    """The blocks to fetch for some read requests. Targets are written to only during `run`."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
         self._blocks: dict[Extent, Block] = {}
         self._computed: list[Callable[[], None]] = []
+        self.gate = WriteGate()
         self.nbytes = 0
 
     def add(self, name: str, shards: Sequence[StoredShard], targets: Sequence[ReadTarget]) -> None:
@@ -82,10 +85,18 @@ class LoadPlan:
             self.nbytes += target.box.size * DTYPES[target.dtype].size
 
     def run(self, team: Team) -> None:
-        """Collective: fill the targets."""
-        for deliver in self._computed:
-            deliver()
-        self._source.fetch(team, self._blocks.values())
+        """Collective: fill the targets. It can be called once."""
+        try:
+            for deliver in self._computed:
+                deliver()
+            self._source.fetch(team, self._blocks.values())
+        except BaseException as error:
+            if not self.gate.close(team.watchdog.timeout) and isinstance(error, Exception):
+                raise CheckpointError(
+                    f"{error}. A copy to a device has not returned, and may yet change the state: "
+                    "load again before training on it, or restart"
+                ) from error
+            raise
 
     def _add_whole(self, name: str, stored: StoredShard, target: ReadTarget) -> bool:
         """The usual case without the arithmetic: a shard goes into memory that is just like it."""
@@ -98,22 +109,20 @@ class LoadPlan:
         for number, at in enumerate(range(0, len(flat), step)):
             into = flat[at : at + step]
             extent = Extent(stored.path, stored.offset + at, len(into))
-            block = self._blocks.setdefault(
-                extent, Block(extent, stored.checksum(number), name, into)
-            )
-            if block.into is not into:
-                block.uses.append(partial(_take, into, 0))
+            block = self._blocks.setdefault(extent, Block(extent, stored.checksum(number), name))
+            self._add_bytes(block, 0, into, target)
         self.nbytes += len(flat)
         return True
 
     def _add_copy(self, name: str, stored: StoredShard, target: ReadTarget, common: Box) -> None:
-        """Plan one box that a shard and a target have in common, in place where that can be."""
+        """Plan one box that a shard and a target have in common, as bytes where that can be."""
         width = DTYPES[stored.dtype].size
         inner, shape = common.within(stored.box), stored.box.shape
         if stored.axes is not None:
             inner, shape = inner.permute(stored.axes), stored.box.permute(stored.axes).shape
+        scatter = partial(_scatter, self.gate, stored, target, common)
         if stored.data is not None:
-            self._computed.append(partial(_scatter, stored, target, common, None, stored.data))
+            self._computed.append(partial(scatter, None, stored.data))
             return
         first, last = inner.extent(shape)
         contiguous = last - first == common.size
@@ -137,22 +146,32 @@ class LoadPlan:
             if block is None:
                 block = self._blocks[extent] = Block(extent, stored.checksum(number), name)
             if flat is None:
-                block.uses.append(partial(_scatter, stored, target, common, number))
+                block.uses.append(partial(scatter, number))
                 continue
             begin, end = max(low, first), min(high, last)
             into = flat[(begin - first) * width : (end - first) * width]
-            if len(into) == extent.size and block.into is None:
-                block.into = into
-            else:
-                block.uses.append(partial(_take, into, (begin - low) * width))
+            self._add_bytes(block, (begin - low) * width, into, target)
+
+    def _add_bytes(self, block: Block, start: int, into: Array, target: ReadTarget) -> None:
+        """Plan that a block's bytes from `start` on fill `into`, which is the target's memory."""
+        if not target.is_live and len(into) == block.extent.size and block.into is None:
+            block.into = into
+        else:
+            block.uses.append(partial(_take, self.gate, into, start))
 
 
-def _take(into: Array, start: int, data: Array) -> None:
-    into[:] = data[start : start + len(into)]
+def _take(gate: WriteGate, into: Array, start: int, data: Array) -> None:
+    with gate:
+        into[:] = data[start : start + len(into)]
 
 
 def _scatter(
-    stored: StoredShard, target: ReadTarget, common: Box, number: int | None, data: Array
+    gate: WriteGate,
+    stored: StoredShard,
+    target: ReadTarget,
+    common: Box,
+    number: int | None,
+    data: Array,
 ) -> None:
     """Deliver what a block, or with no number the whole shard, has of `common`."""
     dtype, axes = DTYPES[stored.dtype], stored.axes
@@ -169,7 +188,9 @@ def _scatter(
             if axes:
                 back = np.argsort(axes).tolist()
                 part, values = part.permute(back), values.transpose(back)
-            target.put(part, convert(values, stored.dtype, target.dtype))
+            values = convert(values, stored.dtype, target.dtype)
+            with gate:
+                target.put(part, values)
         at += run.size
 
 

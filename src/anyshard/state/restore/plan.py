@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from anyshard.engine.read.gate import wait_for_earlier_loads
 from anyshard.engine.read.plan import LoadPlan, ReadRequest, targets_of
 from anyshard.engine.shards import HOST, Device, LocalShard
 from anyshard.errors import StateMismatchError, printable
@@ -59,6 +60,7 @@ class RestorePlan:
 
     def read(self, team: Team, load_plan: LoadPlan) -> None:
         """Collective: overwrite the live tensors. `load_plan` has the blocks for `requests`."""
+        wait_for_earlier_loads(team)
         for device in self._devices:
             device.begin()
         for local in self._padded:
@@ -66,8 +68,9 @@ class RestorePlan:
         try:
             load_plan.run(team)
         finally:
-            for device in self._devices:
-                device.wait()
+            if not load_plan.gate.has_writers:  # a device that is stuck would not answer
+                for device in self._devices:
+                    device.wait()
 
     def install(self, state: MutableMapping[Any, Any]) -> None:
         """Hand what was read to its owners. This runs the user's `load_state_dict` methods."""
