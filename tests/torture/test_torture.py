@@ -2,8 +2,9 @@
 
 import pytest
 
+from anyshard.engine.commit import cleanup, survey
 from support.seeded import SEED
-from torture import damage, failures, kills, nodes, power
+from torture import damage, failures, histories, kills, nodes, power
 
 HANG = 120  # seconds past the timeout, after which a late error counts as a hang
 
@@ -45,6 +46,22 @@ def test_a_wiped_disk():
     assert (tally.broken, tally.counts["disks wiped"]) == ([], 3)
 
 
+@pytest.mark.slow
+def test_histories():
+    tally = histories.run(25, seed=SEED)
+    assert tally.broken == []
+    assert tally.counts["restores"] > 100
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "module, rule, promise", [(cleanup, "superseded", "lost"), (survey, "ancestors", "abandoned")]
+)
+def test_the_histories_notice_a_rule_that_ignores_lineages(module, rule, promise, monkeypatch):
+    monkeypatch.setattr(module, rule, lambda lineage, checkpoints: list(checkpoints))
+    assert any(promise in dict(histories.run(1, seed).broken) for seed in range(200))
+
+
 @pytest.mark.exhaustive
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize(
@@ -55,6 +72,7 @@ def test_a_wiped_disk():
         pytest.param(lambda: damage.run(1000, SEED), id="damage"),
         pytest.param(lambda: failures.run(SEED, slack=HANG), id="failures"),
         pytest.param(nodes.run, id="nodes"),
+        pytest.param(lambda: histories.run(1000, SEED), id="histories"),
     ],
 )
 def test_at_length(torture):

@@ -196,7 +196,7 @@ class Saver:
         root.find_leaders()
         metadata = agree_on_metadata(root, request, staged.plan)
         above = 0 if promoter is None else promoter.highest_sequence
-        choose = partial(self._next_lineage, to.step)
+        choose = partial(self._next_lineage, to)
         with begin(root, to.folder, metadata.file_names(), choose, above=above) as transaction:
             self.lineage = transaction.placement.lineage
             try:
@@ -220,8 +220,13 @@ class Saver:
             promoter.note_save(transaction, staged.plan, to.durable)
         return _Saved(to.path, 0 if manifest is None else manifest.nbytes)
 
-    def _next_lineage(self, step: int, older: list[CheckpointInfo]) -> Lineage:
-        return next_save(self.lineage or new_job(likely_parent(step, older), older), older)
+    def _next_lineage(self, to: SaveTarget, older: list[CheckpointInfo]) -> Lineage:
+        if self.lineage is not None:
+            return next_save(self.lineage, older)
+        parent, last = likely_parent(to.step, older), to.root.catalog.cache.last_save
+        if parent and last and parent.token == last.token == older[0].token:
+            return next_save(parent.lineage, older)  # a loop of `save` calls is one job
+        return next_save(new_job(parent, older), older)
 
     def _log(self, saved: _Saved, blocked: float, durable: float) -> None:
         if self.team.rank == 0:

@@ -81,7 +81,7 @@ class CatalogCache:
     """What a catalog has seen of a root."""
 
     folders: dict[str, FolderInfo] = field(default_factory=dict)
-    last_save: str | None = None  # the folder, once a save has been made with this cache
+    last_save: CheckpointInfo | None = None  # the last that was committed with this cache
     counted: Collection[str] = ()  # the folders that retention then counted among the kept
 
 

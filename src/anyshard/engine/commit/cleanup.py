@@ -169,8 +169,7 @@ def _clean_up_after(root: Root, fresh: Commit) -> None:
     with _warning(f"removing files of {printable(folder.location)}"):
         if (summary := catalog.cache.folders[fresh.name].summary) is not None:
             folders.clean(folder, summary, spare=fresh.replaced if root.store.write_back else None)
-        catalog.cache.last_save = fresh.name
-        catalog.look(fresh.name)
+        catalog.cache.last_save = catalog.look(fresh.name).checkpoint
     with _warning(f"removing files of {printable(root.store.location)}"):
         note = read_tier_note(catalog)
         if note is not None and note.lineage.clock <= fresh.lineage.clock:

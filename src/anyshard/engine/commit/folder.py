@@ -171,7 +171,7 @@ def clean(folder: Store, committed: Summary | None, spare: str | None = None) ->
     going = [*stale, *sorted(owned - {MANIFEST})]
     if any(map(is_litter, files)):
         gone = [*going, *([MANIFEST, "state", *map(marker, markers)] if committed is None else [])]
-        going += [_apple_double(path) for path in gone]
+        going += [_apple_double(path) for path in (*gone, *_subfolders(owned))]
         going += [p for p in files if committed is None and p.endswith(".DS_Store")]
     for_each(folder.delete, going, _FILE_THREADS)
     _remove_subfolders(folder, owned)
@@ -187,8 +187,13 @@ def clean(folder: Store, committed: Summary | None, spare: str | None = None) ->
 
 
 def _remove_subfolders(folder: Store, paths: Iterable[str]) -> None:
-    for path in sorted({p[:i] for p in paths for i, c in enumerate(p) if c == "/"}, reverse=True):
+    for path in _subfolders(paths):
         folder.remove_folder(path)
+
+
+def _subfolders(paths: Iterable[str]) -> list[str]:
+    """The folders above these files, the deepest first."""
+    return sorted({p[:i] for p in paths for i, c in enumerate(p) if c == "/"}, reverse=True)
 
 
 def _apple_double(path: str) -> str:

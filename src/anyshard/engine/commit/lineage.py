@@ -13,7 +13,9 @@ from msgspec.structs import replace
 from anyshard.engine.commit.catalog import CheckpointInfo
 from anyshard.format.lineage import Lineage, Saves
 
-_MOST_JOBS = 64  # in one manifest. Older ones are found through the manifests of these.
+# The most jobs that a manifest lists. Older ones are found through the manifests of these.
+_MOST_PRESENT = 512
+_MOST_ABSENT = 64  # they have no checkpoint in sight, but a disk that comes back may have one
 
 
 def superseded(lineage: Lineage, checkpoints: Sequence[CheckpointInfo]) -> list[CheckpointInfo]:
@@ -105,6 +107,7 @@ def _is_among(info: CheckpointInfo, saves: Saves) -> bool:
 
 
 def _shortened(saves: Saves, present: set[str]) -> Saves:
-    """The newest jobs. Those that still have a checkpoint come first."""
-    jobs = sorted(saves, key=lambda job: (job in present, saves[job]), reverse=True)
-    return {job: saves[job] for job in jobs[:_MOST_JOBS]}
+    jobs = sorted(saves, key=saves.__getitem__, reverse=True)
+    listed = [job for job in jobs if job in present][:_MOST_PRESENT]
+    listed += [job for job in jobs if job not in present][:_MOST_ABSENT]
+    return {job: saves[job] for job in listed}

@@ -110,7 +110,7 @@ class Transaction:
             catalog.scan()
         else:
             catalog.update(again=[self.name])
-            catalog.recheck([last_save])
+            catalog.recheck([last_save.name])
         clear_unfinished(root)
         found = catalog.found
         catalog.forget(self.name)

@@ -1,0 +1,142 @@
+"""Which checkpoint a run resumes, and which it may prune, when a root holds several lineages."""
+
+import json
+import shutil
+import time
+
+import pytest
+
+import anyshard
+from anyshard.engine.commit import lineage
+from anyshard.tools.ls import list_run
+from anyshard.tools.prune import prune_run
+from support.runs import cut_short, edit_manifest, job, state_of, steps_in
+
+
+@pytest.fixture
+def home(tmp_path):
+    job(tmp_path / "home", range(100, 1100, 100), "home", keep=2)
+    return tmp_path / "home"
+
+
+def bring(home, step, *, copied=False):
+    """Move in a checkpoint of another root, which may have begun as a copy of this one."""
+    away = home.with_name("away")
+    if copied:
+        shutil.copytree(home, away)
+    job(away, [step], "away")
+    return lambda: shutil.move(away / f"checkpoint-{step}", home)
+
+
+@pytest.mark.parametrize("step", [None, 3000])
+def test_a_later_checkpoint_that_was_moved_in_is_resumed(home, step, caplog):
+    bring(home, 3000)()
+    assert job(home, [3100, 3200], step=step, keep=2) == ("away", 3000)
+    assert "Taking checkpoint-3000" in caplog.text and "checkpoint-1000" in caplog.text
+    assert steps_in(home) == [900, 1000, 3100, 3200]
+
+
+def test_one_that_continues_this_root_supersedes_its_checkpoints(home, caplog):
+    bring(home, 3000, copied=True)()
+    assert job(home, [3100], keep=2) == ("away", 3000)
+    assert (steps_in(home), caplog.text) == ([3000, 3100], "")
+
+
+@pytest.mark.parametrize("copied", [False, True])
+@pytest.mark.parametrize("resume", [False, True])
+def test_one_that_this_run_does_not_continue_is_kept(home, copied, resume, caplog):
+    move = bring(home, 3000, copied=copied)
+    job(home, [1100], "home", keep=2)
+    move()
+    for steps in ([1200, 1300], [1400]):
+        job(home, steps, "home", keep=2, resume=resume)
+    assert steps_in(home) == [1300, 1400, 3000]
+    assert "holds checkpoint-3000, which this run does not continue" in caplog.text
+    assert anyshard.load(home, state_of()).step == 1400
+    assert prune_run(home, anyshard.Keep(), dry_run=False).failed == []
+    shown = [(folder.step, folder.problem) for folder in list_run(home)[1]]
+    assert shown == [(3000, "of another lineage than the newest"), (1400, "")]
+
+
+def test_one_that_is_moved_in_while_the_job_runs_is_kept(home):
+    with anyshard.Checkpointer(home, keep=1) as checkpoints:
+        checkpoints.restore(state_of())
+        checkpoints.save(1100, state_of()).result()
+        bring(home, 50)()
+        checkpoints.save(1200, state_of())
+    assert steps_in(home) == [50, 1200]
+
+
+def test_a_job_that_did_not_restore_guesses_nothing_between_two_lineages(home):
+    bring(home, 950)()
+    job(home, [1100, 1200], resume=False, keep=1)
+    assert steps_in(home) == [900, 950, 1000, 1200]
+
+
+def test_a_fallback_never_goes_to_what_was_rolled_back(tmp_path):
+    job(tmp_path, [1, 2, 3], "diverged")
+    job(tmp_path, [4], "repaired", step=1)
+    cut_short(tmp_path / "checkpoint-4")
+    assert job(tmp_path) == ("diverged", 1)
+    cut_short(tmp_path / "checkpoint-1")
+    for restore in (job, lambda root: anyshard.load(root, state_of())):
+        with pytest.raises(anyshard.CorruptCheckpointError, match="not continued checkpoint-3, "):
+            restore(tmp_path)
+    assert job(tmp_path, step=3) == ("diverged", 3)
+
+
+def test_a_host_whose_time_is_wrong_does_not_reorder_a_run(tmp_path, monkeypatch, caplog):
+    now = time.time_ns()
+    for step, days in enumerate([400, 0, -400], 1):
+        monkeypatch.setattr(time, "time_ns", lambda days=days: now + days * 86_400 * 10**9)
+        assert job(tmp_path, [step], keep=1)[1] == step - 1
+    assert (steps_in(tmp_path), caplog.text) == ([3], "")
+
+
+def test_a_manifest_lists_few_jobs_and_the_older_are_still_pruned(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(lineage, "_MOST_PRESENT", 3)
+    monkeypatch.setattr(lineage, "_MOST_ABSENT", 1)
+    for step in range(1, 13):
+        job(tmp_path, [step])
+    assert len(ancestors_of(tmp_path / "checkpoint-12")) == 3
+    for step in range(13, 23):
+        job(tmp_path, [step], keep=anyshard.Keep(every=13))
+    assert (steps_in(tmp_path), caplog.text) == ([13, 22], "")
+    assert len(ancestors_of(tmp_path / "checkpoint-22")) == 3
+
+
+def test_a_loop_of_save_calls_is_one_job(tmp_path):
+    job(tmp_path, [1])
+    for step in range(2, 6):
+        anyshard.save(tmp_path / f"checkpoint-{step}", state_of(step=step))
+    assert len(ancestors_of(tmp_path / "checkpoint-5")) == 1
+    job(tmp_path, [6], keep=1)
+    assert steps_in(tmp_path) == [6]
+
+
+def ancestors_of(folder):
+    return json.loads((folder / "anyshard.json").read_bytes())["lineage"]["ancestors"]
+
+
+def as_first_released(root, **times):
+    """Drop the lineages. `times` gives the hour at which each step was saved."""
+    for name, hour in times.items():
+        created = f"2020-01-01T{hour:02}:00:00+00:00"
+        edit_manifest(root / f"checkpoint-{name[1:]}", lineage=None, created=created)
+
+
+def test_checkpoints_without_a_lineage_go_by_their_sequence(tmp_path, caplog):
+    job(tmp_path, [1, 3, 2, 4], resume=False)
+    as_first_released(tmp_path, s1=9, s3=2, s2=3, s4=1)
+    assert [folder.step for folder in list_run(tmp_path)[1]] == [1, 3, 2, 4]
+    assert job(tmp_path, [5], keep=3)[1] == 4
+    assert job(tmp_path, [6], keep=1)[1] == 5
+    assert (steps_in(tmp_path), caplog.text) == ([6], "")
+
+
+def test_a_later_one_without_a_lineage_is_known_by_its_time_and_step(home):
+    bring(home, 3000)()
+    as_first_released(home, s900=1, s1000=2, s3000=3)
+    assert job(home, [1100, 1200], step=1000, keep=1) == ("home", 1000)
+    job(home, [1300], keep=1)
+    assert steps_in(home) == [1300, 3000]
