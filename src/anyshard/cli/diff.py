@@ -35,19 +35,15 @@ def diff(
     Exits with 1 if they differ.
     """
     from anyshard.cli.terminal import reporting
-    from anyshard.run.sources import open_source
-    from anyshard.tools.diff import compare
+    from anyshard.tools.diff import compare_paths
 
     with reporting(json) as out:
-        left, right = open_source(a), open_source(b)
         with out.progress("comparing") as progress:
-            compared, found = compare(left, right, progress)
+            left, right, compared, found = compare_paths(a, b, progress)
         fields = [asdict(difference) for difference in found]
-        out.result(
-            a=left.path, b=right.path, equal=not found, compared=compared, differences=fields
-        )
-        out.line(f"A: {left.path}")
-        out.line(f"B: {right.path}")
+        out.result(a=left, b=right, equal=not found, compared=compared, differences=fields)
+        out.line(f"A: {left}")
+        out.line(f"B: {right}")
         by_size = sorted(found, key=lambda d: -(d.largest or 0))
         for kind in sorted({d.kind for d in found}):
             differences = [d for d in by_size if d.kind == kind]

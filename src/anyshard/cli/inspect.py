@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from contextlib import nullcontext
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
@@ -35,14 +36,11 @@ def inspect(
 ) -> None:
     """Show what a checkpoint holds, and the layout that wrote it."""
     from anyshard.cli.terminal import reporting
-    from anyshard.run.sources import open_source
-    from anyshard.tools.inspect import Inspection
+    from anyshard.tools.inspect import inspect_path
 
     with reporting(json) as out:
-        found = Inspection(open_source(path))
-        if stats:
-            with out.progress("reading") as progress:
-                found.read_stats(progress)
+        with out.progress("reading") if stats else nullcontext() as progress:
+            found = inspect_path(path, previews=not json, stats=progress)
         source, manifest = found.source, found.source.manifest
         bad = {name: counts for name, counts in found.stats.items() if counts.nan or counts.inf}
         out.result(
@@ -151,8 +149,8 @@ def _columns(found: "Inspection", same: list["EntryInfo"]) -> list[str]:
     if not first.is_value:
         one_shape = all(entry.shape == first.shape for entry in same)
         form = f"{first.dtype} {list(first.shape)}" if one_shape else first.dtype
-    elif "/" not in first.name and first.copies is None:
-        form = found.preview(first.name)
+    elif first.name in found.previews:
+        form = found.previews[first.name]
     else:
         form = "record" if first.is_record else "value"
     remarks = [f"tied to {first.tied_to}" if len(same) == 1 else "tied"] if first.tied_to else []

@@ -8,7 +8,7 @@ Any other exception in a reader is a bug of ours, and is left to show as one.
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from functools import cached_property
 from typing import Annotated, Any, TypeVar
 
@@ -114,6 +114,10 @@ def _opens(store: Store, path: str) -> bool:
     return True
 
 
+def _version(item: FileInfo | None) -> object:
+    return item and (item.size, item.modified or item.stamp)
+
+
 def _is_litter(name: str) -> bool:
     """Whether a file system or a desktop put it in a folder, and not a checkpoint's writer."""
     return name.startswith("._") or name in (".DS_Store", "lost+found", "__MACOSX")
@@ -127,6 +131,9 @@ class Folder:
 
     def __init__(self, team: Team, store: Store, prefix: str = "") -> None:
         self.team, self.store, self._prefix = team, store, prefix
+        # Both are shared with the folders within this one.
+        self._listings: dict[str, dict[str, FileInfo]] = {}  # by prefix
+        self.used: set[str] = set()  # the paths given to `open`
 
     def path(self, name: str) -> str:
         """A file's name as the store knows it."""
@@ -139,11 +146,24 @@ class Folder:
         return locate(self.store, self._prefix if name is None else self.path(name))
 
     def child(self, name: str) -> "Folder":
-        return Folder(self.team, self.store, self.path(name))
+        child = Folder(self.team, self.store, self.path(name))
+        child._listings, child.used = self._listings, self.used
+        return child
+
+    def has_changed(self) -> bool:
+        """Whether a file that was `used` has been deleted or rewritten since it was listed."""
+        used = [path.rpartition("/") for path in list(self.used)]
+        now = {p: self.store.list(p) for p in self._listings.keys() & {p for p, _, _ in used}}
+        return any(
+            _version(self._listings[prefix].get(name)) != _version(now[prefix].get(name))
+            for prefix, _, name in used
+            if prefix in now
+        )
 
     @cached_property
     def _items(self) -> dict[str, FileInfo]:
         items = self.store.list(self._prefix)
+        self._listings.setdefault(self._prefix, items)
         return {name: items[name] for name in sorted(items) if not _is_litter(name)}
 
     @cached_property
@@ -167,6 +187,13 @@ class Folder:
 
     def matching(self, pattern: re.Pattern[str] | str) -> list[re.Match[str]]:
         return [found for name in self.files if (found := re.fullmatch(pattern, name))]
+
+    def open(self, name: str) -> AbstractContextManager[Reader]:
+        """A file of tensors, whose bytes will be read later by what is learnt of it now."""
+        with suppress(PermissionError):
+            self._items  # noqa: B018  # listed before it is read, for `has_changed`
+        self.used.add(self.path(name))
+        return opened(self.store, self.path(name))
 
     def read(self, name: str) -> bytes:
         """A whole file that ought to be small."""

@@ -66,6 +66,9 @@ class ForeignSource(FileSource):
     def provided_assets(self) -> dict[str, bytes] | None:
         return None if self.assets is None else self.assets()
 
+    def is_gone(self) -> bool:
+        return self._folder.has_changed()
+
     def fit(self, team: Team, outline: Callable[[], StateOutline]) -> "ForeignSource":
         return self if self.refit is None else self.refit(gather_outlines(team, outline()))
 

@@ -25,6 +25,7 @@ from anyshard.interop.translate.pretrained import LiveModels
 from anyshard.interop.translate.quantized import check_scales
 from anyshard.ranks.team import Team
 from anyshard.run.checks import advise
+from anyshard.run.following import require_unchanged
 from anyshard.run.sources import Candidate, resolve
 from anyshard.run.teams import form_team, operation
 from anyshard.state.options import Only, selector
@@ -237,7 +238,7 @@ def _load(
     `touched` has the names that earlier candidates overwrote before they failed. It is added to.
     """
     # Give the source's entries the names and the orientation that the live state has.
-    tree = build_tree(state)
+    stored, tree = source, build_tree(state)
     rename = None if options.rename is None else Renamer(options.rename)
     models = LiveModels(team, tree)
     source = fitted(team, source, lambda: tree.outline()._replace(rename=rename, models=models))
@@ -275,6 +276,7 @@ def _load(
     # Only now, when every rank has found everything, touch the state.
     touched |= restore.touched
     restore.read(team, load_plan)
+    require_unchanged(team, stored)
     team.barrier()
     restore.install(state)
     report = LoadReport(step=source.step, path=source.path, missing=missing, unexpected=unexpected)

@@ -26,6 +26,7 @@ class FileInfo(NamedTuple):
     is_folder: bool
     stamp: str = ""  # changes when the file is replaced, and differs between its copies
     is_link: bool = False
+    modified: int = 0  # in nanoseconds, where `stamp` also changes with a file's mode or links
 
 
 class Reader(Protocol):

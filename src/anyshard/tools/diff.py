@@ -4,16 +4,21 @@ import reprlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from functools import partial
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from anyshard.engine.read.scan import QUIET, Copy, Progress, Scanner
 from anyshard.engine.read.source import Source
+from anyshard.errors import CheckpointError, RemovedError
 from anyshard.format import values
 from anyshard.format.dtypes import DTYPES, VALUE, Array, as_bytes, convertible
 from anyshard.format.names import GROUP, SCHEDULE, join, lineage
 from anyshard.format.records import GroupRecord, ScheduleRecord, record_kind
+from anyshard.ranks.team import Team
+from anyshard.run.following import read_newest, require_unchanged
+from anyshard.storage import Location
 
 Kind = Literal[
     "only in A", "only in B", "shape", "dtype", "elements", "value", "ranks", "unreadable"
@@ -42,6 +47,34 @@ class Difference:
     @property
     def one_sided(self) -> bool:
         return self.kind in ("only in A", "only in B")
+
+
+class Comparison(NamedTuple):
+    """The paths of the two checkpoints, how many names both have, and how they differ."""
+
+    a: str
+    b: str
+    compared: int
+    differences: list[Difference]
+
+
+def compare_paths(a: Location, b: Location, progress: Progress = QUIET) -> Comparison:
+    """A root stands for its newest checkpoint."""
+
+    def both(left: Source, right: Source) -> Comparison:
+        result = Comparison(left.path, right.path, *compare(left, right, progress))
+        require_unchanged(Team(), right)
+        return result
+
+    def with_left(left: Source) -> Comparison:
+        try:
+            result = read_newest(b, partial(both, left))
+        except RemovedError as error:  # B's, which is no reason to start over on A
+            raise CheckpointError(str(error)) from None
+        require_unchanged(Team(), left)
+        return result
+
+    return read_newest(a, with_left)
 
 
 def compare(a: Source, b: Source, progress: Progress = QUIET) -> tuple[int, list[Difference]]:

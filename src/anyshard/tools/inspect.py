@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from anyshard.engine.read.index import EntryIndex
+from anyshard.engine.read.removal import raise_if_removed
 from anyshard.engine.read.scan import Progress, Scanner
 from anyshard.engine.read.source import Source
 from anyshard.errors import CheckpointError
@@ -17,6 +18,9 @@ from anyshard.format.dtypes import DTYPES, VALUE
 from anyshard.format.names import natural, top
 from anyshard.format.records import record_kind
 from anyshard.layout import Shape
+from anyshard.ranks.team import Team
+from anyshard.run.following import read_newest, require_unchanged
+from anyshard.storage import Location
 
 _ROLES = ("parameters", "buffers", "masters", "optimizer", "other")
 _STEP = 1 << 18  # elements widened at once, so that they stay in the cache
@@ -70,7 +74,7 @@ class Stats:
 
 
 class Inspection:
-    """A checkpoint's entries, and totals over them. Only `read_stats` and `preview` read data."""
+    """A checkpoint's entries, and totals over them. Only the `read_` methods read data."""
 
     def __init__(self, source: Source) -> None:
         self.source, index = source, EntryIndex(source.entries)
@@ -80,6 +84,7 @@ class Inspection:
         weights = (e for e in self.entries if e.role == "parameters" and not e.tied_to)
         self.parameters = sum(prod(entry.shape) for entry in weights)
         self.stats: dict[str, Stats] = {}  # by name, without ties
+        self.previews: dict[str, str] = {}  # by name
 
     def by_key(self) -> list[tuple[str, list[EntryInfo]]]:
         """The entries under each top-level key, the largest key first."""
@@ -88,13 +93,18 @@ class Inspection:
             keys[top(entry.name)].append(entry)
         return sorted(keys.items(), key=lambda pair: -sum(entry.nbytes for entry in pair[1]))
 
-    def preview(self, name: str) -> str:
-        """A value, shortened to fit on a line."""
+    def read_previews(self) -> None:
+        """Fill `previews` with the top-level plain values, each shortened to fit on a line."""
         scanner = Scanner(self.source)
-        try:
-            return _SHORT.repr(scanner.value(scanner.copies(name)[0]))
-        except CheckpointError:  # the outline of a damaged checkpoint is still worth seeing
-            return "value (unreadable)"
+        parents = {top(entry.name) for entry in self.entries if "/" in entry.name}
+        for entry in self.entries:
+            name = entry.name
+            if entry.is_value and entry.copies is None and "/" not in name and name not in parents:
+                try:
+                    self.previews[name] = _SHORT.repr(scanner.value(scanner.copies(name)[0]))
+                except CheckpointError:  # the outline of a damaged checkpoint is worth seeing
+                    raise_if_removed(scanner.team, self.source.path, self.source.is_gone)
+                    self.previews[name] = "value (unreadable)"
 
     def read_stats(self, progress: Progress) -> None:
         """Fill `stats` for floating-point tensors, over all ranks' copies, and for plain floats."""
@@ -120,6 +130,21 @@ class Inspection:
         for entry in entries:
             total.add(self.stats.get(entry.name, Stats()))
         return total
+
+
+def inspect_path(location: Location, previews: bool, stats: Progress | None) -> Inspection:
+    """A root stands for its newest checkpoint. With `stats`, every tensor is read."""
+
+    def read(source: Source) -> Inspection:
+        found = Inspection(source)
+        if previews:
+            found.read_previews()
+        if stats is not None:
+            found.read_stats(stats)
+        require_unchanged(Team(), source)
+        return found
+
+    return read_newest(location, read)
 
 
 def _describe(index: EntryIndex, name: str) -> EntryInfo:

@@ -1,5 +1,6 @@
 """Checks every byte of a checkpoint, and names all the files that are damaged."""
 
+import errno
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
@@ -11,9 +12,16 @@ from anyshard.engine.commit.folder import has_marker, list_files, read_markers, 
 from anyshard.engine.read.blocks import BATCH_BYTES, Block, batches, data_blocks
 from anyshard.engine.read.fetch import Fetcher
 from anyshard.engine.read.native import NativeSource
+from anyshard.engine.read.removal import (
+    is_being_removed,
+    manifest_is_gone,
+    noticing_removal,
+    raise_if_removed,
+    removed,
+)
 from anyshard.engine.read.scan import QUIET, Progress, Scanner
 from anyshard.engine.read.source import ShardQuery, Source
-from anyshard.errors import CheckpointError, CorruptCheckpointError, printable
+from anyshard.errors import CheckpointError, CorruptCheckpointError, RemovedError, printable
 from anyshard.format.dtypes import VALUE
 from anyshard.format.header import decode_header, header_entry
 from anyshard.format.manifest import MANIFEST, Blob, DataFile, Manifest, decode_manifest
@@ -21,7 +29,8 @@ from anyshard.format.schema import damaged, digest
 from anyshard.format.sidecar import ShardRecord, decode_sidecar
 from anyshard.ranks.team import Team
 from anyshard.ranks.watchdog import worker_tasks
-from anyshard.run.sources import newest, resolve
+from anyshard.run.following import follow, require_unchanged
+from anyshard.run.sources import Candidate
 from anyshard.storage import Location, Store, locate, open_store, read_metadata, read_range
 
 _FILES_AT_ONCE = 16
@@ -48,14 +57,25 @@ class Verification:
 
 def verify(location: Location, progress: Progress = QUIET) -> Verification:
     """A root stands for its newest checkpoint. Damage is reported; anything else is raised."""
-    team, folder = Team(), open_store(location)
+    team = Team()
+
+    def check(candidate: Candidate) -> Verification:
+        folder = open_store(candidate.path)
+        if candidate.token is not None or _is_ours(team, folder):
+            return _Verifier(team, folder, progress).run()
+        source = candidate.open()
+        with noticing_removal(team, source.path, source.is_gone):
+            result = _read_through(source, progress)
+        require_unchanged(team, source)
+        return result
+
     with team.together("verify"):
         try:
-            candidate = newest(resolve(team, location))
-            folder = open_store(candidate.path)
-            if not _is_ours(team, folder):
-                return _read_through(candidate.open(), progress)
+            return follow(team, location, check)
+        except RemovedError:
+            raise
         except CorruptCheckpointError as error:
+            folder = open_store(location)
             if not _is_ours(team, folder):
                 return Verification(folder.location, "unknown", damaged={".": str(error)})
         return _Verifier(team, folder, progress).run()
@@ -106,6 +126,10 @@ class _Verifier:
         listing = self.team.call(lambda: list_files(folder), self.activity)
         manifest = self.team.call(self._read_manifest, self.activity)
         if manifest is None:
+            if result.damaged[MANIFEST] == _MISSING:
+                raise_if_removed(
+                    self.team, folder.location, partial(is_being_removed, folder, listing)
+                )
             if MANIFEST not in listing and has_marker(listing):
                 result.damaged[MANIFEST] = "it is missing, because the save never finished"
             return result
@@ -122,12 +146,15 @@ class _Verifier:
             self._check_shards(manifest)
         self._run_all([partial(self._check_extra, *item) for item in manifest.extras.items()])
         # A save that died while replacing this one has listed the files that it may have changed.
-        markers = self.team.call(lambda: read_markers(folder, listing), self.activity)
+        markers = self.team.call(lambda: read_markers(folder, list_files(folder)), self.activity)
         markers.pop(manifest.token, None)
         for path in sorted({path for paths in markers.values() for path in paths}):
             if path in manifest.fixed_names and result.damaged.get(path, _MISSING) != _MISSING:
                 del result.damaged[path]
                 result.interrupted.append(path)
+        if result.damaged or result.interrupted:
+            is_gone = partial(manifest_is_gone, [folder], manifest.token)
+            raise_if_removed(self.team, folder.location, is_gone)
         result.damaged = dict(sorted(result.damaged.items()))
         return result
 
@@ -140,6 +167,8 @@ class _Verifier:
 
     def _blame(self, path: str, problem: object) -> None:
         if isinstance(problem, OSError):
+            if problem.errno == errno.ESTALE:
+                raise removed(self.folder.location) from problem
             # A file that cannot be read, or a store that cannot be reached, proves no damage.
             where = printable(locate(self.folder, path))
             raise CheckpointError(f"cannot read {where}: {printable(problem)}") from problem
@@ -154,6 +183,8 @@ class _Verifier:
             self._blame(path, _MISSING)
         except EOFError:
             self._blame(path, "it is cut short")
+        except RemovedError:
+            raise
         except CorruptCheckpointError as error:
             self._blame(path, str(error).removeprefix(f"{printable(path)} is damaged: "))
         except OSError as error:
@@ -223,6 +254,7 @@ class _Verifier:
             hasher = xxhash.xxh3_64()
             for at in range(0, blob.size, BATCH_BYTES):
                 hasher.update(read_range(reader, at, min(BATCH_BYTES, blob.size - at)))
+                self.team.watchdog.tick()
             _check_checksum(path, hasher.hexdigest(), blob.checksum)
 
 

@@ -90,9 +90,11 @@ def filled(number, dtype=torch.float32):
 @pytest.mark.parametrize("kind", ["anyshard", "safetensors", "torch"])
 def test_a_read_that_timed_out(tmp_path, monkeypatch, kind, dtype):
     path, state, team = write(tmp_path, kind), filled(0, dtype), Team()
-    with stalled(monkeypatch, FileReader, "read_into", is_data, lambda: hurry(team)):
-        with pytest.raises(anyshard.CheckpointError, match="no progress"):
-            load(team, path, state)
+    with (
+        stalled(monkeypatch, FileReader, "read_into", is_data, lambda: hurry(team)),
+        pytest.raises(anyshard.CheckpointError, match="no progress"),
+    ):
+        load(team, path, state)
     assert not state["model"].w.any()
 
 
@@ -104,9 +106,11 @@ def test_a_read_that_was_interrupted(tmp_path, monkeypatch):
 
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        with stalled(monkeypatch, FileReader, "read_into", is_data, interrupt):
-            with pytest.raises(KeyboardInterrupt):
-                anyshard.load(path, state)
+        with (
+            stalled(monkeypatch, FileReader, "read_into", is_data, interrupt),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            anyshard.load(path, state)
     finally:
         signal.signal(signal.SIGINT, before)
     assert not state["model"].w.any()
@@ -115,9 +119,11 @@ def test_a_read_that_was_interrupted(tmp_path, monkeypatch):
 def test_a_block_that_was_being_decoded(tmp_path, monkeypatch):
     live, team = np.zeros(COUNT), Team()
     anyshard.save(tmp_path, {"w": np.ones(COUNT)}, compress="lossless")
-    with stalled(monkeypatch, codecs, "decode", lambda *_: True, lambda: hurry(team)):
-        with pytest.raises(anyshard.CheckpointError, match="no progress"):
-            load(team, tmp_path, {"w": live})
+    with (
+        stalled(monkeypatch, codecs, "decode", lambda *_: True, lambda: hurry(team)),
+        pytest.raises(anyshard.CheckpointError, match="no progress"),
+    ):
+        load(team, tmp_path, {"w": live})
     assert not live.any()
 
 

@@ -1,5 +1,6 @@
 """Our own format as a source, and how ranks find its manifest and files on their disks."""
 
+import errno
 import socket
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -223,6 +224,10 @@ def scan_folders(folders: Sequence[Store], token: str | None) -> FolderScan:
                     scan.manifests[manifest.token] = data, manifest
         except CorruptCheckpointError as error:
             scan.problems.append(str(error))
+        except OSError as error:
+            if error.errno == errno.ESTALE:  # the manifest was replaced between two requests
+                raise removed(folder.location) from error
+            raise
     for folder in folders:
         top = folder.list()
         scan.stamps.extend(item.stamp for _, item in sorted(top.items()))

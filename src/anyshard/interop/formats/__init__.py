@@ -3,6 +3,8 @@
 To add one, write a module with a `base.Format`, and put that in `FORMATS`.
 """
 
+from anyshard.engine.read.removal import removed
+from anyshard.errors import CorruptCheckpointError
 from anyshard.interop.files import Folder, expecting
 from anyshard.interop.formats import (
     accelerate,
@@ -43,8 +45,15 @@ def open_foreign(team: Team, store: Store, file: str | None = None) -> ForeignSo
         file = None
         formats.remove(paddlenlp.FORMAT)  # the user has named a file that is none of its own
     for format in formats:
-        with expecting(format.name, folder.where(file)):
-            source = format.read_folder(folder) if file is None else format.read_file(folder, file)
+        try:
+            with expecting(format.name, folder.where(file)):
+                source = (
+                    format.read_folder(folder) if file is None else format.read_file(folder, file)
+                )
+        except CorruptCheckpointError:
+            if folder.has_changed():
+                raise removed(folder.where(file)) from None
+            raise
         if source is not None:
             return source
     return None

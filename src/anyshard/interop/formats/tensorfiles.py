@@ -19,7 +19,7 @@ from anyshard.format.header import decode_header, encode_header, header_size
 from anyshard.format.schema import damaged, parse
 from anyshard.format.sidecar import ShardRecord
 from anyshard.interop.contents import ForeignState, step_in
-from anyshard.interop.files import Folder, opened
+from anyshard.interop.files import Folder
 from anyshard.interop.formats.base import Format, FormatWriter
 from anyshard.interop.pickles.torchfile import is_torch_file, read_torch
 from anyshard.interop.source import ForeignSource, source_of
@@ -65,7 +65,7 @@ class TensorFile(NamedTuple):
 def read_header(folder: Folder, name: str) -> tuple[dict[str, StoredShard], dict[str, Any]]:
     """A safetensors file's tensors and metadata."""
     path, where = folder.path(name), folder.where(name)
-    with opened(folder.store, path) as reader:
+    with folder.open(name) as reader:
         size = header_size(read_range(reader, 0, min(8, reader.size)), reader.size, where)
         header = read_range(reader, 0, size)
         entries = decode_header(header, reader.size, where)
@@ -78,7 +78,7 @@ def read_header(folder: Folder, name: str) -> tuple[dict[str, StoredShard], dict
 
 def _recognise(folder: Folder, name: str) -> TensorFile | None:
     """Goes by the first bytes, whatever the name says."""
-    with opened(folder.store, folder.path(name)) as reader:
+    with folder.open(name) as reader:
         head = read_range(reader, 0, min(32, reader.size))
     if is_torch_file(head):
         return TensorFile(read_torch(folder, name, lenient=True))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from anyshard.format.dtypes import BY_NUMPY, DTYPES
-from anyshard.interop.files import BoundedShape, Folder, MalformedError, expecting, opened
+from anyshard.interop.files import BoundedShape, Folder, MalformedError, expecting
 from anyshard.interop.pickles.torchfile import buffered
 from anyshard.interop.pickles.unpickle import Instance, Skipped, numpy_dtype, stand_ins, unpickle
 from anyshard.interop.tensors import Storage, StorageView, row_major
@@ -27,7 +27,7 @@ class PaddleFile(NamedTuple):
 
 def read_paddle(folder: Folder, name: str) -> PaddleFile:
     path, where = folder.path(name), folder.where(name)
-    with opened(folder.store, path) as reader, expecting("paddle.save", where):
+    with folder.open(name) as reader, expecting("paddle.save", where):
         pickled = unpickle(buffered(reader, 0, reader.size), where, _ARRAYS, skip_bytes=True)
         saved = dict(msgspec.convert(pickled, dict[str, Any]))
         names = msgspec.convert(saved.pop(_NAMES, {}), dict[str, str])

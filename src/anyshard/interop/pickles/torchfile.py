@@ -16,7 +16,7 @@ from anyshard.errors import CheckpointError, printable
 from anyshard.format.dtypes import DTYPES, VALUE
 from anyshard.format.schema import check_size, damaged
 from anyshard.format.values import Packed
-from anyshard.interop.files import Folder, MalformedError, expecting, opened, read_at, required
+from anyshard.interop.files import Folder, MalformedError, expecting, read_at, required
 from anyshard.interop.pickles.refused import Refused
 from anyshard.interop.pickles.unpickle import UnsupportedArrayError, unpickle
 from anyshard.interop.tensors import LazyTensor, Storage, StorageView
@@ -168,7 +168,7 @@ def read_torch(
     `allowed` says what the pickle's names stand for. `span` is the start and the size of what
     `torch.save` wrote, if that is not the whole file. `lenient` is as for `unpickle`.
     """
-    with opened(folder.store, folder.path(name)) as reader:
+    with folder.open(name) as reader:
         file = _TorchFile(folder, name, reader, *(span or (0, reader.size)))
         if not is_torch_file(file.head):
             raise damaged(file.where, "it is not a file that torch.save wrote")

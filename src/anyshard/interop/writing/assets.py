@@ -1,18 +1,22 @@
 """The small files that travel with the weights: configs, tokenizers, model code."""
 
+import io
 import re
 from codecs import BOM_UTF8
 from itertools import accumulate
 
-from anyshard.engine.commit.folder import looks_like_checkpoint
+from anyshard.engine.commit.folder import list_files, looks_like_checkpoint, read_markers
+from anyshard.engine.read.blocks import BATCH_BYTES
 from anyshard.engine.read.source import Source
-from anyshard.errors import CheckpointError, log, printable, some
+from anyshard.errors import CheckpointError, RemovedError, log, printable, some
 from anyshard.format.foreign import MODEL_INDEX, TRAINER_STATE
 from anyshard.format.manifest import Blob
 from anyshard.format.schema import damaged, is_inside
-from anyshard.interop.files import Folder
+from anyshard.interop.files import Folder, opened
 from anyshard.interop.translate.configs import encode_json, parse_config
 from anyshard.ranks.team import Team
+from anyshard.ranks.watchdog import note_progress
+from anyshard.storage import read_range
 
 # Besides what shows a checkpoint: other formats' weights, hidden files, and DeepSpeed's script.
 _DATA = re.compile(
@@ -29,16 +33,31 @@ def read_assets(team: Team, source: Source) -> dict[str, bytes]:
     folder, activity = Folder(team, store), f"reading {printable(store.location)}"
     if source.manifest is not None:
         extras = {p: blob for p, blob in source.manifest.extras.items() if p != MODEL_INDEX}
-        return team.call(lambda: {p: _checked(folder, p, b) for p, b in extras.items()}, activity)
+        token = source.manifest.token
+        return team.call(
+            lambda: {p: _checked(folder, p, b, token) for p, b in extras.items()}, activity
+        )
     if source.path != store.location:  # one file, whose neighbours may be anything
         return {}
     return team.call(lambda: _beside(folder), activity)
 
 
-def _checked(folder: Folder, path: str, blob: Blob) -> bytes:
-    if Blob.of(data := folder.read(path)) != blob:
-        raise damaged(folder.where(path), "it has changed since it was saved")
-    return data
+def _checked(folder: Folder, path: str, blob: Blob, token: str) -> bytes:
+    """One of our extras, of any size. It is in memory once."""
+    content = io.BytesIO()
+    with opened(folder.store, path) as reader:
+        for at in range(0, blob.size if reader.size == blob.size else 0, BATCH_BYTES):
+            content.write(read_range(reader, at, min(BATCH_BYTES, blob.size - at)))
+            note_progress()
+    if reader.size == blob.size and Blob.of(data := content.getvalue()) == blob:
+        return data
+    markers = read_markers(folder.store, list_files(folder.store))
+    if any(path in owned for other, owned in markers.items() if other != token):
+        raise RemovedError(
+            f"{printable(folder.where(path))} was replaced by a later save to that folder, which "
+            "is still running or was killed. Try again, or save that step again"
+        )
+    raise damaged(folder.where(path), "it has changed since it was saved")
 
 
 def _beside(folder: Folder) -> dict[str, bytes]:

@@ -76,7 +76,9 @@ class LocalStore:
                     continue
                 stamp = f"{info.st_ino}-{info.st_mtime_ns}-{info.st_ctime_ns}"
                 is_folder, is_link = entry.is_dir(), entry.is_symlink()
-                items[entry.name] = FileInfo(info.st_size, is_folder, stamp, is_link)
+                items[entry.name] = FileInfo(
+                    info.st_size, is_folder, stamp, is_link, info.st_mtime_ns
+                )
         return items
 
     def _leads_out(self, path: str) -> bool:

@@ -1,17 +1,20 @@
 """Writes any readable checkpoint in another format, in one process."""
 
 from collections.abc import Sequence
+from functools import partial
 from importlib.util import find_spec
 from typing import NamedTuple
 
 from anyshard.engine.read.scan import QUIET, Progress
+from anyshard.engine.read.source import Source
 from anyshard.errors import CheckpointError, log, printable
 from anyshard.format.names import escape, is_under
 from anyshard.interop.formats import FORMATS
 from anyshard.interop.formats.base import FormatWriter
 from anyshard.interop.translate.quantized import warn_of_codes
 from anyshard.interop.writing.job import Job
-from anyshard.run.sources import open_source
+from anyshard.ranks.team import Team
+from anyshard.run.following import read_newest, require_unchanged
 from anyshard.tools.convert import native
 from anyshard.tools.convert.staging import Destination
 
@@ -45,7 +48,33 @@ def convert(
         raise CheckpointError(f"--max-shard-size has no meaning for --to {to}. Leave it out")
     if not target.is_file and destination.endswith((".pt", ".pth", ".bin")):
         log.warning("%s will be a folder; --to torch writes one file", printable(destination))
-    opened = open_source(source)
+    write = partial(
+        _write,
+        destination=destination,
+        to=to,
+        dtype=dtype,
+        max_shard_size=max_shard_size,
+        weights=weights,
+        transpose=transpose,
+        overwrite=overwrite,
+        progress=progress,
+    )
+    return read_newest(source, write)
+
+
+def _write(
+    opened: Source,
+    destination: str,
+    to: str,
+    dtype: str | None,
+    max_shard_size: int | None,
+    weights: str | None,
+    transpose: Sequence[str] | None,
+    overwrite: bool,
+    progress: Progress,
+) -> Converted:
+    """One try. A source that is removed meanwhile leaves the destination as it was."""
+    target = TARGETS[to]
     place = Destination(destination, target.is_file, overwrite)
     by_commit = to == "anyshard" and place.takes_commit()
     place.check(opened.path, by_commit)
@@ -64,4 +93,5 @@ def convert(
     warn_of_codes(opened)
     with place.committed() if by_commit else place.staged(opened.path) as (job.folder, job.name):
         target.write(job)
+        require_unchanged(Team(), opened)
     return Converted(opened.path, opened.format, place.location)

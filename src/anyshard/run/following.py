@@ -1,0 +1,46 @@
+"""Reads a path in one process, and follows a root whose writer removes what is being read."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from anyshard.engine.read.removal import ATTEMPTS, noticing_removal, raise_if_removed
+from anyshard.engine.read.source import Source
+from anyshard.errors import RemovedError
+from anyshard.ranks.team import Team
+from anyshard.run.sources import Candidate, newest, resolve
+from anyshard.storage import Location
+
+T = TypeVar("T")
+
+
+def follow(team: Team, location: Location, read: Callable[[Candidate], T]) -> T:
+    """`read` what the path stands for. For a root, start over whenever that has been removed."""
+    attempts = ATTEMPTS
+    while True:
+        with team.together("open"):
+            found = resolve(team, location)
+        try:
+            return read(newest(found))
+        except RemovedError:
+            attempts -= 1
+            if not attempts or not any(candidate.token for candidate in found):
+                raise
+
+
+def read_newest(location: Location, work: Callable[[Source], T]) -> T:
+    """`work` on the checkpoint that a path stands for. It must be safe to repeat after an error."""
+    team = Team()
+
+    def read(candidate: Candidate) -> T:
+        with team.together("open"):
+            source = candidate.open()
+        with noticing_removal(team, source.path, source.is_gone):
+            return work(source)
+
+    return follow(team, location, read)
+
+
+def require_unchanged(team: Team, source: Source) -> None:
+    """Collective, after a read. Without checksums, a file that was replaced reads like its own."""
+    if source.manifest is None:
+        raise_if_removed(team, source.path, source.is_gone)
