@@ -1,6 +1,5 @@
 """The object store against a real S3 server, with faults in front of it."""
 
-import os
 import re
 import sys
 import tracemalloc
@@ -13,9 +12,9 @@ import pytest
 import anyshard
 from anyshard import CheckpointError
 from anyshard.storage import open_store, read_metadata, read_range
-from anyshard.storage.object import credentials, transfers
 from anyshard.storage.object import store as object_store
-from anyshard.storage.object.bucket import Bucket
+from anyshard.storage.object import transfers
+from anyshard.storage.object.connection import connect
 from support import s3
 
 MIB = 1 << 20
@@ -99,14 +98,14 @@ def test_retries_end_with_the_cause(server, proxy, action, cause):
     assert len(proxy.requests) > 1
 
 
-@pytest.mark.parametrize("bulky", [False, True])
 @pytest.mark.parametrize("timeout", [1.5, 60, 600, 10**6])
-def test_the_last_retry_ends_within_half_of_the_timeout(server, timeout, bulky):
-    with Bucket("s3", s3.BUCKET, timeout).request("", bulky=bulky) as client:
+def test_the_last_retry_ends_within_half_of_the_timeout(server, timeout):
+    for client in connect("s3", s3.BUCKET, timeout).clients.values():
         retries, request = client.retry_config, client.client_options["timeout"]
-    waits = retries["retry_timeout"] + retries["backoff"]["max_backoff"]
-    count, unit = re.fullmatch(r"(\d+)(ms|s|m)", request).groups()
-    assert waits.total_seconds() + int(count) * {"ms": 0.001, "s": 1, "m": 60}[unit] <= timeout / 2
+        waits = retries["retry_timeout"] + retries["backoff"]["max_backoff"]
+        count, unit = re.fullmatch(r"(\d+)(ms|s|m)", request).groups()
+        seconds = int(count) * {"ms": 0.001, "s": 1, "m": 60}[unit]
+        assert waits.total_seconds() + seconds <= timeout / 2
 
 
 def test_a_reader_never_mixes_two_versions(server):
@@ -161,31 +160,6 @@ def test_wrong_settings_are_errors_and_not_a_fresh_run(server, monkeypatch):
         _restore(server.url())
 
 
-def test_keys_and_endpoint_come_from_a_profile(server, monkeypatch, tmp_path):
-    endpoint = os.environ["AWS_ENDPOINT_URL"]
-    (tmp_path / "config").write_text(f"[profile lab]\nendpoint_url = {endpoint}\n[profile sso]\n")
-    (tmp_path / "keys").write_text(
-        f"[lab]\naws_access_key_id = {s3.KEY}\naws_secret_access_key = {s3.SECRET}\n"
-    )
-    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
-    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
-    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_PROFILE"):
-        monkeypatch.delenv(name, raising=False)
-    url = server.url()
-    with pytest.raises(CheckpointError, match="no credentials for S3"):
-        _restore(url)
-    monkeypatch.setenv("AWS_PROFILE", "sso")
-    with pytest.raises(CheckpointError, match="profile sso has no keys"):
-        _restore(url)
-    monkeypatch.setenv("AWS_PROFILE", "lab")
-    anyshard.save(url, {"n": 1})
-    assert "anyshard.json" in server.keys(url)
-    for name in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"):
-        monkeypatch.delenv(name)
-    config, plain = credentials.settings("s3")
-    assert (config["endpoint"], plain) == (endpoint, True)
-
-
 @pytest.mark.parametrize(
     ("location", "message"),
     [
@@ -202,20 +176,8 @@ def test_a_bad_url_is_refused(location, message):
 
 
 def test_without_obstore_the_error_names_the_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "obstore", None)
-    monkeypatch.delitem(sys.modules, "anyshard.storage.object.bucket")
+    monkeypatch.setitem(sys.modules, "obstore.store", None)
+    for name in ("bucket", "connection"):
+        monkeypatch.delitem(sys.modules, f"anyshard.storage.object.{name}", raising=False)
     with pytest.raises(CheckpointError, match=r"pip install 'anyshard\[cloud\]'"):
         open_store("s3://bucket/run")
-
-
-def test_clients_of_the_other_clouds_are_built_from_the_environment(monkeypatch):
-    """No request is made."""
-    endpoint = f"http://{s3.HOST}:1/account"
-    text = f"AccountName=account;AccountKey=a2V5cw==;BlobEndpoint={endpoint};"
-    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", text)
-    monkeypatch.setenv("GOOGLE_SKIP_SIGNATURE", "true")
-    with Bucket("az", "runs", 600).request("") as client:
-        assert (client.config["container_name"], client.config["endpoint"]) == ("runs", endpoint)
-        assert client.config["account_key"] == "a2V5cw=="
-    with Bucket("gs", "runs", 600).request("") as client:
-        assert (type(client).__name__, client.config["bucket"]) == ("GCSStore", "runs")

@@ -222,6 +222,16 @@ class StandIn:
     def environment(self):
         return environment(self.scheme, self.port, self._tls)
 
+    def confine(self, monkeypatch):
+        """Make ours the only cloud variables, and be the proxy for all other hosts."""
+        for name in list(os.environ):
+            if name.startswith(("AWS_", "AZURE_", "GOOGLE_")) or name.lower().endswith("_proxy"):
+                monkeypatch.delenv(name)
+        proxies = dict.fromkeys(("http_proxy", "https_proxy"), f"http://{HOST}:{self.port}")
+        for name, value in (proxies | self.environment()).items():
+            monkeypatch.setenv(name, value)
+        return self
+
     def url(self):
         """A prefix that nothing has been written to."""
         return f"{self.scheme}://{BUCKET}/{secrets.token_hex(4)}"

@@ -5,16 +5,28 @@ import re
 
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.schema import is_inside
-from anyshard.storage.base import FileInfo, Reader, Store, Writer, locate, read_metadata, read_range
+from anyshard.storage.base import (
+    TRIES,
+    FileInfo,
+    Reader,
+    Store,
+    TransientError,
+    Writer,
+    locate,
+    read_metadata,
+    read_range,
+)
 from anyshard.storage.local import LocalStore
 from anyshard.storage.lock import busy
-from anyshard.storage.object.credentials import SCHEMES
+from anyshard.storage.object.settings import SCHEMES
 
 __all__ = [
+    "TRIES",
     "FileInfo",
     "Location",
     "Reader",
     "Store",
+    "TransientError",
     "Writer",
     "busy",
     "locate",

@@ -18,6 +18,12 @@ from anyshard.format.schema import check_size
 LockCheck = Callable[[], None]  # raises if the lock has been lost
 Progress = Callable[[], None]  # called as a long operation moves on; may raise to end it
 
+TRIES = 4  # how often to try what raises `TransientError`
+
+
+class TransientError(OSError):
+    """A failure that will probably not come again. From a `Writer`: write the file once more."""
+
 
 class FileInfo(NamedTuple):
     """What a listing says about one file or folder."""

@@ -37,7 +37,10 @@ def compressed(
     records: Mapping[str, ShardRecord],
     watchdog: Watchdog,
 ) -> Iterator[Array]:
-    """Fill in the lengths of the records that have a codec, and return the file's data."""
+    """Fill in the lengths of the records that have a codec, and return the file's data.
+
+    It may be called again for the same snapshot, when the file has to be written again.
+    """
 
     def encoded(shard: StagedShard, codec: str) -> Iterator[Array]:
         for block in _blocks(snapshot.stream([shard])):
@@ -46,13 +49,16 @@ def compressed(
 
     for shard in shards:
         record, at = records[shard.planned.key], shard.start
-        if record.codec is not None:
+        if shard.lengths is not None:
+            assert len(shard.lengths) * BLOCK_BYTES >= shard.nbytes, "compressing was interrupted"
+            record.lengths = shard.lengths
+        elif record.codec is not None:
             record.lengths = []
             for block in encoded(shard, record.codec):
                 record.lengths.append(len(block))
                 if shard.start >= 0:
                     snapshot.memory[at : at + len(block)] = block
-                    at += len(block)
+                    shard.lengths, at = record.lengths, at + len(block)
 
     def data() -> Iterator[Array]:
         for shard in shards:

@@ -27,6 +27,7 @@ class StagedShard:
     start: int = -1  # in the staging buffer; values and streamed shards have no place there
     copy: Any = None
     live: LocalShard | None = None  # while a save still has to read it
+    lengths: list[int] | None = None  # of its blocks, once they are compressed in the buffer
 
 
 class StagingBuffer:
@@ -109,7 +110,7 @@ class Snapshot:
         """On the training thread: copy what cannot wait, and remember the rest."""
         self.copied, self.drained = threading.Event(), threading.Event()
         for shard in self.shards:
-            shard.live = live[shard.planned.name]
+            shard.live, shard.lengths = live[shard.planned.name], None
             if shard.dtype == VALUE:
                 shard.copy, shard.nbytes, shard.live = shard.live.data, len(shard.live.data), None
         self._copy(Timing.NOW)

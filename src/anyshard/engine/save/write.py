@@ -9,9 +9,9 @@ import xxhash
 
 from anyshard.engine.commit.transaction import Transaction
 from anyshard.engine.save.compress import compressed
-from anyshard.engine.save.gather import gather_weights, needs_transport, plan_rounds
+from anyshard.engine.save.gather import GatherRound, gather_weights, needs_transport, plan_rounds
 from anyshard.engine.save.plan import PlannedFile
-from anyshard.engine.save.snapshot import StagedShard
+from anyshard.engine.save.snapshot import Snapshot, StagedShard
 from anyshard.engine.save.stage import Staged
 from anyshard.format.codecs import Compress, choose
 from anyshard.format.dtypes import VALUE, Array
@@ -19,7 +19,7 @@ from anyshard.format.header import encode_header
 from anyshard.format.manifest import Blob, DataFile, sidecar_path
 from anyshard.format.sidecar import ShardRecord, encode_sidecar
 from anyshard.ranks.watchdog import worker_tasks
-from anyshard.storage import locate
+from anyshard.storage import TRIES, TransientError, locate
 
 _WRITE_BYTES = 16 << 20
 
@@ -31,8 +31,11 @@ def write_files(
     format_tag: str,
     skip_frozen: bool,
 ) -> list[DataFile]:
-    """Collective: write this rank's files, and send other ranks what their model files need."""
-    team, snapshot = transaction.root.team, staged.snapshot
+    """Collective: write this rank's files, and send other ranks what their model files need.
+
+    A file whose upload a passing fault has ended is written again from the snapshot.
+    """
+    team = transaction.root.team
     files = [file for file in staged.plan.files if not (skip_frozen and file.frozen)]
     schedules = staged.schedules
     if skip_frozen not in schedules:
@@ -40,9 +43,44 @@ def write_files(
     rounds, any_rank_sends = schedules[skip_frozen]
     if any_rank_sends:
         team.transport()  # connecting is collective, so it cannot be left to a worker thread
+    written: list[DataFile] = []
+    for tries in range(1, TRIES + 1):
+        done, interrupted = _write_once(
+            transaction, staged.snapshot, files, rounds, compress, format_tag
+        )
+        written += done
+        if interrupted and tries == TRIES:
+            raise next(iter(interrupted.values()))
+        stems = set(interrupted)
+        if any_rank_sends:
+            stems = stems.union(*team.all_gather(list(stems), list[str]))
+        if not stems:
+            break
+        files = [file for file in files if file.stem in stems]
+        rounds = plan_rounds(files, team.rank)
+    return written
+
+
+def _write_once(
+    transaction: Transaction,
+    snapshot: Snapshot,
+    files: list[PlannedFile],
+    rounds: list[GatherRound],
+    compress: Compress | None,
+    format_tag: str,
+) -> tuple[list[DataFile], dict[str, TransientError]]:
+    """Collective: the files that this rank has written, and by stem those to try again."""
+    team = transaction.root.team
     state_files = [file for file in files if file.writer == team.rank and not file.weights]
     model_files = [file for file in files if file.writer == team.rank and file.weights]
     written: list[DataFile] = []
+    interrupted: dict[str, TransientError] = {}
+
+    def store(file: PlannedFile, records: Mapping[str, ShardRecord], data: Iterable[Array]) -> None:
+        try:
+            written.append(_write_file(transaction, file, records, data, format_tag))
+        except TransientError as error:  # keep a copy: its traceback holds the writer's buffers
+            interrupted[file.stem] = TransientError(error.errno, error.strerror, error.filename)
 
     def store_state(file: PlannedFile) -> None:
         shards = snapshot.by_file.get(file.stem, [])
@@ -50,7 +88,7 @@ def write_files(
         data = snapshot.stream(shards)
         if compress:
             data = compressed(snapshot, shards, records, team.watchdog)
-        written.append(_write_file(transaction, file, records, data, format_tag))
+        store(file, records, data)
 
     def store_weights() -> None:
         windows = gather_weights(rounds, snapshot, team)
@@ -58,13 +96,15 @@ def write_files(
             for file in model_files:
                 records = {w.key: ShardRecord(w.dtype, w.shape, 0) for w in file.weights}
                 data = _first_bytes(windows, sum(weight.nbytes for weight in file.weights))
-                written.append(_write_file(transaction, file, records, data, format_tag))
+                store(file, records, data)
+                for _ in data:  # the rest of an interrupted file
+                    team.watchdog.tick()
         finally:
             for _ in windows:  # even if our disk has failed, the other writers need our shards
                 pass
 
     team.run([store_weights, *worker_tasks(store_state, state_files, 2)], "writing")
-    return written
+    return written, interrupted
 
 
 def _record(shard: StagedShard, compress: Compress | None) -> ShardRecord:

@@ -3,11 +3,13 @@
 import errno
 import threading
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from anyshard.format.dtypes import Array
 from anyshard.storage.object.bucket import Bucket
+from anyshard.storage.object.connection import Patience
 
 _MIB = 1 << 20
 _PART_BYTES = 8 * _MIB
@@ -26,10 +28,10 @@ class ObjectReader:
 
     def __init__(self, bucket: Bucket, key: str) -> None:
         self._bucket, self._key = bucket, key
-        with bucket.request(key, absent=True) as client:
-            meta = client.head(key)
+        meta = bucket.call(key, lambda client: client.head(key), absent=True)
         self.size: int = meta["size"]
-        self._same = {"if_match": meta["e_tag"]} if meta["e_tag"] else {}
+        self.etag: str | None = meta["e_tag"]
+        self._same = {"if_match": self.etag} if self.etag else {}
 
     def read_into(self, offset: int, buffers: Sequence[Array]) -> None:
         end = offset + sum(map(len, buffers))
@@ -46,8 +48,10 @@ class ObjectReader:
                 buffer, data = buffer[count:], data[count:]
 
     def _get(self, start: int, end: int) -> Array:
-        with self._bucket.request(self._key, bulky=True, absent=True) as client:
-            data = client.get(self._key, options={"range": (start, end), **self._same}).buffer()
+        def get(client: Any) -> Any:
+            return client.get(self._key, options={"range": (start, end), **self._same}).buffer()
+
+        data = self._bucket.call(self._key, get, bulky=True, absent=True)
         if len(data) != end - start:
             text = f"{len(data)} bytes came for a range of {end - start}"
             raise OSError(errno.EIO, text, self._bucket.url(self._key))
@@ -65,7 +69,8 @@ class ObjectWriter:
     """A `Writer` of one object, which appears whole at `finish` or not at all.
 
     obstore aborts a multipart upload only when it pulls the parts from an iterator itself. So a
-    thread runs the upload, and `write` hands it one part at a time.
+    thread runs the upload, and `write` hands it one part at a time. Parts are not kept, so a
+    fault that obstore does not retry ends the upload with a `TransientError`.
     """
 
     def __init__(self, bucket: Bucket, key: str, size: int) -> None:
@@ -92,8 +97,8 @@ class ObjectWriter:
     def finish(self) -> None:
         rest = self._part[: self._filled]
         if self._thread is None:
-            with self._bucket.request(self._key, bulky=True) as client:
-                client.put(self._key, rest.data, use_multipart=False)
+            key, data = self._key, rest.data
+            self._bucket.call(key, lambda c: c.put(key, data, use_multipart=False), bulky=True)
             return
         self._offer(rest)
         with self._changed:
@@ -136,14 +141,13 @@ class ObjectWriter:
             yield part.data
 
     def _send(self) -> None:
+        def upload(client: Any) -> None:
+            at_once = max(2, _IN_FLIGHT_BYTES // self._part_bytes)
+            parts = self._parts()
+            client.put(self._key, parts, chunk_size=self._part_bytes, max_concurrency=at_once)
+
         try:
-            with self._bucket.request(self._key, bulky=True) as client:
-                client.put(
-                    self._key,
-                    self._parts(),
-                    chunk_size=self._part_bytes,
-                    max_concurrency=max(2, _IN_FLIGHT_BYTES // self._part_bytes),
-                )
+            self._bucket.attempt(self._key, upload, Patience.FULL)
         except BaseException as error:
             self._error = error
         with self._changed:
