@@ -15,7 +15,7 @@ from anyshard.engine.commit.lineage import likely_parent, new_job, next_save
 from anyshard.engine.commit.root import Root
 from anyshard.engine.commit.transaction import begin
 from anyshard.engine.save.metadata import agree_on_metadata
-from anyshard.engine.save.reuse import hash_frozen, reuse_frozen
+from anyshard.engine.save.reuse import hash_frozen, remember_frozen, reuse_frozen
 from anyshard.engine.save.stage import Staged, Stager, finish_staging
 from anyshard.engine.save.write import write_files
 from anyshard.engine.shards import SaveRequest, StagingEvents, Timing
@@ -200,7 +200,7 @@ class Saver:
         with begin(root, to.folder, metadata.file_names(), choose, above=above) as transaction:
             self.lineage = transaction.placement.lineage
             try:
-                reused = reuse_frozen(transaction, staged.plan, frozen_hash)
+                reused = reuse_frozen(transaction, staged, frozen_hash)
                 written = write_files(
                     transaction, staged, compress, request.format_tag, reused is not None
                 )
@@ -208,6 +208,7 @@ class Saver:
                 if not root.is_tier:  # else the root may need it
                     staged.snapshot.release()  # now, since a failure first waits for all ranks
             files = transaction.gather_files([*written, *(reused or ())])
+            remember_frozen(transaction, staged)
             manifest, extras = None, dict[str, bytes]()
             if root.is_leader:
                 manifest, extras = metadata.build(

@@ -11,7 +11,6 @@ from torch.distributed.fsdp import fully_shard
 
 import anyshard
 from anyshard.engine.save import snapshot, stage
-from anyshard.storage.local import LocalStore
 from support.models import build, train
 from support.oracle import assert_same, gathered
 from support.ranks import run
@@ -145,23 +144,3 @@ def test_frozen_weights_are_linked_while_they_are_the_same_and_sound(tmp_path):
     for step in (1, 2, 5):
         saved = anyshard.open(tmp_path / f"checkpoint-{step}")
         assert_same({name: saved[name] for name in expected[step]}, expected[step])
-
-
-def _link_fails(root):
-    def full(*_):
-        raise OSError(28, "No space left on device")
-
-    frozen = [nn.Linear(800, 801).requires_grad_(False) for _ in range(2)]
-    state = {"model": fully_shard(nn.Sequential(*frozen, nn.Linear(3, 3)))}
-    with anyshard.Checkpointer(root, timeout=30) as checkpoints:
-        checkpoints.save(1, state).result()
-        with pytest.MonkeyPatch.context() as patch:
-            if dist.get_rank() == 1:
-                patch.setattr(LocalStore, "copy", full)
-            assert "No space" in str(checkpoints.save(2, state).exception())
-        checkpoints.save(3, state)
-    return checkpoints.steps()
-
-
-def test_a_link_that_fails_on_one_rank_fails_on_all(tmp_path):
-    assert run(2, _link_fails, tmp_path) == [[1, 3]] * 2

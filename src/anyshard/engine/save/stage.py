@@ -14,12 +14,21 @@ from anyshard.ranks.team import Team
 
 
 @dataclass
+class FrozenHistory:
+    """What one save tells the next about the files of frozen weights."""
+
+    versions: dict[str, str] = field(default_factory=dict)  # on a leader, of the last save's files
+    pause: int = 0  # for this many saves they are written, because linking has failed
+
+
+@dataclass
 class Staged:
     """A plan and its snapshot. Later saves reuse both while the state keeps its structure."""
 
     per_rank: frozenset[str]
     plan: SavePlan
     snapshot: Snapshot
+    history: FrozenHistory
     # By whether a save reuses the frozen files: its gather rounds, and whether any rank sends.
     schedules: dict[bool, tuple[list[GatherRound], bool]] = field(default_factory=dict)
 
@@ -31,6 +40,7 @@ class Stager:
         """`budget` is the most bytes that a snapshot may take. The rest is read when written."""
         self.staged: Staged | None = None
         self._buffer, self._budget = StagingBuffer(), budget
+        self._history = FrozenHistory()
         self._signature: tuple[Structure, object] | None = None
         self._census: tuple[Census, ReplicaCheck] | None = None
 
@@ -74,7 +84,8 @@ class Stager:
             single_file = team.any(bool(request.single_file))
             file_bytes, copies = request.max_file_bytes, request.rank_copies
             plan = make_plan(census, per_rank, team.rank, single_file, file_bytes, copies)
-            self.staged = Staged(per_rank, plan, Snapshot(plan, shards, self._buffer, self._budget))
+            snapshot = Snapshot(plan, shards, self._buffer, self._budget)
+            self.staged = Staged(per_rank, plan, snapshot, self._history)
         return self.staged
 
 
