@@ -4,11 +4,19 @@ import secrets
 import shutil
 import tempfile
 from functools import cache
+from multiprocessing import forkserver
 from pathlib import Path
+
+import psutil
 
 from support import needs, ranks
 
 from . import servers
+
+
+def _living_processes():
+    processes = psutil.process_iter(["status"])
+    return {process.pid for process in processes if process.info["status"] != psutil.STATUS_ZOMBIE}
 
 
 class Storage:
@@ -23,7 +31,11 @@ class Storage:
 
     def run(self, world, job, *args, **kwargs):
         """Each rank's result of a job, which has processes of its own."""
-        return ranks.run(world, job, *args, **kwargs)
+        forkserver.ensure_running()
+        before = _living_processes()
+        results = ranks.run(world, job, *args, **kwargs)
+        servers.wait_until(lambda: _living_processes() <= before, "the job's helpers have ended")
+        return results
 
     def contents(self):
         """A folder with a copy of all that the storage holds. For a mount, that is its bucket."""
