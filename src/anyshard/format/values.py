@@ -1,9 +1,10 @@
 """Plain Python values as JSON that keeps their types. Decoding builds only the types named here."""
 
 import base64
+import binascii
 import datetime
-import json
 import math
+import reprlib
 import struct
 import sys
 from argparse import Namespace
@@ -16,13 +17,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable
+from anyshard.format import jsontext
 from anyshard.format.dtypes import BY_NUMPY, DTYPES
 from anyshard.format.names import escape
 
 MAX_DEPTH = 64
 PYTHON = "python"  # the `Packed.framework` of objects that need none
 
-_SCALARS = {type(None), bool, int, str}
+_SCALARS = {type(None), bool, int}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "ordereddict": OrderedDict, "counter": Counter}
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _FACTORIES = {f.__name__: f for f in (int, float, str, list, dict, set)}
@@ -88,13 +90,14 @@ def encode(
 
     What `decode` would refuse is refused here, with the path to the nested value at fault.
     """
+    encoder = _Encoder(pack)
     try:
-        tree = _Encoder(pack).walk(value, 0)
+        tree = encoder.walk(value, 0)
     except UnstorableError as error:
         where = "/".join([name, *error.segments[::-1][:12]])
         raise CheckpointError(f"{printable(where)} {error}") from None
     try:
-        return json.dumps(tree, separators=(",", ":")).encode()
+        return jsontext.dumps(tree, encoder.long_strings)
     except ValueError:
         raise CheckpointError(
             f"{printable(name)} holds an integer of more than {sys.get_int_max_str_digits()} "
@@ -107,10 +110,13 @@ class _Encoder:
 
     def __init__(self, pack: Callable[[Any], Packed | None]) -> None:
         self._pack, self._in_key = pack, False
+        self.long_strings: list[jsontext.LongString] = []  # in the order of their placeholders
 
     def walk(self, item: Any, depth: int) -> Any:
         if type(item) in _SCALARS:
             return item
+        if type(item) is str:
+            return self._string(item)
         if type(item) is float:
             return item if math.isfinite(item) else {"float": struct.pack(">d", item).hex()}
         if depth >= MAX_DEPTH:
@@ -124,7 +130,18 @@ class _Encoder:
             raise
 
     def _each(self, items: Any, depth: int) -> list[Any]:
-        return [x if type(x) in _SCALARS else self.walk(x, depth) for x in items]
+        long = jsontext.LONG
+        return [
+            x if type(x) in _SCALARS or (type(x) is str and len(x) < long) else self.walk(x, depth)
+            for x in items
+        ]
+
+    def _string(self, item: jsontext.LongString) -> object:
+        """Keys stay in the tree, since they are sorted, or walked out of their order."""
+        if len(item) >= jsontext.LONG and not self._in_key:
+            self.long_strings.append(item)
+            return jsontext.PLACEHOLDER
+        return item if isinstance(item, str) else base64.b64encode(item).decode()
 
     def _keys(self, keys: Any, depth: int) -> list[Any]:
         outer, self._in_key = self._in_key, True
@@ -148,6 +165,8 @@ class _Encoder:
             return self._each(item, depth)
         if kind is tuple:
             return {tag: self._each(item, depth)}
+        if kind in (bytes, bytearray):
+            return {kind.__name__: self._string(item)}
         if tag in _MAPPINGS:
             return {tag: self._pairs(item, depth)}
         if tag in _COLLECTIONS:
@@ -167,7 +186,7 @@ class _Encoder:
             return {"ref": item.segment}
         if (packed := item if kind is Packed else self._pack(item)) is not None:
             return {"packed": self._packed(item, packed, depth)}
-        if (leaf := _encode_leaf(item)) is not None:
+        if (leaf := _encode_leaf(item, self._string)) is not None:
             return leaf
         if isinstance(item, type):
             reason = f"is the class {item.__qualname__}; call it, or leave it out"
@@ -194,10 +213,8 @@ class _Encoder:
             raise
 
 
-def _encode_leaf(item: Any) -> dict[str, Any] | None:
+def _encode_leaf(item: Any, string: Callable[[bytes], object]) -> dict[str, Any] | None:
     kind = type(item)
-    if kind in (bytes, bytearray):
-        return {kind.__name__: base64.b64encode(item).decode()}
     if kind is complex:
         return {"complex": struct.pack(">dd", item.real, item.imag).hex()}
     if kind is range:
@@ -214,7 +231,7 @@ def _encode_leaf(item: Any) -> dict[str, Any] | None:
         array = np.asarray(item)  # an empty string gains a character here
         dtype = array.dtype.name if array.dtype in BY_NUMPY else array.dtype.str
         shape = list(item.shape) if kind is np.ndarray else None
-        return {"numpy": [dtype, shape, base64.b64encode(array.tobytes()).decode()]}
+        return {"numpy": [dtype, shape, string(array.tobytes())]}
     return None
 
 
@@ -227,8 +244,8 @@ def _decode_numpy(dtype: str, shape: list[int] | None, data: str) -> Any:
 _LEAVES: dict[str, Callable[[Any], Any]] = {
     "float": lambda body: struct.unpack(">d", bytes.fromhex(body))[0],
     "complex": lambda body: complex(*struct.unpack(">dd", bytes.fromhex(body))),
-    "bytes": base64.b64decode,
-    "bytearray": lambda body: bytearray(base64.b64decode(body)),
+    "bytes": binascii.a2b_base64,
+    "bytearray": jsontext.to_bytearray,
     "range": lambda body: range(*body),
     "timedelta": lambda body: datetime.timedelta(*body),
     "decimal": Decimal,
@@ -239,7 +256,7 @@ _LEAVES: dict[str, Callable[[Any], Any]] = {
 
 
 def decode(
-    data: bytes,
+    data: jsontext.Encoded,
     name: str,
     child: Callable[[Ref], Any] = lambda ref: ref,
     unpack: Callable[[Packed], Any] = lambda packed: packed,
@@ -276,7 +293,22 @@ def decode(
             return unpack(Packed(*each(body)))
         return _LEAVES[tag](body)
 
-    return checked(name, lambda text: walk(json.loads(text), 0), data)
+    return checked(name, lambda text: walk(jsontext.loads(text), 0), data)
+
+
+class Brief(reprlib.Repr):
+    """Shortens a value for people. `reprlib` alone would first spell out all of long bytes."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.maxstring = self.maxother = width
+
+    def repr_bytes(self, data: bytes | bytearray, level: int) -> str:
+        if len(data) > 2 * self.maxother:
+            data = data[: self.maxother] + data[-self.maxother :]
+        return self.repr_instance(data, level)
+
+    repr_bytearray = repr_bytes
 
 
 def checked(name: str, build: Callable[[Any], Any], stored: object) -> Any:

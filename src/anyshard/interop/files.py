@@ -182,6 +182,13 @@ class Folder:
         except PermissionError:
             return _opens(self.store, self.path(name))
 
+    def size(self, name: str) -> int:
+        """That of a file that the checkpoint needs, here or in a folder within."""
+        if name in self.files:
+            return self.files[name]
+        with opened(self.store, self.path(name)) as reader:
+            return reader.size
+
     def first(self, *names: str) -> str | None:
         return next((name for name in names if name in self.files), None)
 

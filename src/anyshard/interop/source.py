@@ -2,7 +2,7 @@
 
 import io
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from itertools import count
 from typing import Any
@@ -38,7 +38,7 @@ from anyshard.interop.translate.weights import NamedWeights, weights_of
 from anyshard.layout import Box, BoxIndex
 from anyshard.ranks.team import Team
 from anyshard.state import registry
-from anyshard.state.categories import items_of, skeleton
+from anyshard.state.categories import is_long, items_of, skeleton
 
 
 class ForeignSource(FileSource):
@@ -66,6 +66,11 @@ class ForeignSource(FileSource):
     def provided_assets(self) -> dict[str, bytes] | None:
         return None if self.assets is None else self.assets()
 
+    def require_stored(self, name: str) -> None:
+        """Each reader has checked its shards against their files."""
+        if (tensor := self._tensors.get(name)) is not None and self.entries[name].is_large:
+            check_cover([shard.box for shard in tensor.shards], tensor.shape, name, self.path)
+
     def is_gone(self) -> bool:
         return self._folder.has_changed()
 
@@ -85,9 +90,11 @@ class ForeignSource(FileSource):
             self.add_entry(name, Entry(value.dtype, value.shape, role, origin))
             self._tensors[name] = value
         elif _has_entries(value) and not isinstance(value, Refused):
-            self.add_value(name, skeleton(value))
-            for _, segment, child in items_of(value):
-                self.add(f"{name}/{segment}", child, origin)
+            inline = _inline_keys(value)
+            self.add_value(name, skeleton(value, inline))
+            for key, segment, child in items_of(value):
+                if key not in inline:
+                    self.add(f"{name}/{segment}", child, origin)
         else:
             self.add_value(name, value)
 
@@ -236,6 +243,14 @@ def small_tensor(folder: Folder, tensor: LazyTensor) -> bytes:
 
 def _is_array(value: Any) -> bool:
     return type(value) is np.ndarray and value.dtype in BY_NUMPY
+
+
+def _inline_keys(container: Any) -> set[Hashable]:
+    """As in a save, the plain children of a long container get no entries of their own."""
+    if not is_long(container):
+        return set()
+    children = items_of(container)
+    return {k for k, _, v in children if not (_has_entries(v) or isinstance(v, PerRank))}
 
 
 def _has_entries(value: Any) -> bool:

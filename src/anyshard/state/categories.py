@@ -83,9 +83,13 @@ def items_of(container: Any) -> Iterable[instances.Child]:
     return instances.builtin_children(container)
 
 
+def is_long(container: Any) -> bool:
+    return isinstance(container, dict | list | tuple | deque) and len(container) >= _MANY
+
+
 def inline_keys(container: Any) -> Collection[Hashable]:
     """The children that need no entries of their own. A long list would have too many."""
-    if not isinstance(container, dict | list | tuple | deque) or len(container) < _MANY:
+    if not is_long(container):
         return ()
     return {
         key

@@ -1,6 +1,5 @@
 """Compares two checkpoints by name, bit for bit, whatever layouts or tools wrote them."""
 
-import reprlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -27,8 +26,7 @@ Kind = Literal[
 _Content = list[Copy] | frozenset[bytes]
 
 _STEP = 1 << 18  # elements widened at once
-_SHORT = reprlib.Repr()
-_SHORT.maxstring = _SHORT.maxother = 60
+_SHORT = values.Brief(60)
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """What a checkpoint holds, by role, and the range of its numbers."""
 
-import reprlib
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from anyshard.errors import CheckpointError
 from anyshard.format.dtypes import DTYPES, VALUE
 from anyshard.format.names import natural, top
 from anyshard.format.records import record_kind
+from anyshard.format.values import Brief
 from anyshard.layout import Shape
 from anyshard.ranks.team import Team
 from anyshard.run.following import read_newest, require_unchanged
@@ -24,8 +24,7 @@ from anyshard.storage import Location
 
 _ROLES = ("parameters", "buffers", "masters", "optimizer", "other")
 _STEP = 1 << 18  # elements widened at once, so that they stay in the cache
-_SHORT = reprlib.Repr()
-_SHORT.maxstring = _SHORT.maxother = 40
+_SHORT = Brief(40)
 
 
 class EntryInfo(NamedTuple):

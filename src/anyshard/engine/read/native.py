@@ -18,6 +18,7 @@ from anyshard.engine.read import mapped
 from anyshard.engine.read.blocks import header_block, sidecar_block
 from anyshard.engine.read.fetch import Fetcher
 from anyshard.engine.read.removal import manifest_is_gone, raise_if_removed, removed
+from anyshard.engine.read.shapes import check_shapes
 from anyshard.engine.read.source import Entry, FileSource, ShardQuery, StoredShard, check_cover
 from anyshard.errors import CorruptCheckpointError, printable, some
 from anyshard.format import codecs
@@ -64,6 +65,13 @@ class NativeSource(FileSource):
 
     def is_gone(self) -> bool:
         return manifest_is_gone(self._committed_in, self.manifest.token)
+
+    def require_stored(self, name: str) -> None:
+        """`check_shapes` goes by the sizes in the manifest, which an absent file does not prove."""
+        if self.absent and self.entries[name].is_large and self.entries[name].ranks is None:
+            files = [self.manifest.files[file] for file, _, _ in self._places(ShardQuery(name))]
+            if {p for file in files for p in (file.path, file.sidecar_path)} & {*self.absent}:
+                self.require_all_files()
 
     def require_all_files(self) -> None:
         if self.absent:
@@ -194,6 +202,7 @@ def open_checkpoint(team: Team, folders: Sequence[Store], token: str | None = No
     where = locate(folders[0], MANIFEST)
     scan = team.call(partial(scan_folders, folders, token), f"reading {printable(where)}")
     manifest = find_manifest(team, scan, folders[0])
+    check_shapes(manifest, locate(folders[0], MANIFEST))
     committed_in = [folder for folder, found in scan.tokens if found == manifest.token]
     source = NativeSource(manifest, *find_files(team, scan, manifest), committed_in)
     if source.absent:

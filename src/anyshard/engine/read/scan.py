@@ -59,12 +59,16 @@ class Scanner:
         self.index = EntryIndex(source.entries)
         self._lock = threading.Lock()
         self._copies: dict[str, list[Copy]] = {}
+        self._checked: set[str] = set()
 
     def copies(self, name: str) -> list[Copy]:
         """What is stored for a name, lowest rank first. Dtypes and shapes may differ by rank."""
         name = self.index.stored_name(name)
         entry = self.source.entries[name]
         if entry.ranks is None:
+            if name not in self._checked:
+                self.source.require_stored(name)
+                self._checked.add(name)
             return [Copy(name, None, entry.dtype, entry.shape)]
         with self._lock:
             if name not in self._copies:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +28,11 @@ class Entry(NamedTuple):
     origin: str = ""  # the framework that saved it
     alias: str | None = None  # tied to the entry of that name, which is stored for both
     ranks: Sequence[int] | None = None  # these ranks each stored their own copy
+
+    @property
+    def is_large(self) -> bool:
+        """Whether its shape must be checked against the files before memory is allocated by it."""
+        return prod(self.shape) > 1 << 20
 
 
 class ShardQuery(NamedTuple):
@@ -134,6 +140,9 @@ class Source(ABC):
 
     def share_reads(self, share: bool) -> None:  # noqa: B027
         """Choose whether ranks that need the same bytes fetch them once and pass them on."""
+
+    def require_stored(self, name: str) -> None:  # noqa: B027
+        """Raise if an entry `is_large`, and the files cannot hold all of it. This reads nothing."""
 
     def is_gone(self) -> bool:
         """Whether this rank's stores show that it was removed or replaced since it was opened."""

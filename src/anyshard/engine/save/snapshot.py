@@ -135,6 +135,8 @@ class Snapshot:
         """Drop the references to the live state, and let training change all of it."""
         for shard in self.shards:
             shard.live = None
+            if shard.dtype == VALUE:  # or the next save would hold its values beside these
+                shard.copy = None
         self.copied.set()
         self.drained.set()
 

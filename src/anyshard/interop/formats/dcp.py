@@ -10,6 +10,7 @@ import msgspec
 
 from anyshard.engine.read.source import StoredShard
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable
+from anyshard.format.dtypes import DTYPES
 from anyshard.format.foreign import DCP_METADATA as METADATA
 from anyshard.format.schema import damaged, plausible
 from anyshard.format.values import MAX_DEPTH
@@ -119,6 +120,7 @@ def read_state(folder: Folder) -> ForeignState | None:
 
 def _check_files(folder: Folder, places: list[_Place]) -> None:
     ends: dict[str, int] = defaultdict(int)
+    totals: dict[str, int] = defaultdict(int)
     for place in places:
         if place.transform_descriptors:
             raise CheckpointError(
@@ -126,10 +128,13 @@ def _check_files(folder: Folder, places: list[_Place]) -> None:
                 "Load it with DCP, and save it again without"
             )
         ends[place.relative_path] = max(ends[place.relative_path], place.offset + place.length)
+        totals[place.relative_path] += place.length
     folder.require(NAME, ends)
     for name, end in ends.items():
-        if folder.files.get(name, end) < end:
+        if folder.size(name) < end:
             raise damaged(folder.where(name), "it is cut short")
+        if totals[name] > end:
+            raise MalformedError(f"the items in {name} overlap")
 
 
 def _read(folder: Folder, place: _Place) -> Any:
@@ -162,6 +167,8 @@ def _tensor(folder: Folder, key: object, pickled: object, places: dict[Any, _Pla
         return found.stored()
 
     filled = [(box, required(places, (key, box.offset))) for box in boxes if box.size]
+    if any(box.size * DTYPES[dtype].size > place.length for box, place in filled):
+        raise MalformedError(f"a piece of {key} is larger than its place in the file")
     return LazyTensor(dtype, shape, [LazyShard.filling(b, partial(find, b, p)) for b, p in filled])
 
 

@@ -57,6 +57,10 @@ class Recast(Source):
         content = self._changed.get(name, name)
         return [content] if isinstance(content, str) else content.entry_names
 
+    def require_stored(self, name: str) -> None:
+        for origin in self._origins(name):
+            self.inner.require_stored(origin)
+
     def fetch(self, team: Team, blocks: Iterable[Block]) -> None:
         self.inner.fetch(team, blocks)
 

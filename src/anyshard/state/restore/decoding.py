@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from anyshard.errors import printable
 from anyshard.format import values
+from anyshard.format.jsontext import Encoded
 from anyshard.format.names import escape, join
 from anyshard.format.values import PYTHON, Packed, Ref
 from anyshard.state import building, instances, registry
@@ -33,7 +34,7 @@ class Mismatches(Protocol):
     def warn(self, sentence: str, name: str) -> None: ...
 
 
-def parse(encoded: bytes, name: str) -> Any:
+def parse(encoded: Encoded, name: str) -> Any:
     """A saved value, with `Ref`, `Packed` and `StoredInstance` for what is still to be built."""
 
     def keep(packed: Packed) -> object:

@@ -21,6 +21,7 @@ def materialize_lazy(tree: StateTree, saved: CheckpointView, on_failure: ExitSta
         if type(member) is OpaqueMember and member.materialize is not None:
             if name := next((name for name in names if name in saved), None):
                 _, shape = saved.form(name, saved.nearest_copy(name))
+                saved.require_stored(name)
                 on_failure.callback(member.materialize(shape))
                 found = True
     return found

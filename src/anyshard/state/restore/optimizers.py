@@ -221,7 +221,7 @@ def _fields(
     metadata = f"{parent}/{METADATA}"
     names = [name for name in saved.names.children(parent) if name not in (shard, metadata)]
     if shard in saved:
-        mine = saved.is_mine(shard) and saved.encoded(shard, saved.rank)
+        mine = saved.is_mine(shard) and bytes(saved.encoded(shard, saved.rank))
         if mine != values.encode(view.shard(member), shard):
             own = [n for n in names if any(saved.entry(e).ranks for e in saved.names.below(n))]
             plan.problems.append(
@@ -243,6 +243,8 @@ def _fields(
             weight = parent.removeprefix(f"{prefix}/")
             if weight in saved and saved.form(weight, None) == (dtype, shape):
                 dtype = _cast_with_weight(dtype, view, member)
+        if shape != member.local.layout.shape:
+            saved.require_stored(name)
         room = view.allocate(member, field, dtype, shape, shard in saved and rank is not None)
         if room is None:
             plan.problems.append(_cannot_cut(name, member))

@@ -168,6 +168,7 @@ class RestorePlan:
                 return lambda: written(live)
         else:
             front_end, live = registry.framework(origin.partition(":")[0]), None
+        self.saved.require_stored(name)
         tensor = front_end.empty(dtype, shape, origin, live)
         self.fill(name, front_end.local(tensor, name), rank)
         return lambda: tensor

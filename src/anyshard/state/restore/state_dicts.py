@@ -98,6 +98,9 @@ class CheckpointStateDict(SavedStateDict):
             None if entry.ranks is None else saved.rank if saved.is_mine(name) else entry.ranks[0]
         )
         dtype, shape = saved.form(name, rank)
+        member = self._tree.members.get(name)
+        if member is None or member.local.layout.shape != shape:
+            saved.require_stored(name)
         return None if dtype == VALUE else SavedTensor(dtype, shape, entry.origin)
 
     def _new_plan(self, cast: bool) -> RestorePlan:

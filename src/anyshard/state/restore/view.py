@@ -34,7 +34,7 @@ class CheckpointView:
         self.source, self.rank, self.same_world, self._renamer = source, rank, same_world, renamer
         self.index = EntryIndex(source.entries)
         self.used: set[str] = set()
-        self._values: dict[_CopyKey, bytes] = {}
+        self._values: dict[_CopyKey, memoryview] = {}
         self._forms: dict[_CopyKey, tuple[str, Shape]] = {}
 
     def _set_names(self, old: Mapping[str, str], wanted: Collection[str]) -> None:
@@ -60,7 +60,7 @@ class CheckpointView:
         plain += [query for query in tensors if self._forms[query.name, query.rank][0] == VALUE]
         for query, (dtype, data) in zip(plain, read_whole(team, self.source, plain), strict=True):
             self._forms[query.name, query.rank] = dtype, ()
-            self._values[query.name, query.rank] = data.tobytes()
+            self._values[query.name, query.rank] = data.data
 
     def _record(self, kind: type[R], old: str, rank: int | None) -> R:
         value = values.decode(self._values.get((old, rank), b""), old)
@@ -123,7 +123,11 @@ class CheckpointView:
             return entry.dtype, entry.shape
         return self._forms.get((self.old[self.stored_as(name)], rank), (entry.dtype, entry.shape))
 
-    def encoded(self, name: str, rank: int | None) -> bytes:
+    def require_stored(self, name: str) -> None:
+        """Raise unless the files can hold an entry. Call it before allocating by its shape."""
+        self.source.require_stored(self.index.stored_name(self.old[name]))
+
+    def encoded(self, name: str, rank: int | None) -> memoryview:
         """A plain value as it is stored. It now counts as loaded."""
         try:
             return self._values[self.use(name), rank]

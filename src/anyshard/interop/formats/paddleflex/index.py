@@ -105,6 +105,7 @@ class FlexSave:
         folder.require(NAME, self._places.values())
         self._files: dict[str, PaddleFile] = {}
         self._locks = {file: threading.Lock() for file in self._places.values()}
+        self._room = {file: folder.size(file) for file in self._locks}  # bytes not yet claimed
         self.world_size = 1 + max((int(file[1]) for file in folder.matching(_DATA)), default=0)
         self.tensors = {
             key: self._tensor(key, [local.state for local in found])
@@ -135,6 +136,10 @@ class FlexSave:
         if start == stop:
             return []
         file = required(self._places, (key, part.global_offset, part.flattened_range))
+        self._room[file] -= (stop - start) * DTYPES[part.dtype].size
+        if self._room[file] < 0:
+            where = self._folder.where(file)
+            raise damaged(where, f"it is too small for the shapes that {self._index} gives")
 
         def find(shape: Shape, skipped: int) -> list[StoredShard]:
             view = self._file(file).arrays.get(key)
