@@ -88,4 +88,5 @@ def test_litter_does_not_hide_another_tools_format(tmp_path, unlistable, name):
     (tmp_path / "._pytorch_optim.bin.index.json").write_bytes(b"\0\5\26\7")
     litter(tmp_path)
     (tmp_path / "lost+found").mkdir()
+    unlistable.add(tmp_path / "lost+found")
     check_reads(tmp_path)
