@@ -17,6 +17,7 @@ import torch.distributed as dist
 import anyshard
 from anyshard.engine.commit.catalog import Catalog
 from anyshard.storage import open_store
+from anyshard.storage.local import claim
 from anyshard.storage.local import store as local
 from anyshard.tools.verify import verify
 from support import faults
@@ -212,7 +213,7 @@ def _probe_is_cleared(root, before_mode):
             read.touch()
         return file
 
-    with mock.patch.object(local, "open", opening, create=True):
+    with mock.patch.object(claim, "open", opening, create=True):
         anyshard.save(root / "checkpoint-1", job.state_of(1), assets=job.ASSETS, timeout=20)
 
 
@@ -235,7 +236,7 @@ def test_a_claim_outlasts_a_stale_nfs_handle(tmp_path, monkeypatch, stale_mode):
             faults.failing(errno.ESTALE)(path)
         return open(path, mode)
 
-    monkeypatch.setattr(local, "open", opening, raising=False)
+    monkeypatch.setattr(claim, "open", opening, raising=False)
     assert (open_store(tmp_path).claim("probe", "mine"), pending) == ("mine", [])
 
 

@@ -1,9 +1,12 @@
 """Faults below the code under test: in the calls that it makes to the operating system."""
 
 import os
+import tempfile
 import threading
 from contextlib import ExitStack, contextmanager
 from unittest import mock
+
+from anyshard.storage.local import mounts
 
 CHANGES = ("create", "write", "ftruncate", "fsync", "replace", "link", "mkdir", "unlink", "rmdir")
 READS = ("open", "preadv", "scandir")
@@ -65,3 +68,16 @@ def failing(code):
         raise OSError(code, os.strerror(code), path)
 
     return strike
+
+
+@contextmanager
+def mounted(folder, kind, source="server:/export"):
+    """Have this process's table of mounts say that `folder` is a mount of the type `kind`."""
+    point = os.path.realpath(folder).replace(" ", "\\040")
+    with tempfile.NamedTemporaryFile("w") as table:
+        table.write(
+            f"1 0 8:1 / / rw - ext4 /dev/sda rw\n2 1 0:9 / {point} rw - {kind} {source} rw\n"
+        )
+        table.flush()
+        with mock.patch.object(mounts, "MOUNT_TABLE", table.name):
+            yield

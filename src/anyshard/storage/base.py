@@ -18,6 +18,7 @@ from anyshard.format.schema import check_size
 LockCheck = Callable[[], None]  # raises if the lock has been lost
 Progress = Callable[[], None]  # called as a long operation moves on; may raise to end it
 
+UNKNOWN_SIZE = -1  # in a listing, of an entry that could not be examined; opening it says why
 TRIES = 4  # how often to try what raises `TransientError`
 
 

@@ -24,6 +24,7 @@ from anyshard.format.manifest import (
 from anyshard.format.schema import is_inside, parse
 from anyshard.ranks.watchdog import for_each, note_progress
 from anyshard.storage import FileInfo, Store, locate, read_metadata, read_range
+from anyshard.storage.base import UNKNOWN_SIZE
 
 SCRATCH = ".anyshard-"  # markers, probes, locks and half-written files all start so
 TEMPORARY = f"{SCRATCH}tmp-"
@@ -81,6 +82,10 @@ def list_files(folder: Store, top: Mapping[str, FileInfo] | None = None) -> dict
     note_progress()
     below = folder.list("state") if "state" in top else {}
     items = top | {f"state/{name}": item for name, item in below.items()}
+    for path, item in items.items():
+        if item.size == UNKNOWN_SIZE and (token_of(path) or path == MANIFEST):
+            with closing(folder.open(path)) as reader:  # an I/O error must not pass for damage
+                items[path] = FileInfo(reader.size, is_folder=False)
     return {path: item.size for path, item in items.items() if not item.is_folder}
 
 

@@ -9,32 +9,67 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from anyshard.format.dtypes import Array
+from anyshard.storage.base import Progress, Reader, Writer
+from anyshard.storage.local.descriptors import Descriptor, retry_stale
 from anyshard.storage.pages import PAGE, address, allocate
 
 _DIRECT = getattr(os, "O_DIRECT", 0)
 _STAGE_BYTES = 4 << 20
 _SMALL_BYTES = 256 << 10  # below this, a system call of its own costs more than a copy
 _MAX_BUFFERS = 1024  # IOV_MAX
+_FICLONE = 0x40049409  # `fcntl` has it from Python 3.12
 
 _thread = threading.local()
 
 
 class FileReader:
-    """A `Reader` of a regular file, through the page cache."""
+    """A `Reader` of a regular file, through the page cache.
+
+    It opens the file again if NFS calls the handle stale, or in a forked child. If the path names
+    another file by then, ours counts as gone, so that the bytes of two files are never mixed.
+    """
 
     def __init__(self, path: str) -> None:
-        self._fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe must not block the open
-        info = os.fstat(self._fd)
+        self._path = path
+        self._opened: list[Descriptor] = []  # all stay open, since other threads may be using them
+        self._version: tuple[int, int, int] | None = None
+        try:
+            self.size = retry_stale(self._open)
+        except BaseException:
+            self.close()
+            raise
+
+    def _open(self) -> int:
+        file = Descriptor.open(self._path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe must not block
+        self._opened.append(file)
+        info = os.fstat(file.fd)
         if not stat.S_ISREG(info.st_mode):
-            os.close(self._fd)
-            raise FileNotFoundError(errno.ENOENT, "not a regular file", path)
-        self.size = info.st_size
+            raise FileNotFoundError(errno.ENOENT, "not a regular file", self._path)
+        version = (info.st_ino, info.st_size, info.st_mtime_ns)
+        if self._version not in (None, version):
+            raise FileNotFoundError(errno.ENOENT, "replaced while it was being read", self._path)
+        self.file, self._version = file, version
+        return info.st_size
+
+    def _read(self, buffers: Sequence[memoryview], offset: int) -> int:
+        try:
+            return os.preadv(self.file.fd, buffers, offset)
+        except OSError as error:
+            forked = error.errno == errno.EBADF and bool(self._opened)
+            if error.errno != errno.ESTALE and not forked:
+                raise
+
+        def read_afresh() -> int:
+            self._open()
+            return os.preadv(self.file.fd, buffers, offset)
+
+        return retry_stale(read_afresh)
 
     def read_into(self, offset: int, buffers: Sequence[Array]) -> None:
         left = [buffer.data for buffer in buffers if len(buffer)]
         first = 0
         while first < len(left):
-            count = os.preadv(self._fd, left[first : first + _MAX_BUFFERS], offset)
+            count = self._read(left[first : first + _MAX_BUFFERS], offset)
             if count == 0:
                 raise EOFError(f"the file ends at byte {offset}")
             offset += count
@@ -45,7 +80,8 @@ class FileReader:
                 left[first] = left[first][count:]
 
     def close(self) -> None:
-        os.close(self._fd)
+        while self._opened:
+            self._opened.pop().discard()
 
 
 class OnceReader(FileReader):
@@ -57,11 +93,13 @@ class OnceReader(FileReader):
 
     def __init__(self, path: str) -> None:
         super().__init__(path)
-        self._others: list[int] = []  # a descriptor to probe the cache, and one for direct I/O
+        self._others: list[Descriptor] = []  # one to probe the cache, and one for direct I/O
         with suppress(OSError):  # then every read is an ordinary one
             for flags in (0, _DIRECT):
-                self._others.append(os.open(f"/proc/self/fd/{self._fd}", os.O_RDONLY | flags))
-            os.posix_fadvise(self._others[0], 0, 0, os.POSIX_FADV_RANDOM)  # a probe reads one page
+                other = Descriptor.open(f"/proc/self/fd/{self.file.fd}", os.O_RDONLY | flags)
+                self._others.append(other)
+                self._opened.append(other)
+            os.posix_fadvise(self._others[0].fd, 0, 0, os.POSIX_FADV_RANDOM)  # a probe reads a page
 
     def read_into(self, offset: int, buffers: Sequence[Array]) -> None:
         size, head = sum(map(len, buffers)), offset % PAGE
@@ -70,7 +108,7 @@ class OnceReader(FileReader):
                 _thread.stage = allocate(_STAGE_BYTES + PAGE)
             pages = _thread.stage[: head + size + -(head + size) % PAGE]
             with suppress(OSError):  # the ordinary read says what is wrong, if anything is
-                if os.preadv(self._others[1], [pages.data], offset - head) >= head + size:
+                if os.preadv(self._others[1].fd, [pages.data], offset - head) >= head + size:
                     for buffer in buffers:
                         buffer[:] = pages[head : head + len(buffer)]
                         head += len(buffer)
@@ -80,14 +118,10 @@ class OnceReader(FileReader):
     def _is_cold(self, offset: int) -> bool:
         try:
             if len(self._others) == 2:
-                os.preadv(self._others[0], [bytearray(1)], offset, os.RWF_NOWAIT)
+                os.preadv(self._others[0].fd, [bytearray(1)], offset, os.RWF_NOWAIT)
         except OSError as error:
             return error.errno == errno.EAGAIN
         return False
-
-    def close(self) -> None:
-        for fd in (self._fd, *self._others):
-            os.close(fd)
 
 
 class FileWriter:
@@ -101,19 +135,28 @@ class FileWriter:
 
     def __init__(self, path: str, size: int, direct: bool) -> None:
         self._path = path
-        self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        self._file = Descriptor.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
         self._direct = direct and size >= _SMALL_BYTES and self._set_direct(True)
         self._stage = allocate(min(_STAGE_BYTES, size + PAGE - size % PAGE))
         self._staged = 0
         self._size = 0
-        self._closed = False
 
     def _set_direct(self, on: bool) -> bool:
         try:
-            fcntl.fcntl(self._fd, fcntl.F_SETFL, _DIRECT if on else 0)
+            fcntl.fcntl(self._file.fd, fcntl.F_SETFL, _DIRECT if on else 0)
         except OSError:
             return False
         return on and _DIRECT != 0
+
+    def clone(self, source: FileReader) -> bool:
+        """In place of all writes, make the file a reflink of `source`. False if we cannot."""
+        try:
+            fcntl.ioctl(self._file.fd, _FICLONE, source.file.fd)
+        except OSError:
+            if os.fstat(self._file.fd).st_size:  # it failed halfway
+                raise
+            return False
+        return True
 
     def write(self, data: Array) -> None:
         if len(data) >= _SMALL_BYTES and (
@@ -145,7 +188,7 @@ class FileWriter:
     def _write(self, data: Array) -> None:
         while len(data):
             try:
-                data = data[os.write(self._fd, data.data) :]
+                data = data[os.write(self._file.fd, data.data) :]
             except OSError as error:
                 if not (self._direct and error.errno in (errno.EINVAL, errno.EFAULT)):
                     raise OSError(error.errno, error.strerror, self._path) from None
@@ -158,14 +201,20 @@ class FileWriter:
             self._direct = self._set_direct(False)
         self._write(self._stage[whole_pages : self._staged])
         try:
-            os.fsync(self._fd)  # where NFS reports a full disk
-            self._closed = True  # even if that fails
-            os.close(self._fd)  # where a mounted bucket reports a failed upload
+            os.fsync(self._file.fd)  # where NFS reports a full disk
+            self._file.close()  # where a mounted bucket reports a failed upload
         except OSError as error:
             raise OSError(error.errno, error.strerror, self._path) from None
 
     def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            with suppress(OSError):  # it would hide why the file was left unfinished
-                os.close(self._fd)
+        self._file.discard()
+
+
+def copy_contents(reader: Reader, writer: Writer, progress: Progress = lambda: None) -> None:
+    """Write all of a file, front to back. The caller finishes the writer."""
+    buffer = allocate(min(reader.size, _STAGE_BYTES))
+    for offset in range(0, reader.size, _STAGE_BYTES):
+        portion = buffer[: reader.size - offset]
+        reader.read_into(offset, [portion])
+        writer.write(portion)
+        progress()

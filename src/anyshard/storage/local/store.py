@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
-import re
 import secrets
-import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
@@ -15,17 +13,19 @@ from functools import cached_property
 import numpy as np
 
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable
-from anyshard.storage.base import FileInfo, LockCheck, Progress
-from anyshard.storage.local.files import FileReader, FileWriter, OnceReader
+from anyshard.storage.base import UNKNOWN_SIZE, FileInfo, LockCheck, Progress
+from anyshard.storage.local.buckets import SinkWriter
+from anyshard.storage.local.claim import claim_file
+from anyshard.storage.local.descriptors import Descriptor, retry_stale
+from anyshard.storage.local.files import FileReader, FileWriter, OnceReader, copy_contents
 from anyshard.storage.local.lock import lock_folder
+from anyshard.storage.local.mounts import LATE_SECONDS, TEMPORARY, Mount, find_mount
 from anyshard.storage.lock import Fence
 
-TEMPORARY = ".anyshard-tmp-"
-
-_NETWORK = re.compile(r"nfs|lustre|gpfs|cifs|smb|ceph|beegfs|weka|fuse\.|9p")
 _UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
+CANNOT_RENAME = (*_UNSUPPORTED, errno.EPERM, errno.EXDEV)
 _GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)  # removed meanwhile, or a link to nowhere
-_LATE_SECONDS = 90  # longer than NFS caches a name's absence
+_ONE_WRITE_BYTES = 64 << 10  # a FUSE program gets this much in one request
 
 
 class LocalStore:
@@ -36,50 +36,34 @@ class LocalStore:
     """
 
     readers = 4
-    write_back = False
 
-    def __init__(self, location: str, fence: Fence | None = None) -> None:
+    def __init__(self, location: str, parent: LocalStore | None = None) -> None:
         self.location = location
-        self._fence = fence or Fence()
+        self._parent = parent
+        self._fence: Fence = parent._fence if parent else Fence()
 
     @cached_property
-    def _file_system(self) -> str:
-        path, kind, longest = os.path.realpath(self.location) + "/", "", -1
-        with suppress(OSError), open("/proc/self/mounts", errors="replace") as mounts:
-            for _, point, name, *_ in map(str.split, mounts):
-                if path.startswith(point.rstrip("/") + "/") and len(point) >= longest:
-                    kind, longest = name, len(point)
-        return kind
+    def mount(self) -> Mount:
+        return find_mount(self.location)
 
     @property
     def remote(self) -> bool:
-        return _NETWORK.match(self._file_system) is not None
+        return self.mount.is_remote
+
+    @cached_property
+    def write_back(self) -> bool:
+        if self._parent is not None and self._parent.mount == self.mount:
+            return self._parent.write_back
+        return self.mount.is_write_back(self.location)
 
     def _path(self, path: str) -> str:
         return os.path.join(self.location, path) if path else self.location
 
     def child(self, path: str) -> LocalStore:
-        return LocalStore(self._path(path), self._fence)
+        return LocalStore(self._path(path), self)
 
     def list(self, path: str = "", brief: bool = False) -> dict[str, FileInfo]:
-        items = {}
-        with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self._path(path)) as found:
-            for entry in found:
-                if brief and not entry.is_symlink():
-                    items[entry.name] = FileInfo(0, entry.is_dir())
-                    continue
-                try:
-                    info = entry.stat()
-                except OSError as error:
-                    if error.errno not in _GONE:
-                        raise
-                    continue
-                stamp = f"{info.st_ino}-{info.st_mtime_ns}-{info.st_ctime_ns}"
-                is_folder, is_link = entry.is_dir(), entry.is_symlink()
-                items[entry.name] = FileInfo(
-                    info.st_size, is_folder, stamp, is_link, info.st_mtime_ns
-                )
-        return items
+        return retry_stale(lambda: _list(self._path(path), brief))
 
     def _leads_out(self, path: str) -> bool:
         root = os.path.realpath(self.location)
@@ -105,11 +89,11 @@ class LocalStore:
         return bool(found) and os.path.dirname(target) == f"{repo}/blobs"
 
     def _make_folder(self, folder: str) -> None:
-        deadline = time.monotonic() + _LATE_SECONDS
+        deadline = time.monotonic() + LATE_SECONDS
         while not os.path.isdir(folder):
             self._make_folder(os.path.dirname(folder))
             try:
-                os.mkdir(folder)
+                retry_stale(lambda: os.mkdir(folder))
             except FileExistsError:  # another rank made it, and syncs it; NFS may show it late
                 if os.path.lexists(folder) and not os.path.isdir(folder):
                     raise NotADirectoryError(
@@ -119,13 +103,18 @@ class LocalStore:
                     raise
                 time.sleep(0.002)
             else:
-                _sync_folder(os.path.dirname(folder))
+                if not _sync_folder(os.path.dirname(folder)):
+                    _sync_folder(folder)  # on a journalled disk this also keeps its name
 
-    def create(self, path: str, size: int) -> FileWriter:
+    def create(self, path: str, size: int) -> FileWriter | SinkWriter:
         full = self._path(path)
         self._make_folder(os.path.dirname(full))
-        # FUSE may pass the parts of a direct write on in any order, and a bucket needs them in one.
-        return FileWriter(full, size, direct=not self._file_system.startswith(("tmpfs", "fuse")))
+        return self._writer(full, size, cached=False)
+
+    def _writer(self, full: str, size: int, cached: bool) -> FileWriter | SinkWriter:
+        if size > _ONE_WRITE_BYTES and self.mount.is_bucket:
+            return SinkWriter(full, size)
+        return FileWriter(full, size, direct=not cached and self.mount.wants_direct_writes)
 
     def _publish(self, path: str, fill: Callable[[str], None]) -> None:
         full = self._path(path)
@@ -136,22 +125,22 @@ class LocalStore:
             fill(temporary)
             self._fence.check()
             try:
-                os.replace(temporary, full)
+                retry_stale(lambda: os.replace(temporary, full))
             except OSError as error:
-                if error.errno not in (*_UNSUPPORTED, errno.EPERM, errno.EXDEV):
+                if error.errno not in CANNOT_RENAME:
                     raise
                 raise CheckpointError(
                     f"files cannot be renamed in {printable(folder)} ({error.strerror}), so no "
                     "commit there is atomic. Use another disk, or a mounted bucket's own URL"
                 ) from error
         finally:
-            with suppress(FileNotFoundError):
+            with _ignoring(errno.ENOENT, errno.ESTALE):
                 os.unlink(temporary)
         _sync_folder(folder)
 
     def put(self, path: str, data: bytes) -> None:
         def fill(temporary: str) -> None:
-            with closing(FileWriter(temporary, len(data), direct=False)) as writer:
+            with closing(self._writer(temporary, len(data), cached=True)) as writer:
                 writer.write(np.frombuffer(data, np.uint8))
                 writer.finish()
 
@@ -159,15 +148,20 @@ class LocalStore:
 
     def copy(self, source: str, path: str, progress: Progress = lambda: None) -> None:
         def fill(temporary: str) -> None:
-            shutil.copyfile(self._path(source), temporary)
-            with open(temporary, "rb") as file:
-                os.fsync(file.fileno())
+            with (
+                closing(self.open(source, once=True)) as reader,
+                closing(self._writer(temporary, reader.size, cached=False)) as writer,
+            ):
+                if not (isinstance(writer, FileWriter) and writer.clone(reader)):
+                    copy_contents(reader, writer, progress)
+                writer.finish()
+            progress()
 
         self._publish(path, fill)
 
     def link(self, source: str, path: str) -> None:
         self._make_folder(os.path.dirname(self._path(path)))
-        os.link(self._path(source), self._path(path))
+        retry_stale(lambda: os.link(self._path(source), self._path(path)))
 
     def sync(self, path: str = "") -> None:
         _sync_folder(self._path(path))
@@ -183,24 +177,15 @@ class LocalStore:
             return
         self._fence.check()
         with _ignoring(errno.ENOENT, errno.ENOTDIR, errno.EBUSY, *harmless):
-            remove(self._path(path))
+            retry_stale(lambda: remove(self._path(path)))
 
     def claim(self, path: str, text: str) -> str:
-        # An exclusive create is decided by the file server, whatever a client has cached.
         self._make_folder(self.location)
-        deadline = time.monotonic() + _LATE_SECONDS
-        while time.monotonic() < deadline:  # the file may show late, or be deleted meanwhile
-            with _ignoring(errno.EEXIST, errno.ESTALE), open(self._path(path), "x") as file:
-                file.write(text + "\n")
-            with _ignoring(errno.ENOENT, errno.ESTALE), open(self._path(path)) as file:
-                if (winner := file.read()).endswith("\n"):
-                    return winner[:-1]
-            time.sleep(0.002)
-        raise TimeoutError(errno.ETIMEDOUT, "another rank's file never appeared", self._path(path))
+        return claim_file(self._path(path), text, self.mount)
 
     def lock(self, timeout: float) -> AbstractContextManager[LockCheck]:
         self._make_folder(self.location)
-        return self._fence.behind(lock_folder(self.location, timeout))
+        return self._fence.behind(lock_folder(self.location, self.mount, timeout))
 
 
 @contextmanager
@@ -212,12 +197,43 @@ def _ignoring(*codes: int) -> Iterator[None]:
             raise
 
 
-def _sync_folder(folder: str) -> None:
-    fd = os.open(folder, os.O_RDONLY)
+def _list(folder: str, brief: bool) -> dict[str, FileInfo]:
+    items = {}
+    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
+        for entry in entries:
+            try:
+                items[entry.name] = _describe(entry, brief)
+            except OSError as error:
+                if error.errno in _GONE:
+                    continue
+                os.stat(os.path.join(folder, "."))  # raises if the fault is the folder's
+                # A link may lead to a folder. Whoever looks into it then gets the error.
+                is_link = entry.is_symlink()
+                is_folder = is_link or entry.is_dir()
+                items[entry.name] = FileInfo(UNKNOWN_SIZE, is_folder, is_link=is_link)
+    return items
+
+
+def _describe(entry: os.DirEntry[str], brief: bool) -> FileInfo:
+    if brief and not entry.is_symlink():
+        return FileInfo(0, entry.is_dir())
+    info = retry_stale(entry.stat)
+    stamp = f"{info.st_ino}-{info.st_mtime_ns}-{info.st_ctime_ns}"
+    return FileInfo(info.st_size, entry.is_dir(), stamp, entry.is_symlink(), info.st_mtime_ns)
+
+
+def _sync_folder(folder: str) -> bool:
+    """False if we may not open it, as with a shared parent that nobody may list."""
     try:
-        os.fsync(fd)
+        opened = Descriptor.open(folder, os.O_RDONLY)
+    except PermissionError:
+        return False
+    try:
+        os.fsync(opened.fd)
     except OSError as error:
-        if error.errno not in _UNSUPPORTED:  # some mounts have nothing to sync, and say so
+        # Some mounts have nothing to sync, and say so. NFS has synced the names already.
+        if error.errno not in (*_UNSUPPORTED, errno.ESTALE):
             raise OSError(error.errno, error.strerror, folder) from None
     finally:
-        os.close(fd)
+        opened.discard()
+    return True
