@@ -2,7 +2,6 @@
 
 import os
 import re
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
@@ -25,6 +24,7 @@ from anyshard.layout import Box, Shape
 from anyshard.layout.strided import StridedBox
 from anyshard.storage import Store
 from anyshard.storage.local import LocalStore
+from anyshard.storage.local.scratch import scratch_folder
 
 # What --dtype casts from and to. Narrower floats come with scales that a cast would not apply.
 CASTABLE = ("bfloat16", "float16", "float32", "float64")
@@ -195,7 +195,7 @@ class Job:
         if isinstance(self.folder, LocalStore):
             yield self.folder.location
             return
-        with tempfile.TemporaryDirectory(prefix="anyshard-") as folder:
+        with scratch_folder() as folder:
             yield folder
             for name in sorted(os.listdir(folder), key=lambda name: name == DCP_METADATA):
                 path = os.path.join(folder, name)

@@ -76,6 +76,7 @@ def _write(
     """One try. A source that is removed meanwhile leaves the destination as it was."""
     target = TARGETS[to]
     place = Destination(destination, target.is_file, overwrite)
+    place.clear_leftovers()
     by_commit = to == "anyshard" and place.takes_commit()
     place.check(opened.path, by_commit)
     if target.needs_torch and find_spec("torch") is None:

@@ -1,22 +1,21 @@
 """Makes a result appear whole or not at all, and never in place of what was not asked to go."""
 
 import os
-import shutil
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from anyshard.engine.commit.catalog import Catalog, step_of
 from anyshard.engine.commit.cleanup import lock_and_prune
-from anyshard.engine.commit.folder import SCRATCH, has_marker, list_files, read_summary, token_of
+from anyshard.engine.commit.folder import SCRATCH, has_marker
 from anyshard.engine.commit.root import Root
 from anyshard.errors import CheckpointError, printable
-from anyshard.format.foreign import DESCRIPTIONS, ENTRY_FILE, REPLACEABLE_FILE
 from anyshard.format.manifest import MANIFEST
-from anyshard.format.schema import digest
 from anyshard.ranks.team import Team
-from anyshard.storage import Store, open_store, split_location
+from anyshard.storage import FileInfo, Store, open_store, split_location
 from anyshard.storage.local import LocalStore
+from anyshard.storage.local.scratch import clear_scratch
+from anyshard.tools.convert.workspace import Workspace
 
 
 class Destination:
@@ -29,6 +28,18 @@ class Destination:
         parent, self.name = split_location(location)
         self.parent = open_store(parent)
 
+    def clear_leftovers(self) -> None:
+        """Clear what killed conversions have left."""
+        clear_scratch()
+        if self.local:
+            Workspace.clear_leftovers(Path(os.path.realpath(self.location)))
+
+    def _item(self) -> FileInfo | None:
+        if not self.local:
+            return self.parent.list().get(self.name)
+        # Not by a listing, which a shared parent folder may forbid.
+        return FileInfo(0, os.path.isdir(self.location)) if os.path.exists(self.location) else None
+
     def check(self, source: str, by_commit: bool) -> None:
         """`by_commit`: the engine replaces a checkpoint there in its own safe order."""
         where = printable(self.location)
@@ -37,7 +48,7 @@ class Destination:
             raise CheckpointError(f"{where} holds the source. Give another destination")
         listing = self.store.list()
         contents = {name: item for name, item in listing.items() if not name.startswith(SCRATCH)}
-        item = None if listing or not self.name else self.parent.list().get(self.name)
+        item = None if listing or not self.name else self._item()
         if self.is_file and (listing or not self.name or (item is not None and item.is_folder)):
             raise CheckpointError(f"{where} is a folder. Give the file's name: {where}/state.pt")
         if not self.is_file and item is not None and not item.is_folder:
@@ -85,7 +96,7 @@ class Destination:
         """An empty folder to write to, and if the result is a file, its name there."""
         name = self.name if self.is_file else ""
         if self.local:
-            with self._renamed(source) as folder:
+            with self._on_a_mount(source) as folder:
                 yield LocalStore(folder), name
         elif self.is_file:  # an object appears when it is complete
             yield self.parent, name
@@ -98,80 +109,13 @@ class Destination:
                 raise
 
     @contextmanager
-    def _renamed(self, source: str) -> Iterator[str]:
-        final = Path(os.path.realpath(self.location))
-        # A folder that exists stays: it may be a mount point, or hold other things of the user's.
-        inside = final.is_dir()
-        # Named after the destination, so that the next attempt settles what a killed one left.
-        label = "" if inside else f"-{digest(os.fsencode(final.name))}"
-        work = (final if inside else final.parent) / f"{SCRATCH}convert{label}"
-        new, old, ready = work / "new", work / "old", work / "ready"
-
-        def settle() -> None:
-            """Once the old files are all aside the new ones go in; before that, the old go back."""
-            if (winner := ready if ready.exists() else old).exists():
-                _move(winner, final, _files(winner))
-                LocalStore(str(final)).sync()
-            for folder in (old, ready, new):
-                shutil.rmtree(folder, ignore_errors=True)
-
-        try:
-            with LocalStore(str(work)).lock(0):
-                try:
-                    settle()
-                    self.check(source, by_commit=False)
-                    new.mkdir()
-                    yield str(new)
-                    LocalStore(str(new)).sync()
-                    self.check(source, by_commit=False)  # something may have appeared meanwhile
-                    if inside:
-                        _move(final, old, _displaced(final, _files(new))[::-1])
-                        new.rename(ready)
-                    else:
-                        (new / self.name if self.is_file else new).replace(final)
-                        LocalStore(str(final.parent)).sync()
-                finally:
-                    settle()
-        finally:
-            with suppress(OSError):
-                work.rmdir()
-
-
-def _in_order(paths: Iterable[str]) -> list[str]:
-    """The files that readers start from come last."""
-    return sorted(paths, key=lambda p: (p == MANIFEST, bool(ENTRY_FILE.fullmatch(p)), p))
-
-
-def _files(folder: Path) -> list[str]:
-    found = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
-    return _in_order(str(path.relative_to(folder)) for path in found)
-
-
-def _displaced(folder: Path, coming: Collection[str]) -> list[str]:
-    """The checkpoint that is in a folder, and whatever else has a new file's name."""
-    store = LocalStore(str(folder))
-    files = list_files(store)
-    paths = {p for p in files if token_of(p) or has_marker([p]) or REPLACEABLE_FILE.fullmatch(p)}
-    with suppress(FileNotFoundError, CheckpointError):
-        paths.update(read_summary(store).fixed_names)
-    paths.update(coming, DESCRIPTIONS, [MANIFEST])
-    for path in paths:
-        parent = (folder / path).parent
-        if (folder / path).is_dir() or parent.resolve() != parent or parent.is_file():
-            raise CheckpointError(
-                f"{printable(folder / path)} cannot be replaced, since a folder, a file or a link "
-                "is in the way. Give another destination"
-            )
-    return _in_order(path for path in paths if os.path.lexists(folder / path))
-
-
-def _move(folder: Path, into: Path, paths: Sequence[str]) -> None:
-    for path in paths:
-        (into / path).parent.mkdir(parents=True, exist_ok=True)
-        (folder / path).rename(into / path)
-        for emptied in Path(path).parents[:-1]:
-            with suppress(OSError):
-                (folder / emptied).rmdir()
+    def _on_a_mount(self, source: str) -> Iterator[str]:
+        workspace = Workspace.choose(Path(os.path.realpath(self.location)), self.is_file)
+        with workspace.locked(), workspace.stage() as staged:
+            self.check(source, by_commit=False)
+            yield str(staged)
+            self.check(source, by_commit=False)  # something may have appeared meanwhile
+            workspace.publish(staged)
 
 
 def _delete_all(store: Store) -> None:
