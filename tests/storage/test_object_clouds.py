@@ -3,6 +3,7 @@
 import json
 import os
 import time
+import traceback
 
 import pytest
 
@@ -56,11 +57,34 @@ def test_a_signature_is_renewed_and_stays_out_of_messages(azure, monkeypatch):
     monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", start + SIGNATURE)
     store, accept = open_store("az://runs/llama"), azure.hook
     azure.hook = lambda r: accept(r) if r.query["sig"] == "new" else r.fail(403, "Expired")
-    with pytest.raises(PermissionError) as raised:
-        store.list()
-    assert "c2VjcmV0" not in f"{raised.value} {raised.value.__cause__}"
+    for request in (store.list, lambda: store.delete("a")):
+        with pytest.raises(PermissionError) as raised:
+            request()
+        assert "c2VjcmV0" not in "".join(traceback.format_exception(raised.value))
     monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", start + "sv=2024-11-04&sig=new")
     assert store.list() == {}
+
+
+def test_only_an_empty_folder_of_a_hierarchical_account_is_removed(azure, monkeypatch):
+    text = f"BlobEndpoint=http://{HOST}:{azure.port};SharedAccessSignature={SIGNATURE}"
+    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", text)
+    blob = {"ETag": "0x1", "Last-Modified": "Thu, 01 Jan 2026 00:00:00 GMT"}
+    folder = blob | {"x-ms-meta-hdi_isfolder": "true"}
+    blobs = {"llama/empty": folder, "llama/full": folder, "llama/file": blob}
+
+    def serve(request):
+        if request.query.get("comp") == "list":
+            inner = "<BlobPrefix><Name>llama/full/state/</Name></BlobPrefix>"
+            inner = inner if request.query["prefix"] == "llama/full/" else ""
+            request.reply(200, f"<EnumerationResults><Blobs>{inner}</Blobs></EnumerationResults>")
+        elif request.key in blobs:
+            find = blobs.pop if request.kind == "DELETE" else blobs.get
+            request.reply(200, headers=find(request.key))
+
+    azure.hook = serve
+    for name in ("empty", "full", "file", "absent"):
+        open_store("az://runs/llama").remove_folder(name)
+    assert blobs.keys() == {"llama/full", "llama/file"}
 
 
 def test_without_keys_azure_identity_finds_the_login(azure, monkeypatch, tmp_path):

@@ -110,4 +110,6 @@ def _build(scheme: str, bucket: str, settings: Settings, timeout: float) -> Conn
             },
         }
         clients[patience] = _CLIENTS[scheme](bucket, config=settings.config, **arguments)
+        if settings.delete_url is not None:
+            clients[patience] = azure.SingleDeletes(clients[patience], settings.delete_url)
     return Connection(settings, clients)

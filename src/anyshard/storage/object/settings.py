@@ -46,6 +46,7 @@ class Settings:
         options: obstore's options for its HTTP client.
         make_provider: Makes a credential provider, which renews credentials before they expire.
         files: What was read from files, so that a change in them makes these settings differ.
+        delete_url: For Azure, the container's URL with a shared access signature, if there is one.
     """
 
     endpoint: str | None
@@ -54,6 +55,7 @@ class Settings:
     options: dict[str, Any] = field(default_factory=dict)
     make_provider: Callable[[], Any] | None = field(default=None, repr=False)
     files: object = None
+    delete_url: str | None = None
 
 
 def variables(scheme: str) -> dict[str, str]:
