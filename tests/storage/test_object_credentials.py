@@ -58,7 +58,7 @@ def _in(**span):
 
 
 def _round_trip(url=URL):
-    anyshard.save(url, {"n": np.array(7)}, timeout=30)
+    anyshard.save(url, {"n": np.array(7)})
     assert anyshard.open(url)["n"] == 7
 
 
@@ -75,7 +75,7 @@ def test_keys_that_are_replaced_during_a_job_are_used(s3, files, monkeypatch, pl
 
     issue("old")
     weights = np.arange(2_500_000, dtype=np.float32)
-    with anyshard.Checkpointer(URL, timeout=30) as checkpoints:
+    with anyshard.Checkpointer(URL) as checkpoints:
         checkpoints.save(1, {"n": 1}).result()
         s3.hook = once(lambda r: r.kind == first_refused, lambda r: (issue("new"), s3.hook(r)))
         checkpoints.save(2, {"weights": weights}).result()
@@ -279,7 +279,7 @@ def test_a_private_certificate_is_trusted_only_when_the_user_says_so(monkeypatch
     with StandIn(tls=tls) as server:
         server.confine(monkeypatch)
         with pytest.raises(OSError, match="InvalidCertificate"):
-            open_store(URL, timeout=6).list()
+            open_store(URL, timeout=18).list()
         monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "mistyped.pem"))
         with pytest.raises(CheckpointError, match=r"mistyped\.pem cannot be read"):
             _round_trip()

@@ -1,5 +1,6 @@
 """Passing faults, and habits of servers that SeaweedFS does not have. Our stand-in plays them."""
 
+import json
 import os
 import threading
 import time
@@ -68,7 +69,7 @@ def _stall(request):
         ("PUT", "sums.json", _fail(409, "OperationAborted")),
         ("PUT", "lock", _reset),
         ("PUT", "lock", _lose_answer),
-        ("PUT", "lock", _stall),
+        pytest.param("PUT", "lock", _stall, marks=pytest.mark.slow),
         ("PUT", "lock", _fail(409, "ConditionalRequestConflict")),
         ("PUT", "lock", _fail(503, "SlowDown")),
         ("DELETE", "lock", _reset),
@@ -79,7 +80,7 @@ def _stall(request):
 def test_one_fault_does_not_fail_a_save(s3, caplog, kind, key, fault):
     s3.hook = once(lambda request: request.kind == kind and key in request.key, fault)
     weights = np.arange(2_200_000, dtype=np.float32)
-    anyshard.save(URL, {"weights": weights}, timeout=15)
+    anyshard.save(URL, {"weights": weights}, timeout=20 if fault is _stall else 120)
     assert (s3.hook.hits, s3.uploads, caplog.text) == (1, {}, "")
     assert LOCK not in s3.objects
     assert np.array_equal(anyshard.open(URL)["weights"], weights)
@@ -173,16 +174,19 @@ def test_a_release_that_failed_is_not_repeated_on_the_next_holder(s3):
     assert (s3.hook.hits, s3.objects[LOCK].data) == (1, rival)
 
 
+@pytest.mark.slow
 def test_the_lease_bears_one_write_a_second(monkeypatch):
     with StandIn("gs") as server:
         server.confine(monkeypatch)
-        store = open_store("gs://runs/llama", timeout=12)
+        store = open_store("gs://runs/llama")
         for seconds in (0, 2.6):  # at once, and past half of the term
-            with store.lock(3) as check:
+            with store.lock(15) as check:
                 time.sleep(seconds)
                 check()
+        with open_store("gs://runs/hasty").lock(3):
+            assert json.loads(server.objects["hasty/.anyshard-lock"].data)["term"] > 4
     assert any(line.status == 429 for line in server.log)
-    assert sum(line.kind == "DELETE" and line.status == 204 for line in server.log) >= 1
+    assert any(line.kind == "DELETE" and line.status == 204 for line in server.log)
 
 
 @pytest.fixture
@@ -190,14 +194,18 @@ def store(s3):
     """A store with "new" and "old", which have the same size."""
     for name in ("new", "old"):
         s3.store(f"llama/{name}", name.encode())
-    return open_store(URL, timeout=5)
+    return open_store(URL, timeout=15)
 
 
 def _on_copy(fault):
     return lambda request: request.kind == "COPY" and fault(request)
 
 
-FAILED_COPIES = [_fail(200, "ServiceUnavailable"), _fail(501, "NotImplemented"), _stall]
+FAILED_COPIES = [
+    _fail(200, "ServiceUnavailable"),
+    _fail(501, "NotImplemented"),
+    pytest.param(_stall, marks=pytest.mark.slow),
+]
 
 
 @pytest.mark.parametrize("target", ["old", "absent"])

@@ -72,7 +72,14 @@ def test_a_file_that_has_changed_is_not_taken_over(s3, caplog, when):
     assert caplog.text.count("has changed") == 1
 
 
-@pytest.mark.parametrize("answer", [(501, "NotImplemented"), (200, "ServiceUnavailable"), None])
+@pytest.mark.parametrize(
+    "answer",
+    [
+        (501, "NotImplemented"),
+        (200, "ServiceUnavailable"),
+        pytest.param(None, marks=pytest.mark.slow),
+    ],
+)
 def test_a_refused_or_slow_copy_is_not_asked_for_at_every_save(s3, monkeypatch, caplog, answer):
     monkeypatch.setattr(reuse, "_PAUSE", 2)
     model, asked = _model(), []
@@ -85,7 +92,7 @@ def test_a_refused_or_slow_copy_is_not_asked_for_at_every_save(s3, monkeypatch, 
             request.fail(*answer or (500, "TooLate"))
 
     s3.hook = serve
-    with anyshard.Checkpointer(URL, keep=1, timeout=10) as checkpoints:
+    with anyshard.Checkpointer(URL, keep=1, timeout=20) as checkpoints:
         for step in (1, 2, 3, 4):
             assert _save(s3, checkpoints, step, model) == (1, 0)
         s3.hook = lambda request: None

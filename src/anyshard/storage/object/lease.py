@@ -99,8 +99,9 @@ class Lease:
 
     def _release(self) -> None:
         """Each try is checked, since a late deletion would remove the next holder's lease."""
-        self.check()
-        while self._is_fresh():
+        deadline = time.monotonic() + self._term
+        while time.monotonic() < deadline:
+            self.check()
             with suppress(TransientError):
                 self._bucket.attempt(self._key, lambda c: c.delete(self._key), Patience.ONCE)
                 return
