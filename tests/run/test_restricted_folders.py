@@ -6,10 +6,11 @@ import os
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save, save_file
 
 import anyshard
 from anyshard.tools.verify import verify
+from support.standin import StandIn
 
 WEIGHT = torch.arange(6.0).reshape(2, 3)
 
@@ -67,6 +68,25 @@ def test_what_is_absent_there_is_called_absent(tmp_path, unlistable):
     unlistable.add(tmp_path)
     with pytest.raises(anyshard.CheckpointError, match="it is empty or does not exist"):
         anyshard.open(tmp_path / "run")
+
+
+def test_a_bucket_that_lists_only_the_runs_prefix(monkeypatch):
+    def policy(request):
+        """As S3 does, it says "denied" of an absent object that one may not list."""
+        listable = request.key.startswith(("alice/", "empty/"))
+        if not listable and (request.kind == "LIST" or request.key != "shared/w.safetensors"):
+            request.fail(403, "AccessDenied")
+
+    with StandIn() as server:
+        server.confine(monkeypatch).hook = policy
+        server.store("shared/w.safetensors", save({"weight": WEIGHT}))
+        save_run("s3://runs/alice")
+        check_reads("s3://runs/alice")
+        check_reads("s3://runs/shared/w.safetensors")
+        with pytest.raises(anyshard.CheckpointError, match="it is empty or does not exist"):
+            anyshard.open("s3://runs/empty")
+        with pytest.raises(anyshard.CheckpointError, match="check the credentials"):
+            anyshard.open("s3://runs/bob")
 
 
 def litter(top):

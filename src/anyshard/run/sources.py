@@ -81,6 +81,10 @@ def resolve(team: Team, location: Location, state: Mapping[Any, Any] = {}) -> li
         )
         cause = "its save never finished" if has_marker(files) else f"{MANIFEST} is missing"
         raise CorruptCheckpointError(f"{where} is incomplete: {cause}. Use an older checkpoint")
+    if not team.any(not is_file):  # a bucket may refuse to list it as a root
+        if one := team.call(partial(open_foreign, team, above, name), f"reading {where}"):
+            return [Candidate(one.path, lambda: one)]
+        raise CheckpointError(f"{where} is no kind of checkpoint that anyshard knows")
     found = survey(team, [Catalog(store)])
     if found.checkpoints or found.unreadable:
         require_resumable(found, store.location)
@@ -91,16 +95,14 @@ def resolve(team: Team, location: Location, state: Mapping[Any, Any] = {}) -> li
         if later and team.rank == 0:
             log.warning("passed over %s, which another tool wrote; give its own path", some(later))
         return list(candidates(team, [store], found, found.resumable))
-    opener = partial(open_foreign, team, *((above, name) if is_file else (store,)))
-    source = team.call(opener, f"reading {where}")
+    source = team.call(partial(open_foreign, team, store), f"reading {where}")
     if source is not None:
         return [Candidate(source.path, lambda: source)]
     contents = team.call(store.list, f"listing {where}")
-    if not contents and not is_file:
+    if not contents:
         raise CheckpointError(f"there is no checkpoint at {where}: it is empty or does not exist")
     raise CheckpointError(
-        f"{where} is no kind of checkpoint that anyshard knows"
-        + (f"; it holds {some(sorted(contents))}" if contents else "")
+        f"{where} is no kind of checkpoint that anyshard knows; it holds {some(sorted(contents))}"
         + (f". Did you mean {some(found.foreign, 3)}?" if found.foreign else "")
     )
 

@@ -82,7 +82,10 @@ def verify(location: Location, progress: Progress = QUIET) -> Verification:
 
 
 def _is_ours(team: Team, folder: Store) -> bool:
-    files = team.call(lambda: list_files(folder), f"listing {printable(folder.location)}")
+    try:
+        files = team.call(lambda: list_files(folder), f"listing {printable(folder.location)}")
+    except PermissionError:  # one object, in a bucket that may not be listed
+        return False
     return MANIFEST in files or has_marker(files) or any(map(token_of, files))
 
 
