@@ -180,7 +180,7 @@ def test_a_forgotten_restore_does_not_prune_the_earlier_run(tmp_path, caplog):
     with anyshard.Checkpointer(tmp_path, keep=2) as checkpoints:
         checkpoints.restore(numbers(0), step=20)
         checkpoints.save(40, numbers(40))
-    assert checkpoints.steps() == [30, 40, 100, 200]
+    assert checkpoints.steps() == [20, 30, 40, 100, 200]
 
 
 def test_a_last_save_that_stays_in_the_fast_tier_is_warned_of(tmp_path, caplog):

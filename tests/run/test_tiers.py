@@ -7,11 +7,12 @@ import signal
 
 import numpy as np
 import pytest
+import torch
 import torch.distributed as dist
 
 import anyshard
 from anyshard.format import schema
-from anyshard.run import tiers
+from anyshard.tools.prune import prune_run
 from support.faults import CHANGES, TAKES_SPACE, After, failing, intercept
 from support.models import build, train
 from support.oracle import assert_same, gathered
@@ -46,20 +47,54 @@ def test_a_branch_that_was_abandoned_on_other_hosts_is_not_resumed(every, expect
     assert job(root, step=7, fast=first) == ("diverged", 7)
 
 
-def test_a_kill_before_the_root_has_heard_of_a_job_costs_nothing(tmp_path, monkeypatch):
-    root, fast = tmp_path / "run", anyshard.FastTier(tmp_path / "fast", durable_every=9, keep=1)
-    job(root, [1], fast=fast)
-    monkeypatch.setattr(tiers.Promoter, "_tell_root", lambda *_: None)
-    job(root, [2], "second", fast=fast)
-    assert job(root, fast=fast) == ("second", 2)
+def test_a_root_that_fails_before_a_jobs_first_save_costs_no_save_in_the_tier(tmp_path, caplog):
+    root, fast = tmp_path / "run", tier(tmp_path / "fast", 100)
+    with intercept(root, After(0, CHANGES, failing(errno.EROFS))):
+        job(root, [1, 2, 3], fast=fast)
+    assert caplog.text.count("Saves go on in the fast tier") == 1
+    assert job(root, fast=fast)[1] == 3
 
 
-def test_a_first_save_that_the_root_cannot_hear_of_fails(tmp_path):
-    checkpoints = anyshard.Checkpointer(tmp_path / "run", fast=tier(tmp_path / "fast", 100))
-    with intercept(tmp_path / "run", After(0, CHANGES, failing(errno.EROFS))):
-        assert "in the durable root" in str(checkpoints.save(1, state_of("", 1)).exception())
-    checkpoints.save(2, state_of("", 2)).result()
-    assert job(tmp_path / "run", fast=tier(tmp_path / "fast"))[1] == 2
+@pytest.mark.parametrize("harm", [os.unlink, lambda path: os.truncate(path, 50)])
+def test_a_root_whose_manifest_is_damaged_has_not_forgotten_its_tier(harm, tmp_path):
+    root, fast = tmp_path / "run", tier(tmp_path / "fast")
+    job(root, [1, 2, 3], fast=fast, keep=1)
+    harm(root / "checkpoint-3/anyshard.json")
+    assert job(root, fast=fast)[1] == 3
+
+
+def test_a_tier_keeps_only_the_last_branch_that_was_abandoned_there(tmp_path):
+    root = tmp_path / "run"
+    for start in range(0, 400, 100):
+        job(root, [start + 10], fast=tier(tmp_path / "b"))
+        job(root, [start + 21, start + 22], fast=tier(tmp_path / "a", 100))
+    assert steps_in(tmp_path / "a") == [221, 222, 321, 322]
+
+
+def test_prune_spares_what_a_job_in_its_tier_has_rolled_back_to(tmp_path):
+    root = tmp_path / "run"
+    job(root, [10, 20, 30])
+    job(root, [11], step=10, fast=tier(tmp_path / "a", 100))
+    prune_run(root, anyshard.Keep(), dry_run=False)
+    assert steps_in(root) == [10, 30]
+    assert job(root, fast=tier(tmp_path / "b"))[1] == 10
+
+
+@pytest.mark.parametrize("compress", ["lossless", "int8"])
+def test_what_was_compressed_for_a_full_tier_is_not_compressed_again(compress, tmp_path):
+    model = torch.nn.Linear(300, 300)
+    state = {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+    state["model"](torch.randn(4, 300)).square().sum().backward()
+    state["optimizer"].step()
+    anyshard.save(tmp_path / "direct", state, compress=compress)
+    with (
+        intercept(tmp_path / "fast/checkpoint-1/state", After(1, ["fsync"], failing(errno.ENOSPC))),
+        anyshard.Checkpointer(
+            tmp_path / "run", fast=tier(tmp_path / "fast"), compress=compress
+        ) as c,
+    ):
+        assert c.save(1, state).result() == str(tmp_path / "run/checkpoint-1")
+    assert_same(dict(anyshard.open(tmp_path / "run")), dict(anyshard.open(tmp_path / "direct")))
 
 
 @pytest.mark.parametrize("code, calls", [(errno.ENOSPC, TAKES_SPACE), (errno.EROFS, CHANGES)])

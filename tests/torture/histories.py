@@ -39,12 +39,12 @@ class Broken(Exception):
 class Ranks:
     """A job's Checkpointers, one for each rank, and a way to call them all at once."""
 
-    def __init__(self, roots, tiers, keep):
+    def __init__(self, roots, tiers, **options):
         self.roots, self.tiers = roots, [tier.root for tier in tiers if tier]
         self.hubs, self.teams = defaultdict(Hub), [0] * len(roots)
         self.thread = threading.local()
         self.checkpointers = [
-            anyshard.Checkpointer(root, keep=keep, fast=tier, timeout=_TIMEOUT)
+            anyshard.Checkpointer(root, fast=tier, timeout=_TIMEOUT, **options)
             for root, tier in zip(roots, tiers, strict=True)
         ]
 
@@ -159,11 +159,13 @@ class History:
             if self.tier and (owner := host / "tier/.anyshard-tier").exists():
                 owner.write_bytes(os.fsencode(root))
         tiers = [self.tier and anyshard.FastTier(host / "tier", **self.tier) for host in hosts]
-        return Ranks(roots, tiers, self.keep)
+        options = rng.choice([{}, {}, {"memory": 0}, {"compress": "lossless"}])
+        return Ranks(roots, tiers, keep=self.keep, **options)
 
     def run_job(self):
         ranks, model, rng = self.start(), self.model, self.random
         visible = on_disks(*ranks.roots, *ranks.tiers)
+        in_tier_only = visible.keys() - on_disks(*ranks.roots).keys()
         parent = self.check_restore(ranks, visible)
         steps = [model.saves[v].step for v in visible]
         choices = [v for v in visible if visible[v] and steps.count(model.saves[v].step) == 1]
@@ -173,12 +175,15 @@ class History:
             if ranks.restore(model.saves[parent].step) != parent:
                 raise Broken("lost", f"version {parent} was asked for, and is whole")
         if parent != _REFUSED:
-            ancestors, supersedes = model.continuing(parent, visible)
+            ancestors, supersedes = model.continuing(parent, visible, in_tier_only)
+            first = len(model.saves) + 1
             step = model.saves[parent].step if parent else 0
             for _ in range(rng.randint(1, 4)):
                 step += rng.randint(1, 3)
                 version = len(model.saves) + 1
-                model.saves[version] = Save(step, rng.random(), ancestors, supersedes)
+                model.saves[version] = Save(step, rng.random(), ancestors, supersedes, first)
+                if self.tier and version == first:  # the root hears of the job even if that fails
+                    model.run.add(version)
                 if self.check_save(ranks, version):
                     model.run.add(version)
                     ancestors, supersedes = ancestors | {version}, supersedes | {version}
@@ -191,7 +196,12 @@ class History:
         self.note("restores", got, "of", visible)
         self.counts["stale tiers"] += bool(on_disks(*ranks.tiers).keys() - line)
         if got not in (None, _REFUSED) and got not in line:
-            if expected is not None or not model.is_unrelated(got):
+            # Of two runs that have nothing in common, the one that is further on may be taken.
+            ends = [v for v in visible if got in {v, *model.saves[v].ancestors}]
+            is_further = (
+                expected and max(model.saves[v].step for v in ends) > model.saves[expected].step
+            )
+            if not model.is_unrelated(got) or (expected is not None and not is_further):
                 raise Broken("abandoned", f"version {got} was resumed, and not {expected}")
         elif expected is not None and got != expected:
             raise Broken("lost", f"version {expected} is whole, but the restore gave {got}")
@@ -246,11 +256,11 @@ class History:
         step = model.saves[parent].step if parent else rng.randint(0, 30)
         if parent:
             shutil.copytree(self.root / f"checkpoint-{step}", away / f"checkpoint-{step}")
-        ranks = Ranks([away], [None], keep=None)
+        ranks = Ranks([away], [None])
         assert ranks.restore() == parent
         ancestors, supersedes = model.continuing(parent, on_disks(away))
         version, step = len(model.saves) + 1, step + rng.randint(1, 20)
-        model.saves[version] = Save(step, rng.random(), ancestors, supersedes)
+        model.saves[version] = Save(step, rng.random(), ancestors, supersedes, version)
         assert ranks.save(version, model.saves[version])
         self.waiting.append((version, away / f"checkpoint-{step}"))
         self.note("runs elsewhere", version, "step", step, "from", parent)
@@ -278,7 +288,8 @@ class History:
 
     def empty_root(self):
         """As `rm -rf root`, or as `rm -rf root/*`, which spares the hidden files."""
-        spare_hidden = bool(on_disks(self.root)) and self.random.random() < 0.5
+        reached = on_disks(self.root).keys() & self.model.line()  # else that would spare the run
+        spare_hidden = bool(reached) and self.random.random() < 0.5
         for path in self.root.glob("checkpoint-*") if spare_hidden else [self.root]:
             shutil.rmtree(path, ignore_errors=True)
         for path in self.folder.glob("host-*/unmounted"):

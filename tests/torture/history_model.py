@@ -14,36 +14,49 @@ class Save:
     loss: float
     ancestors: set
     supersedes: set  # its ancestors, and what they or it rolled back
+    job: int  # the version of its job's first save
 
 
 @dataclass
 class Model:
     saves: dict = field(default_factory=dict)
-    run: set = field(default_factory=set)  # saved to the root or moved in, since it was emptied
+    run: set = field(default_factory=set)  # of the root's jobs or moved in, since it was emptied
     passed_over: set = field(default_factory=set)
 
     def line(self):
         """The run's last save and its ancestors. The rest is abandoned, or is another run's."""
         return {max(self.run), *self.saves[max(self.run)].ancestors} if self.run else set()
 
+    def jobs(self, version):
+        return {self.saves[v].job for v in (version, *self.saves[version].ancestors)}
+
     def is_unrelated(self, version):
         """Whether it belongs to the root, and has nothing in common with the run's last save."""
-        return version in self.run and not {version, *self.saves[version].ancestors} & self.line()
+        return version in self.run and not self.jobs(version) & self.jobs(max(self.run))
 
-    def continuing(self, parent, visible):
+    def continuing(self, parent, visible, in_tier_only=()):
         """The ancestors and the superseded of the first save after a restore of `parent`."""
         if parent is None:
             return set(), set()
         heads = set(visible) - {old for v in visible for old in self.saves[v].supersedes}
         above = [head for head in heads if parent in {head, *self.saves[head].supersedes}]
-        base = above[0] if len(above) == 1 else parent
-        return {parent, *self.saves[parent].ancestors}, {base, *self.saves[base].supersedes}
+        last = above[0] if len(above) == 1 else parent
+        supersedes = {last, *self.saves[last].supersedes}
+        stale = [
+            h for h in heads & {*in_tier_only} if h < parent and self.jobs(h) & self.jobs(parent)
+        ]
+        for head in sorted(stale)[:-1]:  # a fast tier keeps one abandoned branch
+            supersedes |= {head, *self.saves[head].ancestors}
+        return {parent, *self.saves[parent].ancestors}, supersedes
 
     def kept(self, keep, version, found):
         """Which of those `found` in a root must stay when `version` is committed there."""
         own = sorted({version, *self.saves[version].supersedes} & found.keys(), reverse=True)
         good = [v for v in own if found[v] and v not in self.passed_over]
         kept = (found.keys() - set(own)) | set(good[: keep.last])
+        kept.update(
+            [v for v in good if v in {version, *self.saves[version].ancestors}][: keep.last]
+        )
         if keep.every:
             kept |= {v for v in own if self.saves[v].step % keep.every == 0}
         if keep.best:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from anyshard.engine.commit.catalog import Catalog, folder_name, step_of
-from anyshard.engine.commit.lineage import new_job
+from anyshard.engine.commit.lineage import ancestors, newest
 from anyshard.engine.commit.survey import Survey, announce, require_resumable, survey
 from anyshard.errors import CheckpointError, log, printable, some
 from anyshard.format.lineage import Lineage
@@ -64,7 +64,7 @@ def restore_run(
                 text = "ignoring what other tools left in %s: %s"
                 log.warning(text, printable(where), some(found.foreign))
         damaged = [c.token for c in choices[: len(report.skipped)] if c.token]
-        return Restored(report, damaged, new_job(parent, found.checkpoints, found.clock))
+        return Restored(report, damaged, found.continuing(parent))
 
 
 def _of_step(team: Team, roots: Sequence[Store], found: Survey, step: int) -> list[Candidate]:
@@ -118,11 +118,14 @@ def finished_checkpoints(root: str, *last_files: str) -> list[str]:
 
 def _order(root: str, found: Survey, last_files: Sequence[str]) -> list[str]:
     theirs = sorted(filter(step_of, found.foreign), key=lambda name: -(step_of(name) or 0))
-    everything = [*(info.name for info in found.resumable), *found.unreadable, *theirs]
     times = {
-        name: max(_written_at(Path(root, name, file)) for file in last_files) for name in everything
+        name: max(_written_at(Path(root, name, file)) for file in last_files)
+        for name in (*(info.name for info in found.checkpoints), *found.unreadable, *theirs)
     }
-    ours = [info for info in found.resumable if info.whole and times[info.name]]
+    line = [info for info in found.checkpoints if times[info.name]]  # saved by a trainer
+    if line:
+        line = ancestors(newest(line).lineage, found.checkpoints)
+    ours = [info for info in line if info.whole and times[info.name]]
     if ours:
         announce(found, ours[0], root)
     finished = [name for name in theirs if times[name]]
@@ -132,7 +135,8 @@ def _order(root: str, found: Survey, last_files: Sequence[str]) -> list[str]:
         if ours and (step_of(name) or 0) > ours[0].step and times[name] > times[ours[0].name]
     ]
     names = list(dict.fromkeys([*newer, *(info.name for info in ours), *finished]))
-    for name in times.keys() - set(names):
+    tried = {info.name for info in (*line, *found.resumable)}
+    for name in sorted({*tried, *found.unreadable, *theirs} - set(names)):
         log.warning("passed over %s, which is incomplete", printable(Path(root, name)))
     return names
 

@@ -6,6 +6,7 @@ from typing import Literal
 
 from anyshard.engine.commit.catalog import CheckpointInfo
 from anyshard.engine.commit.cleanup import Expiry
+from anyshard.engine.commit.lineage import ancestors
 from anyshard.errors import log, printable, some
 from anyshard.run.checks import check_count
 
@@ -68,12 +69,17 @@ def expired(
     """The folders to remove, given one lineage's checkpoints, newest first.
 
     A damaged one takes no place among the kept, and stays until it is older than the last ones.
+    After a roll-back the last ancestors stay too, since a restore falls back only to those.
     """
     if keep is None:
         return Expiry()
     bad = {*damaged, *(token for info in checkpoints for token in info.damaged)}
     good = [info for info in checkpoints if info.whole and info.token not in bad]
-    last = [info.name for info in good[: keep.last]]
+    line = (
+        {info.token for info in ancestors(checkpoints[0].lineage, checkpoints)} if good else set()
+    )
+    fallbacks = [info for info in good if info.token in line]
+    last = [info.name for info in (*fallbacks[: keep.last], *good[: keep.last])]
     if len(good) < keep.last:
         return Expiry(counted=last)
     best: list[str] = []
@@ -89,7 +95,9 @@ def expired(
             if (value := info.metrics.get(keep.best)) is not None
         ]
         best = [name for _, _, name in sorted(scored)[: keep.top]]
-    return Expiry(sorted({info.name for info in checkpoints} - {*kept, *best}), [*best, *last])
+    return Expiry(
+        sorted({info.name for info in checkpoints} - {*kept, *best, *last}), [*best, *last]
+    )
 
 
 def over_limit(limit: int | None, best: str, checkpoints: Sequence[CheckpointInfo]) -> Expiry:

@@ -47,6 +47,7 @@ class SaveTarget:
     assets: Assets | None = None
     retention: Retention = keep_all
     damaged: Collection[str] = ()  # tokens of checkpoints that a restore has passed over
+    resumed: str | None = None  # the folder in the root that a trainer has resumed from
     durable: bool = False  # send it on from a fast tier, whether or not it is its turn
 
     @property
@@ -167,12 +168,13 @@ class Saver:
             attempt = partial(self._transact, request, staged, compress, hash_frozen(team, staged))
             if promoter is None:
                 return attempt(to)
-            self.lineage = self.lineage or promoter.first_lineage(team, to.step)
+            self.lineage = promoter.begin_job(team, self.lineage, to.step)
             try:
                 with team.together(meet_at_end=False):
                     return attempt(to)
             except CheckpointError as error:
-                if team.watchdog.failure is not None or staged.snapshot.drained.is_set():
+                was_committed = staged.snapshot.drained.is_set()  # only then is it released
+                if was_committed or team.watchdog.failure is not None:
                     raise
                 cause = str(error)
             root, retention = promoter.durable_root(team), promoter.retention.expired
@@ -224,10 +226,11 @@ class Saver:
     def _next_lineage(self, to: SaveTarget, older: list[CheckpointInfo]) -> Lineage:
         if self.lineage is not None:
             return next_save(self.lineage, older)
-        parent, last = likely_parent(to.step, older), to.root.catalog.cache.last_save
-        if parent and last and parent.token == last.token == older[0].token:
-            return next_save(parent.lineage, older)  # a loop of `save` calls is one job
-        return next_save(new_job(parent, older), older)
+        last = to.root.catalog.cache.last_save
+        if last and older and last.token == older[0].token and last.step <= to.step:
+            return next_save(last.lineage, older)  # a loop of `save` calls is one job
+        parent = next((info for info in older if info.name == to.resumed), None)
+        return next_save(new_job(parent or likely_parent(to.step, older), older), older)
 
     def _log(self, saved: _Saved, blocked: float, durable: float) -> None:
         if self.team.rank == 0:

@@ -4,14 +4,16 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 
 import msgspec
+from msgspec.structs import replace
 
 from anyshard.engine.commit.catalog import Catalog, CheckpointInfo, committed_in
 from anyshard.engine.commit.cleanup import Expiry, Retention
 from anyshard.engine.commit.copy import copy_files
 from anyshard.engine.commit.folder import read_extra
-from anyshard.engine.commit.lineage import likely_parent, new_job
+from anyshard.engine.commit.lineage import likely_parent, next_save
 from anyshard.engine.commit.root import Root
 from anyshard.engine.commit.survey import TIER_NOTE, survey
 from anyshard.engine.commit.transaction import Transaction, begin
@@ -68,7 +70,7 @@ class Promoter:
         self._tier, self._durable, self.retention = tier, durable, retention
         self._fast, self._catalog = fast.root, fast
         self._direct: Root | None = None  # the durable root again, for the saving team
-        self._known_job: str | None = None  # the last that the durable root has heard of
+        self._job: Lineage | None = None  # the last that `begin_job` has given
         self.highest_sequence = 0  # in either place, so that the next save is newer than both
         self.fast_only: str | None = None  # the last save, if it is not sent on
         self._due: tuple[str, list[int]] | None = None  # else its name and its files' writers
@@ -100,11 +102,39 @@ class Promoter:
                 f"that run and its root has moved, delete {_OWNER} there"
             )
 
-    def first_lineage(self, team: Team, step: int) -> Lineage:
-        """Collective: the lineage of a job that saves `step` without having called `restore`."""
-        found = survey(team, [self._catalog, self._durable.catalog])
-        checkpoints = found.without_orphans
-        return new_job(likely_parent(step, checkpoints), checkpoints, found.clock)
+    def begin_job(self, team: Team, lineage: Lineage | None, step: int) -> Lineage:
+        """Collective, before each save: its job's lineage, which a restore may have given.
+
+        Before a job's first save, the durable root gets a note of the job. By that, a restore
+        tells this run from one whose root was deleted, and other hosts learn of a roll-back.
+        """
+        if lineage is not None and self._job is not None and lineage.job == self._job.job:
+            return lineage
+        self._wait_for_copy()
+        if lineage is None:
+            found = survey(team, [self._catalog, self._durable.catalog])
+            lineage = found.continuing(likely_parent(step, found.without_orphans))
+        self._job = team.broadcast(partial(next_save, lineage, []), Lineage)
+        try:
+            self._leave_note(self._job)
+        except CheckpointError as error:
+            if team.rank == 0:
+                log.warning("%s. Saves go on in the fast tier", error)
+            return self._job
+        return replace(self._job, noted=True)
+
+    def _leave_note(self, lineage: Lineage) -> None:
+        root = self._durable
+
+        def write() -> None:
+            root.catalog.update()
+            note = TierNote(lineage, root_was_empty=not committed_in(root.catalog.found))
+            root.store.put(TIER_NOTE, msgspec.json.encode(note))
+
+        with operation(root.team, "leaving a note in the durable root"):
+            root.find_leaders()
+            if root.is_leader:
+                root.call(write, "writing to")
 
     def durable_root(self, team: Team) -> Root:
         """For a save that the tier cannot take. Waits for the copy in flight."""
@@ -130,37 +160,15 @@ class Promoter:
 
     def note_save(self, transaction: Transaction, plan: SavePlan, durable: bool) -> None:
         """Collective, on the saving team: agree on whether a committed save is sent on."""
-        lineage, self.highest_sequence = transaction.placement[:2]
+        self.highest_sequence = transaction.placement.sequence
         self._due = self.fast_only = None
-        if transaction.root.is_tier:
-            asked = transaction.root.team.any(durable)
-            if lineage.job != self._known_job:
-                self._tell_root(lineage, transaction.name)
-            if asked or self.highest_sequence % self._tier.durable_every == 0:
-                self._due = transaction.name, [file.writer for file in plan.files]
-            else:
-                self.fast_only = transaction.name
-        self._known_job = lineage.job
-
-    def _tell_root(self, lineage: Lineage, name: str) -> None:
-        """Collective: leave a note of a job's first save in the durable root.
-
-        By it, a restore tells this run from one whose root was deleted, and a job on other hosts
-        learns what this one has left behind.
-        """
-        root = self._durable
-
-        def write() -> None:
-            with root.lock():
-                root.catalog.update()
-                note = TierNote(lineage, root_was_empty=not committed_in(root.catalog.found))
-                root.store.put(TIER_NOTE, msgspec.json.encode(note))
-
-        self._wait_for_copy()
-        with operation(root.team, f"recording {name}, of the fast tier, in the durable root"):
-            root.find_leaders()
-            if root.is_leader:
-                root.call(write, "writing to")
+        if not transaction.root.is_tier:
+            return
+        asked = transaction.root.team.any(durable)
+        if asked or self.highest_sequence % self._tier.durable_every == 0:
+            self._due = transaction.name, [file.writer for file in plan.files]
+        else:
+            self.fast_only = transaction.name
 
     def start_if_due(self) -> None:
         """Start the copy of the last save, and then raise if the copy before it has failed."""

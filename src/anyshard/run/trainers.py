@@ -14,6 +14,7 @@ from anyshard.engine.commit import folder as folders
 from anyshard.engine.commit.catalog import Catalog, CatalogCache, FolderInfo, folder_name
 from anyshard.engine.commit.cleanup import Retention, keep_all
 from anyshard.engine.commit.root import Root
+from anyshard.errors import log, some
 from anyshard.run.assets import Assets
 from anyshard.run.saver import Saver
 from anyshard.run.saving import target_at
@@ -26,13 +27,18 @@ class PathSaver:
     """Saves in the background to paths that a trainer chooses, and deletes what it has dropped.
 
     Nothing is deleted before the save that takes its place is durable.
+
+    Attributes:
+        resumed: The path of the checkpoint that the trainer has resumed from, if any.
     """
 
     def __init__(self) -> None:
+        self.resumed: str | None = None
         self._saver: Saver | None = None
         self._root: Root | None = None  # of the last save
         self._last: tuple[Future[str], Root] | None = None  # unless `wait` found it failed
         self._postponed: list[str] = []  # deletions that wait for one more save
+        self._warns = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PathSaver, ()  # trainers are sent to the processes that they spawn
@@ -59,6 +65,8 @@ class PathSaver:
             self._root, saver.lineage = to.root, None
             to.root.catalog.cache = CatalogCache()  # another policy may count other checkpoints
         to.root = self._root
+        if self.resumed and Path(self.resumed).parent.resolve() == Path(place).resolve():
+            to.resumed = Path(self.resumed).name
         self._last = saver.start(state, SaveOptions(only=only), to), to.root
         self._postponed = [other for other in self._postponed if other != path]
         for other in list(self._postponed):
@@ -76,6 +84,7 @@ class PathSaver:
         """Delete a checkpoint, ours or the trainer's own, once the last save is durable."""
         if self._last is not None and self._last[1].store.write_back:
             self._postponed.append(path)  # that save may not have been uploaded yet
+            self._warns = is_first_rank
         elif not self._when_durable(lambda: _delete(path)) and is_first_rank:
             _delete(path)
 
@@ -107,6 +116,11 @@ class PathSaver:
             self.wait()
         finally:
             self._saver = self._root = self._last = None
+        if self._postponed and self._warns:
+            log.warning(
+                "%s stays, since the last save may not be uploaded yet", some(self._postponed)
+            )
+        self._postponed = []
 
 
 def set_aside(path: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from anyshard.engine.commit.catalog import Catalog, FolderInfo, committed_in, merge_disks, step_of
-from anyshard.engine.commit.lineage import superseded
+from anyshard.engine.commit.lineage import newest, superseded
 from anyshard.errors import CheckpointError, printable, some
 from anyshard.format.manifest import MANIFEST, Summary
 from anyshard.ranks.team import Team
@@ -56,11 +56,13 @@ def scan_root(team: Team, catalog: Catalog) -> list[FolderInfo]:
 
 
 def run_folders(root: Store, found: Sequence[FolderInfo]) -> list[RunFolder]:
-    """Folders with a manifest come last, from the oldest save to the newest."""
+    """Folders with a manifest come last, from the oldest save to the newest, and by lineage."""
     bad = {token for info in found if info.summary for token in info.summary.damaged}
     checkpoints = merge_disks([committed_in(found)])
     clocks = {info.name: info.lineage.clock for info in checkpoints}
-    own = {i.name for i in superseded(checkpoints[0].lineage, checkpoints)} if clocks else set()
+    own = (
+        {i.name for i in superseded(newest(checkpoints).lineage, checkpoints)} if clocks else set()
+    )
     folders = []
     for info in found:
         step = info.summary.step if info.summary else step_of(info.name)
@@ -69,7 +71,7 @@ def run_folders(root: Store, found: Sequence[FolderInfo]) -> list[RunFolder]:
             problem = "of another lineage than the newest"
         path = locate(root, info.name)
         folders.append(RunFolder(info.name, path, step, status, problem, info.summary))
-    return sorted(folders, key=lambda folder: (clocks.get(folder.name, -1), folder.step or 0))
+    return sorted(folders, key=lambda f: (f.name in own, clocks.get(f.name, -1), f.step or 0))
 
 
 def _status(info: FolderInfo, damaged_tokens: set[str]) -> tuple[Status, str]:

@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-from anyshard.engine.commit.catalog import Catalog, CheckpointInfo, committed_in, merge_disks
-from anyshard.engine.commit.cleanup import Expiry, expire, lock_and_prune
-from anyshard.engine.commit.lineage import superseded
+from anyshard.engine.commit.catalog import Catalog, CheckpointInfo
+from anyshard.engine.commit.cleanup import Expiry, expire, lock_and_prune, report_disk
 from anyshard.engine.commit.root import Root
 from anyshard.errors import CheckpointError, printable
 from anyshard.ranks.team import Team
@@ -36,14 +35,14 @@ def prune_run(location: Location, keep: Keep | None, dry_run: bool) -> Pruning:
         if is_checkpoint(team, catalog.root):
             raise CheckpointError(f"{where} is one checkpoint. Give the run's root, which holds it")
         found = scan_root(team, catalog)
-        own = checkpoints = merge_disks([committed_in(found)])
-        if checkpoints:
-            own = superseded(checkpoints[0].lineage, checkpoints)
-        names, _ = expire(own, retention, catalog.root.write_back)
+        root = Root(team, catalog)
+        names = expire(
+            root, [root.call(lambda: report_disk(catalog), "listing")], retention
+        ).expired
         leftovers = {info.name for info in found if info.is_leftover}
         remaining: set[str] = set()
         if not dry_run and (names or leftovers):
-            names = lock_and_prune(Root(team, catalog), retention)  # decided again, under the lock
+            names = lock_and_prune(root, retention)  # decided again, under the lock
             after = team.call(catalog.scan, f"listing {where}")
             leftovers -= {info.name for info in after if info.summary}  # these were being saved
             remaining = {info.name for info in after if info.summary or info.unfinished}

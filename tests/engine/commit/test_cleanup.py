@@ -180,7 +180,7 @@ def test_a_write_back_mount_is_warned_of_once_and_pruned_a_save_late(tmp_path, m
     assert caplog.text.count("pruned a save late") == 1
 
 
-def test_so_is_what_a_trainer_deletes_there(tmp_path, monkeypatch):
+def test_so_is_what_a_trainer_deletes_there(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(LocalStore, "write_back", True)
     saver, before = PathSaver(), None
     for name, kept in [("a", "a"), ("b", "ab"), ("c", "bc"), ("b", "bc"), ("d", "bd")]:
@@ -190,6 +190,8 @@ def test_so_is_what_a_trainer_deletes_there(tmp_path, monkeypatch):
         saver.wait()
         before = name
         assert sorted(path.name for path in tmp_path.iterdir()) == list(kept)
+    saver.close()
+    assert caplog.text.count("pruned a save late") == 1 and "/b stays" in caplog.text
 
 
 def test_a_host_without_the_shared_mount_costs_no_whole_checkpoint(tmp_path, caplog):

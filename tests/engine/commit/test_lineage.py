@@ -8,6 +8,8 @@ import pytest
 
 import anyshard
 from anyshard.engine.commit import lineage
+from anyshard.run.resume import finished_checkpoints
+from anyshard.run.trainers import PathSaver, step_path
 from anyshard.tools.ls import list_run
 from anyshard.tools.prune import prune_run
 from support.runs import cut_short, edit_manifest, job, state_of, steps_in
@@ -48,6 +50,7 @@ def test_one_that_this_run_does_not_continue_is_kept(home, copied, resume, caplo
     move = bring(home, 3000, copied=copied)
     job(home, [1100], "home", keep=2)
     move()
+    job(home, [1150], "home", keep=2, step=1100)
     for steps in ([1200, 1300], [1400]):
         job(home, steps, "home", keep=2, resume=resume)
     assert steps_in(home) == [1300, 1400, 3000]
@@ -65,6 +68,53 @@ def test_one_that_is_moved_in_while_the_job_runs_is_kept(home):
         bring(home, 50)()
         checkpoints.save(1200, state_of())
     assert steps_in(home) == [50, 1200]
+
+
+@pytest.mark.parametrize("step, expected", [(50, ("home", 1000)), (3000, ("away", 3000))])
+@pytest.mark.parametrize("saved_last", ["home", "away"])
+def test_of_two_unrelated_runs_the_one_that_is_further_on_is_resumed(
+    home, step, expected, saved_last
+):
+    move = bring(home, step)
+    if saved_last == "home":
+        job(home, [1000], "home")
+    move()
+    assert job(home) == expected
+    assert list_run(home)[1][-1].step == expected[1]
+    assert job(home, [1001], "chosen", step=1000) == ("home", 1000)
+    assert job(home) == ("chosen", 1001)
+
+
+def test_a_roll_back_keeps_ancestors_to_fall_back_to(tmp_path):
+    job(tmp_path, [10, 20, 30], keep=3)
+    for step, kept in [(11, [10, 11, 20, 30]), (12, [10, 11, 12, 30]), (13, [11, 12, 13])]:
+        job(tmp_path, [step], step=step - 1, keep=3)
+        assert steps_in(tmp_path) == kept
+
+
+def test_a_script_that_runs_again_in_its_root_stays_one_lineage(tmp_path):
+    for _ in range(2):
+        for step in range(1, 6):
+            anyshard.save(tmp_path / f"checkpoint-{step}", state_of(step=step))
+        prune_run(tmp_path, anyshard.Keep(last=2), dry_run=False)
+        assert steps_in(tmp_path) == [4, 5]
+
+
+def test_a_trainer_says_what_it_has_resumed(tmp_path):
+    job(tmp_path, [100, 200, 300])
+    saver = PathSaver()
+    saver.resumed = step_path(tmp_path, 100)
+    saver.save(step_path(tmp_path, 350), 350, state_of())
+    saver.close()
+    cut_short(tmp_path / "checkpoint-350")
+    assert job(tmp_path)[1] == 100
+
+
+def test_a_save_by_hand_does_not_hide_a_trainers_checkpoints(tmp_path):
+    job(tmp_path, [100, 200], assets={"trainer_state.json": b"{}"})
+    anyshard.save(tmp_path / "checkpoint-0", state_of())
+    found = finished_checkpoints(str(tmp_path), "trainer_state.json")
+    assert found == [step_path(tmp_path, 200), step_path(tmp_path, 100)]
 
 
 def test_a_job_that_did_not_restore_guesses_nothing_between_two_lineages(home):
@@ -134,9 +184,23 @@ def test_checkpoints_without_a_lineage_go_by_their_sequence(tmp_path, caplog):
     assert (steps_in(tmp_path), caplog.text) == ([6], "")
 
 
-def test_a_later_one_without_a_lineage_is_known_by_its_time_and_step(home):
+@pytest.mark.parametrize("hour", [0, 3])
+def test_a_higher_step_without_a_lineage_is_kept(home, hour):
     bring(home, 3000)()
-    as_first_released(home, s900=1, s1000=2, s3000=3)
+    as_first_released(home, s900=1, s1000=2, s3000=hour)
+    assert job(home)[1] == (3000 if hour > 2 else 1000)  # else it may have been rolled back
     assert job(home, [1100, 1200], step=1000, keep=1) == ("home", 1000)
     job(home, [1300], keep=1)
     assert steps_in(home) == [1300, 3000]
+
+
+def test_one_without_a_lineage_that_is_moved_in_after_an_upgrade_is_kept(home):
+    move = bring(home, 50)
+    as_first_released(home.with_name("away"), s50=0)
+    as_first_released(home, s900=1, s1000=2)
+    job(home, [1100], keep=1)
+    move()
+    assert job(home, [1200], keep=1)[1] == 1100
+    assert steps_in(home) == [50, 1200]
+    job(home, [60], step=50, keep=1)
+    assert steps_in(home) == [60, 1200]

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from anyshard.engine.commit import folder as folders
 from anyshard.errors import CorruptCheckpointError, printable
-from anyshard.format.lineage import UNKNOWN_JOB, Lineage
+from anyshard.format.lineage import Lineage
 from anyshard.format.manifest import MANIFEST, Summary
 from anyshard.format.schema import digest
 from anyshard.ranks.watchdog import for_each
@@ -51,6 +51,11 @@ class CheckpointInfo(NamedTuple):
     @property
     def whole(self) -> bool:
         return int.from_bytes(self.present).bit_count() == self.total
+
+    @property
+    def records_lineage(self) -> bool:
+        """If not, it counts as a job of its own, which is named by its token."""
+        return self.lineage.job != self.token
 
 
 class FolderInfo(NamedTuple):
@@ -217,7 +222,7 @@ def _describe(name: str, summary: Summary, files: dict[str, int]) -> CheckpointI
         name=name,
         token=summary.token,
         sequence=summary.sequence,
-        lineage=summary.lineage or Lineage(UNKNOWN_JOB, _clock_of(summary)),
+        lineage=summary.lineage or Lineage(summary.token, _clock_of(summary)),
         step=summary.step,
         metrics=summary.metrics,
         damaged=summary.damaged,
@@ -249,8 +254,8 @@ def merge_disks(reports: Iterable[Sequence[CheckpointInfo]]) -> list[CheckpointI
                 present = bytes(a | b for a, b in zip(info.present, other.present, strict=False))
                 info = info._replace(present=present, disks=other.disks + 1)
             checkpoints[info.name, info.token] = info
-    known = [info for info in checkpoints.values() if info.lineage.job != UNKNOWN_JOB]
-    unknown = [info for info in checkpoints.values() if info.lineage.job == UNKNOWN_JOB]
+    known = [info for info in checkpoints.values() if info.records_lineage]
+    unknown = [info for info in checkpoints.values() if not info.records_lineage]
     return sorted(
         [*known, *_by_sequence(unknown)],
         key=lambda info: (info.lineage.clock, info.step, info.token),
@@ -259,19 +264,19 @@ def merge_disks(reports: Iterable[Sequence[CheckpointInfo]]) -> list[CheckpointI
 
 
 def _by_sequence(checkpoints: list[CheckpointInfo]) -> list[CheckpointInfo]:
-    """Give checkpoints without a lineage one, in which clocks rise with sequences.
+    """Link the checkpoints that record no lineage, each to the one before it by sequence.
 
-    One that is later than the highest sequence by both time and step must have been saved in
-    another root, and gets a lineage of its own.
+    Those with a higher step than the last were rolled back or moved in. Nothing tells which, so
+    they make a lineage of their own.
     """
-    ordered = sorted(checkpoints, key=lambda info: (info.sequence, info.step, info.token))
-    placed, clock = [], -1
-    for info in ordered:
-        last = ordered[-1]
-        if info.lineage.clock > last.lineage.clock and info.step > last.step:
-            lineage = replace(info.lineage, job=info.token)
-        else:
-            clock = max(clock + 1, info.lineage.clock)
-            lineage = replace(info.lineage, clock=clock)
-        placed.append(info._replace(lineage=lineage))
-    return placed
+    left = sorted(checkpoints, key=lambda info: (info.sequence, info.step, info.token))
+    linked = []
+    while left:
+        last, before = left[-1], dict[str, int]()
+        for info in (info for info in left if info.step <= last.step):
+            clock = max([info.lineage.clock, *(clock + 1 for clock in before.values())])
+            lineage = replace(info.lineage, clock=clock, ancestors=before)
+            linked.append(info._replace(lineage=lineage))
+            before = {info.token: clock}
+        left = [info for info in left if info.step > last.step]
+    return linked

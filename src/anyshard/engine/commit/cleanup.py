@@ -5,10 +5,16 @@ from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from anyshard.engine.commit import folder as folders
-from anyshard.engine.commit.catalog import CheckpointInfo, FolderInfo, committed_in, merge_disks
-from anyshard.engine.commit.lineage import superseded
+from anyshard.engine.commit.catalog import (
+    Catalog,
+    CheckpointInfo,
+    FolderInfo,
+    committed_in,
+    merge_disks,
+)
+from anyshard.engine.commit.lineage import newest, superseded
 from anyshard.engine.commit.root import PROBE, Root
-from anyshard.engine.commit.survey import TIER_NOTE, read_tier_note
+from anyshard.engine.commit.survey import TIER_NOTE, read_tier_note, resumable
 from anyshard.errors import log, printable
 from anyshard.format.lineage import Lineage
 from anyshard.ranks.watchdog import for_each
@@ -45,21 +51,24 @@ class Pruned(NamedTuple):
 
     expired: list[str]
     others: list[str]  # checkpoints of other lineages, which are never pruned
+    counted: list[str]  # those that the next save must look at again
 
 
-class _Report(NamedTuple):
-    """What a leader tells rank 0 of its disk."""
+class DiskReport(NamedTuple):
+    """What a leader tells rank 0 of its disk. Other ranks send an empty one."""
 
-    checkpoints: list[CheckpointInfo]
-    write_back: bool
+    checkpoints: list[CheckpointInfo] = []  # noqa: RUF012
+    write_back: bool = False
+    note: Lineage | None = None
 
 
 class _Decision(NamedTuple):
     """What rank 0 tells the leaders, once it knows what all disks hold."""
 
     pruned: Pruned
-    counted: list[str]
-    newest: dict[str, str]  # for each committed folder its last token; empty if that lacks files
+    last_tokens: dict[
+        str, str
+    ]  # for each committed folder its last token; empty if that lacks files
 
 
 def lock_and_prune(root: Root, retention: Retention = keep_all) -> list[str]:
@@ -71,65 +80,74 @@ def lock_and_prune(root: Root, retention: Retention = keep_all) -> list[str]:
         return prune(root, retention, fresh=None).expired
 
 
+def report_disk(catalog: Catalog) -> DiskReport:
+    """Look at every folder of a root."""
+    checkpoints, note = committed_in(catalog.scan()), read_tier_note(catalog)
+    return DiskReport(checkpoints, catalog.root.write_back, None if note is None else note.lineage)
+
+
 def expire(
-    checkpoints: list[CheckpointInfo], retention: Retention, write_back: bool
-) -> tuple[list[str], list[str]]:
-    """The expired and the counted among one lineage's checkpoints."""
-    expired, counted = retention(checkpoints)
-    if write_back:  # the newest may not have been uploaded yet, so nothing goes on its word
-        before = retention(checkpoints[1:])
+    root: Root, reports: Sequence[DiskReport], retention: Retention, lineage: Lineage | None = None
+) -> Pruned:
+    """Apply `retention` to what a save supersedes; by default, the root's newest checkpoint."""
+    checkpoints = merge_disks(report.checkpoints for report in reports)
+    if not checkpoints:
+        return Pruned([], [], [])
+    lineage = lineage or newest(checkpoints).lineage
+    own = superseded(lineage, checkpoints)
+    expired, counted = retention(own)
+    if any(report.write_back for report in reports):
+        before = retention(own[1:])  # the newest may not be uploaded yet: nothing goes on its word
         expired, counted = sorted({*expired} & {*before.expired}), [*counted, *before.counted]
-    return list(expired), list(dict.fromkeys(counted))[:_MOST_RECHECKED]
+    tokens = {info.token for info in own}
+    others = [info.name for info in checkpoints if info.token not in tokens]
+    spared = {*others, *(info.name for info in root.whole_on_one_disk(own, lineage))}
+    for note in (report.note for report in reports if report.note):
+        spared.update(info.name for info in resumable(checkpoints, note)[:1])
+    return Pruned(
+        expired=[name for name in expired if name not in spared],
+        others=others,
+        counted=list(dict.fromkeys(counted))[:_MOST_RECHECKED],
+    )
 
 
 def prune(root: Root, retention: Retention, fresh: Commit | None) -> Pruned:
-    """Collective, under the lock: apply `retention` to the lineage of `fresh`."""
+    """Collective, under the lock: delete what has expired now that `fresh` is committed."""
     where, catalog = printable(root.store.location), root.catalog
 
-    def look() -> list[FolderInfo]:
+    def look() -> DiskReport:
         if fresh is None:
-            return catalog.scan()
+            return report_disk(catalog)
         catalog.look(fresh.name)
         catalog.recheck(name for name in catalog.cache.counted if name != fresh.name)
-        return catalog.found
+        return DiskReport(committed_in(catalog.found), root.store.write_back)
 
-    def choose(reports: list[_Report]) -> _Decision:
-        checkpoints = merge_disks(report.checkpoints for report in reports)
-        newest = {info.name: info.token if info.whole else "" for info in reversed(checkpoints)}
-        if not checkpoints:
-            return _Decision(Pruned([], []), [], newest)
-        lineage = checkpoints[0].lineage if fresh is None else fresh.lineage
-        own = superseded(lineage, checkpoints)
-        tokens = {info.token for info in own}
-        others = [info.name for info in checkpoints if info.token not in tokens]
-        spared = {*others, *(info.name for info in root.whole_on_one_disk(own, lineage))}
-        expired, counted = expire(own, retention, any(report.write_back for report in reports))
-        return _Decision(Pruned([n for n in expired if n not in spared], others), counted, newest)
+    def decide(reports: list[DiskReport]) -> _Decision:
+        oldest_first = reversed(merge_disks(report.checkpoints for report in reports))
+        return _Decision(
+            expire(root, reports, retention, None if fresh is None else fresh.lineage),
+            last_tokens={info.name: info.token if info.whole else "" for info in oldest_first},
+        )
 
-    found: list[FolderInfo] = []
+    mine, found = DiskReport(), list[FolderInfo]()
     if root.is_leader:
         with _warning(f"listing {where}"):
-            found = root.call(look, "listing")
-    mine = _Report(committed_in(found), root.is_leader and root.store.write_back)
-    decision = root.team.all_reduce(mine, _Report, choose, _Decision)
+            mine, found = root.call(look, "listing"), catalog.found
+    decision = root.team.all_reduce(mine, DiskReport, decide, _Decision)
     changed: set[str] = set()
     if found:
-        catalog.cache.counted = decision.counted
+        catalog.cache.counted = decision.pruned.counted
         with _warning(f"pruning {where}"):
-            root.call(lambda: _delete(root, found, decision, fresh, changed), "pruning")
+            changed = root.call(lambda: _delete(root, found, decision, fresh), "pruning")
     expired = [name for name in decision.pruned.expired if name not in changed]
     return decision.pruned._replace(expired=expired)
 
 
 def _delete(
-    root: Root,
-    found: list[FolderInfo],
-    decision: _Decision,
-    fresh: Commit | None,
-    changed: set[str],
-) -> None:
-    """On a leader. Folders that are no longer as they were `found` stay, and join `changed`."""
-    catalog, expired = root.catalog, set(decision.pruned.expired)
+    root: Root, found: list[FolderInfo], decision: _Decision, fresh: Commit | None
+) -> set[str]:
+    """On a leader. Returns the folders that stay because they are no longer as they were found."""
+    catalog, expired, changed = root.catalog, set(decision.pruned.expired), set()
     links = catalog.links
 
     def is_due(info: FolderInfo) -> bool:
@@ -137,8 +155,10 @@ def _delete(
             return False
         if info.summary is None:
             # Without a manifest here, it may still hold files that another disk has committed.
-            return info.is_leftover and (info.name not in decision.newest or info.name in expired)
-        is_newest = decision.newest[info.name] == info.summary.token
+            return info.is_leftover and (
+                info.name not in decision.last_tokens or info.name in expired
+            )
+        is_newest = decision.last_tokens[info.name] == info.summary.token
         return info.name in expired or (info.unfinished and is_newest)
 
     def delete(info: FolderInfo) -> None:
@@ -161,6 +181,7 @@ def _delete(
     if fresh is not None:
         _clean_up_after(root, fresh)
     for_each(delete, filter(is_due, found), _FOLDER_THREADS)
+    return changed
 
 
 def _clean_up_after(root: Root, fresh: Commit) -> None:
@@ -171,8 +192,8 @@ def _clean_up_after(root: Root, fresh: Commit) -> None:
             folders.clean(folder, summary, spare=fresh.replaced if root.store.write_back else None)
         catalog.cache.last_save = catalog.look(fresh.name).checkpoint
     with _warning(f"removing files of {printable(root.store.location)}"):
-        note = read_tier_note(catalog)
-        if note is not None and note.lineage.clock <= fresh.lineage.clock:
+        note, lineage = read_tier_note(catalog), fresh.lineage
+        if note and note.lineage.job in (lineage.job, *lineage.ancestors, *lineage.rolled_back):
             root.store.delete(TIER_NOTE)
         for path in catalog.listing:
             if path.startswith((PROBE, folders.TEMPORARY)):  # a living job probes again

@@ -125,7 +125,7 @@ def begin(folder: Store, token: str, extras: Collection[str], replaced: Summary 
             f"{printable(folder.location)} holds files that anyshard did not write "
             f"({some(foreign)}). Save to another folder, or move them away"
         )
-    folder.put(marker(token), msgspec.json.encode(sorted(owned.union(extras))))
+    folder.put(marker(token), msgspec.json.encode(sorted(owned.union(extras) - {MANIFEST})))
 
 
 def publish(folder: Store, extras: Mapping[str, bytes], manifest: Manifest, encoded: bytes) -> None:

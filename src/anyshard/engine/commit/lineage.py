@@ -6,7 +6,7 @@ pass in that order follows a lineage back through the checkpoints that are still
 
 import secrets
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -41,24 +41,54 @@ def heads(checkpoints: Sequence[CheckpointInfo]) -> list[CheckpointInfo]:
     return found
 
 
+def newest(checkpoints: Sequence[CheckpointInfo]) -> CheckpointInfo:
+    """The checkpoint that a root stands for: as a rule, the one that was saved last.
+
+    If that save knew nothing of an unrelated one with a higher step, one of the two was moved in.
+    Going on from the lower would overwrite the other's checkpoints, so the higher is taken.
+    """
+    last = checkpoints[0]
+    if not last.records_lineage:
+        return last
+    known = {*_history(last.lineage, checkpoints, with_rolled_back=True), *last.lineage.beside}
+    unknown = [h for h in heads(checkpoints) if known.isdisjoint(_jobs(h.lineage))]
+    return max([last, *unknown], key=lambda info: info.step)
+
+
 def new_job(
-    parent: CheckpointInfo | None, checkpoints: Sequence[CheckpointInfo], clock: int = 0
+    parent: CheckpointInfo | None,
+    checkpoints: Sequence[CheckpointInfo],
+    clock: int = 0,
+    in_tier_only: Collection[str] = (),
 ) -> Lineage:
     """The lineage of a job that continues from `parent` or starts afresh, and has seen `clock`.
 
     If `parent` has been superseded, the job rolls back what came after it. That is not assumed if
     the run has branched since, because nothing says which branch the job was meant to replace.
+
+    `in_tier_only` are the tokens that only a fast tier has. Hosts that come and go would fill it
+    with abandoned branches, so all of those but the last are rolled back too.
     """
     job = secrets.token_hex(6)
     if parent is None:
-        return Lineage(job, clock)
-    before = _history(parent.lineage, checkpoints, with_rolled_back=False)
-    branches = [_history(head.lineage, checkpoints, True) for head in heads(checkpoints)]
-    branches = [saves for saves in branches if _is_among(parent, saves)]
-    left = branches[0] if len(branches) == 1 else _history(parent.lineage, checkpoints, True)
-    rolled_back = {name: last for name, last in left.items() if last > before.get(name, -1)}
+        return _having_seen(Lineage(job, clock), checkpoints)
+    before, ends = _history(parent.lineage, checkpoints, with_rolled_back=False), heads(checkpoints)
+    above = [head for head in ends if parent in superseded(head.lineage, checkpoints)]
+    last = above[0] if len(above) == 1 else parent
+    left = _history(last.lineage, checkpoints, with_rolled_back=True)
+    abandoned = [
+        head.lineage
+        for head in ends
+        if head.token in in_tier_only
+        and head.lineage.clock < parent.lineage.clock
+        and not before.keys().isdisjoint(_jobs(head.lineage))
+    ]
+    for branch in abandoned[1:]:
+        _add(left, branch, with_rolled_back=False)
+    rolled_back = {name: end for name, end in left.items() if end > before.get(name, -1)}
     present = {info.lineage.job for info in checkpoints}
-    return Lineage(job, clock, _shortened(before, present), _shortened(rolled_back, present))
+    lineage = Lineage(job, clock, _shortened(before, present), _shortened(rolled_back, present))
+    return _having_seen(lineage, checkpoints)
 
 
 def likely_parent(step: int, checkpoints: Sequence[CheckpointInfo]) -> CheckpointInfo | None:
@@ -67,18 +97,26 @@ def likely_parent(step: int, checkpoints: Sequence[CheckpointInfo]) -> Checkpoin
     That is the newest checkpoint that is not ahead of it, unless another lineage is nearer.
     """
     parent = next((info for info in checkpoints if info.step <= step), None)
-    if parent is None:
+    if parent is None or any(parent.step < head.step < step for head in heads(checkpoints)):
         return None
-    for head in heads(checkpoints):
-        if parent.step < head.step <= step:
-            return None
     return parent
 
 
 def next_save(lineage: Lineage, checkpoints: Sequence[CheckpointInfo]) -> Lineage:
     """The lineage of a job's next save, which is the newest however wrong this host's time is."""
     seen = max([lineage.clock, *(info.lineage.clock for info in checkpoints[:1])])
-    return replace(lineage, clock=max(seen + 1, time.time_ns() // 1000))
+    clock = max(seen + 1, time.time_ns() // 1000)
+    return _having_seen(replace(lineage, clock=clock), checkpoints)
+
+
+def _having_seen(lineage: Lineage, checkpoints: Sequence[CheckpointInfo]) -> Lineage:
+    saves = _history(lineage, checkpoints, with_rolled_back=True)
+    others = [head.lineage.job for head in heads(checkpoints) if not _is_among(head, saves)]
+    return replace(lineage, beside=list(dict.fromkeys([*others, *lineage.beside]))[:_MOST_ABSENT])
+
+
+def _jobs(lineage: Lineage) -> list[str]:
+    return [lineage.job, *lineage.ancestors]
 
 
 def _history(
@@ -103,6 +141,8 @@ def _add(saves: Saves, lineage: Lineage, with_rolled_back: bool) -> None:
 
 
 def _is_among(info: CheckpointInfo, saves: Saves) -> bool:
+    if not info.records_lineage:  # its clock is worked out anew each time
+        return info.token in saves
     return info.lineage.clock <= saves.get(info.lineage.job, -1)
 
 

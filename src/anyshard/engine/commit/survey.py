@@ -12,15 +12,17 @@ from anyshard.engine.commit.catalog import (
     merge_disks,
     step_of,
 )
-from anyshard.engine.commit.lineage import ancestors, heads, superseded
+from anyshard.engine.commit.lineage import ancestors, heads, new_job, newest, superseded
 from anyshard.errors import CheckpointError, CorruptCheckpointError, log, printable, some
-from anyshard.format.lineage import UNKNOWN_JOB, Lineage, TierNote
+from anyshard.format.lineage import Lineage, TierNote
 from anyshard.format.manifest import MANIFEST
 from anyshard.format.schema import parse
 from anyshard.ranks.team import Team
 from anyshard.storage import Store, read_metadata
 
 TIER_NOTE = f"{folders.SCRATCH}in-fast-tier"
+
+_UNREADABLE = ("damaged", "denied")
 
 
 class Survey(NamedTuple):
@@ -30,6 +32,7 @@ class Survey(NamedTuple):
         checkpoints: All that are committed.
         resumable: The run's newest save and its ancestors, which a restore tries in turn.
         orphans: Those in a fast tier that are of a run which the durable root knows nothing of.
+        in_tier_only: The tokens of all that the durable root lacks.
         clock: The highest that any save is known to have had.
         unreadable: The folders whose manifest no rank can read, and why.
         denied: Those of them that this user may not read.
@@ -39,6 +42,7 @@ class Survey(NamedTuple):
     checkpoints: list[CheckpointInfo]
     resumable: list[CheckpointInfo]
     orphans: list[CheckpointInfo]
+    in_tier_only: set[str]
     clock: int
     unreadable: dict[str, str]
     denied: list[str]
@@ -49,12 +53,17 @@ class Survey(NamedTuple):
         tokens = {info.token for info in self.orphans}
         return [info for info in self.checkpoints if info.token not in tokens]
 
+    def continuing(self, parent: CheckpointInfo | None) -> Lineage:
+        """The lineage of a job that goes on from `parent`, or starts afresh."""
+        return new_job(parent, self.checkpoints, self.clock, self.in_tier_only)
+
 
 class _View(NamedTuple):
     """What one rank sees."""
 
     roots: list[list[CheckpointInfo]]  # the durable root's come last
     note: TierNote | None
+    root_is_unreadable: bool  # some folder of the durable root is
     unreadable: dict[str, str]
     denied: list[str]
     foreign: list[str]
@@ -74,22 +83,28 @@ def survey(team: Team, catalogs: Sequence[Catalog]) -> Survey:
     views = list(team.all_gather_unique([key], look, _View).values())
     checkpoints = merge_disks(found for view in views for found in view.roots)
     durable = [info for view in views for info in view.roots[-1]]
+    in_tier_only = {info.token for info in checkpoints} - {info.token for info in durable}
+    in_doubt = any(view.root_is_unreadable for view in views)  # what it cannot read, it may know
     # A note does not outlive the checkpoints that were beside it: the root has been emptied.
-    notes = [v.note.lineage for v in views if v.note and (durable or v.note.root_was_empty)]
+    notes = [
+        view.note.lineage
+        for view in views
+        if view.note and (durable or in_doubt or view.note.root_was_empty)
+    ]
     note = max(notes, key=lambda lineage: lineage.clock, default=None)
-    readable = {info.name for info in checkpoints}
-    unreadable = {n: why for v in views for n, why in v.unreadable.items() if n not in readable}
-    orphans = _orphans(checkpoints, durable, note)
-    found = Survey(
+    orphans = [] if in_doubt or not in_tier_only else _orphans(checkpoints, durable, note)
+    others = [info for info in checkpoints if info not in orphans]
+    readable = {info.name for info in others}
+    return Survey(
         checkpoints=checkpoints,
-        resumable=[],
+        resumable=resumable(others, note),
         orphans=orphans,
+        in_tier_only=in_tier_only,
         clock=max([0, *(x.clock for x in notes), *(info.lineage.clock for info in checkpoints)]),
-        unreadable=unreadable,
+        unreadable={n: why for v in views for n, why in v.unreadable.items() if n not in readable},
         denied=sorted({name for view in views for name in view.denied} - readable),
         foreign=sorted({name for view in views for name in view.foreign}),
     )
-    return found._replace(resumable=_resumable(found.without_orphans, note))
 
 
 def _look(catalogs: Sequence[Catalog]) -> _View:
@@ -102,7 +117,8 @@ def _look(catalogs: Sequence[Catalog]) -> _View:
     return _View(
         roots=[committed_in(scan) for scan in scans],
         note=read_tier_note(catalogs[-1]),
-        unreadable={f.name: f.problem for f in found if f.status in ("damaged", "denied")},
+        root_is_unreadable=any(info.status in _UNREADABLE for info in scans[-1]),
+        unreadable={f.name: f.problem for f in found if f.status in _UNREADABLE},
         denied=[info.name for info in found if info.status == "denied"],
         foreign=foreign,
     )
@@ -133,30 +149,25 @@ def _foreign_checkpoints(root: Store, depth: int = 2) -> list[str]:
 def _orphans(
     checkpoints: list[CheckpointInfo], durable: list[CheckpointInfo], note: Lineage | None
 ) -> list[CheckpointInfo]:
-    """Scratch disks outlive runs. What descends from no job that the root knows is a past run's."""
-    tokens = {info.token for info in durable}
-    if all(info.token in tokens for info in checkpoints):
-        return []
+    """Scratch disks outlive runs. A root that has forgotten a noted job is a new one."""
     known = [info.lineage for info in durable] + ([note] if note else [])
     jobs = {job for one in known for job in (one.job, *one.ancestors, *one.rolled_back)}
-    return [
-        info
-        for info in checkpoints
-        if info.lineage.job != UNKNOWN_JOB
-        and info.token not in tokens
-        and jobs.isdisjoint([info.lineage.job, *info.lineage.ancestors])
-    ]
+    forgotten = [i for i in checkpoints if jobs.isdisjoint([i.lineage.job, *i.lineage.ancestors])]
+    orphans = {
+        old.token
+        for head in heads([info for info in forgotten if info.lineage.noted])
+        for old in superseded(head.lineage, forgotten)
+    }
+    return [info for info in forgotten if info.token in orphans]
 
 
-def _resumable(checkpoints: list[CheckpointInfo], note: Lineage | None) -> list[CheckpointInfo]:
+def resumable(checkpoints: list[CheckpointInfo], note: Lineage | None) -> list[CheckpointInfo]:
+    """The run's newest checkpoint and its ancestors. `note` is of a job with a fast tier."""
     if not checkpoints:
         return []
-    newest = checkpoints[0].lineage
-    if note is not None and note.clock > newest.clock:
-        # The newest save is in a tier that we do not have. What it left behind stays so.
-        if superseded(note, checkpoints):
-            newest = note
-    return ancestors(newest, checkpoints)
+    if note and note.clock > checkpoints[0].lineage.clock and superseded(note, checkpoints):
+        return ancestors(note, checkpoints)  # its saves are out of sight, but its choice stands
+    return ancestors(newest(checkpoints).lineage, checkpoints)
 
 
 def require_resumable(found: Survey, where: str) -> None:

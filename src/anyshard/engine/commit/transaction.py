@@ -7,39 +7,38 @@ deletes there.
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from typing import NamedTuple
 
 from anyshard.engine.commit import folder as folders
 from anyshard.engine.commit.catalog import CheckpointInfo, committed_in, merge_disks
-from anyshard.engine.commit.cleanup import Commit, Retention, clear_unfinished, prune
+from anyshard.engine.commit.cleanup import Commit, DiskReport, Retention, clear_unfinished, prune
 from anyshard.engine.commit.copy import replicate
 from anyshard.engine.commit.lineage import superseded
 from anyshard.engine.commit.root import Root, new_token
-from anyshard.errors import CheckpointError, printable, some
+from anyshard.errors import CheckpointError, log, printable, some
 from anyshard.format.limits import checked_manifest
 from anyshard.format.lineage import Lineage
 from anyshard.format.manifest import DataFile, Manifest, file_sizes
+from anyshard.storage import split_location
 
 # Given what the root holds, newest first, the lineage of the new checkpoint. Only rank 0 asks.
 ChooseLineage = Callable[[list[CheckpointInfo]], Lineage]
 
 
 class Placement(NamedTuple):
-    """How a new checkpoint stands to those that the root holds."""
+    """How a new checkpoint stands to those that the root holds.
+
+    Attributes:
+        sequence: Above that of every other.
+        previous: The newest checkpoint that it supersedes.
+        damaged: The tokens that a restore has passed over, for as long as the root has them.
+    """
 
     lineage: Lineage
-    sequence: int  # above that of every other
-    previous: CheckpointInfo | None  # the newest that it supersedes
-    damaged: list[
-        str
-    ]  # tokens that a restore has passed over; listed for as long as they are there
-
-
-class _Report(NamedTuple):
-    """What a leader finds on its disk before the save."""
-
-    checkpoints: list[CheckpointInfo] = []  # noqa: RUF012
-    write_back: bool = False
+    sequence: int
+    previous: CheckpointInfo | None
+    damaged: list[str]
 
 
 class Transaction:
@@ -91,7 +90,7 @@ class Transaction:
         """Collective: delete the expired among the checkpoints that this one supersedes."""
         assert self.committed
         fresh = Commit(self.name, self.placement.lineage, self._replaced)
-        expired, others = prune(self.root, retention, fresh)
+        expired, others, _ = prune(self.root, retention, fresh)
         if others:
             self.root.warn_once(
                 "%s holds %s, which this run does not continue: they come from another root or "
@@ -102,7 +101,7 @@ class Transaction:
             )
         return expired
 
-    def _open(self, locks: ExitStack, extras: Collection[str]) -> _Report:
+    def _open(self, locks: ExitStack, extras: Collection[str]) -> DiskReport:
         """On a leader: lock the root, and mark the folder as unfinished."""
         root, catalog = self.root, self.root.catalog
         self._check_lock = locks.enter_context(root.lock())
@@ -122,20 +121,16 @@ class Transaction:
             )
         self._replaced = None if replaced is None else replaced.token
         folders.begin(self.folder, self.token, extras, replaced)
-        return _Report(committed_in(found), root.store.write_back)
+        return DiskReport(committed_in(found), root.store.write_back)
 
-    def _place(self, reports: list[_Report], choose: ChooseLineage, above: int) -> Placement:
+    def _place(self, reports: list[DiskReport], choose: ChooseLineage, above: int) -> Placement:
         """On rank 0, once it knows what all disks hold."""
         older = merge_disks(report.checkpoints for report in reports)
         lineage = choose(older)
         self._check_disks(self.root.whole_on_one_disk(older, lineage))
         if any(report.write_back for report in reports):
-            self.root.warn_once(
-                "%s is on a mount that uploads files after it reports them as synced, so a save "
-                "that has ended can still be lost with this host. Checkpoints are pruned a save "
-                "late. For saves that are durable, give the bucket's own URL",
-                printable(self.root.store.location),
-            )
+            place = self.root.store.location  # saves to a folder each are warned of together
+            _warn_of_write_back(place if self.name else split_location(place)[0])
         listed = {token for info in older for token in info.damaged}
         return Placement(
             lineage=lineage,
@@ -172,6 +167,16 @@ class Transaction:
                 self.root.call(lambda: folders.abandon(self.folder, self.token), "cleaning")
 
 
+@cache
+def _warn_of_write_back(location: str) -> None:
+    log.warning(
+        "%s is on a mount that uploads files after it reports them as synced, so a save that has "
+        "ended can still be lost with this host. Checkpoints are pruned a save late. For saves "
+        "that are durable, give the bucket's own URL",
+        printable(location),
+    )
+
+
 @contextmanager
 def begin(
     root: Root,
@@ -193,11 +198,14 @@ def begin(
     with ExitStack() as locks:
         try:
             with team.together(meet_at_end=False):
-                seen = _Report()
+                seen = DiskReport()
                 if root.is_leader:
                     seen = root.call(lambda: transaction._open(locks, extras), "preparing")
                 transaction.placement = team.all_reduce(
-                    seen, _Report, lambda all_: transaction._place(all_, choose, above), Placement
+                    seen,
+                    DiskReport,
+                    lambda all_: transaction._place(all_, choose, above),
+                    Placement,
                 )
                 yield transaction
         except CheckpointError:

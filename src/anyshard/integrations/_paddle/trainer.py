@@ -157,6 +157,7 @@ class PaddleCheckpoints(_Stock):  # type: ignore[misc]
         while True:
             try:
                 self._resume(path, steps_in_epoch)
+                self._anyshard.saver.resumed = path
                 return path
             except CorruptCheckpointError as error:
                 if not older or not self._anyshard_loads(older[0]):

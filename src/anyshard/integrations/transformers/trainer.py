@@ -87,6 +87,7 @@ class Trainer(_Stock):  # type: ignore[misc]
 
     def _train_from(self, path: str | None, args: Any, kwargs: Any) -> Any:
         run = self._anyshard = _TrainCall()
+        run.saver.resumed = path
         try:
             if path is not None and not is_foreign(path):
                 run.contents, run.deferred = _resuming(trainers.saved_keys, path), True
