@@ -99,6 +99,15 @@ def test_a_compressed_file_is_written_again_with_the_same_values(s3, memory):
     assert s3.hook.hits == 1
 
 
+def test_an_interrupted_copy_from_a_fast_tier_is_made_again(s3, tmp_path):
+    s3.hook = once(lambda request: request.kind == "PART", _fail(400, "RequestTimeout"))
+    weights = np.arange(2_200_000, dtype=np.float32)
+    with anyshard.Checkpointer(URL, fast=anyshard.FastTier(tmp_path)) as checkpoints:
+        checkpoints.save(1, {"weights": weights})
+    assert (s3.count("BEGIN"), s3.uploads) == (2, {})
+    assert np.array_equal(anyshard.open(URL)["weights"], weights)
+
+
 def test_a_fault_that_stays_fails_the_save_and_leaves_nothing(s3):
     s3.hook = lambda request: request.kind == "PART" and request.fail(400, "RequestTimeout")
     with pytest.raises(CheckpointError, match="RequestTimeout"):

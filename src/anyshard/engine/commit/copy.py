@@ -13,13 +13,24 @@ from anyshard.errors import printable
 from anyshard.format.manifest import DataFile, file_sizes
 from anyshard.format.sidecar import BLOCK_BYTES, decode_sidecar
 from anyshard.ranks.team import Team
-from anyshard.storage import Store, Writer, locate
+from anyshard.storage import TRIES, Store, TransientError, Writer, locate
 
 _WINDOW_BYTES = 64 << 20
 
 
 def copy_files(team: Team, fetcher: Fetcher, files: Sequence[DataFile], to: Store | None) -> None:
     """Collective: write these files and their sidecars `to` a store, or only check them."""
+    for tries in range(1, TRIES + 1):
+        interrupted = _copy_once(team, fetcher, files, to, is_last=tries == TRIES)
+        files = [file for file in files if interrupted & {file.path, file.sidecar_path}]
+        if to is None or not team.any(bool(files)):
+            return
+
+
+def _copy_once(
+    team: Team, fetcher: Fetcher, files: Sequence[DataFile], to: Store | None, is_last: bool
+) -> set[str]:
+    """Collective: returns the paths whose upload a passing fault has ended."""
     sidecars = [np.empty(file.sidecar.size, np.uint8) for file in files]
     fetcher.fetch(team, map(sidecar_block, files, sidecars))
     sizes = file_sizes(files)
@@ -29,18 +40,28 @@ def copy_files(team: Team, fetcher: Fetcher, files: Sequence[DataFile], to: Stor
         for block in _blocks(file, data.tobytes(), locate(fetcher.folder, file.sidecar_path))
     )
     writers: dict[str, Writer] = {}
+    interrupted: set[str] = set()
     with ExitStack() as stack:
+
+        def write_block(store: Store, block: Block) -> None:
+            path, offset, size = block.extent
+            if offset == 0:
+                writers[path] = stack.enter_context(closing(store.create(path, sizes[path])))
+            assert block.into is not None
+            writers[path].write(block.into)
+            if offset + size == sizes[path]:
+                writers.pop(path).finish()
+                stack.close()
 
         def write(store: Store, window: list[Block]) -> None:
             for block in window:
-                path, offset, size = block.extent
-                if offset == 0:
-                    writers[path] = stack.enter_context(closing(store.create(path, sizes[path])))
-                assert block.into is not None
-                writers[path].write(block.into)
-                if offset + size == sizes[path]:
-                    writers.pop(path).finish()
-                    stack.close()
+                try:
+                    if block.extent.path not in interrupted:
+                        write_block(store, block)
+                except TransientError:
+                    if is_last:
+                        raise
+                    interrupted.add(block.extent.path)
                 team.watchdog.tick()
 
         while team.any(bool(window := next(windows, []))):
@@ -49,6 +70,7 @@ def copy_files(team: Team, fetcher: Fetcher, files: Sequence[DataFile], to: Stor
             fetcher.fetch(team, window)
             if to is not None:
                 team.call(partial(write, to, window), f"copying to {printable(to.location)}")
+    return interrupted
 
 
 def replicate(root: Root, folder: Store, mine: list[DataFile]) -> list[DataFile]:
