@@ -43,7 +43,8 @@ def _provide(sandbox, scratch, name, *more):
     kind, arguments, _ = STORAGES[name]
     storage = sandbox.create(kind, scratch, *arguments, *more)
     yield storage
-    storage.close()
+    if sandbox.is_running:
+        storage.close()
     shutil.rmtree(scratch / "contents", ignore_errors=True)
 
 

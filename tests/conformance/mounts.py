@@ -24,6 +24,7 @@ class FuseMount:
     """A mount at the new folder `path`. A subclass says which program serves it."""
 
     write_back = False
+    caches_listings = False
 
     def __init__(self, bucket):
         self.path = servers.new_folder()
@@ -36,6 +37,9 @@ class FuseMount:
     def settle(self):
         """Wait until the bucket has all. The kernel may tell the program late of a `close`."""
         servers.wait_until(lambda: int(self._waiting.read_text()) == 0, "the mount is idle")
+
+    def expire_listings(self):
+        """Do what the passing of a few minutes would: see the files that other nodes wrote."""
 
     def kill(self):
         """End the program as the loss of its node would, and with it what it has cached."""
@@ -54,10 +58,28 @@ class S3fs(FuseMount):
 
 
 class Rclone(FuseMount):
-    """`rclone mount` with its default options, under which it has no cache of files."""
+    """`rclone mount` with its default options: it caches no files, and listings for 5 minutes."""
+
+    caches_listings = True
+    options = ()
 
     def _command(self, bucket):
-        return ["rclone", "mount", f"s3:{bucket}", self.path]
+        self._port = next(_control_ports)
+        control = ["--rc", "--rc-no-auth", f"--rc-addr={servers.HOST}:{self._port}"]
+        cache = f"--cache-dir={servers.new_folder()}"
+        return ["rclone", "mount", f"s3:{bucket}", self.path, *control, cache, *self.options]
+
+    def _is_ready(self):
+        return super()._is_ready() and servers.listens(self._port)
+
+    def _control(self, command, **arguments):
+        url = f"http://{servers.HOST}:{self._port}/{command}"
+        request = Request(url, json.dumps(arguments).encode(), {"Content-Type": "application/json"})
+        with urlopen(request, timeout=60) as answer:
+            return json.load(answer)
+
+    def expire_listings(self):
+        self._control("vfs/refresh", recursive="true")
 
 
 class CachedRclone(Rclone):
@@ -68,27 +90,7 @@ class CachedRclone(Rclone):
     """
 
     write_back = True
-
-    def _command(self, bucket):
-        self._port = next(_control_ports)
-        return [
-            *super()._command(bucket),
-            "--vfs-cache-mode=writes",
-            "--vfs-write-back=1h",
-            f"--cache-dir={servers.new_folder()}",
-            "--rc",
-            "--rc-no-auth",
-            f"--rc-addr={servers.HOST}:{self._port}",
-        ]
-
-    def _is_ready(self):
-        return super()._is_ready() and servers.listens(self._port)
-
-    def _control(self, command, **arguments):
-        url = f"http://{servers.HOST}:{self._port}/{command}"
-        request = Request(url, json.dumps(arguments).encode(), {"Content-Type": "application/json"})
-        with urlopen(request, timeout=60) as answer:
-            return json.load(answer)
+    options = ("--vfs-cache-mode=writes", "--vfs-write-back=1h")
 
     def settle(self):
         super().settle()

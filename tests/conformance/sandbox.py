@@ -43,6 +43,10 @@ class Sandbox:
         self._home = home
         self._process = None
 
+    @property
+    def is_running(self):
+        return self._process is not None
+
     def _start(self):
         ours, theirs = socket.socketpair()
         with theirs:
@@ -58,7 +62,7 @@ class Sandbox:
     def call(self, function, *args, **kwargs):
         """The result of a module-level function, called in the sandbox."""
         __tracebackhide__ = True
-        if self._process is None:
+        if not self.is_running:
             self._start()
         try:
             _send(self._connection, (function, args, kwargs))
@@ -75,7 +79,7 @@ class Sandbox:
         return _Handle(self, self.call(_create, kind, *args))
 
     def close(self):
-        if self._process is not None:
+        if self.is_running:
             process, self._process = self._process, None
             self._connection.close()
             process.stdin.close()

@@ -165,6 +165,13 @@ class MountedBucket(Bucket):
         for mount in self._mounts:
             mount.settle()
 
+    def caches_listings(self):
+        return self._kind.caches_listings
+
+    def expire_listings(self):
+        for mount in self._mounts:
+            mount.expire_listings()
+
     def is_write_back(self):
         return self._kind.write_back
 

@@ -1,6 +1,7 @@
 """What only a mounted bucket does: uploads that come late, and mounts that differ on one bucket."""
 
 import os
+from contextlib import suppress
 
 import pytest
 
@@ -26,32 +27,29 @@ def both(storage):
 
 
 def test_a_rank_on_each_mount(mounted_twice):
-    storage = mounted_twice
-    storage.run(2, jobs.train, both(storage), [1, 2, 3], keep=2)
-    values.assert_holds_only(storage.contents() / "run", [2, 3])
-    assert storage.run(2, jobs.restore, both(storage)) == [(3, 3)] * 2
+    """While the leader's listing lacks the other node's files, it prunes nothing on their word."""
+    storage, late = mounted_twice, mounted_twice.caches_listings()
+    storage.run(2, jobs.train, both(storage), [1, 2], keep=1)
+    values.assert_holds_only(storage.contents() / "run", [1, 2] if late else [2])
+    assert storage.run(2, jobs.restore, both(storage)) == [(2, 2)] * 2
 
-    storage.run(2, jobs.train, both(storage)[::-1], {3: 30, 4: 4}, keep=2)
-    values.assert_holds_only(storage.contents() / "run", {3: 30, 4: 4})
-    assert storage.run(2, jobs.restore, both(storage)) == [(4, 4)] * 2
+    storage.expire_listings()
+    storage.run(2, jobs.train, both(storage)[::-1], {2: 20}, keep=1)
+    storage.expire_listings()
+    storage.run(2, jobs.train, both(storage), [3], keep=1)
+    values.assert_holds_only(storage.contents() / "run", {2: 20, 3: 3} if late else [3])
 
     storage.change_node()
-    assert storage.run(1, jobs.restore, storage.location("run")) == [(4, 4)]
-    assert storage.run(1, jobs.restore, storage.url("run"), step=3) == [(3, 30)]
+    assert storage.run(1, jobs.restore, storage.location("run")) == [(3, 3)]
+    assert storage.run(1, jobs.restore, storage.url("run")) == [(3, 3)]
 
 
 def test_two_jobs_take_turns(mounted_twice):
     storage = mounted_twice
-    for step in (1, 2, 3, 4):
+    for step in (1, 2, 3):
+        storage.expire_listings()
         storage.run(1, jobs.train, storage.location("run", node=step % 2), [step], keep=1)
-
-        stored = storage.contents() / "run"
-        assert step in values.committed(stored)
-        for kept in values.committed(stored):
-            values.assert_whole(stored / f"checkpoint-{kept}", kept)
-
-    storage.change_node()
-    assert storage.run(1, jobs.restore, storage.location("run")) == [(4, 4)]
+        values.assert_holds_only(storage.contents() / "run", [step])
 
 
 def overlap(roots, signals):
@@ -68,14 +66,27 @@ def overlap(roots, signals):
         jobs.train(roots[0], [2], keep=1)
     else:
         servers.wait_until(paused.exists, "the first job has paused")
+        assert jobs.restore(roots[1]) == (1, 1)
         with pytest.raises(anyshard.CheckpointError):
             anyshard.Checkpointer(roots[1], keep=1, timeout=4).save(3, jobs.build(3)).result()
         tried.touch()
 
 
-def test_a_second_job_leaves_a_running_save_alone(mounted_twice, tmp_path):
+def try_to_save(root, step):
+    with suppress(anyshard.CheckpointError):
+        anyshard.Checkpointer(root).save(step, jobs.build(step)).result()
+
+
+def test_a_second_job_leaves_the_first_one_s_save_alone(mounted_twice, tmp_path):
     storage = mounted_twice
     storage.run(1, jobs.train, storage.location("run"), [1])
     storage.run(2, overlap, both(storage), tmp_path, backend=None)
-
     values.assert_holds_only(storage.contents() / "run", [2])
+
+    # The second node may still list that checkpoint as unfinished. It may fail, but not clear it.
+    storage.run(1, try_to_save, both(storage)[1], 3)
+    values.assert_whole(storage.contents() / "run/checkpoint-2", 2)
+
+    storage.expire_listings()
+    storage.run(1, jobs.train, both(storage)[1], [4], keep=1)
+    assert storage.run(1, jobs.restore, storage.url("run")) == [(4, 4)]
