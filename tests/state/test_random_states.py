@@ -186,19 +186,12 @@ def test_a_refused_save_prunes_nothing(edge, words, tmp_path):
         assert checkpoints.steps() == [1]
 
 
-@pytest.mark.parametrize(
-    ("state", "assets", "words"),
-    [
-        ({f"{i:0200}": np.ones(1) for i in range(60)}, {}, "describing the 60 entries takes"),
-        ({"x": 1}, {"big.json": bytes(9000)}, r"big\.json has 9 kB"),
-    ],
-)
-def test_too_much_metadata_is_not_committed(state, assets, words, tmp_path, monkeypatch):
+def test_too_much_metadata_is_not_committed(tmp_path, monkeypatch):
     monkeypatch.setattr(schema, "MAX_METADATA_BYTES", 8192)
     anyshard.save(tmp_path, {"at": 1})
     before = sorted(tmp_path.rglob("*"))
-    with pytest.raises(anyshard.CheckpointError, match=words):
-        anyshard.save(tmp_path, state, assets=assets)
+    with pytest.raises(anyshard.CheckpointError, match="describing the 60 entries takes"):
+        anyshard.save(tmp_path, {f"{i:0200}": np.ones(1) for i in range(60)})
     assert sorted(tmp_path.rglob("*")) == before
     anyshard.load(tmp_path, live := {"at": 0})
     assert live == {"at": 1}
@@ -235,8 +228,8 @@ def test_one_tensor_in_a_long_list_adds_one_entry(tmp_path):
 def test_a_manifest_that_a_load_would_refuse_is_not_committed(tmp_path):
     anyshard.save(tmp_path, {"x": np.ones(1)})
     manifest = decode_manifest((tmp_path / MANIFEST).read_bytes(), MANIFEST)
-    assert checked_manifest(manifest, {}) == (tmp_path / MANIFEST).read_bytes()
+    assert checked_manifest(manifest) == (tmp_path / MANIFEST).read_bytes()
     loose_tie = {"y": ManifestEntry("float64", (1,), alias="absent")}
     for change in ({"step": -1}, {"copies": {"../a": 0}}, {"tensors": loose_tie}):
         with pytest.raises(anyshard.CheckpointError, match="no load would accept"):
-            checked_manifest(replace(manifest, **change), {})
+            checked_manifest(replace(manifest, **change))
