@@ -240,6 +240,12 @@ def test_of_two_clients_that_claim_at_once_at_most_one_holds_the_lease(bucket):
     assert (taken, os.listdir(bucket)) == ([True, False], [])
 
 
+def test_a_lease_is_taken_in_a_folder_that_went_with_its_last_file(bucket):
+    waiter = lease.FolderLease(bucket / "run", 60)
+    assert waiter.try_take() and len(os.listdir(bucket / "run")) == 1
+    waiter.release()
+
+
 def test_a_lease_that_is_renewed_outlasts_its_term(bucket):
     clock = mock.Mock(wraps=time, monotonic=mock.Mock(return_value=0), sleep=lambda _: None)
     with mock.patch.object(lease, "time", clock), _paused(), open_store(bucket).lock(60) as check:

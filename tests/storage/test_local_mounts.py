@@ -163,7 +163,7 @@ def _open_that_fails(mode_to_fail, code, times):
     def opening(path, mode="r"):
         if mode == mode_to_fail and pending:
             with open(path, mode) as file:
-                if mode == "x" and code == errno.EIO:
+                if mode == "x" and code != errno.ENOSPC:
                     file.write("theirs\n")
             faults.failing(pending.pop())(path)
         return open(path, mode)
@@ -171,9 +171,10 @@ def _open_that_fails(mode_to_fail, code, times):
     return mock.patch.object(claim, "open", opening, create=True)
 
 
-def test_a_claim_on_a_bucket_yields_to_an_upload_that_overwrote_it(tmp_path):
+@pytest.mark.parametrize("code", [errno.EIO, errno.EPERM])
+def test_a_claim_on_a_bucket_yields_to_an_upload_that_overwrote_it(tmp_path, code):
     with faults.mounted(tmp_path, "fuse.rclone"):
-        with _open_that_fails("x", errno.EIO, 1):
+        with _open_that_fails("x", code, 1):
             assert open_store(tmp_path).claim("probe", "mine") == "theirs"
         with _open_that_fails("r", errno.EPERM, 3):
             assert open_store(tmp_path).claim("probe", "mine") == "theirs"

@@ -30,7 +30,8 @@ def claim_file(path: str, text: str, mount: Mount) -> str:
             if mount.is_bucket:
                 return text
         except OSError as error:
-            if error.errno == errno.EIO and mount.is_bucket and collisions < _MOST_COLLISIONS:
+            collided = mount.is_bucket and error.errno in (errno.EIO, errno.EPERM)
+            if collided and collisions < _MOST_COLLISIONS:
                 collisions += 1  # rclone finds another node's upload in place of its own
             elif error.errno not in (errno.EEXIST, errno.ESTALE):
                 _delete(path)  # or the other ranks would wait for its text

@@ -83,9 +83,12 @@ class FolderLease:
         self._claim = f"{LOCK}-{_host()}-{os.getpid()}-{secrets.token_hex(4)}-{term}ms"
         began, taken = time.monotonic(), False
         try:
+            os.makedirs(self._folder, exist_ok=True)  # a bucket's folder goes with its last file
             self._create(self._claim)
             claims = self._list()
             taken = not self._has_rival(claims)
+        except FileNotFoundError:
+            return False
         finally:
             if not taken:
                 self._delete(self._claim)
@@ -145,9 +148,10 @@ class FolderLease:
         """The files of each claim in the folder."""
         claims: dict[str, set[str]] = {}
         self._asked = time.monotonic()
-        for name in retry_stale(lambda: os.listdir(self._folder)):
-            if found := _NAME.fullmatch(name):
-                claims.setdefault(found["claim"], set()).add(name)
+        with suppress(FileNotFoundError):
+            for name in retry_stale(lambda: os.listdir(self._folder)):
+                if found := _NAME.fullmatch(name):
+                    claims.setdefault(found["claim"], set()).add(name)
         return claims
 
     def _has_rival(self, claims: dict[str, set[str]]) -> bool:
