@@ -10,6 +10,9 @@ import pytest
 
 from support import needs, s3
 
+for name in list(os.environ):  # no test may find the user's own servers or credentials
+    if name.startswith(("AWS_", "AZURE_", "GOOGLE_")):
+        del os.environ[name]
 os.environ.update(
     OMP_NUM_THREADS="1",
     MASTER_ADDR="127.0.0.1",
@@ -18,6 +21,8 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     DS_ACCELERATOR="cpu",
     # PyTorch asks DNS for the name of each peer of a TCPStore, even on loopback, and a lost answer
     # stalls a rank for 5 s. So the resolver sends nothing, and PyTorch does not warn of that.

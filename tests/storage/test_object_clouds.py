@@ -142,3 +142,12 @@ def test_a_service_accounts_own_endpoint_may_lack_tls(google, monkeypatch):
     monkeypatch.delenv("GOOGLE_BASE_URL")
     open_store("gs://runs/llama").put("a", b"1")
     assert google.objects["llama/a"].data == b"1"
+
+
+@pytest.mark.parametrize("name", ["GOOGLE_APPLICATION_CREDENTIALS", "GOOGLE_SERVICE_ACCOUNT"])
+def test_a_key_in_place_of_its_path_stays_out_of_messages(google, monkeypatch, name):
+    monkeypatch.delenv("GOOGLE_SERVICE_ACCOUNT_KEY")
+    monkeypatch.setenv(name, json.dumps({"private_key": "hunter2"}, indent=2))
+    with pytest.raises(CheckpointError, match=f"{name} holds a key") as raised:
+        open_store("gs://runs/llama").list()
+    assert "hunter2" not in "".join(traceback.format_exception(raised.value))

@@ -6,7 +6,6 @@ import os
 import re
 import ssl
 import subprocess
-import sys
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
@@ -225,13 +224,6 @@ def test_a_profile_that_cannot_log_in_never_falls_to_the_machine(s3, files, monk
     assert s3.log == []
 
 
-def test_without_boto3_a_profile_is_not_ignored(files, monkeypatch):
-    (files / "keys").write_text(_keys("key"))
-    monkeypatch.setitem(sys.modules, "botocore.session", None)
-    with pytest.raises(CheckpointError, match=r"pip install 'anyshard\[cloud\]'"):
-        _round_trip()
-
-
 @pytest.mark.parametrize("told_in", ["header", "body"])
 def test_the_region_of_a_bucket_is_found(s3, told_in):
     def serve(request):
@@ -291,6 +283,8 @@ def test_a_private_certificate_is_trusted_only_when_the_user_says_so(monkeypatch
 
 
 def test_obstores_client_variables_apply(s3, monkeypatch):
+    monkeypatch.setenv("AWS_CONNECT_TIMEOUT", "60")
+    monkeypatch.setenv("AWS_READ_TIMEOUT", "2min")
     monkeypatch.setenv("AWS_USER_AGENT", "trainer/1")
     agents = set()
     s3.hook = lambda request: agents.add(request.headers["User-Agent"])

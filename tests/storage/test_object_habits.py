@@ -1,5 +1,6 @@
 """Passing faults, and habits of servers that SeaweedFS does not have. Our stand-in plays them."""
 
+import itertools
 import json
 import os
 import threading
@@ -14,9 +15,11 @@ from torch.distributed.fsdp import fully_shard
 import anyshard
 from anyshard import CheckpointError
 from anyshard.engine.save import plan
+from anyshard.format import codecs
 from anyshard.storage import TRIES, open_store
 from anyshard.storage.object import lease
 from anyshard.storage.object import store as object_store
+from anyshard.tools.convert import convert
 from support import standin
 from support.oracle import assert_same, gathered
 from support.ranks import run
@@ -106,6 +109,34 @@ def test_an_interrupted_copy_from_a_fast_tier_is_made_again(s3, tmp_path):
         checkpoints.save(1, {"weights": weights})
     assert (s3.count("BEGIN"), s3.uploads) == (2, {})
     assert np.array_equal(anyshard.open(URL)["weights"], weights)
+
+
+@pytest.mark.parametrize("to", ["anyshard", "hf", "torch"])
+def test_one_fault_does_not_fail_a_conversion(s3, tmp_path, to):
+    weights = torch.arange(2_200_000, dtype=torch.float32)
+    anyshard.save(tmp_path / "source", {"model": {"weight": weights}})
+    s3.hook = once(lambda request: request.kind == "PART", _fail(400, "RequestTimeout"))
+    convert(str(tmp_path / "source"), f"{URL}/out", to)
+    assert (s3.count("BEGIN"), s3.uploads) == (2, {})
+    (found,) = anyshard.open(f"{URL}/out").values()
+    assert np.array_equal(found, weights)
+
+
+def test_a_half_compressed_snapshot_is_never_written(tmp_path, monkeypatch):
+    """After a failure in the fast tier, the root is tried with the same snapshot."""
+    real, blocks = codecs.encode, itertools.count()
+
+    def encode(*args):
+        if next(blocks) == 1:
+            raise MemoryError
+        return real(*args)
+
+    monkeypatch.setattr(codecs, "encode", encode)
+    fast = anyshard.FastTier(tmp_path / "fast")
+    with anyshard.Checkpointer(tmp_path / "root", fast=fast, compress="lossless") as checkpoints:
+        with pytest.raises(CheckpointError, match="compressing was interrupted, so nothing"):
+            checkpoints.save(1, {"weights": np.ones(3_000_000, np.float32)}).result()
+        assert checkpoints.steps() == []
 
 
 def test_a_fault_that_stays_fails_the_save_and_leaves_nothing(s3):

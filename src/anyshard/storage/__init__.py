@@ -15,6 +15,7 @@ from anyshard.storage.base import (
     locate,
     read_metadata,
     read_range,
+    write_file,
 )
 from anyshard.storage.local import LocalStore
 from anyshard.storage.lock import busy
@@ -35,6 +36,7 @@ __all__ = [
     "read_metadata",
     "read_range",
     "split_location",
+    "write_file",
 ]
 
 Location = str | os.PathLike[str]

@@ -132,6 +132,19 @@ def locate(store: Store, path: str) -> str:
     return f"{store.location.rstrip('/')}/{path}" if path else store.location
 
 
+def write_file(store: Store, path: str, size: int, fill: Callable[[Writer], None]) -> None:
+    """Create a file and finish it. `fill` writes all its bytes, anew after a `TransientError`."""
+    for tries in range(1, TRIES + 1):
+        try:
+            with closing(store.create(path, size)) as writer:
+                fill(writer)
+                writer.finish()
+            return
+        except TransientError:
+            if tries == TRIES:
+                raise
+
+
 def read_range(reader: Reader, offset: int, size: int) -> bytes:
     buffer = np.empty(size, np.uint8)
     if size:

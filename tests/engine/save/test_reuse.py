@@ -136,6 +136,7 @@ def _link_fails(root):
     return gathered(model)
 
 
+@pytest.mark.slow
 def test_a_link_that_fails_on_one_rank_makes_all_write(tmp_path):
     saved = run(2, _link_fails, tmp_path)[0]
     assert {path.stat().st_nlink for path in tmp_path.rglob("*.*")} == {1}

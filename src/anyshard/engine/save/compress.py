@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from anyshard.engine.save.snapshot import Snapshot, StagedShard
+from anyshard.errors import CheckpointError
 from anyshard.format import codecs
 from anyshard.format.dtypes import Array
 from anyshard.format.sidecar import BLOCK_BYTES, ShardRecord
@@ -50,7 +51,8 @@ def compressed(
     for shard in shards:
         record, at = records[shard.planned.key], shard.start
         if shard.lengths is not None:
-            assert len(shard.lengths) * BLOCK_BYTES >= shard.nbytes, "compressing was interrupted"
+            if len(shard.lengths) * BLOCK_BYTES < shard.nbytes:  # its bytes are now of two kinds
+                raise CheckpointError("compressing was interrupted, so nothing was saved")
             record.lengths = shard.lengths
         elif record.codec is not None:
             record.lengths = []

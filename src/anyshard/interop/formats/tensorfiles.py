@@ -6,7 +6,6 @@ that says which file has which key.
 
 import os
 from collections.abc import Mapping
-from contextlib import closing
 from typing import Any, NamedTuple
 
 import msgspec
@@ -26,7 +25,7 @@ from anyshard.interop.source import ForeignSource, source_of
 from anyshard.interop.tensors import LazyTensor
 from anyshard.interop.writing.job import Job, Output
 from anyshard.layout import Box
-from anyshard.storage import read_range
+from anyshard.storage import Writer, read_range, write_file
 
 _ORIGINS = {"np": "numpy", "pd": "paddle", "paddle": "paddle"}
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
@@ -167,12 +166,14 @@ def _write_file(job: Job, path: str, outputs: Mapping[str, Output], format_tag: 
         records[key] = ShardRecord(output.dtype, output.shape, size)
         size += output.nbytes
     header = encode_header(records, format_tag)
-    with closing(job.folder.create(path, len(header) + size)) as writer:
+
+    def fill(writer: Writer) -> None:
         writer.write(np.frombuffer(header, np.uint8))
         for output in outputs.values():
             for array in job.stream(output):
                 writer.write(as_bytes(array))
-        writer.finish()
+
+    write_file(job.folder, path, len(header) + size, fill)
 
 
 _WRITER = FormatWriter("torch", write_torch, is_file=True, needs_torch=True)

@@ -3,9 +3,9 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from math import prod
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ from anyshard.interop.translate.converting import Translated
 from anyshard.interop.writing.assets import read_assets, with_dtype
 from anyshard.layout import Box, Shape
 from anyshard.layout.strided import StridedBox
-from anyshard.storage import Store
+from anyshard.storage import Store, Writer, write_file
 from anyshard.storage.local import LocalStore
 from anyshard.storage.local.scratch import scratch_folder
 
@@ -199,11 +199,7 @@ class Job:
             yield folder
             for name in sorted(os.listdir(folder), key=lambda name: name == DCP_METADATA):
                 path = os.path.join(folder, name)
-                size = os.path.getsize(path)
-                with open(path, "rb") as file, closing(self.folder.create(name, size)) as writer:
-                    while data := file.read(_UPLOAD_BYTES):
-                        writer.write(np.frombuffer(data, np.uint8))
-                    writer.finish()
+                write_file(self.folder, name, os.path.getsize(path), partial(_upload, path))
 
     def copy_of(self, name: str, rank: int | None) -> Copy:
         """That rank's copy if it has one, and else the lowest rank's or the only one."""
@@ -211,3 +207,9 @@ class Job:
         if rank is not None and rank < len(copies) and copies[rank].rank == rank:
             return copies[rank]
         return next((copy for copy in copies if copy.rank == rank), copies[0])
+
+
+def _upload(path: str, writer: Writer) -> None:
+    with open(path, "rb") as file:
+        while data := file.read(_UPLOAD_BYTES):
+            writer.write(np.frombuffer(data, np.uint8))

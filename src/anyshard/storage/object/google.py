@@ -25,6 +25,12 @@ _SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 
 
 def settings(_bucket: str, found: dict[str, str]) -> Settings:
+    for name in _KEY_FILES:
+        if '{"' in "".join(found.get(name, "").split()):  # "no such file" would quote the secret
+            raise CheckpointError(
+                f"{name} holds a key, where the path of its file is wanted. Put the key in "
+                "GOOGLE_SERVICE_ACCOUNT_KEY instead"
+            )
     key = _read_key(found)
     endpoint = found.get("GOOGLE_BASE_URL") or key.get("gcs_base_url")
     result = Settings(endpoint, "keys", files=key)

@@ -86,6 +86,9 @@ def client_options(scheme: str, found: dict[str, str], settings: Settings) -> di
     """The options for obstore's HTTP client, except for its timeout."""
     names = {option: _PREFIXES[scheme] + option.upper() for option in _CLIENT_OPTIONS}
     options = {option: found[name] for option, name in names.items() if name in found}
+    for option, value in options.items():
+        if option.endswith(("_timeout", "_interval")) and value.replace(".", "", 1).isdigit():
+            options[option] = f"{value}s"  # other tools read the same variables, without a unit
     endpoints = [value for name, value in found.items() if "ENDPOINT" in name]
     if any(url.startswith("http://") for url in (*endpoints, settings.endpoint or "")):
         options["allow_http"] = "true"

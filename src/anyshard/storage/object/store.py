@@ -5,11 +5,19 @@ from __future__ import annotations
 import errno
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, closing, suppress
+from contextlib import AbstractContextManager, suppress
 
 import numpy as np
 
-from anyshard.storage.base import TRIES, FileInfo, LockCheck, Progress, TransientError
+from anyshard.storage.base import (
+    TRIES,
+    FileInfo,
+    LockCheck,
+    Progress,
+    TransientError,
+    Writer,
+    write_file,
+)
 from anyshard.storage.lock import LOCK, Fence
 from anyshard.storage.object.bucket import Bucket, final
 from anyshard.storage.object.connection import Patience
@@ -62,17 +70,12 @@ class ObjectStore:
     def put(self, path: str, data: bytes) -> None:
         self._write(path, len(data), lambda writer: writer.write(np.frombuffer(data, np.uint8)))
 
-    def _write(self, path: str, size: int, fill: Callable[[ObjectWriter], None]) -> None:
-        for tries in range(1, TRIES + 1):
-            try:
-                with closing(self.create(path, size)) as writer:
-                    fill(writer)
-                    self._fence.check()
-                    writer.finish()
-                return
-            except TransientError:
-                if tries == TRIES:
-                    raise
+    def _write(self, path: str, size: int, fill: Callable[[Writer], None]) -> None:
+        def fill_and_check(writer: Writer) -> None:
+            fill(writer)
+            self._fence.check()
+
+        write_file(self, path, size, fill_and_check)
 
     def copy(self, source: str, path: str, progress: Progress = lambda: None) -> None:
         reader = self.open(source)
@@ -85,7 +88,7 @@ class ObjectStore:
                 self._bucket.failed_copy_bytes = reader.size  # so as not to wait for it again
         buffer = np.empty(min(reader.size, _STEP_BYTES), np.uint8)
 
-        def stream(writer: ObjectWriter) -> None:
+        def stream(writer: Writer) -> None:
             for at in range(0, reader.size, _STEP_BYTES):
                 progress()
                 reader.read_into(at, [buffer[: reader.size - at]])
