@@ -111,3 +111,33 @@ def test_one_tensor_does_not_multiply_the_cost_of_a_long_list(tmp_path, writer):
         for live in (None, [*[0] * 5000, torch.zeros(1)]):
             anyshard.load(path, loaded := {"x": live})
             assert loaded["x"] == state["x"]
+
+
+class Counter:
+    def __init__(self, count):
+        self.count = count
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+def test_objects_in_another_tools_long_list_get_their_state(tmp_path):
+    saved = [Counter(count).state_dict() for count in range(300)]
+    torch.save({"x": [*saved, torch.ones(1)], "step": 1}, tmp_path / "state.pt")
+    live = [Counter(None) for _ in saved]
+    anyshard.load(tmp_path / "state.pt", {"x": [*live, torch.zeros(1)]})
+    assert [counter.count for counter in live] == list(range(300))
+
+
+def test_long_values_may_change_as_soon_as_a_save_returns(tmp_path):
+    data = random.Random(0).randbytes((3 << 20) + 1)
+    state = {"array": bytearray(data), "stream": io.BytesIO(data), "step": 1}
+    with anyshard.Checkpointer(tmp_path) as run:
+        run.save(1, state)
+        state["array"][-9:] = bytes(9)
+        state["stream"].getbuffer()[-9:] = bytes(9)
+    anyshard.load(tmp_path, loaded := dict.fromkeys(state))
+    assert loaded["array"] == data and loaded["stream"].getvalue() == data

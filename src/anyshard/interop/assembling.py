@@ -19,8 +19,9 @@ def assembled(assembly: Assembly, tensors: Mapping[str, LazyTensor]) -> LazyTens
     dtypes = [*dict.fromkeys(tensors[name].dtype for name in sources)]
     widest = (wide for wide in (*dtypes, "float32") if all(widens(d, wide) for d in dtypes))
     zero = (0,) * len(assembly.shape)
+    doubt = max((tensors[name].doubt for name in sources), default="")
     shards = (
-        LazyShard(piece.box, partial(_stored, piece, tensors[piece.source]), zero)
+        LazyShard(piece.box, partial(_stored, piece, tensors[piece.source]), zero, doubt=doubt)
         for piece in assembly.pieces
     )
     return LazyTensor(next(widest, "float64"), assembly.shape, shards)

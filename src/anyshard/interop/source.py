@@ -67,9 +67,12 @@ class ForeignSource(FileSource):
         return None if self.assets is None else self.assets()
 
     def require_stored(self, name: str) -> None:
-        """Each reader has checked its shards against their files."""
-        if (tensor := self._tensors.get(name)) is not None and self.entries[name].is_large:
-            check_cover([shard.box for shard in tensor.shards], tensor.shape, name, self.path)
+        """Each reader has checked its shards against their files, and noted any `doubt`."""
+        if (tensor := self._tensors.get(name)) is None or not self.entries[name].is_large:
+            return
+        check_cover([shard.box for shard in tensor.shards], tensor.shape, name, self.path)
+        if tensor.doubt:
+            raise damaged(f"{name} in {self.path}", tensor.doubt)
 
     def is_gone(self) -> bool:
         return self._folder.has_changed()
@@ -246,11 +249,14 @@ def _is_array(value: Any) -> bool:
 
 
 def _inline_keys(container: Any) -> set[Hashable]:
-    """As in a save, the plain children of a long container get no entries of their own."""
+    """As in a save, the plain children of a long container get no entries of their own.
+
+    A dict gets one, since it may be the state dict of an object, which is looked up by name.
+    """
     if not is_long(container):
         return set()
     children = items_of(container)
-    return {k for k, _, v in children if not (_has_entries(v) or isinstance(v, PerRank))}
+    return {k for k, _, v in children if not (isinstance(v, dict | PerRank) or _has_entries(v))}
 
 
 def _has_entries(value: Any) -> bool:

@@ -22,6 +22,8 @@ from anyshard.layout import Box, Shape, run_boxes
 # An entry's name, or a function that finds a tensor's stored shards and may read a header for it.
 Origin = Callable[[], Sequence[StoredShard]] | str
 
+_MAX_EXPANDED_BYTES = 256 << 20  # to allocate for a tensor that repeats its storage
+
 
 class LazyShard(NamedTuple):
     """A box of a lazy tensor, which shows a part of a stored tensor, its origin.
@@ -32,17 +34,19 @@ class LazyShard(NamedTuple):
         corner: Where the origin's first element would lie in the lazy tensor. It is outside of
             `box` if the origin's beginning was cut off.
         transposed: Whether the origin's last two dimensions are swapped.
+        doubt: Why no memory may be allocated by its shape, if its file is too small for that.
     """
 
     box: Box
     origin: Origin
     corner: Shape
     transposed: bool = False
+    doubt: str = ""
 
     @staticmethod
-    def filling(box: Box, origin: Origin) -> "LazyShard":
+    def filling(box: Box, origin: Origin, doubt: str = "") -> "LazyShard":
         """A box that shows all of its origin."""
-        return LazyShard(box, origin, box.offset)
+        return LazyShard(box, origin, box.offset, doubt=doubt)
 
     def moved(self, by: Shape) -> "LazyShard":
         return self._replace(box=self.box.shift(by), corner=tuple(map(add, self.corner, by)))
@@ -147,12 +151,18 @@ class LazyTensor:
         self.dtype, self.shape, self.shards, self.view = dtype, shape, tuple(shards), view
 
     @staticmethod
-    def whole(dtype: str, shape: Shape, origin: Origin) -> "LazyTensor":
-        return LazyTensor(dtype, shape, [LazyShard.filling(Box.whole(shape), origin)])
+    def whole(dtype: str, shape: Shape, origin: Origin, doubt: str = "") -> "LazyTensor":
+        return LazyTensor(dtype, shape, [LazyShard.filling(Box.whole(shape), origin, doubt)])
 
     @staticmethod
     def of_view(view: StorageView) -> "LazyTensor":
-        shards = [LazyShard.filling(Box.whole(view.shape), view.stored)] if prod(view.shape) else []
+        size, doubt = prod(view.shape), ""
+        if size > max(view.span, _MAX_EXPANDED_BYTES // DTYPES[view.dtype].size):
+            doubt = (
+                f"it repeats its storage to fill the shape {view.shape}, which is over "
+                f"{_MAX_EXPANDED_BYTES >> 20} MiB. If that is meant, save it after .contiguous()"
+            )
+        shards = [LazyShard.filling(Box.whole(view.shape), view.stored, doubt)] if size else []
         return LazyTensor(view.dtype, view.shape, shards, view)
 
     @staticmethod
@@ -167,6 +177,10 @@ class LazyTensor:
     def identity(self) -> Hashable:
         """Equal for tensors that were tied in their file."""
         return self.view if self.view is not None and self.shards else self
+
+    @property
+    def doubt(self) -> str:
+        return next((shard.doubt for shard in self.shards if shard.doubt), "")
 
     @property
     def entry_names(self) -> list[str]:
@@ -184,7 +198,9 @@ class LazyTensor:
     def transposed(self) -> "LazyTensor":
         """With its last two dimensions swapped."""
         shards = (
-            LazyShard(Box(*map(swapped, s.box)), s.origin, swapped(s.corner), not s.transposed)
+            s._replace(
+                box=Box(*map(swapped, s.box)), corner=swapped(s.corner), transposed=not s.transposed
+            )
             for s in self.shards
         )
         return LazyTensor(self.dtype, swapped(self.shape), shards)
@@ -212,7 +228,8 @@ class LazyTensor:
         def find(shard: LazyShard) -> list[StoredShard]:
             return [decoded(s, dtype, BLOCK_BYTES // old.size, decode) for s in shard.stored()]
 
-        shards = (LazyShard(s.box, partial(find, s), (0,) * len(self.shape)) for s in self.shards)
+        zero = (0,) * len(self.shape)
+        shards = (LazyShard(s.box, partial(find, s), zero, doubt=s.doubt) for s in self.shards)
         return LazyTensor(dtype, self.shape, shards)
 
 

@@ -206,6 +206,8 @@ def plan_load(team: Team, source: Source, requests: Sequence[ReadRequest]) -> Lo
 def read_whole(team: Team, source: Source, queries: list[ShardQuery]) -> list[tuple[str, Array]]:
     """Collective: the dtype and a new raw array for each query."""
     plan, arrays = LoadPlan(source), []
+    for query in queries:
+        source.require_stored(query.name)
     for query, shards in zip(queries, source.locate(team, queries), strict=True):
         entry = source.entries[query.name]
         dtype, shape = entry.dtype, entry.shape

@@ -35,6 +35,10 @@ _CLASSES = (
     *("metadata.ChunkStorageMetadata", "metadata.TensorProperties"),
     *("metadata._MEM_FORMAT_ENCODING", "filesystem._StorageInfo"),
 )
+_TOO_LARGE = (
+    "its shape is too large for its place in the file. If it is a quantized tensor, load it with "
+    "DCP, and save it again as a plain one"
+)
 _ALLOWED = TORCH_NAMES | stand_ins(*(f"torch.distributed.checkpoint.{name}" for name in _CLASSES))
 _DATA = re.compile(r"__(\d{1,7})_\d+\.distcp")
 _INTEGER = re.compile(r"0|-?[1-9]\d{0,17}")
@@ -166,10 +170,12 @@ def _tensor(folder: Folder, key: object, pickled: object, places: dict[Any, _Pla
             raise damaged(where, f"it does not hold {key} as {METADATA} describes it")
         return found.stored()
 
-    filled = [(box, required(places, (key, box.offset))) for box in boxes if box.size]
-    if any(box.size * DTYPES[dtype].size > place.length for box, place in filled):
-        raise MalformedError(f"a piece of {key} is larger than its place in the file")
-    return LazyTensor(dtype, shape, [LazyShard.filling(b, partial(find, b, p)) for b, p in filled])
+    def shard(box: Box) -> LazyShard:
+        place = required(places, (key, box.offset))
+        fits = box.size * DTYPES[dtype].size <= place.length
+        return LazyShard.filling(box, partial(find, box, place), "" if fits else _TOO_LARGE)
+
+    return LazyTensor(dtype, shape, [shard(box) for box in boxes if box.size])
 
 
 def _nest(leaves: list[tuple[Path, Any]]) -> Any:

@@ -27,7 +27,7 @@ _ZIP = b"PK\x03\x04"
 _LEGACY = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # the number in its first pickle
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _ZIP_ERRORS = (zipfile.BadZipFile, NotImplementedError, struct.error, ValueError, OverflowError)
-_MAX_EXPANDED = 256 << 20  # bytes of a tensor that repeats its storage
+_MAX_EXPANDED = 1 << 34  # elements of a tensor that repeats its storage
 _MAX_SPARSE = 128 << 20  # bytes. It is read as one plain value.
 _SMALL = 16 << 10  # a range of this size is read in one request
 
@@ -76,13 +76,8 @@ def _tensor(typed: _TypedStorage, offset: int, shape: Any, strides: Any, *rest: 
         raise UnsupportedArrayError("lazily conjugated or negated tensor")
     view = StorageView(typed.storage, typed.dtype, _dims([offset])[0], _dims(shape), _dims(strides))
     size, end = prod(view.shape), (view.offset + view.span) * DTYPES[view.dtype].size
-    if size and end > view.storage.size:
+    if size and (end > view.storage.size or size > max(view.span, _MAX_EXPANDED)):
         raise ValueError("a tensor reaches past its storage")
-    if size > max(view.span, _MAX_EXPANDED // DTYPES[view.dtype].size):
-        raise ValueError(
-            f"a tensor repeats its storage to fill the shape {view.shape}, which is over "
-            f"{_MAX_EXPANDED >> 20} MiB; if that is meant, save it after .contiguous()"
-        )
     return LazyTensor.of_view(view)
 
 

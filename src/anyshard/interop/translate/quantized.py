@@ -185,7 +185,7 @@ def _scaled(codes: LazyTensor, scales: LazyTensor, said: object, read: _ReadBloc
         decoder = partial(decode, scales.stored()[0])
         return [decoded(codes.stored()[0], "float32", BLOCK_BYTES, decoder)]
 
-    return LazyTensor.whole(_UNROUNDED, codes.shape, find)
+    return LazyTensor.whole(_UNROUNDED, codes.shape, find, codes.doubt)
 
 
 @cache
