@@ -1,9 +1,9 @@
 """A checkpoint that is pruned or replaced under its reader is never called damaged."""
 
 import json
+import os
 import shutil
 import threading
-import time
 from pathlib import Path
 
 import numpy as np
@@ -13,13 +13,16 @@ from safetensors.numpy import save_file
 import anyshard
 from anyshard.engine.commit import folder as folders
 from anyshard.engine.read.removal import ATTEMPTS
+from anyshard.engine.read.scan import Progress
 from anyshard.run.loading import LoadOptions, load_newest
 from anyshard.run.sources import resolve
 from anyshard.storage import open_store
 from anyshard.storage.local import LocalStore
+from anyshard.tools.convert import convert
 from anyshard.tools.verify import verify
 from support import threads
 from support.shell import cli, error, flip
+from support.standin import StandIn
 
 REMOVED = "was removed or replaced while it was being read"
 
@@ -234,6 +237,7 @@ def test_a_mapping_moves_on_only_until_it_has_given_an_array(tmp_path):
 def test_another_tools_file_that_is_rewritten(tmp_path):
     def write(number):
         save_file({key: np.full(4, number) for key in "ab"}, tmp_path / "new")
+        os.utime(tmp_path / "new", (number, number))  # a file's time is coarser than the clock
         path.unlink(missing_ok=True)
         (tmp_path / "new").rename(path)
 
@@ -243,14 +247,40 @@ def test_another_tools_file_that_is_rewritten(tmp_path):
     path.chmod(0o600)
     (tmp_path / "log.txt").write_text("neither changes the weights")
     assert (arrays["model/a"] == 1).all()
-    time.sleep(0.02)  # a file's time is coarser than the clock
     write(2)
     with pytest.raises(anyshard.CorruptCheckpointError, match=REMOVED):
         arrays["model/b"]
-    time.sleep(0.02)
     state = {"model": {key: np.zeros(4, int) for key in "ab"}}
     with pytest.raises(anyshard.CorruptCheckpointError, match=REMOVED):
         anyshard.load(path, state, rename=once(lambda: write(3)))
+
+
+@pytest.mark.parametrize(
+    ("to", "destination"),
+    [("anyshard", "run/checkpoint-1"), ("anyshard", "s3://runs/out"), ("torch", "s3://runs/a.pt")],
+)
+def test_convert_publishes_no_mixture_of_a_file_that_is_rewritten(
+    tmp_path, monkeypatch, to, destination
+):
+    """These results are not renamed into place, so they count as soon as they are written."""
+
+    def write(number):
+        save_file({key: np.full(4, number) for key in "ab"}, path)
+        os.utime(path, (number, number))
+
+    class Rewriting(Progress):
+        def advance(self, nbytes):
+            write(2)
+
+    monkeypatch.chdir(tmp_path)
+    path = tmp_path / "weights.safetensors"
+    write(1)
+    with StandIn() as server:
+        server.confine(monkeypatch)
+        with pytest.raises(anyshard.CorruptCheckpointError, match=REMOVED):
+            convert(str(path), destination, to=to, progress=Rewriting())
+        with pytest.raises(anyshard.CheckpointError, match="there is no checkpoint"):
+            anyshard.open(destination)
 
 
 @pytest.mark.parametrize("harm", [lambda file: flip(file, 4096), Path.unlink])
@@ -264,6 +294,27 @@ def test_damage_under_a_reader_is_still_damage(tmp_path, harm):
     with pytest.raises(anyshard.CorruptCheckpointError, match="is damaged"):
         arrays["a"]
     assert not verify(tmp_path).ok
+
+
+def test_ranks_keep_the_same_candidates_if_one_fails_to_look_again(tmp_path):
+    for step in (1, 2):
+        save(tmp_path / "run", step, keep=2)
+    save(tmp_path / "newer", 3)
+    flip(next(tmp_path.glob("run/checkpoint-2/state/*.safetensors")), 4096)
+
+    def rank(team):
+        def look_again():
+            found = resolve(team, tmp_path / "newer")
+            if team.rank == 1:
+                raise OSError("the mount has a bad moment")
+            return found
+
+        options = LoadOptions(True, False, None, None, False, None)
+        with team.together("load"):
+            found = resolve(team, tmp_path / "run")
+            return load_newest(team, found, state_at(0), options, look_again).step
+
+    assert threads.Job(2).results(rank) == [1, 1]
 
 
 def test_all_ranks_move_on_when_one_of_them_finds_it_gone(tmp_path):

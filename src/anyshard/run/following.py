@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from anyshard.engine.read.removal import ATTEMPTS, noticing_removal, raise_if_removed
+from anyshard.engine.read.removal import ATTEMPTS, noticing_removal
 from anyshard.engine.read.source import Source
 from anyshard.errors import RemovedError
 from anyshard.ranks.team import Team
@@ -38,9 +38,3 @@ def read_newest(location: Location, work: Callable[[Source], T]) -> T:
             return work(source)
 
     return follow(team, location, read)
-
-
-def require_unchanged(team: Team, source: Source) -> None:
-    """Collective, after a read. Without checksums, a file that was replaced reads like its own."""
-    if source.manifest is None:
-        raise_if_removed(team, source.path, source.is_gone)

@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Callable, MutableMapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from anyshard.engine.read.plan import plan_load
-from anyshard.engine.read.removal import ATTEMPTS, noticing_removal
+from anyshard.engine.read.removal import ATTEMPTS, noticing_removal, require_unchanged
 from anyshard.engine.read.source import Source
 from anyshard.errors import (
     CheckpointError,
@@ -25,7 +25,6 @@ from anyshard.interop.translate.pretrained import LiveModels
 from anyshard.interop.translate.quantized import check_scales
 from anyshard.ranks.team import Team
 from anyshard.run.checks import advise
-from anyshard.run.following import require_unchanged
 from anyshard.run.sources import Candidate, resolve
 from anyshard.run.teams import form_team, operation
 from anyshard.state.options import Only, selector
@@ -174,8 +173,7 @@ def load_newest(
             is_removed, first = isinstance(error, RemovedError), candidates[0]
             # Also after what looks like damage: another node's disk may have been pruned first.
             if look_again is not None and attempts > 1 and (is_removed or not skipped):
-                with suppress(CheckpointError), team.together():  # the whole root may be gone
-                    candidates = look_again() or candidates
+                candidates = _look_again(team, look_again) or candidates
                 if is_removed or candidates[0].token != first.token:
                     attempts, skipped = attempts - 1, []
                     continue
@@ -199,6 +197,15 @@ def load_newest(
     reasons = "; ".join(str(error) for _, error in skipped[:5])
     many = f"none of the {len(skipped)} checkpoints is whole: " if len(skipped) > 1 else ""
     raise CorruptCheckpointError(many + reasons + candidates[-1].hint + _overwritten(team, touched))
+
+
+def _look_again(team: Team, look: Callable[[], Sequence[Candidate]]) -> Sequence[Candidate]:
+    """Collective: no candidates on any rank if one of them fails, as when the root is gone."""
+    try:
+        with team.together():
+            return look()
+    except CheckpointError:
+        return []
 
 
 def _overwritten(team: Team, touched: set[str]) -> str:

@@ -6,13 +6,13 @@ from functools import partial
 
 from anyshard.engine.read.index import EntryIndex
 from anyshard.engine.read.plan import read_whole
-from anyshard.engine.read.removal import noticing_removal, removed
+from anyshard.engine.read.removal import noticing_removal, removed, require_unchanged
 from anyshard.engine.read.source import ShardQuery, Source
 from anyshard.errors import RemovedError
 from anyshard.format.dtypes import DTYPES, VALUE, Array
 from anyshard.interop.translate.quantized import warn_of_codes
 from anyshard.ranks.team import Team
-from anyshard.run.following import follow, require_unchanged
+from anyshard.run.following import follow
 from anyshard.run.sources import Candidate
 from anyshard.storage import Location, open_store
 

@@ -4,7 +4,7 @@
 """
 
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -49,6 +49,7 @@ class SaveTarget:
     damaged: Collection[str] = ()  # tokens of checkpoints that a restore has passed over
     resumed: str | None = None  # the folder in the root that a trainer has resumed from
     durable: bool = False  # send it on from a fast tier, whether or not it is its turn
+    last_check: Callable[[], None] = lambda: None  # once all is written; it may raise to abort
 
     @property
     def folder(self) -> str:
@@ -209,6 +210,7 @@ class Saver:
             finally:
                 if not root.is_tier:  # else the root may need it
                     staged.snapshot.release()  # now, since a failure first waits for all ranks
+            to.last_check()
             files = transaction.gather_files([*written, *(reused or ())])
             remember_frozen(transaction, staged)
             manifest, extras = None, dict[str, bytes]()

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from anyshard.engine.read.removal import require_unchanged
 from anyshard.engine.read.scan import QUIET, Copy, Progress, Scanner
 from anyshard.engine.read.source import Source
 from anyshard.errors import CheckpointError, RemovedError
@@ -16,7 +17,7 @@ from anyshard.format.dtypes import DTYPES, VALUE, Array, as_bytes, convertible
 from anyshard.format.names import GROUP, SCHEDULE, join, lineage
 from anyshard.format.records import GroupRecord, ScheduleRecord, record_kind
 from anyshard.ranks.team import Team
-from anyshard.run.following import read_newest, require_unchanged
+from anyshard.run.following import read_newest
 from anyshard.storage import Location
 
 Kind = Literal[

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from anyshard.engine.read.index import EntryIndex
-from anyshard.engine.read.removal import raise_if_removed
+from anyshard.engine.read.removal import raise_if_removed, require_unchanged
 from anyshard.engine.read.scan import Progress, Scanner
 from anyshard.engine.read.source import Source
 from anyshard.errors import CheckpointError
@@ -19,7 +19,7 @@ from anyshard.format.records import record_kind
 from anyshard.format.values import Brief
 from anyshard.layout import Shape
 from anyshard.ranks.team import Team
-from anyshard.run.following import read_newest, require_unchanged
+from anyshard.run.following import read_newest
 from anyshard.storage import Location
 
 _ROLES = ("parameters", "buffers", "masters", "optimizer", "other")

@@ -18,6 +18,7 @@ from anyshard.engine.read.removal import (
     noticing_removal,
     raise_if_removed,
     removed,
+    require_unchanged,
 )
 from anyshard.engine.read.scan import QUIET, Progress, Scanner
 from anyshard.engine.read.source import ShardQuery, Source
@@ -29,7 +30,7 @@ from anyshard.format.schema import damaged, digest
 from anyshard.format.sidecar import ShardRecord, decode_sidecar
 from anyshard.ranks.team import Team
 from anyshard.ranks.watchdog import worker_tasks
-from anyshard.run.following import follow, require_unchanged
+from anyshard.run.following import follow
 from anyshard.run.sources import Candidate
 from anyshard.storage import Location, Store, locate, open_store, read_metadata, read_range
 

@@ -148,6 +148,16 @@ def test_a_block_from_another_rank(tmp_path, monkeypatch):
     assert not np.any(lives)
 
 
+def test_a_write_that_is_being_refused_does_not_count_as_stuck(monkeypatch):
+    """Else the load would end without waiting for the copies that it has queued on a device."""
+    closed, seen = gate.WriteGate(), []
+    assert closed.close(timeout=1)
+    monkeypatch.setattr(closed, "__exit__", lambda: seen.append(closed.is_stuck))
+    with pytest.raises(anyshard.CheckpointError, match="has ended"):
+        closed.__enter__()
+    assert seen == [False]
+
+
 def wait_briefly(team):
     hurry(team)
     gate.wait_for_earlier_loads(team)

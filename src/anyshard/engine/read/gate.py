@@ -24,11 +24,12 @@ class WriteGate:
 
     def __init__(self) -> None:
         self._closed = False
-        self._writers: set[int] = set()
+        self._writers: set[int] = set()  # also, for a moment, those that are being refused
 
     @property
-    def has_writers(self) -> bool:
-        return bool(self._writers)
+    def is_stuck(self) -> bool:
+        """Whether it was closed on a write that has not been seen to end."""
+        return self in _stuck
 
     def __enter__(self) -> None:
         # In this order, and `close` in the opposite one, so that one always sees the other.

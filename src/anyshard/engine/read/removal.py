@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from anyshard.engine.commit.folder import SCRATCH, list_files, read_markers, read_summary
+from anyshard.engine.read.source import Source
 from anyshard.errors import CorruptCheckpointError, RemovedError, printable
 from anyshard.format.manifest import MANIFEST
 from anyshard.ranks.team import Team
@@ -49,6 +50,12 @@ def raise_if_removed(team: Team, path: str, is_gone: Callable[[], bool]) -> None
     """Collective: `is_gone` looks at this rank's stores. Disks are not all pruned at once."""
     if team.any(team.call(is_gone, f"reading {printable(path)}")):
         raise removed(path) from None
+
+
+def require_unchanged(team: Team, source: Source) -> None:
+    """Collective, after a read. Without checksums, a file that was replaced reads like its own."""
+    if source.manifest is None:
+        raise_if_removed(team, source.path, source.is_gone)
 
 
 @contextmanager

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from anyshard.engine.read.index import NameTree
+from anyshard.engine.read.removal import require_unchanged
 from anyshard.engine.read.scan import R
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable, some
 from anyshard.format import values
@@ -34,7 +35,9 @@ _KERNEL = ("foreach", "fused", "capturable", "differentiable")
 
 def build_state(job: Job, by_name: bool) -> dict[str, Any]:
     """`by_name` gives optimizers the shape of `get_state_dict`, and not of `state_dict`."""
-    return _StateBuilder(job.translated(as_transformers), by_name).build()
+    state = _StateBuilder(job.translated(as_transformers), by_name).build()
+    require_unchanged(job.scanner.team, job.source)  # a file in a bucket counts once it is written
+    return state
 
 
 class _StateBuilder:

@@ -68,7 +68,7 @@ class RestorePlan:
         try:
             load_plan.run(team)
         finally:
-            if not load_plan.gate.has_writers:  # a device that is stuck would not answer
+            if not load_plan.gate.is_stuck:  # else the device would not answer
                 for device in self._devices:
                     device.wait()
 
@@ -166,9 +166,9 @@ class RestorePlan:
             if fits and _address(local) not in self._claimed:
                 self.fill(name, local, rank)
                 return lambda: written(live)
-        else:
-            front_end, live = registry.framework(origin.partition(":")[0]), None
         self.saved.require_stored(name)
+        if category != "tensor":
+            front_end, live = registry.framework(origin.partition(":")[0]), None
         tensor = front_end.empty(dtype, shape, origin, live)
         self.fill(name, front_end.local(tensor, name), rank)
         return lambda: tensor

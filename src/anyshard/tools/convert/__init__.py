@@ -5,6 +5,7 @@ from functools import partial
 from importlib.util import find_spec
 from typing import NamedTuple
 
+from anyshard.engine.read.removal import require_unchanged
 from anyshard.engine.read.scan import QUIET, Progress
 from anyshard.engine.read.source import Source
 from anyshard.errors import CheckpointError, log, printable
@@ -14,7 +15,7 @@ from anyshard.interop.formats.base import FormatWriter
 from anyshard.interop.translate.quantized import warn_of_codes
 from anyshard.interop.writing.job import Job
 from anyshard.ranks.team import Team
-from anyshard.run.following import read_newest, require_unchanged
+from anyshard.run.following import read_newest
 from anyshard.tools.convert import native
 from anyshard.tools.convert.staging import Destination
 

@@ -2,10 +2,12 @@
 
 import threading
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from anyshard.engine.commit.catalog import Catalog, step_of
 from anyshard.engine.commit.root import Root
+from anyshard.engine.read.removal import require_unchanged
 from anyshard.engine.read.scan import WINDOW, Copy
 from anyshard.engine.read.source import Source
 from anyshard.engine.shards import (
@@ -144,8 +146,10 @@ def write(job: Job) -> None:
         job.note(f"step {source.step} becomes step {step}, as {printable(job.name)} says")
     saver = Saver(Team(), memory=0)
     root = Root(saver.team, Catalog(job.folder, None if job.name else [""]))
+    check = partial(require_unchanged, Team(), source)
+    target = SaveTarget(root, step, job.name, source.metrics, last_check=check)
     try:
-        saver.save_request(request, SaveTarget(root, step, job.name, source.metrics), "convert")
+        saver.save_request(request, target, "convert")
     except CheckpointError as error:
         raise device.failure or error from None
 
