@@ -159,7 +159,7 @@ class LazyTensor:
         size, doubt = prod(view.shape), ""
         if size > max(view.span, _MAX_EXPANDED_BYTES // DTYPES[view.dtype].size):
             doubt = (
-                f"it repeats its storage to fill the shape {view.shape}, which is over "
+                f"a tensor repeats its storage to fill the shape {view.shape}, which is over "
                 f"{_MAX_EXPANDED_BYTES >> 20} MiB. If that is meant, save it after .contiguous()"
             )
         shards = [LazyShard.filling(Box.whole(view.shape), view.stored, doubt)] if size else []
