@@ -2,7 +2,6 @@
 
 import os
 import signal
-from contextlib import suppress
 from functools import partial
 from unittest import mock
 
@@ -72,17 +71,20 @@ POINTS = {
 }
 
 
-def _kill(pids):
-    for pid in sorted(pids, key=lambda pid: pid == os.getpid()):  # this process last
-        with suppress(ProcessLookupError):  # another rank is killing them too
-            os.kill(pid, signal.SIGKILL)
+def _join_one_process_group():
+    """Collective. One signal then ends all ranks, and none lives to report another's death."""
+    os.setpgid(0, 0)
+    group = [os.getpid()]
+    dist.broadcast_object_list(group)
+    os.setpgid(0, group[0])
+    dist.barrier()
+    return group[0]
 
 
 def train_until(point, root, seeds, keep):
     """`jobs.train`, until a rank reaches the point and kills all ranks."""
-    pids = [None] * dist.get_world_size()
-    dist.all_gather_object(pids, os.getpid())
-    POINTS[point](type(open_store(root)), partial(_kill, pids))
+    kill = partial(os.killpg, _join_one_process_group(), signal.SIGKILL)
+    POINTS[point](type(open_store(root)), kill)
     # The next job waits until this one's lease on a bucket has run out, normally for 20 s.
     with mock.patch("anyshard.storage.object.lease._LONGEST_TERM", LEASE_SECONDS):
         jobs.train(root, seeds, keep)

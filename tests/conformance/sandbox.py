@@ -29,7 +29,11 @@ def _environment(home):
         for name, value in os.environ.items()
         if not name.startswith(_NOT_INHERITED) and not name.lower().endswith("_proxy")
     }
-    return inherited | servers.ENVIRONMENT | {"HOME": str(home), needs.PRELOAD: ""}
+    return (
+        inherited
+        | servers.ENVIRONMENT
+        | {"HOME": str(home), needs.PRELOAD: f"{__package__}.preload"}
+    )
 
 
 def _send(connection, message):

@@ -50,8 +50,8 @@ def test_prune(storage, anyshard):
 
     anyshard("prune", root, "--keep=1", "--dry-run")
     values.assert_holds_only(storage.contents() / "run", [1, 2, 3])
-    assert not anyshard("prune", root, "--keep=2")["failed"]
-    values.assert_holds_only(storage.contents() / "run", [2, 3])
+    assert not anyshard("prune", root, "--keep=1")["failed"]
+    values.assert_holds_only(storage.contents() / "run", [2, 3] if storage.is_write_back() else [3])
 
 
 def test_convert(storage, anyshard):
@@ -59,6 +59,7 @@ def test_convert(storage, anyshard):
     storage.run(2, jobs.train, root, [1, 2])
 
     anyshard("convert", f"{root}/checkpoint-1", copy)
+    replaced = values.named_files(storage.contents() / "copy")
     anyshard("convert", root, copy, "--overwrite")
     anyshard("convert", root, storage.location("hf"), "--to=hf")
     anyshard("convert", root, storage.location("state.pt"), "--to=torch")
@@ -66,7 +67,7 @@ def test_convert(storage, anyshard):
     stored, expected = storage.contents(), values.expected(2)
     assert {path.name for path in stored.iterdir()} == {"run", "copy", "hf", "state.pt"}
     values.assert_whole(stored / "copy", 2)
-    assert values.files(stored / "copy") - {values.LOCK} == values.named_files(stored / "copy")
+    values.assert_replaced(stored / "copy", replaced, late=storage.is_write_back())
     weights = {name: expected[f"model/{name}"] for name in ("body.weight", "head.weight")}
     assert_same(load_file(stored / "hf/model.safetensors"), weights)
     assert_same(torch.load(stored / "state.pt", weights_only=True)["moments"], expected["moments"])

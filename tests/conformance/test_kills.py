@@ -43,6 +43,8 @@ def test_killed_in_a_new_step(storage, point, newest):
 @pytest.mark.parametrize(("point", "seed"), [("before-the-manifest", 1), ("while-deleting", 10)])
 def test_killed_while_replacing_the_only_checkpoint(storage, point, seed):
     root = storage.location("run")
+    if storage.is_write_back():  # there, a save deletes what the one before it has replaced
+        storage.run(1, jobs.train, root, {1: 0})
     storage.run(1, jobs.train, root, [1])
     save_and_die(storage, point, {1: 10}, keep=1)
 
@@ -50,5 +52,6 @@ def test_killed_while_replacing_the_only_checkpoint(storage, point, seed):
     root = storage.location("run")
     assert storage.run(1, jobs.restore, root) == [(1, seed)]
 
-    storage.run(1, jobs.train, root, {1: 11}, keep=1)
-    values.assert_holds_only(storage.contents() / "run", {1: 11})
+    seeds = {1: 11, 2: 2} if storage.is_write_back() else {1: 11}  # there, files go a save late
+    storage.run(1, jobs.train, root, seeds, keep=1)
+    values.assert_holds_only(storage.contents() / "run", seeds)

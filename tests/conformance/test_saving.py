@@ -37,7 +37,13 @@ def test_pruning_leaves_the_last_checkpoints_and_nothing_else(storage):
 def test_saving_a_step_again_replaces_it(storage):
     root = storage.location("run")
     storage.run(2, jobs.train, root, [1, 2])
+    replaced = values.named_files(storage.contents() / "run/checkpoint-2")
     storage.run(1, jobs.train, root, {2: 20})
 
-    values.assert_holds_only(storage.contents() / "run", {1: 1, 2: 20})
+    checkpoint = storage.contents() / "run/checkpoint-2"
+    values.assert_whole(checkpoint, 20)
+    values.assert_replaced(checkpoint, replaced, late=storage.is_write_back())
     assert storage.run(2, jobs.restore, root) == [(2, 20)] * 2
+
+    storage.run(1, jobs.train, root, [3])
+    values.assert_holds_only(storage.contents() / "run", {1: 1, 2: 20, 3: 3})

@@ -57,6 +57,14 @@ def assert_whole(checkpoint, seed, **options):
     assert_same(reader.read(checkpoint), expected(seed, **options))
 
 
+def assert_replaced(checkpoint, old_files, late):
+    """The files of the replaced save are gone. If `late`, they and a marker are all still there."""
+    others = files(checkpoint) - named_files(checkpoint) - {LOCK}
+    if late:
+        others = {path for path in others if not path.startswith(".anyshard-unfinished-")}
+    assert others == (old_files - named_files(checkpoint) if late else set()), others
+
+
 def assert_holds_only(root, seeds, **options):
     """The root has these checkpoints, whole, and nothing else. `seeds` may map steps to seeds."""
     seeds = seeds if isinstance(seeds, dict) else {step: step for step in seeds}
