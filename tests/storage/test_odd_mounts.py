@@ -19,6 +19,7 @@ from anyshard.engine.commit.catalog import Catalog
 from anyshard.storage import open_store
 from anyshard.storage.local import claim
 from anyshard.storage.local import store as local
+from anyshard.storage.local.mounts import Mount
 from anyshard.tools.verify import verify
 from support import faults
 from support.ranks import Ranks, run
@@ -292,3 +293,37 @@ def test_a_second_job_on_the_same_root_corrupts_nothing(tmp_path, kind, request)
         assert state["version"] > 0
         assert job.is_exact(state)
         assert verify(f"{root}/checkpoint-{step}").ok
+
+
+def test_a_manifest_that_comes_out_short_does_not_replace_the_old_one(tmp_path):
+    anyshard.save(tmp_path, {"at": 1})
+
+    def losing(name, path, proceed):
+        if name == "fsync" and "-tmp-" in path and Path(path).read_bytes().startswith(b'{"format"'):
+            os.truncate(path, 10)
+        return proceed()
+
+    with (
+        faults.intercept(tmp_path, losing),
+        pytest.raises(anyshard.CheckpointError, match="has kept 10 of"),
+    ):
+        anyshard.save(tmp_path, {"at": 2})
+    anyshard.load(tmp_path, state := {"at": 0})
+    assert state == {"at": 1}
+
+
+def test_a_mounted_bucket_may_forget_a_folder_that_is_still_empty(tmp_path, monkeypatch):
+    monkeypatch.setattr(Mount, "is_bucket", True)
+    forgotten = set()
+
+    def forgetful(name, path, proceed):
+        folder = Path(path).parent
+        if name == "create" and folder not in forgotten and not any(folder.iterdir()):
+            forgotten.add(folder)
+            folder.rmdir()
+        return proceed()
+
+    with faults.intercept(tmp_path / "checkpoint-1", forgetful):
+        anyshard.save(tmp_path / "checkpoint-1", {"at": 1})
+    anyshard.load(tmp_path, state := {"at": 0})
+    assert (state, len(forgotten)) == ({"at": 1}, 2)

@@ -132,10 +132,3 @@ def newest(found: Sequence[Candidate]) -> Candidate:
 
     readable = [candidate for candidate in found if candidate.token is not None]
     return max([*readable[:1], *(c for c in found if c.token is None)], key=step)
-
-
-def open_source(location: Location, team: Team | None = None) -> Source:
-    """What a path stands for, in this process alone. A damaged newest checkpoint is an error."""
-    team = team or Team()
-    with team.together("open"):
-        return newest(resolve(team, location)).open()

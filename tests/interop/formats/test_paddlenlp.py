@@ -14,7 +14,7 @@ import anyshard
 from anyshard.engine.read.source import ShardQuery
 from anyshard.interop.writing.job import Job
 from anyshard.ranks.team import Team
-from anyshard.run.sources import open_source
+from anyshard.run.following import read_newest
 from anyshard.tools.convert import convert
 from support.paddle_ranks import SAMPLES, run
 
@@ -172,7 +172,7 @@ def test_slices_without_weights_need_the_live_model(tmp_path):
     with pytest.raises(anyshard.StateMismatchError, match="no file records their axis"):
         anyshard.open(folder)["model/lm_head.weight"]
     with pytest.raises(anyshard.StateMismatchError, match=r"weight, .*weight.* only as tensor"):
-        source = open_source(str(folder))
+        source = read_newest(str(folder), lambda source: source)
         source.locate(Team(), [ShardQuery(name) for name in source.entries])
     wanted = {k[7:]: v for k, v in expected("bf16").items() if k.startswith("master/")}
     shapes = {path: values.shape for path, values in wanted.items()}

@@ -7,7 +7,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 from anyshard.format import values
 from anyshard.ranks.team import Team
-from anyshard.run.sources import open_source
+from anyshard.run.following import read_newest
 from anyshard.state.tree import build_tree
 
 
@@ -25,11 +25,13 @@ def build(outer=lambda module: module, inner=lambda module: module):
 def test_versions_follow_their_modules(inner, keyed, tmp_path):
     saved, live = build(nn.DataParallel, inner).state_dict(), build()
     torch.save({"model": saved} if keyed else saved, tmp_path / "a.pt")
-    source = open_source(tmp_path / "a.pt").fit(Team(), build_tree({"model": live}).outline)
+    source = read_newest(tmp_path / "a.pt", lambda source: source).fit(
+        Team(), build_tree({"model": live}).outline
+    )
     found = {name: values.decode(text.encode(), name) for name, text in source.modules.items()}
     assert found == {f"model/{path}": item for path, item in live.state_dict()._metadata.items()}
 
 
 def test_a_plain_dict_has_none(tmp_path):
     torch.save(dict(build().state_dict()), tmp_path / "a.pt")
-    assert open_source(tmp_path / "a.pt").modules is None
+    assert read_newest(tmp_path / "a.pt", lambda source: source.modules) is None

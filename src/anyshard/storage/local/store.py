@@ -25,6 +25,7 @@ from anyshard.storage.lock import Fence
 _UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
 CANNOT_RENAME = (*_UNSUPPORTED, errno.EPERM, errno.EXDEV)
 _GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)  # removed meanwhile, or a link to nowhere
+_FOLDER_TRIES = 10
 _ONE_WRITE_BYTES = 64 << 10  # a FUSE program gets this much in one request
 
 
@@ -107,22 +108,30 @@ class LocalStore:
                     _sync_folder(folder)  # on a journalled disk this also keeps its name
 
     def create(self, path: str, size: int) -> FileWriter | SinkWriter:
-        full = self._path(path)
-        self._make_folder(os.path.dirname(full))
-        return self._writer(full, size, cached=False)
+        return self._writer(self._path(path), size, cached=False)
 
     def _writer(self, full: str, size: int, cached: bool) -> FileWriter | SinkWriter:
-        if size > _ONE_WRITE_BYTES and self.mount.is_bucket:
-            return SinkWriter(full, size)
-        return FileWriter(full, size, direct=not cached and self.mount.wants_direct_writes)
+        def start() -> FileWriter | SinkWriter:
+            self._make_folder(os.path.dirname(full))
+            if size > _ONE_WRITE_BYTES and self.mount.is_bucket:
+                return SinkWriter(full, size)
+            return FileWriter(full, size, direct=not cached and self.mount.wants_direct_writes)
 
-    def _publish(self, path: str, fill: Callable[[str], None]) -> None:
+        for _ in range(_FOLDER_TRIES if self.mount.is_bucket else 0):
+            with suppress(FileNotFoundError):  # a bucket may forget a folder that is still empty
+                return start()
+        return start()
+
+    def _publish(self, path: str, fill: Callable[[str], int]) -> None:
+        """`fill` writes a new file, and returns its size."""
         full = self._path(path)
         folder = os.path.dirname(full)
         self._make_folder(folder)
         temporary = self._path(TEMPORARY + secrets.token_hex(6))  # at the top, where cleaning looks
         try:
-            fill(temporary)
+            size = fill(temporary)
+            if (stored := retry_stale(lambda: os.stat(temporary)).st_size) != size:
+                raise OSError(errno.EIO, f"the mount has kept {stored} of {size} bytes", full)
             self._fence.check()
             try:
                 retry_stale(lambda: os.replace(temporary, full))
@@ -139,15 +148,16 @@ class LocalStore:
         _sync_folder(folder)
 
     def put(self, path: str, data: bytes) -> None:
-        def fill(temporary: str) -> None:
+        def fill(temporary: str) -> int:
             with closing(self._writer(temporary, len(data), cached=True)) as writer:
                 writer.write(np.frombuffer(data, np.uint8))
                 writer.finish()
+            return len(data)
 
         self._publish(path, fill)
 
     def copy(self, source: str, path: str, progress: Progress = lambda: None) -> None:
-        def fill(temporary: str) -> None:
+        def fill(temporary: str) -> int:
             with (
                 closing(self.open(source, once=True)) as reader,
                 closing(self._writer(temporary, reader.size, cached=False)) as writer,
@@ -156,6 +166,7 @@ class LocalStore:
                     copy_contents(reader, writer, progress)
                 writer.finish()
             progress()
+            return reader.size
 
         self._publish(path, fill)
 
