@@ -176,12 +176,12 @@ class History:
                 raise Broken("lost", f"version {parent} was asked for, and is whole")
         if parent != _REFUSED:
             ancestors, supersedes = model.continuing(parent, visible, in_tier_only)
-            first = len(model.saves) + 1
+            first, seen = len(model.saves) + 1, model.seen(parent, visible)
             step = model.saves[parent].step if parent else 0
             for _ in range(rng.randint(1, 4)):
                 step += rng.randint(1, 3)
                 version = len(model.saves) + 1
-                model.saves[version] = Save(step, rng.random(), ancestors, supersedes, first)
+                model.saves[version] = Save(step, rng.random(), ancestors, supersedes, first, seen)
                 if self.tier and version == first:  # the root hears of the job even if that fails
                     model.run.add(version)
                 if self.check_save(ranks, version):
@@ -196,18 +196,14 @@ class History:
         self.note("restores", got, "of", visible)
         self.counts["stale tiers"] += bool(on_disks(*ranks.tiers).keys() - line)
         if got not in (None, _REFUSED) and got not in line:
-            # Of two runs that have nothing in common, the one that is further on may be taken.
-            ends = [v for v in visible if got in {v, *model.saves[v].ancestors}]
-            is_further = (
-                expected and max(model.saves[v].step for v in ends) > model.saves[expected].step
-            )
-            if not model.is_unrelated(got) or (expected is not None and not is_further):
+            is_free = expected is None or model.may_take(got, expected, visible)
+            if not (model.is_unrelated(got) and is_free):
                 raise Broken("abandoned", f"version {got} was resumed, and not {expected}")
         elif expected is not None and got != expected:
             raise Broken("lost", f"version {expected} is whole, but the restore gave {got}")
         elif got is None and on_disks(*ranks.roots):
             raise Broken("lost", "a root with checkpoints was taken for a fresh run")
-        if got not in (None, _REFUSED):
+        if got in line:
             model.passed_over |= {v for v in line & visible.keys() if v > got}
         return got
 
@@ -243,7 +239,9 @@ class History:
                 kept |= alone & was.keys() if split and disks is ranks.roots else set()
             if lost := [v for v in kept if was.get(v) and not now.get(v)]:
                 raise Broken("lost", f"versions {lost} were pruned from {disks[0].name}: {keep}")
-            if extra := [v for v in now.keys() - kept - model.passed_over if now[v]]:
+            steps = {model.saves[v].step for v in kept}  # a folder stays on all disks, or on none
+            extra = [v for v in now.keys() - model.passed_over if model.saves[v].step not in steps]
+            if extra := [v for v in extra if now[v]]:
                 raise Broken("hoarded", f"versions {extra} are still in {disks[0].name}: {keep}")
         return any(version in found for found in after)
 
@@ -260,7 +258,8 @@ class History:
         assert ranks.restore() == parent
         ancestors, supersedes = model.continuing(parent, on_disks(away))
         version, step = len(model.saves) + 1, step + rng.randint(1, 20)
-        model.saves[version] = Save(step, rng.random(), ancestors, supersedes, version)
+        seen = model.seen(parent, ())
+        model.saves[version] = Save(step, rng.random(), ancestors, supersedes, version, seen)
         assert ranks.save(version, model.saves[version])
         self.waiting.append((version, away / f"checkpoint-{step}"))
         self.note("runs elsewhere", version, "step", step, "from", parent)

@@ -15,6 +15,7 @@ class Save:
     ancestors: set
     supersedes: set  # its ancestors, and what they or it rolled back
     job: int  # the version of its job's first save
+    seen: set  # what its job, or an ancestor's, could see at its start
 
 
 @dataclass
@@ -33,6 +34,15 @@ class Model:
     def is_unrelated(self, version):
         """Whether it belongs to the root, and has nothing in common with the run's last save."""
         return version in self.run and not self.jobs(version) & self.jobs(max(self.run))
+
+    def may_take(self, version, instead_of, visible):
+        """Whether its run is further on than `instead_of`, whose job has never seen it."""
+        ends = [v for v in visible if version in {v, *self.saves[v].ancestors}]
+        ends = [v for v in ends if v not in self.saves[instead_of].seen]
+        return any(self.saves[v].step > self.saves[instead_of].step for v in ends)
+
+    def seen(self, parent, visible):
+        return {*visible, *(self.saves[parent].seen if parent else ())}
 
     def continuing(self, parent, visible, in_tier_only=()):
         """The ancestors and the superseded of the first save after a restore of `parent`."""

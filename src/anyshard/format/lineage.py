@@ -21,7 +21,7 @@ class Lineage(msgspec.Struct, frozen=True, omit_defaults=True):
         clock: Microseconds since 1970, raised if need be above every clock that the job has seen.
         ancestors: The checkpoint that the job continued from, and that checkpoint's ancestors.
         rolled_back: The later saves that this job, or an ancestor's, went back over.
-        beside: The jobs of the other lineages that the job has seen, and has not continued.
+        beside: The jobs of the other lineages that this job or an ancestor's has seen.
         noted: Whether the job has left a `TierNote` in its durable root.
     """
 

@@ -85,6 +85,25 @@ def test_of_two_unrelated_runs_the_one_that_is_further_on_is_resumed(
     assert job(home) == ("chosen", 1001)
 
 
+def test_an_unrelated_one_that_is_not_whole_stops_no_restore(home):
+    move = bring(home, 3000)
+    job(home, [1100], "home")
+    move()
+    cut_short(home / "checkpoint-3000")
+    assert job(home) == ("home", 1100)
+
+
+def test_a_run_that_was_left_is_not_taken_up_again_after_a_stay_elsewhere(home, tmp_path):
+    bring(home, 3000)()
+    job(home, [3100], "away")
+    job(home, [1100], "home", step=1000)
+    shutil.copytree(home / "checkpoint-1100", tmp_path / "third/checkpoint-1100")
+    job(tmp_path / "third", [1200], "third")
+    shutil.move(tmp_path / "third/checkpoint-1200", home)
+    shutil.rmtree(home / "checkpoint-3100")
+    assert job(home) == ("third", 1200)
+
+
 def test_a_roll_back_keeps_ancestors_to_fall_back_to(tmp_path):
     job(tmp_path, [10, 20, 30], keep=3)
     for step, kept in [(11, [10, 11, 20, 30]), (12, [10, 11, 12, 30]), (13, [11, 12, 13])]:

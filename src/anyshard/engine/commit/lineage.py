@@ -44,15 +44,20 @@ def heads(checkpoints: Sequence[CheckpointInfo]) -> list[CheckpointInfo]:
 def newest(checkpoints: Sequence[CheckpointInfo]) -> CheckpointInfo:
     """The checkpoint that a root stands for: as a rule, the one that was saved last.
 
-    If that save knew nothing of an unrelated one with a higher step, one of the two was moved in.
+    If that save knew nothing of an unrelated, whole one with a higher step, one was moved in.
     Going on from the lower would overwrite the other's checkpoints, so the higher is taken.
     """
     last = checkpoints[0]
     if not last.records_lineage:
         return last
     known = {*_history(last.lineage, checkpoints, with_rolled_back=True), *last.lineage.beside}
-    unknown = [h for h in heads(checkpoints) if known.isdisjoint(_jobs(h.lineage))]
-    return max([last, *unknown], key=lambda info: info.step)
+
+    def reach(head: CheckpointInfo) -> int:
+        whole = (info.step for info in ancestors(head.lineage, checkpoints) if info.whole)
+        return next(whole, -1)
+
+    unknown = [head for head in heads(checkpoints) if known.isdisjoint(_jobs(head.lineage))]
+    return max((head for head in unknown if reach(head) > last.step), key=reach, default=last)
 
 
 def new_job(
@@ -87,7 +92,13 @@ def new_job(
         _add(left, branch, with_rolled_back=False)
     rolled_back = {name: end for name, end in left.items() if end > before.get(name, -1)}
     present = {info.lineage.job for info in checkpoints}
-    lineage = Lineage(job, clock, _shortened(before, present), _shortened(rolled_back, present))
+    lineage = Lineage(
+        job,
+        clock,
+        ancestors=_shortened(before, present),
+        rolled_back=_shortened(rolled_back, present),
+        beside=parent.lineage.beside,
+    )
     return _having_seen(lineage, checkpoints)
 
 
@@ -111,7 +122,7 @@ def next_save(lineage: Lineage, checkpoints: Sequence[CheckpointInfo]) -> Lineag
 
 def _having_seen(lineage: Lineage, checkpoints: Sequence[CheckpointInfo]) -> Lineage:
     saves = _history(lineage, checkpoints, with_rolled_back=True)
-    others = [head.lineage.job for head in heads(checkpoints) if not _is_among(head, saves)]
+    others = [info.lineage.job for info in checkpoints if not _is_among(info, saves)]
     return replace(lineage, beside=list(dict.fromkeys([*others, *lineage.beside]))[:_MOST_ABSENT])
 
 
