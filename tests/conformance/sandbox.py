@@ -29,11 +29,8 @@ def _environment(home):
         for name, value in os.environ.items()
         if not name.startswith(_NOT_INHERITED) and not name.lower().endswith("_proxy")
     }
-    return (
-        inherited
-        | servers.ENVIRONMENT
-        | {"HOME": str(home), needs.PRELOAD: f"{__package__}.preload"}
-    )
+    own = {"HOME": str(home), "TMPDIR": str(home), needs.PRELOAD: f"{__package__}.preload"}
+    return inherited | servers.ENVIRONMENT | own
 
 
 def _send(connection, message):
