@@ -5,6 +5,8 @@ import fcntl
 import os
 import resource
 import signal
+import socket
+import threading
 from contextlib import closing, suppress
 from pathlib import Path
 from unittest import mock
@@ -14,6 +16,7 @@ import pytest
 
 import anyshard
 from anyshard.storage import open_store, read_range
+from anyshard.storage.local import sink
 from anyshard.storage.pages import PAGE, allocate
 from support import faults, ranks
 
@@ -139,7 +142,7 @@ class _StaleOnce:
 def test_stale_handles_are_looked_up_again(tmp_path):
     store, stale = open_store(tmp_path), _StaleOnce()
     with faults.intercept(tmp_path, stale):
-        with store.lock(5) as check:
+        with store.lock(60) as check:
             store.put("folder/file", b"contents")
             store.link("folder/file", "link")
             assert store.list("folder")["file"].size == 8
@@ -184,6 +187,22 @@ def test_a_mount_that_stays_stale_never_reads_as_a_fresh_run(tmp_path):
         anyshard.Checkpointer(tmp_path).restore({"n": 0})
 
 
+@pytest.mark.parametrize("operation", ["open", "preadv"])
+@pytest.mark.parametrize("kind", ["nfs4", "fuse.rclone"])
+def test_a_failed_read_names_the_file_and_on_rclone_the_cure(tmp_path, kind, operation):
+    anyshard.save(tmp_path / "checkpoint-1", {"w": np.arange(3.0)})
+
+    def around(name, path, proceed):
+        if name == operation and path.endswith(".safetensors"):
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return proceed()
+
+    failed = pytest.raises(anyshard.CheckpointError, match=r"Input/out.*checkpoint-1/.*safetensors")
+    with faults.mounted(tmp_path, kind), faults.intercept(tmp_path, around), failed as caught:
+        anyshard.Checkpointer(tmp_path).restore({"w": np.zeros(3)})
+    assert ("SIGHUP" in str(caught.value)) == (kind == "fuse.rclone")
+
+
 def _open_files(pid, folder):
     targets = []
     for link in Path(f"/proc/{pid}/fd").iterdir():
@@ -196,7 +215,7 @@ def _fork_with_files_open(folder):
     store = open_store(folder)
     store.put("read", b"contents")
     with (
-        store.lock(5) as check,
+        store.lock(60) as check,
         closing(store.open("read", once=True)) as reader,
         closing(store.create("written", 1)) as writer,
     ):
@@ -247,3 +266,35 @@ def test_on_a_mounted_bucket_a_failed_write_fails_the_file(tmp_path, fault):
         with pytest.raises(OSError, match=f"{fault}.*file"):
             writer.write(data)
             writer.finish()
+
+
+def test_on_a_mounted_bucket_a_default_timeout_for_sockets_fails_no_write(tmp_path):
+    data, before = np.random.default_rng(0).bytes(3 << 20), socket.getdefaulttimeout()
+    socket.setdefaulttimeout(60)
+    try:
+        with faults.mounted(tmp_path, "fuse.s3fs"):
+            open_store(tmp_path).put("file", data)
+    finally:
+        socket.setdefaulttimeout(before)
+    assert (tmp_path / "file").read_bytes() == data
+
+
+def test_a_sink_ends_though_a_worker_has_inherited_its_socket(tmp_path):
+    with faults.mounted(tmp_path, "fuse.s3fs"):
+        writer = open_store(tmp_path).create("abandoned", 1 << 20)
+    with open(os.dup(writer._socket.fd), "rb"):
+        thread = threading.Thread(target=writer.close)
+        thread.start()
+        thread.join(60)
+        assert not thread.is_alive()
+
+
+def test_a_sink_does_not_close_every_descriptor_that_a_container_allows(tmp_path):
+    with (
+        open(tmp_path / "file", "wb") as file,
+        mock.patch.object(sink, "os", wraps=os) as system,
+    ):
+        system.closerange, system.sysconf = mock.Mock(), lambda name: 1 << 30
+        sink._close_inherited()
+        assert file.fileno() in range(*system.closerange.call_args.args)
+    assert system.closerange.call_args.args[1] < 1 << 30

@@ -25,6 +25,8 @@ class SinkWriter:
         self._socket, theirs = (Descriptor(end.detach()) for end in socket.socketpair())
         self._pid: int | None = None
         try:
+            for end in (self._socket, theirs):
+                os.set_blocking(end.fd, True)  # whatever `socket.setdefaulttimeout` says
             # Not `subprocess`: it waits on a pipe, which a worker forked meanwhile would keep open.
             self._pid = os.posix_spawn(
                 sys.executable,
@@ -67,7 +69,15 @@ class SinkWriter:
         self._await_answer()
 
     def close(self) -> None:
-        self._socket.discard()  # which ends the process, if the file is unfinished
+        if self._socket.fd >= 0:
+            # This ends the process even if a worker has a copy of the socket, as a close would not.
+            with suppress(OSError):
+                end = socket.socket(fileno=self._socket.fd)
+                try:
+                    end.shutdown(socket.SHUT_RDWR)
+                finally:
+                    end.detach()
+        self._socket.discard()
         pid, self._pid = self._pid, None
         if pid is not None:
             with suppress(ChildProcessError):  # the program reaps its children itself

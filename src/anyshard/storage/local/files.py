@@ -5,12 +5,13 @@ import fcntl
 import os
 import stat
 import threading
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from anyshard.format.dtypes import Array
 from anyshard.storage.base import Progress, Reader, Writer
 from anyshard.storage.local.descriptors import Descriptor, retry_stale
+from anyshard.storage.local.mounts import find_mount
 from anyshard.storage.pages import PAGE, address, allocate
 
 _DIRECT = getattr(os, "O_DIRECT", 0)
@@ -20,6 +21,23 @@ _MAX_BUFFERS = 1024  # IOV_MAX
 _FICLONE = 0x40049409  # `fcntl` has it from Python 3.12
 
 _thread = threading.local()
+
+
+@contextmanager
+def _naming(path: str) -> Iterator[None]:
+    """Put the path into the error of a read, which the system reports without it."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:  # not the system's, but such as a signal handler's timeout
+            raise
+        reason = error.strerror
+        if error.errno == errno.EIO and find_mount(path).is_rclone:
+            reason = (
+                f"{reason} (rclone may still list a file that another node has deleted. Send "
+                "rclone SIGHUP or wait for its --dir-cache-time, and try again)"
+            )
+        raise OSError(error.errno, reason, path) from None
 
 
 class FileReader:
@@ -34,7 +52,8 @@ class FileReader:
         self._opened: list[Descriptor] = []  # all stay open, since other threads may be using them
         self._version: tuple[int, int, int] | None = None
         try:
-            self.size = retry_stale(self._open)
+            with _naming(path):
+                self.size = retry_stale(self._open)
         except BaseException:
             self.close()
             raise
@@ -69,7 +88,8 @@ class FileReader:
         left = [buffer.data for buffer in buffers if len(buffer)]
         first = 0
         while first < len(left):
-            count = self._read(left[first : first + _MAX_BUFFERS], offset)
+            with _naming(self._path):
+                count = self._read(left[first : first + _MAX_BUFFERS], offset)
             if count == 0:
                 raise EOFError(f"the file ends at byte {offset}")
             offset += count

@@ -65,6 +65,10 @@ class Mount:
         return self._program in _BUCKETS
 
     @property
+    def is_rclone(self) -> bool:
+        return self._program == "rclone"
+
+    @property
     def wants_direct_writes(self) -> bool:
         # FUSE may pass on the parts of a direct write in any order, which a bucket cannot take.
         return self.kind != "tmpfs" and not self.is_fuse
@@ -81,7 +85,7 @@ class Mount:
 
         `folder` is on this mount, and need not exist. rclone is tested with a file there.
         """
-        if self._program == "rclone":
+        if self.is_rclone:
             return _rclone_has_cache(folder)
         if self._program == "juicefs":
             return _juicefs_has_writeback(self.point)

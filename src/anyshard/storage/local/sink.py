@@ -24,8 +24,16 @@ def _write(path: str, size: int) -> None:
         os.fsync(file.fileno())
 
 
+def _close_inherited() -> None:
+    """Such as the job's connections to other ranks.
+
+    Not every possible number: a container may allow a billion, which some Pythons close one by one.
+    """
+    os.closerange(3, 1 + max(map(int, os.listdir("/proc/self/fd"))))
+
+
 def _main() -> None:
-    os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # such as the job's connections to other ranks
+    _close_inherited()
     code = 0
     try:
         _write(sys.argv[1], int(sys.argv[2]))
