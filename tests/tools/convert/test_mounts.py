@@ -6,7 +6,7 @@ import os
 import shutil
 import signal
 import tempfile
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import numpy as np
@@ -14,8 +14,10 @@ import pytest
 from safetensors.numpy import load_file
 
 import anyshard
+from anyshard.storage.local.lease import FolderLease
 from anyshard.storage.local.scratch import clear_scratch, scratch_folder
 from anyshard.tools.convert import convert
+from anyshard.tools.convert.workspace import Workspace
 from support import faults, ranks
 from support.shell import files
 
@@ -159,3 +161,67 @@ def test_a_scratch_folder_that_is_in_use_is_not_cleared(places):
     with _on("disk", places), scratch_folder() as folder:
         clear_scratch()
         assert os.path.isdir(folder)
+
+
+def _interrupt(places, is_due, **options):
+    """Leave what a kill leaves, before the first rename of a path that `is_due`."""
+
+    def around(name, path, proceed):
+        if name == "rename" and is_due(path):
+            raise KeyboardInterrupt
+        return proceed()
+
+    with (
+        _on("s3fs", places, around),
+        mock.patch.object(Workspace, "_take_back"),
+        mock.patch.object(shutil, "rmtree"),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        _convert(places, 2, **options)
+
+
+@pytest.mark.parametrize("since", ["other sizes", "same sizes", "one file"])
+def test_what_a_user_wrote_after_a_killed_conversion_is_not_taken_back(places, since):
+    out, theirs = places / "mount/out", places / "theirs"
+    _interrupt(places, lambda path: path.endswith("index.json"))
+    convert(str(places / "source1"), str(theirs), "hf", max_shard_size=1000)
+    if since == "one file":
+        (out / "model.safetensors").write_bytes(b"theirs")
+    else:
+        shutil.rmtree(out)
+        theirs.rename(out)
+    if since == "other sizes":
+        (out / "docs/card.md").write_bytes(b"their own card")
+        (out / "model.safetensors.index.json").unlink()
+    if since == "same sizes":
+        shutil.rmtree(out / "docs")
+    before = files(out)
+    with _on("s3fs", places), pytest.raises(anyshard.CheckpointError, match="exists"):
+        _convert(places, 2)
+    assert files(out) == before
+    assert os.listdir(places / "mount") == ["out"]
+
+
+def test_what_a_user_wrote_after_a_killed_overwrite_is_not_overwritten(places):
+    out = places / "mount/out"
+    _convert(places, 1)
+    _interrupt(places, lambda path: "/new/" in path, overwrite=True)
+    convert(str(places / "source1"), str(places / "theirs"), "hf", max_shard_size=1000)
+    shutil.copytree(places / "theirs", out, dirs_exist_ok=True)
+    before = files(out)
+    with pytest.raises(anyshard.CheckpointError, match=r"written since.*\.anyshard-convert"):
+        _convert(places, 2)
+    assert files(out) == before
+
+
+def test_a_conversion_that_lost_its_lease_publishes_and_clears_nothing(places):
+    out = places / "mount/out"
+    lost = mock.patch.object(FolderLease, "check", side_effect=anyshard.CheckpointError("lost"))
+    with _on("s3fs", places), ExitStack() as paused:
+        workspace = Workspace.choose(out, is_file=False)
+        failed = pytest.raises(anyshard.CheckpointError, match="lost")
+        with failed, workspace.locked(), workspace.stage() as staged:
+            paused.enter_context(lost)
+            (staged / "model.safetensors").write_bytes(b"half of the next job's")
+            workspace.publish(staged)
+    assert not out.exists() and (staged / "model.safetensors").exists()

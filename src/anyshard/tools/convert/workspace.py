@@ -5,6 +5,7 @@ cannot rename one atomically, the files move one by one, and those that readers 
 Where not even files can be renamed, they are written to a local disk and copied in that order.
 """
 
+import filecmp
 import os
 import shutil
 import time
@@ -16,10 +17,11 @@ from pathlib import Path
 import msgspec
 
 from anyshard.engine.commit.folder import SCRATCH, has_marker, list_files, read_summary, token_of
-from anyshard.errors import CheckpointError, printable
+from anyshard.errors import CheckpointError, printable, some
 from anyshard.format.foreign import DESCRIPTIONS, ENTRY_FILE, REPLACEABLE_FILE
 from anyshard.format.manifest import MANIFEST
 from anyshard.format.schema import digest, is_inside
+from anyshard.storage.base import LockCheck
 from anyshard.storage.local import LocalStore
 from anyshard.storage.local.files import FileReader, copy_contents
 from anyshard.storage.local.mounts import TEMPORARY
@@ -43,6 +45,7 @@ class Workspace:
         self._into = final.parent if is_file else final
         self._new, self._old = folder / "new", folder / "old"
         self._ready, self._incoming = folder / "ready", folder / "incoming"
+        self._check_lock: LockCheck = lambda: None
 
     @classmethod
     def choose(cls, final: Path, is_file: bool) -> "Workspace":
@@ -61,11 +64,13 @@ class Workspace:
     def locked(self) -> Iterator[None]:
         """Keep other attempts out, and leave nothing behind."""
         try:
-            with self._store.lock(_LEASE_WAIT_SECONDS if self._store.remote else 0):
+            wait = _LEASE_WAIT_SECONDS if self._store.remote else 0
+            with self._store.lock(wait) as self._check_lock:
+                self._settle()
                 try:
-                    self._settle()
                     yield
                 finally:
+                    self._check_lock()  # after a long pause, the folder may be another attempt's
                     self._settle()
         finally:
             self._remove_folder()
@@ -82,6 +87,7 @@ class Workspace:
                 yield Path(folder)
 
     def publish(self, staged: Path) -> None:
+        self._check_lock()
         LocalStore(str(staged)).sync()
         if self._can_rename and self._rename_whole():
             LocalStore(str(self._final.parent)).sync()
@@ -166,6 +172,7 @@ class Workspace:
         else:
             winner = self._old
         if paths := _files(winner):
+            self._require_vacant(winner, paths)
             _move(winner, self._final, paths)
             LocalStore(str(self._final)).sync()
         # Without `ready`, any old file that stayed would later go back.
@@ -176,6 +183,18 @@ class Workspace:
         for folder in (self._old, self._ready, self._new):
             shutil.rmtree(folder, ignore_errors=True)
 
+    def _require_vacant(self, folder: Path, paths: Sequence[str]) -> None:
+        """Refuse to settle over files that somebody has put in the destination since the kill."""
+        taken = [path for path in paths if os.path.lexists(self._final / path)]
+        # A bucket renames by copying, and so may be left with a file under both names.
+        same, _, _ = filecmp.cmpfiles(folder, self._final, taken, shallow=False)
+        if others := sorted({*taken} - {*same}):
+            raise CheckpointError(
+                f"{printable(self._final)} has files that were written since a conversion to it "
+                f"was killed ({some(others)}). Take what you need from {printable(self._folder)}, "
+                "which has what that conversion wrote and replaced, and delete that folder"
+            )
+
     def _take_back(self) -> None:
         """Delete the part of a result that has arrived, so that the same command can run again."""
         is_file, sizes = False, dict[str, int]()
@@ -185,18 +204,28 @@ class Workspace:
         into = self._final.parent if is_file else self._final
         ours = [p for p in sizes if (p == self._final.name if is_file else is_inside(p))]
         found = {path: (into / path).stat().st_size for path in ours if (into / path).is_file()}
-        if found != sizes:
-            store = LocalStore(str(into))
+        store = LocalStore(str(into))
+        others = [] if is_file else [p for p in list_files(store) if p not in sizes]
+        if self._is_part(found, sizes) and not any(map(_is_checkpoint_file, others)):
             for path in reversed(_in_order(found)):
-                # A file of any other size has been put there by somebody else since.
-                half_copied = found[path] < sizes[path] and not self._can_rename
-                if found[path] == sizes[path] or half_copied:
-                    store.delete(path)
+                store.delete(path)
             for path in ours:
                 _remove_emptied(into, path)
             if not is_file and self._folder.parent != self._final:
                 store.remove_folder()
         self._incoming.unlink()
+
+    def _is_part(self, found: dict[str, int], sizes: dict[str, int]) -> bool:
+        """Whether these files are an unfinished result, and not what somebody has put there since.
+
+        One file of another size speaks for all: other weights of the same model have our sizes.
+        """
+        if not sizes or found.get(last := _in_order(sizes)[-1]) == sizes[last]:
+            return False
+        short = [path for path in found if found[path] < sizes[path]]
+        if any(found[path] > sizes[path] for path in found):
+            return False
+        return not short or (short == _in_order(found)[-1:] and not self._can_rename)
 
     def _remove_folder(self) -> None:
         # FUSE and NFS keep a file that was deleted while open under another name, for a moment.
@@ -223,11 +252,16 @@ def _files(folder: Path) -> list[str]:
     return _in_order(str(path.relative_to(folder)) for path in found)
 
 
+def _is_checkpoint_file(path: str) -> bool:
+    ours = path == MANIFEST or token_of(path) or has_marker([path])
+    return bool(ours or REPLACEABLE_FILE.fullmatch(path))
+
+
 def _displaced(folder: Path, coming: Collection[str]) -> list[str]:
     """The checkpoint that is in a folder, and whatever else has a new file's name."""
     store = LocalStore(str(folder))
     files = list_files(store)
-    paths = {p for p in files if token_of(p) or has_marker([p]) or REPLACEABLE_FILE.fullmatch(p)}
+    paths = set(filter(_is_checkpoint_file, files))
     with suppress(FileNotFoundError, CheckpointError):
         paths.update(read_summary(store).fixed_names)
     paths.update(coming, DESCRIPTIONS, [MANIFEST])
