@@ -86,7 +86,7 @@ def on_disks(*roots):
             any(_size(Path(root, path.parent.name, name)) == size for root in roots)
             for name, size in sizes.items()
         )
-    return found
+    return dict(sorted(found.items()))  # so that a history does not depend on a listing's order
 
 
 def _size(path):

@@ -201,7 +201,7 @@ class Saver:
         above = 0 if promoter is None else promoter.highest_sequence
         choose = partial(self._next_lineage, to)
         with begin(root, to.folder, metadata.file_names(), choose, above=above) as transaction:
-            self.lineage = transaction.placement.lineage
+            self.lineage = transaction.order.lineage
             try:
                 reused = reuse_frozen(transaction, staged, frozen_hash)
                 written = write_files(

@@ -160,7 +160,7 @@ class Promoter:
 
     def note_save(self, transaction: Transaction, plan: SavePlan, durable: bool) -> None:
         """Collective, on the saving team: agree on whether a committed save is sent on."""
-        self.highest_sequence = transaction.placement.sequence
+        self.highest_sequence = transaction.order.sequence
         self._due = self.fast_only = None
         if not transaction.root.is_tier:
             return

@@ -26,7 +26,7 @@ from anyshard.storage import split_location
 ChooseLineage = Callable[[list[CheckpointInfo]], Lineage]
 
 
-class Placement(NamedTuple):
+class SaveOrder(NamedTuple):
     """How a new checkpoint stands to those that the root holds.
 
     Attributes:
@@ -48,7 +48,7 @@ class Transaction:
     `gather_files`, `publish` and `prune`.
     """
 
-    placement: Placement
+    order: SaveOrder
 
     def __init__(self, root: Root, name: str, token: str) -> None:
         self.root, self.name, self.token = root, name, token
@@ -89,7 +89,7 @@ class Transaction:
     def prune(self, retention: Retention) -> list[str]:
         """Collective: delete the expired among the checkpoints that this one supersedes."""
         assert self.committed
-        fresh = Commit(self.name, self.placement.lineage, self._replaced)
+        fresh = Commit(self.name, self.order.lineage, self._replaced)
         expired, others, _ = prune(self.root, retention, fresh)
         if others:
             self.root.warn_once(
@@ -123,7 +123,7 @@ class Transaction:
         folders.begin(self.folder, self.token, extras, replaced)
         return DiskReport(committed_in(found), root.store.write_back)
 
-    def _place(self, reports: list[DiskReport], choose: ChooseLineage, above: int) -> Placement:
+    def _order(self, reports: list[DiskReport], choose: ChooseLineage, above: int) -> SaveOrder:
         """On rank 0, once it knows what all disks hold."""
         older = merge_disks(report.checkpoints for report in reports)
         lineage = choose(older)
@@ -132,7 +132,7 @@ class Transaction:
             place = self.root.store.location  # saves to a folder each are warned of together
             _warn_of_write_back(place if self.name else split_location(place)[0])
         listed = {token for info in older for token in info.damaged}
-        return Placement(
+        return SaveOrder(
             lineage=lineage,
             sequence=1 + max([above, *(info.sequence for info in older)]),
             previous=next(iter(superseded(lineage, older)), None),
@@ -201,11 +201,11 @@ def begin(
                 seen = DiskReport()
                 if root.is_leader:
                     seen = root.call(lambda: transaction._open(locks, extras), "preparing")
-                transaction.placement = team.all_reduce(
+                transaction.order = team.all_reduce(
                     seen,
                     DiskReport,
-                    lambda all_: transaction._place(all_, choose, above),
-                    Placement,
+                    lambda all_: transaction._order(all_, choose, above),
+                    SaveOrder,
                 )
                 yield transaction
         except CheckpointError:

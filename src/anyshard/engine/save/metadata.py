@@ -67,11 +67,11 @@ class SaveMetadata:
             copies[single_file] = plan.world_size  # the first file after the ranks' state files
         elif self.has_weights:
             extras[MODEL_INDEX] = _weight_index(plan, token)
-        placement = transaction.placement
+        order = transaction.order
         manifest = Manifest(
             step=step,
-            sequence=placement.sequence,
-            lineage=placement.lineage,
+            sequence=order.sequence,
+            lineage=order.lineage,
             token=token,
             created=self.facts.created,
             world_size=plan.world_size,
@@ -80,7 +80,7 @@ class SaveMetadata:
             weights=self.request.weights if self.has_weights else None,
             lossy=self.facts.lossy,
             frozen=frozen_hash,
-            damaged=sorted({*damaged, *placement.damaged}),
+            damaged=sorted({*damaged, *order.damaged}),
             files=[files[file.path(token)] for file in plan.files],
             extras={path: Blob.of(data) for path, data in extras.items()},
             copies=copies,

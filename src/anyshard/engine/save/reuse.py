@@ -58,7 +58,7 @@ def reuse_frozen(
 ) -> list[DataFile] | None:
     """Collective: link this rank's frozen files. None if all ranks must write theirs."""
     root, team, history = transaction.root, transaction.root.team, staged.history
-    older = transaction.placement.previous
+    older = transaction.order.previous
     if frozen_hash is None or older is None or older.frozen != frozen_hash:
         return None
     if team.any(history.pause > 0):
