@@ -24,13 +24,15 @@ def tier(folder, every=1):
     return anyshard.FastTier(folder, durable_every=every)
 
 
-@pytest.mark.parametrize("every, pattern", [(1, "run"), (100, "run"), (2, "run/checkpoint-*")])
+@pytest.mark.parametrize(
+    "every, pattern", [(1, "run"), (100, "run/[!.]*"), (2, "run/checkpoint-*")]
+)
 def test_a_tier_that_outlived_its_root_is_not_resumed(every, pattern, tmp_path, caplog):
     root, fast = tmp_path / "run", tier(tmp_path / "fast", every)
     job(root, [11, 12], "old", fast=fast)
     assert job(root, [13], "old", fast=fast) == ("old", 12)
     for path in tmp_path.glob(pattern):
-        shutil.rmtree(path)
+        (shutil.rmtree if path.is_dir() else os.unlink)(path)
     assert job(root, [1, 2, 3], "new", fast=fast) == ("", 0)
     assert "the fast tier holds checkpoint-13, checkpoint-12 of a run" in caplog.text
     assert job(root, fast=fast) == ("new", 3)
@@ -61,6 +63,17 @@ def test_a_root_whose_manifest_is_damaged_has_not_forgotten_its_tier(harm, tmp_p
     job(root, [1, 2, 3], fast=fast, keep=1)
     harm(root / "checkpoint-3/anyshard.json")
     assert job(root, fast=fast)[1] == 3
+
+
+def test_a_run_that_was_left_is_not_resumed_for_want_of_the_tier(tmp_path):
+    root, first = tmp_path / "run", tier(tmp_path / "a", 100)
+    job(root, [1], "wanted", fast=first)
+    job(tmp_path / "away", [50], "left")
+    shutil.move(tmp_path / "away/checkpoint-50", root)
+    job(root, [2], "wanted", step=1, fast=first)
+    with pytest.raises(anyshard.CheckpointError, match=r"only in a fast tier.*checkpoint-50"):
+        job(root, fast=tier(tmp_path / "b"))
+    assert job(root, fast=first) == ("wanted", 2)
 
 
 def test_a_tier_keeps_only_the_last_branch_that_was_abandoned_there(tmp_path):

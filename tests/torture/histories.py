@@ -287,9 +287,10 @@ class History:
 
     def empty_root(self):
         """As `rm -rf root`, or as `rm -rf root/*`, which spares the hidden files."""
-        reached = on_disks(self.root).keys() & self.model.line()  # else that would spare the run
-        spare_hidden = bool(reached) and self.random.random() < 0.5
-        for path in self.root.glob("checkpoint-*") if spare_hidden else [self.root]:
+        spare_hidden = self.random.random() < 0.5
+        for path in list(self.root.glob("[!.]*")) if spare_hidden else [self.root]:
+            if path.is_file():
+                path.unlink()
             shutil.rmtree(path, ignore_errors=True)
         for path in self.folder.glob("host-*/unmounted"):
             shutil.rmtree(path)

@@ -20,7 +20,7 @@ from anyshard.format.schema import parse
 from anyshard.ranks.team import Team
 from anyshard.storage import Store, read_metadata
 
-TIER_NOTE = f"{folders.SCRATCH}in-fast-tier"
+TIER_NOTE = "anyshard-tier.json"  # not hidden, so that `rm -r root/*` removes it too
 
 _UNREADABLE = ("damaged", "denied")
 
@@ -165,8 +165,10 @@ def resumable(checkpoints: list[CheckpointInfo], note: Lineage | None) -> list[C
     """The run's newest checkpoint and its ancestors. `note` is of a job with a fast tier."""
     if not checkpoints:
         return []
-    if note and note.clock > checkpoints[0].lineage.clock and superseded(note, checkpoints):
-        return ancestors(note, checkpoints)  # its saves are out of sight, but its choice stands
+    last = checkpoints[0].lineage
+    if note and note.ancestors and note.clock > last.clock:
+        if last.job in note.beside or superseded(note, checkpoints):
+            return ancestors(note, checkpoints)  # its saves are out of sight, but its choice stands
     return ancestors(newest(checkpoints).lineage, checkpoints)
 
 
