@@ -239,7 +239,8 @@ class History:
                 kept |= alone & was.keys() if split and disks is ranks.roots else set()
             if lost := [v for v in kept if was.get(v) and not now.get(v)]:
                 raise Broken("lost", f"versions {lost} were pruned from {disks[0].name}: {keep}")
-            steps = {model.saves[v].step for v in kept}  # a folder stays on all disks, or on none
+            # A folder stays on all disks or on none, and one that is not whole may stay a while.
+            steps = {model.saves[v].step for v in now if v in kept or not now[v]}
             extra = [v for v in now.keys() - model.passed_over if model.saves[v].step not in steps]
             if extra := [v for v in extra if now[v]]:
                 raise Broken("hoarded", f"versions {extra} are still in {disks[0].name}: {keep}")
