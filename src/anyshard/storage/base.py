@@ -6,6 +6,7 @@ Paths are relative to the store and use `/`. Failures are `OSError`s; what is ab
 
 from __future__ import annotations
 
+import errno
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, closing
 from typing import NamedTuple, Protocol
@@ -14,6 +15,9 @@ import numpy as np
 
 from anyshard.format.dtypes import Array
 from anyshard.format.schema import check_size
+
+TEMPORARY = ".anyshard-tmp-"  # starts the name of a file that is not yet renamed into place
+NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 
 LockCheck = Callable[[], None]  # raises if the lock has been lost
 Progress = Callable[[], None]  # called as a long operation moves on; may raise to end it

@@ -36,9 +36,8 @@ def prune_run(location: Location, keep: Keep | None, dry_run: bool) -> Pruning:
             raise CheckpointError(f"{where} is one checkpoint. Give the run's root, which holds it")
         found = scan_root(team, catalog)
         root = Root(team, catalog)
-        names = expire(
-            root, [root.call(lambda: report_disk(catalog), "listing")], retention
-        ).expired
+        report = root.call(lambda: report_disk(catalog), "listing")
+        names = expire(root, [report], retention).pruned.expired
         leftovers = {info.name for info in found if info.is_leftover}
         remaining: set[str] = set()
         if not dry_run and (names or leftovers):

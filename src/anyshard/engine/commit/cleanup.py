@@ -18,6 +18,7 @@ from anyshard.engine.commit.survey import TIER_NOTE, read_tier_note, resumable
 from anyshard.errors import log, printable
 from anyshard.format.lineage import Lineage
 from anyshard.ranks.watchdog import for_each
+from anyshard.storage.base import TEMPORARY
 
 _FOLDER_THREADS = 4
 _MOST_RECHECKED = 16  # so that a save's calls do not grow with `keep`
@@ -62,13 +63,11 @@ class DiskReport(NamedTuple):
     note: Lineage | None = None
 
 
-class _Decision(NamedTuple):
+class Decision(NamedTuple):
     """What rank 0 tells the leaders, once it knows what all disks hold."""
 
     pruned: Pruned
-    last_tokens: dict[
-        str, str
-    ]  # for each committed folder its last token; empty if that lacks files
+    last_tokens: dict[str, str]  # by committed folder; empty if that save lacks files
 
 
 def lock_and_prune(root: Root, retention: Retention = keep_all) -> list[str]:
@@ -81,18 +80,18 @@ def lock_and_prune(root: Root, retention: Retention = keep_all) -> list[str]:
 
 
 def report_disk(catalog: Catalog) -> DiskReport:
-    """Look at every folder of a root."""
-    checkpoints, note = committed_in(catalog.scan()), read_tier_note(catalog)
+    """The report on a root that has just been scanned."""
+    checkpoints, note = committed_in(catalog.found), read_tier_note(catalog)
     return DiskReport(checkpoints, catalog.root.write_back, None if note is None else note.lineage)
 
 
 def expire(
     root: Root, reports: Sequence[DiskReport], retention: Retention, lineage: Lineage | None = None
-) -> Pruned:
+) -> Decision:
     """Apply `retention` to what a save supersedes; by default, the root's newest checkpoint."""
     checkpoints = merge_disks(report.checkpoints for report in reports)
     if not checkpoints:
-        return Pruned([], [], [])
+        return Decision(Pruned([], [], []), last_tokens={})
     lineage = lineage or newest(checkpoints).lineage
     own = superseded(lineage, checkpoints)
     expired, counted = retention(own)
@@ -104,11 +103,13 @@ def expire(
     spared = {*others, *(info.name for info in root.whole_on_one_disk(own, lineage))}
     for note in (report.note for report in reports if report.note):
         spared.update(info.name for info in resumable(checkpoints, note)[:1])
-    return Pruned(
+    pruned = Pruned(
         expired=[name for name in expired if name not in spared],
         others=others,
         counted=list(dict.fromkeys(counted))[:_MOST_RECHECKED],
     )
+    last_tokens = {info.name: info.token if info.whole else "" for info in reversed(checkpoints)}
+    return Decision(pruned, last_tokens)
 
 
 def prune(root: Root, retention: Retention, fresh: Commit | None) -> Pruned:
@@ -117,23 +118,20 @@ def prune(root: Root, retention: Retention, fresh: Commit | None) -> Pruned:
 
     def look() -> DiskReport:
         if fresh is None:
+            catalog.scan()
             return report_disk(catalog)
         catalog.look(fresh.name)
         catalog.recheck(name for name in catalog.cache.counted if name != fresh.name)
         return DiskReport(committed_in(catalog.found), root.store.write_back)
 
-    def decide(reports: list[DiskReport]) -> _Decision:
-        oldest_first = reversed(merge_disks(report.checkpoints for report in reports))
-        return _Decision(
-            expire(root, reports, retention, None if fresh is None else fresh.lineage),
-            last_tokens={info.name: info.token if info.whole else "" for info in oldest_first},
-        )
+    def decide(reports: list[DiskReport]) -> Decision:
+        return expire(root, reports, retention, None if fresh is None else fresh.lineage)
 
     mine, found = DiskReport(), list[FolderInfo]()
     if root.is_leader:
         with _warning(f"listing {where}"):
             mine, found = root.call(look, "listing"), catalog.found
-    decision = root.team.all_reduce(mine, DiskReport, decide, _Decision)
+    decision = root.team.all_reduce(mine, DiskReport, decide, Decision)
     changed: set[str] = set()
     if found:
         catalog.cache.counted = decision.pruned.counted
@@ -144,7 +142,7 @@ def prune(root: Root, retention: Retention, fresh: Commit | None) -> Pruned:
 
 
 def _delete(
-    root: Root, found: list[FolderInfo], decision: _Decision, fresh: Commit | None
+    root: Root, found: list[FolderInfo], decision: Decision, fresh: Commit | None
 ) -> set[str]:
     """On a leader. Returns the folders that stay because they are no longer as they were found."""
     catalog, expired, changed = root.catalog, set(decision.pruned.expired), set()
@@ -196,7 +194,7 @@ def _clean_up_after(root: Root, fresh: Commit) -> None:
         if note and note.lineage.job in (lineage.job, *lineage.ancestors, *lineage.rolled_back):
             root.store.delete(TIER_NOTE)
         for path in catalog.listing:
-            if path.startswith((PROBE, folders.TEMPORARY)):  # a living job probes again
+            if path.startswith((PROBE, TEMPORARY)):  # a living job probes again
                 root.store.delete(path)
 
 

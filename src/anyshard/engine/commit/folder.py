@@ -5,7 +5,6 @@ is unfinished if it has a marker, and a checkpoint that lost its manifest if it 
 lists the files without a token that are ours to delete. Callers hold the root's lock.
 """
 
-import errno
 import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import closing, suppress
@@ -24,13 +23,11 @@ from anyshard.format.manifest import (
 from anyshard.format.schema import is_inside, parse
 from anyshard.ranks.watchdog import for_each, note_progress
 from anyshard.storage import FileInfo, Store, locate, read_metadata, read_range
-from anyshard.storage.base import UNKNOWN_SIZE
+from anyshard.storage.base import NO_SPACE, TEMPORARY, UNKNOWN_SIZE
 
 SCRATCH = ".anyshard-"  # markers, probes, locks and half-written files all start so
-TEMPORARY = f"{SCRATCH}tmp-"
 
 _FILE_THREADS = 4
-_NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 _MARKER = re.compile(r"\.anyshard-unfinished-([0-9a-f]{12})")
 _DATA = re.compile(
     r"(?:state/)?(?:model-\d+-of-\d+|rank-\d+|frozen-\d+)-([0-9a-f]{12})\.(?:safetensors|sums\.json)"
@@ -212,7 +209,7 @@ def remove(folder: Store, committed: Summary) -> None:
     try:
         folder.put(marker(committed.token), msgspec.json.encode([*committed.fixed_names, MANIFEST]))
     except OSError as error:
-        if error.errno not in _NO_SPACE:
+        if error.errno not in NO_SPACE:
             raise
         # With no room for a marker, the manifest says what is ours until all of that has gone.
         for_each(folder.delete, [*committed.sizes(), *committed.fixed_names], _FILE_THREADS)

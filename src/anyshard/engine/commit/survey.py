@@ -125,7 +125,7 @@ def _look(catalogs: Sequence[Catalog]) -> _View:
 
 
 def read_tier_note(catalog: Catalog) -> TierNote | None:
-    """The note in a root that has been listed. Without one, a fast tier's saves are only kept."""
+    """The note in a root that has been listed, if it has one that can be read."""
     if TIER_NOTE in catalog.listing:
         with suppress(FileNotFoundError, PermissionError, CorruptCheckpointError):
             return parse(read_metadata(catalog.root, TIER_NOTE), TierNote, TIER_NOTE)

@@ -22,10 +22,9 @@ from functools import cache
 
 from anyshard.errors import CheckpointError
 from anyshard.format.schema import digest
+from anyshard.storage.base import NO_SPACE
 from anyshard.storage.local.descriptors import Descriptor, retry_stale
 from anyshard.storage.lock import LOCK, busy
-
-NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 
 _SHORTEST_TERM, _LONGEST_TERM = 0.1, 20.0
 _NAME = re.compile(

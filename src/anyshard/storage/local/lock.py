@@ -14,9 +14,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from anyshard.errors import CheckpointError, printable
-from anyshard.storage.base import LockCheck
+from anyshard.storage.base import NO_SPACE, LockCheck
 from anyshard.storage.local.descriptors import Descriptor, retry_stale
-from anyshard.storage.local.lease import NO_SPACE, FolderLease
+from anyshard.storage.local.lease import FolderLease
 from anyshard.storage.local.mounts import Mount
 from anyshard.storage.lock import LOCK, busy
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from anyshard.storage.base import TEMPORARY
 from anyshard.storage.local.descriptors import Descriptor
 
-TEMPORARY = ".anyshard-tmp-"
 MOUNT_TABLE = "/proc/self/mountinfo"
 LATE_SECONDS = 90  # longer than NFS caches a name's absence
 

@@ -13,13 +13,13 @@ from functools import cached_property
 import numpy as np
 
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable
-from anyshard.storage.base import UNKNOWN_SIZE, FileInfo, LockCheck, Progress
+from anyshard.storage.base import TEMPORARY, UNKNOWN_SIZE, FileInfo, LockCheck, Progress
 from anyshard.storage.local.buckets import SinkWriter
 from anyshard.storage.local.claim import claim_file
 from anyshard.storage.local.descriptors import Descriptor, retry_stale
 from anyshard.storage.local.files import FileReader, FileWriter, OnceReader, copy_contents
 from anyshard.storage.local.lock import lock_folder
-from anyshard.storage.local.mounts import LATE_SECONDS, TEMPORARY, Mount, find_mount
+from anyshard.storage.local.mounts import LATE_SECONDS, Mount, find_mount
 from anyshard.storage.lock import Fence
 
 _UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)

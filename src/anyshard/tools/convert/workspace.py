@@ -21,10 +21,9 @@ from anyshard.errors import CheckpointError, printable, some
 from anyshard.format.foreign import DESCRIPTIONS, ENTRY_FILE, REPLACEABLE_FILE
 from anyshard.format.manifest import MANIFEST
 from anyshard.format.schema import digest, is_inside
-from anyshard.storage.base import LockCheck
+from anyshard.storage.base import TEMPORARY, LockCheck
 from anyshard.storage.local import LocalStore
 from anyshard.storage.local.files import FileReader, copy_contents
-from anyshard.storage.local.mounts import TEMPORARY
 from anyshard.storage.local.scratch import scratch_folder
 from anyshard.storage.local.store import CANNOT_RENAME
 
