@@ -29,11 +29,12 @@ from anyshard.run.sources import Candidate, resolve
 from anyshard.run.teams import form_team, operation
 from anyshard.state.options import Only, selector
 from anyshard.state.restore.agree import check_fit
-from anyshard.state.restore.former import former_names
-from anyshard.state.restore.loaders import choose_loaders, run_loaders
+from anyshard.state.restore.former import choose_rename
+from anyshard.state.restore.loaders import run_loaders, set_loaders, wanted_loaders
 from anyshard.state.restore.modules import materialize_lazy
 from anyshard.state.restore.objects import reshardable_objects
-from anyshard.state.restore.planner import generators_to_reseed, plan_restore
+from anyshard.state.restore.overview import Overview, agree_on_choices, gather_overview
+from anyshard.state.restore.planner import plan_restore
 from anyshard.state.restore.renaming import Rename, Renamer
 from anyshard.state.restore.state_dicts import Matching
 from anyshard.state.restore.ties import check_ties
@@ -168,7 +169,7 @@ def load_newest(
     while len(skipped) < len(candidates):
         candidate = candidates[len(skipped)]
         try:
-            source, report, size = _open_and_load(team, candidate, state, options, touched)
+            source, report, total = _open_and_load(team, candidate, state, options, touched)
         except CorruptCheckpointError as error:
             is_removed, first = isinstance(error, RemovedError), candidates[0]
             # Also after what looks like damage: another node's disk may have been pruned first.
@@ -181,7 +182,6 @@ def load_newest(
                 raise RemovedError(f"{error}{_overwritten(team, touched)}") from None
             skipped.append((candidate.path, error))
             continue
-        total = team.all_reduce(size, int, sum, int)
         if team.rank == 0:
             for path, reason in skipped:
                 log.warning("passed over %s: %s", printable(path), reason)
@@ -219,14 +219,17 @@ def _open_and_load(
     team: Team, candidate: Candidate, state: State, options: LoadOptions, touched: set[str]
 ) -> tuple[Source, LoadReport, int]:
     """Collective: one try, which fails on all ranks or on none."""
-    with team.together():
+    with team.together(meet_at_end=False):  # the overview's rounds tell if any rank failed to open
         source = candidate.open()
+        overview = gather_overview(
+            team, state, saved_ranks=source.world_size, renames=options.rename is not None
+        )
     with (
         noticing_removal(team, source.path, source.is_gone),
         team.together(),
         ExitStack() as on_failure,
     ):
-        report, size = _load(team, source, state, options, touched, on_failure)
+        report, size = _load(team, source, state, overview, options, touched, on_failure)
         on_failure.pop_all()
     return source, report, size
 
@@ -236,31 +239,34 @@ def _load(
     team: Team,
     source: Source,
     state: State,
+    overview: Overview,
     options: LoadOptions,
     touched: set[str],
     on_failure: ExitStack,
 ) -> tuple[LoadReport, int]:
-    """Collective: load one checkpoint. Returns the report, and the bytes that this rank got.
+    """Collective: load one checkpoint. Returns the report, and the bytes that all ranks got.
 
     `touched` has the names that earlier candidates overwrote before they failed. It is added to.
     """
     # Give the source's entries the names and the orientation that the live state has.
-    stored, tree = source, build_tree(state)
+    stored, tree = source, build_tree(state, order=overview.order)
     rename = None if options.rename is None else Renamer(options.rename)
     models = LiveModels(team, tree)
     source = fitted(team, source, lambda: tree.outline()._replace(rename=rename, models=models))
-    source = cross(team, source, tree, options.rename, options.transpose)
+    source = cross(
+        team, source, tree, options.rename, options.transpose, has_paddle=overview.has_paddle
+    )
     if options.share_reads is not None:
         source.share_reads(options.share_reads)
 
     # Decide what each live value gets.
     keys = set(tree.keys)
-    names = former_names(tree, source.entries) if rename is None else options.rename
+    names = choose_rename(team, tree, source.entries, options.rename, overview.renames)
     saved = view_checkpoint(team, source, keys, names, reshardable_objects(tree))
     if materialize_lazy(tree, saved, on_failure):
-        tree = build_tree(state)
-    reseed = generators_to_reseed(team, tree, source.world_size)
-    choose_loaders(team, tree, saved)
+        tree = build_tree(state, order=overview.order)
+    loaders, reseed = agree_on_choices(team, overview, wanted_loaders(tree, saved))
+    set_loaders(tree, loaders)
     restore = plan_restore(state, tree, saved, only=options.only, cast=options.cast, reseed=reseed)
     restore.missing = [name for name in restore.missing if name not in models.optional]
 
@@ -271,12 +277,13 @@ def _load(
             raise CorruptCheckpointError(
                 f"{printable(source.path)} lacks {some(stale)}, which another has overwritten"
             )
-        missing, unexpected = check_fit(team, restore, tree, options.strict)
+        missing, unexpected, has_ties = check_fit(team, restore, tree, options.strict)
         if not options.strict:
             check_scales(source, unexpected)
         unexpected = sorted([*unexpected, *models.left_out])
         load_plan = plan_load(team, source, restore.requests)
-        if team.any(bool(restore.ties)):  # also a barrier
+        total = team.all_reduce(load_plan.nbytes, int, sum, int)  # also a barrier
+        if has_ties:
             check_ties(team, source, restore.ties)
             team.barrier()
 
@@ -287,4 +294,4 @@ def _load(
     team.barrier()
     restore.install(state)
     report = LoadReport(step=source.step, path=source.path, missing=missing, unexpected=unexpected)
-    return report, load_plan.nbytes
+    return report, total

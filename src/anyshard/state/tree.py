@@ -1,72 +1,23 @@
-"""One walk over a user's state dict, which tells what each value is and names the parameters."""
+"""A user's state dict with views of its modules and optimizers, and names for its parameters."""
 
 import gc
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from anyshard.engine.read.source import StateOutline
-from anyshard.errors import CheckpointError, StateMismatchError, printable
-from anyshard.format.names import MASTER, escape, join
-from anyshard.state.categories import category_of, front_end_of, items_of, shard_of, tensor_of
-from anyshard.state.frontend.framework import Category
+from anyshard.errors import StateMismatchError, printable
+from anyshard.format.names import join
+from anyshard.state.categories import front_end_of, shard_of, tensor_of
 from anyshard.state.frontend.modules import ModuleTensor, ModuleView
-from anyshard.state.frontend.objects import Generator, Stateful
 from anyshard.state.frontend.optimizers import OptimizerView, ParamGroup, SchedulerView
-from anyshard.state.markers import RNG, Piece
-from anyshard.state.registry import classify, global_generators
+from anyshard.state.markers import Piece
+from anyshard.state.nodes import Leaf, Node, StatefulNode, ViewNode, all_nodes, nodes_of
+from anyshard.state.order import CallOrder, in_order
+from anyshard.state.registry import classify
 from anyshard.state.separate import NamesOnly, WithMasters
-
-_VIEWED = ("module", "optimizer", "scheduler")  # a list of one of these is a pipeline's stages
-
-
-class ViewNode(NamedTuple):
-    """A module, an optimizer or a scheduler. The tree has its views, one a pipeline stage."""
-
-    name: str
-    category: Category
-
-
-class Branch(NamedTuple):
-    """A container that holds more than plain values."""
-
-    name: str
-    container: Any
-    children: Mapping[Hashable, "Node"]
-
-
-class Leaf(NamedTuple):
-    """A tensor, a `Piece` or a plain value."""
-
-    name: str
-    value: object
-    is_plain: bool
-
-
-class StatefulNode(NamedTuple):
-    """Any other object with `state_dict` and `load_state_dict`."""
-
-    name: str
-    target: Stateful
-
-
-class GeneratorNode(NamedTuple):
-    """One random generator, or `RNG()` for all the global ones."""
-
-    name: str
-    value: object
-
-    def generators(self) -> dict[str, Generator]:
-        """By entry name."""
-        if type(self.value) is not RNG:
-            return {self.name: front_end_of(self.value).generator(self.value)}
-        return {join(self.name, key): generator for key, generator in global_generators().items()}
-
-
-Node = ViewNode | Branch | Leaf | StatefulNode | GeneratorNode
-_Postponed = list[tuple[ViewNode, list[object]]]  # optimizers and schedulers, with their stages
 
 
 @dataclass(kw_only=True)
@@ -80,7 +31,7 @@ class StateTree:
         members: The modules' parameters and buffers, by entry name.
         names: All the entry names of each member, by its identity. A tie has more than one.
         leaves: The tensors and `Piece`s outside any module, by identity.
-        objects: The other objects with a `state_dict`, at any depth. Likewise `generators`.
+        objects: The other objects with a `state_dict`, at any depth.
         naming: A module that only names an optimizer's parameters.
         with_masters: Whether masters are saved with their modules, for lack of an optimizer.
         has_loaders: Whether, in this load, a module `needs_loader` on any rank.
@@ -95,7 +46,6 @@ class StateTree:
     names: dict[Hashable, list[str]] = field(default_factory=lambda: defaultdict(list))
     leaves: dict[Hashable, Leaf] = field(default_factory=dict)
     objects: list[StatefulNode] = field(default_factory=list)
-    generators: list[GeneratorNode] = field(default_factory=list)
     naming: NamesOnly | None = None
     with_masters: bool = False
     has_loaders: bool = False
@@ -144,36 +94,32 @@ class StateTree:
         return outline if self.naming is None else self.naming.add_to(outline)
 
 
-def build_tree(state: Mapping[Any, Any], weights: str | None = None) -> StateTree:
+def build_tree(
+    state: Mapping[Any, Any], weights: str | None = None, order: CallOrder | None = None
+) -> StateTree:
     """Walk `state`, and make a view of each module, optimizer and scheduler in it.
 
     This is not collective, but it has effects: a sharded module drops its gathered weights, and an
-    offloaded optimizer allocates the masters that it lacks. Tensors that are tied across keys are
-    named after the key `weights`.
+    offloaded optimizer allocates the masters that it lacks. The tree has the state's own order, or
+    the `order` that the ranks agreed on. But the key `weights` comes first, so that tensors that
+    are tied across keys are named after it.
     """
-    if not isinstance(state, Mapping):
-        raise CheckpointError(
-            f"the state must be a dict such as {{'model': model}}, not {type(state).__name__}"
-        )
-    if MASTER in state:
-        raise CheckpointError(
-            f"the key {MASTER!r} is where a checkpoint keeps master weights. Use another one"
-        )
-    tree = StateTree()
-    later: _Postponed = []
-    for key in sorted(state, key=lambda key: key != weights):
-        if type(value := state[key]) is NamesOnly:
+    nodes = nodes_of(state) if order is None else in_order(nodes_of(state), order)
+    tree = StateTree(nodes={key: nodes[key] for key in sorted(nodes, key=lambda k: k != weights)})
+    for value in state.values():
+        if type(value) is NamesOnly:
             tree.naming = value
-            continue
-        if type(value) is WithMasters:
-            tree.with_masters, value = True, value.module
-        tree.nodes[key] = _walk(tree, escape(key), value, later)
+        tree.with_masters |= type(value) is WithMasters
+    everything = list(all_nodes(tree.nodes))
+    for node in everything:
+        _add_node(tree, node)
     # After all modules, since an engine tells what has become of its optimizer's groups.
-    for (name, category), stages in later:
-        if category == "optimizer":
-            tree.optimizers[name] = [front_end_of(s).optimizer(s) for s in stages]
-        else:
-            tree.schedulers[name] = [front_end_of(s).scheduler(s) for s in stages]
+    for node in everything:
+        match node:
+            case ViewNode(name, "optimizer", stages):
+                tree.optimizers[name] = [front_end_of(s).optimizer(s) for s in stages]
+            case ViewNode(name, "scheduler", stages):
+                tree.schedulers[name] = [front_end_of(s).scheduler(s) for s in stages]
     firsts = {identity: tree.members[names[0]] for identity, names in tree.names.items()}
     for views in tree.optimizers.values():
         for view in views:
@@ -181,42 +127,21 @@ def build_tree(state: Mapping[Any, Any], weights: str | None = None) -> StateTre
     return tree
 
 
-def _walk(tree: StateTree, name: str, value: Any, later: _Postponed) -> Node:
-    """Make the node for a value and for everything in it, and enter them in the tree's tables.
-
-    Optimizers and schedulers are put in `later`, to get their views once all modules have theirs.
-    """
-    category, stages = category_of(value), [value]
-    if category == "branch" and type(value) in (list, tuple):
-        inner = set(map(category_of, value))
-        if len(inner) == 1 and inner.issubset(_VIEWED):
-            category, stages = inner.pop(), list(value)
-    match category:
-        case "module":
+def _add_node(tree: StateTree, node: Node) -> None:
+    """Enter a module, another object or a tensor in the tree's tables."""
+    match node:
+        case ViewNode(name, "module", stages):
             tree.modules[name] = [front_end_of(stage).module(stage, name) for stage in stages]
             tree.module_objects[name] = stages
             for view in tree.modules[name]:
                 for member in view.members:
                     _add_member(tree, join(name, member.path), member)
-            return ViewNode(name, category)
-        case "optimizer" | "scheduler":
-            later.append((ViewNode(name, category), stages))
-            return ViewNode(name, category)
-        case "branch":
-            children = {k: _walk(tree, f"{name}/{s}", v, later) for k, s, v in items_of(value)}
-            return Branch(name, value, children)
-        case "stateful":
-            if (front_end := classify(type(value))[0]) is not None:
-                front_end.check_object(value, name)
-            tree.objects.append(StatefulNode(name, value))
-            return tree.objects[-1]
-        case "generator":
-            tree.generators.append(GeneratorNode(name, value))
-            return tree.generators[-1]
-    leaf = Leaf(name, value, is_plain=category == "plain")
-    if not leaf.is_plain:
-        tree.leaves.setdefault(id(tensor_of(value)), leaf)
-    return leaf
+        case StatefulNode(name, target):
+            if (front_end := classify(type(target))[0]) is not None:
+                front_end.check_object(target, name)
+            tree.objects.append(node)
+        case Leaf(value=value, is_plain=False):
+            tree.leaves.setdefault(id(tensor_of(value)), node)
 
 
 def _add_member(tree: StateTree, name: str, member: ModuleTensor) -> None:

@@ -64,18 +64,24 @@ def _live_config(views: Iterable[ModuleView]) -> dict[str, Any]:
 
 
 def cross(
-    team: Team, source: Source, live: StateTree, rename: Rename, transpose: modules.Transpose
+    team: Team,
+    source: Source,
+    live: StateTree,
+    rename: Rename,
+    transpose: modules.Transpose,
+    *,
+    has_paddle: bool,
 ) -> Source:
     """Collective: the source as the live state's framework would have saved it.
 
     A Paddle checkpoint is also recast for a Paddle model that fuses other layers than it did.
+    `has_paddle` says whether any rank's state has a Paddle layer.
     """
     rule = modules.transpose_rule(transpose)
-    origins = {entry.origin for entry in source.entries.values()}
+    if not has_paddle and all(entry.origin != "paddle" for entry in source.entries.values()):
+        return source
     firsts = (view.members[0] for views in live.modules.values() for view in views if view.members)
     in_paddle = any(front_end_of(member.tensor).name == "paddle" for member in firsts)
-    if not team.any(in_paddle or ("paddle" in origins and bool(live.members))):
-        return source
     saved = saved_modules(source).values()
     paths = [path for module in saved for path in module.tensors]
     fused = decoders.fusions([member.path for member in live.members.values()])

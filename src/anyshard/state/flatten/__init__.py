@@ -9,8 +9,9 @@ from anyshard.state.flatten.collector import Collector
 from anyshard.state.flatten.modules import add_module
 from anyshard.state.flatten.optimizers import add_optimizer, add_scheduler
 from anyshard.state.flatten.stepped import check_modules, check_object
+from anyshard.state.nodes import Branch, GeneratorNode, Leaf, Node, StatefulNode, ViewNode
 from anyshard.state.options import SaveOptions
-from anyshard.state.tree import Branch, GeneratorNode, Leaf, Node, StatefulNode, StateTree, ViewNode
+from anyshard.state.tree import StateTree
 
 
 def flatten(tree: StateTree, options: SaveOptions, *, rehearsal: bool = False) -> SaveRequest:

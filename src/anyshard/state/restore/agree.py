@@ -1,12 +1,9 @@
 """Joins what all ranks found, and decides whether the state and the checkpoint fit."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import partial
-from itertools import compress
 from typing import NamedTuple
-
-import numpy as np
 
 from anyshard.errors import StateMismatchError, log, printable, some
 from anyshard.format.names import top
@@ -15,54 +12,66 @@ from anyshard.state.restore.leftovers import Leftovers
 from anyshard.state.restore.plan import RestorePlan
 from anyshard.state.restore.view import CheckpointView
 from anyshard.state.tree import StateTree
+from anyshard.state.unique import bitmap_of, key_of, marked, reduce_unique, split_names
 
-_Names = tuple[list[str], list[str]]  # the missing names, and the unexpected ones
+
+class Verdict(NamedTuple):
+    """What all ranks learn of a load that may go on."""
+
+    missing: list[str]
+    unexpected: list[str]
+    has_ties: bool  # some rank must compare entries that would fill one tensor
 
 
 class _Findings(NamedTuple):
-    """What one rank made of a checkpoint."""
+    """What one rank made of a checkpoint, apart from its long lists of names."""
 
-    missing: list[str]
-    unexpected: list[str]  # within values, so that no entry stands for them
     misshapen: list[str]
     optimizers: list[str]
     problems: list[str]
     warnings: dict[str, list[str]]
+    has_ties: bool
     used: bytes  # a bit for each entry
     expected: bytes  # likewise: no tie, and under a key that this rank has
 
 
-def check_fit(team: Team, plan: RestorePlan, tree: StateTree, strict: bool) -> _Names:
-    """Collective: raise unless they fit. Returns the missing names and the unexpected ones."""
+class _Part(NamedTuple):
+    """A rank's report comes in parts, so that those which ranks have in common travel once."""
+
+    findings: _Findings | None = None
+    missing: Sequence[str] = ()
+    unexpected: Sequence[str] = ()  # within values, so that no entry stands for them
+
+
+def check_fit(team: Team, plan: RestorePlan, tree: StateTree, strict: bool) -> Verdict:
+    """Collective: raise unless the state and the checkpoint fit."""
     saved, entries, keys = plan.saved, plan.saved.source.entries, set(tree.keys)
     expected = (not saved.index.tied_to(n) and top(saved.new.get(n, n)) in keys for n in entries)
-    mine = _Findings(
-        missing=plan.missing,
-        unexpected=plan.unexpected,
+    findings = _Findings(
         misshapen=plan.misshapen[:20],
         optimizers=list(tree.optimizers),
         problems=plan.problems[:20],
-        warnings={sentence: about[:20] for sentence, about in plan.warnings.items()},
-        used=np.packbits(np.fromiter((name in saved.used for name in entries), bool)).tobytes(),
-        expected=np.packbits(np.fromiter(expected, bool)).tobytes(),
+        warnings={sentence: sorted(about)[:20] for sentence, about in plan.warnings.items()},
+        has_ties=bool(plan.ties),
+        used=bitmap_of(name in saved.used for name in entries),
+        expected=bitmap_of(expected),
     )
-    return team.all_reduce(mine, _Findings, partial(_decide, saved, strict), _Names)
+    parts = [_Part(findings)]
+    parts += [_Part(missing=names) for names in split_names(sorted(plan.missing))]
+    parts += [_Part(unexpected=names) for names in split_names(sorted(plan.unexpected))]
+    by_key = {key_of(part): part for part in parts}
+    return reduce_unique(team, by_key, _Part, partial(_decide, saved, strict), Verdict)
 
 
-def _on_any_rank(names: Iterable[str], bitmaps: Iterable[bytes]) -> dict[str, None]:
-    joined = np.bitwise_or.reduce([np.frombuffer(bitmap, np.uint8) for bitmap in set(bitmaps)])
-    return dict.fromkeys(compress(names, np.unpackbits(joined).tolist()))
-
-
-def _decide(saved: CheckpointView, strict: bool, everyone: list[_Findings]) -> _Names:
-    """Runs on rank 0."""
-    names = saved.source.entries
-    missing = sorted({name for one in everyone for name in one.missing})
+def _decide(saved: CheckpointView, strict: bool, parts: list[_Part]) -> Verdict:
+    """Runs on rank 0, whose findings come first."""
+    names, everyone = saved.source.entries, [part.findings for part in parts if part.findings]
+    missing = sorted({name for part in parts for name in part.missing})
     problems = list(dict.fromkeys(problem for one in everyone for problem in one.problems))
-    used = _on_any_rank(names, (one.used for one in everyone))
-    left = [n for n in _on_any_rank(names, (one.expected for one in everyone)) if n not in used]
+    used = set(marked(names, (one.used for one in everyone)))
+    left = [n for n in marked(names, (one.expected for one in everyone)) if n not in used]
     unexpected = [saved.new[name] for name in left if name in saved.new]  # not those dropped
-    within = sorted({name for one in everyone for name in one.unexpected})
+    within = sorted({name for part in parts for name in part.unexpected})
     optimizers = {name for one in everyone for name in one.optimizers}
     leftovers = Leftovers(saved, optimizers, missing, [*unexpected, *within])
     matched = {top(saved.new.get(name, "")) for name in used}
@@ -88,7 +97,8 @@ def _decide(saved: CheckpointView, strict: bool, everyone: list[_Findings]) -> _
     if (warning := leftovers.warning()) is not None:
         log.warning("loading %s %s", printable(saved.source.path), warning)
     _log_warnings(everyone)
-    return missing, sorted([*(saved.new.get(name, name) for name in left), *within])
+    unread = sorted([*(saved.new.get(name, name) for name in left), *within])
+    return Verdict(missing, unread, has_ties=any(one.has_ties for one in everyone))
 
 
 def _log_warnings(everyone: list[_Findings]) -> None:

@@ -3,12 +3,28 @@
 import re
 from collections.abc import Collection
 
+from anyshard.ranks.team import Team
 from anyshard.state.restore.renaming import Rename
 from anyshard.state.tree import StateTree
 
 # ColossalAI's wrappers, which may be nested, and Fabric's.
 _WRAPPERS = re.compile(r"(?:module\.)+|_forward_module\.")
 _SECOND = "_original_module."  # Fabric's has each tensor under this name too
+_AFTER_KEY = re.compile(f"/(?:{_WRAPPERS.pattern})")
+
+
+def choose_rename(
+    team: Team, tree: StateTree, saved: Collection[str], given: Rename, any_given: bool
+) -> Rename:
+    """Collective: the user's `rename`, or else `former_names`. It is None on all ranks or on none.
+
+    `any_given` says whether the user gave one on any rank.
+    """
+    rename = former_names(tree, saved) if given is None else given
+    # All ranks see the same saved names, so they all ask or none does.
+    if any_given or (any(map(_AFTER_KEY.search, saved)) and team.any(rename is not None)):
+        return {} if rename is None else rename
+    return None
 
 
 def former_names(tree: StateTree, saved: Collection[str]) -> Rename:

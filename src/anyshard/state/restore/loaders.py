@@ -23,18 +23,24 @@ from anyshard.state.tree import StateTree
 _OVERWRITTEN = "a module's own loading code has overwritten part of it, so do not train on it"
 
 
-def choose_loaders(team: Team, tree: StateTree, saved: CheckpointView) -> None:
-    """Collective: set the views' `needs_loader`.
+def wanted_loaders(tree: StateTree, saved: CheckpointView) -> set[str]:
+    """The modules whose loading code must run before this rank can tell if the state fits.
 
-    Hooks that only follow a load can wait until the members have been read directly. But they may
-    hold collectives, so all ranks must run a module's code at the same point.
+    Hooks that only follow a load can wait until the members have been read directly.
     """
-    views = [(name, view) for name, stages in tree.modules.items() for view in stages]
-    mine = {name: True for name, view in views if _must_decide(saved, name, view)}
-    chosen = team.all_gather_dicts(mine, bool)
+    views = ((name, view) for name, stages in tree.modules.items() for view in stages)
+    return {name for name, view in views if _must_decide(saved, name, view)}
+
+
+def set_loaders(tree: StateTree, chosen: set[str]) -> None:
+    """Set the views' `needs_loader`, for the modules that any rank has chosen.
+
+    Their code may hold collectives, so all ranks must run it at the same point.
+    """
     tree.has_loaders = bool(chosen)
-    for name, view in views:
-        view.needs_loader = view.code is not None and name in chosen
+    for name, stages in tree.modules.items():
+        for view in stages:
+            view.needs_loader = view.code is not None and name in chosen
 
 
 def _must_decide(saved: CheckpointView, name: str, view: ModuleView) -> bool:

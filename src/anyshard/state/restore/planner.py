@@ -6,9 +6,9 @@ from typing import Any
 
 from anyshard.format import values
 from anyshard.format.dtypes import VALUE
-from anyshard.format.schema import checksum, digest
-from anyshard.ranks.team import Team
+from anyshard.format.schema import checksum
 from anyshard.state.categories import shard_of, tensor_of, with_children
+from anyshard.state.nodes import Branch, GeneratorNode, Leaf, Node, StatefulNode, ViewNode
 from anyshard.state.options import Only
 from anyshard.state.restore.classes import LiveClasses
 from anyshard.state.restore.decoding import parse, parsed_children
@@ -20,24 +20,7 @@ from anyshard.state.restore.refill import Refiller, dropped_keys
 from anyshard.state.restore.schedulers import plan_scheduler
 from anyshard.state.restore.streams import holds_position
 from anyshard.state.restore.view import CheckpointView
-from anyshard.state.tree import Branch, GeneratorNode, Leaf, Node, StatefulNode, StateTree, ViewNode
-
-
-def generators_to_reseed(team: Team, tree: StateTree, saved_ranks: int) -> list[str]:
-    """Collective: the generators that were saved by one rank, and ought to differ between these.
-
-    One rank cannot show whether ranks are meant to share a stream. This job's seeds can.
-    """
-    if saved_ranks != 1 or team.size == 1:
-        return []
-
-    def differing(everyone: list[dict[str, str]]) -> list[str]:
-        seen: dict[str, str] = {}
-        return sorted({n for one in everyone for n, h in one.items() if seen.setdefault(n, h) != h})
-
-    generators = (item for node in tree.generators for item in node.generators().items())
-    hashes = {name: digest(values.encode(generator.get(), name)) for name, generator in generators}
-    return team.all_reduce(hashes, dict[str, str], differing, list[str])
+from anyshard.state.tree import StateTree
 
 
 def plan_restore(
@@ -49,7 +32,7 @@ def plan_restore(
     cast: bool,
     reseed: Collection[str],
 ) -> RestorePlan:
-    """Match the live state to the checkpoint by name. `reseed` is from `generators_to_reseed`.
+    """Match the live state to the checkpoint by name. `reseed` is from `agree_on_choices`.
 
     This changes no live value. It does allocate what the state lacks, such as an optimizer's
     moments, and calls the `state_dict` of the user's objects to see where their tensors are.

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 
 from anyshard.engine.read.index import EntryIndex, NameTree
-from anyshard.engine.read.plan import read_whole
+from anyshard.engine.read.plan import LoadPlan, array_target
 from anyshard.engine.read.scan import R
 from anyshard.engine.read.source import Entry, ShardQuery, Source
 from anyshard.errors import StateMismatchError, printable
@@ -11,7 +11,7 @@ from anyshard.format import values
 from anyshard.format.dtypes import VALUE
 from anyshard.format.names import GROUP, is_under, master_name, top, unescape
 from anyshard.format.records import GroupRecord
-from anyshard.layout import Shape
+from anyshard.layout import Box, Shape
 from anyshard.ranks.team import Team
 from anyshard.state.restore.renaming import Rename, Renamer
 
@@ -50,17 +50,17 @@ class CheckpointView:
 
     def _read(self, team: Team, copies: Iterable[_CopyKey]) -> None:
         """Collective: keep the bytes of those that are values, and the form of all."""
-        entries = self.source.entries
         queries = [ShardQuery(old, rank=r) for old, r in copies if not self.index.tied_to(old)]
-        tensors = [query for query in queries if entries[query.name].dtype != VALUE]
-        for query, (shard,) in zip(tensors, self.source.locate(team, tensors), strict=True):
-            self._forms[query.name, query.rank] = shard.dtype, shard.box.shape
-        # One rank may have saved a value under a name for which another saved a tensor.
-        plain = [query for query in queries if entries[query.name].dtype == VALUE]
-        plain += [query for query in tensors if self._forms[query.name, query.rank][0] == VALUE]
-        for query, (dtype, data) in zip(plain, read_whole(team, self.source, plain), strict=True):
-            self._forms[query.name, query.rank] = dtype, ()
-            self._values[query.name, query.rank] = data.data
+        plan = LoadPlan(self.source)
+        for query, shards in zip(queries, self.source.locate(team, queries), strict=True):
+            # Ask the shard: one rank may have saved a value where another saved a tensor.
+            dtype, shape, key = shards[0].dtype, shards[0].box.shape, (query.name, query.rank)
+            self._forms[key] = dtype, () if dtype == VALUE else shape
+            if dtype == VALUE:
+                data, target = array_target(Box.whole(shape), VALUE)
+                plan.add(query.name, shards, [target])
+                self._values[key] = data.data
+        plan.run(team)
 
     def _record(self, kind: type[R], old: str, rank: int | None) -> R:
         value = values.decode(self._values.get((old, rank), b""), old)
@@ -149,12 +149,13 @@ def view_checkpoint(
 ) -> CheckpointView:
     """Collective: apply `rename`, and read the plain values under the state's top-level `keys`.
 
-    Of per-rank copies it reads one, but every rank's under the names in `from_all`.
+    Of per-rank copies it reads one, but every rank's under the names in `from_all`. `rename` must
+    be None on all ranks or on none.
     """
     renamer = Renamer(rename)
     view = CheckpointView(source, team.rank, source.world_size == team.size, renamer)
     old = {name: name for name in source.entries}
-    if team.any(rename is not None):
+    if rename is not None:
         # Optimizer state follows its parameter, and only the records say what is a parameter.
         records = [view._nearest(name) for name in view.index.records(GROUP)]
         view._read(team, records)
