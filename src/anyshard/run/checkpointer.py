@@ -189,8 +189,9 @@ class Checkpointer:
         if self._trigger is None:
             saver.require_team()
             team = side_team(self._group, self._timeout, "agreeing on a step to save")
-            self._trigger = SaveTrigger(team)
-        vote = self._trigger.check(None if seconds is None else check_seconds("seconds", seconds))
+            self._trigger = SaveTrigger(team, self._group)
+        seconds = None if seconds is None else check_seconds("seconds", seconds)
+        vote = self._trigger.check(step, seconds)
         if vote is None and (every is None or check_step(step) % every):
             return None
         if vote is None or not vote.stop:

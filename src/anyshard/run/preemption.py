@@ -5,18 +5,18 @@ the call after the highest count. A training thread waits only while its count i
 for the other watchers, which no collective of the training can hold up.
 """
 
-import os
-import signal
 import threading
 import time
-from types import FrameType
 from typing import Any, NamedTuple
 
 from anyshard.errors import CheckpointError
 from anyshard.ranks.team import Team
+from anyshard.run import signals
+from anyshard.run.workers import WorkerShield
 
-_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _CLOSED = "a rank has closed its Checkpointer"
+
+_triggers: list["SaveTrigger"] = []  # those that are open
 
 
 class Vote(NamedTuple):
@@ -29,9 +29,15 @@ class Vote(NamedTuple):
 class SaveTrigger:
     """Tells all ranks at the same step that time is up, or that a signal has come."""
 
-    def __init__(self, team: Team) -> None:
-        """Installs the signal handlers and starts the watcher. `team` is for that thread alone."""
-        self._team = team
+    def __init__(self, team: Team, group: Any = None) -> None:
+        """Listens for signals, shields the loaders' workers, and starts the watcher.
+
+        `team` has the ranks of `group`, and is for the watcher's thread alone.
+        """
+        self._team, self._group = team, group
+        self._caller = threading.current_thread()
+        self._step: int | None = None  # of the last call
+        self._stop_next = False
         self._deadline = float("inf")
         self._last_save = time.monotonic()
         self._signalled = False
@@ -41,32 +47,57 @@ class SaveTrigger:
         self._changed = threading.Condition()
         self._frozen = self._ended = False
         self._wake = threading.Event()
-        self._pid = os.getpid()
-        self._previous: dict[int, Any] = {}
-        if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._on_signal) for number in _SIGNALS}
+        self._shield: WorkerShield | None = None
+        if signals.add_listener(self.request_stop):
+            self._shield = WorkerShield(min(10, team.watchdog.timeout / 2))  # peers may be waiting
+        _triggers.append(self)
         self._thread = threading.Thread(target=self._watch, name="anyshard-due", daemon=True)
         if team.size > 1:
             self._thread.start()
 
-    def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        if os.getpid() != self._pid:  # a forked worker should die as it would have
-            signal.signal(number, signal.SIG_DFL)
-            os.kill(os.getpid(), number)
+    def request_stop(self) -> None:
+        """What a signal does. One rank is enough."""
         self._signalled = True  # no lock: the thread that was interrupted may hold it
-        if callable(self._previous.get(number)):
-            self._previous[number](number, frame)
 
     def saved(self) -> None:
         with self._changed:
             self._last_save, self._deadline = time.monotonic(), float("inf")
 
-    def check(self, seconds: float | None) -> Vote | None:
-        """Called once a step. Returns the agreed vote on all ranks at the same call."""
+    def check(self, step: int, seconds: float | None) -> Vote | None:
+        """Called once a step. Returns the agreed vote on all ranks at the same call.
+
+        The triggers that one loop calls for one group, such as an actor's and a critic's, all stop
+        at the same step. All ranks call them in one order, so that takes no messages.
+        """
+        vote, self._step = self._next_vote(seconds), step
+        if self._stop_next:
+            self._stop_next = False
+            return Vote(self._calls, stop=True)
+        if vote is None or not vote.stop:
+            return vote
+        others = self._others_of_the_loop()
+        for other in others:
+            other._stop_next = True
+        if any(other._step == step for other in others):  # too late for that one
+            self._stop_next = True
+            return None
+        return vote
+
+    def _others_of_the_loop(self) -> list["SaveTrigger"]:
+        return [
+            other
+            for other in _triggers
+            if other is not self and other._group is self._group and other._caller is self._caller
+        ]
+
+    def _next_vote(self, seconds: float | None) -> Vote | None:
         with self._changed:
             self._deadline = float("inf") if seconds is None else self._last_save + seconds
             if self._team.size == 1:
-                return Vote(0, self._signalled) if self._asking() else None
+                vote = Vote(0, self._signalled) if self._asking() else None
+                if vote is not None and vote.stop:
+                    self._signalled = False
+                return vote
             while not self._ended and (self._frozen or (self._signalled and not self._agreed)):
                 self._wake.set()
                 self._changed.wait(0.1)
@@ -116,7 +147,7 @@ class SaveTrigger:
         self._team.abort(_CLOSED)
         if self._thread.is_alive():
             self._thread.join()
-        if threading.current_thread() is threading.main_thread():
-            for number, handler in self._previous.items():
-                if signal.getsignal(number) == self._on_signal:
-                    signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        if self._shield is not None:
+            self._shield.close()
+        signals.remove_listener(self.request_stop)
+        _triggers.remove(self)
