@@ -30,9 +30,10 @@ from anyshard.interop.files import Folder, expecting, read_at
 from anyshard.interop.pickles.refused import Refused
 from anyshard.interop.pickles.torchfile import Size
 from anyshard.interop.tensors import LazyTensor
-from anyshard.interop.translate.fitting import Fit, gather_outlines
+from anyshard.interop.translate.fitting import Fit
 from anyshard.interop.translate.metadata import module_metadata
 from anyshard.interop.translate.optimizers import NamedOptimizer, schedule_record, with_names
+from anyshard.interop.translate.outlines import gather_outlines
 from anyshard.interop.translate.pretrained import PretrainedFolder
 from anyshard.interop.translate.weights import NamedWeights, weights_of
 from anyshard.layout import Box, BoxIndex

@@ -7,6 +7,7 @@ from anyshard.format.dtypes import DTYPES, Array, convert
 from anyshard.format.names import master_name
 from anyshard.layout import Box
 from anyshard.ranks.team import Team
+from anyshard.state.unique import all_gather_names, marked_by_any
 
 _WINDOW = 1 << 21  # elements
 
@@ -40,10 +41,10 @@ def omit_rounded_weights(team: Team, request: SaveRequest) -> None:
     """
     live = {spec.name: local for spec, local in request.items}
     weights = [name for name in live if master_name(name) in live]
-    exact = {name for name in weights if reproduces(live[master_name(name)], live[name])}
-    same = team.all_gather_unique(exact, lambda _: None, None)
-    other = team.all_gather_unique(set(weights) - exact, lambda _: None, None)
+    inexact = {name for name in weights if not reproduces(live[master_name(name)], live[name])}
+    compared = all_gather_names(team, weights)
+    exact = set(compared) - marked_by_any(team, compared, inexact)
     for i, (spec, local) in enumerate(request.items):
-        if spec.name in same and spec.name not in other and spec.alias is None:
+        if spec.name in exact and spec.alias is None:
             rounded = spec._replace(key=None, alias=master_name(spec.name), rounded=True)
             request.items[i] = WriteItem(rounded, local)

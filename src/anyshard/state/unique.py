@@ -104,8 +104,17 @@ def all_gather_named(team: Team, mine: Mapping[str, T], kind: "TypeForm[T]") -> 
 
 
 def all_gather_names(team: Team, mine: Iterable[str]) -> list[str]:
-    """Collective: the names that any rank has, sorted."""
-    return sorted(all_gather_named(team, dict.fromkeys(mine), None))
+    """Collective: the names that any rank has, sorted. If all have the same, none is sent."""
+    names = sorted(set(mine))
+    if team.all_reduce(key_of(names), bytes, lambda keys: len(set(keys)) == 1, bool):
+        return names
+    return sorted(all_gather_named(team, dict.fromkeys(names), None))
+
+
+def first_given(team: Team, value: T, kind: "TypeForm[T]") -> T | None:
+    """Collective: the value of the lowest rank on which it is not empty."""
+    found = reduce_unique(team, {b"": value} if value else {}, kind, list, list[kind])  # type: ignore[valid-type]
+    return found[0] if found else None
 
 
 def bitmap_of(flags: Iterable[bool]) -> bytes:

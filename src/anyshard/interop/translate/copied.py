@@ -14,11 +14,13 @@ from anyshard.format.names import unescape
 from anyshard.interop.files import expecting
 from anyshard.interop.tensors import LazyTensor
 from anyshard.interop.translate import configs
-from anyshard.interop.translate.fitting import Fit, gather_outlines
+from anyshard.interop.translate.fitting import Fit
+from anyshard.interop.translate.outlines import gather_outlines
 from anyshard.interop.translate.pretrained import NAME, PretrainedFolder
 from anyshard.interop.translate.recast import Recast
 from anyshard.interop.translate.weights import weights_of
 from anyshard.ranks.team import Team
+from anyshard.state.unique import first_given
 
 
 def fitted(team: Team, source: Source, outline: Callable[[], StateOutline]) -> Source:
@@ -36,7 +38,7 @@ def fitted(team: Team, source: Source, outline: Callable[[], StateOutline]) -> S
         if entry.alias is not None and first.key in tensors:
             tensors.setdefault(unescape(name.partition("/")[2]), tensors[first.key])
     own = team.call(partial(configs.saved_config, source), "reading config.json")
-    config = team.all_gather_dicts({"": own} if own else {}, Any).get("", {})
+    config = first_given(team, own, dict[str, Any]) or {}
     tree = {unescape(source.weights): tensors}
     folder = PretrainedFolder(NAME, tree, ordered=False, config=config, store=source.folder)
     with expecting(NAME, source.path):

@@ -1,24 +1,17 @@
 """Decides what each part of a foreign checkpoint is, and under which key it appears."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
-
-from msgspec import msgpack
 
 from anyshard.engine.read.source import StateOutline
 from anyshard.format.names import escape, join
-from anyshard.format.schema import digest
 from anyshard.interop.contents import ForeignState, PerRank, is_flat, is_member, is_optimizer
 from anyshard.interop.pickles.refused import Refused
 from anyshard.interop.translate import numbered
-from anyshard.layout import Shape
-from anyshard.ranks.team import Team
 
 # A branch is a dict that leads to a live module or the like.
 PartKind = Literal["module", "optimizer", "scheduler", "rng", "branch", "data"]
-_Groups = Mapping[str, list[list[tuple[str, bool]]]]
-_Outline = tuple[Sequence[str], Sequence[str], Mapping[str, Shape], _Groups, Sequence[str], bool]
 
 
 def _spellings(*stems: str) -> list[str]:
@@ -35,13 +28,6 @@ _USUAL = {
 
 def _may_be_state(value: object) -> bool:
     return not isinstance(value, str | Refused | None)
-
-
-def gather_outlines(team: Team, mine: StateOutline) -> list[StateOutline]:
-    """Collective: the ranks' distinct outlines. Pipeline stages and experts make them differ."""
-    outline = (mine.keys, mine.modules, mine.shapes, mine.groups, mine.schedulers, mine.has_code)
-    found = team.all_gather_unique([digest(msgpack.encode(outline))], lambda _: outline, _Outline)
-    return [StateOutline(*one, rename=mine.rename, models=mine.models) for one in found.values()]
 
 
 def merged(live: Sequence[StateOutline]) -> StateOutline:

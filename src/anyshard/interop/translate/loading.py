@@ -18,6 +18,7 @@ from anyshard.state.categories import front_end_of
 from anyshard.state.frontend.modules import ModuleTensor, ModuleView
 from anyshard.state.restore.renaming import Rename, Renamer
 from anyshard.state.tree import StateTree
+from anyshard.state.unique import all_gather_named, all_gather_names, first_given
 
 # By a class's module and name: whether its weight is transposed in the other framework.
 _KNOWN_LAYERS = {
@@ -89,8 +90,8 @@ def cross(
     if not team.any(bool(live.members) and not (native and fused == decoders.fusions(paths))):
         return source
     mine = {name: _describe(member, live) for name, member in live.members.items()}
-    tensors = team.all_gather_dicts(mine, _LiveTensor)  # a pipeline stage knows only its own
-    keys = team.all_gather_dicts(dict.fromkeys(live.keys, 0), int)
+    tensors = all_gather_named(team, mine, _LiveTensor)  # a pipeline stage knows only its own
+    keys = set(all_gather_names(team, live.keys))
     return _Crossing(team, source, live, tensors, keys, Renamer(rename), rule).run(saved)
 
 
@@ -124,12 +125,12 @@ class _Crossing:
         views = [view for views in self.live.optimizers.values() for view in views]
         betas = (g.settings["betas"] for v in views for g in v.groups() if "betas" in g.settings)
         mine = [float(beta) for beta in next(betas, ())]
-        known = next(filter(None, self.team.all_gather(mine, list[float])), [])
+        known = first_given(self.team, mine, list[float]) or []
         source = adam.translate_optimizers(
             self.team, self.source, self._wanted, to_paddle=self.to_paddle, betas=known
         )
         own = self.live.schedulers
-        schedulers = sorted(self.team.all_gather_dicts(dict.fromkeys(own, 0), int))
+        schedulers = all_gather_names(self.team, own)
         scheduled = any("schedule" in group.settings for view in views for group in view.groups())
         if not schedulers and self.team.any(scheduled) and self.team.rank == 0:
             log.warning(
@@ -150,7 +151,7 @@ class _Crossing:
         return self._agreed(configs.saved_config(self.source) or _live_config(views))
 
     def _agreed(self, config: dict[str, Any]) -> dict[str, Any]:
-        return dict(self.team.all_gather_dicts({"": config} if config else {}, Any).get("", {}))
+        return first_given(self.team, config, dict[str, Any]) or {}
 
     def _module(self, module: SavedModule) -> bool:
         """Collective: recast a module. Returns whether it comes from the other framework.

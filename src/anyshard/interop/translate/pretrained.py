@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import msgpack
 
@@ -18,7 +18,9 @@ from anyshard.interop.translate.fitting import Fit
 from anyshard.layout import Assembly, Shape
 from anyshard.ranks.team import Team
 from anyshard.state.frontend.pretrained import Conversion
+from anyshard.state.packing import PackedList, PartPool
 from anyshard.state.tree import StateTree
+from anyshard.state.unique import all_gather_named
 from anyshard.storage import Store
 
 NAME = "Hugging Face"
@@ -41,6 +43,16 @@ class PretrainedFolder(ForeignState):
         return "model_type" in self.config and self.format.startswith(NAME)
 
 
+class _PackedConversion(NamedTuple):
+    """One stage's prefix and `Conversion`, as they travel."""
+
+    prefix: str
+    tensors: PackedList
+    ignored: PackedList
+    other_heads: PackedList
+    optional: PackedList
+
+
 class LiveModels:
     """This rank's modules during one load, and what asking their library has found out.
 
@@ -56,24 +68,35 @@ class LiveModels:
 
     def convert(
         self, key: str, saved: Mapping[str, Shape], live: Mapping[str, Shape]
-    ) -> list[tuple[str, Conversion]]:
-        """Collective: each distinct stage's prefix and conversion, if it is transformers'."""
-        stages = {}
+    ) -> tuple[str, Conversion] | None:
+        """Collective: the prefix and all stages' conversion, if the model is transformers'."""
+        stages, pool = {}, PartPool()
         for view in self._tree.modules.get(key, ()):
             if (model := view.pretrained()) is not None:
                 paths = [member.path for member in view.members]
                 stages[digest(msgpack.encode(paths))] = model, set(paths)
 
-        def convert(stage: str) -> tuple[str, Conversion]:
+        def convert(stage: str) -> _PackedConversion:
             model, own = stages[stage]
-            return model.prefix, model.convert(saved, live, own)
+            conversion = model.convert(saved, live, own)
+            return _PackedConversion(
+                prefix=model.prefix,
+                tensors=pool.pack(conversion.tensors.items()),
+                ignored=pool.pack_names(conversion.ignored),
+                other_heads=pool.pack_names(conversion.other_heads),
+                optional=pool.pack_names(conversion.optional),
+            )
 
-        return list(self.team.all_gather_unique(stages, convert, tuple[str, Conversion]).values())
+        found = list(self.team.all_gather_unique(stages, convert, _PackedConversion).values())
+        if not found:
+            return None
+        pool.all_gather(self.team)
+        return found[0].prefix, _merged(found, pool)
 
     def dtypes(self) -> dict[str, str]:
         """Collective: those of all ranks' tensors, by name."""
         mine = {name: member.local.dtype for name, member in self._tree.members.items()}
-        return self.team.all_gather_dicts(mine, str)
+        return all_gather_named(self.team, mine, str)
 
 
 def as_loaded(prefix: str, saved: Tensors, fit: Fit, by_table: ByTable) -> Tensors:
@@ -125,10 +148,10 @@ class _FolderTranslation:
         names = ((name.rpartition("/"), shape) for name, shape in self.live.shapes.items())
         live = {unescape(path): shape for (key, _, path), shape in names if key == self.key}
         shapes = {name: t.shape for name, t in saved.items() if isinstance(t, LazyTensor)}
-        stages, table = self.models.convert(self.key, shapes, live), self.by_table(saved)
-        if not stages:
+        found, table = self.models.convert(self.key, shapes, live), self.by_table(saved)
+        if found is None:
             return table
-        inner, conversion = stages[0][0], _merged([conversion for _, conversion in stages])
+        inner, conversion = found
         tensors = _applied(conversion, saved)
         bare = {path.removeprefix(inner): value for path, value in tensors.items()}
         if self.fit.rename is not None:  # it may be what adds the prefix
@@ -180,12 +203,15 @@ class _FolderTranslation:
         return {path: value for path, value in tensors.items() if path not in spare}
 
 
-def _merged(stages: list[Conversion]) -> Conversion:
+def _merged(stages: list[_PackedConversion], pool: PartPool) -> Conversion:
+    def names(lists: Iterable[PackedList]) -> list[str]:
+        return list(dict.fromkeys(name for packed in lists for name in pool.unpack_names(packed)))
+
     return Conversion(
-        tensors={path: tensor for stage in stages for path, tensor in stage.tensors.items()},
-        ignored=[key for stage in stages for key in stage.ignored],
-        other_heads=[key for stage in stages for key in stage.other_heads],
-        optional=[path for stage in stages for path in stage.optional],
+        tensors=dict(item for stage in stages for item in pool.unpack(stage.tensors, Assembly)),
+        ignored=names(stage.ignored for stage in stages),
+        other_heads=names(stage.other_heads for stage in stages),
+        optional=names(stage.optional for stage in stages),
     )
 
 

@@ -1,0 +1,66 @@
+"""Tells each rank the names and shapes in all ranks' states."""
+
+from typing import NamedTuple
+
+from anyshard.engine.read.source import StateOutline
+from anyshard.layout import Shape
+from anyshard.ranks.team import Team
+from anyshard.state.packing import PackedList, PartPool
+from anyshard.state.unique import key_of
+
+_Place = tuple[str, int, bool]  # a parameter's optimizer, its group there, and if it is trainable
+
+
+class _PackedOutline(NamedTuple):
+    """A `StateOutline` as it travels."""
+
+    keys: PackedList
+    modules: PackedList
+    schedulers: PackedList
+    shapes: PackedList
+    parameters: PackedList
+    group_counts: dict[str, int]  # by optimizer
+    has_code: bool
+
+
+def gather_outlines(team: Team, mine: StateOutline) -> list[StateOutline]:
+    """Collective: the ranks' distinct outlines. Pipeline stages and experts make them differ."""
+    pool = PartPool()
+    key = key_of(mine._replace(rename=None, models=None)).hex()
+    found = team.all_gather_unique([key], lambda _: _pack(mine, pool), _PackedOutline)
+    pool.all_gather(team)
+    outlines = (_unpack(packed, pool) for packed in found.values())
+    return [one._replace(rename=mine.rename, models=mine.models) for one in outlines]
+
+
+def _pack(outline: StateOutline, pool: PartPool) -> _PackedOutline:
+    return _PackedOutline(
+        keys=pool.pack_names(outline.keys),
+        modules=pool.pack_names(outline.modules),
+        schedulers=pool.pack_names(outline.schedulers),
+        shapes=pool.pack(outline.shapes.items()),
+        parameters=pool.pack(
+            (name, (optimizer, number, trainable))
+            for optimizer, groups in outline.groups.items()
+            for number, group in enumerate(groups)
+            for name, trainable in group
+        ),
+        group_counts={optimizer: len(groups) for optimizer, groups in outline.groups.items()},
+        has_code=outline.has_code,
+    )
+
+
+def _unpack(packed: _PackedOutline, pool: PartPool) -> StateOutline:
+    groups: dict[str, list[list[tuple[str, bool]]]] = {
+        optimizer: [[] for _ in range(count)] for optimizer, count in packed.group_counts.items()
+    }
+    for name, (optimizer, number, trainable) in pool.unpack(packed.parameters, _Place):
+        groups[optimizer][number].append((name, trainable))
+    return StateOutline(
+        keys=pool.unpack_names(packed.keys),
+        modules=pool.unpack_names(packed.modules),
+        schedulers=pool.unpack_names(packed.schedulers),
+        shapes=dict(pool.unpack(packed.shapes, Shape)),
+        groups=groups,
+        has_code=packed.has_code,
+    )
