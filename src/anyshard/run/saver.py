@@ -31,6 +31,7 @@ from anyshard.run.tiers import Promoter
 from anyshard.run.warmup import Warmup
 from anyshard.state.flatten import check_selection, flatten
 from anyshard.state.options import SaveOptions
+from anyshard.state.order import CallOrder, agree_on_order
 from anyshard.state.rounding import omit_rounded_weights
 from anyshard.state.tree import build_tree, gc_paused
 from anyshard.storage import locate
@@ -79,6 +80,7 @@ class Saver:
         self.task: BackgroundTask | None = None  # the last save, until `take_error`
         self.lineage: Lineage | None = None  # of its last save, or as a restore has set it
         self.expired: list[str] = []  # what the last save has pruned
+        self._order: CallOrder | None = None
 
     def start(
         self, state: Mapping[Any, Any], options: SaveOptions, to: SaveTarget
@@ -144,7 +146,9 @@ class Saver:
         """Collective, on the training thread: flatten the state, plan, and take the snapshot."""
         team = self.team
         advise(team.rank, state, options.weights)
-        tree = build_tree(state, options.weights)
+        if self._order is None:  # only once, so that later saves spend no round on it
+            self._order = agree_on_order(team, state)
+        tree = build_tree(state, options.weights, self._order)
         request = flatten(tree, options)
         if options.only is not None:
             check_selection(team, request)
