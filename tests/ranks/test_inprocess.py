@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from support.inprocess import Hub, InProcessCommunicator
+from support.inprocess import Hub, InProcessTransport
 
 
 def connect(hub, name="t"):
-    return [InProcessCommunicator(hub, rank, 3).connect(name, 60) for rank in range(3)]
+    return [InProcessTransport(hub, name, rank, connected={0, 1, 2}) for rank in range(3)]
 
 
 def test_messages_arrive_in_order_for_each_pair_and_transport():

@@ -23,15 +23,14 @@ def client(job, rank, session="s"):
     return keys
 
 
-@pytest.mark.parametrize("eraser", [0, 1])
 @pytest.mark.parametrize("size", [0, 1, PART - 1, PART, PART + 1, 2 * PART, 5 * PART + 3])
-def test_a_message_arrives_whole_and_either_side_can_erase_it(size, eraser):
+def test_a_message_arrives_whole_and_its_sender_can_erase_it(size):
     job, data = Job(2), random.Random(size).randbytes(size)
     clients = client(job, 0), client(job, 1)
     clients[0].post("m", data)
     assert max(map(len, job.hub.values.values())) <= PART + 2
     assert clients[1].read(["m"]) == [data]
-    clients[eraser].erase("m")
+    clients[0].erase("m")
     assert not job.hub.values
 
 

@@ -28,16 +28,8 @@ def call(team):
             team.all_gather(team.rank, int, to={1})
             after, before = (team.rank + 1) % team.size, (team.rank - 1) % team.size
             came = team.all_to_all({after: team.rank}, int)
-            transport, byte = team.transport(), np.zeros(1, np.uint8)
-
-            def exchange():
-                with team.abort_on_error():
-                    mine = np.full(1, team.rank, np.uint8)
-                    team.wait_for_transfers(
-                        [transport.send(after, mine), transport.receive(before, byte)]
-                    )
-
-            team.call(exchange, "exchanging")
+            mine, byte = np.full(1, team.rank, np.uint8), np.zeros(1, np.uint8)
+            team.call(lambda: team.exchange({after: mine}, {before: byte}), "exchanging")
             return total, came[before], byte[0]
     finally:
         team.end_call()
@@ -97,7 +89,7 @@ def test_all_ranks_learn_who_did_not_come_and_the_team_stays_broken(impatient):
         if team.rank == 2:
             return None
         if team.rank == impatient:
-            while not any(key.endswith(f"/2/{1 - impatient}") for key in list(job.hub.values)):
+            while not any(key.endswith(f"/0/{1 - impatient}") for key in list(job.hub.values)):
                 time.sleep(0.001)
             team.watchdog.timeout = SHORT
         with pytest.raises(CheckpointError) as first:

@@ -2,12 +2,14 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from anyshard.format.dtypes import Array
-from anyshard.ranks.communicator import Transfer
+from anyshard.ranks.communicator import GroupCache
+from anyshard.ranks.deadline import StoreThread
+from anyshard.ranks.transport import Transfer
 
 _Link = tuple[str, int, int]  # a transport's name, the sender, the receiver
 _Waiting = dict[_Link, list[tuple[Array, Future[None]]]]
@@ -45,6 +47,11 @@ class InProcessTransport:
     hub: Hub
     name: str
     rank: int
+    connected: set[int] = field(default_factory=set)
+
+    def connect(self, peer: int, swap: Callable[[bytes], bytes], timeout: float) -> None:
+        assert swap(f"{self.name} {self.rank}".encode()) == f"{self.name} {peer}".encode()
+        self.connected.add(peer)
 
     def send(self, peer: int, data: Array) -> Transfer:
         return self._start(self.hub.sends, (self.name, self.rank, peer), data)
@@ -60,6 +67,7 @@ class InProcessTransport:
 
     def _start(self, waiting: _Waiting, link: _Link, array: Array) -> Transfer:
         ended: Future[None] = Future()
+        assert {*link[1:]} - {self.rank} <= self.connected
         with self.hub.lock:
             waiting[link].append((array, ended))
             self.hub.advance(link)
@@ -73,6 +81,8 @@ class InProcessCommunicator:
     hub: Hub
     rank: int
     size: int
+    host_name: object = 0
+    cache: GroupCache = field(default_factory=lambda: GroupCache(StoreThread()))
 
     def put(self, key: str, value: bytes) -> None:
         self.hub.values[key] = value
@@ -92,5 +102,8 @@ class InProcessCommunicator:
     def delete(self, key: str) -> None:
         self.hub.values.pop(key, None)
 
-    def connect(self, name: str, timeout: float) -> InProcessTransport:
+    def host(self) -> tuple[str, str]:
+        return str(self.host_name), "127.0.0.1"
+
+    def listen(self, name: str, address: str) -> InProcessTransport:
         return InProcessTransport(self.hub, name, self.rank)

@@ -24,7 +24,7 @@ SHORT = 0.05  # the timeout of a rank that is to notice a fault; it may also fir
 DEAD = "dead"  # the outcome of a rank that was killed
 
 # Calls whose results are watched too, and under which name.
-_CHILDREN = {"kv.connect": "transport", "store.child": "store", "store.create": "store.writer"}
+_CHILDREN = {"kv.listen": "transport", "store.child": "store", "store.create": "store.writer"}
 _CANNOT_FAIL = ("transport.abort", "store.child", "store.writer.close")
 
 
@@ -63,15 +63,21 @@ class Fault:
 
 
 class Job:
-    """`size` ranks that share a key-value store. `calls` lists their (rank, name, arguments)."""
+    """`size` ranks that share a key-value store. `calls` lists their (rank, name, arguments).
 
-    def __init__(self, size, faults=(), hub=None):
+    `hosts` names each rank's host. By default they are on one.
+    """
+
+    def __init__(self, size, faults=(), hub=None, hosts=None):
         self.size, self.faults, self.hub = size, faults, hub or Hub()
         self.calls, self.dead = [], set()
         self._lock, self._released = threading.Lock(), threading.Event()
         self._transports = []
-        comms = [InProcessCommunicator(self.hub, rank, size) for rank in range(size)]
-        self.teams = [Team(self.watched(comm, comm.rank, "kv"), PATIENT) for comm in comms]
+        self.communicators = [
+            self.watched(InProcessCommunicator(self.hub, rank, size, host), rank, "kv")
+            for rank, host in enumerate(hosts or [0] * size)
+        ]
+        self.teams = [Team(comm, PATIENT) for comm in self.communicators]
 
     def watched(self, target, rank, name):
         """`target`, with a point called "`name`.METHOD" before each call of a method."""
@@ -119,16 +125,16 @@ class Job:
                 outcomes[rank] = error
 
         ranks = [threading.Thread(target=main, args=(r,), daemon=True) for r in range(self.size)]
-        for thread in ranks:
-            thread.start()
         end = time.monotonic() + deadline
-        # A stall in the key-value store holds the rank's own thread, which no watchdog watches.
-        held = {f.rank for f in self.faults if f.action == "stall" and "kv".startswith(f.on[:2])}
+        # Unless a call to the key-value store is to stall, a slow one must not be taken for that.
+        stalls = any(f.action == "stall" and "kv".startswith(f.on[:2]) for f in self.faults)
         try:
-            _join([thread for rank, thread in enumerate(ranks) if rank not in held], end)
+            with mock.patch.object(rounds, "LEAST_STORE_SECONDS", SHORT if stalls else PATIENT):
+                for thread in ranks:
+                    thread.start()
+                _join(ranks, end)
         finally:
             self.release()
-        _join(ranks, end)
         for transport in self._transports:  # as the end of the processes would
             transport.abort()
         _join([t for t in set(threading.enumerate()) - others if t.name == "anyshard-worker"], end)
@@ -175,7 +181,7 @@ class _Watched:
             elif name == "transport.abort" and self._rank in self._job.dead:
                 raise Killed
             result = member(*args, **kwargs)
-            if name == "kv.connect":
+            if name == "kv.listen":
                 self._job._transports.append(result)
             if name in _CHILDREN:
                 return self._job.watched(result, self._rank, _CHILDREN[name])

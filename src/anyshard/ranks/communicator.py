@@ -1,27 +1,20 @@
 """What a team needs from a framework to reach the other ranks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
-from anyshard.format.dtypes import Array
+from anyshard.ranks.deadline import StoreThread
+from anyshard.ranks.transport import Connections, Transport
 
-Transfer = Callable[[], object]  # a started send or receive: call it to wait for its end
 
+@dataclass
+class GroupCache:
+    """What the teams of one process group share in this process, and pass on to later ones."""
 
-class Transport(Protocol):
-    """Moves byte arrays between ranks, in order for each pair. One thread uses it at a time.
-
-    It carries tensor data, which is too large for the key-value store.
-    """
-
-    def send(self, peer: int, data: Array) -> Transfer:
-        """Start sending. `data` must not change until the transfer has ended."""
-
-    def receive(self, peer: int, into: Array) -> Transfer:
-        """Start receiving the peer's next message, which must have the size of `into`."""
-
-    def abort(self) -> None:
-        """Make waiting transfers fail. Any thread may call this."""
+    thread: StoreThread
+    idle: list[Connections] = field(default_factory=list)  # in use by no call
+    sessions: list[str] = field(default_factory=list)  # on rank 0: names that are free again
 
 
 class Communicator(Protocol):
@@ -29,11 +22,13 @@ class Communicator(Protocol):
 
     Ranks coordinate through the store rather than the framework's collectives, because a
     background save must not interleave with the training's collectives, and because a rank that
-    polls can give up. No call but `connect` waits for another rank.
+    polls can give up. No call waits for another rank. Any may block if the store's host is lost,
+    so the store is used only on `cache.thread`. A front end keeps one communicator for a group.
     """
 
     rank: int
     size: int
+    cache: GroupCache
 
     def put(self, key: str, value: bytes) -> None:
         """Set a key, whether or not it exists."""
@@ -50,5 +45,8 @@ class Communicator(Protocol):
     def delete(self, key: str) -> None:
         """Remove a key if it exists."""
 
-    def connect(self, name: str, timeout: float) -> Transport:
-        """Collective: open a transport of our own, apart from the training's collectives."""
+    def host(self) -> tuple[str, str]:
+        """This host's name, and the address from which it reaches the store."""
+
+    def listen(self, name: str, address: str) -> Transport:
+        """Open a transport at this host's `address`, unless the user has chosen another."""

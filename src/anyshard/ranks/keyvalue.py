@@ -17,10 +17,10 @@ class KeyValueClient:
     def __init__(self, comm: Communicator) -> None:
         self.session = ""
         self._comm = comm
-        self._later_parts: dict[str, list[str]] = {}  # keys, by the name of a long message
+        self._later_parts: dict[str, list[str]] = {}  # keys, by the name of a posted message
 
     def post(self, name: str, data: bytes) -> None:
-        rest = self._note_parts(name, count=-(-len(data) // _PART_BYTES))
+        rest = self._later_parts[name] = self._parts(name, count=-(-len(data) // _PART_BYTES))
         for i, key in enumerate(rest, 1):
             self._comm.put(key, data[i * _PART_BYTES : (i + 1) * _PART_BYTES])
         self._comm.put(self._key(name), (len(rest) + 1).to_bytes(2, "big") + data[:_PART_BYTES])
@@ -29,7 +29,7 @@ class KeyValueClient:
         """The messages, all of which must exist. Short ones cost one store call together."""
         messages = []
         for name, first in zip(names, self._comm.get([self._key(n) for n in names]), strict=True):
-            rest = self._note_parts(name, count=int.from_bytes(first[:2], "big"))
+            rest = self._parts(name, count=int.from_bytes(first[:2], "big"))
             messages.append(b"".join([first[2:], *self._comm.get(rest)]) if rest else first[2:])
         return messages
 
@@ -41,7 +41,7 @@ class KeyValueClient:
         return self._comm.add(self._key(name), amount)
 
     def erase(self, *names: str) -> None:
-        """Delete counters, and messages that this client has posted or read."""
+        """Delete counters, and messages that this client has posted, or that are short."""
         for name in names:
             for key in (self._key(name), *self._later_parts.pop(name, ())):
                 self._comm.delete(key)
@@ -49,8 +49,6 @@ class KeyValueClient:
     def _key(self, name: str) -> str:
         return f"{self.session}/{name}"
 
-    def _note_parts(self, name: str, count: int) -> list[str]:
-        """The keys of a message's parts after the first, which are remembered for `erase`."""
-        if keys := [self._key(f"{name}+{i}") for i in range(1, count)]:
-            self._later_parts[name] = keys
-        return keys
+    def _parts(self, name: str, count: int) -> list[str]:
+        """The keys of a message's parts after the first."""
+        return [self._key(f"{name}+{i}") for i in range(1, count)]

@@ -1,16 +1,20 @@
 """The round protocol: how ranks meet through the key-value store.
 
-In round `n`, every other rank posts a message and counts itself in. Rank 0 waits for the count,
-reduces the messages, and posts the result, for which the others poll.
+The ranks form a tree. Every 64th is the parent of the 63 after it, and rank 0 is also the parent of
+the other parents. In a round, a rank waits for its children's messages, posts them with its own,
+and counts itself in. Rank 0 reduces all messages and posts the result, for which the others poll.
+
+Each rank deletes what it has posted. Names are used again, because Paddle's store cannot forget
+one: `p` is the round's number modulo 2, and a finished team's session goes to a later team.
 
     open                   the session that rank 0 offers during its first round, or "-"
-    SESSION/n/RANK         a rank's message; rank 0's is empty, and only shows that it came
-    SESSION/n/count        how many of the other ranks have posted
-    SESSION/n/result       the reduced message
-    SESSION/n/body         its body, when only some ranks are to read that
-    SESSION/n/asked        a rank has asked for round `n`
-    SESSION/n/seen         how many ranks have read the result, after a call's last round
-    SESSION/n/mail/RANK    how many direct messages a rank has, with each under `/1`, `/2`...
+    SESSION/p/RANK         the messages of a rank and its children; rank 0's only shows that it came
+    SESSION/count/RANK     how many of a rank's children have posted
+    SESSION/p/result       the reduced message
+    SESSION/p/body         its body, when only some ranks are to read that
+    SESSION/p/asked        a rank has asked for the round
+    SESSION/seen           how many ranks have read the result, after a call's last round
+    SESSION/pair/A/B       the address at which rank A waits for rank B
     SESSION/progress       grows while any rank works, which extends the others' timeout
     SESSION/abort          why a rank gave up
 """
@@ -18,17 +22,24 @@ reduces the messages, and posts the result, for which the others poll.
 import secrets
 import time
 from collections.abc import Callable, Collection
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 from msgspec import msgpack
 
 from anyshard.errors import CheckpointError, log
-from anyshard.ranks.communicator import Communicator, Transport
+from anyshard.ranks.communicator import Communicator
 from anyshard.ranks.keyvalue import KeyValueClient
+from anyshard.ranks.network import Unreachable
 from anyshard.ranks.watchdog import POLL_SECONDS, Stalled, Watchdog
 
+T = TypeVar("T")
+
+FAN_IN = 64
+LEAST_STORE_SECONDS = 1.0  # the store gets this long to answer, however short the timeout
 _OFFER, _NO_OFFER = "open", b"-"
 _WARN_AFTER_SECONDS = 60
+_FINISHED = 1 << 32  # added to `seen` by a rank that will not use the session again
 
 
 class Message(NamedTuple):
@@ -39,17 +50,36 @@ class Message(NamedTuple):
     error: tuple[int, str] | None = None  # a number for its class, and its text
 
 
+_MESSAGES = msgpack.Decoder(list[Message])
+
+
+def children_of(rank: int, size: int) -> list[int]:
+    if rank % FAN_IN:
+        return []
+    parents = range(FAN_IN, size, FAN_IN) if rank == 0 else ()
+    return [*range(rank + 1, min(rank + FAN_IN, size)), *parents]
+
+
 class Rounds:
     """One rank's side of the protocol. `Team` decides what the messages and the failures mean.
 
-    Every wait raises `Stalled` when no rank has made progress for the timeout, and
-    `CheckpointError` when a rank has given up. The store's own errors pass through.
+    Every wait raises `Stalled` when no rank has made progress for the timeout, `Unreachable` when
+    the store has not answered, and `CheckpointError` when a rank has given up. The store's own
+    errors pass through.
     """
 
-    def __init__(self, comm: Communicator, watchdog: Watchdog) -> None:
-        self._comm, self._watchdog = comm, watchdog
+    def __init__(self, comm: Communicator, watchdog: Watchdog, session: str = "") -> None:
+        """Without a `session` that all ranks know, the first round gives one."""
+        self.comm, self._watchdog = comm, watchdog
         self._keys = KeyValueClient(comm)
-        self._number = 0  # of the current round, or else the last
+        self._keys.session, self._joined = session, bool(session)
+        self._children = children_of(comm.rank, comm.size)
+        self.number = 0  # of the current round, or else the last
+        self._ended = 0  # the last round of the last call
+        self._mine: Message | None = None  # until the round's result has come
+        self._to: Collection[int] | None = None
+        self._posted = False
+        self._result_keys: list[str] = []  # on rank 0
         self._reported_ticks = self._progress = 0
         self._next_look = 0.0
 
@@ -57,139 +87,228 @@ class Rounds:
         self, reducer: Callable[[list[Message]], Message], to: Collection[int] | None
     ) -> Message:
         """Collective: rank 0's part in a round. `reducer` gets the other ranks' messages."""
-        self._number += 1
-        keys, n, first = self._keys, self._number, not self._keys.session
-        if first:
-            keys.session = secrets.token_hex(6)
-            self._comm.put(_OFFER, keys.session.encode())
-        keys.post(f"{n}/0", b"")
+        self.number += 1
+        self._call(self._open_round)
+        messages = None
         try:
-            self._wait(lambda: keys.count(f"{n}/count") >= self._comm.size - 1)
+            messages = self._wait(self._collect)
         finally:
-            if first:  # before the result is posted, so that an offered session never has one
-                self._comm.put(_OFFER, _NO_OFFER)
-        names = [f"{n}/{rank}" for rank in range(1, self._comm.size)]
-        result = reducer([msgpack.decode(data, type=Message) for data in keys.read(names)])
-        if to is not None:
-            keys.post(f"{n}/body", result.body)
-        for_all = result if to is None else result._replace(body=b"")
-        keys.post(f"{n}/result", msgpack.encode(for_all))
-        keys.erase(f"{n}/0", f"{n}/count", f"{n - 1}/result", f"{n - 1}/body", *names)
+            if not self._joined:  # before the result is posted, so an offered session has none
+                self._call(partial(self.comm.put, _OFFER, _NO_OFFER), last=messages is None)
+                self._joined = True
+        result = reducer(messages)
+        self._call(partial(self._announce, result, to))
         return result
 
     def follow(self, mine: Message, to: Collection[int] | None) -> Message:
         """Collective: another rank's part in a round. Outside `to`, the result has no body."""
-        self._number += 1
-        keys, n = self._keys, self._number
+        self.arrive(mine, to)
+        return self._wait(self.advance)
 
-        def arrive() -> None:
-            keys.post(f"{n}/{self._comm.rank}", msgpack.encode(mine))
-            keys.count(f"{n}/count", 1)
+    def arrive(self, mine: Message, to: Collection[int] | None) -> None:
+        """On a rank other than 0: begin a round, which `advance` then takes to its end."""
+        self.number += 1
+        self._mine, self._to, self._posted = mine, to, False
 
-        def admitted() -> bool:
+    def advance(self) -> Message | None:
+        """Do what can be done in the round without waiting. Returns the result once it is there."""
+        keys, rank = self._keys, self.comm.rank
+        if not self._joined:
             # The offer may be a killed job's, so we take up each one until one gives a result.
-            offer = self._comm.get([_OFFER])[0] if self._comm.has(_OFFER) else _NO_OFFER
-            if keys.session and keys.has(f"{n}/result"):
-                return True
+            offer = self.comm.get([_OFFER])[0] if self.comm.has(_OFFER) else _NO_OFFER
+            if self._posted and keys.has(self._name("result")):
+                return self._take_result()
             if offer not in (_NO_OFFER, keys.session.encode()):
-                keys.session = offer.decode()
-                arrive()
-            return False
+                keys.session, self._posted = offer.decode(), False
+        elif self._posted and keys.has(self._name("result")):
+            return self._take_result()
+        if keys.session and not self._posted and (theirs := self._collect()) is not None:
+            keys.post(self._name(rank), msgpack.encode([self._mine, *theirs]))
+            keys.count(f"count/{rank - rank % FAN_IN if rank % FAN_IN else 0}", 1)
+            self._posted = True
+        return None
 
-        if keys.session:
-            arrive()
-            self._wait(lambda: keys.has(f"{n}/result"))
-        else:
-            self._wait(admitted, joined=False)
-        result = msgpack.decode(keys.read([f"{n}/result"])[0], type=Message)
-        # After an error there may be no body: a rank 0 that failed did not know of `to`.
-        if result.error is None and to is not None and self._comm.rank in to:
-            return result._replace(body=keys.read([f"{n}/body"])[0])
-        return result
+    def end_call(self, finished: bool) -> None:
+        """Collective: rank 0 waits until all have read the last result, and deletes it.
 
-    def end_call(self) -> None:
-        """Collective: rank 0 waits until all have read the last result, and deletes it."""
-        keys, n = self._keys, self._number
-        if keys.session:
-            self._number += 1
-            keys.count(f"{n}/seen", 1)
-            if self._comm.rank == 0:
-                self._wait(lambda: keys.count(f"{n}/seen") >= self._comm.size)
-                keys.erase(f"{n}/seen", f"{n}/result", f"{n}/body", "progress")
+        `finished` says that this rank will not use the session again.
+        """
+        keys, size = self._keys, self.comm.size
+        if self._ended == self.number:
+            return
+        self._ended = self.number
+        self._call(partial(keys.count, "seen", 1 + _FINISHED * finished))
+        if self.comm.rank == 0:
+            seen = self._wait(lambda: n if (n := keys.count("seen")) % _FINISHED >= size else None)
+            self._call(partial(keys.erase, "seen", "progress", *self._result_keys))
+            self._result_keys = []
+            if seen // _FINISHED == size:
+                self.comm.cache.sessions.append(keys.session)
+
+    def branch(self, watchdog: Watchdog) -> "Rounds":
+        """Rounds of their own for another thread. All ranks ask after the same round."""
+        assert self._joined
+        return Rounds(self.comm, watchdog, f"{self._keys.session}.{self.number}")
 
     def requested(self, asking: bool) -> bool:
         """Whether any rank has asked for the next round. With `asking`, this one does."""
-        name = f"{self._number + 1}/asked"
+        name = f"{(self.number + 1) % 2}/asked"
         if asking:
-            self._keys.post(name, b"")
-        return asking or self._keys.has(name)
+            self._call(partial(self._keys.post, name, b""))
+        return asking or self._call(partial(self._keys.has, name))
 
-    def send(self, peer: int, data: bytes) -> None:
-        """Post a direct message, which the peer can `receive` after the next round."""
-        inbox = f"{self._number}/mail/{peer}"
-        self._keys.post(f"{inbox}/{self._keys.count(inbox, 1)}", data)
+    def swap(self, peer: int, mine: bytes) -> bytes:
+        """On a worker: give a peer that does the same a short message, and return its own."""
+        keys, theirs = self._keys, f"pair/{peer}/{self.comm.rank}"
 
-    def receive(self) -> list[bytes]:
-        """Take the direct messages that were sent to this rank before the last round."""
-        inbox = f"{self._number - 1}/mail/{self._comm.rank}"
-        names = [f"{inbox}/{i + 1}" for i in range(self._keys.count(inbox))]
-        received = self._keys.read(names)
-        self._keys.erase(inbox, *names)
-        return received
+        def take() -> bytes:
+            message = keys.read([theirs])[0]
+            keys.erase(theirs)
+            return message
 
-    def connect(self) -> Transport:
-        """Collective: open a transport. A round must have given the session its name."""
-        return self._comm.connect(self._keys.session, self._watchdog.timeout)
+        self._call(partial(keys.post, f"pair/{self.comm.rank}/{peer}", mine))
+        began = time.monotonic()
+        with self._watchdog.waiting_for_peers():
+            while not self._call(partial(keys.has, theirs)):
+                self._pause(began, crowd=self.comm.size)
+        return self._call(take)
 
     def abort(self, reason: str) -> None:
         """Tell the other ranks to give up. An earlier reason stays."""
-        if self._keys.session and not self._keys.has("abort"):
-            self._keys.post("abort", reason.encode())
+
+        def post() -> None:
+            if self._keys.session and not self._keys.has("abort"):
+                self._keys.post("abort", reason.encode())
+
+        self._call(post, last=True)
 
     def abort_reason(self) -> str | None:
         """Why a rank has given up, if one has."""
-        aborted = self._keys.session and self._keys.has("abort")
-        return self._keys.read(["abort"])[0].decode() if aborted else None
+        return self._call(self._read_abort, last=True)
 
     def absent(self) -> list[int] | None:
-        """The ranks that have no message in the current round. None before we have a session."""
-        if not self._keys.session:
-            return None
-        return [r for r in range(self._comm.size) if not self._keys.has(f"{self._number}/{r}")]
+        """The ranks that hold up the current round. None before we have a session."""
+
+        def missing(ranks: list[int]) -> list[int]:
+            return [rank for rank in ranks if not self._keys.has(self._name(rank))]
+
+        def find() -> list[int]:
+            found = missing([0])
+            for rank in missing(children_of(0, self.comm.size)):
+                found += missing(children_of(rank, self.comm.size)) or [rank]
+            return found
+
+        return self._call(find, last=True) if self._keys.session else None
 
     def peers_moved(self) -> bool:
         """Share our progress, and say whether another rank has made any since the last look."""
         now = time.monotonic()
-        if now < self._next_look:
+        if now < self._next_look or not self._keys.session:
             return False
-        pause = POLL_SECONDS + self._comm.size / 1000  # more ranks put more load on the store
+        pause = POLL_SECONDS + self.comm.size / 1000  # more ranks put more load on the store
         self._next_look = now + min(self._watchdog.timeout / 50, pause)
-        if self._keys.has("abort"):
-            raise CheckpointError(self._keys.read(["abort"])[0].decode())
         ticks = self._watchdog.ticks
         ours = 0 if ticks == self._reported_ticks else 1
+
+        def look() -> int:
+            if (reason := self._read_abort()) is not None:
+                raise CheckpointError(reason)
+            return self._keys.count("progress", ours)
+
         self._reported_ticks = ticks
-        before, self._progress = self._progress, self._keys.count("progress", ours)
+        before, self._progress = self._progress, self._call(look)
         return self._progress > before + ours
 
-    def _wait(self, ready: Callable[[], bool], joined: bool = True) -> None:
-        """Poll, since a blocking wait would hold the store's client against the training's use.
+    def _name(self, what: object) -> str:
+        return f"{self.number % 2}/{what}"
 
-        Until we have `joined`, the session may be a killed job's, whose abort means nothing.
-        """
+    def _open_round(self) -> None:
+        if not self._joined:
+            free = self.comm.cache.sessions
+            self._keys.session = free.pop() if free else secrets.token_hex(6)
+            self.comm.put(_OFFER, self._keys.session.encode())
+        self._keys.post(self._name(0), b"")
+
+    def _collect(self) -> list[Message] | None:
+        """The messages of all ranks below this one, in rank order, once they are there."""
+        if not self._children:
+            return []
+        keys, counter = self._keys, f"count/{self.comm.rank}"
+        if keys.count(counter) < len(self._children):
+            return None
+        keys.erase(counter)
+        bundles = keys.read([self._name(child) for child in self._children])
+        return [message for bundle in bundles for message in _MESSAGES.decode(bundle)]
+
+    def _announce(self, result: Message, to: Collection[int] | None) -> None:
+        keys = self._keys
+        keys.erase(self._name("asked"), *self._result_keys)  # before any rank gets further
+        self._result_keys = [self._name("result")]
+        if to is not None:
+            self._result_keys.append(self._name("body"))
+            keys.post(self._name("body"), result.body)
+            result = result._replace(body=b"")
+        keys.post(self._name("result"), msgpack.encode(result))
+        keys.erase(self._name(0))
+
+    def _take_result(self) -> Message:
+        keys = self._keys
+        result = msgpack.decode(keys.read([self._name("result")])[0], type=Message)
+        # After an error there may be no body: a rank 0 that failed did not know of `to`.
+        if result.error is None and self._to is not None and self.comm.rank in self._to:
+            result = result._replace(body=keys.read([self._name("body")])[0])
+        keys.erase(self._name(self.comm.rank))
+        self._joined, self._mine = True, None
+        return result
+
+    def _read_abort(self) -> str | None:
+        aborted = self._keys.session and self._keys.has("abort")
+        return self._keys.read(["abort"])[0].decode() if aborted else None
+
+    def _call(self, task: Callable[[], T], last: bool = False) -> T:
+        """Use the store. The `last` calls of a team that is giving up get only a little time."""
+        watchdog = self._watchdog
+
+        def limit() -> float:
+            if not last and watchdog.failure is not None:
+                raise watchdog.failure
+            return max(watchdog.timeout * (0.05 if last else 0.9), LEAST_STORE_SECONDS)
+
+        try:
+            return self.comm.cache.thread.call(task, limit)
+        except TimeoutError:
+            timeout = watchdog.timeout
+            raise Unreachable(
+                f"had no answer from the key-value store within the timeout of {timeout:g} s. "
+                "The store's host, usually that of rank 0, is frozen, cut off, or out of file "
+                "descriptors. Restart the job"
+            ) from None
+
+    def _wait(self, look: Callable[[], T | None]) -> T:
+        """Poll, since a blocking wait would hold the one connection against the other teams."""
         began = since = time.monotonic()
-        longest_pause = 0.01 + self._comm.size / 20_000
+        rank, size = self.comm.rank, self.comm.size
+        share = 0.9 + 0.05 * rank / size  # so that the first to give up finds the cause for all
         warned = False
-        while not ready():
+        while (found := self._call(look)) is None:
             now = time.monotonic()
-            if joined and self.peers_moved():
+            # Until we have joined, the session may be a killed job's, whose abort means nothing.
+            if (self._joined or rank == 0) and self.peers_moved():
                 since = now
-            elif now - since > self._watchdog.timeout * 0.95:
+            elif now - since > self._watchdog.timeout * share:
                 raise Stalled("waiting for other ranks")
             elif not warned and now - since > _WARN_AFTER_SECONDS:
                 warned = True
                 log.warning(
                     "rank %d is still waiting for other ranks. Every rank must make the same calls",
-                    self._comm.rank,
+                    rank,
                 )
-            time.sleep(min(longest_pause, 0.0001 + (now - began) / 20))
+            collecting = bool(self._children) and not self._posted
+            self._pause(began, crowd=1 + size // FAN_IN if collecting else size)
+        return found
+
+    @staticmethod
+    def _pause(began: float, crowd: int) -> None:
+        """Sleep between polls: longer as the wait goes on, and the more ranks poll alike."""
+        waited = time.monotonic() - began
+        time.sleep(min(0.01 + crowd / 20_000, 0.0001 + crowd / 50_000 + waited / 20))

@@ -5,17 +5,26 @@ in place of its answer, so everyone raises the same error and the team stays usa
 breaks the team for good.
 """
 
+import errno
+import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING, NoReturn, TypeVar
 from weakref import WeakSet
 
+import numpy as np
 from msgspec import msgpack
 
 from anyshard import errors
 from anyshard.errors import CheckpointError, printable, some
-from anyshard.ranks.communicator import Communicator, Transfer, Transport
+from anyshard.format.dtypes import Array
+from anyshard.ranks.communicator import Communicator
+from anyshard.ranks.hosts import NewSet, Standing, choose_set
+from anyshard.ranks.network import MORE_DESCRIPTORS, Unreachable
 from anyshard.ranks.rounds import Message, Rounds
+from anyshard.ranks.routing import Messages, route, send_unannounced
+from anyshard.ranks.transport import Connections
 from anyshard.ranks.watchdog import Stalled, Watchdog
 
 if TYPE_CHECKING:
@@ -46,12 +55,17 @@ class Team:
         watchdog: Counts this rank's progress. Its `failure` is set once the team is broken.
     """
 
-    def __init__(self, comm: Communicator | None = None, timeout: float = 600) -> None:
+    def __init__(
+        self, comm: Communicator | None = None, timeout: float = 600, *, one_call: bool = False
+    ) -> None:
+        """With `one_call`, `end_call` also closes the team."""
         self.rank, self.size = (0, 1) if comm is None else (comm.rank, comm.size)
         self.watchdog = Watchdog(timeout)
         self.task = ""
         self._rounds = None if comm is None or comm.size == 1 else Rounds(comm, self.watchdog)
-        self._transport: Transport | None = None
+        self._one_call = one_call
+        self._connections: Connections | None = None  # from `connect` to the end of the call
+        self.rounds_met = 0
         self._raised_on_all_ranks: WeakSet[Exception] = WeakSet()
 
     @contextmanager
@@ -135,16 +149,26 @@ class Team:
         return self.all_gather_dicts(mine, kind, to)
 
     def all_to_all(self, values: dict[int, T], kind: "TypeForm[T]") -> dict[int, T]:
-        """Collective: send each value to its rank alone. Returns what came, by sender in order."""
-        if self._rounds is None:
+        """Collective: send each value to its rank alone. Returns what came, by sender in order.
+
+        One round tells who sends to whom, and the values then go through `exchange`.
+        """
+        if self.size == 1:
             return values
-        with self.abort_on_error():
-            for peer, value in values.items():
-                self._rounds.send(peer, msgpack.encode((self.rank, value)))
-        self.barrier()
-        with self.abort_on_error():
-            decoder = msgpack.Decoder(tuple[int, kind])  # type: ignore[valid-type]
-            return dict(sorted(map(decoder.decode, self._rounds.receive()), key=lambda x: x[0]))
+        receivers = np.zeros(self.size, np.uint8)
+        receivers[[peer for peer in values if peer != self.rank]] = 1
+        outgoing = {peer: _encoded(value) for peer, value in values.items()}
+        packed = self.all_reduce(np.packbits(receivers).tobytes(), bytes, _compress, bytes)
+        table = np.frombuffer(zlib.decompress(packed), np.uint8).reshape(self.size, -1)
+        came = {self.rank: outgoing.pop(self.rank)} if self.rank in outgoing else {}
+        if table.any():
+            senders = np.flatnonzero(table[:, self.rank // 8] & (128 >> self.rank % 8)).tolist()
+            self.connect()
+            with self.abort_on_error():
+                deliver = partial(send_unannounced, self.exchange, outgoing, senders)
+                came |= self.call(deliver, "exchanging data with other ranks")
+        decoder = msgpack.Decoder(kind)
+        return {peer: decoder.decode(came[peer].data) for peer in sorted(came)}
 
     def round_requested(self, asking: bool) -> bool:
         """Whether any rank has asked for the next round, as `asking` does. Waits for nobody."""
@@ -156,27 +180,96 @@ class Team:
 
         Rank 0, which may host the key-value store, waits until all have read the last result.
         """
-        if self._rounds is not None and self.watchdog.failure is None:
-            with suppress(Exception):  # the outcome is decided, whatever happens to a peer now
-                try:
-                    self._rounds.end_call()
-                except Stalled:  # break now, or the next call would wait out a second timeout
-                    self.abort(f"after {self.task}, a rank {self._stalled()}: it died or stalled")
+        if (rounds := self._rounds) is not None and self.watchdog.failure is None:
+            if self._connections is not None:
+                rounds.comm.cache.idle.append(self._connections)
+                self._connections = None
+            try:
+                rounds.end_call(finished=self._one_call)
+            except Stalled:  # break now, or the next call would wait out a second timeout
+                self.abort(f"after {self.task}, a rank {self._stalled()}: it died or stalled")
+            except CheckpointError as error:  # the outcome is decided, whatever has happened now
+                self.abort(str(error))
+            except Exception as error:
+                self.abort(f"after {self.task}, {self._explain(error)}")
+        if self._one_call:
+            self.close()
 
-    def transport(self) -> Transport:
-        """Collective the first time, when it connects. Needs more than one rank."""
-        if self._transport is None:
-            assert self._rounds is not None
-            self.barrier()
-            with self.abort_on_error():
-                self._transport = self._rounds.connect()
-        return self._transport
+    def close(self) -> None:
+        """Let go of the group's connections, which close once the process group has gone too."""
+        if self._rounds is not None:
+            self.watchdog.failure = self.watchdog.failure or CheckpointError("the call has ended")
+            self._rounds = self._connections = None
 
-    def wait_for_transfers(self, transfers: Sequence[Transfer]) -> None:
-        """On a worker: wait for transfers, for as long as any rank makes progress."""
-        for wait in transfers:
-            with self.abort_on_error(), self.watchdog.waiting_for_peers():
-                wait()
+    def branch(self, task: str) -> "Team":
+        """A team for a background thread. It takes no round, but all ranks ask after the same."""
+        team = Team(timeout=self.watchdog.timeout)
+        team.rank, team.size, team.task = self.rank, self.size, task
+        team.watchdog.failure = self.watchdog.failure
+        team._rounds = self._rounds and self._rounds.branch(team.watchdog)
+        return team
+
+    def connect(self, needed: bool = True) -> bool:
+        """Collective: take a set of connections for this call, if any rank has `needed` set.
+
+        Only the first time in a call takes a round. The group's last set is used again, unless
+        another call has it now. Returns whether the team has connections.
+        """
+        if self._rounds is None or self._connections is not None:
+            return self._connections is not None
+        comm, idle = self._rounds.comm, None
+        host = self.call(comm.host, "looking up the store's host")
+        with suppress(IndexError):
+            idle = comm.cache.idle.pop()
+        try:
+            mine = Standing(idle.name if idle else None, host, needed)
+            chosen = self.all_reduce(mine, Standing, choose_set, NewSet | bool)
+            if chosen is True:
+                self._connections, idle = idle, None
+            elif chosen:
+                if idle is not None:  # some rank has lost its part
+                    idle.transport.abort()
+                idle = None
+                with self.abort_on_error():
+                    transport = comm.listen(chosen.name, chosen.address(host[1]))
+                self._connections = Connections(chosen.name, chosen.hosts, self.rank, transport)
+        finally:
+            if idle is not None:
+                comm.cache.idle.append(idle)
+        return self._connections is not None
+
+    def hosts(self) -> list[int]:
+        """Collective, as `connect` is: for each rank, the lowest rank on its host."""
+        self.connect()
+        return [0] if self._connections is None else self._connections.hosts
+
+    def check_hosts(self, needed: bool) -> None:
+        """Collective: if any rank has `needed` set, raise unless each host reaches the next."""
+        if not self.connect(needed):
+            return
+        firsts, peers = sorted(set(self.hosts())), set[int]()
+        if self.rank in firsts:
+            at = firsts.index(self.rank)
+            peers = {firsts[at - 1], firsts[(at + 1) % len(firsts)]}
+        outgoing, incoming = ({peer: np.zeros(1, np.uint8) for peer in peers} for _ in range(2))
+        self.call(partial(self.exchange, outgoing, incoming), "connecting to the other hosts")
+
+    def exchange(self, outgoing: Messages, incoming: Messages) -> None:
+        """On a worker, after `connect`: send flat arrays of bytes, and receive into others.
+
+        All ranks call it equally often, and each knows the sizes of what it will get. It waits for
+        as long as any rank makes progress.
+        """
+        rounds, connections = self._rounds, self._connections
+        with self.abort_on_error():
+            self.watchdog.tick()
+            if rounds is not None and connections is not None:
+                step = partial(connections.transfer, rounds.swap, self.watchdog)
+                route(step, self.rank, connections.hosts, outgoing, incoming)
+                return
+            assert {*outgoing, *incoming} <= {self.rank}, "the team has not connected"
+            if incoming:
+                incoming[self.rank][:] = outgoing[self.rank]
 
     def run(self, tasks: Sequence[Callable[[], T]], activity: str) -> list[T]:
         """Run anything that could stall, such as all use of storage, on watched threads.
@@ -205,11 +298,12 @@ class Team:
         """Break the team, and tell the others why. Returns the error that first broke it."""
         if self.watchdog.failure is None:
             self.watchdog.failure = CheckpointError(reason)
-            if self._rounds is not None:
+            rounds, connections = self._rounds, self._connections
+            if rounds is not None:
                 with suppress(Exception):  # the key-value store may be what failed
-                    self._rounds.abort(reason)
-            if self._transport is not None:
-                self._transport.abort()
+                    rounds.abort(reason)
+            if connections is not None:
+                connections.transport.abort()
         return self.watchdog.failure
 
     @contextmanager
@@ -228,7 +322,12 @@ class Team:
                     self.abort(reason)
             if isinstance(error, Stalled):
                 self._break(self._absence())
-            self._break(f"rank {self.rank} lost touch with its peers: {printable(error)}")
+            self._break(self._explain(error))
+
+    def _explain(self, error: Exception) -> str:
+        if isinstance(error, Unreachable):
+            return f"rank {self.rank} {error}"
+        return f"rank {self.rank} lost touch with its peers: {_with_cure(error)}"
 
     def _break(self, reason: str) -> NoReturn:
         raise self.abort(f"{self.task} failed: {reason}")
@@ -251,7 +350,7 @@ class Team:
         """The message that makes all ranks raise `error`, as one of our own classes."""
         if not isinstance(error, CheckpointError):
             where = f" on rank {self.rank}" if self.size > 1 else ""
-            what = f"{type(error).__name__}: {printable(error)}"
+            what = f"{type(error).__name__}: {_with_cure(error)}"
             error = CheckpointError(f"{self.task} failed{where}: {what}")
         position = next(i for i, kind in enumerate(_ERRORS) if isinstance(error, kind))
         return Message(self.task, error=(position, str(error)))
@@ -280,6 +379,7 @@ class Team:
                 return self._failed(error)
 
         self.watchdog.tick()
+        self.rounds_met += 1
         if (rounds := self._rounds) is None:
             result = combine([])
         else:
@@ -291,6 +391,19 @@ class Team:
         self._raised_on_all_ranks.add(error := _ERRORS[position](text))
         # One of our own errors is replaced by this copy, so the copy takes over its cause.
         raise error from (cause.__cause__ if isinstance(cause, CheckpointError) else cause)
+
+
+def _with_cure(error: Exception) -> str:
+    short = isinstance(error, OSError) and error.errno == errno.EMFILE
+    return f"{printable(error)}. {MORE_DESCRIPTORS}" if short else printable(error)
+
+
+def _encoded(value: object) -> Array:
+    return np.frombuffer(bytearray(msgpack.encode(value)), np.uint8)  # torch wants it writable
+
+
+def _compress(rows: list[bytes]) -> bytes:
+    return zlib.compress(b"".join(rows))
 
 
 def _union(dicts: list[dict[str, T]]) -> dict[str, T]:

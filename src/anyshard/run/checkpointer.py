@@ -17,7 +17,7 @@ from anyshard.run.preemption import SaveTrigger
 from anyshard.run.resume import restore_run
 from anyshard.run.retention import Keep, RunRetention, as_policy
 from anyshard.run.saver import Saver, SaveTarget
-from anyshard.run.teams import form_team, side_team
+from anyshard.run.teams import connect_early, form_team, has_sharded_weights, operation
 from anyshard.run.tiers import FastTier, Promoter
 from anyshard.run.warmup import Warmup
 from anyshard.state.options import Omit, Only, SaveOptions
@@ -95,7 +95,7 @@ class Checkpointer:
         self._saver: Saver | None = None  # made, with the root, when the ranks first meet
         self._root: Root | None = None
         self._trigger: SaveTrigger | None = None
-        self._closed = self._preempted = False
+        self._closed = self._preempted = self._network_tried = False
 
     def __enter__(self) -> Self:
         return self
@@ -188,7 +188,10 @@ class Checkpointer:
         saver = self._connect()
         if self._trigger is None:
             saver.require_team()
-            team = side_team(self._group, self._timeout, "agreeing on a step to save")
+            team = form_team(self._group, self._timeout, lasting=True)
+            self._connect_early(team, "agreeing on a step to save", state)
+            with operation(team, team.task):  # it meets now, while all ranks are here
+                pass
             self._trigger = SaveTrigger(team, self._group)
         seconds = None if seconds is None else check_seconds("seconds", seconds)
         vote = self._trigger.check(step, seconds)
@@ -250,12 +253,13 @@ class Checkpointer:
         saver.end_warmup(wait=False)
         advise(saver.team.rank, state)
         step = None if step is None else check_step(step)
+        self._connect_early(saver.team, "restore", state)
         report, damaged, saver.lineage = restore_run(
             saver.team, self._catalogs, state, step, options
         )
         self._retention.restored = True
         self._retention.damaged.update(damaged)
-        team = side_team(self._group, self._timeout, "preparing the first save")
+        team = saver.team.branch("preparing the first save")
         saver.warmup = Warmup(team, saver.stager, state, self._options)
         saver.warmup.start_after_next_step()
         return report
@@ -305,17 +309,26 @@ class Checkpointer:
             self._closed = True
             self._root = self._trigger = None
             if saver is not None and saver.task is None:  # else `wait` must still find the save
+                saver.team.close()
                 self._saver = None
+
+    def _connect_early(self, team: Team, task: str, state: Mapping[Any, Any]) -> None:
+        needed = not self._network_tried and team.size > 1
+        needed = needed and (
+            self._replicas > 1 or has_sharded_weights(state, self._options.weights)
+        )
+        connect_early(team, task, needed)
+        self._network_tried = True
 
     def _connect(self) -> Saver:
         """Collective the first time, if there is a fast tier."""
         if self._closed:
             raise CheckpointError("this Checkpointer is closed; make a new one")
         if self._saver is None:
-            team, promoter = form_team(self._group, self._timeout), None
+            team, promoter = form_team(self._group, self._timeout, lasting=True), None
             self._root = Root(team, self._catalogs[0], self._replicas, is_tier=bool(self._fast))
             if self._fast is not None:
-                copying = form_team(self._group, self._timeout)
+                copying = form_team(self._group, self._timeout, lasting=True)
                 durable = Root(copying, Catalog(self._stores[1]), self._replicas, quiet=True)
                 promoter = Promoter(self._fast, self._catalogs[0], durable, self._retention)
                 promoter.open()

@@ -1,16 +1,19 @@
 """Forms the team that a call acts for."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from anyshard.ranks.team import Team
 from anyshard.run.checks import check_seconds
 from anyshard.state import registry
+from anyshard.state.tree import build_tree
 
 
-def form_team(group: Any = None, timeout: float = 600) -> Team:
-    return Team(registry.communicator(group), check_seconds("timeout", timeout))
+def form_team(group: Any = None, timeout: float = 600, *, lasting: bool = False) -> Team:
+    """A team for one `operation`, or if `lasting` for any number of them."""
+    seconds = check_seconds("timeout", timeout)
+    return Team(registry.communicator(group), seconds, one_call=not lasting)
 
 
 @contextmanager
@@ -23,10 +26,23 @@ def operation(team: Team, task: str) -> Iterator[None]:
         team.end_call()
 
 
-def side_team(group: Any, timeout: float, task: str) -> Team:
-    """Collective: a team for a background thread. It meets now, while all ranks are here."""
-    team = form_team(group, timeout)
-    team.task = task
-    team.barrier()
-    team.end_call()
-    return team
+def connect_early(team: Team, task: str, needed: bool) -> None:
+    """Collective: begin a call by trying the network, if any rank's saves will need it.
+
+    A job whose hosts cannot reach each other then fails at its start, and not at its first save.
+    The caller must go on to an `operation`.
+    """
+    try:
+        with team.together(task, meet_at_end=False):
+            team.check_hosts(needed)
+    except BaseException:
+        team.end_call()
+        raise
+
+
+def has_sharded_weights(state: Mapping[Any, Any], weights: str | None) -> bool:
+    """Whether a save will send parts of this rank's weights to others."""
+    with suppress(Exception):  # the save or the load will explain
+        members = build_tree({weights: state[weights]}).members.values()
+        return not all(member.local.layout.is_whole for member in members)
+    return False

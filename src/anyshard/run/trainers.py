@@ -56,7 +56,7 @@ class PathSaver:
         """Collective: raise the last save's error, or stage this one."""
         self.wait()
         if self._saver is None or self._saver.team.watchdog.failure is not None:
-            self._saver, self._root = Saver(form_team()), None
+            self._saver, self._root = Saver(form_team(lasting=True)), None
         saver = self._saver
         to = replace(target_at(saver.team, path), step=step, retention=retention)
         to.assets = Assets(assets)
@@ -115,6 +115,8 @@ class PathSaver:
         try:
             self.wait()
         finally:
+            if self._saver is not None and self._saver.task is None:
+                self._saver.team.close()
             self._saver = self._root = self._last = None
         if self._postponed and self._warns:
             log.warning(

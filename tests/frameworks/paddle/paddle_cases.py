@@ -7,6 +7,7 @@ import os
 import re
 import socket
 import threading
+import time
 from contextlib import contextmanager, suppress
 from itertools import count as counter
 from pathlib import Path
@@ -494,11 +495,23 @@ def _no_delay(address):
                 yield copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
 
 
+def _connected(comm, name):
+    def swap(mine):
+        comm.put(f"{name}/{comm.rank}", mine)
+        while not comm.has(theirs := f"{name}/{1 - comm.rank}"):
+            time.sleep(0.001)
+        return comm.get([theirs])[0]
+
+    transport = comm.listen(name, "127.0.0.1")
+    transport.connect(1 - comm.rank, swap, 60)
+    return transport
+
+
 def transfers():
-    from anyshard.frameworks.paddle.communicator import PaddleCommunicator
+    from anyshard.frameworks.paddle.communicator import communicator_of
 
     dist.init_parallel_env()
-    rank, comm = dist.get_rank(), PaddleCommunicator(None)
+    rank, comm = dist.get_rank(), communicator_of(None)
     key = f"key-{rank}"
     assert not comm.has(key)
     comm.put(key, b"\0\xff\0")
@@ -508,7 +521,7 @@ def transfers():
 
     assert set(_no_delay(os.environ["PADDLE_MASTER"])) == {1}, "Nagle's algorithm is on"
 
-    transport = comm.connect("test", 60)
+    transport = _connected(comm, "test")
     sent = [np.random.default_rng(r).integers(0, 256, (3 << 20) + 5, np.uint8) for r in (0, 1)]
     into = np.empty_like(sent[0])
     for _ in range(2):
@@ -522,13 +535,13 @@ def transfers():
 
 
 def the_stores_reuse_their_memory():
-    from anyshard.frameworks.paddle.communicator import PaddleCommunicator
+    from anyshard.frameworks.paddle.communicator import communicator_of
 
     dist.init_parallel_env()
-    rank, comm, resident = dist.get_rank(), PaddleCommunicator(None), []
+    rank, comm, resident = dist.get_rank(), communicator_of(None), []
     sent, into = np.empty(4 << 20, np.uint8), np.empty(4 << 20, np.uint8)
     for number in range(25):
-        transport, key = comm.connect(f"team-{number}", 60), f"{number}/{rank}"
+        transport, key = _connected(comm, f"team-{number}"), f"{number}/{rank}"
         sent[:] = 2 * number + rank
         sending = transport.send(1 - rank, sent)
         transport.receive(1 - rank, into)()

@@ -25,7 +25,7 @@ def relay(team: Team, reader: BlockReader, asks: Mapping[int, Sequence[Block]]) 
 
     A block that its rank cannot deliver is left with a `problem`.
     """
-    transport = team.transport()
+    team.connect()
     asked = team.all_to_all({peer: [b.extent for b in asks[peer]] for peer in asks}, list[Extent])
     clients: dict[Extent, list[int]] = defaultdict(list)
     for client, extents in asked.items():
@@ -41,13 +41,9 @@ def relay(team: Team, reader: BlockReader, asks: Mapping[int, Sequence[Block]]) 
     errors: list[Exception] = []
     down: list[OSError] = []  # once the store has failed, it is not tried for every other batch
 
-    def receive(peer: int, count: int, own: Array | None) -> None:
-        blocks = [next(queues[peer]) for _ in range(count)]
-        message = np.empty(sum(b.extent.size + 1 for b in blocks), np.uint8) if own is None else own
-        if own is None:
-            team.wait_for_transfers([transport.receive(peer, message)])
+    def accept(peer: int, blocks: list[Block], message: Array) -> None:
         at = 0
-        for block, status in zip(blocks, message[-count:].tolist(), strict=True):
+        for block, status in zip(blocks, message[-len(blocks) :].tolist(), strict=True):
             failed = f"rank {peer} cannot read it"
             block.problem = OSError(f"{failed} now") if status == _FAILING else failed
             try:
@@ -65,11 +61,16 @@ def relay(team: Team, reader: BlockReader, asks: Mapping[int, Sequence[Block]]) 
                     parts[client].append(extent)
             packed = {key: _pack(key, data, bool(down)) for key in set(map(tuple, parts.values()))}
             messages = {client: packed[tuple(extents)] for client, extents in parts.items()}
-            sends = [transport.send(p, m) for p, m in messages.items() if p != team.rank]
-            for peer, schedule in promised.items():
-                if number < len(schedule) and schedule[number]:
-                    receive(peer, schedule[number], messages[peer] if peer == team.rank else None)
-            team.wait_for_transfers(sends)
+            due = {
+                peer: [next(queues[peer]) for _ in range(schedule[number])]
+                for peer, schedule in promised.items()
+                if number < len(schedule) and schedule[number]
+            }
+            sizes = {peer: sum(b.extent.size + 1 for b in due[peer]) for peer in due}
+            incoming = {peer: np.empty(size, np.uint8) for peer, size in sizes.items()}
+            team.exchange(messages, incoming)
+            for peer, blocks in due.items():
+                accept(peer, blocks, incoming[peer])
 
     def read(into: dict[Extent, Array | None], batch: Sequence[Extent]) -> None:
         buffers = [np.empty(extent.size, np.uint8) for extent in batch]

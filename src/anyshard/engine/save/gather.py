@@ -6,7 +6,7 @@ for, so no round can deadlock.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -135,8 +135,6 @@ def gather_weights(
     Peers need the iterator run to its end, also on a rank that writes no model file.
     """
     window_memory = allocate(WINDOW_BYTES + PAGE)
-    inbox = allocate(WINDOW_BYTES + _ALIGN * team.size)
-    outbox = allocate(2 * WINDOW_BYTES)
     for current in rounds:
         # In step with the file modulo the page size, so that direct I/O needs no further copy.
         window = window_memory[current.position % PAGE :][: current.size]
@@ -148,29 +146,21 @@ def gather_weights(
             return copy.place.view(window[copy.at :], DTYPES[copy.dtype].raw)
 
         with team.abort_on_error():
-            arriving, at = [], 0
-            for peer, copies in current.incoming.items():
-                if peer != team.rank:
-                    message = inbox[at : at + _message_bytes(copies)]
-                    arriving.append((team.transport().receive(peer, message), message, copies))
-                    at += len(message)
-            sending: list[Callable[[], object]] = []
-            at = 0
+            incoming = {
+                peer: np.empty(_message_bytes(copies), np.uint8)
+                for peer, copies in current.incoming.items()
+                if peer != team.rank
+            }
+            outgoing = {}
             for peer, copies in current.outgoing.items():
-                size = _message_bytes(copies)
-                if at + size > len(outbox):
-                    team.wait_for_transfers(sending)
-                    sending, at = [], 0
-                for copy, into in _unpacked(outbox[at:], copies):
+                outgoing[peer] = np.empty(_message_bytes(copies), np.uint8)
+                for copy, into in _unpacked(outgoing[peer], copies):
                     snapshot.read(copy.name, copy.key, copy.place.box, into)
-                sending.append(team.transport().send(peer, outbox[at : at + size]))
-                at += size
             for copy in current.incoming.get(team.rank, ()):
                 snapshot.read(copy.name, copy.key, copy.place.box, place(copy))
-            for arrival, message, copies in arriving:
-                team.wait_for_transfers([arrival])
-                for copy, data in _unpacked(message, copies):
+            team.exchange(outgoing, incoming)
+            for peer, message in incoming.items():
+                for copy, data in _unpacked(message, current.incoming[peer]):
                     np.copyto(place(copy), data)
-            team.wait_for_transfers(sending)
         if current.size:
             yield window

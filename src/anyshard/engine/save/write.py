@@ -42,7 +42,7 @@ def write_files(
         schedules[skip_frozen] = plan_rounds(files, team.rank), needs_transport(files)
     rounds, any_rank_sends = schedules[skip_frozen]
     if any_rank_sends:
-        team.transport()  # connecting is collective, so it cannot be left to a worker thread
+        team.connect()  # connecting is collective, so it cannot be left to a worker thread
     written: list[DataFile] = []
     for tries in range(1, TRIES + 1):
         done, interrupted = _write_once(

@@ -9,22 +9,25 @@ import secrets
 import socket
 import threading
 import time
-from collections import Counter, deque
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 import paddle.distributed as dist
 
-from anyshard.errors import CheckpointError
+from anyshard.errors import CheckpointError, printable
 from anyshard.format.dtypes import Array
 from anyshard.format.schema import digest
 from anyshard.frameworks.paddle import private
-from anyshard.ranks.communicator import Transfer
+from anyshard.ranks.communicator import GroupCache
+from anyshard.ranks.deadline import StoreThread
+from anyshard.ranks.network import Unreachable, is_loopback, require_descriptors, this_host
+from anyshard.ranks.transport import Transfer
 
-_CONNECT_SECONDS = 60
+_CONNECT_SECONDS = 50
 _PART_BYTES = 256 << 10  # the store copies a value several times, which is cheap within the cache
 _INLINE_BYTES = 128
 _PORTS_TRIED = 5
@@ -62,7 +65,7 @@ class _StoreConnection:
         self._lock = threading.RLock()
         self._owner, self._slot_count = secrets.token_hex(8), 0
         self._free: list[int] = []
-        self._lent: deque[tuple[str, list[int]]] = deque()
+        self._lent: OrderedDict[str, list[int]] = OrderedDict()  # by key, the oldest first
         _disable_nagle(int(port))
 
     def _set(self, key: str, value: bytes) -> None:
@@ -81,17 +84,19 @@ class _StoreConnection:
         with self._lock:
             looks = min(2, len(self._lent))
             while len(self._free) < count and self._lent and looks:
-                if self.has(self._lent[0][0]):
-                    self._lent.rotate(-1)
+                if self.has(oldest := next(iter(self._lent))):
+                    self._lent.move_to_end(oldest)
                     looks -= 1
                 else:
-                    self._free += self._lent.popleft()[1]
+                    self._free += self._lent.pop(oldest)
             lacking = max(0, count - len(self._free))
             self._free += range(self._slot_count, self._slot_count + lacking)
             self._slot_count += lacking
             return [self._free.pop() for _ in range(count)]
 
     def put(self, key: str, value: memoryview) -> None:
+        with self._lock:
+            self._free += self._lent.pop(key, [])
         if len(value) <= _INLINE_BYTES:
             self._set(key, b"=" + bytes(value))
             self.add(f"{key}?", 1)
@@ -103,7 +108,7 @@ class _StoreConnection:
         self._set(key, " ".join([self._owner, *map(str, slots)]).encode())
         with self._lock:
             self.add(f"{key}?", 1)
-            self._lent.append((key, slots))
+            self._lent[key] = slots
 
     def parts(self, key: str) -> Iterator[bytes]:
         """The value of a key that exists, a slot at a time."""
@@ -130,9 +135,9 @@ _connect = cache(_StoreConnection)
 
 
 @cache
-def _mailbox() -> tuple[str, _StoreConnection]:
+def _mailbox(host: str) -> tuple[str, _StoreConnection]:
     """Serve this rank's own store on a free port, and return its address and a connection."""
-    host = os.environ["PADDLE_CURRENT_ENDPOINT"].rpartition(":")[0]
+    require_descriptors(5)
     for _ in range(_PORTS_TRIED):
         with socket.socket() as probe:  # the store cannot tell which port it was given
             probe.bind((host, 0))
@@ -141,21 +146,19 @@ def _mailbox() -> tuple[str, _StoreConnection]:
             return address, _StoreConnection(address, serve=True)
         except (OSError, RuntimeError, ValueError) as error:
             problem = error
-    raise CheckpointError(f"cannot open a port on {host} for the other ranks: {problem}")
+    raise Unreachable(f"cannot open a port on {printable(host)} for the other ranks: {problem}")
 
 
 class StoreTransport:
     """A `Transport` in which a rank sends by writing into its peer's mailbox store.
 
     The write happens at once, but the send ends only when the peer has begun the matching receive.
-    That bounds how much can pile up in a mailbox.
+    So a mailbox holds at most two messages of a sender, whose keys alternate.
     """
 
-    def __init__(self, comm: "PaddleCommunicator", name: str) -> None:
-        self._comm, self._name = comm, f"{comm.prefix}/{name}"
-        address, self._mailbox = _mailbox()
-        self._directory = f"mailbox/{name}"  # where the ranks publish their addresses
-        comm.put(f"{self._directory}/{comm.rank}", address.encode())
+    def __init__(self, rank: int, name: str, host: str) -> None:
+        self._rank, self._name = rank, f"anyshard/{name}"
+        self._address, self._mailbox = _mailbox(host)
         self._peers: dict[int, _StoreConnection] = {}
         self._sent: Counter[int] = Counter()
         self._expected: Counter[int] = Counter()
@@ -169,17 +172,21 @@ class StoreTransport:
                 raise CheckpointError("a transfer between ranks was abandoned")
             time.sleep(min(0.01, 0.0001 + (time.monotonic() - began) / 20))
 
-    def _peer(self, peer: int) -> _StoreConnection:
-        if peer not in self._peers:
-            key = f"{self._directory}/{peer}"
-            self._until(lambda: self._comm.has(key))
-            self._peers[peer] = _connect(self._comm.get([key])[0].decode())
-        return self._peers[peer]
+    def connect(self, peer: int, swap: Callable[[bytes], bytes], timeout: float) -> None:
+        address = swap(self._address.encode()).decode()
+        try:
+            self._peers[peer] = _connect(address)
+        except (OSError, RuntimeError, ValueError) as error:
+            raise Unreachable(
+                f"cannot connect to rank {peer} on {printable(address)}. Give each rank a "
+                "PADDLE_CURRENT_ENDPOINT that the other hosts reach, and let TCP on any port pass "
+                "between them. If that is so, a host was lost"
+            ) from error
 
     def send(self, peer: int, data: Array) -> Transfer:
         self._sent[peer] += 1
-        mailbox, key, number = self._peer(peer), f"{self._name}/{self._comm.rank}", self._sent[peer]
-        mailbox.put(f"{key}/{number}", data.data)
+        mailbox, key, number = self._peers[peer], f"{self._name}/{self._rank}", self._sent[peer]
+        mailbox.put(f"{key}/{number % 2}", data.data)
         return lambda: self._until(lambda: mailbox.add(f"{key}/expected", 0) >= number)
 
     def receive(self, peer: int, into: Array) -> Transfer:
@@ -188,7 +195,7 @@ class StoreTransport:
         mailbox.add(f"{key}/expected", 1)
 
         def wait() -> None:
-            message, at = f"{key}/{number}", 0
+            message, at = f"{key}/{number % 2}", 0
             self._until(lambda: mailbox.has(message))
             for part in mailbox.parts(message):
                 into[at : at + len(part)] = np.frombuffer(part, np.uint8)
@@ -204,21 +211,20 @@ class StoreTransport:
 class PaddleCommunicator:
     """A `Communicator` on the key-value store that Paddle's launcher gives the job.
 
-    It has a connection of its own, since Paddle's is not safe to share between threads. `group` is
-    a process group, a mesh, or None for all ranks.
+    It has a connection of its own, since Paddle's is not safe to share between threads.
     """
 
-    def __init__(self, group: Any) -> None:
-        if group is None:
-            ranks = list(range(dist.get_world_size()))
-        else:
-            ranks = list(group.process_ids if hasattr(group, "process_ids") else group.ranks)
-        if dist.get_rank() not in ranks:
-            raise CheckpointError(f"rank {dist.get_rank()} is not a member of `group`")
+    def __init__(self, address: str, ranks: Sequence[int]) -> None:
         self.rank, self.size = ranks.index(dist.get_rank()), len(ranks)
-        self.prefix = f"anyshard/{digest(repr(ranks).encode())}"
-        endpoints = os.getenv("PADDLE_MASTER") or os.environ["PADDLE_TRAINER_ENDPOINTS"]
-        self._store = _connect(endpoints.split(",")[0])
+        self.cache = GroupCache(_STORE_THREAD)
+        self.prefix = f"anyshard/{digest(repr(list(ranks)).encode())}"
+        self._address = address
+        self._host: tuple[str, str] | None = None
+
+    @cached_property
+    def _store(self) -> _StoreConnection:
+        require_descriptors(2)  # the server's end may be here too
+        return _connect(self._address)
 
     def put(self, key: str, value: bytes) -> None:
         self._store.put(f"{self.prefix}/{key}", memoryview(value))
@@ -235,5 +241,29 @@ class PaddleCommunicator:
     def delete(self, key: str) -> None:
         self._store.delete(f"{self.prefix}/{key}")
 
-    def connect(self, name: str, timeout: float) -> StoreTransport:
-        return StoreTransport(self, name)
+    def host(self) -> tuple[str, str]:
+        self._host = self._host or this_host(self._address.rpartition(":")[0])
+        return self._host
+
+    def listen(self, name: str, address: str) -> StoreTransport:
+        # The launcher's choice is loopback if the host's name resolves so.
+        chosen = os.getenv("PADDLE_CURRENT_ENDPOINT", "").rpartition(":")[0]
+        return StoreTransport(
+            self.rank, name, address if is_loopback(chosen) else chosen or address
+        )
+
+
+_STORE_THREAD = StoreThread()
+_communicator = cache(PaddleCommunicator)
+
+
+def communicator_of(group: Any) -> PaddleCommunicator:
+    """The communicator of a process group or a mesh. None stands for all ranks."""
+    if group is None:
+        ranks = tuple(range(dist.get_world_size()))
+    else:
+        ranks = tuple(group.process_ids if hasattr(group, "process_ids") else group.ranks)
+    if dist.get_rank() not in ranks:
+        raise CheckpointError(f"rank {dist.get_rank()} is not a member of `group`")
+    endpoints = os.getenv("PADDLE_MASTER") or os.environ["PADDLE_TRAINER_ENDPOINTS"]
+    return _communicator(endpoints.split(",")[0], ranks)

@@ -11,7 +11,7 @@ from paddle.distributed.flex_checkpoint.dcp.sharded_weight import ShardedWeight
 from paddle.optimizer.lr import LRScheduler
 
 from anyshard.frameworks.paddle import offload, parallel, private, tensors
-from anyshard.frameworks.paddle.communicator import PaddleCommunicator
+from anyshard.frameworks.paddle.communicator import communicator_of
 from anyshard.frameworks.paddle.layers import PaddleLayer
 from anyshard.frameworks.paddle.optimizers import PaddleOptimizer
 from anyshard.frameworks.paddle.parallel import group_sharded
@@ -115,7 +115,7 @@ class Paddle(Framework):
             offloaded.reload(unwrapped.stepped())
 
     def communicator(self, group: Any) -> Communicator | None:
-        return PaddleCommunicator(group) if _distributed() else None
+        return communicator_of(group) if _distributed() else None
 
     def all_gather(self, value: Any, group: Any) -> tuple[int, list[Any]]:
         if not _distributed() or (group is not None and group.nranks == 1):

@@ -1,80 +1,102 @@
 """Reaches the other ranks through torch.distributed, apart from the training's collectives."""
 
-from collections.abc import Sequence
-from contextlib import suppress
-from datetime import timedelta
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
-import torch
 import torch.distributed as dist
-from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
 from anyshard.errors import CheckpointError
-from anyshard.format.dtypes import Array
 from anyshard.format.schema import digest
 from anyshard.frameworks.torch import private
-from anyshard.ranks.communicator import Transfer
+from anyshard.frameworks.torch.transport import GlooTransport
+from anyshard.ranks.communicator import GroupCache
+from anyshard.ranks.deadline import StoreThread
+from anyshard.ranks.network import require_descriptors, this_host
 
-_NEVER = timedelta(days=7)  # the watchdog keeps the time: it knows if others make progress
 
+class _JobStore:
+    """This process's one connection to the job's store, besides the training's.
 
-class GlooTransport:
-    """A `Transport` over a gloo group of our own, whatever back end the training uses."""
+    With a connection of our own, we and the training never queue behind the other's wait.
+    """
 
-    def __init__(self, store: PrefixStore, rank: int, size: int, timeout: float) -> None:
-        # Built directly: `new_group` needs every rank of the job, and dies with the default group.
-        self._group: Any = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
-        self._peers = [peer for peer in range(size) if peer != rank]
+    def __init__(self) -> None:
+        # Holding it keeps a server on this rank alive for a save after `destroy_process_group`.
+        self._default = inner = private.default_store()
+        while hasattr(inner, "underlying_store"):
+            inner = inner.underlying_store
+        self.host: str | None = getattr(inner, "host", None)
+        self.thread = StoreThread()
+        self._client: Any = None
 
-    def send(self, peer: int, data: Array) -> Transfer:
-        return partial(self._group.send([torch.from_numpy(data)], peer, 0).wait, _NEVER)
-
-    def receive(self, peer: int, into: Array) -> Transfer:
-        return partial(self._group.recv([torch.from_numpy(into)], peer, 0).wait, _NEVER)
-
-    def abort(self) -> None:
-        # Gloo has no abort, but one timeout closes every connection of the group.
-        for peer in self._peers:
-            with suppress(RuntimeError):
-                self._group.recv([torch.empty(1)], peer, 1).wait(timedelta(milliseconds=1))
+    @contextmanager
+    def client(self) -> Iterator[Any]:
+        if self._client is None:
+            require_descriptors(2)  # the server's end may be here too
+            self._client = self._default.clone()
+        try:
+            yield self._client
+        except Exception:
+            self._client = None  # a late answer would be taken for that of the next call
+            raise
 
 
 class TorchCommunicator:
-    """A `Communicator` for a process group or a mesh, over the job's own key-value store."""
+    """A `Communicator` for some of the job's ranks, over the job's own key-value store."""
 
-    def __init__(self, group: Any) -> None:
-        if hasattr(group, "mesh"):
-            ranks = group.mesh.flatten().tolist()
-        elif isinstance(group, int):  # what `new_group` gives to ranks outside it
-            ranks = []
-        else:
-            ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
-        if dist.get_rank() not in ranks:
-            raise CheckpointError(f"rank {dist.get_rank()} is not a member of `group`")
+    def __init__(self, store: _JobStore, ranks: Sequence[int]) -> None:
         self.rank, self.size = ranks.index(dist.get_rank()), len(ranks)
-        # Holding it keeps a server on this rank alive after `destroy_process_group`.
-        self._default = private.default_store()
-        prefix = f"anyshard/{digest(repr(ranks).encode())}"
-        # Our own connection, so that we and the training never queue behind the other's wait.
-        own = self._default.clone() if self.size > 1 else self._default
-        self._store: Any = PrefixStore(prefix, own)
+        self.cache = GroupCache(store.thread)
+        self._store, self._prefix = store, f"anyshard/{digest(repr(list(ranks)).encode())}/"
+        self._host: tuple[str, str] | None = None
 
     def put(self, key: str, value: bytes) -> None:
-        self._store.set(key, value)
+        with self._store.client() as client:
+            client.set(self._prefix + key, value)
 
     def has(self, key: str) -> bool:
-        return bool(self._store.check([key]))
+        with self._store.client() as client:
+            return bool(client.check([self._prefix + key]))
 
     def get(self, keys: Sequence[str]) -> list[bytes]:
-        return list(self._store.multi_get(list(keys))) if keys else []
+        with self._store.client() as client:
+            return list(client.multi_get([self._prefix + key for key in keys])) if keys else []
 
     def add(self, key: str, amount: int) -> int:
-        return int(self._store.add(key, amount))
+        with self._store.client() as client:
+            return int(client.add(self._prefix + key, amount))
 
     def delete(self, key: str) -> None:
-        self._store.delete_key(key)
+        with self._store.client() as client:
+            client.delete_key(self._prefix + key)
 
-    def connect(self, name: str, timeout: float) -> GlooTransport:
-        store = PrefixStore(f"{name}/gloo", self._store)
-        return GlooTransport(store, self.rank, self.size, timeout)
+    def host(self) -> tuple[str, str]:
+        self._host = self._host or this_host(self._store.host)
+        return self._host
+
+    def listen(self, name: str, address: str) -> GlooTransport:
+        return GlooTransport(self.rank, address)
+
+
+# By the default process group, so that all connections close when that is destroyed.
+_jobs: WeakKeyDictionary[Any, tuple[_JobStore, dict[tuple[int, ...], TorchCommunicator]]] = (
+    WeakKeyDictionary()
+)
+
+
+def communicator_of(group: Any) -> TorchCommunicator:
+    """The communicator of a process group or a mesh. None stands for all ranks."""
+    if hasattr(group, "mesh"):
+        ranks = tuple(group.mesh.flatten().tolist())
+    elif isinstance(group, int):  # what `new_group` gives to ranks outside it
+        ranks = ()
+    else:
+        ranks = tuple(dist.get_process_group_ranks(group or dist.group.WORLD))
+    if dist.get_rank() not in ranks:
+        raise CheckpointError(f"rank {dist.get_rank()} is not a member of `group`")
+    if dist.group.WORLD not in _jobs:
+        _jobs.clear()  # a model may still refer to a destroyed group
+    store, known = _jobs.setdefault(dist.group.WORLD, (_JobStore(), {}))
+    return known.setdefault(ranks, TorchCommunicator(store, ranks))

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.values import Packed
 from anyshard.frameworks.torch import offload, parallel, sparse, tensors
-from anyshard.frameworks.torch.communicator import TorchCommunicator
+from anyshard.frameworks.torch.communicator import communicator_of
 from anyshard.frameworks.torch.modules import TorchModule
 from anyshard.layout import Shape
 from anyshard.ranks.communicator import Communicator
@@ -149,7 +149,7 @@ class Torch(Framework):
         return SchedulerView(stateful, groups, _PER_GROUP)
 
     def communicator(self, group: Any) -> Communicator | None:
-        return TorchCommunicator(group) if _is_initialized() else None
+        return communicator_of(group) if _is_initialized() else None
 
     def all_gather(self, value: Any, group: Any) -> tuple[int, list[Any]]:
         if not _is_initialized():

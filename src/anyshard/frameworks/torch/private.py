@@ -6,6 +6,7 @@ What concerns only one parallelism is in that one's module, under `parallel/`.
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -25,6 +26,13 @@ def derives(kind: type, module: str, name: str) -> bool:
 
 def default_store() -> Any:
     return dist.distributed_c10d._get_default_store()
+
+
+def gloo_options(device: Any, timeout: timedelta) -> Any:
+    """For a group that only sends and receives, and so needs no threads."""
+    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+    options._devices, options._threads, options._timeout = [device], 0, timeout
+    return options
 
 
 def version(tensor: torch.Tensor) -> int:

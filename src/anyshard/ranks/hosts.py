@@ -1,0 +1,41 @@
+"""How the ranks agree on the set of connections that a call uses, and on their addresses."""
+
+import secrets
+from typing import NamedTuple
+
+from anyshard.ranks.network import address_towards, is_loopback
+
+
+class Standing(NamedTuple):
+    """What a rank has when a call needs connections."""
+
+    idle: str | None  # the name of the set that it can use again
+    host: tuple[str, str]  # a name, and the address that reaches the store
+    needed: bool
+
+
+class NewSet(NamedTuple):
+    """What the ranks need to make a set of connections."""
+
+    name: str
+    hosts: list[int]  # for each rank, the lowest rank on its host
+    landmark: str | None  # some rank's address that is not loopback
+
+    def address(self, own: str) -> str:
+        """Where a rank listens, given the address from which it reaches the store.
+
+        That is loopback on the store's own host, if the host's name resolves so.
+        """
+        return address_towards(self.landmark) if self.landmark and is_loopback(own) else own
+
+
+def choose_set(ranks: list[Standing]) -> NewSet | bool:
+    """A new set; or True to use again the one that all have; or False if nobody needs any."""
+    if not any(rank.needed for rank in ranks):
+        return False
+    if ranks[0].idle is not None and all(rank.idle == ranks[0].idle for rank in ranks):
+        return True
+    lowest: dict[tuple[str, str], int] = {}
+    hosts = [lowest.setdefault(rank.host, number) for number, rank in enumerate(ranks)]
+    landmark = next((address for _, address in lowest if not is_loopback(address)), None)
+    return NewSet(secrets.token_hex(6), hosts, landmark)
