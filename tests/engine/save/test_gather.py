@@ -60,7 +60,7 @@ def check_windows(state, budget=None):
         assert staged.per_rank == state.per_rank
         files = staged.plan.files
         if needs_transport(files):
-            team.transport()
+            team.connect()
         windows = gather_weights(plan_rounds(files, team.rank), staged.snapshot, team)
         found = team.call(lambda: [window.tobytes() for window in windows], "gathering")
         assert all(len(window) <= WINDOW_BYTES for window in found)
