@@ -28,7 +28,7 @@ def watch(clock, waiting, ticking=False, peers_move=False):
     started = threading.Barrier(len(waiting) + 1)
 
     def task(for_peers):
-        with watchdog.waiting_for_peers() if for_peers else nullcontext():
+        with watchdog.waiting_for(3) if for_peers else nullcontext():
             started.wait()
             done.wait()
 
@@ -68,7 +68,7 @@ def test_a_stalled_rank_gives_up_before_those_that_wait_for_it(clock):
     with pytest.raises(Stalled, match="writing"):
         watch(clock, [False])
     own, clock.polls = clock.polls, 0
-    with pytest.raises(Stalled, match="waiting for data from other ranks"):
+    with pytest.raises(Stalled, match="waiting for rank 3"):
         watch(clock, [True])
     assert POLLS / 2 < own < clock.polls <= POLLS
 

@@ -168,7 +168,7 @@ class Rounds:
 
         self._call(partial(keys.post, f"pair/{self.comm.rank}/{peer}", mine))
         began = time.monotonic()
-        with self._watchdog.waiting_for_peers():
+        with self._watchdog.waiting_for(peer):
             while not self._call(partial(keys.has, theirs)):
                 self._pause(began, crowd=self.comm.size)
         return self._call(take)

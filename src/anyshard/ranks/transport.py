@@ -65,10 +65,10 @@ class Connections:
                 transport.connect(peer, partial(swap, peer), watchdog.timeout)
                 self._connected.add(peer)
             watchdog.tick("exchanging data with other ranks")
-        transfers = [transport.receive(p, into) for p, into in incoming.items() if p != rank]
-        transfers += [transport.send(p, data) for p, data in outgoing.items() if p != rank]
+        transfers = [(p, transport.receive(p, into)) for p, into in incoming.items() if p != rank]
+        transfers += [(p, transport.send(p, data)) for p, data in outgoing.items() if p != rank]
         if rank in incoming:
             incoming[rank][:] = outgoing[rank]
-        for wait in transfers:
-            with watchdog.waiting_for_peers():
+        for peer, wait in transfers:
+            with watchdog.waiting_for(peer):
                 wait()

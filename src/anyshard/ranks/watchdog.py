@@ -38,7 +38,7 @@ class Watchdog:
         self.ticks = 0
         self.activity = "working"
         self.failure: CheckpointError | None = None
-        self._waiting: set[int | None] = set()  # the threads inside `waiting_for_peers`
+        self._waiting: dict[int | None, int] = {}  # by thread, the peer that it is waiting for
 
     def tick(self, activity: str | None = None) -> None:
         """Note progress, and stop a worker that has been given up on."""
@@ -48,13 +48,13 @@ class Watchdog:
         self.activity = activity or self.activity
 
     @contextmanager
-    def waiting_for_peers(self) -> Iterator[None]:
+    def waiting_for(self, peer: int) -> Iterator[None]:
         """While inside, the other ranks' progress counts as this thread's."""
-        self._waiting.add(threading.get_ident())
+        self._waiting[threading.get_ident()] = peer
         try:
             yield
         finally:
-            self._waiting.discard(threading.get_ident())
+            del self._waiting[threading.get_ident()]
         self.tick()
 
     def run(self, tasks: Sequence[Callable[[], T]], peers_moved: Callable[[], bool]) -> list[T]:
@@ -83,12 +83,13 @@ class Watchdog:
             alive[0].join(min(self.timeout / 50, POLL_SECONDS))
             if not any(thread.is_alive() for thread in alive):
                 break
-            waiting = all(thread.ident in self._waiting for thread in alive)
+            peers = [self._waiting.get(thread.ident) for thread in alive]
+            waiting = None not in peers
             if (peers_moved() and waiting) or self.ticks != seen:
                 seen, since = self.ticks, time.monotonic()
             # A stalled rank gives up first, so that the others learn the cause from it.
             elif time.monotonic() - since > self.timeout * (0.95 if waiting else 0.8):
-                raise Stalled("waiting for data from other ranks" if waiting else self.activity)
+                raise Stalled(f"waiting for rank {peers[0]}" if waiting else self.activity)
         if errors:
             raise errors.pop(0)
         return [results[index] for index in range(len(tasks))]

@@ -5,12 +5,16 @@ group of all ranks would connect every pair. They are built directly, since `new
 rank of the job, and dies with the default group.
 """
 
+import atexit
 import os
+import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -25,6 +29,23 @@ from anyshard.ranks.transport import Transfer
 _NEVER = timedelta(days=7)  # the watchdog keeps the time: it knows if others make progress
 _DEVICE_DESCRIPTORS = 4
 _CURE = "Set GLOO_SOCKET_IFNAME on each host to the interface through which it reaches the others"
+_EXIT_SECONDS = 60  # longer than gloo takes to give up connecting
+
+_workers: WeakSet[threading.Thread] = WeakSet()  # those that have called gloo
+
+
+def _note_worker() -> None:
+    if (thread := threading.current_thread()).daemon:
+        _workers.add(thread)
+
+
+@atexit.register
+def _wait_for_workers() -> None:
+    """A thread that returns from gloo while the interpreter exits would abort the process."""
+    deadline = time.monotonic() + _EXIT_SECONDS
+    for thread in threading.enumerate():
+        if thread in _workers:
+            thread.join(deadline - time.monotonic())
 
 
 class _PairStore(dist.Store):  # type: ignore[name-defined,misc]
@@ -72,6 +93,7 @@ class GlooTransport:
         # Gloo waits five times this. It should give up before the watchdog, and within a minute.
         options = private.gloo_options(device, timedelta(seconds=min(max(timeout / 7, 0.5), 10)))
         store = _PairStore(swap, self._place)
+        _note_worker()
         try:
             group = dist.ProcessGroupGloo(store, int(self._rank > peer), 2, options)
         except RuntimeError as error:
@@ -88,10 +110,12 @@ class GlooTransport:
             self.abort()
 
     def send(self, peer: int, data: Array) -> Transfer:
+        _note_worker()
         work = self._pairs[peer].send([torch.from_numpy(data)], int(peer > self._rank), 0)
         return partial(work.wait, _NEVER)
 
     def receive(self, peer: int, into: Array) -> Transfer:
+        _note_worker()
         work = self._pairs[peer].recv([torch.from_numpy(into)], int(peer > self._rank), 0)
         return partial(work.wait, _NEVER)
 
