@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any
 
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
@@ -23,6 +23,7 @@ from anyshard.integrations.lightning import data, hooks
 from anyshard.run.introspect import global_generators, is_plain, model_tensors, tensor_forms
 from anyshard.run.separate import names_only
 from anyshard.run.trainers import PathSaver, is_foreign, set_aside
+from anyshard.run.workers import WorkerShield
 
 _Strategy: Any = Strategy
 _SETTINGS = ("hyper_parameters", "datamodule_hyper_parameters")
@@ -76,6 +77,7 @@ class Checkpointing(_Strategy):  # type: ignore[misc]
 
     _path_saver: PathSaver
     _resume: _Resume | None = None
+    _shield: WorkerShield | None = None
     _shown: Mapping[str, Any] = {}
     saving = False  # the Trainer is in `save_checkpoint`
 
@@ -267,9 +269,13 @@ class Checkpointing(_Strategy):  # type: ignore[misc]
             assign(global_generators(), resume.generators)
         elif trainer.ckpt_path is not None:
             data.resume(trainer, (), whole_steps=False)
+        if _saves_on_sigterm(trainer):
+            self._shield = WorkerShield()
 
     def teardown(self) -> None:
-        self._resume = None
+        if self._shield is not None:
+            self._shield.close()
+        self._resume = self._shield = None
         try:
             self._path_saver.close()
         finally:
@@ -312,6 +318,14 @@ def _plain(setting: Any) -> Any:
     if isinstance(setting, Mapping):
         return {str(key): _plain(value) for key, value in setting.items()}
     return setting if is_plain(setting) else repr(setting)
+
+
+def _saves_on_sigterm(trainer: Any) -> bool:
+    """Lightning turns SIGTERM into an exception at the end of the batch."""
+    return any(
+        isinstance(callback, OnExceptionCheckpoint) or getattr(callback, "save_on_exception", False)
+        for callback in trainer.checkpoint_callbacks
+    )
 
 
 def _may_lag(trainer: Any, path: str) -> bool:

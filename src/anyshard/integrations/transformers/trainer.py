@@ -21,6 +21,7 @@ with extra("transformers"):
     from transformers.trainer_callback import ExportableState, TrainerCallback
 
     from anyshard.integrations._prepared import Resumable, make_resumable
+    from anyshard.integrations.transformers.preemption import stopping_on_signals
 
 
 _Stock: Any = transformers.Trainer
@@ -91,7 +92,8 @@ class Trainer(_Stock):  # type: ignore[misc]
         try:
             if path is not None and not is_foreign(path):
                 run.contents, run.deferred = _resuming(trainers.saved_keys, path), True
-            return super().train(path, *args, **kwargs)
+            with stopping_on_signals(self):
+                return super().train(path, *args, **kwargs)
         finally:
             del self._anyshard
             run.saver.close()
