@@ -7,7 +7,7 @@ from typing import Any
 from transformers.trainer_callback import TrainerCallback
 
 from anyshard.run.preemption import SaveTrigger
-from anyshard.run.teams import side_team
+from anyshard.run.teams import form_team, operation
 
 _Callback: Any = TrainerCallback
 
@@ -45,7 +45,9 @@ def stopping_on_signals(trainer: Any) -> Iterator[None]:
     if stock is None:
         yield
         return
-    team = side_team(None, 600, "agreeing on a step to save")
+    team = form_team(lasting=True)
+    with operation(team, "agreeing on a step to save"):  # it meets now, while all ranks are here
+        pass
     with closing(SaveTrigger(team)) as trigger:
         ours = callbacks[callbacks.index(stock)] = StopOnSignal(stock, trigger)
         try:
