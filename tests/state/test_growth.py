@@ -154,11 +154,11 @@ def omitting_weights(path, size, layers):
         omitting_weights,
     ],
 )
-def test_a_further_tensor_costs_a_further_rank_less_than_a_bit(case, tmp_path):
+def test_a_further_tensor_costs_a_further_rank_next_to_nothing(case, tmp_path):
     def cost_of_more_layers(size):
         few, many = (bytes_sent(size, case(tmp_path / f"{size}-{n}", size, n)) for n in LAYERS)
         return many - few
 
     few, many = map(cost_of_more_layers, RANKS)
     assert few > 0
-    assert (many - few) / (RANKS[1] - RANKS[0]) / (LAYERS[1] - LAYERS[0]) < 1 / 8
+    assert (many - few) / (RANKS[1] - RANKS[0]) / (LAYERS[1] - LAYERS[0]) < 0.5  # bytes

@@ -62,7 +62,8 @@ class EarlyReads:
                     )
                 team.round_requested(asking=True)
                 team.any(True)
-                plan.read(team, plan_load(team, source, plan.requests))
+                with team.together():  # or this code may go on to a collective with a failed rank
+                    plan.read(team, plan_load(team, source, plan.requests))
         except Exception as error:
             self._error = error
             raise _Interrupt from None
@@ -79,5 +80,6 @@ class EarlyReads:
     def _join_in(self) -> bool:
         """Returns False if no rank wants to read."""
         if wanted := self._team.any(False):
-            plan_load(self._team, self._source, []).run(self._team)
+            with self._team.together():
+                plan_load(self._team, self._source, []).run(self._team)
         return wanted
