@@ -14,8 +14,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import anyshard
-from anyshard.engine.save import gather as exchange
-from anyshard.engine.save import plan
+from anyshard.engine.save import plan, schedule
 from anyshard.ranks.team import Team
 from support.models import build, train
 from support.oracle import assert_same, gathered, whole
@@ -25,7 +24,7 @@ WHOLE = {f"rows{n}": torch.arange(n * 3.0).reshape(n, 3) for n in (0, 1, 5, 10, 
 
 
 def _odd_shards(root):
-    exchange.WINDOW_BYTES, plan._SPLIT_BYTES = 32, 16  # so that small tensors take many rounds
+    schedule.WINDOW_BYTES, plan._SPLIT_BYTES = 32, 16  # so that small tensors take many rounds
     line, square = init_device_mesh("cpu", (4,)), init_device_mesh("cpu", (2, 2))
     layouts = [
         (line, [Shard(0)]),

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anyshard.engine.save import gather, plan
+from anyshard.engine.save import plan, schedule
 from anyshard.engine.save.census import build_census, group_locally
 from anyshard.engine.shards import EntrySpec, LocalShard, SaveRequest, WriteItem
 from anyshard.format.dtypes import VALUE
@@ -227,4 +227,7 @@ def shrink_limits(monkeypatch):
     monkeypatch.setattr(plan, "_SPLIT_BYTES", 64)
     monkeypatch.setattr(plan, "_TINY_BYTES", 8)
     monkeypatch.setattr(plan, "_FROZEN_BYTES", 64)
-    monkeypatch.setattr(gather, "WINDOW_BYTES", WINDOW_BYTES)
+    monkeypatch.setattr(schedule, "WINDOW_BYTES", WINDOW_BYTES)
+    monkeypatch.setattr(schedule, "FETCHES_IN_STEP", 2)
+    monkeypatch.setattr(schedule, "WRITES_IN_STEP", 3)
+    monkeypatch.setattr(schedule, "MOST_FETCHED", 4)

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise, product
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,17 @@ class BoxIndex:
         if len(boxes) > _FEW:
             self._low = np.array([b.offset for b in boxes], np.int64).T.copy()
             self._high = self._low + np.array([b.shape for b in boxes], np.int64).T
+
+    def overlaps(self, box: Box) -> tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]:
+        """As `meeting`, in arrays: the positions, and the number of elements of each overlap."""
+        if len(self.boxes) <= _FEW:
+            found = np.array([(i, common.size) for i, common in self.meeting(box)], np.int64)
+            return found.reshape(-1, 2)[:, 0], found.reshape(-1, 2)[:, 1]
+        sizes = np.ones(len(self.boxes), np.int64)
+        for low, high, a, n in zip(self._low, self._high, *box, strict=True):
+            sizes *= np.maximum(np.minimum(high, a + n) - np.maximum(low, a), 0)
+        positions = np.flatnonzero(sizes)
+        return positions, sizes[positions]
 
     def meeting(self, box: Box) -> list[tuple[int, Box]]:
         """For each box that overlaps `box`: its position in the list, and the intersection."""

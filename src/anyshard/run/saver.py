@@ -150,13 +150,13 @@ class Saver:
             self._order = agree_on_order(team, state)
         tree = build_tree(state, options.weights, self._order)
         request = flatten(tree, options)
-        if options.only is not None:
-            check_selection(team, request)
         if options.omit == "weights":
             omit_rounded_weights(team, request)
         if team.rank == 0 and assets is not None:
             request.extras = assets.read()
         staged = self.stager.stage(team, request)
+        if options.only is not None:
+            check_selection(staged.plan.tensors)
         if any(local.timing is not Timing.NOW for _, local in request.items):
             for view in (view for views in tree.optimizers.values() for view in views):
                 view.wait_for_save(StagingEvents(staged.snapshot.copied, staged.snapshot.drained))
@@ -204,7 +204,8 @@ class Saver:
         metadata = agree_on_metadata(root, request, staged.plan)
         above = 0 if promoter is None else promoter.highest_sequence
         choose = partial(self._next_lineage, to)
-        with begin(root, to.folder, metadata.file_names(), choose, above=above) as transaction:
+        names, token = metadata.file_names(), metadata.token
+        with begin(root, to.folder, names, choose, token=token, above=above) as transaction:
             self.lineage = transaction.order.lineage
             try:
                 reused = reuse_frozen(transaction, staged, frozen_hash)
@@ -215,8 +216,9 @@ class Saver:
                 if not root.is_tier:  # else the root may need it
                     staged.snapshot.release()  # now, since a failure first waits for all ranks
             to.last_check()
-            files = transaction.gather_files([*written, *(reused or ())])
-            remember_frozen(transaction, staged)
+            mine = [*written, *(reused or ())]
+            files = transaction.gather_files(mine)
+            remember_frozen(transaction, staged, mine)
             manifest, extras = None, dict[str, bytes]()
             if root.is_leader:
                 manifest, extras = metadata.build(

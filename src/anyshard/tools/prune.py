@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from anyshard.engine.commit.catalog import Catalog, CheckpointInfo
 from anyshard.engine.commit.cleanup import Expiry, expire, lock_and_prune, report_disk
+from anyshard.engine.commit.reports import RootReport
 from anyshard.engine.commit.root import Root
 from anyshard.errors import CheckpointError, printable
 from anyshard.ranks.team import Team
@@ -37,7 +38,7 @@ def prune_run(location: Location, keep: Keep | None, dry_run: bool) -> Pruning:
         found = scan_root(team, catalog)
         root = Root(team, catalog)
         report = root.call(lambda: report_disk(catalog), "listing")
-        names = expire(root, [report], retention).pruned.expired
+        names = expire(root, RootReport.of_one(report), retention).pruned.expired
         leftovers = {info.name for info in found if info.is_leftover}
         remaining: set[str] = set()
         if not dry_run and (names or leftovers):

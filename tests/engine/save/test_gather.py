@@ -1,11 +1,10 @@
 """The weight exchange for random states, against the bytes of the whole weights."""
 
-from collections import defaultdict
-
 import numpy as np
 import pytest
 
-from anyshard.engine.save.gather import gather_weights, needs_transport, plan_rounds
+from anyshard.engine.save import schedule
+from anyshard.engine.save.gather import GatherPlan, gather_weights
 from anyshard.engine.save.plan import make_plan
 from anyshard.engine.save.stage import Stager
 from anyshard.engine.shards import EntrySpec
@@ -20,38 +19,28 @@ def small_windows(monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_sends_and_receives_pair_up_and_no_round_can_deadlock(seed):
+def test_every_rank_sends_what_the_schedule_says_and_stays_within_its_bounds(seed):
     state = State(seed)
     files = make_plan(state.census(), state.per_rank, 0, single_file=seed % 5 == 0).files
-    schedules = [plan_rounds(files, rank) for rank in range(state.size)]
-    sends, receives = defaultdict(list), defaultdict(list)  # by pair: (round, copies), in order
-    for rank, rounds in enumerate(schedules):
-        for number, current in enumerate(rounds):
-            arriving = [copy for copies in current.incoming.values() for copy in copies]
-            assert sum(copy.nbytes for copy in arriving) == current.size <= WINDOW_BYTES
-            for peer, copies in current.outgoing.items():
-                assert all(
-                    state.tensors[c.name].holds(rank)[region(c.place.box)].all() for c in copies
-                )
-                sends[rank, peer].append((number, copies))
-            for peer, copies in current.incoming.items():
-                if peer != rank:
-                    receives[peer, rank].append((number, copies))
-    assert sends.keys() == receives.keys()
-    assert needs_transport(files) == bool(sends)
-
-    # A rank leaves a round once its peers are in the rounds that have the other halves.
-    needs = defaultdict(list)
-    for (sender, receiver), sent in sends.items():
-        for (i, ours), (j, theirs) in zip(sent, receives[sender, receiver], strict=True):
-            assert ours == theirs
-            needs[sender, i].append((receiver, j))
-            needs[receiver, j].append((sender, i))
-    at = [0] * state.size
-    while unfinished := [r for r, rounds in enumerate(schedules) if at[r] < len(rounds)]:
-        free = [r for r in unfinished if all(at[peer] >= n for peer, n in needs[r, at[r]])]
-        assert free, "deadlock"
-        at[free[0]] += 1
+    plans = [GatherPlan(files, rank, state.size) for rank in range(state.size)]
+    steps = list(schedule.steps_backwards(files, state.size))[::-1]
+    fetched = [set() for _ in plans]
+    for step, *sides in zip(steps, *(plan.steps for plan in plans), strict=True):
+        traffic = np.zeros((state.size, state.size), int)
+        for rank, side in enumerate(sides):
+            for writer, boxes in side.outgoing.items():
+                for part, box in boxes:
+                    assert state.tensors[part.entry.spec.name].holds(rank)[region(box)].all()
+                    traffic[rank, writer] += box.size * part.width
+            fetched[rank].update(side.fetches)
+            assert len(fetched[rank]) <= schedule.MOST_FETCHED
+            fetched[rank].difference_update(side.writes)
+        assert not traffic.diagonal().any()
+        assert (traffic.sum(axis=1) == step.sent).all()
+        assert (traffic.sum(axis=0) == step.received).all()
+        assert max(*step.sent, *step.received) <= schedule.FETCHES_IN_STEP * WINDOW_BYTES
+        assert {side.exchanges for side in sides} == {traffic.any()}
+    assert not any(fetched)
 
 
 def check_windows(state, budget=None):
@@ -59,9 +48,8 @@ def check_windows(state, budget=None):
         staged = Stager(budget).stage(team, state.request(team.rank))
         assert staged.per_rank == state.per_rank
         files = staged.plan.files
-        if needs_transport(files):
-            team.connect()
-        windows = gather_weights(plan_rounds(files, team.rank), staged.snapshot, team)
+        team.connect()
+        windows = gather_weights(GatherPlan(files, team.rank, team.size), staged.snapshot, team)
         found = team.call(lambda: [window.tobytes() for window in windows], "gathering")
         assert all(len(window) <= WINDOW_BYTES for window in found)
         mine = [w for file in files if file.writer == team.rank for w in file.weights]
@@ -80,7 +68,7 @@ def test_the_windows_add_up_to_the_whole_weights(seed):
     check_windows(state, budget=state.rng.choice([None, None, 0, 100]))
 
 
-def test_one_rank_may_supply_more_in_a_round_than_its_outbox_holds():
+def test_one_rank_may_supply_all_writers():
     state, length = State(0, size=6), 10 * WINDOW_BYTES
     lengths = [length, 0, 0, 0, 0, 0]
     held = {r: Held(Layout.flat((length,), 0, n), np.arange(n)) for r, n in enumerate(lengths)}

@@ -14,7 +14,7 @@ from transformers import core_model_loading as ops
 from transformers.distributed import DistributedConfig
 
 import anyshard
-from anyshard.engine.save import gather, plan
+from anyshard.engine.save import plan, schedule
 from anyshard.engine.save.census import build_census, group_locally
 from anyshard.format.manifest import seal
 from anyshard.frameworks.torch.communicator import GlooTransport
@@ -56,7 +56,7 @@ def _sharded(model, dim):
 
 
 def _save_rearranged(path):
-    gather.WINDOW_BYTES, plan.MODEL_FILE_BYTES = 100_000, 2_000_000
+    schedule.WINDOW_BYTES, plan.MODEL_FILE_BYTES = 100_000, 2_000_000
     anyshard.save(path, {"model": _sharded(rearranged(WIDE), dim=0)})
 
 
@@ -142,7 +142,7 @@ def test_each_rank_writes_its_own_experts(tmp_path):
 
 
 def test_replicas_divide_the_snapshot_and_move_it_in_windows(monkeypatch):
-    monkeypatch.setattr(gather, "WINDOW_BYTES", 256)
+    monkeypatch.setattr(schedule, "WINDOW_BYTES", 256)
     model = rearranged(16)
     items = flatten(build_tree({"model": model}, "model"), SaveOptions()).items
     outline, groups = group_locally([(spec, local.layout) for spec, local in items])
@@ -150,7 +150,8 @@ def test_replicas_divide_the_snapshot_and_move_it_in_windows(monkeypatch):
     for rank in range(3):
         planned = plan.make_plan(census, (), rank)
         shares.append(sum(shard.box.size for _, shard in planned.provided_shards()))
-        assert max(current.size for current in gather.plan_rounds(planned.files, rank)) <= 256
+    steps = schedule.steps_backwards(planned.files, 3)
+    assert max(window.size for step in steps for window in step.writes) <= 256
     assert sum(shares) == model.num_parameters()
     assert max(shares) < 1.2 * min(shares)
 

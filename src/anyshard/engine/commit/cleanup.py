@@ -10,9 +10,9 @@ from anyshard.engine.commit.catalog import (
     CheckpointInfo,
     FolderInfo,
     committed_in,
-    merge_disks,
 )
 from anyshard.engine.commit.lineage import newest, superseded
+from anyshard.engine.commit.reports import DiskReport, RootReport, decide_for_disks
 from anyshard.engine.commit.root import PROBE, Root
 from anyshard.engine.commit.survey import TIER_NOTE, read_tier_note, resumable
 from anyshard.errors import log, printable
@@ -55,14 +55,6 @@ class Pruned(NamedTuple):
     counted: list[str]  # those that the next save must look at again
 
 
-class DiskReport(NamedTuple):
-    """What a leader tells rank 0 of its disk. Other ranks send an empty one."""
-
-    checkpoints: list[CheckpointInfo] = []  # noqa: RUF012
-    write_back: bool = False
-    note: Lineage | None = None
-
-
 class Decision(NamedTuple):
     """What rank 0 tells the leaders, once it knows what all disks hold."""
 
@@ -86,22 +78,22 @@ def report_disk(catalog: Catalog) -> DiskReport:
 
 
 def expire(
-    root: Root, reports: Sequence[DiskReport], retention: Retention, lineage: Lineage | None = None
+    root: Root, report: RootReport, retention: Retention, lineage: Lineage | None = None
 ) -> Decision:
     """Apply `retention` to what a save supersedes; by default, the root's newest checkpoint."""
-    checkpoints = merge_disks(report.checkpoints for report in reports)
+    checkpoints = report.checkpoints
     if not checkpoints:
         return Decision(Pruned([], [], []), last_tokens={})
     lineage = lineage or newest(checkpoints).lineage
     own = superseded(lineage, checkpoints)
     expired, counted = retention(own)
-    if any(report.write_back for report in reports):
+    if report.write_back:
         before = retention(own[1:])  # the newest may not be uploaded yet: nothing goes on its word
         expired, counted = sorted({*expired} & {*before.expired}), [*counted, *before.counted]
     tokens = {info.token for info in own}
     others = [info.name for info in checkpoints if info.token not in tokens]
     spared = {*others, *(info.name for info in root.whole_on_one_disk(own, lineage))}
-    for note in (report.note for report in reports if report.note):
+    for note in report.notes:
         spared.update(info.name for info in resumable(checkpoints, note)[:1])
     pruned = Pruned(
         expired=[name for name in expired if name not in spared],
@@ -124,14 +116,14 @@ def prune(root: Root, retention: Retention, fresh: Commit | None) -> Pruned:
         catalog.recheck(name for name in catalog.cache.counted if name != fresh.name)
         return DiskReport(committed_in(catalog.found), root.store.write_back)
 
-    def decide(reports: list[DiskReport]) -> Decision:
-        return expire(root, reports, retention, None if fresh is None else fresh.lineage)
+    def decide(report: RootReport) -> Decision:
+        return expire(root, report, retention, None if fresh is None else fresh.lineage)
 
     mine, found = DiskReport(), list[FolderInfo]()
     if root.is_leader:
         with _warning(f"listing {where}"):
             mine, found = root.call(look, "listing"), catalog.found
-    decision = root.team.all_reduce(mine, DiskReport, decide, Decision)
+    decision = decide_for_disks(root.team, mine, decide, Decision)
     changed: set[str] = set()
     if found:
         catalog.cache.counted = decision.pruned.counted

@@ -1,15 +1,19 @@
 """A root as a team sees it: which ranks share a disk, and which of them leads there."""
 
 import secrets
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import TypeVar
 
+from msgspec import msgpack
+
 from anyshard.engine.commit.catalog import Catalog, CheckpointInfo
 from anyshard.engine.commit.folder import SCRATCH
 from anyshard.errors import CheckpointError, log, printable
 from anyshard.format.lineage import Lineage
+from anyshard.format.schema import digest
 from anyshard.ranks.team import Team
 from anyshard.storage import busy
 
@@ -35,6 +39,7 @@ class Root:
         self.team, self.catalog, self.store = team, catalog, catalog.root
         self.replicas, self._quiet, self.is_tier = replicas, quiet, is_tier
         self._warned: set[str] = set()
+        self.kept: dict[str, bytes] = {}  # on a leader: the last save's small files, by digest
         self.leaders: list[int] = []  # for each rank, the lowest rank that sees the same disk
 
     @property
@@ -78,17 +83,21 @@ class Root:
         two. A new file has a new round's text, so several disks count once a round repeats them.
         """
         team = self.team
-        path, mine = PROBE + new_token(team), f"{team.rank}/"
-        winner, before = None, None
+        path, mine = PROBE + team.broadcast(new_token, str), f"{team.rank}/"
+        winner, before = None, list[str]()
+
+        def settle(disks: list[str]) -> list[int] | None:
+            repeated, before[:] = disks == before, disks
+            return _lowest_alike(disks) if repeated or len(set(disks)) == 1 else None
+
         try:
             for number in range(_PROBE_ROUNDS):
                 winner = self.call(partial(self.store.claim, path, f"{mine}{number}"), "probing")
-                disks = team.all_gather(winner or self.store.location, str)
-                if len(set(disks)) == 1 or disks == before:
-                    lowest: dict[str, int] = {}
-                    leaders = [lowest.setdefault(disk, rank) for rank, disk in enumerate(disks)]
-                    return leaders if len(lowest) == 1 else self._join_mounts(path, leaders)
-                before = disks
+                leaders = team.all_reduce(
+                    winner or self.store.location, str, settle, list[int] | None
+                )
+                if leaders is not None:
+                    return self._join_mounts(path, leaders) if any(leaders) else leaders
             raise busy(self.store.location)
         finally:
             if winner and winner.startswith(mine):
@@ -108,16 +117,10 @@ class Root:
             if leads:
                 listing = self.call(partial(self.store.list, brief=True), "probing")
                 seen = [rank for rank in sorted(set(leaders)) if f"{probe}-{rank}" in listing]
-            views = team.all_gather(seen, list[int])
+            joined = team.all_reduce(_digest(seen), str, _see_one_another, dict[int, int])
         finally:
             if leads:
                 self._delete_probe(path)
-        # Only those that all see one another: a mount that caches listings may see some by luck.
-        joined = {
-            rank: view[0]
-            for rank, view in enumerate(views)
-            if rank in view and all(views[other] == view for other in view)
-        }
         return [joined.get(leader, leader) for leader in leaders]
 
     def _delete_probe(self, path: str) -> None:
@@ -134,6 +137,28 @@ class Root:
         return self.team.call(task, f"{doing} {printable(self.store.location)}")
 
 
-def new_token(team: Team) -> str:
-    """Collective: a random name that is the same on all ranks."""
-    return team.broadcast(lambda: secrets.token_hex(6), str)
+def _lowest_alike(texts: list[str]) -> list[int]:
+    """For each rank, the lowest rank with the same text."""
+    lowest: dict[str, int] = {}
+    return [lowest.setdefault(text, rank) for rank, text in enumerate(texts)]
+
+
+def _digest(ranks: list[int]) -> str:
+    return digest(msgpack.encode(ranks))
+
+
+def _see_one_another(views: list[str]) -> dict[int, int]:
+    """For each leader that is to follow another, that one. `views` are digests of whom each sees.
+
+    Only those that all see one another count: a mount that caches listings may see some by luck.
+    """
+    alike: dict[str, list[int]] = defaultdict(list)
+    for rank, view in enumerate(views):
+        alike[view].append(rank)
+    sets = [ranks for view, ranks in alike.items() if _digest(ranks) == view]
+    return {rank: ranks[0] for ranks in sets for rank in ranks[1:]}
+
+
+def new_token() -> str:
+    """A random name for a save or a probe."""
+    return secrets.token_hex(6)

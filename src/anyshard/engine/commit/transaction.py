@@ -7,15 +7,16 @@ deletes there.
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 from anyshard.engine.commit import folder as folders
-from anyshard.engine.commit.catalog import CheckpointInfo, committed_in, merge_disks
-from anyshard.engine.commit.cleanup import Commit, DiskReport, Retention, clear_unfinished, prune
+from anyshard.engine.commit.catalog import CheckpointInfo, committed_in
+from anyshard.engine.commit.cleanup import Commit, Retention, clear_unfinished, prune
 from anyshard.engine.commit.copy import replicate
 from anyshard.engine.commit.lineage import superseded
-from anyshard.engine.commit.root import Root, new_token
+from anyshard.engine.commit.reports import DiskReport, RootReport, decide_for_disks
+from anyshard.engine.commit.root import Root
 from anyshard.errors import CheckpointError, log, printable, some
 from anyshard.format.limits import checked_manifest
 from anyshard.format.lineage import Lineage
@@ -24,6 +25,14 @@ from anyshard.storage import split_location
 
 # Given what the root holds, newest first, the lineage of the new checkpoint. Only rank 0 asks.
 ChooseLineage = Callable[[list[CheckpointInfo]], Lineage]
+
+
+class Previous(NamedTuple):
+    """The checkpoint that a save may take frozen files over from. See `format.manifest`."""
+
+    name: str
+    token: str
+    frozen: str | None
 
 
 class SaveOrder(NamedTuple):
@@ -37,7 +46,7 @@ class SaveOrder(NamedTuple):
 
     lineage: Lineage
     sequence: int
-    previous: CheckpointInfo | None
+    previous: Previous | None
     damaged: list[str]
 
 
@@ -123,19 +132,20 @@ class Transaction:
         folders.begin(self.folder, self.token, extras, replaced)
         return DiskReport(committed_in(found), root.store.write_back)
 
-    def _order(self, reports: list[DiskReport], choose: ChooseLineage, above: int) -> SaveOrder:
+    def _order(self, report: RootReport, choose: ChooseLineage, above: int) -> SaveOrder:
         """On rank 0, once it knows what all disks hold."""
-        older = merge_disks(report.checkpoints for report in reports)
+        older = report.checkpoints
         lineage = choose(older)
         self._check_disks(self.root.whole_on_one_disk(older, lineage))
-        if any(report.write_back for report in reports):
+        if report.write_back:
             place = self.root.store.location  # saves to a folder each are warned of together
             _warn_of_write_back(place if self.name else split_location(place)[0])
         listed = {token for info in older for token in info.damaged}
+        last = next(iter(superseded(lineage, older)), None)
         return SaveOrder(
             lineage=lineage,
             sequence=1 + max([above, *(info.sequence for info in older)]),
-            previous=next(iter(superseded(lineage, older)), None),
+            previous=None if last is None else Previous(last.name, last.token, last.frozen),
             damaged=sorted(listed & {info.token for info in older}),
         )
 
@@ -184,29 +194,25 @@ def begin(
     extras: Collection[str],
     choose: ChooseLineage,
     *,
-    token: str | None = None,
+    token: str,
     above: int = 0,
 ) -> Iterator[Transaction]:
     """Collective: a transaction for the folder `name`. It holds the root's lock until it ends.
 
     An error on any rank is raised on all, and rolls back what is not yet published. `extras` are
-    the files that will have no token in their names. The sequence will also exceed `above`.
+    the files that will not have the `token` in their names. The sequence will also exceed `above`.
     """
     team = root.team
     root.find_leaders()
-    transaction = Transaction(root, name, token or new_token(team))
+    transaction = Transaction(root, name, token)
     with ExitStack() as locks:
         try:
             with team.together(meet_at_end=False):
                 seen = DiskReport()
                 if root.is_leader:
                     seen = root.call(lambda: transaction._open(locks, extras), "preparing")
-                transaction.order = team.all_reduce(
-                    seen,
-                    DiskReport,
-                    lambda all_: transaction._order(all_, choose, above),
-                    SaveOrder,
-                )
+                order = partial(transaction._order, choose=choose, above=above)
+                transaction.order = decide_for_disks(team, seen, order, SaveOrder)
                 yield transaction
         except CheckpointError:
             transaction._roll_back()

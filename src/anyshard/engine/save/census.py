@@ -3,7 +3,8 @@
 Tensors that are sharded alike form a group, which is described once however many they are.
 """
 
-from collections import defaultdict
+from bisect import bisect_left
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -22,17 +23,30 @@ from anyshard.ranks.team import Team
 
 Structure = Sequence[tuple[EntrySpec, Layout]]  # a rank's write items without their data
 Outline = dict[str, tuple[Box, ...]]  # the boxes that a rank holds, by the key of a `LocalGroup`
-_BoxesByRank = list[tuple[int, tuple[Box, ...]]]
 
 
 class LocalGroup(NamedTuple):
     """Tensors of one shape, of which one rank holds the same boxes. Its key is its hash.
 
-    Most ranks have the same local groups and differ only in the boxes, so each group travels once.
+    Most ranks have the same local groups and differ only in the boxes, so each group travels once,
+    and only to ranks that lack some. A group without boxes lists all of a rank's tensors of its
+    shape, also those of which it holds something: under ZeRO those are others on each rank.
     """
 
     shape: Shape
     specs: list[EntrySpec]
+
+
+@dataclass
+class _KnownTo:
+    """The ranks that have a local group, ascending, and the boxes of those that hold any."""
+
+    ranks: list[int] = field(default_factory=list)
+    boxes: dict[int, tuple[Box, ...]] = field(default_factory=dict)
+
+    @cached_property
+    def rank_set(self) -> set[int]:
+        return set(self.ranks)
 
 
 @dataclass
@@ -45,6 +59,7 @@ class ShardingGroup:
     holders: list[list[int]] = field(default_factory=list)  # for each box its ranks, ascending
     ranks: list[int] = field(default_factory=list)  # all that know these tensors, ascending
     uneven: bool = False  # shapes or dtypes differ between ranks, so each stores its own copy
+    _held: dict[int, list[int]] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def whole(self) -> bool:
@@ -61,25 +76,51 @@ class ShardingGroup:
         rows = [row if len(row) == width else np.resize(row, width) for row in self.holders]
         return np.array(rows, np.int64).reshape(len(rows), width)
 
+    @cached_property
+    def one_box_each(self) -> bool:
+        """Whether no rank holds more than one box."""
+        return sum(map(len, self.holders)) == len(np.unique(self.writers))
+
     def held_by(self, rank: int) -> list[int]:
         """The positions in `boxes` of those that the rank holds."""
-        return [int(i) for i in np.flatnonzero((self.writers == rank).any(axis=1))]
+        if rank not in self._held:
+            self._held[rank] = np.flatnonzero((self.writers == rank).any(axis=1)).tolist()
+        return self._held[rank]
+
+    def column_of(self, rank: int) -> int:
+        """The column of `writers` that is the rank's replica. Any, if it holds nothing."""
+        if held := self.held_by(rank):
+            return bisect_left(self.holders[held[0]], rank)
+        return rank % int(self.writers.shape[1])
 
 
 class Census(NamedTuple):
     """The whole job's state without its data. It is the same on every rank."""
 
-    world_size: int
+    hosts: list[int]  # for each rank, the lowest rank on its host
     groups: list[ShardingGroup]
     aliases: list[EntrySpec]  # entries that are stored under another name
+
+    @property
+    def world_size(self) -> int:
+        return len(self.hosts)
 
 
 def take_census(team: Team, structure: Structure) -> Census:
     """Collective. Raises unless the ranks together hold every element of every tensor."""
     outline, local_groups = group_locally(structure)
     outlines = team.all_gather(outline, Outline)
-    everyones = team.all_gather_unique(local_groups, local_groups.__getitem__, LocalGroup)
-    return build_census(outlines, everyones)
+    lowest: dict[str, int] = {}
+    known_to: Counter[str] = Counter()
+    for rank, theirs in enumerate(outlines):
+        known_to.update(theirs.keys())
+        for key in theirs:
+            lowest.setdefault(key, rank)
+    if lacking := {rank for rank, theirs in enumerate(outlines) if len(theirs) < len(lowest)}:
+        ours = [key for key in outline if lowest[key] == team.rank and known_to[key] < team.size]
+        told = {key: local_groups[key] for key in ours}
+        local_groups |= team.all_gather_dicts(told, LocalGroup, to=lacking)
+    return build_census(outlines, local_groups, team.hosts())
 
 
 def group_locally(structure: Structure) -> tuple[Outline, dict[str, LocalGroup]]:
@@ -88,6 +129,9 @@ def group_locally(structure: Structure) -> tuple[Outline, dict[str, LocalGroup]]
     for spec, layout in structure:
         check_entry(spec.name, spec.dtype, layout.shape)
         alike[layout.shape, layout.boxes].append(spec)
+    for (shape, boxes), specs in alike.items():
+        if boxes and (shape, ()) in alike:
+            alike[shape, ()] += specs
     outline, local_groups = {}, {}
     for (shape, boxes), specs in alike.items():
         group = LocalGroup(shape, sorted(specs, key=lambda spec: spec.name))
@@ -96,12 +140,18 @@ def group_locally(structure: Structure) -> tuple[Outline, dict[str, LocalGroup]]
     return outline, local_groups
 
 
-def build_census(outlines: Sequence[Outline], local_groups: Mapping[str, LocalGroup]) -> Census:
-    """Join all ranks' parts."""
-    held: dict[str, _BoxesByRank] = defaultdict(list)
+def build_census(
+    outlines: Sequence[Outline],
+    local_groups: Mapping[str, LocalGroup],
+    hosts: list[int] | None = None,
+) -> Census:
+    """Join all ranks' parts. By default the ranks are on one host."""
+    held: dict[str, _KnownTo] = defaultdict(_KnownTo)
     for rank, outline in enumerate(outlines):
         for key, boxes in outline.items():
-            held[key].append((rank, boxes))
+            held[key].ranks.append(rank)
+            if boxes:
+                held[key].boxes[rank] = boxes
     specs: dict[str, list[tuple[str, EntrySpec]]] = defaultdict(list)  # each with its group's key
     aliases: dict[str, EntrySpec] = {}
     for key in held:
@@ -119,9 +169,9 @@ def build_census(outlines: Sequence[Outline], local_groups: Mapping[str, LocalGr
         uneven = len(forms) > 1
         if uneven:
             whole = all(
-                boxes == Layout.whole(local_groups[key].shape).boxes
+                _is_whole(local_groups[key].shape, rank, [held[other] for other in keys])
                 for key in keys
-                for _, boxes in held[key]
+                for rank in held[key].ranks
             )
             if spec.kind in ("parameter", "piece") or not whole:
                 raise StateMismatchError(
@@ -130,17 +180,30 @@ def build_census(outlines: Sequence[Outline], local_groups: Mapping[str, LocalGr
                 )
         signature = (keys, uneven, spec.kind == "piece")
         if signature not in groups:
-            by_rank = sorted(item for key in keys for item in held[key])
-            groups[signature] = _new_group(spec, local_groups[keys[0]].shape, by_rank, uneven)
+            shape = local_groups[keys[0]].shape
+            groups[signature] = _new_group(spec, shape, [held[key] for key in keys], uneven)
         groups[signature].specs.append(spec)
     unstored = [spec for name, spec in sorted(aliases.items()) if name not in specs]
-    return Census(len(outlines), list(groups.values()), unstored)
+    return Census(hosts or [0] * len(outlines), list(groups.values()), unstored)
 
 
-def _new_group(spec: EntrySpec, shape: Shape, held: _BoxesByRank, uneven: bool) -> ShardingGroup:
-    ranks = [rank for rank, _ in held]
+def _is_whole(shape: Shape, rank: int, parts: list[_KnownTo]) -> bool:
+    boxes = next((part.boxes[rank] for part in parts if rank in part.boxes), ())
+    return boxes == Layout.whole(shape).boxes
+
+
+def _all_ranks(parts: list[_KnownTo]) -> list[int]:
+    """If one part has them all, its own list, so that many groups can share it."""
+    largest = max(parts, key=lambda part: len(part.ranks))
+    others = {rank for part in parts if part is not largest for rank in part.ranks}
+    return largest.ranks if others <= largest.rank_set else sorted(others | largest.rank_set)
+
+
+def _new_group(spec: EntrySpec, shape: Shape, known: list[_KnownTo], uneven: bool) -> ShardingGroup:
+    ranks = _all_ranks(known)
+    held = sorted(item for part in known for item in part.boxes.items())
     if uneven:
-        held = held[:1]  # the manifest describes the lowest rank's copy
+        held = [item for item in held if item[0] == ranks[0]]  # the manifest describes that copy
     holders: dict[Box, list[int]] = defaultdict(list)
     for rank, boxes in held:
         for box in boxes:

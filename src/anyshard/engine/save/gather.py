@@ -1,166 +1,172 @@
 """Gathers whole weights at the writers of the model files, from the other ranks' snapshots.
 
-Each writer's files are cut into windows. In round k every writer assembles its k-th window, and
-each pair of ranks exchanges at most one message. Receives are posted before any send is waited
-for, so no round can deadlock.
+The ranks follow the steps of `schedule.py`. In a step, all that one rank has for another goes in
+one message, in an order that both know.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from anyshard.engine.save.plan import PlannedFile
+from anyshard.engine.save.schedule import Senders, Window, WindowPart, steps_backwards
 from anyshard.engine.save.snapshot import Snapshot
-from anyshard.engine.save.weights import PlannedTensor
 from anyshard.format.dtypes import DTYPES, Array
 from anyshard.layout import Box
-from anyshard.layout.strided import StridedBox
 from anyshard.ranks.team import Team
 from anyshard.storage.pages import PAGE, allocate
 
-WINDOW_BYTES = 16 << 20
 _ALIGN = 16
 
-
-class BoxCopy(NamedTuple):
-    """A box of a weight that goes from one rank's snapshot into a writer's window."""
-
-    name: str
-    key: str  # that of its `PlannedShard`
-    dtype: str
-    nbytes: int
-    place: StridedBox  # the box, and where it lies in the window from byte `at` on
-    at: int
+_Boxes = list[tuple[WindowPart, Box]]  # parts, each with a box within it
 
 
-@dataclass
-class GatherRound:
-    """What this rank receives and sends, by peer, while the writers fill one window each."""
+class GatherStep(NamedTuple):
+    """One rank's side of a step."""
 
-    size: int = 0  # of this rank's window, if it has one
-    position: int = 0  # of that window in its file's data
-    padded: bool = False  # the copies do not fill the window, and the rest is zeros
-    incoming: dict[int, list[BoxCopy]] = field(default_factory=lambda: defaultdict(list))
-    outgoing: dict[int, list[BoxCopy]] = field(default_factory=lambda: defaultdict(list))
+    exchanges: bool  # some rank sends something
+    outgoing: dict[int, _Boxes]  # by writer
+    fetches: list[Window]
+    writes: list[Window]
 
 
-def plan_rounds(files: Sequence[PlannedFile], rank: int) -> list[GatherRound]:
-    """This rank's side of every round: what it receives for its own window, and what it sends.
+class GatherPlan:
+    """One rank's side of all steps. Which boxes a writer receives is worked out as they come."""
 
-    It walks through all model files as their writers will write them. Each weight is cut into
-    portions that fit a window. A file starts a new window, and so does a portion that finds no
-    room in the current one.
-    """
-    rounds: dict[int, GatherRound] = defaultdict(GatherRound)
-    filling: dict[int, int] = defaultdict(int)  # by writer: the number of its current window
-    held: dict[int, list[int]] = {}
-    for file in files:
-        writer, used, position = file.writer, WINDOW_BYTES, 0  # bytes in the window, in the file
-        for weight in file.weights:
-            width = DTYPES[weight.dtype].size
-            for portion in Box.whole(weight.shape).chunks(WINDOW_BYTES // width):
-                size = portion.size * width
-                if used + size > WINDOW_BYTES:
-                    filling[writer], used = filling[writer] + 1, 0
-                if writer == rank:
-                    current = rounds[filling[writer]]
-                    current.position, current.size = position - used, used + size
-                    current.padded |= weight.padded
-                for entry, place in weight.boxes_in(portion):
-                    name, key = entry.spec.name, weight.key if entry.spec.mapped else ""
-                    for sender, box in _senders(entry, place.box, writer, rank, held):
-                        part, current = place.part(box), rounds[filling[writer]]
-                        copy = BoxCopy(name, key, weight.dtype, box.size * width, part, at=used)
-                        if writer == rank:
-                            current.incoming[sender].append(copy)
-                        else:
-                            current.outgoing[writer].append(copy)
-                used, position = used + size, position + size
-    return [rounds[k] for k in sorted(rounds)]
+    def __init__(self, files: Sequence[PlannedFile], rank: int, world_size: int) -> None:
+        self._rank = rank
+        self.steps: list[GatherStep] = []
+        for step in steps_backwards(files, world_size):
+            outgoing: dict[int, _Boxes] = defaultdict(list)
+            for window, part in _in_message_order(step.fetches if step.sent[rank] else []):
+                if window.writer != rank and (boxes := self.provided(part, window.writer)):
+                    outgoing[window.writer] += [(part, box) for box in boxes]
+            self.steps.append(
+                GatherStep(
+                    exchanges=bool(step.fetches),
+                    outgoing=outgoing,
+                    fetches=[window for window in step.fetches if window.writer == rank],
+                    writes=[window for window in step.writes[::-1] if window.writer == rank],
+                )
+            )
+        self.steps.reverse()
+        self.any_rank_sends = any(step.exchanges for step in self.steps)
+
+    def provided(self, part: WindowPart, writer: int) -> list[Box]:
+        """The boxes within a part that the writer gets from this rank's snapshot."""
+        entry, group = part.entry, part.entry.group
+        return [
+            common
+            for i in group.held_by(self._rank)
+            if (common := group.boxes[i].intersect(part.place.box))
+            and entry.sender(i, writer) == self._rank
+        ]
 
 
-def _senders(
-    entry: PlannedTensor, box: Box, writer: int, rank: int, held: dict[int, list[int]]
-) -> list[tuple[int, Box]]:
-    """Who provides which part of a box. A rank other than the writer needs only its own parts.
-
-    `held` remembers the positions of the boxes that the rank holds, by sharding group.
-    """
-    group = entry.group
-    if writer == rank:
-        return [(entry.sender(i, writer), part) for i, part in group.index.meeting(box)]
-    if id(group) not in held:
-        held[id(group)] = group.held_by(rank)
-    provided = [group.boxes[i] for i in held[id(group)] if entry.sender(i, writer) == rank]
-    return [(rank, part) for ours in provided if (part := ours.intersect(box)) is not None]
+def _in_message_order(windows: Iterable[Window]) -> list[tuple[Window, WindowPart]]:
+    """The widest dtype comes first, so that every box in a message is aligned."""
+    parts = [(window, part) for window in windows for part in window.parts]
+    return sorted(parts, key=lambda one: -one[1].width)
 
 
-def needs_transport(files: Sequence[PlannedFile]) -> bool:
-    """Whether any writer lacks any part of its weights."""
-    for file in files:
-        for entry, place in (part for weight in file.weights for part in weight.parts):
-            positions: Sequence[int] = range(len(entry.group.boxes))
-            if place is not None:
-                positions = [i for i, _ in entry.group.index.meeting(place.box)]
-            if any(entry.sender(i, file.writer) != file.writer for i in positions):
-                return True
-    return False
+class _Messages:
+    """Memory for one step's messages in one direction. Each is taken apart from its start."""
+
+    def __init__(self) -> None:
+        self._memory = allocate(0)
+        self._rest: dict[int, Array] = {}
+
+    def divide(self, sizes: Mapping[int, int]) -> dict[int, Array]:
+        """An array of each size, by peer."""
+        needed = sum(sizes.values()) + _ALIGN * len(sizes)
+        if needed > len(self._memory):
+            self._memory = allocate(2 * needed)  # only pages that are touched take memory
+        messages, at = {}, 0
+        for peer, size in sizes.items():
+            messages[peer] = self._memory[at : at + size]
+            at += size + -size % _ALIGN
+        self._rest = dict(messages)
+        return messages
+
+    def next_box(self, peer: int, part: WindowPart, box: Box) -> Array:
+        rest, size = self._rest[peer], box.size * part.width
+        self._rest[peer] = rest[size:]
+        return rest[:size].view(DTYPES[part.entry.spec.dtype].raw).reshape(box.shape)
 
 
-def _shaped(memory: Array, at: int, box: Box, dtype: str) -> Array:
-    kind = DTYPES[dtype]
-    return memory[at : at + box.size * kind.size].view(kind.raw).reshape(box.shape)
+class _WindowBuffers:
+    """Memory for the windows that a writer has begun. A written one's is used again."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._used: dict[Window, Array] = {}
+        self._free: list[Array] = []
+
+    def bytes_of(self, window: Window) -> Array:
+        is_new = window not in self._used
+        if is_new:
+            self._used[window] = self._free.pop() if self._free else allocate(self._size + PAGE)
+        # In step with the file modulo the page size, so that direct I/O needs no further copy.
+        data = self._used[window][window.position % PAGE :][: window.size]
+        if is_new and window.padded:
+            data[:] = 0
+        return data
+
+    def view(self, window: Window, part: WindowPart, box: Box) -> Array:
+        memory = self.bytes_of(window)[part.at - window.position :]
+        return part.place.part(box).view(memory, DTYPES[part.entry.spec.dtype].raw)
+
+    def release(self, window: Window) -> None:
+        self._free.append(self._used.pop(window))
 
 
-def _message_bytes(copies: list[BoxCopy]) -> int:
-    size = sum(copy.nbytes for copy in copies)
-    return size + -size % _ALIGN
-
-
-def _unpacked(message: Array, copies: list[BoxCopy]) -> Iterator[tuple[BoxCopy, Array]]:
-    at = 0
-    for copy in copies:
-        yield copy, _shaped(message, at, copy.place.box, copy.dtype)
-        at += copy.nbytes
-
-
-def gather_weights(
-    rounds: Sequence[GatherRound], snapshot: Snapshot, team: Team
-) -> Iterator[Array]:
-    """On a worker of every rank: this rank's windows in order. It uses only the transport.
+def gather_weights(plan: GatherPlan, snapshot: Snapshot, team: Team) -> Iterator[Array]:
+    """On a worker of every rank: this rank's windows in order, each valid until the next.
 
     Peers need the iterator run to its end, also on a rank that writes no model file.
     """
-    window_memory = allocate(WINDOW_BYTES + PAGE)
-    for current in rounds:
-        # In step with the file modulo the page size, so that direct I/O needs no further copy.
-        window = window_memory[current.position % PAGE :][: current.size]
+    rank, senders, inbox, outbox = team.rank, Senders(), _Messages(), _Messages()
+    buffers = _WindowBuffers(max((w.size for step in plan.steps for w in step.writes), default=0))
 
-        if current.padded:
-            window[:] = 0
-
-        def place(copy: BoxCopy, window: Array = window) -> Array:
-            return copy.place.view(window[copy.at :], DTYPES[copy.dtype].raw)
-
-        with team.abort_on_error():
-            incoming = {
-                peer: np.empty(_message_bytes(copies), np.uint8)
-                for peer, copies in current.incoming.items()
-                if peer != team.rank
+    def pack(step: GatherStep) -> dict[int, Array]:
+        messages = outbox.divide(
+            {
+                writer: sum(box.size * part.width for part, box in boxes)
+                for writer, boxes in step.outgoing.items()
             }
-            outgoing = {}
-            for peer, copies in current.outgoing.items():
-                outgoing[peer] = np.empty(_message_bytes(copies), np.uint8)
-                for copy, into in _unpacked(outgoing[peer], copies):
-                    snapshot.read(copy.name, copy.key, copy.place.box, into)
-            for copy in current.incoming.get(team.rank, ()):
-                snapshot.read(copy.name, copy.key, copy.place.box, place(copy))
-            team.exchange(outgoing, incoming)
-            for peer, message in incoming.items():
-                for copy, data in _unpacked(message, current.incoming[peer]):
-                    np.copyto(place(copy), data)
-        if current.size:
-            yield window
+        )
+        for writer, boxes in step.outgoing.items():
+            for part, box in boxes:
+                into = outbox.next_box(writer, part, box)
+                snapshot.read(part.entry.spec.name, part.key, box, into)
+        return messages
+
+    def expect(step: GatherStep) -> dict[int, Array]:
+        sizes: dict[int, int] = defaultdict(int)
+        for ranks, nbytes in map(senders.of, step.fetches):
+            for sender, size in zip(ranks.tolist(), nbytes.tolist(), strict=True):
+                sizes[sender] += size
+        return inbox.divide(sizes)
+
+    def unpack(step: GatherStep) -> None:
+        for window, part in _in_message_order(step.fetches):
+            for position, box in part.entry.group.index.meeting(part.place.box):
+                if (sender := part.entry.sender(position, rank)) != rank:
+                    np.copyto(buffers.view(window, part, box), inbox.next_box(sender, part, box))
+
+    def complete(window: Window) -> Array:
+        for part in window.parts:
+            for box in plan.provided(part, rank):
+                snapshot.read(part.entry.spec.name, part.key, box, buffers.view(window, part, box))
+        return buffers.bytes_of(window)
+
+    with team.abort_on_error():
+        for step in plan.steps:
+            if step.exchanges:
+                team.exchange(pack(step), expect(step))
+                unpack(step)
+            for window in step.writes:
+                yield complete(window)
+                buffers.release(window)

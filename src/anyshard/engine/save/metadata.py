@@ -6,8 +6,9 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 import msgspec
+import xxhash
 
-from anyshard.engine.commit.root import Root
+from anyshard.engine.commit.root import Root, new_token
 from anyshard.engine.commit.transaction import Transaction
 from anyshard.engine.save.plan import SavePlan
 from anyshard.engine.shards import SaveRequest
@@ -22,7 +23,6 @@ class _Facts(NamedTuple):
     lossy: list[str]
     modules: dict[str, str]
     transformed: bool
-    created: str = ""
 
 
 def _join_facts(facts: list[_Facts]) -> _Facts:
@@ -31,22 +31,60 @@ def _join_facts(facts: list[_Facts]) -> _Facts:
         lossy=sorted({choice for one in facts for choice in one.lossy}),
         modules={name: text for one in facts for name, text in one.modules.items()},
         transformed=any(one.transformed for one in facts),
+    )
+
+
+class _Offer(NamedTuple):
+    """What a rank has, by digest, so that what many ranks have in common is sent only once."""
+
+    extras: dict[str, str]  # by name
+    facts: str
+    kept: list[str] | None  # on a leader, what it has from the last save
+
+
+class _Agreement(NamedTuple):
+    """What rank 0 makes of the offers."""
+
+    token: str
+    created: str
+    extras: dict[str, str]  # the digest of the lowest rank's file, by name
+    facts: list[str]  # the distinct ones, in rank order
+    senders: dict[str, int]  # by digest, of all that some leader lacks
+
+
+def _agree(offers: list[_Offer]) -> _Agreement:
+    extras: dict[str, str] = {}
+    senders: dict[str, int] = {}
+    for rank, offer in enumerate(offers):
+        senders.setdefault(offer.facts, rank)
+        for name, key in offer.extras.items():
+            if name not in extras:
+                extras[name] = key
+                senders.setdefault(key, rank)
+    kept = set.intersection(*(set(offer.kept) for offer in offers if offer.kept is not None))
+    return _Agreement(
+        token=new_token(),
         created=datetime.now(UTC).isoformat(timespec="seconds"),
+        extras=extras,
+        facts=list(dict.fromkeys(offer.facts for offer in offers)),
+        senders={key: rank for key, rank in senders.items() if key not in kept},
     )
 
 
 @dataclass
 class SaveMetadata:
-    """What the ranks have agreed on before they write. Only leaders are sent the `extras`."""
+    """What the ranks have agreed on before they write. Only leaders have `extras` and `facts`."""
 
     request: SaveRequest
     plan: SavePlan
     extras: dict[str, bytes]
     facts: _Facts
     has_weights: bool
+    token: str
+    created: str
 
     def file_names(self) -> list[str]:
-        """The files that the checkpoint will have under a fixed name, without its token."""
+        """On a leader: the files that the checkpoint will have without its token in their names."""
         if not self.has_weights:
             return list(self.extras)
         return [*self.extras, self.facts.single_file or MODEL_INDEX]
@@ -73,7 +111,7 @@ class SaveMetadata:
             sequence=order.sequence,
             lineage=order.lineage,
             token=token,
-            created=self.facts.created,
+            created=self.created,
             world_size=plan.world_size,
             metrics=dict(metrics),
             layout=self.request.layout,
@@ -95,19 +133,49 @@ class SaveMetadata:
 
 
 def agree_on_metadata(root: Root, request: SaveRequest, plan: SavePlan) -> SaveMetadata:
-    """Collective: send the leaders all ranks' small files, and join what the ranks know."""
+    """Collective: name the save, and send the leaders all ranks' small files and facts.
+
+    Leaders keep those for the next save. If nothing is new, this takes one round.
+    """
     team, keys = root.team, {weight.key for file in plan.files for weight in file.weights}
-    mine = dict(request.model_extras) if request.requires <= keys else {}
-    mine.update(request.extras)
-    extras = team.all_gather_unique(mine, mine.__getitem__, bytes, to=set(root.leaders))
+    files = dict(request.model_extras) if request.requires <= keys else {}
+    files.update(request.extras)
     own = _Facts(
         single_file=request.single_file,
         lossy=sorted(request.lossy),
         modules=request.modules or {},
         transformed=request.transformed,
     )
-    facts = team.all_reduce(own, _Facts, _join_facts, _Facts)
-    return SaveMetadata(request, plan, extras, facts, has_weights=bool(keys))
+    mine: dict[str, bytes] = {}
+
+    def offered(data: bytes) -> str:
+        mine[key := xxhash.xxh3_128_hexdigest(data)] = data
+        return key
+
+    offer = _Offer(
+        extras={name: offered(data) for name, data in files.items()},
+        facts=offered(msgspec.msgpack.encode(own)),
+        kept=list(root.kept) if root.is_leader else None,
+    )
+    agreed = team.all_reduce(offer, _Offer, _agree, _Agreement)
+    contents = root.kept
+    if agreed.senders:
+        ours = {key: mine[key] for key, rank in agreed.senders.items() if rank == team.rank}
+        contents = contents | team.all_gather_dicts(ours, bytes, to=set(root.leaders))
+    extras, facts = {}, []
+    if root.is_leader:
+        root.kept = {key: contents[key] for key in (*agreed.extras.values(), *agreed.facts)}
+        extras = {name: contents[key] for name, key in agreed.extras.items()}
+        facts = [msgspec.msgpack.decode(contents[key], type=_Facts) for key in agreed.facts]
+    return SaveMetadata(
+        request,
+        plan,
+        extras,
+        _join_facts(facts),
+        has_weights=bool(keys),
+        token=agreed.token,
+        created=agreed.created,
+    )
 
 
 def _weight_index(plan: SavePlan, token: str) -> bytes:

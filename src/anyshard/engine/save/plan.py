@@ -63,16 +63,13 @@ class SavePlan:
 
     def provided_shards(self) -> Iterator[tuple[PlannedFile, PlannedShard]]:
         """What this rank provides, to its own files and to other ranks' model files."""
-        held: dict[int, list[int]] = {}
         for file in self.files:
             for shard in file.shards:
                 yield file, shard
             for weight in file.weights:
                 for entry, place in weight.parts:
                     spec, group = entry.spec, entry.group
-                    if id(group) not in held:
-                        held[id(group)] = group.held_by(self.rank)
-                    for position in held[id(group)]:
+                    for position in group.held_by(self.rank):
                         if entry.sender(position, file.writer) != self.rank:
                             continue
                         if place is None:
@@ -135,11 +132,19 @@ class _Planner:
         return len(self.plan.cuts) - 1
 
     def place_weights(self, single_file: bool, file_bytes: int) -> None:
-        """Give each weight to the least loaded of its holders, who needs the least from others."""
+        """Give each weight to one of its holders, who needs the least from others.
+
+        That is the least loaded holder on the least loaded host, since a host's ranks share its
+        network and perhaps its disk.
+        """
+        hosts, turns = np.array(self.census.hosts), _turns(self.census.hosts)
+        host_load = np.zeros_like(self.load)
         shares: dict[tuple[bool, int], list[ModelTensor]] = defaultdict(list)
         for weight in model_tensors(self.largest_first):
-            ranks = self._holders(weight)
-            writer = 0 if single_file else int(ranks[self.load[ranks].argmin()])
+            ranks = np.zeros(1, np.int64) if single_file else self._holders(weight)
+            ranks = ranks[hosts[ranks] == hosts[ranks[host_load[hosts[ranks]].argmin()]]]
+            writer = int(ranks[np.lexsort((turns[ranks], self.load[ranks]))[0]])
+            host_load[hosts[writer]] += weight.nbytes
             self.load[writer] += weight.nbytes
             shares[self.frozen_apart and weight.frozen and not single_file, writer].append(weight)
         files = []
@@ -157,12 +162,13 @@ class _Planner:
         """The ranks that hold some of a weight's first part. For an expert they are few."""
         entry, place = weight.parts[0]
         group, box = entry.group, place.box if place else None
-        if (id(group), box) not in self.holders:
+        key = (id(group.ranks) if box is None else id(group), box)  # groups may share their ranks
+        if key not in self.holders:
             ranks = group.ranks
             if box is not None:
                 ranks = sorted({r for i, _ in group.index.meeting(box) for r in group.holders[i]})
-            self.holders[id(group), box] = np.array(ranks)
-        return self.holders[id(group), box]
+            self.holders[key] = np.array(ranks)
+        return self.holders[key]
 
     def _add_model_file(self, file: PlannedFile) -> None:
         number = len(self.plan.files)
@@ -220,15 +226,17 @@ class _Planner:
 
     def place_own_copies(self) -> None:
         plan = self.plan
+        sets: dict[tuple[int, ...], int] = {}
         for group in self.census.groups:
             specs = [spec for spec in group.specs if spec.name in self.per_rank]
             if not specs:
                 continue
-            self.rank_set_of.update((spec.name, len(plan.rank_sets)) for spec in specs)
-            plan.rank_sets.append(group.ranks)
+            number = sets.setdefault(tuple(group.ranks), len(sets))
+            self.rank_set_of.update((spec.name, number) for spec in specs)
             if plan.rank in group.ranks:
                 shards = [PlannedShard(s.name, s.name, s.dtype, None, s.moment) for s in specs]
                 plan.files[plan.rank].shards += shards
+        plan.rank_sets = [list(ranks) for ranks in sets]
 
     def place_all_copies(self, copies: RankCopies) -> None:
         sets: dict[tuple[int, ...], int] = {}
@@ -267,6 +275,21 @@ class _Planner:
                 )
         self.plan.tensors = dict(sorted(entries.items()))
         return self.plan
+
+
+def _turns(hosts: list[int]) -> Array:
+    """For each rank, its place in the order in which its host's ranks are given weights.
+
+    Each host starts at another rank. In a large job, a host's ranks each pass on the messages for
+    one position on the other hosts, so the writers must not all have the same.
+    """
+    ranks: dict[int, list[int]] = defaultdict(list)
+    for rank, host in enumerate(hosts):
+        ranks[host].append(rank)
+    turns = np.zeros(len(hosts), np.int64)
+    for number, on_host in enumerate(ranks.values()):
+        turns[on_host] = (np.arange(len(on_host)) - number) % len(on_host)
+    return turns
 
 
 def _divide(group: ShardingGroup, item_bytes: int) -> tuple[list[Box], Array, Array]:

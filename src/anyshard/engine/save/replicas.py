@@ -1,13 +1,19 @@
-"""Finds out whether ranks that hold the same elements hold the same values."""
+"""Finds out whether ranks that hold the same elements hold the same values.
+
+A later save takes one round for that, with a few bytes from each rank: a `Vote` only confirms that
+the same tensors differ as at the last save. If it does not, four more rounds find out which do.
+"""
 
 from collections import defaultdict
-from typing import Any
+from enum import Enum
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
+from msgspec import msgpack
 
 from anyshard.engine.save.census import Census, ShardingGroup
-from anyshard.engine.shards import HOST, Device, EntrySpec, LocalShards
+from anyshard.engine.shards import HOST, Device, LocalShards
 from anyshard.errors import StateMismatchError, some
 from anyshard.format.dtypes import DTYPES, Array
 from anyshard.ranks.team import Team
@@ -16,73 +22,154 @@ _SMALL = 1 << 16  # elements; such tensors are always compared in full
 _SAMPLE = 1 << 12
 _SAMPLED = ("parameter", "moment")  # after the first save
 
+_BoxId = tuple[int, int]  # a sharding group's number, and a position in its `boxes`
+_TensorId = tuple[int, int]  # a sharding group's number, and a position in its `specs`
+_Hashes = dict[_BoxId, Array]  # of the boxes that a rank shares: a uint64 for each tensor
 
-class ReplicaCheck:
-    """Compares replicas by their hashes, at every save.
 
-    A rank sends one vote for each box of a sharding group that it shares with others: the text
-    "<group> <box> <hash over all tensors>". Only if votes differ are single tensors compared.
+class Vote(NamedTuple):
+    """What a rank says of its replicas.
+
+    Attributes:
+        checksum: Covers the tensors that were equal at the last save. Each two consecutive holders
+            of a box both XOR in a hash of it, so all ranks' checksums cancel if those still are.
+        witnessed: Hashes of tensors that differed. Each is sent only by two ranks on which it did.
     """
 
+    checksum: bytes
+    witnessed: list[tuple[_TensorId, int]]
+
+
+class Verdict(Enum):
+    """The outcome of all ranks' votes."""
+
+    AS_BEFORE = 0
+    COMPARE = 1  # other tensors may differ than at the last save
+    NEW_STRUCTURE = 2  # some rank could not vote, because the census is not of its state
+
+
+def count_votes(votes: list[Vote | None]) -> Verdict:
+    """On rank 0."""
+    cast = [vote for vote in votes if vote is not None]
+    if len(cast) < len(votes):
+        return Verdict.NEW_STRUCTURE
+    checksums = np.frombuffer(b"".join(vote.checksum for vote in cast), np.uint64).reshape(-1, 2)
+    witnessed = [one for vote in cast for one in vote.witnessed]
+    if np.bitwise_xor.reduce(checksums).any() or len(set(witnessed)) < len(witnessed):
+        return Verdict.COMPARE
+    return Verdict.AS_BEFORE
+
+
+def abstain(team: Team) -> None:
+    """Collective, in place of `find_per_rank`: tell the others that a new census is needed."""
+    team.all_reduce(None, Vote | None, count_votes, Verdict)
+
+
+class ReplicaCheck:
+    """Compares the replicas of one census by their hashes, at every save."""
+
     def __init__(self, census: Census, rank: int) -> None:
-        self._groups = census.groups
+        self._groups, self._rank = census.groups, rank
         self._always_per_rank = {
             spec.name
             for group in census.groups
             for spec in group.specs
             if group.uneven or spec.kind == "own"
         }
-        self._shared = [
-            (number, position)
-            for number, group in enumerate(census.groups)
-            for position in group.held_by(rank)
-            if len(group.holders[position]) > 1
-        ]
-        self._needed = any(len(ranks) > 1 for group in census.groups for ranks in group.holders)
+        self._shared: dict[_BoxId, list[int]] = {}  # with the holders just before and after us
+        for number, group in enumerate(census.groups):
+            for position in group.held_by(rank):
+                if len(holders := group.holders[position]) > 1:
+                    at = holders.index(rank)
+                    neighbours = holders[max(at - 1, 0) : at] + holders[at + 1 : at + 2]
+                    self._shared[number, position] = neighbours
         self._saves = 0
-        self._differed: set[str] = set()
+        self._differed: set[str] = set()  # at any save
+        # What differed at the last save, each with a rank that had other values than the first.
+        self._witnesses: dict[_TensorId, int] = {}
 
     def find_per_rank(
         self, team: Team, shards: LocalShards, complete: bool = True
-    ) -> frozenset[str]:
-        """Collective: the entries that each rank must store for itself.
+    ) -> frozenset[str] | None:
+        """Collective: the entries that each rank must store for itself. None if a rank abstains.
 
         Raises if parameters or sharded tensors differ. Unless `shards` is `complete`, the tensors
         that it lacks are taken to be equal.
         """
-        if not self._needed:
-            return frozenset(self._always_per_rank)
-        votes = {}
-        for number, position in self._shared:
-            hashes = self._hashes(self._groups[number], position, shards)
-            votes[f"{number} {position} {xxhash.xxh3_128_hexdigest(hashes)}"] = hashes
-        contested = team.all_reduce(list(votes), list[str], disputed, dict[str, int])
-        differing: dict[str, tuple[ShardingGroup, EntrySpec]] = {}
-        if contested:
-            mine = {vote: votes[vote] for vote, rank in contested.items() if rank == team.rank}
-            found = team.all_reduce(mine, dict[str, bytes], _differences, list[tuple[int, int]])
-            for number, i in found:
-                group = self._groups[number]
-                differing[group.specs[i].name] = group, group.specs[i]
-        wrong = [
-            name
-            for name, (group, spec) in differing.items()
-            if spec.kind in ("parameter", "piece") or not group.whole
-        ]
-        if wrong:
-            weights = [name for name in wrong if differing[name][1].kind == "parameter"]
-            raise StateMismatchError(
-                f"ranks hold different values for {some(weights or wrong)}, and no layout says "
-                "why. If they are shards or experts, describe them with anyshard.declare; if they "
-                "are replicas, they have drifted apart. Nothing was saved"
-            )
+        hashes = {
+            (number, position): self._hashes(self._groups[number], position, shards)
+            for number, position in self._shared
+        }
+        verdict = team.all_reduce(self._vote(hashes), Vote | None, count_votes, Verdict)
+        if verdict is Verdict.NEW_STRUCTURE:
+            return None
+        if verdict is Verdict.COMPARE:
+            witnesses = self._compare(team, hashes)
+            self._refuse_drift(list(witnesses))
+            self._witnesses = witnesses
         if complete:
             self._saves += 1
-        self._differed.update(differing)
-        return frozenset(self._always_per_rank | differing.keys())
+        differing = {self._groups[number].specs[i].name for number, i in self._witnesses}
+        self._differed |= differing
+        return frozenset(self._always_per_rank | differing)
 
-    def _hashes(self, group: ShardingGroup, position: int, shards: LocalShards) -> bytes:
-        """Eight bytes for each of the group's tensors: a hash of one box, or of a sample of it."""
+    def _vote(self, hashes: _Hashes) -> Vote:
+        equal = {box: row.copy() for box, row in hashes.items()}
+        witnessed = []
+        for (number, i), witness in self._witnesses.items():
+            if (box := (number, 0)) in hashes:  # only whole tensors may differ
+                equal[box][i] = 0
+                if self._rank in (self._groups[number].holders[0][0], witness):
+                    witnessed.append(((number, i), int(hashes[box][i])))
+        checksum = 0
+        for box, neighbours in self._shared.items():
+            for neighbour in neighbours:
+                pair = sorted((self._rank, neighbour))
+                checksum ^= xxhash.xxh3_128_intdigest(msgpack.encode((box, pair, equal[box].data)))
+        return Vote(checksum.to_bytes(16), witnessed)
+
+    def _compare(self, team: Team, hashes: _Hashes) -> dict[_TensorId, int]:
+        """Collective: the tensors that differ, each with a rank that differs from the first holder.
+
+        No round takes something for each tensor from each rank: the first holders publish their
+        hashes, and of the ranks that differ from those in the same tensors, one says which.
+        """
+        digests = {box: xxhash.xxh3_128_digest(row.data) for box, row in hashes.items()}
+        disputed = team.all_reduce(digests, dict[_BoxId, bytes], _disputed, list[_BoxId])
+        ours = {
+            (number, position): hashes[number, position].tobytes()
+            for number, position in disputed
+            if self._groups[number].holders[position][0] == self._rank
+        }
+        firsts = team.all_reduce(ours, dict[_BoxId, bytes], _joined, dict[_BoxId, bytes])
+        differing = [
+            (box[0], int(i))
+            for box in disputed
+            if box in hashes
+            for i in np.flatnonzero(hashes[box] != np.frombuffer(firsts[box], np.uint64))
+        ]
+        digest = xxhash.xxh3_128_digest(msgpack.encode(differing))
+        speakers = team.all_reduce(digest, bytes, _one_rank_each, set[int])
+        told = differing if self._rank in speakers else []
+        return team.all_reduce(told, list[_TensorId], _witnesses, dict[_TensorId, int])
+
+    def _refuse_drift(self, differing: list[_TensorId]) -> None:
+        groups = self._groups
+        wrong = [
+            groups[number].specs[i]
+            for number, i in sorted(differing)
+            if groups[number].specs[i].kind in ("parameter", "piece") or not groups[number].whole
+        ]
+        if wrong:
+            weights = [spec for spec in wrong if spec.kind == "parameter"]
+            raise StateMismatchError(
+                f"ranks hold different values for {some(spec.name for spec in weights or wrong)}, "
+                "and no layout says why. If they are shards or experts, describe them with "
+                "anyshard.declare; if they are replicas, they have drifted apart. Nothing was saved"
+            )
+
+    def _hashes(self, group: ShardingGroup, position: int, shards: LocalShards) -> Array:
+        """A uint64 for each of the group's tensors: a hash of one box, or of a sample of it."""
         hashes: list[bytes] = []
         downloading: list[tuple[int, Array]] = []
         devices: set[Device] = set()
@@ -121,7 +208,7 @@ class ReplicaCheck:
             if len(downloading) == 64:
                 hash_downloads()
         hash_downloads()
-        return b"".join(hashes)
+        return np.frombuffer(b"".join(hashes), np.uint64)
 
 
 def _sample(view: Any, turn: int) -> Any:
@@ -137,22 +224,28 @@ def _sample(view: Any, turn: int) -> Any:
     return view[tuple(index[::-1])]
 
 
-def disputed(all_votes: list[list[str]]) -> dict[str, int]:
-    """The votes for boxes on which the ranks disagree, each with the first rank that cast it."""
-    by_box: dict[str, dict[str, int]] = defaultdict(dict)
-    for rank, votes in enumerate(all_votes):
-        for vote in votes:
-            by_box[vote.rpartition(" ")[0]].setdefault(vote, rank)
-    return {vote: rank for seen in by_box.values() if len(seen) > 1 for vote, rank in seen.items()}
+def _disputed(by_rank: list[dict[_BoxId, bytes]]) -> list[_BoxId]:
+    """For each sharding group, the first box on which its holders disagree.
+
+    One is enough, since a group of several boxes may not differ at all.
+    """
+    seen: dict[_BoxId, set[bytes]] = defaultdict(set)
+    for digests in by_rank:
+        for box, digest in digests.items():
+            seen[box].add(digest)
+    first: dict[int, _BoxId] = {}
+    for box in sorted(box for box, digests in seen.items() if len(digests) > 1):
+        first.setdefault(box[0], box)
+    return list(first.values())
 
 
-def _differences(all_hashes: list[dict[str, bytes]]) -> list[tuple[int, int]]:
-    """The tensors whose hashes differ, each as its group's number and its place in the group."""
-    firsts: dict[str, Array] = {}
-    found: set[tuple[int, int]] = set()
-    for by_vote in all_hashes:
-        for vote, data in by_vote.items():
-            hashes = np.frombuffer(data, np.uint64)
-            first = firsts.setdefault(vote.rpartition(" ")[0], hashes)
-            found.update((int(vote.split()[0]), int(i)) for i in np.flatnonzero(first != hashes))
-    return sorted(found)
+def _joined(by_rank: list[dict[_BoxId, bytes]]) -> dict[_BoxId, bytes]:
+    return {box: row for rows in by_rank for box, row in rows.items()}
+
+
+def _one_rank_each(digests: list[bytes]) -> set[int]:
+    return set({digest: rank for rank, digest in enumerate(digests)}.values())
+
+
+def _witnesses(by_rank: list[list[_TensorId]]) -> dict[_TensorId, int]:
+    return {tensor: rank for rank, tensors in enumerate(by_rank) for tensor in tensors}

@@ -6,17 +6,19 @@ last save made them, and a listing shows that nothing has written to them since.
 """
 
 from collections.abc import Collection
+from functools import partial
 
 import msgspec
 import xxhash
 
 from anyshard.engine.commit.copy import copy_files
+from anyshard.engine.commit.folder import read_summary
 from anyshard.engine.commit.root import Root
 from anyshard.engine.commit.transaction import Transaction
 from anyshard.engine.read.fetch import Fetcher
 from anyshard.engine.save.stage import Staged
 from anyshard.engine.save.weights import ModelTensor
-from anyshard.errors import CheckpointError, log, printable
+from anyshard.errors import CheckpointError, CorruptCheckpointError, log, printable
 from anyshard.format.manifest import DataFile, sidecar_path
 from anyshard.ranks.team import Team
 from anyshard.storage import FileInfo, Store, locate
@@ -61,22 +63,24 @@ def reuse_frozen(
     older = transaction.order.previous
     if frozen_hash is None or older is None or older.frozen != frozen_hash:
         return None
-    if team.any(history.pause > 0):
+    flags = history.pause > 0, root.call(lambda: root.store.remote, "looking at")
+    paused, remote = team.all_reduce(flags, tuple[bool, bool], _any_each, tuple[bool, bool])
+    if paused:
         history.pause -= 1
         return None
     folder, frozen = root.store.child(older.name), [f for f in staged.plan.files if f.frozen]
-    old_paths = {file.path(older.token) for file in frozen}
-    remote = team.any(root.call(lambda: root.store.remote, "looking at"))
-    if remote:
-        old_paths &= history.versions.keys()
-    old_files = _find(root, older.name, old_paths)
-    if len(old_files) < len(frozen):
+    ours = [file for file in frozen if file.writer == team.rank]
+    old_files = history.files
+    if not remote and any(file.path(older.token) not in old_files for file in ours):
+        old_files = root.call(partial(_listed_in, folder), "reading")
+    unknown = any(file.path(older.token) not in old_files for file in ours)
+    if remote and root.is_leader:
+        here = (file for file in frozen if root.leaders[file.writer] == team.rank)
+        unknown |= any(file.path(older.token) not in history.versions for file in here)
+    if team.any(unknown):
         return None
-    mine = {  # the old files, by their new paths
-        file.path(transaction.token): old_files[file.path(older.token)]
-        for file in frozen
-        if file.writer == team.rank
-    }
+    # The old files, by their new paths.
+    mine = {file.path(transaction.token): old_files[file.path(older.token)] for file in ours}
     if remote:
         problem = _find_change(root, folder, history.versions)
     else:
@@ -96,8 +100,9 @@ def reuse_frozen(
     return None
 
 
-def remember_frozen(transaction: Transaction, staged: Staged) -> None:
-    """Once all ranks have their files in place: note the versions of the frozen ones."""
+def remember_frozen(transaction: Transaction, staged: Staged, mine: list[DataFile]) -> None:
+    """Once all ranks have their files in place: note this rank's, and the frozen ones' versions."""
+    staged.history.files = {file.path: file for file in mine}
     paths = [file.path(transaction.token) for file in staged.plan.files if file.frozen]
     staged.history.versions = {}
     if paths and transaction.root.is_leader:
@@ -116,15 +121,16 @@ def _list_versions(root: Root, folder: Store, paths: Collection[str]) -> dict[st
     return {path: f"{item.size}-{item.modified or item.stamp}" for path, item in found.items()}
 
 
-def _find(root: Root, name: str, paths: Collection[str]) -> dict[str, DataFile]:
-    """Collective: what the manifest of the checkpoint `name` says about the leaders' `paths`."""
+def _any_each(flags: list[tuple[bool, bool]]) -> tuple[bool, bool]:
+    return any(first for first, _ in flags), any(second for _, second in flags)
 
-    def look() -> dict[str, DataFile]:
-        summary = root.catalog.look(name).summary
-        return {file.path: file for file in summary.files if file.path in paths} if summary else {}
 
-    listed = root.call(look, "listing") if root.is_leader and paths else {}
-    return root.team.all_gather_dicts(listed, DataFile)
+def _listed_in(folder: Store) -> dict[str, DataFile]:
+    """The files of the checkpoint in a folder, by path. None of them if this disk lacks it."""
+    try:
+        return {file.path: file for file in read_summary(folder).files}
+    except (FileNotFoundError, PermissionError, CorruptCheckpointError):
+        return {}
 
 
 def _find_change(root: Root, folder: Store, versions: dict[str, str]) -> str | None:

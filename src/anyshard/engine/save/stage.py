@@ -1,15 +1,17 @@
 """Staging: the ranks agree on a plan, and each copies its share of the state into a snapshot."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from anyshard.engine.save.census import Census, Structure, take_census
-from anyshard.engine.save.gather import GatherRound
+from anyshard.engine.save.census import Census, take_census
+from anyshard.engine.save.gather import GatherPlan
 from anyshard.engine.save.plan import SavePlan, make_plan
-from anyshard.engine.save.replicas import ReplicaCheck
+from anyshard.engine.save.replicas import ReplicaCheck, abstain
 from anyshard.engine.save.snapshot import Snapshot, StagingBuffer
 from anyshard.engine.shards import LocalShards, SaveRequest
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.dtypes import VALUE
+from anyshard.format.manifest import DataFile
 from anyshard.ranks.team import Team
 
 
@@ -17,6 +19,7 @@ from anyshard.ranks.team import Team
 class FrozenHistory:
     """What one save tells the next about the files of frozen weights."""
 
+    files: dict[str, DataFile] = field(default_factory=dict)  # this rank's last, by path
     versions: dict[str, str] = field(default_factory=dict)  # on a leader, of the last save's files
     pause: int = 0  # for this many saves they are written, because linking has failed
 
@@ -29,8 +32,16 @@ class Staged:
     plan: SavePlan
     snapshot: Snapshot
     history: FrozenHistory
-    # By whether a save reuses the frozen files: its gather rounds, and whether any rank sends.
-    schedules: dict[bool, tuple[list[GatherRound], bool]] = field(default_factory=dict)
+    gathers: dict[bool, GatherPlan] = field(default_factory=dict)  # by `skip_frozen`
+
+
+class _Known(NamedTuple):
+    """What holds for as long as every rank's request keeps its `signature`."""
+
+    signature: object
+    census: Census
+    replicas: ReplicaCheck
+    single_file: bool
 
 
 class Stager:
@@ -41,8 +52,7 @@ class Stager:
         self.staged: Staged | None = None
         self._buffer, self._budget = StagingBuffer(), budget
         self._history = FrozenHistory()
-        self._signature: tuple[Structure, object] | None = None
-        self._census: tuple[Census, ReplicaCheck] | None = None
+        self._known: _Known | None = None
 
     def stage(self, team: Team, request: SaveRequest) -> Staged:
         """Collective, on the training thread. Copies the tensors with the timing NOW."""
@@ -62,26 +72,34 @@ class Stager:
 
     def forget(self) -> None:
         """Drop the plan after a failure, which may have left the ranks with different ones."""
-        self._signature = self._census = self.staged = None
+        self._known = self.staged = None
 
     def _update_plan(
         self, team: Team, request: SaveRequest, shards: LocalShards, readable: LocalShards
     ) -> Staged:
         """Collective: take the census and make the plan, each only if the last no longer holds.
 
-        Replicas are compared for the `readable` shards alone.
+        Replicas are compared for the `readable` shards alone. If nothing has changed since the last
+        save, this takes one round.
         """
         structure = [(spec, local.layout) for spec, local in request.items]
-        signature = structure, [(local.timing, local.device) for _, local in request.items]
-        if team.any(signature != self._signature) or self._census is None:
+        places = [(local.timing, local.device) for _, local in request.items]
+        signature = structure, places, request.single_file, request.max_file_bytes
+        known, per_rank, complete = self._known, None, readable is shards
+        if known is not None and known.signature == signature:
+            per_rank = known.replicas.find_per_rank(team, readable, complete)
+        else:
+            abstain(team)
+        if known is None or per_rank is None:
             self.forget()
             census = take_census(team, structure)
-            self._signature, self._census = signature, (census, ReplicaCheck(census, team.rank))
-        census, replicas = self._census
-        per_rank = replicas.find_per_rank(team, readable, complete=readable is shards)
+            single_file = team.any(bool(request.single_file))
+            known = _Known(signature, census, ReplicaCheck(census, team.rank), single_file)
+            self._known, per_rank = known, known.replicas.find_per_rank(team, readable, complete)
+            assert per_rank is not None
         if self.staged is None or self.staged.per_rank != per_rank:
             self.staged = None
-            single_file = team.any(bool(request.single_file))
+            census, single_file = known.census, known.single_file
             file_bytes, copies = request.max_file_bytes, request.rank_copies
             plan = make_plan(census, per_rank, team.rank, single_file, file_bytes, copies)
             snapshot = Snapshot(plan, shards, self._buffer, self._budget)

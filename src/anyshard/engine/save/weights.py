@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from anyshard.engine.save.census import ShardingGroup
 from anyshard.engine.shards import EntrySpec, MappedBox
-from anyshard.format.dtypes import DTYPES
+from anyshard.format.dtypes import DTYPES, Array
 from anyshard.layout import Box, Shape, tiles
 from anyshard.layout.strided import StridedBox
 
@@ -28,11 +28,27 @@ class PlannedTensor(NamedTuple):
         return prod(self.group.shape) * DTYPES[self.spec.dtype].size
 
     def sender(self, position: int, writer: int) -> int:
-        """The rank that provides `group.boxes[position]` to the writer of the model file."""
-        holders = self.group.holders[position]
-        if self.per_rank or len(holders) == 1:
-            return holders[0]
-        return writer if writer in holders else holders[writer % len(holders)]
+        """The rank that provides `group.boxes[position]` to the writer of the model file.
+
+        That is the writer if it can be, or else a rank of the writer's replica: under HSDP those
+        are near it, and each replica serves its own writers.
+        """
+        group = self.group
+        if self.per_rank:
+            return group.holders[position][0]
+        if position in group.held_by(writer):
+            return writer
+        return int(group.writers[position, group.column_of(writer)])
+
+    def senders(self, positions: Array, writer: int) -> Array:
+        """The `sender` of each of these boxes."""
+        group = self.group
+        if self.per_rank or group.writers.shape[1] == 1:
+            return group.writers[positions, 0]
+        ranks: Array = group.writers[positions, group.column_of(writer)]
+        for held in group.held_by(writer):
+            ranks[positions == held] = writer
+        return ranks
 
 
 class ModelTensor(NamedTuple):

@@ -9,7 +9,7 @@ import xxhash
 
 from anyshard.engine.commit.transaction import Transaction
 from anyshard.engine.save.compress import compressed
-from anyshard.engine.save.gather import GatherRound, gather_weights, needs_transport, plan_rounds
+from anyshard.engine.save.gather import GatherPlan, gather_weights
 from anyshard.engine.save.plan import PlannedFile
 from anyshard.engine.save.snapshot import Snapshot, StagedShard
 from anyshard.engine.save.stage import Staged
@@ -37,27 +37,27 @@ def write_files(
     """
     team = transaction.root.team
     files = [file for file in staged.plan.files if not (skip_frozen and file.frozen)]
-    schedules = staged.schedules
-    if skip_frozen not in schedules:
-        schedules[skip_frozen] = plan_rounds(files, team.rank), needs_transport(files)
-    rounds, any_rank_sends = schedules[skip_frozen]
+    if skip_frozen not in staged.gathers:
+        staged.gathers[skip_frozen] = GatherPlan(files, team.rank, team.size)
+    gather = staged.gathers[skip_frozen]
+    any_rank_sends = gather.any_rank_sends
     if any_rank_sends:
         team.connect()  # connecting is collective, so it cannot be left to a worker thread
     written: list[DataFile] = []
     for tries in range(1, TRIES + 1):
         done, interrupted = _write_once(
-            transaction, staged.snapshot, files, rounds, compress, format_tag
+            transaction, staged.snapshot, files, gather, compress, format_tag
         )
         written += done
         if interrupted and tries == TRIES:
             raise next(iter(interrupted.values()))
         stems = set(interrupted)
         if any_rank_sends:
-            stems = stems.union(*team.all_gather(list(stems), list[str]))
+            stems = team.all_reduce(stems, set[str], lambda all_: set().union(*all_), set[str])
         if not stems:
             break
         files = [file for file in files if file.stem in stems]
-        rounds = plan_rounds(files, team.rank)
+        gather = GatherPlan(files, team.rank, team.size)
     return written
 
 
@@ -65,7 +65,7 @@ def _write_once(
     transaction: Transaction,
     snapshot: Snapshot,
     files: list[PlannedFile],
-    rounds: list[GatherRound],
+    gather: GatherPlan,
     compress: Compress | None,
     format_tag: str,
 ) -> tuple[list[DataFile], dict[str, TransientError]]:
@@ -91,7 +91,7 @@ def _write_once(
         store(file, records, data)
 
     def store_weights() -> None:
-        windows = gather_weights(rounds, snapshot, team)
+        windows = gather_weights(gather, snapshot, team)
         try:
             for file in model_files:
                 records = {w.key: ShardRecord(w.dtype, w.shape, 0) for w in file.weights}

@@ -1,9 +1,11 @@
 """The saving direction: turns the live state into this rank's save request."""
 
+from collections.abc import Mapping
+
 from anyshard.engine.shards import SaveRequest
 from anyshard.errors import CheckpointError
+from anyshard.format.manifest import ManifestEntry
 from anyshard.format.names import master_name
-from anyshard.ranks.team import Team
 from anyshard.state.categories import inline_keys, skeleton
 from anyshard.state.flatten.collector import Collector
 from anyshard.state.flatten.modules import add_module
@@ -37,20 +39,15 @@ def flatten(tree: StateTree, options: SaveOptions, *, rehearsal: bool = False) -
     return request
 
 
-def check_selection(team: Team, request: SaveRequest) -> None:
-    """Collective: raise unless `only` has left some rank a parameter to save."""
+def check_selection(entries: Mapping[str, ManifestEntry]) -> None:
+    """Raise unless `only` has left a parameter among all ranks' entries."""
     masters = master_name("")  # how their names start
-    stored = (spec for spec, _ in request.items if spec.alias is None and spec.kind == "parameter")
-    selected = any(not spec.name.startswith(masters) for spec in stored)
-
-    def require_any(everyone: list[bool]) -> None:
-        if not any(everyone):
-            raise CheckpointError(
-                "`only` selects no parameter, so nothing was saved. It is matched against names "
-                "such as 'model/layers.0.mlp.weight'"
-            )
-
-    team.all_reduce(selected, bool, require_any, None)
+    stored = (name for name, e in entries.items() if e.alias is None and e.role == "parameter")
+    if all(name.startswith(masters) for name in stored):
+        raise CheckpointError(
+            "`only` selects no parameter, so nothing was saved. It is matched against names "
+            "such as 'model/layers.0.mlp.weight'"
+        )
 
 
 def _add_node(collector: Collector, node: Node) -> None:
