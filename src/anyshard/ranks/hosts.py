@@ -39,3 +39,12 @@ def choose_set(ranks: list[Standing]) -> NewSet | bool:
     hosts = [lowest.setdefault(rank.host, number) for number, rank in enumerate(ranks)]
     landmark = next((address for _, address in lowest if not is_loopback(address)), None)
     return NewSet(secrets.token_hex(6), hosts, landmark)
+
+
+def neighbours(rank: int, hosts: list[int]) -> set[int]:
+    """For a host's first rank, those of the hosts before and after it in a ring. Else none."""
+    if hosts[rank] != rank:
+        return set()
+    firsts = sorted(set(hosts))
+    at = firsts.index(rank)
+    return {firsts[at - 1], firsts[(at + 1) % len(firsts)]}

@@ -5,8 +5,9 @@ to the rank in its receiver's column. That rank joins the row's messages for one
 them down the column. So a rank connects only to its row and its column.
 """
 
+import zlib
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -69,6 +70,25 @@ def send_unannounced(step: Step, outgoing: Messages, senders: Sequence[int]) -> 
     incoming = {peer: np.empty(int(size.view("<i8")[0]), np.uint8) for peer, size in sizes.items()}
     step(outgoing, incoming)
     return incoming
+
+
+def table_row(receivers: Collection[int], size: int) -> bytes:
+    """A rank's row in the table of who sends to whom, which has a bit for each pair."""
+    bits = np.zeros(size, np.uint8)
+    bits[list(receivers)] = 1
+    return np.packbits(bits).tobytes()
+
+
+def join_table(rows: list[bytes]) -> bytes:
+    """The table, compressed, since all ranks read it. Empty if no rank sends anything."""
+    table = b"".join(rows)
+    return zlib.compress(table) if table.strip(b"\0") else b""
+
+
+def table_column(table: bytes, rank: int, size: int) -> list[int]:
+    """The ranks that send to this one."""
+    rows = np.frombuffer(zlib.decompress(table), np.uint8).reshape(size, -1)
+    return [int(sender) for sender in np.flatnonzero(rows[:, rank // 8] & (128 >> rank % 8))]
 
 
 def _numbers(values: Sequence[int]) -> Array:

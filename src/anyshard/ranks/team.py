@@ -6,12 +6,11 @@ breaks the team for good.
 """
 
 import errno
-import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, NoReturn, TypeVar
-from weakref import WeakSet
+from weakref import WeakSet, proxy
 
 import numpy as np
 from msgspec import msgpack
@@ -20,10 +19,17 @@ from anyshard import errors
 from anyshard.errors import CheckpointError, printable, some
 from anyshard.format.dtypes import Array
 from anyshard.ranks.communicator import Communicator
-from anyshard.ranks.hosts import NewSet, Standing, choose_set
+from anyshard.ranks.hosts import NewSet, Standing, choose_set, neighbours
 from anyshard.ranks.network import MORE_DESCRIPTORS, Unreachable
 from anyshard.ranks.rounds import Message, Rounds
-from anyshard.ranks.routing import Messages, route, send_unannounced
+from anyshard.ranks.routing import (
+    Messages,
+    join_table,
+    route,
+    send_unannounced,
+    table_column,
+    table_row,
+)
 from anyshard.ranks.transport import Connections
 from anyshard.ranks.watchdog import Stalled, Watchdog
 
@@ -62,7 +68,9 @@ class Team:
         self.rank, self.size = (0, 1) if comm is None else (comm.rank, comm.size)
         self.watchdog = Watchdog(timeout)
         self.task = ""
-        self._rounds = None if comm is None or comm.size == 1 else Rounds(comm, self.watchdog)
+        # The only strong reference, so that no traceback keeps the connections open after `close`.
+        self._comm = comm
+        self._rounds = Rounds(proxy(comm), self.watchdog) if comm and comm.size > 1 else None
         self._one_call = one_call
         self._connections: Connections | None = None  # from `connect` to the end of the call
         self.rounds_met = 0
@@ -155,14 +163,11 @@ class Team:
         """
         if self.size == 1:
             return values
-        receivers = np.zeros(self.size, np.uint8)
-        receivers[[peer for peer in values if peer != self.rank]] = 1
         outgoing = {peer: _encoded(value) for peer, value in values.items()}
-        packed = self.all_reduce(np.packbits(receivers).tobytes(), bytes, _compress, bytes)
-        table = np.frombuffer(zlib.decompress(packed), np.uint8).reshape(self.size, -1)
         came = {self.rank: outgoing.pop(self.rank)} if self.rank in outgoing else {}
-        if table.any():
-            senders = np.flatnonzero(table[:, self.rank // 8] & (128 >> self.rank % 8)).tolist()
+        table = self.all_reduce(table_row(outgoing, self.size), bytes, join_table, bytes)
+        if table:
+            senders = table_column(table, self.rank, self.size)
             self.connect()
             with self.abort_on_error():
                 deliver = partial(send_unannounced, self.exchange, outgoing, senders)
@@ -173,7 +178,8 @@ class Team:
     def round_requested(self, asking: bool) -> bool:
         """Whether any rank has asked for the next round, as `asking` does. Waits for nobody."""
         with self.abort_on_error():
-            return asking if self._rounds is None else self._rounds.requested(asking)
+            rounds = self._require_rounds()
+            return asking if rounds is None else rounds.requested(asking)
 
     def end_call(self) -> None:
         """Collective: end a call, so that any rank may exit. Never raises.
@@ -199,13 +205,12 @@ class Team:
         """Let go of the group's connections, which close once the process group has gone too."""
         if self._rounds is not None:
             self.watchdog.failure = self.watchdog.failure or CheckpointError("the call has ended")
-            self._rounds = self._connections = None
+            self._comm = self._rounds = self._connections = None
 
     def branch(self, task: str) -> "Team":
         """A team for a background thread. It takes no round, but all ranks ask after the same."""
-        team = Team(timeout=self.watchdog.timeout)
-        team.rank, team.size, team.task = self.rank, self.size, task
-        team.watchdog.failure = self.watchdog.failure
+        team = Team(self._comm, self.watchdog.timeout)
+        team.task, team.watchdog.failure = task, self.watchdog.failure
         team._rounds = self._rounds and self._rounds.branch(team.watchdog)
         return team
 
@@ -215,9 +220,9 @@ class Team:
         Only the first time in a call takes a round. The group's last set is used again, unless
         another call has it now. Returns whether the team has connections.
         """
-        if self._rounds is None or self._connections is not None:
+        if (rounds := self._require_rounds()) is None or self._connections is not None:
             return self._connections is not None
-        comm, idle = self._rounds.comm, None
+        comm, idle = rounds.comm, None
         host = self.call(comm.host, "looking up the store's host")
         with suppress(IndexError):
             idle = comm.cache.idle.pop()
@@ -247,10 +252,7 @@ class Team:
         """Collective: if any rank has `needed` set, raise unless each host reaches the next."""
         if not self.connect(needed):
             return
-        firsts, peers = sorted(set(self.hosts())), set[int]()
-        if self.rank in firsts:
-            at = firsts.index(self.rank)
-            peers = {firsts[at - 1], firsts[(at + 1) % len(firsts)]}
+        peers = neighbours(self.rank, self.hosts())
         outgoing, incoming = ({peer: np.zeros(1, np.uint8) for peer in peers} for _ in range(2))
         self.call(partial(self.exchange, outgoing, incoming), "connecting to the other hosts")
 
@@ -280,9 +282,8 @@ class Team:
 
         def peers_moved() -> bool:
             with self.abort_on_error():
-                if self.watchdog.failure is not None:
-                    raise self.watchdog.failure
-                return self._rounds is not None and self._rounds.peers_moved()
+                rounds = self._require_rounds()
+                return rounds is not None and rounds.peers_moved()
 
         self.watchdog.tick(activity)
         try:
@@ -304,6 +305,7 @@ class Team:
                     rounds.abort(reason)
             if connections is not None:
                 connections.transport.abort()
+            self.close()
         return self.watchdog.failure
 
     @contextmanager
@@ -323,6 +325,13 @@ class Team:
             if isinstance(error, Stalled):
                 self._break(self._absence())
             self._break(self._explain(error))
+
+    def _require_rounds(self) -> Rounds | None:
+        """None if this rank is alone. Raises if the team is broken or closed."""
+        rounds = self._rounds  # first: another thread may be closing the team
+        if self.watchdog.failure is not None:
+            raise self.watchdog.failure
+        return rounds
 
     def _explain(self, error: Exception) -> str:
         if isinstance(error, Unreachable):
@@ -380,7 +389,7 @@ class Team:
 
         self.watchdog.tick()
         self.rounds_met += 1
-        if (rounds := self._rounds) is None:
+        if (rounds := self._require_rounds()) is None:
             result = combine([])
         else:
             with self.abort_on_error():
@@ -400,10 +409,6 @@ def _with_cure(error: Exception) -> str:
 
 def _encoded(value: object) -> Array:
     return np.frombuffer(bytearray(msgpack.encode(value)), np.uint8)  # torch wants it writable
-
-
-def _compress(rows: list[bytes]) -> bytes:
-    return zlib.compress(b"".join(rows))
 
 
 def _union(dicts: list[dict[str, T]]) -> dict[str, T]:

@@ -534,6 +534,32 @@ def transfers():
         transport.receive(1 - rank, into)()
 
 
+def the_stores_get_no_new_keys():
+    from anyshard.frameworks.paddle import private
+
+    keys, real = set(), private.tcp_store
+
+    class Noting:
+        def __init__(self, *arguments):
+            self._store = real(*arguments)
+
+        def __getattr__(self, name):
+            return lambda key, *rest: keys.add(key) or getattr(self._store, name)(key, *rest)
+
+    private.tcp_store = Noting
+    dist.init_parallel_env()
+    model, counts = nn.Linear(64, 2, bias_attr=False), []
+    anyshard.declare(model, weight=anyshard.Split(1))
+    with anyshard.Checkpointer("run", keep=1) as checkpoints:
+        for number in range(16):
+            checkpoints.save(number, {"model": model}).result()
+            anyshard.save("one", {"model": model})
+            anyshard.load("one", {"model": model}, share_reads=True)
+            counts.append(len(keys))
+    # Which keys a call touches depends a little on timing.
+    assert counts[-1] - counts[3] < 12, counts
+
+
 def the_stores_reuse_their_memory():
     from anyshard.frameworks.paddle.communicator import communicator_of
 

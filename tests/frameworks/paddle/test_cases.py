@@ -40,6 +40,7 @@ pytestmark = pytest.mark.paddle
         ("ranks_that_differ", 2),
         ("shared_layers", 2),
         ("transfers", 2),
+        ("the_stores_get_no_new_keys", 2),
         ("the_stores_reuse_their_memory", 2),
     ],
 )
