@@ -254,9 +254,9 @@ def test_a_listing_that_overlaps_a_commit_finds_no_damage(tmp_path, monkeypatch)
     anyshard.save(tmp_path / "checkpoint-1", job.state_of(1))
     listed, torn = local.LocalStore.list, []
 
-    def listing(store, path=""):
+    def listing(store, path="", brief=False):
         """Once, the names from before the commit, less the marker that has gone since."""
-        items = listed(store, path)
+        items = listed(store, path, brief)
         if "anyshard.json" in items and not torn:
             torn.append(items.pop("anyshard.json"))
         return items

@@ -110,7 +110,7 @@ def finished_checkpoints(root: str, *last_files: str) -> list[str]:
     """
     team = form_team()
     with operation(team, "resume"):
-        found = survey(team, [Catalog(open_store(root))])
+        found = survey(team, [Catalog(open_store(root))], thorough=True)
         require_resumable(found, root)
         names = team.broadcast(lambda: _order(root, found, last_files), list[str])
     return [os.path.join(root, name) for name in names]

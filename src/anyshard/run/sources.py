@@ -4,10 +4,12 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from anyshard.engine.commit.catalog import Catalog, CheckpointInfo, step_of
-from anyshard.engine.commit.folder import has_marker, list_files, token_of
+from anyshard.engine.commit.catalog import Catalog, CheckpointInfo, file_names, step_of
+from anyshard.engine.commit.disks import Disks, find_disks, split_disks
+from anyshard.engine.commit.folder import has_marker, token_of
 from anyshard.engine.commit.survey import Survey, announce, left_behind, require_resumable, survey
-from anyshard.engine.read.native import NativeSource, open_checkpoint
+from anyshard.engine.read.native import NativeSource
+from anyshard.engine.read.opening import open_checkpoint
 from anyshard.engine.read.removal import is_being_removed, raise_if_removed
 from anyshard.engine.read.source import Source
 from anyshard.errors import CheckpointError, CorruptCheckpointError, log, printable, some
@@ -38,7 +40,7 @@ def candidates(
         raise CorruptCheckpointError(reason)
 
     def whole(name: str, token: str) -> NativeSource:
-        checkpoint = open_checkpoint(team, [root.child(name) for root in roots], token)
+        checkpoint = open_checkpoint(team, [root.child(name) for root in roots], token, found.disks)
         checkpoint.require_all_files()
         return checkpoint
 
@@ -48,6 +50,31 @@ def candidates(
     for save in checkpoints:
         opener = partial(whole, save.name, save.token)
         yield Candidate(locate(roots[0], save.name), opener, save.token, hint)
+
+
+class _Signs(NamedTuple):
+    """What a path looks like, on one disk or on any."""
+
+    has_manifest: bool = False
+    has_marker: bool = False
+    has_data: bool = False  # files that are named as ours are
+    is_no_file: bool = False
+    is_no_model: bool = False
+
+
+def _signs_of(files: Collection[str], is_file: bool) -> _Signs:
+    is_model = {CONFIG, MODEL_INDEX} <= set(files) or {ADAPTER_CONFIG, ADAPTER_FILE} <= set(files)
+    return _Signs(
+        has_manifest=MANIFEST in files,
+        has_marker=has_marker(files),
+        has_data=any(map(token_of, files)),
+        is_no_file=not is_file,
+        is_no_model=not is_model,
+    )
+
+
+def _on_any_disk(everyone: list[_Signs]) -> _Signs:
+    return _Signs(*map(any, zip(*everyone, strict=True)))
 
 
 def resolve(team: Team, location: Location, state: Mapping[Any, Any] = {}) -> list[Candidate]:
@@ -61,31 +88,42 @@ def resolve(team: Team, location: Location, state: Mapping[Any, Any] = {}) -> li
 
     def look() -> tuple[dict[str, int], bool]:
         try:
-            top = store.list()
+            top = store.list(brief=True)
         except PermissionError:  # a bucket may let one read an object, and list nothing
             if name and has_file(above, name):
                 return {}, True
             raise
-        return list_files(store, top), bool(name) and not top and has_file(above, name)
+        return file_names(store, top), bool(name) and not top and has_file(above, name)
 
-    files, is_file = team.call(look, f"listing {where}")
-    if is_file and name == MANIFEST:
+    def look_on(disks: Disks) -> tuple[dict[str, int], _Signs]:
+        """Collective: the files, on a leader; and what the path looks like on any disk."""
+        files, mine = dict[str, int](), _Signs()
+        if disks.led_by(team.rank):
+            files, is_file = team.call(look, f"listing {where}")
+            mine = _signs_of(files, is_file)
+        return files, team.all_reduce(mine, _Signs, _on_any_disk, _Signs)
+
+    files, signs = look_on(disks := find_disks(team, [store]))
+    if (signs.has_data or signs.has_marker) and not signs.has_manifest:
+        files, signs = look_on(disks := split_disks(team, [store], disks, {MANIFEST: None}))
+    if not signs.is_no_file and name == MANIFEST:
         return resolve(team, parent, state)
-    if team.any(MANIFEST in files):
-        return [Candidate(store.location, partial(open_checkpoint, team, [store]))]
-    if team.any(any(map(token_of, files)) or has_marker(files)):
-        if model := _model_without_manifest(team, store, files, state):
+    if signs.has_manifest:
+        return [Candidate(store.location, partial(open_checkpoint, team, [store], disks=disks))]
+    if signs.has_data or signs.has_marker:
+        may_be_model = not (signs.has_marker or signs.is_no_model)
+        if may_be_model and (model := _model_without_manifest(team, store, files, state)):
             return [Candidate(model.path, lambda: model)]
         raise_if_removed(
             team, store.location, lambda: bool(files) and is_being_removed(store, files)
         )
-        cause = "its save never finished" if has_marker(files) else f"{MANIFEST} is missing"
+        cause = "its save never finished" if signs.has_marker else f"{MANIFEST} is missing"
         raise CorruptCheckpointError(f"{where} is incomplete: {cause}. Use an older checkpoint")
-    if not team.any(not is_file):  # a bucket may refuse to list it as a root
+    if not signs.is_no_file:  # a bucket may refuse to list it as a root
         if one := team.call(partial(open_foreign, team, above, name), f"reading {where}"):
             return [Candidate(one.path, lambda: one)]
         raise CheckpointError(f"{where} is no kind of checkpoint that anyshard knows")
-    found = survey(team, [Catalog(store)])
+    found = survey(team, [Catalog(store)], disks)
     if found.checkpoints or found.unreadable:
         require_resumable(found, store.location)
         last = found.resumable[0].step if found.resumable else 0
@@ -111,9 +149,8 @@ def _model_without_manifest(
     team: Team, store: Store, files: Collection[str], state: Mapping[Any, Any]
 ) -> Source | None:
     """Collective: a folder of ours as a Hugging Face folder, if just a model is wanted of it."""
-    is_model = {CONFIG, MODEL_INDEX} <= set(files) or {ADAPTER_CONFIG, ADAPTER_FILE} <= set(files)
     wants_more = len(state) > 1 or any(category_of(v) != "module" for v in state.values())
-    if team.any(has_marker(files) or not is_model or wants_more):
+    if team.any(wants_more):
         return None
     where = printable(store.location)
     source = team.call(partial(open_foreign, team, store), f"reading {where}")

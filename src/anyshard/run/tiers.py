@@ -17,7 +17,7 @@ from anyshard.engine.commit.lineage import likely_parent, next_save
 from anyshard.engine.commit.root import Root
 from anyshard.engine.commit.survey import TIER_NOTE, survey
 from anyshard.engine.commit.transaction import Transaction, begin
-from anyshard.engine.read.native import open_checkpoint
+from anyshard.engine.read.opening import open_checkpoint
 from anyshard.engine.save.plan import SavePlan
 from anyshard.errors import CheckpointError, log, printable
 from anyshard.format.lineage import Lineage, TierNote

@@ -82,6 +82,9 @@ class Store(Protocol):
     def write_back(self) -> bool:
         """Whether this is a mount that reports files as synced while only its cache has them."""
 
+    def identity(self) -> str:
+        """Equal on two ranks only if they see the same files here. It lists and writes nothing."""
+
     def child(self, path: str) -> Store:
         """The store for a folder in this one, which need not exist yet."""
 

@@ -18,7 +18,7 @@ import pytest
 from anyshard.engine.commit.catalog import Catalog
 from anyshard.engine.commit.root import Root
 from anyshard.engine.commit.survey import survey
-from anyshard.engine.read.native import open_checkpoint
+from anyshard.engine.read.opening import open_checkpoint
 from anyshard.engine.read.plan import read_whole
 from anyshard.engine.read.source import ShardQuery
 from anyshard.errors import CheckpointError, CorruptCheckpointError
@@ -77,7 +77,7 @@ class Cluster:
 
         def rank(team):
             store, steps = self.store(team.rank), []
-            found = survey(team, [Catalog(store)])
+            found = survey(team, [Catalog(store)], thorough=True)
             assert not found.unreadable and not found.foreign
             for info in found.checkpoints:
                 try:

@@ -2,11 +2,12 @@
 
 import random
 from collections import Counter, defaultdict
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from anyshard.engine.read import fetch, relay
+from anyshard.engine.read import fetch, messages, parcels, relay, schedule, sharing
 from anyshard.engine.read.blocks import Block, BlockReader, Extent
 from anyshard.engine.read.fetch import Fetcher
 from anyshard.errors import CheckpointError, CorruptCheckpointError
@@ -19,10 +20,15 @@ BLOCK = 32
 
 @pytest.fixture(autouse=True)
 def small_rounds(monkeypatch):
-    monkeypatch.setattr(relay, "BATCH_BYTES", 2 * BLOCK)
-    monkeypatch.setattr(relay, "_READ_BYTES", 4 * BLOCK)
-    monkeypatch.setattr(relay, "_SEND_BYTES", 6 * BLOCK)
-    monkeypatch.setattr(fetch, "BATCH_BYTES", 2 * BLOCK)
+    for module in (fetch, relay, sharing):
+        monkeypatch.setattr(module, "BATCH_BYTES", 2 * BLOCK)
+    for module in (relay, schedule):
+        monkeypatch.setattr(module, "READ_BYTES", 4 * BLOCK)
+    monkeypatch.setattr(messages, "_FAN_OUT", 2)
+    monkeypatch.setattr(parcels, "_TINY_BYTES", 0)
+    monkeypatch.setattr(parcels, "_MOST_BYTES", BLOCK)
+    monkeypatch.setattr(schedule, "_SEND_BYTES", 6 * BLOCK)
+    monkeypatch.setattr(schedule, "_RECEIVE_BYTES", 4 * BLOCK)
 
 
 class Disk:
@@ -31,13 +37,14 @@ class Disk:
     location, readers, remote = "disk", 2, False
 
     def __init__(self, files):
-        self.files, self.reads, self.down = dict(files), [], False
+        self.files, self.reads, self.opened, self.down = dict(files), [], [], False
 
     def open(self, path, once=False):
         if self.down:
             raise OSError("the disk is down")
         if path not in self.files:
             raise FileNotFoundError(path)
+        self.opened.append(path)
         return OpenFile(self, path)
 
 
@@ -100,36 +107,43 @@ def damage(rng, disk, path):
     disk.files[path] = data
 
 
-def fetch_on_ranks(checkpoint, disks, wanted, share=False):
-    """Each rank has a disk, and its peers are the other ranks that have the file."""
+def fetch_on_ranks(checkpoint, disks, wanted, sharers=(), in_order=False):
+    """Each rank has a disk. Unless it is told to keep the order, it checks only the bytes."""
+
+    def holders(path):
+        return [[rank] for rank, disk in enumerate(disks) if path in disk.files]
 
     def rank(team):
-        def peers(path):
-            return [r for r, disk in enumerate(disks) if r != team.rank and path in disk.files]
-
-        disk, blocks = disks[team.rank], checkpoint.blocks(wanted[team.rank])
+        disk, blocks, came = disks[team.rank], checkpoint.blocks(wanted[team.rank]), []
+        for block in blocks:
+            block.uses.append(lambda _, extent=block.extent: came.append(extent))
         copies = {path: [disk] if path in disk.files else [] for path in checkpoint.files}
-        fetcher = Fetcher(disk, copies, peers)
-        fetcher.share_reads = share and team.rank == 0  # one rank's wish is enough
+        spares = any(len(holders(path)) > 1 for path in copies)
+        fetcher = Fetcher(disk, copies, holders, has_spares=spares)
+        fetcher.share_reads = team.rank in sharers
         with team.together("load"):
-            fetcher.fetch(team, blocks)
+            fetcher.fetch(team, blocks, in_order)
         checkpoint.check(blocks)
+        by_file = sorted(came, key=lambda extent: extent.path if in_order else extent)
+        assert by_file == sorted(wanted[team.rank])
 
     return Job(len(disks)).outcomes(rank)
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_blocks_arrive_exactly_if_some_rank_has_them_intact(seed):
+@pytest.mark.parametrize("seed", range(60))
+def test_blocks_arrive_exactly_if_some_rank_has_them_intact(seed, monkeypatch):
+    monkeypatch.setattr(parcels, "_TINY_BYTES", BLOCK // 2)
     rng = random.Random(seed)
     checkpoint, size = Checkpoint(rng), rng.randint(1, 4)
     disks = [Disk({}) for _ in range(size)]
     for path, data in checkpoint.files.items():
         for disk in rng.sample(disks, 0 if rng.random() < 0.05 else rng.randint(1, size)):
             disk.files[path] = data
-            if rng.random() < 0.3:
+            while rng.random() < 0.4:
                 damage(rng, disk, path)
     wanted = [checkpoint.sample(rng) for _ in disks]
-    outcomes = fetch_on_ranks(checkpoint, disks, wanted, share=rng.random() < 0.5)
+    sharers = rng.sample(range(size), rng.randint(0, size))  # ranks need not agree
+    outcomes = fetch_on_ranks(checkpoint, disks, wanted, sharers, in_order=seed % 2)
     if all(any(checkpoint.is_intact(e, disk) for disk in disks) for es in wanted for e in es):
         assert outcomes == [None] * size
     else:
@@ -138,16 +152,38 @@ def test_blocks_arrive_exactly_if_some_rank_has_them_intact(seed):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_with_shared_reads_a_block_is_read_once_in_each_cohort(seed, monkeypatch):
-    monkeypatch.setattr(fetch, "_COHORT", 3)
+def test_with_shared_reads_a_block_is_read_once(seed):
     rng = random.Random(seed)
     checkpoint = Checkpoint(rng)
-    disks = [Disk(checkpoint.files) for _ in range(rng.randint(2, 5))]
+    disks = [Disk(checkpoint.files) for _ in range(rng.randint(2, 8))]
     wanted = [checkpoint.sample(rng) for _ in disks]
-    assert fetch_on_ranks(checkpoint, disks, wanted, share=True) == [None] * len(disks)
-    for cohort in (slice(0, 3), slice(3, 6)):
-        reads = Counter(extent for disk in disks[cohort] for extent in disk.reads)
-        assert reads == Counter({extent for extents in wanted[cohort] for extent in extents})
+    assert fetch_on_ranks(checkpoint, disks, wanted, range(len(disks))) == [None] * len(disks)
+    reads = Counter(extent for disk in disks for extent in disk.reads)
+    assert reads == Counter({extent for extents in wanted for extent in extents})
+
+
+def test_a_file_that_one_rank_wants_is_read_by_that_rank():
+    checkpoint = Checkpoint(random.Random(0))
+    disks = [Disk(checkpoint.files) for _ in range(3)]
+    wanted = [[extent for extent in checkpoint.extents if extent.path == path] for path in "cab"]
+    assert fetch_on_ranks(checkpoint, disks, wanted, range(3)) == [None] * 3
+    assert [disk.opened for disk in disks] == [["c"], ["a"], ["b"]]
+
+
+def test_a_file_that_all_want_gets_more_readers_and_coordinators(monkeypatch):
+    """So that no rank sends it to all, or hears from all."""
+    monkeypatch.setattr(sharing, "_LEAST_COHORT", 8)
+    monkeypatch.setattr(sharing, "_COHORT_PARCELS", 8)
+    monkeypatch.setattr(sharing, "_SMALL_PARCELS", 1)
+    heard, coordinate = [], sharing._coordinate
+    monkeypatch.setattr(sharing, "_coordinate", lambda *a: heard.append(a[1]) or coordinate(*a))
+    checkpoint = Checkpoint(random.Random(0))
+    checkpoint.files = {"a": np.frombuffer(random.Random(0).randbytes(16 * BLOCK), np.uint8)}
+    extents = [Extent("a", i * BLOCK, BLOCK) for i in range(16)]
+    disks = [Disk(checkpoint.files) for _ in range(24)]
+    assert fetch_on_ranks(checkpoint, disks, [extents] * 24, range(24)) == [None] * 24
+    assert sorted(len(requests) for requests in heard if requests) == [8, 8, 8]
+    assert sorted(len(disk.reads) for disk in disks if disk.reads) == [4] * 12
 
 
 @pytest.mark.parametrize("reader", [0, 1])
@@ -167,26 +203,37 @@ def test_a_file_that_is_cut_short_is_damage():
     assert type(error) is CorruptCheckpointError and "cut short" in str(error)
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_a_relay_reads_each_block_once_and_sends_bounded_messages(seed):
-    rng = random.Random(seed)
-    checkpoint, size = Checkpoint(rng), rng.randint(2, 4)
-    disks, job = [Disk(checkpoint.files) for _ in range(size)], Job(size)
+def relay_from(team, disk, servers):
+    """Get each list of blocks from its rank."""
+    asks = {server: fetch._by_file(blocks, False) for server, blocks in servers.items() if blocks}
+    demand = relay.announce_demand(team, 1, asks)
+    relay.relay(team, BlockReader(defaultdict(lambda: [disk])), asks, demand)
+
+
+@pytest.mark.parametrize("size", [2, 3, 5, 9])
+def test_a_relay_reads_each_block_once_and_bounds_what_a_step_sends_and_brings(size):
+    rng = random.Random(size)
+    checkpoint = Checkpoint(rng)
+    disks, steps = [Disk(checkpoint.files) for _ in range(size)], []
     asked = [[sorted(checkpoint.sample(rng)) for _ in disks] for _ in disks]  # by client and server
 
+    def counted(self, steps_of_window, data, exchange=relay._Relay._exchange):
+        steps.extend(steps_of_window)
+        exchange(self, steps_of_window, data)
+
     def rank(team):
-        asks = {peer: checkpoint.blocks(es) for peer, es in enumerate(asked[team.rank]) if es}
-        with team.together("load"):
-            relay.relay(team, BlockReader(defaultdict(lambda: [disks[team.rank]])), asks)
-        for blocks in asks.values():
+        servers = dict(enumerate(map(checkpoint.blocks, asked[team.rank])))
+        relay_from(team, disks[team.rank], servers)
+        for blocks in servers.values():
             checkpoint.check(blocks)
 
-    job.results(rank)
+    with mock.patch.object(relay._Relay, "_exchange", counted):
+        threads.run(size, rank)
     for server, disk in enumerate(disks):
         assert sorted(disk.reads) == sorted({e for client in asked for e in client[server]})
-    for _, name, arguments in job.calls:
-        if name == "transport.send":  # besides the blocks, a message has a status byte for each
-            assert len(arguments[1]) <= 4 * BLOCK + len(checkpoint.extents)
+    sent = [sum(p.size for message in step.sends.values() for p in message) for step in steps]
+    brought = [sum(d.parcel.size for m in step.receives.values() for d in m) for step in steps]
+    assert 0 < max(sent) <= 6 * BLOCK and 0 < max(brought) <= 4 * BLOCK
 
 
 def test_an_error_in_using_a_block_lets_the_relay_finish_and_leaves_the_team_usable():
@@ -198,7 +245,7 @@ def test_an_error_in_using_a_block_lets_the_relay_finish_and_leaves_the_team_usa
         if team.rank == 1:
             blocks[0].uses.append(lambda _: 1 / 0)
         with pytest.raises(CheckpointError, match="ZeroDivisionError"), team.together():
-            relay.relay(team, BlockReader(defaultdict(lambda: [disk])), {1 - team.rank: blocks})
+            relay_from(team, disk, {1 - team.rank: blocks})
         checkpoint.check(blocks[1:])
 
     threads.run(2, rank)

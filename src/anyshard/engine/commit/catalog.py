@@ -1,7 +1,6 @@
 """What a root holds, as one rank sees it on its disk."""
 
 import re
-import socket
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -9,16 +8,15 @@ from datetime import datetime
 from typing import Literal, NamedTuple
 
 import numpy as np
-from msgspec import msgpack
 from msgspec.structs import replace
 
 from anyshard.engine.commit import folder as folders
 from anyshard.errors import CorruptCheckpointError, printable
 from anyshard.format.lineage import Lineage
 from anyshard.format.manifest import MANIFEST, Summary
-from anyshard.format.schema import digest
 from anyshard.ranks.watchdog import for_each
 from anyshard.storage import FileInfo, Store, locate
+from anyshard.storage.base import UNKNOWN_SIZE
 
 _NAME = re.compile(r"checkpoint-(0|[1-9][0-9]{0,18})")
 _MOST_PASSES = 10
@@ -50,6 +48,7 @@ class CheckpointInfo(NamedTuple):
 
     @property
     def whole(self) -> bool:
+        """False also if it comes from a `brief` catalog, which does not know."""
         return int.from_bytes(self.present).bit_count() == self.total
 
     @property
@@ -98,12 +97,20 @@ class Catalog:
     """
 
     def __init__(
-        self, root: Store, names: Sequence[str] | None = None, cache: CatalogCache | None = None
+        self,
+        root: Store,
+        names: Sequence[str] | None = None,
+        cache: CatalogCache | None = None,
+        *,
+        brief: bool = False,
     ) -> None:
-        """`names` are the folders to look at; by default every `checkpoint-<step>`."""
+        """`names` are the folders to look at; by default every `checkpoint-<step>`.
+
+        A `brief` one reads manifests, but makes no call for each data file.
+        """
         self.root, self.cache = root, cache or CatalogCache()
         self.listing: dict[str, FileInfo] = {}  # the root's, as of the last `names`
-        self._names = names
+        self._names, self._brief = names, brief
 
     def names(self) -> list[str]:
         self.listing = self.root.list(brief=True)
@@ -170,8 +177,8 @@ class Catalog:
 
     def _look(self, name: str) -> FolderInfo:
         folder = self.root.child(name)
-        top = folder.list()
-        files = folders.list_files(folder, top)
+        top = folder.list(brief=self._brief)
+        files = file_names(folder, top) if self._brief else folders.list_files(folder, top)
         unfinished = folders.has_marker(files)
         if MANIFEST in files:
             known, stamp = self.cache.folders.get(name), top[MANIFEST].stamp
@@ -188,11 +195,11 @@ class Catalog:
                 summary,
                 unfinished=unfinished,
                 files=files,
-                checkpoint=_describe(name, summary, files),
+                checkpoint=_describe(name, summary, {} if self._brief else files),
                 stamp=stamp,
             )
         if not unfinished and any(map(folders.token_of, files)):
-            if folder.list().keys() != top.keys():  # committed or pruned while we looked
+            if folder.list(brief=True).keys() != top.keys():  # committed or pruned meanwhile
                 return self._look(name)
             problem = f"{printable(locate(folder, MANIFEST))} is missing"
             return FolderInfo(name, "damaged", problem=problem)
@@ -201,10 +208,14 @@ class Catalog:
             return FolderInfo(name, "foreign")
         return FolderInfo(name, "uncommitted", unfinished=unfinished or not others)
 
-    def fingerprint(self) -> str:
-        """Equal on ranks that see the same folders, without reading any of them."""
-        listing = sorted(self.root.list().items())
-        return digest(msgpack.encode((socket.gethostname(), self.root.location, listing)))
+
+def file_names(folder: Store, top: dict[str, FileInfo]) -> dict[str, int]:
+    """`list_files` without the sizes. Beside a manifest, it has only the files in `top`."""
+    names = [name for name, item in top.items() if not item.is_folder]
+    if MANIFEST not in names and "state" in top:
+        below = folder.list("state", brief=True)
+        names += [f"state/{name}" for name, item in below.items() if not item.is_folder]
+    return dict.fromkeys(names, UNKNOWN_SIZE)
 
 
 def _may_be_foreign(folder: Store, name: str, item: FileInfo) -> bool:

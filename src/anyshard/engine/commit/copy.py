@@ -1,76 +1,74 @@
 """Copies finished data files, checking every block: to a second node, or to another tier."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 
 import numpy as np
 
 from anyshard.engine.commit.root import Root
-from anyshard.engine.read.blocks import Block, data_blocks, header_block, sidecar_block
+from anyshard.engine.read.blocks import Block, Extent, data_blocks, header_block, sidecar_block
 from anyshard.engine.read.fetch import Fetcher
 from anyshard.errors import printable
+from anyshard.format.dtypes import Array
 from anyshard.format.manifest import DataFile, file_sizes
-from anyshard.format.sidecar import BLOCK_BYTES, decode_sidecar
+from anyshard.format.sidecar import decode_sidecar
 from anyshard.ranks.team import Team
 from anyshard.storage import TRIES, Store, TransientError, Writer, locate
 
-_WINDOW_BYTES = 64 << 20
-
 
 def copy_files(team: Team, fetcher: Fetcher, files: Sequence[DataFile], to: Store | None) -> None:
-    """Collective: write these files and their sidecars `to` a store, or only check them."""
+    """Collective: write these files and their sidecars `to` a store, or only check them.
+
+    Its rounds do not depend on the files' sizes.
+    """
     for tries in range(1, TRIES + 1):
-        interrupted = _copy_once(team, fetcher, files, to, is_last=tries == TRIES)
-        files = [file for file in files if interrupted & {file.path, file.sidecar_path}]
-        if to is None or not team.any(bool(files)):
+        blocks = _blocks_of(team, fetcher, files)
+        if to is None:
+            fetcher.fetch(team, blocks)
+            return
+        with closing(_Output(to, file_sizes(files), may_retry=tries < TRIES)) as output:
+            for block in blocks:
+                block.uses.append(partial(output.write, team, block.extent))
+            fetcher.fetch(team, blocks, in_order=True)
+        files = [file for file in files if output.interrupted & {file.path, file.sidecar_path}]
+        if not team.any(bool(files)):
             return
 
 
-def _copy_once(
-    team: Team, fetcher: Fetcher, files: Sequence[DataFile], to: Store | None, is_last: bool
-) -> set[str]:
-    """Collective: returns the paths whose upload a passing fault has ended."""
-    sidecars = [np.empty(file.sidecar.size, np.uint8) for file in files]
-    fetcher.fetch(team, map(sidecar_block, files, sidecars))
-    sizes = file_sizes(files)
-    windows = _windows(
-        block
-        for file, data in zip(files, sidecars, strict=True)
-        for block in _blocks(file, data.tobytes(), locate(fetcher.folder, file.sidecar_path))
-    )
-    writers: dict[str, Writer] = {}
-    interrupted: set[str] = set()
-    with ExitStack() as stack:
+class _Output:
+    """Writes files from their blocks, each from front to back. Several may be under way at once.
 
-        def write_block(store: Store, block: Block) -> None:
-            path, offset, size = block.extent
+    Attributes:
+        interrupted: The paths whose upload a passing fault has ended.
+    """
+
+    def __init__(self, store: Store, sizes: dict[str, int], may_retry: bool) -> None:
+        self._store, self._sizes, self._may_retry = store, sizes, may_retry
+        self._writers: dict[str, Writer] = {}
+        self.interrupted: set[str] = set()
+
+    def write(self, team: Team, extent: Extent, data: Array) -> None:
+        path, offset, size = extent
+        if path in self.interrupted:
+            return
+        team.watchdog.tick(f"copying to {printable(self._store.location)}")
+        try:
             if offset == 0:
-                writers[path] = stack.enter_context(closing(store.create(path, sizes[path])))
-            assert block.into is not None
-            writers[path].write(block.into)
-            if offset + size == sizes[path]:
-                writers.pop(path).finish()
-                stack.close()
+                self._writers[path] = self._store.create(path, self._sizes[path])
+            self._writers[path].write(data)
+            if offset + size == self._sizes[path]:
+                self._writers[path].finish()
+                self._writers.pop(path).close()
+        except TransientError:
+            if not self._may_retry:
+                raise
+            self.interrupted.add(path)
 
-        def write(store: Store, window: list[Block]) -> None:
-            for block in window:
-                try:
-                    if block.extent.path not in interrupted:
-                        write_block(store, block)
-                except TransientError:
-                    if is_last:
-                        raise
-                    interrupted.add(block.extent.path)
-                team.watchdog.tick()
-
-        while team.any(bool(window := next(windows, []))):
-            for block in window:
-                block.into = np.empty(block.extent.size, np.uint8)
-            fetcher.fetch(team, window)
-            if to is not None:
-                team.call(partial(write, to, window), f"copying to {printable(to.location)}")
-    return interrupted
+    def close(self) -> None:
+        with ExitStack() as stack:
+            while self._writers:
+                stack.callback(self._writers.popitem()[1].close)
 
 
 def replicate(root: Root, folder: Store, mine: list[DataFile]) -> list[DataFile]:
@@ -90,28 +88,21 @@ def replicate(root: Root, folder: Store, mine: list[DataFile]) -> list[DataFile]
     writer = {path: rank for rank, files in theirs.items() for path in file_sizes(files)}
     stores = {path: [folder] for path in file_sizes(mine)}
     stores.update((path, []) for path in writer)
-    fetcher = Fetcher(folder, stores, lambda path: [writer[path]])
+    fetcher = Fetcher(folder, stores, lambda path: [[writer[path]]])
     fetcher.share_reads = False
     fetched = [file for files in theirs.values() for file in files]
     copy_files(team, fetcher, fetched, folder)
     return fetched
 
 
-def _blocks(file: DataFile, sidecar: bytes, where: str) -> Iterator[Block]:
-    """A data file from its first byte to its last, and then its sidecar."""
-    records = decode_sidecar(sidecar, file.size - file.header.size, where)
-    yield header_block(file)
-    yield from data_blocks(file.path, file.header.size, records)
-    yield sidecar_block(file)
-
-
-def _windows(blocks: Iterator[Block]) -> Iterator[list[Block]]:
-    window, size = [], 0
-    for block in blocks:
-        window.append(block)
-        size += block.extent.size
-        if size > _WINDOW_BYTES - BLOCK_BYTES:
-            yield window
-            window, size = [], 0
-    if window:
-        yield window
+def _blocks_of(team: Team, fetcher: Fetcher, files: Sequence[DataFile]) -> list[Block]:
+    """Collective: each data file from its first byte to its last, and its sidecar."""
+    sidecars = [np.empty(file.sidecar.size, np.uint8) for file in files]
+    fetcher.fetch(team, map(sidecar_block, files, sidecars))
+    blocks = []
+    for file, data in zip(files, sidecars, strict=True):
+        where = locate(fetcher.folder, file.sidecar_path)
+        records = decode_sidecar(data.tobytes(), file.size - file.header.size, where)
+        blocks += [header_block(file), sidecar_block(file)]
+        blocks += data_blocks(file.path, file.header.size, records)
+    return blocks

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from anyshard.engine.commit import folder as folders
@@ -12,6 +13,7 @@ from anyshard.engine.commit.catalog import (
     merge_disks,
     step_of,
 )
+from anyshard.engine.commit.disks import MOST_SPLITS, Disks, find_disks, split_disks
 from anyshard.engine.commit.lineage import ancestors, heads, new_job, newest, superseded
 from anyshard.errors import CheckpointError, CorruptCheckpointError, log, printable, some
 from anyshard.format.lineage import Lineage, TierNote
@@ -37,6 +39,8 @@ class Survey(NamedTuple):
         unreadable: The folders whose manifest no rank can read, and why.
         denied: Those of them that this user may not read.
         foreign: What other tools left in the root.
+        unfinished: The folders that a save has begun, and that no disk has committed.
+        disks: Which ranks see the same files in each root.
     """
 
     checkpoints: list[CheckpointInfo]
@@ -47,6 +51,8 @@ class Survey(NamedTuple):
     unreadable: dict[str, str]
     denied: list[str]
     foreign: list[str]
+    unfinished: list[str]
+    disks: Disks
 
     @property
     def without_orphans(self) -> list[CheckpointInfo]:
@@ -59,32 +65,60 @@ class Survey(NamedTuple):
 
 
 class _View(NamedTuple):
-    """What one rank sees."""
+    """What a leader sees in one root."""
 
-    roots: list[list[CheckpointInfo]]  # the durable root's come last
+    is_durable: bool
+    checkpoints: list[CheckpointInfo]
     note: TierNote | None
-    root_is_unreadable: bool  # some folder of the durable root is
     unreadable: dict[str, str]
     denied: list[str]
     foreign: list[str]
+    unfinished: list[str]
 
 
-def survey(team: Team, catalogs: Sequence[Catalog]) -> Survey:
-    """Collective: what is in the roots, of which the last is durable.
+def survey(
+    team: Team, catalogs: Sequence[Catalog], disks: Disks | None = None, *, thorough: bool = False
+) -> Survey:
+    """Collective: what is in the roots, of which the last is durable. One rank looks on each disk.
 
-    One rank looks for each distinct view of them.
+    Only a `thorough` survey lists the data files, and so can say that a checkpoint is `whole`.
+    Given the roots' `disks`, it takes one round as a rule.
     """
-    activity = f"listing {catalogs[0].root.location}"
-    key = team.call(lambda: " ".join(catalog.fingerprint() for catalog in catalogs), activity)
+    roots = [catalog.root for catalog in catalogs]
+    found = _survey(team, catalogs, disks or find_disks(team, roots), thorough)
+    for _ in range(MOST_SPLITS):
+        manifests = dict.fromkeys(f"{name}/{MANIFEST}" for name in found.unfinished)
+        finer = split_disks(team, roots, found.disks, manifests) if manifests else found.disks
+        if finer == found.disks:
+            break
+        found = _survey(team, catalogs, finer, thorough)
+    if not thorough and _has_rival(found.without_orphans):
+        return _survey(team, catalogs, found.disks, thorough=True)
+    return found
 
-    def look(_: str) -> _View:
-        return team.call(lambda: _look(catalogs), activity)
 
-    views = list(team.all_gather_unique([key], look, _View).values())
-    checkpoints = merge_disks(found for view in views for found in view.roots)
-    durable = [info for view in views for info in view.roots[-1]]
+def _survey(team: Team, catalogs: Sequence[Catalog], disks: Disks, thorough: bool) -> Survey:
+    mine = disks.led_by(team.rank)
+    views = team.call(
+        lambda: [_look(catalogs[i], i == len(catalogs) - 1, thorough) for i in mine],
+        f"listing {printable(catalogs[0].root.location)}",
+    )
+    return team.all_reduce(views, list[_View], partial(_combine, disks), Survey)
+
+
+def _has_rival(checkpoints: list[CheckpointInfo]) -> bool:
+    """Whether `newest` may prefer another lineage to the last save's, if that one is whole."""
+    is_ahead = any(info.step > checkpoints[0].step for info in checkpoints)
+    return is_ahead and len(heads(checkpoints)) > 1
+
+
+def _combine(disks: Disks, by_rank: list[list[_View]]) -> Survey:
+    views = [view for of_rank in by_rank for view in of_rank]
+    checkpoints = merge_disks(view.checkpoints for view in views)
+    durable = [info for view in views if view.is_durable for info in view.checkpoints]
     in_tier_only = {info.token for info in checkpoints} - {info.token for info in durable}
-    in_doubt = any(view.root_is_unreadable for view in views)  # what it cannot read, it may know
+    # What the durable root cannot read, it may know.
+    in_doubt = any(view.is_durable and view.unreadable for view in views)
     # A note does not outlive the checkpoints that were beside it: the root has been emptied.
     notes = [
         view.note.lineage
@@ -95,6 +129,7 @@ def survey(team: Team, catalogs: Sequence[Catalog]) -> Survey:
     orphans = [] if in_doubt or not in_tier_only else _orphans(checkpoints, durable, note)
     others = [info for info in checkpoints if info not in orphans]
     readable = {info.name for info in others}
+    unfinished = {name for view in views for name in view.unfinished} - readable
     return Survey(
         checkpoints=checkpoints,
         resumable=resumable(others, note),
@@ -104,23 +139,27 @@ def survey(team: Team, catalogs: Sequence[Catalog]) -> Survey:
         unreadable={n: why for v in views for n, why in v.unreadable.items() if n not in readable},
         denied=sorted({name for view in views for name in view.denied} - readable),
         foreign=sorted({name for view in views for name in view.foreign}),
+        unfinished=sorted(unfinished, key=lambda name: step_of(name) or 0, reverse=True),
+        disks=disks,
     )
 
 
-def _look(catalogs: Sequence[Catalog]) -> _View:
-    scans = [catalog.scan() for catalog in catalogs]
-    found = [info for scan in scans for info in scan]
+def _look(catalog: Catalog, is_durable: bool, thorough: bool) -> _View:
+    if not thorough:
+        catalog.cache.folders.clear()  # so that the next save does not rely on an older look
+        catalog = Catalog(catalog.root, brief=True)
+    found = catalog.scan()
     foreign = [info.name for info in found if info.status == "foreign"]
-    for catalog, scan in zip(catalogs, scans, strict=True):
-        if not any(info.summary for info in scan):
-            foreign += _foreign_checkpoints(catalog.root)
+    if not any(info.summary for info in found):
+        foreign += _foreign_checkpoints(catalog.root)
     return _View(
-        roots=[committed_in(scan) for scan in scans],
-        note=read_tier_note(catalogs[-1]),
-        root_is_unreadable=any(info.status in _UNREADABLE for info in scans[-1]),
-        unreadable={f.name: f.problem for f in found if f.status in _UNREADABLE},
+        is_durable=is_durable,
+        checkpoints=committed_in(found),
+        note=read_tier_note(catalog) if is_durable else None,
+        unreadable={info.name: info.problem for info in found if info.status in _UNREADABLE},
         denied=[info.name for info in found if info.status == "denied"],
         foreign=foreign,
+        unfinished=[info.name for info in found if info.is_leftover],
     )
 
 

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from anyshard.format.sidecar import ShardRecord
 from anyshard.storage import Reader, Store
 
 BATCH_BYTES = 8 << 20
+MISSING = "it is missing"
 
 
 class Extent(NamedTuple):
@@ -38,9 +40,13 @@ class Block:
     into: Array | None = None
     uses: list[Callable[[Array], None]] = field(default_factory=list)
     problem: str | OSError | None = None  # why the last attempt failed
+    after: "Block | None" = field(default=None, repr=False, compare=False)  # is delivered first
 
     def accept(self, data: Array) -> bool:
-        """Check the bytes and deliver them. Returns False if they fail their checksum."""
+        """Check the bytes and deliver them. Returns False if they cannot be used."""
+        if self.after is not None and self.after.problem is not None:
+            self.problem = self.after.problem
+            return False
         if self.checksum is not None and digest(data) != self.checksum:
             self.problem = f"the bytes of {self.name} fail their checksum"
             return False
@@ -83,6 +89,19 @@ def batches(extents: Sequence[Extent], limit: int = BATCH_BYTES) -> Iterator[sli
         yield slice(start, len(extents))
 
 
+@dataclass
+class _OpenFile:
+    """A reader that threads share. The first to need it opens it, under the lock."""
+
+    reader: Reader | None = None
+    users: int = 0
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def close(self) -> None:
+        if self.reader is not None:
+            self.reader.close()
+
+
 class BlockReader:
     """Reads from this rank's copies of a checkpoint's files, on any thread.
 
@@ -94,32 +113,44 @@ class BlockReader:
     def __init__(self, stores: Mapping[str, Sequence[Store]]) -> None:
         self.stores = stores
         self.once = False  # see `Store.open`
-        self._idle: dict[tuple[str, int, int], list[Reader]] = {}
+        self.per_thread = False  # each thread opens a file anew, so that the kernel reads ahead
+        self._files: dict[tuple[str, int, int], _OpenFile] = {}  # the last used comes last
         self._lock = threading.Lock()
         self._scratch = threading.local()
 
     def read(self, first: Extent, buffers: Sequence[Array], copy: int = 0) -> str | OSError | None:
         """Fill the buffers from the start of `first` on, or say what went wrong."""
-        key = first.path, copy, threading.get_ident()  # reading ahead is per descriptor
         try:
-            with self._lock:
-                reader = self._idle[key].pop() if self._idle.get(key) else None
-            reader = reader or self.stores[first.path][copy].open(first.path, self.once)
-            try:
+            with self._opened(first.path, copy) as reader:
                 reader.read_into(first.offset, buffers)
-            finally:
-                with self._lock:
-                    self._idle.setdefault(key, []).append(reader)
-                    if len(self._idle) > self._OPEN_FILES:
-                        for old in self._idle.pop(next(iter(self._idle))):
-                            old.close()
         except FileNotFoundError:
-            return "it is missing"
+            return MISSING
         except EOFError:
             return "it is cut short"
         except OSError as error:
             return error
         return None
+
+    @contextmanager
+    def _opened(self, path: str, copy: int) -> Iterator[Reader]:
+        key = path, copy, threading.get_ident() if self.per_thread else 0
+        with self._lock:
+            file = self._files[key] = self._files.pop(key, None) or _OpenFile()
+            file.users += 1
+        try:
+            with file.lock:
+                file.reader = file.reader or self.stores[path][copy].open(path, self.once)
+            yield file.reader
+        finally:
+            with self._lock:
+                file.users -= 1
+                if len(self._files) > self._OPEN_FILES:
+                    self._close_idle(most=1)
+
+    def _close_idle(self, most: int | None = None) -> None:
+        """A worker that was left behind may still be reading from the others."""
+        for key in [key for key, file in self._files.items() if not file.users][:most]:
+            self._files.pop(key).close()
 
     def load(self, blocks: Sequence[Block]) -> None:
         """Read one batch. A block that fails in every copy is left with a `problem`."""
@@ -144,7 +175,4 @@ class BlockReader:
 
     def close(self) -> None:
         with self._lock:
-            for readers in self._idle.values():
-                for reader in readers:
-                    reader.close()
-            self._idle.clear()
+            self._close_idle()

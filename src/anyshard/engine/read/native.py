@@ -1,35 +1,25 @@
-"""Our own format as a source, and how ranks find its manifest and files on their disks."""
+"""Our own format as a source."""
 
-import errno
-import socket
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from functools import cache, partial
-from itertools import chain
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
-from msgspec import msgpack
 
-from anyshard.engine.commit.catalog import presence
-from anyshard.engine.commit.folder import list_files
 from anyshard.engine.read import mapped
 from anyshard.engine.read.blocks import header_block, sidecar_block
 from anyshard.engine.read.fetch import Fetcher
-from anyshard.engine.read.removal import manifest_is_gone, raise_if_removed, removed
-from anyshard.engine.read.shapes import check_shapes
+from anyshard.engine.read.removal import manifest_is_gone
 from anyshard.engine.read.source import Entry, FileSource, ShardQuery, StoredShard, check_cover
 from anyshard.errors import CorruptCheckpointError, printable, some
 from anyshard.format import codecs
 from anyshard.format.dtypes import DTYPES, VALUE, Array, convert
-from anyshard.format.manifest import MANIFEST, CutShard, Manifest, MappedShard, decode_manifest
+from anyshard.format.manifest import CutShard, Manifest, MappedShard
 from anyshard.format.names import shard_key
-from anyshard.format.schema import damaged, digest
+from anyshard.format.schema import damaged
 from anyshard.format.sidecar import BLOCK_BYTES, ShardRecord, decode_sidecar
 from anyshard.layout import Box, BoxIndex, Shape
 from anyshard.ranks.team import Team
-from anyshard.storage import Store, locate, read_metadata
+from anyshard.storage import Store, locate
 
 _Located = tuple[int, str, Box | MappedShard | None]  # a shard's file, its key, and its box
 
@@ -46,7 +36,7 @@ class NativeSource(FileSource):
         absent: Sequence[str] = (),
         committed_in: Sequence[Store] = (),
     ) -> None:
-        """`committed_in` are this rank's folders that had the manifest."""
+        """`committed_in` are the folders in which this rank has found the manifest."""
         super().__init__(fetcher.folder.location, fetcher)
         self._committed_in = committed_in
         self.manifest, self.absent, self.metrics = manifest, absent, manifest.metrics
@@ -132,7 +122,8 @@ class NativeSource(FileSource):
             file = self.manifest.files[number]
             buffers[number] = np.empty(file.sidecar.size, np.uint8)
             blocks += [header_block(file), sidecar_block(file, buffers[number])]
-        self.fetch(team, blocks)
+        self.fetcher.try_here(team, blocks)
+        self.fetch(team, [block for block in blocks if block.problem is not None])
         for number, data in buffers.items():
             file = self.manifest.files[number]
             where = locate(self.folder, file.sidecar_path)
@@ -191,105 +182,3 @@ def _decode(record: ShardRecord, dtype: str, where: str, data: Array, number: in
         except ValueError as error:
             raise damaged(where, error) from error
     return convert(data.view(DTYPES[record.dtype].raw), record.dtype, dtype)
-
-
-def open_checkpoint(team: Team, folders: Sequence[Store], token: str | None = None) -> NativeSource:
-    """Collective: a checkpoint, put together from this rank's `folders` and the other ranks'.
-
-    Without a token it is the newest save that any of them has a manifest for. The caller has seen
-    a manifest there, so if there is none now, the checkpoint has been removed.
-    """
-    where = locate(folders[0], MANIFEST)
-    scan = team.call(partial(scan_folders, folders, token), f"reading {printable(where)}")
-    manifest = find_manifest(team, scan, folders[0])
-    check_shapes(manifest, locate(folders[0], MANIFEST))
-    committed_in = [folder for folder, found in scan.tokens if found == manifest.token]
-    source = NativeSource(manifest, *find_files(team, scan, manifest), committed_in)
-    if source.absent:
-        raise_if_removed(team, source.path, source.is_gone)
-    return source
-
-
-class FolderScan(NamedTuple):
-    """What one rank sees in its folders for a checkpoint."""
-
-    listings: list[tuple[Store, dict[str, int]]]  # each folder, with the sizes of its files
-    stamps: list[str]  # equal on ranks that see the very same files
-    manifests: dict[str, tuple[bytes, Manifest]]  # by token
-    tokens: list[tuple[Store, str]]  # each folder with a readable manifest, and whose that is
-    problems: list[str]  # why other manifests could not be read
-
-
-def scan_folders(folders: Sequence[Store], token: str | None) -> FolderScan:
-    """With a token, the manifests of other saves are ignored."""
-    scan = FolderScan(listings=[], stamps=[], manifests={}, tokens=[], problems=[])
-    for folder in folders:
-        try:
-            with suppress(FileNotFoundError):
-                data = read_metadata(folder, MANIFEST)
-                manifest = decode_manifest(data, locate(folder, MANIFEST))
-                scan.tokens.append((folder, manifest.token))
-                if token in (None, manifest.token):
-                    scan.manifests[manifest.token] = data, manifest
-        except CorruptCheckpointError as error:
-            scan.problems.append(str(error))
-        except OSError as error:
-            if error.errno == errno.ESTALE:  # the manifest was replaced between two requests
-                raise removed(folder.location) from error
-            raise
-    for folder in folders:
-        top = folder.list()
-        scan.stamps.extend(item.stamp for _, item in sorted(top.items()))
-        scan.listings.append((folder, list_files(folder, top)))
-        if MANIFEST in top and not scan.tokens and not scan.problems:
-            scan.problems.append(f"{printable(locate(folder, MANIFEST))} is missing, or no file")
-    return scan
-
-
-def find_manifest(team: Team, scan: FolderScan, folder: Store) -> Manifest:
-    """Collective: the newest manifest that any rank has. Ranks that lack it are sent it."""
-    mine = [(manifest.sequence, token) for token, (_, manifest) in scan.manifests.items()]
-    newest = team.all_reduce(
-        mine, list[tuple[int, str]], lambda all_: max(chain(*all_), default=(0, ""))[1], str
-    )
-    if not newest:
-        reasons = team.all_gather(scan.problems[0] if scan.problems else "", str)
-        if (reason := next(filter(None, reasons), None)) is None:
-            raise removed(folder.location)
-        raise CorruptCheckpointError(f"{reason}. Use another copy of it, or an older checkpoint")
-    if team.any(newest not in scan.manifests):
-        have = [newest] if newest in scan.manifests else []
-        data = team.all_gather_unique(have, lambda token: scan.manifests[token][0], bytes)[newest]
-        if not have:
-            return decode_manifest(data, locate(folder, MANIFEST))
-    return scan.manifests[newest][1]
-
-
-def find_files(team: Team, scan: FolderScan, manifest: Manifest) -> tuple[Fetcher, list[str]]:
-    """Collective: a fetcher that knows which ranks have each file, and the files that none has."""
-    sizes, first = manifest.sizes(), scan.listings[0][0]
-    copies = {
-        path: [folder for folder, files in scan.listings if files.get(path) == size]
-        for path, size in sizes.items()
-    }
-    bitmap = presence(manifest, {path: sizes[path] for path, found in copies.items() if found})
-    disk = digest(msgpack.encode((socket.gethostname(), first.location, scan.stamps, bitmap)))
-    ranks_of: dict[str, list[int]] = defaultdict(list)
-    for rank, theirs in enumerate(team.all_gather(disk, str)):
-        ranks_of[theirs].append(rank)
-    # Many hosts may see the same files, so each distinct bitmap travels once.
-    speaks_for_disk = ranks_of[disk][0] == team.rank
-    hashes = team.all_gather_dicts({disk: digest(bitmap)} if speaks_for_disk else {}, str)
-    bitmaps = team.all_gather_unique([digest(bitmap)], lambda _: bitmap, bytes)
-    bits = {key: np.unpackbits(np.frombuffer(data, np.uint8)) for key, data in bitmaps.items()}
-    position = {path: i for i, path in enumerate(sizes)}
-
-    @cache
-    def peers(path: str) -> list[int]:
-        others = [r for d, r in ranks_of.items() if d != disk and bits[hashes[d]][position[path]]]
-        return [ranks[team.rank % len(ranks)] for ranks in others]
-
-    anywhere = np.any(list(bits.values()), axis=0)
-    absent = [path for path, i in position.items() if not anywhere[i]]
-    shown = next((folder for folder, files in scan.listings if MANIFEST in files), first)
-    return Fetcher(shown, copies, peers, manifest.nbytes), absent

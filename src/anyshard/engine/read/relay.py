@@ -1,119 +1,153 @@
 """Ranks read blocks for each other: to share reads, or because only they have the file.
 
-Each server goes through what is asked of it in file order, a bounded amount a round. Sends are
-posted before any receive is waited for, so no round can deadlock. Receivers check what they get.
+One round says who asks whom. All else goes over the transport: `sharing.py` chooses the readers,
+`schedule.py` bounds the steps, and the blocks move here. Receivers check what they get.
 """
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from anyshard.engine.read.blocks import BATCH_BYTES, Block, BlockReader, Extent, batches
+from anyshard.engine.read.schedule import READ_BYTES, RelayStep, make_schedule
+from anyshard.engine.read.sharing import Asks, assign_readers
 from anyshard.format.dtypes import Array
 from anyshard.ranks.team import Team
 from anyshard.ranks.watchdog import worker_tasks
 
-_READ_BYTES = 32 << 20
-_SEND_BYTES = 64 << 20
 _ABSENT, _READ, _FAILING = range(3)  # a failing store is no proof of damage
 
+_Data = dict[Extent, Array | None]  # None for a block that could not be read
 
-def relay(team: Team, reader: BlockReader, asks: Mapping[int, Sequence[Block]]) -> None:
-    """Collective: get each sorted list of blocks from its rank, which may be this one.
 
-    A block that its rank cannot deliver is left with a `problem`.
+class Demand(NamedTuple):
+    """What a rank learns of all ranks' requests."""
+
+    nbytes: int  # that they want together, from anywhere
+    any_asks: bool  # whether any rank asks a coordinator
+    askers: list[int]  # those that ask this rank
+
+
+def announce_demand(team: Team, nbytes: int, coordinators: Collection[int]) -> Demand:
+    """Collective, one round: say how much this rank wants, and whom it is about to ask.
+
+    If any rank asks, the team connects.
     """
-    team.connect()
-    asked = team.all_to_all({peer: [b.extent for b in asks[peer]] for peer in asks}, list[Extent])
-    clients: dict[Extent, list[int]] = defaultdict(list)
-    for client, extents in asked.items():
-        for extent in extents:
-            clients[extent].append(client)
-    rounds = _rounds(clients)
-    counts = {client: [0] * len(rounds) for client in asked}
-    for number, extents in enumerate(rounds):
-        for client in (client for extent in extents for client in clients[extent]):
-            counts[client][number] += 1
-    promised = team.all_to_all(counts, list[int])
-    queues = {peer: iter(blocks) for peer, blocks in asks.items()}
-    errors: list[Exception] = []
-    down: list[OSError] = []  # once the store has failed, it is not tried for every other batch
+    row = np.zeros(team.size, np.uint8)
+    row[list(coordinators)] = 1
 
-    def accept(peer: int, blocks: list[Block], message: Array) -> None:
-        at = 0
+    def join(everyone: list[tuple[int, bytes]]) -> tuple[int, bytes]:
+        table = b"".join(bits for _, bits in everyone)
+        return sum(size for size, _ in everyone), zlib.compress(table)
+
+    mine, kind = (nbytes, np.packbits(row).tobytes()), tuple[int, bytes]
+    total, packed = team.all_reduce(mine, kind, join, kind)
+    table = np.frombuffer(zlib.decompress(packed), np.uint8).reshape(team.size, -1)
+    askers = np.flatnonzero(table[:, team.rank // 8] & (128 >> team.rank % 8))
+    if any_asks := bool(table.any()):
+        team.connect()
+    return Demand(total, any_asks, askers.tolist())
+
+
+def relay(
+    team: Team,
+    reader: BlockReader,
+    asks: Asks,
+    demand: Demand,
+    can_read: Callable[[str], bool] = lambda _: False,
+    in_order: bool = False,
+) -> None:
+    """Collective, after `announce_demand`: get each file's parcels through a coordinator.
+
+    That reads them itself, unless some of the ranks that want them `can_read` the file. A block
+    keeps a `problem` if its reader cannot deliver it, or if this rank is to read it alone.
+    """
+
+    def plan() -> list[list[RelayStep]]:
+        with team.abort_on_error():
+            mean_bytes = demand.nbytes / team.size
+            assignment = assign_readers(team, asks, can_read, demand.askers, mean_bytes)
+            return make_schedule(team, assignment, in_order)
+
+    _Relay(team, reader).run(team.call(plan, "sharing out reads"))
+
+
+class _Relay:
+    """One rank's reading, sending and receiving. Its errors wait until its peers are served."""
+
+    def __init__(self, team: Team, reader: BlockReader) -> None:
+        self._team, self._reader = team, reader
+        self._errors: list[Exception] = []
+        self._down: OSError | None = None  # a failed store is not tried for every other batch
+
+    def run(self, schedule: Sequence[Sequence[RelayStep]]) -> None:
+        """Collective. Each window is sent while the next is read."""
+        data: _Data = {}
+        for steps, coming in zip([[], *schedule], [*schedule, []], strict=True):
+            parcels = {p for step in coming for message in step.sends.values() for p in message}
+            wanted = {extent for parcel in parcels for extent in parcel.extents()}
+            ahead = {extent: data.get(extent) for extent in wanted}
+            new = sorted(wanted - data.keys())
+            reads = (new[batch] for batch in batches(new))
+            tasks = worker_tasks(partial(self._read, ahead), reads, READ_BYTES // BATCH_BYTES)
+            if steps:
+                tasks.append(partial(self._exchange, steps, data))
+            self._team.run(tasks, "reading for other ranks")
+            data = ahead
+        if self._errors:
+            raise self._errors[0]
+
+    def _read(self, into: _Data, batch: Sequence[Extent]) -> None:
+        buffers = [np.empty(extent.size, np.uint8) for extent in batch]
+        try:
+            problem = self._down or self._reader.read(batch[0], buffers)
+            if problem is None:
+                into.update(zip(batch, buffers, strict=True))
+            elif isinstance(problem, OSError):
+                self._down = problem
+        except Exception as error:
+            self._errors.append(error)
+        self._team.watchdog.tick()
+
+    def _exchange(self, steps: Sequence[RelayStep], data: _Data) -> None:
+        with self._team.abort_on_error():
+            for step in steps:
+                receives = {
+                    peer: [block for delivery in deliveries for block in delivery.blocks]
+                    for peer, deliveries in step.receives.items()
+                }
+                incoming = {
+                    peer: np.empty(sum(block.extent.size + 1 for block in blocks), np.uint8)
+                    for peer, blocks in receives.items()
+                }
+                self._team.exchange(self._messages(step, data), incoming)
+                for peer, blocks in receives.items():
+                    self._accept(peer, blocks, incoming.pop(peer))
+
+    def _messages(self, step: RelayStep, data: _Data) -> dict[int, Array]:
+        packed = {}  # clients often get the same
+        for parcels in set(map(tuple, step.sends.values())):
+            extents = [extent for parcel in parcels for extent in parcel.extents()]
+            packed[parcels] = _pack(extents, data, self._down is not None)
+        return {peer: packed[tuple(parcels)] for peer, parcels in step.sends.items()}
+
+    def _accept(self, peer: int, blocks: Sequence[Block], message: Array) -> None:
+        at, failed = 0, f"rank {peer} cannot read it"
         for block, status in zip(blocks, message[-len(blocks) :].tolist(), strict=True):
-            failed = f"rank {peer} cannot read it"
             block.problem = OSError(f"{failed} now") if status == _FAILING else failed
             try:
                 if status == _READ:
                     block.accept(message[at : at + block.extent.size])
-            except Exception as error:  # peers still depend on our part in the later rounds
-                errors.append(error)
+            except Exception as error:
+                self._errors.append(error)
             at += block.extent.size
-
-    def exchange(number: int, data: dict[Extent, Array | None]) -> None:
-        with team.abort_on_error():
-            parts: dict[int, list[Extent]] = defaultdict(list)
-            for extent in data:
-                for client in clients[extent]:
-                    parts[client].append(extent)
-            packed = {key: _pack(key, data, bool(down)) for key in set(map(tuple, parts.values()))}
-            messages = {client: packed[tuple(extents)] for client, extents in parts.items()}
-            due = {
-                peer: [next(queues[peer]) for _ in range(schedule[number])]
-                for peer, schedule in promised.items()
-                if number < len(schedule) and schedule[number]
-            }
-            sizes = {peer: sum(b.extent.size + 1 for b in due[peer]) for peer in due}
-            incoming = {peer: np.empty(size, np.uint8) for peer, size in sizes.items()}
-            team.exchange(messages, incoming)
-            for peer, blocks in due.items():
-                accept(peer, blocks, incoming[peer])
-
-    def read(into: dict[Extent, Array | None], batch: Sequence[Extent]) -> None:
-        buffers = [np.empty(extent.size, np.uint8) for extent in batch]
-        try:
-            problem = down[0] if down else reader.read(batch[0], buffers)
-            if problem is None:
-                into.update(zip(batch, buffers, strict=True))
-            elif isinstance(problem, OSError):
-                down.append(problem)
-        except Exception as error:
-            errors.append(error)
-        team.watchdog.tick()
-
-    # Each round's exchange runs beside the reading of the next one.
-    data: dict[Extent, Array | None] = {}
-    for number in range(-1, max([len(rounds), *map(len, promised.values())])):
-        extents = rounds[number + 1] if number + 1 < len(rounds) else []
-        coming: dict[Extent, Array | None] = dict.fromkeys(extents)
-        reads = (extents[batch] for batch in batches(extents))
-        tasks = worker_tasks(partial(read, coming), reads, _READ_BYTES // BATCH_BYTES)
-        if number >= 0:
-            tasks.append(partial(exchange, number, data))
-        team.run(tasks, "reading for other ranks")
-        data = coming
-    if errors:
-        raise errors[0]
+            self._team.watchdog.tick()
 
 
-def _rounds(clients: Mapping[Extent, list[int]]) -> list[list[Extent]]:
-    """Divide the extents so that no round reads or sends more than its limit."""
-    rounds: list[list[Extent]] = []
-    read = sent = 0
-    for extent in sorted(clients):
-        copies = extent.size * len(clients[extent])
-        if not rounds or read + extent.size > _READ_BYTES or sent + copies > _SEND_BYTES:
-            rounds.append([])
-            read = sent = 0
-        rounds[-1].append(extent)
-        read, sent = read + extent.size, sent + copies
-    return rounds
-
-
-def _pack(extents: Sequence[Extent], data: Mapping[Extent, Array | None], down: bool) -> Array:
+def _pack(extents: Sequence[Extent], data: _Data, down: bool) -> Array:
     """The blocks, then the status of each."""
     found = [data[extent] for extent in extents]
     blocks = [

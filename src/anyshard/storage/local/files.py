@@ -47,8 +47,11 @@ class FileReader:
     another file by then, ours counts as gone, so that the bytes of two files are never mixed.
     """
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, follow: bool = True) -> None:
+        """Without `follow`, a symbolic link fails with ELOOP."""
         self._path = path
+        self._flags = os.O_RDONLY | os.O_NONBLOCK  # a pipe must not block
+        self._flags |= 0 if follow else os.O_NOFOLLOW
         self._opened: list[Descriptor] = []  # all stay open, since other threads may be using them
         self._version: tuple[int, int, int] | None = None
         try:
@@ -59,7 +62,7 @@ class FileReader:
             raise
 
     def _open(self) -> int:
-        file = Descriptor.open(self._path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe must not block
+        file = Descriptor.open(self._path, self._flags)
         self._opened.append(file)
         info = os.fstat(file.fd)
         if not stat.S_ISREG(info.st_mode):
@@ -111,8 +114,8 @@ class OnceReader(FileReader):
     than the disk does.
     """
 
-    def __init__(self, path: str) -> None:
-        super().__init__(path)
+    def __init__(self, path: str, follow: bool = True) -> None:
+        super().__init__(path, follow)
         self._others: list[Descriptor] = []  # one to probe the cache, and one for direct I/O
         with suppress(OSError):  # then every read is an ordinary one
             for flags in (0, _DIRECT):

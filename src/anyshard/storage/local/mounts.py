@@ -5,6 +5,7 @@ import json
 import os
 import re
 import secrets
+import socket
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,11 +15,11 @@ from anyshard.storage.base import TEMPORARY
 from anyshard.storage.local.descriptors import Descriptor
 
 MOUNT_TABLE = "/proc/self/mountinfo"
+BOOT_ID = "/proc/sys/kernel/random/boot_id"
 LATE_SECONDS = 90  # longer than NFS caches a name's absence
 
-_NETWORK = re.compile(
-    r"nfs|lustre|gpfs|cifs|smb|ceph|beegfs|weka|panfs|pvfs|afs|gfs2|ocfs2|9p|virtiofs|fuse($|\.)"
-)
+_CLUSTER = re.compile(r"nfs|lustre|gpfs|cifs|smb|ceph|beegfs|weka|panfs|pvfs|afs|gfs2|ocfs2")
+_NETWORK = re.compile(rf"{_CLUSTER.pattern}|9p|virtiofs|fuse($|\.)")
 # FUSE programs that may upload a file after reporting it as synced. Colab's is called "drive".
 # For blobfuse and google-drive-ocamlfuse it depends on an option that cannot be seen from here.
 _UPLOAD_LATER = (
@@ -61,6 +62,14 @@ class Mount:
         return _NETWORK.match(self.kind) is not None
 
     @property
+    def is_cluster_wide(self) -> bool:
+        """Whether its source and inodes mean the same on all hosts, and a listing asks the server.
+
+        A FUSE program may answer from its own cache, and a virtual machine names its shares itself.
+        """
+        return _CLUSTER.match(self.kind) is not None
+
+    @property
     def is_bucket(self) -> bool:
         return self._program in _BUCKETS
 
@@ -90,6 +99,15 @@ class Mount:
         if self._program == "juicefs":
             return _juicefs_has_writeback(self.point)
         return self._program in _UPLOAD_LATER
+
+
+def running_kernel() -> str:
+    """Unlike a host's name, it is the same in all of its containers, and on no other host."""
+    try:
+        with open(BOOT_ID) as file:
+            return file.read()
+    except OSError:
+        return socket.gethostname()
 
 
 def _rclone_has_cache(folder: str) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import secrets
+import stat
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
@@ -13,13 +14,14 @@ from functools import cached_property
 import numpy as np
 
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable
+from anyshard.format.schema import is_inside
 from anyshard.storage.base import TEMPORARY, UNKNOWN_SIZE, FileInfo, LockCheck, Progress
 from anyshard.storage.local.buckets import SinkWriter
 from anyshard.storage.local.claim import claim_file
 from anyshard.storage.local.descriptors import Descriptor, retry_stale
 from anyshard.storage.local.files import FileReader, FileWriter, OnceReader, copy_contents
 from anyshard.storage.local.lock import lock_folder
-from anyshard.storage.local.mounts import LATE_SECONDS, Mount, find_mount
+from anyshard.storage.local.mounts import LATE_SECONDS, Mount, find_mount, running_kernel
 from anyshard.storage.lock import Fence
 
 _UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
@@ -42,6 +44,7 @@ class LocalStore:
         self.location = location
         self._parent = parent
         self._fence: Fence = parent._fence if parent else Fence()
+        self._plain_folders = {""}
 
     @cached_property
     def mount(self) -> Mount:
@@ -57,6 +60,17 @@ class LocalStore:
             return self._parent.write_back
         return self.mount.is_write_back(self.location)
 
+    def identity(self) -> str:
+        try:
+            info = retry_stale(lambda: os.stat(self.location))
+        except OSError:  # whoever lists it finds nothing, or gets the error
+            return repr((running_kernel(), os.geteuid(), self.location))
+        mount = self.mount
+        disk = mount.source if mount.is_cluster_wide else (running_kernel(), info.st_dev)
+        # A host whose cache is out of date shows other times. FUSE may make them up at each call.
+        version = self.location if mount.is_fuse else (info.st_mtime_ns, info.st_ctime_ns)
+        return repr((mount.kind, disk, os.geteuid(), info.st_ino, version))
+
     def _path(self, path: str) -> str:
         return os.path.join(self.location, path) if path else self.location
 
@@ -70,18 +84,33 @@ class LocalStore:
         root = os.path.realpath(self.location)
         return os.path.commonpath([root, os.path.realpath(self._path(path))]) != root
 
+    def _is_plain_folder(self, path: str) -> bool:
+        """Whether there is a folder at this path, and no link on the way to it."""
+        if path not in self._plain_folders and self._is_plain_folder(os.path.dirname(path)):
+            with suppress(OSError):
+                if stat.S_ISDIR(os.lstat(self._path(path)).st_mode):
+                    self._plain_folders.add(path)
+        return path in self._plain_folders
+
     def open(self, path: str, once: bool = False) -> FileReader:
+        try:
+            return self._open(path, OnceReader if once and not self.remote else FileReader)
+        except OSError as error:
+            if error.errno in _GONE:
+                raise FileNotFoundError(errno.ENOENT, error.strerror, error.filename) from None
+            raise
+
+    def _open(self, path: str, reader: type[FileReader]) -> FileReader:
+        # Resolving a path takes a call for each of its parts, so only links are resolved.
+        if is_inside(path) and self._is_plain_folder(os.path.dirname(path)):
+            with _ignoring(errno.ELOOP):
+                return reader(self._path(path), follow=False)
         if self._leads_out(path) and not self._is_hub_blob(path):
             raise CorruptCheckpointError(
                 f"{printable(self._path(path))} is a link that leads out of the checkpoint. "
                 "Replace it with the file itself"
             )
-        try:
-            return (OnceReader if once and not self.remote else FileReader)(self._path(path))
-        except OSError as error:
-            if error.errno in _GONE:
-                raise FileNotFoundError(errno.ENOENT, error.strerror, error.filename) from None
-            raise
+        return reader(self._path(path))
 
     def _is_hub_blob(self, path: str) -> bool:
         """The Hugging Face cache links `<repo>/snapshots/<commit>/...` to `<repo>/blobs/`."""

@@ -44,6 +44,9 @@ class ObjectStore:
     def _key(self, path: str) -> str:
         return "/".join(filter(None, (self._prefix, path)))
 
+    def identity(self) -> str:
+        return self.location
+
     def child(self, path: str) -> ObjectStore:
         return ObjectStore(self._bucket, self._key(path), self._fence)
 
