@@ -13,6 +13,7 @@ from anyshard.format.foreign import MODEL_INDEX
 from anyshard.format.manifest import MANIFEST
 from anyshard.run.teams import form_team, operation
 from anyshard.state.separate import NamesOnly, WithMasters
+from anyshard.state.unique import key_of
 from anyshard.storage import Location, obstacle, open_store, read_metadata, split_location
 
 _LABEL = "saved_by.txt"
@@ -45,8 +46,9 @@ def optimizer_state(
     with operation(team, "name the optimizer's parameters"):
         model = names_only(find_model())
         if whole is not None:
-            everyone = team.all_gather(_places(model, whole), list[_Place])
-            _join_stages(model, whole, [place for places in everyone for place in places])
+            mine = _places(model, whole)  # the same on all ranks of a stage
+            stages = team.all_gather_unique([key_of(mine).hex()], lambda _: mine, list[_Place])
+            _join_stages(model, whole, [place for places in stages.values() for place in places])
     return {"model": model, "optimizer": optimizer}
 
 
