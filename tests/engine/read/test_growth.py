@@ -24,7 +24,9 @@ from anyshard.engine.read.source import ShardQuery
 from anyshard.run.loading import LoadOptions
 from anyshard.run.resume import restore_run
 from anyshard.run.saver import Saver, SaveTarget
+from anyshard.state.flatten import flatten
 from anyshard.state.options import SaveOptions
+from anyshard.state.tree import build_tree
 from anyshard.storage import open_store
 from anyshard.storage.local import store as local_store
 from support import faults, threads
@@ -59,11 +61,19 @@ def numbers(value):
     return np.asarray(getattr(value, "tensor", value)).tolist()
 
 
+def as_weight(item):
+    """As a module's tensors are, those of "model" are gathered into model files."""
+    top, _, key = item.spec.name.partition("/")
+    return item._replace(spec=item.spec._replace(key=key)) if top == "model" and key else item
+
+
 def save(roots, steps, **shape):
     def rank(team):
         saver, root = Saver(team), Root(team, Catalog(open_store(roots[team.rank])))
         for step in steps:
-            saver.save(state_of(team, step, **shape), SaveOptions(), SaveTarget(root, step))
+            request = flatten(build_tree(state_of(team, step, **shape)), SaveOptions())
+            request.weights, request.items = "model", list(map(as_weight, request.items))
+            saver.save_request(request, SaveTarget(root, step), "save")
 
     threads.Job(len(roots)).results(rank)
 
@@ -112,6 +122,7 @@ def opens(calls):
 def test_a_shared_disk_is_listed_once_and_few_ranks_open_a_file(tmp_path, size):
     save(roots := [tmp_path] * size, [1])
     files = len(list(tmp_path.rglob("*.safetensors")))
+    assert files > size  # there are model files, of which every rank wants a row
     with faults.mounted(tmp_path, "nfs4"), counting_calls(tmp_path) as calls:
         restore(roots, 1)
     assert [n for (name, _), n in calls.items() if name == "scandir"] == [1, 2, 1]
@@ -128,6 +139,16 @@ def test_a_kept_checkpoint_costs_a_few_calls_on_each_disk(tmp_path, size):
             restore(roots, steps[-1], share=True)
         totals.append(sum(n for (_, path), n in calls.items() if f"-{steps[-1]}/" not in path))
     assert totals[1] - totals[0] <= 3 * 2 * 3  # checkpoints, disks, and a listing and the manifest
+
+
+def test_a_file_that_comes_back_is_read_again(tmp_path):
+    anyshard.save(tmp_path, {"x": np.ones(3)})
+    arrays, (file,) = anyshard.open(tmp_path), tmp_path.rglob("*.safetensors")
+    file.rename(tmp_path / "away")
+    with pytest.raises(anyshard.CorruptCheckpointError, match="it is missing"):
+        arrays["x"]
+    (tmp_path / "away").rename(file)
+    assert arrays["x"].tolist() == [1, 1, 1]
 
 
 def test_an_unfinished_save_is_not_examined_file_by_file(tmp_path):

@@ -135,7 +135,7 @@ class BlockReader:
     def _opened(self, path: str, copy: int) -> Iterator[Reader]:
         key = path, copy, threading.get_ident() if self.per_thread else 0
         with self._lock:
-            file = self._files[key] = self._files.pop(key, None) or _OpenFile()
+            file = self._files[key] = self._files.pop(key, _OpenFile())
             file.users += 1
         try:
             with file.lock:

@@ -168,7 +168,7 @@ class Fetcher:
                 self.reader.load(blocks[batch])
                 for block in blocks[batch]:
                     path = block.extent.path
-                    if block.problem == MISSING:
+                    if block.problem == MISSING and self._holders and team.size > 1:
                         self._unseen.add(path)
                     elif isinstance(block.problem, OSError) and not self._peers(team.rank, path):
                         raise self._failure(team, block)  # not to retry a dead store for each batch
