@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -110,17 +111,21 @@ def take_census(team: Team, structure: Structure) -> Census:
     """Collective. Raises unless the ranks together hold every element of every tensor."""
     outline, local_groups = group_locally(structure)
     outlines = team.all_gather(outline, Outline)
-    lowest: dict[str, int] = {}
-    known_to: Counter[str] = Counter()
-    for rank, theirs in enumerate(outlines):
-        known_to.update(theirs.keys())
-        for key in theirs:
-            lowest.setdefault(key, rank)
-    if lacking := {rank for rank, theirs in enumerate(outlines) if len(theirs) < len(lowest)}:
-        ours = [key for key in outline if lowest[key] == team.rank and known_to[key] < team.size]
-        told = {key: local_groups[key] for key in ours}
-        local_groups |= team.all_gather_dicts(told, LocalGroup, to=lacking)
+    senders, lacking = _find_lacking(outlines)
+    if lacking:
+        ours = {key: local_groups[key] for key, rank in senders.items() if rank == team.rank}
+        local_groups |= team.all_gather_dicts(ours, LocalGroup, to=lacking)
     return build_census(outlines, local_groups, team.hosts())
+
+
+def _find_lacking(outlines: Sequence[Outline]) -> tuple[dict[str, int], set[int]]:
+    """The local groups that some rank lacks, each with a rank that has it; and those that lack."""
+    counts = Counter(chain.from_iterable(outlines))
+    lacking = {rank for rank, outline in enumerate(outlines) if len(outline) < len(counts)}
+    if not lacking:
+        return {}, lacking
+    holders = {key: rank for rank, outline in enumerate(outlines) for key in outline}
+    return {key: rank for key, rank in holders.items() if counts[key] < len(outlines)}, lacking
 
 
 def group_locally(structure: Structure) -> tuple[Outline, dict[str, LocalGroup]]:
