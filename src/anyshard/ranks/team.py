@@ -6,6 +6,7 @@ breaks the team for good.
 """
 
 import errno
+import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -133,6 +134,15 @@ class Team:
     ) -> list[T]:
         """Collective: every rank's value, in rank order. Ranks outside `to` get none."""
         return self.all_reduce(value, kind, list, list[kind], to) or []  # type: ignore[valid-type]
+
+    def all_gather_compressed(
+        self, value: T, kind: "TypeForm[T]", to: Collection[int] | None = None
+    ) -> list[T]:
+        """Collective: `all_gather` of values that are much alike, which spares the store."""
+        data = self.all_reduce(
+            value, kind, lambda all_: zlib.compress(msgpack.encode(all_)), bytes, to
+        )
+        return msgpack.decode(zlib.decompress(data), type=list[kind]) if data else []  # type: ignore[valid-type]
 
     def all_gather_dicts(
         self, mine: dict[str, T], kind: "TypeForm[T]", to: Collection[int] | None = None

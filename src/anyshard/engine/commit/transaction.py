@@ -73,7 +73,7 @@ class Transaction:
         replicas = replicate(root, self.folder, mine) if min(root.replicas, root.disks) > 1 else []
         sizes = file_sizes([*mine, *replicas])
         root.call(lambda: folders.confirm(self.folder, sizes), "checking the files in")
-        gathered = root.team.all_gather(mine, list[DataFile], to=set(root.leaders))
+        gathered = root.team.all_gather_compressed(mine, list[DataFile], to=set(root.leaders))
         return {file.path: file for files in gathered for file in files}
 
     def publish(self, manifest: Manifest | None, extras: Mapping[str, bytes]) -> None:

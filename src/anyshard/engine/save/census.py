@@ -110,11 +110,12 @@ class Census(NamedTuple):
 def take_census(team: Team, structure: Structure) -> Census:
     """Collective. Raises unless the ranks together hold every element of every tensor."""
     outline, local_groups = group_locally(structure)
-    outlines = team.all_gather(outline, Outline)
+    outlines = team.all_gather_compressed(outline, Outline)
     senders, lacking = _find_lacking(outlines)
     if lacking:
         ours = {key: local_groups[key] for key, rank in senders.items() if rank == team.rank}
-        local_groups |= team.all_gather_dicts(ours, LocalGroup, to=lacking)
+        for theirs in team.all_gather_compressed(ours, dict[str, LocalGroup], to=lacking):
+            local_groups |= theirs
     return build_census(outlines, local_groups, team.hosts())
 
 

@@ -44,7 +44,8 @@ class PlannedTensor(NamedTuple):
         """The `sender` of each of these boxes."""
         group = self.group
         if self.per_rank or group.writers.shape[1] == 1:
-            return group.writers[positions, 0]
+            firsts: Array = group.writers[positions, 0]
+            return firsts
         ranks: Array = group.writers[positions, group.column_of(writer)]
         for held in group.held_by(writer):
             ranks[positions == held] = writer
