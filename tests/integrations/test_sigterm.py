@@ -6,6 +6,7 @@ import signal
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.data import DataLoader
 
 from support.oracle import assert_same, gathered
 from support.ranks import run
@@ -63,7 +64,11 @@ def _fit(root, layout, signal_in=None, resume=None):
     class Signal(Callback):
         def on_train_batch_start(self, trainer, module, batch, index):
             if (trainer.current_epoch, index) == signal_in:
+                # The batch may end before a killed worker is missed, so use one after the signal.
+                batches = iter(DataLoader(range(8), num_workers=1, generator=torch.Generator()))
+                next(batches)
                 signal_my_group(signal.SIGTERM)
+                assert len(list(batches)) == 7
 
     os.setpgid(0, 0)
     saving = {"save_on_exception": True, "every_n_train_steps": 1000, "filename": "stopped"}
