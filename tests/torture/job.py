@@ -27,16 +27,24 @@ class Tally:
     counts: Counter = field(default_factory=Counter)
     broken: list[tuple[str, str]] = field(default_factory=list)
     slowest: float = 0.0  # from a fault to its error on the last living rank, in timeouts
+    delays: list[float] = field(default_factory=list)  # the same for each fault, if all are shown
 
     def __add__(self, other):
         counts, broken = self.counts + other.counts, self.broken + other.broken
-        return Tally(counts, broken, max(self.slowest, other.slowest))
+        return Tally(counts, broken, max(self.slowest, other.slowest), self.delays + other.delays)
 
     def show(self, promises):
         kinds = Counter(kind for kind, _ in self.broken)
         print("  " + ", ".join(f"{count} {what}" for what, count in self.counts.most_common()))
         if self.slowest:
             print(f"  the slowest error came {self.slowest:.2f} timeouts after its fault")
+        if self.delays:
+            shares = (0, 10, 50, 90, 99, 100)
+            delays = np.percentile(self.delays, shares, method="inverted_cdf")
+            parts = [f"{share}%: {delay:.2f}" for share, delay in zip(shares, delays, strict=True)]
+            print(
+                "  timeouts until the last living rank raised, by percentile: " + ", ".join(parts)
+            )
         print("  " + ", ".join(f"{kinds[kind]} {kind}" for kind in promises), flush=True)
         for kind, why in self.broken[:50]:
             print(f"  {kind.upper()}: {why}", flush=True)

@@ -9,7 +9,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import conftest  # noqa: F401  (keeps the ranks on loopback and on one thread each)
 
-from torture import damage, failures, histories, kills, nodes, power
+from torture import damage, failures, histories, kills, nodes, outages, power
 
 ROWS = {
     "kills": (kills, lambda count, seed: kills.run(count, seed)),
@@ -18,12 +18,14 @@ ROWS = {
     "failures": (failures, lambda count, seed: failures.run(seed)),
     "nodes": (nodes, lambda count, seed: nodes.run()),
     "histories": (histories, lambda count, seed: histories.run(count, seed)),
+    "outages": (outages, lambda count, seed: outages.run(-(-count // 5), seed)),
 }
+_COUNT = "of kills, damages and histories. There are a fifth as many outages"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--count", type=int, default=1000, help="of kills, damages and histories")
+    parser.add_argument("--count", type=int, default=1000, help=_COUNT)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", choices=ROWS, action="append", help="may be given several times")
     options, failed = parser.parse_args(), False

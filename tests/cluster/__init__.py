@@ -1,0 +1,1 @@
+"""Real multi-node `torchrun` on test hosts, which are namespaces inside a sandbox."""

@@ -1,0 +1,126 @@
+"""Takes a host away from running jobs, and checks what their ranks did and what is left on disk."""
+
+import time
+from dataclasses import dataclass, replace
+from functools import partial
+
+from cluster.orders import PATIENCE, Job, Run
+from cluster.phases import storage_for
+
+KINDS = ("partition", "freeze")
+
+
+@dataclass(frozen=True)
+class Outage:
+    """One fault. Each phase has a job of its own, which the fault finds in just that phase.
+
+    Attributes:
+        position: That of the host in the launch. The first has rank 0 and the key-value store.
+        phases: With none, there is one job on `storage`, and the fault comes after `delay` seconds.
+        wipe: The host loses its disk too, after a first restore with it.
+    """
+
+    kind: str
+    position: int
+    timeout: float
+    phases: tuple = ()
+    storage: str = "local"
+    delay: float = 0
+    own_store: bool = False
+    wipe: bool = True
+
+    @property
+    def runs(self):
+        runs = [Run(phase.replace(" ", "-"), storage_for(phase)) for phase in self.phases]
+        return runs or [Run(self.storage, self.storage)]
+
+
+@dataclass(frozen=True)
+class Raised:
+    """A rank's `CheckpointError`, which left its `with` block `after` timeouts from the fault."""
+
+    run: str
+    rank: int
+    message: str
+    after: float
+
+
+def cause(lab, outage):
+    """In the sandbox: the errors of the living ranks. Any other broken promise is an assertion.
+
+    Every rank must exit cleanly, the living ones while the fault lasts. Then the next job must
+    restore exactly, and no older step than was committed.
+    """
+    host = list(dict.fromkeys(lab.host_of))[outage.position]
+    ranks, runs = range(len(lab.host_of)), outage.runs
+    lost = [rank for rank in ranks if lab.host_of[rank] is host]
+    living = [rank for rank in ranks if outage.kind == "partition" or rank not in lost]
+    saved = _resume(lab, runs, at_least={})
+
+    order = lab.order(_jobs(outage, trapped_rank=lost[0]))
+    _wait_for_the_moment(lab, order, outage)
+    began = time.monotonic()
+    with getattr(lab, outage.kind)(host):
+        order.announce("fault")
+        lab.wait_for_exits(order, len(runs), living)
+    lab.wait_for_exits(order, len(runs), ranks)
+
+    for note in order.notes("committed"):
+        name = runs[note.job].name
+        saved[name] = max(saved[name], note.step)
+    _resume(lab, runs, at_least=saved, wipe=host.name if outage.wipe else None)
+    return [
+        Raised(runs[note.job].name, note.rank, note.value, (note.at - began) / outage.timeout)
+        for note in order.notes("returned")
+        if note.rank in living or note.at < began
+    ]
+
+
+def _jobs(outage, trapped_rank):
+    jobs = []
+    for run, phase in zip(outage.runs, outage.phases or [None], strict=True):
+        arguments = {"run": run, "timeout": outage.timeout}
+        if phase is not None:
+            arguments |= {"phase": phase, "trapped_rank": trapped_rank}
+        jobs.append(Job("until_it_fails", arguments, own_store=outage.own_store))
+    return jobs
+
+
+def _wait_for_the_moment(lab, order, outage):
+    def have_come(phase):
+        return phase in {note.phase for note in order.notes("trapped")} or order.notes("returned")
+
+    everyone = len(outage.runs) * len(lab.host_of)
+    lab.wait_until(order, lambda: len(order.notes("ready")) == everyone, "all ranks are ready")
+    order.announce("start")
+    time.sleep(outage.delay)
+    for phase in outage.phases:
+        lab.wait_until(order, partial(have_come, phase), f"a job is {phase}")
+
+
+def _resume(lab, runs, at_least, wipe=None):
+    """Restore each run in a new job, and save its next step. Returns those steps."""
+    [by_rank] = lab.run(Job("resume", {"runs": runs, "wipe": wipe}))
+    assert all(found == by_rank[0] for found in by_rank), f"the ranks restored {by_rank}"
+    for name, steps in by_rank[0].items():
+        for step in steps:
+            assert isinstance(step, int), f"{name}: {step}"
+            assert step >= at_least.get(name, 0), f"{name}: {at_least[name]} is lost; got {step}"
+    return {name: steps[-1] + 1 for name, steps in by_rank[0].items()}
+
+
+def cause_in_time(lab, outage):
+    """`cause` it, from outside the sandbox. Returns the errors, and those of tries that were void.
+
+    On a starved machine a rank may time out before the fault. That try is checked like any other,
+    but shows nothing about the fault, so it is repeated with twice the timeout.
+    """
+    void = []
+    while True:
+        errors = lab.call(cause, outage)
+        early = [error for error in errors if error.after < 0]
+        if not early:
+            return errors, void
+        void += early
+        outage = replace(outage, timeout=outage.timeout * 2)
+        assert outage.timeout < PATIENCE / 2, f"ranks raise with no fault: {void}"
