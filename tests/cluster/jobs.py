@@ -35,7 +35,7 @@ class _Progress:
 
 
 class Training:
-    """A sharded weight, one that all ranks hold and so can share the reads of, and their momenta."""
+    """A sharded weight, a replicated one whose reads the ranks share, and their momenta."""
 
     def __init__(self, trap=None):
         whole = torch.arange(_ROWS * _COLUMNS, dtype=torch.float32).view(_ROWS, _COLUMNS)

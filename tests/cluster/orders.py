@@ -1,4 +1,4 @@
-"""What the lab asks of the ranks, and what they answer. Both go through files that all hosts see."""
+"""What the lab asks of the ranks, and what they answer. Both are files that all hosts see."""
 
 import json
 import pickle

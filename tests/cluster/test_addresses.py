@@ -1,4 +1,4 @@
-"""Hosts whose names resolve to 127.0.1.1, as Debian sets them up, beside a back end without gloo."""
+"""Hosts whose names resolve to 127.0.1.1, as on Debian, and a training that uses no gloo."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""A host is cut off or frozen at each phase of a load and a save. `make torture` times the errors."""
+"""A host is cut off or frozen at each phase of a load and a save. `make torture` times it."""
 
 import pytest
 

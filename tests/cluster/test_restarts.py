@@ -11,7 +11,7 @@ RUNS = [Run("replicas", "local"), Run("tiers", "tiers")]
 
 
 def _launch(lab, numbers, ranks_a_host=1):
-    """Restore each run and save two more steps. Returns the step that all ranks restored exactly."""
+    """Restore each run and save two more steps. Returns the step that all restored exactly."""
     lab.launch(numbers, ranks_a_host)
     [by_rank] = lab.run(Job("resume", {"runs": RUNS, "saves": 2}))
     lab.finish()

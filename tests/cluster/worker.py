@@ -4,8 +4,12 @@ A job's process ends as a script does, through the interpreter's exit, where a t
 behind could hang or abort it.
 """
 
-import faulthandler
 import gc
+
+gc.disable()  # collections would be almost half of the imports' time
+
+# ruff: noqa: E402
+import faulthandler
 import itertools
 import os
 import signal
@@ -15,7 +19,6 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
-import torch._dynamo  # an optimizer imports it, which takes seconds
 import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg  # noqa: F401
 
@@ -52,6 +55,7 @@ def _run(order, index, job, number):
 
 def main(folder):
     gc.freeze()
+    gc.enable()
     numbers = itertools.count()
     for order in (Order(folder, number) for number in itertools.count()):
         if not (wanted := order.wait_for_jobs()):
