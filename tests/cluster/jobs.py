@@ -3,7 +3,7 @@
 import os
 import shutil
 from concurrent.futures import Future
-from functools import partial
+from functools import cache, partial
 
 import torch
 import torch.distributed as dist
@@ -12,11 +12,10 @@ import anyshard
 from anyshard.ranks.team import Team
 from cluster import hosts
 from cluster.orders import PATIENCE
-from cluster.phases import Trap
+from cluster.phases import SAVE, Trap
 from support import faults
 
 _ROWS, _COLUMNS = 1201, 512  # a shard is more than a socket takes without being read
-_SAVES, _EVERY = 3, 2
 
 
 class _Progress:
@@ -142,34 +141,40 @@ def until_it_fails(order, note, run, timeout, phase=None, trapped_rank=None):
         note("trapped", phase=phase)
         order.wait_for("fault")
 
+    @cache
+    def line_up():  # between two calls, where no timeout runs, and as near the phase as that can be
+        note("ready")
+        order.wait_for("start")
+
     trap = Trap()
     if dist.get_rank() == trapped_rank:
         trap = Trap(phase, trapped_rank, spring)
         trap.watch(Team)
     training = Training(trap)
-    note("ready")
-    order.wait_for("start")
+    if phase not in SAVE:
+        line_up()
     try:
         with _as_nfs():
             while True:
                 with _checkpointer(run, timeout) as checkpoints:
-                    _train(checkpoints, training, trap, note)
-                note("closed")
+                    trap.see("restore")
+                    start = _start_of(training.restore(checkpoints))
+                    line_up()
+                    steps = range(start + 1, start + (3 if phase == "closing" else 7))
+                    _train(checkpoints, training, steps, trap, note)
+                    trap.see("close")
     except anyshard.CheckpointError as error:
         return str(error)
 
 
-def _train(checkpoints, training, trap, note):
+def _train(checkpoints, training, steps, trap, note):
     def committed(step, future):
         if Future.exception(future) is None:  # our own method would mark the error as seen
             note("committed", step=step)
 
-    trap.enter("restore")
-    start = _start_of(training.restore(checkpoints))
-    trap.enter("train")
-    for step in range(start + 1, start + 1 + _SAVES * _EVERY):
+    trap.see("train")
+    for step in steps:
         training.train(step)
-        trap.enter("save")
-        if future := checkpoints.save_if_due(step, training.state, every=_EVERY, seconds=0.1):
+        trap.see("save")
+        if future := checkpoints.save_if_due(step, training.state, every=2, seconds=0.1):
             future.add_done_callback(partial(committed, step))
-    trap.enter("close")

@@ -9,6 +9,8 @@ from cluster.phases import storage_for
 
 KINDS = ("partition", "freeze")
 
+_committed = {}  # in the sandbox: for each run, the last step that some rank saw committed
+
 
 @dataclass(frozen=True)
 class Outage:
@@ -55,7 +57,8 @@ def cause(lab, outage):
     ranks, runs = range(len(lab.host_of)), outage.runs
     lost = [rank for rank in ranks if lab.host_of[rank] is host]
     living = [rank for rank in ranks if outage.kind == "partition" or rank not in lost]
-    saved = _resume(lab, runs, at_least={})
+    if new := [run for run in runs if run.name not in _committed]:
+        _resume(lab, new)
 
     order = lab.order(_jobs(outage, trapped_rank=lost[0]))
     _wait_for_the_moment(lab, order, outage)
@@ -67,8 +70,8 @@ def cause(lab, outage):
 
     for note in order.notes("committed"):
         name = runs[note.job].name
-        saved[name] = max(saved[name], note.step)
-    _resume(lab, runs, at_least=saved, wipe=host.name if outage.wipe else None)
+        _committed[name] = max(_committed[name], note.step)
+    _resume(lab, runs, wipe=host.name if outage.wipe else None)
     return [
         Raised(runs[note.job].name, note.rank, note.value, (note.at - began) / outage.timeout)
         for note in order.notes("returned")
@@ -87,26 +90,29 @@ def _jobs(outage, trapped_rank):
 
 
 def _wait_for_the_moment(lab, order, outage):
+    def are_ready():
+        everyone = len(outage.runs) * len(lab.host_of)
+        return len(order.notes("ready")) == everyone or order.notes("returned")
+
     def have_come(phase):
         return phase in {note.phase for note in order.notes("trapped")} or order.notes("returned")
 
-    everyone = len(outage.runs) * len(lab.host_of)
-    lab.wait_until(order, lambda: len(order.notes("ready")) == everyone, "all ranks are ready")
+    lab.wait_until(order, are_ready, "all ranks are ready")
     order.announce("start")
     time.sleep(outage.delay)
     for phase in outage.phases:
         lab.wait_until(order, partial(have_come, phase), f"a job is {phase}")
 
 
-def _resume(lab, runs, at_least, wipe=None):
-    """Restore each run in a new job, and save its next step. Returns those steps."""
+def _resume(lab, runs, wipe=None):
+    """Restore each run in a new job, and save its next step."""
     [by_rank] = lab.run(Job("resume", {"runs": runs, "wipe": wipe}))
     assert all(found == by_rank[0] for found in by_rank), f"the ranks restored {by_rank}"
     for name, steps in by_rank[0].items():
         for step in steps:
             assert isinstance(step, int), f"{name}: {step}"
-            assert step >= at_least.get(name, 0), f"{name}: {at_least[name]} is lost; got {step}"
-    return {name: steps[-1] + 1 for name, steps in by_rank[0].items()}
+            assert step >= _committed.get(name, 0), f"{name}: {step}, of {_committed[name]} steps"
+        _committed[name] = steps[-1] + 1
 
 
 def cause_in_time(lab, outage):

@@ -1,7 +1,7 @@
-"""The phases of a load and of a save, each known by the first thing that a rank does in it.
+"""The phases of a load and of a save, each known by what a rank has done when it gets there.
 
-An event is a file operation, a call of the team, or a point in the job's own code. A phase is the
-part of the job that it lies in, and a regular expression for its event.
+An event is a file operation, an exchange of data between ranks, or a point in the job's own code.
+A phase has regular expressions for events, which come in this order with any others between them.
 """
 
 import os
@@ -9,26 +9,32 @@ import re
 import sys
 import threading
 
+_MARKER = r"create .*/\.anyshard-unfinished-"
+_DATA = r".*\.safetensors"
+
 LOAD = {
-    "calling restore": ("restore", "begin"),
-    "connecting": ("restore", "connect"),
-    "listing": ("restore", "list "),
-    "reading data": ("restore", r"open .*\.safetensors"),
-    "sharing reads": ("restore", "exchange"),
-    "installing": ("restore", "load_state_dict"),
+    "calling restore": ["restore"],
+    "connecting": ["exchange"],
+    "listing": ["restore", "list .*/disk/"],
+    "reading": [f"open {_DATA}"],
+    "sharing reads": [f"open {_DATA}", "exchange"],
+    "installing": ["load_state_dict"],
 }
-SAVE = {
-    "warming up": ("train", "begin"),
-    "staging": ("save", "state_dict"),
-    "marking the folder": ("save", r"create .*/\.anyshard-unfinished-.*"),
-    "writing": ("save", r"create .*/rank-0*{rank}-.*\.safetensors"),
-    "exchanging weights": ("save", "exchange"),
-    "replicating": ("save", r"create .*/rank-(?!0*{rank}-).*\.safetensors"),
-    "publishing": ("save", r"rename .*/anyshard\.json"),
-    "pruning": ("save", r"delete .*\.safetensors"),
-    "copying from the fast tier": ("save", r"create .*/shared/.*\.safetensors"),
-    "closing": ("close", "begin"),
+WRITE = {
+    "warming up": ["train"],
+    "staging": ["save", "state_dict"],
+    "marking the folder": [_MARKER],
+    "exchanging weights": [_MARKER, "exchange"],
+    "writing": [f"create .*/rank-0*RANK-{_DATA}"],
 }
+COMMIT = {
+    "replicating": [f"create .*/rank-(?!0*RANK-){_DATA}"],
+    "publishing": [r"rename .*/anyshard\.json"],
+    "pruning": [r"rename .*/anyshard\.json", f"delete {_DATA}"],
+    "copying from the fast tier": [f"create .*/shared/{_DATA}"],
+    "closing": ["close"],
+}
+SAVE = WRITE | COMMIT
 PHASES = LOAD | SAVE
 
 
@@ -41,31 +47,28 @@ class Trap:
     """Calls `spring` once, on the thread that enters the phase. With no phase it does nothing."""
 
     def __init__(self, phase=None, rank=0, spring=None):
-        self._part, self._spring, self._sprung = None, spring, threading.Lock()
-        self._wanted_part, event = PHASES[phase] if phase else (None, "")
-        self._wanted_event = re.compile(event.format(rank=rank))
-
-    def enter(self, part):
-        self._part = part
-        self.see("begin")
+        self._awaited = [event.replace("RANK", str(rank)) for event in PHASES.get(phase, ())]
+        self._spring, self._lock = spring, threading.RLock()
 
     def see(self, event):
-        if self._part and self._part == self._wanted_part and self._wanted_event.match(event):
-            if self._sprung.acquire(blocking=False):
-                self._spring()
+        with self._lock:
+            if not self._awaited or not re.match(self._awaited[0], event):
+                return
+            del self._awaited[0]
+            if self._awaited:
+                return
+        self._spring()
 
     def watch(self, team_class):
-        """From now on, see this process's file operations and the calls of its teams."""
+        """From now on, see this process's file operations and exchanges too."""
+        exchange = team_class.exchange
+
+        def seen_exchange(*args, **kwargs):
+            self.see("exchange")
+            return exchange(*args, **kwargs)
+
+        team_class.exchange = seen_exchange
         sys.addaudithook(self._audit)
-        for name in ("connect", "exchange"):
-            setattr(team_class, name, self._announcing(name, getattr(team_class, name)))
-
-    def _announcing(self, name, method):
-        def call(*args, **kwargs):
-            self.see(name)
-            return method(*args, **kwargs)
-
-        return call
 
     def _audit(self, event, args):
         if event == "open":

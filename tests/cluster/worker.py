@@ -68,9 +68,9 @@ def main(folder):
                 return
             children[pid] = index
         while children:
-            pid, status = os.wait()
+            pid, status, usage = os.wait3(0)
             code = os.waitstatus_to_exitcode(status)
-            order.note("exited", job=children.pop(pid), rank=RANK, code=code)
+            order.note("exited", job=children.pop(pid), rank=RANK, code=code, cpu=usage.ru_utime+usage.ru_stime)
 
 
 if __name__ == "__main__":
