@@ -15,7 +15,7 @@ from cluster.orders import PATIENCE
 from cluster.phases import SAVE, Trap
 from support import faults
 
-_ROWS, _COLUMNS = 1201, 512  # a shard is more than a socket takes without being read
+_ROWS, _COLUMNS = 1200, 512  # a shard is more than a socket takes without being read
 
 
 class _Progress:

@@ -22,7 +22,7 @@ WRONG = {
     "absent": _everywhere("ib0"),
     "absent on one host": _everywhere("eth0") | {"h2": "ib0"},
     "loopback": _everywhere("lo"),
-    "loopback on one host": {"h3": "lo"},
+    "loopback on two hosts": {"h2": "lo", "h3": "lo"},
     "the same address on all": _everywhere("docker0"),
     "packets are lost": _everywhere("spare0"),
 }
@@ -54,7 +54,7 @@ def test_a_run_saves_and_resumes_over_the_interface_that_is_named(lab):
 
 def test_a_wrong_interface_fails_the_restore_of_a_fresh_run_with_the_cure(lab):
     jobs = [
-        Job("refused_restore", {"run": Run(case), "timeout": 10}, "fake", interfaces=interfaces)
+        Job("refused_restore", {"run": Run(case), "timeout": 15}, "fake", interfaces=interfaces)
         for case, interfaces in WRONG.items()
     ]
     for case, messages in zip(WRONG, lab.run(*jobs), strict=True):

@@ -37,6 +37,8 @@ def _join_group(job, number):
     store = dist.TCPStore(os.environ["MASTER_ADDR"], port, is_master=serves, timeout=timeout)
     store = dist.PrefixStore(f"job-{number}", store)
     dist.init_process_group(job.backend, store=store, rank=RANK, world_size=WORLD, timeout=timeout)
+    store.set(f"here-{RANK}", "")  # "fake" has no barrier, and no timeout may run during imports
+    store.wait([f"here-{rank}" for rank in range(WORLD)])
 
 
 def _run(order, index, job, number):
