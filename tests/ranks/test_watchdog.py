@@ -116,3 +116,12 @@ def test_a_failing_item_stops_the_other_tasks():
         first()
     second()
     assert taken == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "timeout, waited, spent", [(600, 100, 100), (600, 570, 480), (2, 2, 0.8), (0.5, 1, 0)]
+)
+def test_a_wait_for_another_team_leaves_a_part_of_the_timeout(clock, timeout, waited, spent):
+    watchdog = Watchdog(timeout)
+    watchdog.count_wait(since=clock.monotonic() - waited)
+    assert watchdog.spent == pytest.approx(spent)

@@ -289,13 +289,14 @@ class Rounds:
         began = since = time.monotonic()
         rank, size = self.comm.rank, self.comm.size
         share = 0.9 + 0.05 * rank / size  # so that the first to give up finds the cause for all
+        spent, self._watchdog.spent = self._watchdog.spent, 0
         warned = False
         while (found := self._call(look)) is None:
             now = time.monotonic()
             # Until we have joined, the session may be a killed job's, whose abort means nothing.
             if (self._joined or rank == 0) and self.peers_moved():
                 since = now
-            elif now - since > self._watchdog.timeout * share:
+            elif now - since > self._watchdog.timeout * share - spent:
                 raise Stalled("waiting for other ranks")
             elif not warned and now - since > _WARN_AFTER_SECONDS:
                 warned = True

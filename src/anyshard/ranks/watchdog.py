@@ -38,6 +38,7 @@ class Watchdog:
         self.ticks = 0
         self.activity = "working"
         self.failure: CheckpointError | None = None
+        self.spent = 0.0  # of the timeout, which the next wait for a round no longer has
         self._waiting: dict[int | None, int] = {}  # by thread, the peer that it is waiting for
 
     def tick(self, activity: str | None = None) -> None:
@@ -46,6 +47,15 @@ class Watchdog:
             raise self.failure
         self.ticks += 1
         self.activity = activity or self.activity
+
+    def count_wait(self, since: float) -> None:
+        """This rank has waited since then for another team of the same ranks, which has broken.
+
+        A lost rank would now be waited for a second time. So the next round gets what is left of
+        the timeout, and at least a moment for ranks that have just given up too.
+        """
+        most = max(0, min(self.timeout * 0.8, self.timeout * 0.9 - 1))
+        self.spent = min(time.monotonic() - since, most)
 
     @contextmanager
     def waiting_for(self, peer: int) -> Iterator[None]:

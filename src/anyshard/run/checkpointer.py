@@ -1,5 +1,6 @@
 """A run's checkpoints."""
 
+import time
 from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any, Self
@@ -188,10 +189,12 @@ class Checkpointer:
         saver = self._connect()
         if self._trigger is None:
             saver.require_team()
-            team = form_team(self._group, self._timeout, lasting=True)
+            team, began = form_team(self._group, self._timeout, lasting=True), time.monotonic()
             self._connect_early(team, "agreeing on a step to save", state)
             with operation(team, team.task):  # it meets now, while all ranks are here
                 pass
+            if team.watchdog.failure is not None:
+                saver.team.watchdog.count_wait(since=began)
             self._trigger = SaveTrigger(team, self._group)
         seconds = None if seconds is None else check_seconds("seconds", seconds)
         vote = self._trigger.check(step, seconds)
@@ -331,6 +334,9 @@ class Checkpointer:
                 copying = form_team(self._group, self._timeout, lasting=True)
                 durable = Root(copying, Catalog(self._stores[1]), self._replicas, quiet=True)
                 promoter = Promoter(self._fast, self._catalogs[0], durable, self._retention)
+                began = time.monotonic()
                 promoter.open()
+                if promoter.is_broken:
+                    team.watchdog.count_wait(since=began)
             self._saver = Saver(team, self._memory, promoter)
         return self._saver

@@ -89,7 +89,10 @@ class Saver:
         began, team, step = time.monotonic(), self.team, printable(to.step)[:40]
         unseen = self.take_error(unseen_only=True)
         self.require_team()
+        side_jobs = self.warmup, None if unseen is None else self.promoter
         self.end_warmup(wait=True)
+        if any(job is not None and job.is_broken for job in side_jobs):
+            team.watchdog.count_wait(since=began)
         try:
             with team.together(f"save(step={step})", meet_at_end=False):
                 if unseen is not None:

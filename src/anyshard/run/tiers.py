@@ -77,6 +77,10 @@ class Promoter:
         self._task: BackgroundTask | None = None
         self._copying: str | None = None
 
+    @property
+    def is_broken(self) -> bool:
+        return self._durable.team.watchdog.failure is not None
+
     def open(self) -> None:
         """Collective: claim the tier for this run, and list the durable root."""
         team = self._durable.team

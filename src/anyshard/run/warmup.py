@@ -58,6 +58,10 @@ class Warmup:
             self._stager.forget()
             log.debug("the first save was not prepared: %s", error)
 
+    @property
+    def is_broken(self) -> bool:
+        return self._team.watchdog.failure is not None
+
     def end(self, wait: bool) -> None:
         """Wait for the rehearsal, or without `wait` break it off."""
         self._started = True
