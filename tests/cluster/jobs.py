@@ -159,10 +159,13 @@ def until_it_fails(order, note, run, timeout, phase=None, trapped_rank=None):
                 with _checkpointer(run, timeout) as checkpoints:
                     trap.see("restore")
                     start = _start_of(training.restore(checkpoints))
+                    if phase == "warming up":  # or the ranks would wait in the first such call
+                        checkpoints.save_if_due(start, training.state)
                     line_up()
                     steps = range(start + 1, start + (3 if phase == "closing" else 7))
                     _train(checkpoints, training, steps, trap, note)
                     trap.see("close")
+                note("closed")
     except anyshard.CheckpointError as error:
         return str(error)
 

@@ -93,7 +93,6 @@ class Lab:
             return sum(note.rank in ranks for note in order.notes("exited")) == jobs * len(ranks)
 
         self.wait_until(order, have_exited, f"ranks {list(ranks)} have exited")
-        print("CPU", order.number, round(sum(n.cpu for n in order.notes("exited")),1), len(order.notes("exited")), time.monotonic()-order.notes("started")[0].at, [round(n.at-order.notes("ready")[-1].at,1) for n in order.notes("trapped")], file=sys.stderr)
 
     def wait_until(self, order, condition, what):
         """Fails, with the ranks' output, if that takes too long or a process ends badly."""

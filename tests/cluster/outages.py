@@ -18,7 +18,8 @@ class Outage:
 
     Attributes:
         position: That of the host in the launch. The first has rank 0 and the key-value store.
-        phases: With none, there is one job on `storage`, and the fault comes after `delay` seconds.
+        phases: With none, there is one job on `storage`.
+        delay: The fault comes no sooner than this many seconds after the jobs' start.
         wipe: The host loses its disk too, after a first restore with it.
     """
 
@@ -39,12 +40,17 @@ class Outage:
 
 @dataclass(frozen=True)
 class Raised:
-    """A rank's `CheckpointError`, which left its `with` block `after` timeouts from the fault."""
+    """A rank's `CheckpointError`, which left its `with` block `after` timeouts from the fault.
+
+    A host that is lost once the last save is committed fails nothing, but rank 0 waits for it
+    before it closes. `closed_after` is when such a block ended, so that the next one raised.
+    """
 
     run: str
     rank: int
     message: str
     after: float
+    closed_after: float
 
 
 def cause(lab, outage):
@@ -72,11 +78,13 @@ def cause(lab, outage):
         name = runs[note.job].name
         _committed[name] = max(_committed[name], note.step)
     _resume(lab, runs, wipe=host.name if outage.wipe else None)
-    return [
-        Raised(runs[note.job].name, note.rank, note.value, (note.at - began) / outage.timeout)
-        for note in order.notes("returned")
-        if note.rank in living or note.at < began
-    ]
+
+    def raised(note):
+        closes = [n.at for n in order.notes("closed") if (n.job, n.rank) == (note.job, note.rank)]
+        times = [(at - began) / outage.timeout for at in (note.at, max([began, *closes]))]
+        return Raised(runs[note.job].name, note.rank, note.value, *times)
+
+    return [raised(n) for n in order.notes("returned") if n.rank in living or n.at < began]
 
 
 def _jobs(outage, trapped_rank):

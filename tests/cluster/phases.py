@@ -9,7 +9,7 @@ import re
 import sys
 import threading
 
-_MARKER = r"create .*/\.anyshard-unfinished-"
+_MARKER = r"rename .*/\.anyshard-unfinished-"
 _DATA = r".*\.safetensors"
 
 LOAD = {

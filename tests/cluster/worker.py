@@ -70,9 +70,9 @@ def main(folder):
                 return
             children[pid] = index
         while children:
-            pid, status, usage = os.wait3(0)
+            pid, status = os.wait()
             code = os.waitstatus_to_exitcode(status)
-            order.note("exited", job=children.pop(pid), rank=RANK, code=code, cpu=usage.ru_utime+usage.ru_stime)
+            order.note("exited", job=children.pop(pid), rank=RANK, code=code)
 
 
 if __name__ == "__main__":

@@ -18,21 +18,30 @@ _LAUNCHES = [{}, {"ranks_a_host": 2}, {"by_name": True}]
 
 
 def _draw(rng):
-    when = {"phases": (rng.choice(list(PHASES)),)}
+    # With a delay, the host's other threads and the other ranks get as far as they can.
+    when = {"phases": (rng.choice(list(PHASES)),), "delay": rng.choice([0, 1])}
     if rng.random() < 0.6:  # a lap of restore, saves and close takes about a second
         when = {"delay": rng.uniform(0, 2), "storage": rng.choice(["local", "shared", "tiers"])}
     chances = {"own_store": rng.random() < 0.5, "wipe": rng.random() < 0.5}
     return Outage(rng.choice(KINDS), rng.randrange(3), _TIMEOUT, **when, **chances)
 
 
+def _longest_block(error):
+    if error.closed_after > 0.5:  # that block has waited for the lost host, and the next again
+        return max(error.closed_after, error.after - error.closed_after)
+    return error.after
+
+
 def _judge(outage, errors, void):
-    last = max(errors, key=lambda error: error.after)
-    tally = job.Tally(delays=[last.after])
+    last = max(errors, key=_longest_block)
+    tally = job.Tally(delays=[_longest_block(last)])
     tally.counts.update(["faults", f"{outage.kind}s"])
     tally.counts["in a phase" if outage.phases else "at a random instant"] += 1
     if outage.position == 0:
         tally.counts["of the store's host"] += 1
-    if last.after > _LATEST:
+    if any(error.closed_after > 0.5 for error in errors):
+        tally.counts["after a last commit, so that a block waited and closed with no error"] += 1
+    if _longest_block(last) > _LATEST:
         tally.broken.append(("late", f"{outage}: {last}"))
     if void and not any("timeout" in error.message for error in void):
         tally.broken.append(("raised with no fault", f"{outage}: {void}"))
