@@ -35,10 +35,16 @@ def choose_set(ranks: list[Standing]) -> NewSet | bool:
         return False
     if ranks[0].idle is not None and all(rank.idle == ranks[0].idle for rank in ranks):
         return True
+    hosts = [rank.host for rank in ranks]
+    addresses = dict.fromkeys(address for _, address in hosts)
+    landmark = next((address for address in addresses if not is_loopback(address)), None)
+    return NewSet(secrets.token_hex(6), lowest_on_host(hosts), landmark)
+
+
+def lowest_on_host(hosts: list[tuple[str, str]]) -> list[int]:
+    """Given each rank's host: for each rank, the lowest rank with the same."""
     lowest: dict[tuple[str, str], int] = {}
-    hosts = [lowest.setdefault(rank.host, number) for number, rank in enumerate(ranks)]
-    landmark = next((address for _, address in lowest if not is_loopback(address)), None)
-    return NewSet(secrets.token_hex(6), hosts, landmark)
+    return [lowest.setdefault(host, rank) for rank, host in enumerate(hosts)]
 
 
 def neighbours(rank: int, hosts: list[int]) -> set[int]:

@@ -20,7 +20,7 @@ from anyshard import errors
 from anyshard.errors import CheckpointError, printable, some
 from anyshard.format.dtypes import Array
 from anyshard.ranks.communicator import Communicator
-from anyshard.ranks.hosts import NewSet, Standing, choose_set, neighbours
+from anyshard.ranks.hosts import NewSet, Standing, choose_set, lowest_on_host, neighbours
 from anyshard.ranks.network import MORE_DESCRIPTORS, Unreachable
 from anyshard.ranks.rounds import Message, Rounds
 from anyshard.ranks.routing import (
@@ -254,15 +254,18 @@ class Team:
         return self._connections is not None
 
     def hosts(self) -> list[int]:
-        """Collective, as `connect` is: for each rank, the lowest rank on its host."""
-        self.connect()
-        return [0] if self._connections is None else self._connections.hosts
+        """Collective: for each rank, the lowest rank on its host. It needs no connections."""
+        if (rounds := self._require_rounds()) is None:
+            return [0]
+        host = self.call(rounds.comm.host, "looking up the store's host")
+        return self.all_reduce(host, tuple[str, str], lowest_on_host, list[int])
 
     def check_hosts(self, needed: bool) -> None:
         """Collective: if any rank has `needed` set, raise unless each host reaches the next."""
-        if not self.connect(needed):
+        self.connect(needed)
+        if self._connections is None:
             return
-        peers = neighbours(self.rank, self.hosts())
+        peers = neighbours(self.rank, self._connections.hosts)
         outgoing, incoming = ({peer: np.zeros(1, np.uint8) for peer in peers} for _ in range(2))
         self.call(partial(self.exchange, outgoing, incoming), "connecting to the other hosts")
 
