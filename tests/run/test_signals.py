@@ -133,20 +133,53 @@ def test_another_threads_close_leaves_the_programs_handler_working(tmp_path):
     assert _alone(_reopened_after_another_threads_close, tmp_path) == [signal.SIGTERM] * 2
 
 
-def _terminate_a_child(root):
+def _terminate_a_child(root, own_handler):
+    if own_handler == "earlier":
+        signal.signal(signal.SIGTERM, lambda *_: None)
     with _listening(root) as checkpoints:
+        if own_handler == "later":
+            replaced = signal.signal(signal.SIGTERM, lambda *args: replaced(*args))
         context = multiprocessing.get_context("fork")
         started = context.Event()
-        child = context.Process(target=lambda: (started.set(), time.sleep(600)), daemon=True)
+        child = context.Process(target=_idle, args=(started,), daemon=True)
         child.start()
         started.wait()
-        child.terminate()
-        child.join()
+        child.terminate()  # a pool does so at the end of its `with` block, and waits
+        child.join(60)
+        child.kill()
         return child.exitcode, checkpoints.save_if_due(2, {})
 
 
-def test_a_process_that_is_no_loaders_worker_still_ends_on_a_signal(tmp_path):
-    assert _alone(_terminate_a_child, tmp_path) == (-signal.SIGTERM, None)
+def _idle(started):
+    started.set()
+    while True:
+        time.sleep(0.01)  # a handler in Python would miss a signal just before one long sleep
+
+
+@pytest.mark.parametrize("own_handler", [None, "earlier", "later"])
+def test_a_process_that_is_no_loaders_worker_still_ends_on_a_signal(own_handler, tmp_path):
+    assert _alone(_terminate_a_child, tmp_path, own_handler) == (-signal.SIGTERM, None)
+
+
+def _listen_in_a_child(root):
+    def child():
+        with _listening(root / "child") as own:
+            signal.raise_signal(signal.SIGTERM)
+            assert _saves_now(own)
+
+    with _listening(root / "parent"):
+        replaced = signal.signal(signal.SIGTERM, lambda *args: replaced(*args))
+        if (pid := os.fork()) == 0:
+            try:
+                child()
+                os._exit(0)
+            finally:
+                os._exit(1)
+        return os.waitpid(pid, 0)[1]
+
+
+def test_a_forked_process_answers_a_signal_with_its_own_checkpointer(tmp_path):
+    assert _alone(_listen_in_a_child, tmp_path) == 0
 
 
 def _actor_and_critic(root, signal_before):

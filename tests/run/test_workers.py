@@ -4,7 +4,10 @@ import gc
 import multiprocessing
 import os
 import signal
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import popen_fork
 
 import psutil
 import pytest
@@ -170,3 +173,83 @@ def _signal_a_worker(root, listened):
 @pytest.mark.parametrize("listened", [False, True])
 def test_workers_are_left_alone_while_nothing_would_answer_a_signal(listened, tmp_path):
     assert _alone(_signal_a_worker, tmp_path, listened) is False
+
+
+def _worker_loop(results, init_fn):
+    """A program's own, which only shares its name and an argument's with the loaders'."""
+    results.send(init_fn())
+
+
+def _start_a_namesake(root):
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+    with anyshard.Checkpointer(root) as checkpoints:
+        checkpoints.save_if_due(1, {})
+        child = context.Process(target=_worker_loop, args=(theirs, lambda: "ready"))
+        child.start()
+        child.join()
+    return ours.poll() and ours.recv()
+
+
+def test_a_programs_own_worker_loop_is_left_alone(tmp_path):
+    assert _alone(_start_a_namesake, tmp_path) == "ready"
+
+
+class _OtherPopen(popen_fork.Popen):
+    """Like loky's, it lacks the private methods of the standard ones."""
+
+    _send_signal = None
+
+    def terminate(self):
+        os.kill(self.pid, signal.SIGTERM)
+
+
+class _OtherProcess(multiprocessing.context.ForkProcess):
+    _start_method, _Popen = "other", _OtherPopen
+
+
+class _OtherContext(multiprocessing.context.ForkContext):
+    Process = _OtherProcess
+
+
+def _terminate_another_librarys_workers(root):
+    context = multiprocessing.context._concrete_contexts["other"] = _OtherContext()
+    loader = _loader(method=context, workers=1)
+    older = iter(loader)
+    with anyshard.Checkpointer(root) as checkpoints:
+        checkpoints.save_if_due(1, {})
+        newer = iter(loader)
+        next(older), next(newer)
+        workers = multiprocessing.active_children()
+        for worker in workers:
+            worker.terminate()
+            worker.join()
+        return [worker.exitcode for worker in workers]
+
+
+def test_workers_of_another_librarys_context_are_left_alone(tmp_path):
+    assert _alone(_terminate_another_librarys_workers, tmp_path) == [0, 0]
+
+
+def _search_beside_a_thread(root):
+    """The thread is in the middle of a tuple when the search begins, and ends it before the end."""
+    begun, go_on = threading.Event(), threading.Event()
+
+    def items():
+        yield 1
+        begun.set()
+        go_on.wait()
+
+    batches = iter(_loader(workers=1))
+    (tasks,) = batches._index_queues
+    put = tasks.put
+    with ThreadPoolExecutor() as pool, anyshard.Checkpointer(root) as checkpoints:
+        built = pool.submit(tuple, items())
+        begun.wait()
+        tasks.put = lambda task: (go_on.set(), built.exception(), put(task))
+        checkpoints.save_if_due(1, {})
+        return built.result()
+
+
+def test_the_search_for_workers_does_not_disturb_other_threads(tmp_path):
+    assert _alone(_search_beside_a_thread, tmp_path) == (1,)

@@ -37,6 +37,11 @@ _ITERATORS = (
     ),
     ("paddle.io.dataloader.dataloader_iter", "_DataLoaderIterMultiProcess", "_indices_queues"),
 )
+_WORKER_MODULES = (  # with the function that a worker runs
+    "torch.utils.data._utils.worker",
+    "torchdata.stateful_dataloader.worker",
+    "paddle.io.dataloader.worker",
+)
 _LOST = 255  # the exit code that `multiprocessing` gives the children of a dead fork server
 
 _open: set["WorkerShield"] = set()
@@ -83,7 +88,8 @@ class BlockingName(str):
 
 def _shield_running() -> list[BaseProcess]:
     """Send the shield to each worker that lacks it, as a task. Returns those workers."""
-    children = {child for child in multiprocessing.active_children() if child not in _shielded}
+    running = filter(_is_standard, multiprocessing.active_children())
+    children = {child for child in running if child not in _shielded}
     if not children:
         return []
     workers = []
@@ -97,19 +103,33 @@ def _shield_running() -> list[BaseProcess]:
 
 def _find_workers(children: set[BaseProcess]) -> Iterator[tuple[BaseProcess, Any]]:
     """Those of `children` that are workers, with their queues. Only their iterators know them."""
-    objects = gc.get_objects()
+    loaded = ((getattr(sys.modules.get(m), name, None), queues) for m, name, queues in _ITERATORS)
+    queues_of = {sub: queues for kind, queues in loaded if kind for sub in _with_subclasses(kind)}
+    # An object refers to its class. Not `gc.get_objects`: it would hold the tuples that other
+    # threads are building, and they would raise SystemError.
+    classes = [*queues_of, *set(map(type, children))]
+    objects = gc.get_referrers(*classes)
     if {id(child) for child in children}.difference(map(id, objects)):
         gc.unfreeze()  # the program's `gc.freeze` hides them
-        objects = gc.get_objects()
+        objects = gc.get_referrers(*classes)
         gc.freeze()
-    for module, name, queues in _ITERATORS:
-        if (kind := getattr(sys.modules.get(module), name, None)) is None:
-            continue
-        for found in objects:
-            if issubclass(type(found), kind):  # `isinstance` would wake lazy objects
-                fields = vars(found)  # another thread may still be filling them
-                pairs = zip(fields.get("_workers", ()), fields.get(queues, ()), strict=False)
-                yield from ((worker, tasks) for worker, tasks in pairs if worker in children)
+    for found in objects:
+        if (queues := queues_of.get(type(found))) is not None:
+            fields = vars(found)  # another thread may still be filling them
+            pairs = zip(fields.get("_workers", ()), fields.get(queues, ()), strict=False)
+            yield from ((worker, tasks) for worker, tasks in pairs if worker in children)
+
+
+def _with_subclasses(kind: type) -> Iterator[type]:
+    yield kind
+    subclasses: list[type] = kind.__subclasses__()
+    for subclass in subclasses:
+        yield from _with_subclasses(subclass)
+
+
+def _is_standard(process: Any) -> bool:
+    """Whether `multiprocessing` itself starts and ends a process. Loky, for one, has other ways."""
+    return getattr(process, "_start_method", "") in (None, "fork", "spawn", "forkserver")
 
 
 @functools.cache
@@ -130,7 +150,7 @@ def _wrap_process_start() -> None:
 def _init_fn_position(process: Any) -> int | None:
     """Where a worker's arguments have its `worker_init_fn`. None for any other process."""
     target = getattr(process, "_target", None)
-    if getattr(target, "__name__", None) != "_worker_loop":
+    if getattr(target, "__module__", None) not in _WORKER_MODULES or not _is_standard(process):
         return None
     names = list(inspect.signature(process._target).parameters)[: len(process._args)]
     return names.index("init_fn") if "init_fn" in names else None
