@@ -66,13 +66,23 @@ def check_values(team, folder, state):
 
 
 @pytest.mark.usefixtures("failing_writes")
-@pytest.mark.parametrize("seed", range(4))
-def test_each_save_is_exact_after_retries_and_a_failed_save(seed, tmp_path, monkeypatch):
-    state, rng = State(seed, size=4 + seed % 2), random.Random(seed)
+@pytest.mark.parametrize(
+    "seed, shared, replicas, routed, remote",
+    [
+        (0, False, 1, False, True),
+        (1, True, 1, True, True),
+        (2, False, 2, True, False),
+        (3, True, 1, False, False),
+    ],
+)
+def test_each_save_is_exact_after_retries_and_a_failed_save(
+    seed, shared, replicas, routed, remote, tmp_path, monkeypatch
+):
+    state = State(seed, size=4 + seed % 2)
     hosts = [rank // 2 for rank in range(state.size)]
-    disks, replicas = rng.choice([([0] * state.size, 1), (hosts, 1), (hosts, 2)])
-    monkeypatch.setattr(routing, "DIRECT_RANKS", rng.choice([0, 256]))
-    monkeypatch.setattr(LocalStore, "remote", rng.random() < 0.5)
+    disks = [0] * state.size if shared else hosts
+    monkeypatch.setattr(routing, "DIRECT_RANKS", 0 if routed else state.size)
+    monkeypatch.setattr(LocalStore, "remote", remote)
 
     def rank(team):
         store = open_store(tmp_path / f"disk-{disks[team.rank]}")
