@@ -63,8 +63,10 @@ class LocalStore:
     def identity(self) -> str:
         try:
             info = retry_stale(lambda: os.stat(self.location))
-        except OSError:  # whoever lists it finds nothing, or gets the error
+        except FileNotFoundError:
             return repr((running_kernel(), os.geteuid(), self.location))
+        except OSError:  # anything may be there, so no other rank can look for this one
+            return secrets.token_hex(16)
         mount = self.mount
         disk = mount.source if mount.is_cluster_wide else (running_kernel(), info.st_dev)
         # A host whose cache is out of date shows other times. FUSE may make them up at each call.

@@ -10,7 +10,13 @@ from typing import Any, TypeVar
 from anyshard.errors import CheckpointError, printable
 from anyshard.storage.base import TRIES, TransientError
 from anyshard.storage.object import aws, failures
-from anyshard.storage.object.connection import Connection, Patience, connect, limits
+from anyshard.storage.object.connection import (
+    Connection,
+    Patience,
+    connect,
+    current_settings,
+    limits,
+)
 
 T = TypeVar("T")
 Request = Callable[[Any], T]  # takes obstore's client
@@ -38,6 +44,13 @@ class Bucket:
         self._connection: Connection | None = None
         self._region: str | None = None  # if the server has corrected it
         self._answering = False
+
+    @property
+    def server(self) -> tuple[str | None, str | None]:
+        """The endpoint and Azure's account, which a URL leaves out. It makes no request."""
+        used = self._connection
+        settings = used.settings if used else current_settings(self.scheme, self.name)
+        return settings.endpoint, settings.config.get("account_name")
 
     def url(self, key: str) -> str:
         return f"{self.scheme}://{self.name}/{key}".rstrip("/")

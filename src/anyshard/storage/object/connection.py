@@ -57,6 +57,12 @@ _by_settings: dict[str, Connection] = {}  # building one is slow, and may log in
 _replaced: list[Connection] = []  # a forked child must not even drop a client
 
 
+def current_settings(scheme: str, bucket: str) -> Settings:
+    """What `connect` would use now. This builds no client, and so does not log in."""
+    with _lock, without_empty_variables(scheme):
+        return _SETTINGS[scheme](bucket, variables(scheme))
+
+
 def connect(
     scheme: str,
     bucket: str,

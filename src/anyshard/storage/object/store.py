@@ -45,7 +45,7 @@ class ObjectStore:
         return "/".join(filter(None, (self._prefix, path)))
 
     def identity(self) -> str:
-        return self.location
+        return repr((self._bucket.server, self.location))
 
     def child(self, path: str) -> ObjectStore:
         return ObjectStore(self._bucket, self._key(path), self._fence)
