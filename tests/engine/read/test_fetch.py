@@ -249,3 +249,16 @@ def test_an_error_in_using_a_block_lets_the_relay_finish_and_leaves_the_team_usa
         checkpoint.check(blocks[1:])
 
     threads.run(2, rank)
+
+
+def test_a_rank_that_drops_out_of_a_relay_breaks_the_team(monkeypatch):
+    """Its next message must not be taken for the blocks that its peer waits for."""
+    checkpoint = Checkpoint(random.Random(0))
+    disks = [Disk(checkpoint.files), Disk({})]
+
+    def out_of_memory(*_):
+        raise MemoryError("no room for a window")
+
+    monkeypatch.setattr(relay._Relay, "_read", out_of_memory)
+    for error in fetch_on_ranks(checkpoint, disks, [[], checkpoint.extents]):
+        assert type(error) is CheckpointError and "no room for a window" in str(error)

@@ -84,7 +84,14 @@ class _Relay:
         self._down: OSError | None = None  # a failed store is not tried for every other batch
 
     def run(self, schedule: Sequence[Sequence[RelayStep]]) -> None:
-        """Collective. Each window is sent while the next is read."""
+        """Collective."""
+        with self._team.abort_on_error():  # peers would take this rank's next message for blocks
+            self._take_steps(schedule)
+        if self._errors:
+            raise self._errors[0]
+
+    def _take_steps(self, schedule: Sequence[Sequence[RelayStep]]) -> None:
+        """Each window is sent while the next is read."""
         data: _Data = {}
         for steps, coming in zip([[], *schedule], [*schedule, []], strict=True):
             parcels = {p for step in coming for message in step.sends.values() for p in message}
@@ -97,8 +104,6 @@ class _Relay:
                 tasks.append(partial(self._exchange, steps, data))
             self._team.run(tasks, "reading for other ranks")
             data = ahead
-        if self._errors:
-            raise self._errors[0]
 
     def _read(self, into: _Data, batch: Sequence[Extent]) -> None:
         buffers = [np.empty(extent.size, np.uint8) for extent in batch]
