@@ -37,7 +37,7 @@ def _sockets():
 
 def _join(port, rank, size):
     """Make a job whose store is on rank 0, as without a launcher."""
-    store = dist.TCPStore("127.0.0.1", port, size, rank == 0, timedelta(seconds=120))
+    store = dist.TCPStore("127.0.0.1", port, size, rank == 0, timedelta(seconds=600))
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
 
 
@@ -144,6 +144,24 @@ def test_a_frozen_store_is_an_error_and_serves_again_once_it_thaws(tmp_path):
         run(2, _store_freezes, tmp_path, port, backend=None)
     anyshard.load(tmp_path, state := {"x": 0})
     assert state == {"x": 3}
+
+
+def _store_exits(port):
+    _join(port, rank := int(os.environ["RANK"]), 2)
+    with operation(team := form_team(timeout=100_000, lasting=True), "test"):
+        pass
+    dist.barrier()
+    if rank == 0:
+        os._exit(0)
+    with pytest.raises(anyshard.CheckpointError, match="lost touch"):
+        team.barrier()
+    return "raised"
+
+
+def test_a_store_that_has_exited_is_not_waited_for():
+    with ports.reserved(1) as (port,):
+        # Within less than the store's own timeout, for which it would try to connect again.
+        assert run(2, _store_exits, port, backend=None, may_die=True)[1] == "raised"
 
 
 def test_a_rank_on_the_stores_host_listens_where_it_reaches_another(monkeypatch):

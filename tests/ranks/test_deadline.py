@@ -1,11 +1,13 @@
 """Calls to a key-value store that does not answer."""
 
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
 
 from anyshard.errors import CheckpointError
+from anyshard.ranks import clock as clock_module
 from anyshard.ranks import deadline
 from anyshard.ranks.deadline import StoreThread
 from support.threads import Fault, Job
@@ -16,8 +18,7 @@ LIMIT = 0.01
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0)
-    clock.monotonic = lambda: clock.now
-    monkeypatch.setattr(deadline, "time", clock)
+    monkeypatch.setattr(deadline, "awake", lambda: clock.now)
     return clock
 
 
@@ -60,3 +61,26 @@ def test_a_store_that_stalls_in_any_call_is_an_error(on):
     outcomes = job.outcomes(rank)
     assert all(isinstance(error, CheckpointError) for error in outcomes)
     assert "rank 1 had no answer from the key-value store" in str(outcomes[1])
+
+
+def test_the_time_for_which_a_job_was_suspended_does_not_count(monkeypatch):
+    real, skipped, polls = time.monotonic, [0], []
+    monkeypatch.setattr(
+        clock_module, "time", SimpleNamespace(monotonic=lambda: real() + skipped[0])
+    )
+    monkeypatch.setattr(clock_module, "_last", clock_module._last)
+    asked, answered = threading.Event(), threading.Event()
+
+    def ask():
+        asked.set()
+        return answered.wait(60)
+
+    def limit():
+        if asked.is_set():
+            skipped[0] = 3600
+            polls.append(None)
+        if len(polls) == 4:  # the store's host continues a little later than ours
+            answered.set()
+        return 600
+
+    assert StoreThread().call(ask, limit)

@@ -170,5 +170,6 @@ def test_a_rank_waits_for_as_long_as_a_peer_makes_progress(monkeypatch, peer_wor
     began = time.monotonic()
     clock = SimpleNamespace(now=began, monotonic=lambda: clock.now, sleep=sleep)
     monkeypatch.setattr(rounds, "time", clock)
+    monkeypatch.setattr(rounds, "awake", clock.monotonic)
     with pytest.raises(InterruptedError if peer_works else Stalled):
         meet[0]()

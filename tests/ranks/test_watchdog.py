@@ -19,6 +19,7 @@ def clock(monkeypatch):
     clock = SimpleNamespace(polls=0)
     clock.monotonic = lambda: clock.polls * TIMEOUT / POLLS
     monkeypatch.setattr(module, "time", clock)
+    monkeypatch.setattr(module, "awake", clock.monotonic)
     return clock
 
 

@@ -4,8 +4,8 @@ The frameworks' clients have none that can be relied on: if the store's host is 
 call returns when TCP gives up, or never. So calls are made on a thread that can be left waiting.
 """
 
+import os
 import threading
-import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from anyshard.ranks.clock import awake
 from anyshard.ranks.watchdog import POLL_SECONDS
 
 T = TypeVar("T")
@@ -32,7 +33,7 @@ class StoreThread:
     def __init__(self) -> None:
         self._queue = _Queue()
         self._lock = threading.Lock()
-        self._started = False
+        self._pid: int | None = None  # of the process that has the thread
 
     def call(self, task: Callable[[], T], limit: Callable[[], float]) -> T:
         """Run the task, or raise `TimeoutError` once the store has been silent for too long.
@@ -47,24 +48,27 @@ class StoreThread:
         self._queue.tasks.put((task, future))
         while not wait([future], min(seconds / 50, POLL_SECONDS)).done:
             since, seconds = self._queue.busy_since, limit()
-            if since is not None and time.monotonic() - since > seconds:
+            if since is not None and awake() - since > seconds:
                 if since == overdue:
                     raise TimeoutError
-                overdue = since  # look once more: it may be this process that was suspended
+                overdue = since  # look once more: the answer may have come while we did not run
         return future.result()
 
     def _start(self) -> None:
+        if self._pid == os.getpid():
+            return
         with self._lock:
-            if not self._started:
+            if self._pid != os.getpid():
+                self._queue = _Queue()
                 name = "anyshard-store"
                 threading.Thread(target=_serve, args=(self._queue,), name=name, daemon=True).start()
                 weakref.finalize(self, self._queue.tasks.put, None).atexit = False
-                self._started = True
+                self._pid = os.getpid()
 
 
 def _serve(queue: _Queue) -> None:
     while (item := queue.tasks.get()) is not None:
-        queue.busy_since = time.monotonic()
+        queue.busy_since = awake()
         _run(*item)
         queue.busy_since = item = None  # an idle thread must not keep the connection alive
 

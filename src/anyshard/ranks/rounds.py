@@ -28,6 +28,7 @@ from typing import NamedTuple, TypeVar
 from msgspec import msgpack
 
 from anyshard.errors import CheckpointError, log
+from anyshard.ranks.clock import awake
 from anyshard.ranks.communicator import Communicator
 from anyshard.ranks.keyvalue import KeyValueClient
 from anyshard.ranks.network import Unreachable
@@ -78,7 +79,7 @@ class Rounds:
         self._ended = 0  # the last round of the last call
         self._mine: Message | None = None  # until the round's result has come
         self._to: Collection[int] | None = None
-        self._posted = False
+        self._posted = self._finished = False
         self._result_keys: list[str] = []  # on rank 0
         self._reported_ticks = self._progress = 0
         self._next_look = 0.0
@@ -137,7 +138,12 @@ class Rounds:
         if self._ended == self.number:
             return
         self._ended = self.number
-        self._call(partial(keys.count, "seen", 1 + _FINISHED * finished))
+
+        def leave() -> None:
+            keys.count("seen", 1 + _FINISHED * finished)
+            self._finished = finished
+
+        self._call(leave)
         if self.comm.rank == 0:
             seen = self._wait(lambda: n if (n := keys.count("seen")) % _FINISHED >= size else None)
             self._call(partial(keys.erase, "seen", "progress", *self._result_keys))
@@ -177,7 +183,8 @@ class Rounds:
         """Tell the other ranks to give up. An earlier reason stays."""
 
         def post() -> None:
-            if self._keys.session and not self._keys.has("abort"):
+            # Once we have finished with the session, it may be another team's.
+            if self._keys.session and not self._finished and not self._keys.has("abort"):
                 self._keys.post("abort", reason.encode())
 
         self._call(post, last=True)
@@ -236,9 +243,12 @@ class Rounds:
         keys, counter = self._keys, f"count/{self.comm.rank}"
         if keys.count(counter) < len(self._children):
             return None
+        names = [self._name(child) for child in self._children]
+        # An offer may be a killed job's, whose ranks are in the count too.
+        if self.comm.rank and not self._joined and not all(map(keys.has, names)):
+            return None
         keys.erase(counter)
-        bundles = keys.read([self._name(child) for child in self._children])
-        return [message for bundle in bundles for message in _MESSAGES.decode(bundle)]
+        return [message for bundle in keys.read(names) for message in _MESSAGES.decode(bundle)]
 
     def _announce(self, result: Message, to: Collection[int] | None) -> None:
         keys = self._keys
@@ -286,13 +296,13 @@ class Rounds:
 
     def _wait(self, look: Callable[[], T | None]) -> T:
         """Poll, since a blocking wait would hold the one connection against the other teams."""
-        began = since = time.monotonic()
+        began, since = time.monotonic(), awake()
         rank, size = self.comm.rank, self.comm.size
         share = 0.9 + 0.05 * rank / size  # so that the first to give up finds the cause for all
         spent, self._watchdog.spent = self._watchdog.spent, 0
         warned = False
         while (found := self._call(look)) is None:
-            now = time.monotonic()
+            now = awake()
             # Until we have joined, the session may be a killed job's, whose abort means nothing.
             if (self._joined or rank == 0) and self.peers_moved():
                 since = now

@@ -92,7 +92,7 @@ class Team:
                 self._meet(self._failed(error), cause=error)
             raise
         except BaseException as error:
-            self.abort(f"rank {self.rank} was interrupted by {type(error).__name__}")
+            self._interrupted(error)
             raise
         if meet_at_end:
             self.barrier()
@@ -192,7 +192,7 @@ class Team:
             return asking if rounds is None else rounds.requested(asking)
 
     def end_call(self) -> None:
-        """Collective: end a call, so that any rank may exit. Never raises.
+        """Collective: end a call, so that any rank may exit. Only an interrupt is raised.
 
         Rank 0, which may host the key-value store, waits until all have read the last result.
         """
@@ -208,6 +208,9 @@ class Team:
                 self.abort(str(error))
             except Exception as error:
                 self.abort(f"after {self.task}, {self._explain(error)}")
+            except BaseException as error:
+                self._interrupted(error)
+                raise
         if self._one_call:
             self.close()
 
@@ -338,6 +341,12 @@ class Team:
             if isinstance(error, Stalled):
                 self._break(self._absence())
             self._break(self._explain(error))
+        except BaseException as error:
+            self._interrupted(error)
+            raise
+
+    def _interrupted(self, error: BaseException) -> None:
+        self.abort(f"rank {self.rank} was interrupted by {type(error).__name__}")
 
     def _require_rounds(self) -> Rounds | None:
         """None if this rank is alone. Raises if the team is broken or closed."""

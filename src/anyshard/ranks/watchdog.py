@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from anyshard.errors import CheckpointError
+from anyshard.ranks.clock import awake
 
 T = TypeVar("T")
 
@@ -88,7 +89,7 @@ class Watchdog:
         ]
         for thread in threads:
             thread.start()
-        seen, since = self.ticks, time.monotonic()
+        seen, since = self.ticks, awake()
         while alive := [thread for thread in threads if thread.is_alive()]:
             alive[0].join(min(self.timeout / 50, POLL_SECONDS))
             if not any(thread.is_alive() for thread in alive):
@@ -96,9 +97,9 @@ class Watchdog:
             peers = [self._waiting.get(thread.ident) for thread in alive]
             waiting = None not in peers
             if (peers_moved() and waiting) or self.ticks != seen:
-                seen, since = self.ticks, time.monotonic()
+                seen, since = self.ticks, awake()
             # A stalled rank gives up first, so that the others learn the cause from it.
-            elif time.monotonic() - since > self.timeout * (0.95 if waiting else 0.8):
+            elif awake() - since > self.timeout * (0.95 if waiting else 0.8):
                 raise Stalled(f"waiting for rank {peers[0]}" if waiting else self.activity)
         if errors:
             raise errors.pop(0)

@@ -1,5 +1,7 @@
 """Reaches the other ranks through torch.distributed, apart from the training's collectives."""
 
+import os
+import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +12,7 @@ import torch.distributed as dist
 from anyshard.errors import CheckpointError
 from anyshard.format.schema import digest
 from anyshard.frameworks.torch import private
-from anyshard.frameworks.torch.transport import GlooTransport
+from anyshard.frameworks.torch.transport import GlooTransport, never_destroy
 from anyshard.ranks.communicator import GroupCache
 from anyshard.ranks.deadline import StoreThread
 from anyshard.ranks.network import require_descriptors, this_host
@@ -28,18 +30,24 @@ class _JobStore:
         while hasattr(inner, "underlying_store"):
             inner = inner.underlying_store
         self.host: str | None = getattr(inner, "host", None)
+        self._port: int = getattr(inner, "port", 0)
         self.thread = StoreThread()
         self._client: Any = None
+        self._has_failed = False
 
     @contextmanager
     def client(self) -> Iterator[Any]:
         if self._client is None:
             require_descriptors(2)  # the server's end may be here too
+            if self._has_failed and self.host is not None:
+                # If the server has exited, this fails at once. `clone` would try for minutes.
+                socket.create_connection((self.host, self._port)).close()
             self._client = self._default.clone()
         try:
             yield self._client
         except Exception:
             self._client = None  # a late answer would be taken for that of the next call
+            self._has_failed = True
             raise
 
 
@@ -84,6 +92,16 @@ class TorchCommunicator:
 _jobs: WeakKeyDictionary[Any, tuple[_JobStore, dict[tuple[int, ...], TorchCommunicator]]] = (
     WeakKeyDictionary()
 )
+
+
+def _leave_to_parent() -> None:
+    """A forked child that saves makes connections of its own."""
+    for job in _jobs.values():
+        never_destroy(job)  # a `FileStore` would count itself out, and its file go too early
+    _jobs.clear()
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)
 
 
 def communicator_of(group: Any) -> TorchCommunicator:

@@ -6,6 +6,7 @@ rank of the job, and dies with the default group.
 """
 
 import atexit
+import ctypes
 import os
 import threading
 import time
@@ -32,6 +33,21 @@ _CURE = "Set GLOO_SOCKET_IFNAME on each host to the interface through which it r
 _EXIT_SECONDS = 60  # longer than gloo takes to give up connecting
 
 _workers: WeakSet[threading.Thread] = WeakSet()  # those that have called gloo
+_transports: WeakSet["GlooTransport"] = WeakSet()
+
+
+def never_destroy(owner: object) -> None:
+    """In a forked child: keep an object's destructor from running, also at the exit."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+
+
+def _leave_to_parent() -> None:
+    """Gloo's destructors would take the sockets out of the epoll set that both processes share."""
+    for transport in _transports:
+        never_destroy((transport._device, *transport._pairs.values()))
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)
 
 
 def _note_worker() -> None:
@@ -86,6 +102,7 @@ class GlooTransport:
             self._device = create(**where, lazy_init=False)
         except RuntimeError as error:
             raise Unreachable(f"cannot listen on {self._place}. {_CURE}") from error
+        _transports.add(self)
 
     def connect(self, peer: int, swap: Callable[[bytes], bytes], timeout: float) -> None:
         if (device := self._device) is None:
