@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import time
+from contextlib import suppress
 from datetime import timedelta
 
 import pytest
@@ -29,9 +30,9 @@ def _state(value=0):
 def _sockets():
     found = set()
     for number in os.listdir("/proc/self/fd"):
-        path = f"/proc/self/fd/{number}"
-        if os.path.exists(path) and (link := os.readlink(path)).startswith("socket:"):
-            found.add(link)
+        with suppress(FileNotFoundError):
+            if (link := os.readlink(f"/proc/self/fd/{number}")).startswith("socket:"):
+                found.add(link)
     return found
 
 

@@ -10,7 +10,7 @@ import pytest
 from anyshard.errors import CheckpointError
 from anyshard.ranks import rounds
 from anyshard.ranks.team import Team
-from support.threads import Job
+from support.threads import Fault, Job
 
 
 def interrupt(*_, **__):
@@ -71,3 +71,18 @@ def test_a_parent_does_not_trust_the_count_that_a_killed_job_has_left(monkeypatc
             return team.all_gather(team.rank, int)
 
     assert job.results(rank) == [[0, 1, 2, 3]] * 4
+
+
+def test_a_call_that_was_given_up_on_does_not_join_the_next_when_the_store_answers():
+    job = Job(2, faults=[Fault(1, "stall", on="kv.has", noticed_by=[1])])
+
+    def rank(team):
+        if team.rank == 1:
+            with pytest.raises(CheckpointError, match="no answer"):
+                team.all_gather("stale", str)
+            job.hub.values["open"] = b"next"
+            job.release()
+            job.communicators[1].cache.thread.call(lambda: None, lambda: 60)
+
+    job.results(rank)
+    assert job.hub.values == {"open": b"next"}

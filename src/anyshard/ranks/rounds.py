@@ -119,6 +119,8 @@ class Rounds:
             offer = self.comm.get([_OFFER])[0] if self.comm.has(_OFFER) else _NO_OFFER
             if self._posted and keys.has(self._name("result")):
                 return self._take_result()
+            if self._watchdog.failure is not None:  # by now the offer may be a later call's
+                return None
             if offer not in (_NO_OFFER, keys.session.encode()):
                 keys.session, self._posted = offer.decode(), False
         elif self._posted and keys.has(self._name("result")):
