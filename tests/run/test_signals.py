@@ -214,3 +214,14 @@ def _train_on(root):
 
 def test_one_signal_gives_one_save(tmp_path):
     assert _alone(_train_on, tmp_path) == [2]
+
+
+def test_an_interrupt_in_the_first_call_leaves_no_handler(tmp_path, monkeypatch):
+    def interrupted():
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("anyshard.run.workers._shield_running", interrupted)
+    before = signal.getsignal(signal.SIGTERM)
+    with pytest.raises(KeyboardInterrupt), anyshard.Checkpointer(tmp_path) as checkpoints:
+        checkpoints.save_if_due(1, {"x": 1})
+    assert signal.getsignal(signal.SIGTERM) is before

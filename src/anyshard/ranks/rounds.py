@@ -293,7 +293,7 @@ class Rounds:
             raise Unreachable(
                 f"had no answer from the key-value store within the timeout of {timeout:g} s. "
                 "The store's host, usually that of rank 0, is frozen, cut off, or out of file "
-                "descriptors. Restart the job"
+                "descriptors, or this host is cut off. Restart the job"
             ) from None
 
     def _wait(self, look: Callable[[], T | None]) -> T:

@@ -19,7 +19,7 @@ _CLOSED = "a rank has closed its Checkpointer"
 _triggers: list["SaveTrigger"] = []  # those that are open
 
 
-class Vote(NamedTuple):
+class StepVote(NamedTuple):
     """A rank's proposal for the next save, or the one that all have agreed on."""
 
     after: int  # this many calls of `check`
@@ -43,13 +43,17 @@ class SaveTrigger:
         self._signalled = False
         self._calls = 0
         self._failure: CheckpointError | None = None
-        self._agreed: Vote | None = None
+        self._agreed: StepVote | None = None
         self._changed = threading.Condition()
         self._frozen = self._ended = False
         self._wake = threading.Event()
         self._shield: WorkerShield | None = None
-        if signals.add_listener(self.request_stop):
-            self._shield = WorkerShield(min(10, team.watchdog.timeout / 2))  # peers may be waiting
+        try:
+            if signals.add_listener(self.request_stop):
+                self._shield = WorkerShield(min(10, team.watchdog.timeout / 2))  # peers may wait
+        except BaseException:  # such as Ctrl-C: no `close` will follow
+            signals.remove_listener(self.request_stop)
+            raise
         _triggers.append(self)
         self._thread = threading.Thread(target=self._watch, name="anyshard-due", daemon=True)
         if team.size > 1:
@@ -63,7 +67,7 @@ class SaveTrigger:
         with self._changed:
             self._last_save, self._deadline = time.monotonic(), float("inf")
 
-    def check(self, step: int, seconds: float | None) -> Vote | None:
+    def check(self, step: int, seconds: float | None) -> StepVote | None:
         """Called once a step. Returns the agreed vote on all ranks at the same call.
 
         The triggers that one loop calls for one group, such as an actor's and a critic's, all stop
@@ -72,7 +76,7 @@ class SaveTrigger:
         vote, self._step = self._next_vote(seconds), step
         if self._stop_next:
             self._stop_next = False
-            return Vote(self._calls, stop=True)
+            return StepVote(self._calls, stop=True)
         if vote is None or not vote.stop:
             return vote
         others = self._others_of_the_loop()
@@ -90,11 +94,11 @@ class SaveTrigger:
             if other is not self and other._group is self._group and other._caller is self._caller
         ]
 
-    def _next_vote(self, seconds: float | None) -> Vote | None:
+    def _next_vote(self, seconds: float | None) -> StepVote | None:
         with self._changed:
             self._deadline = float("inf") if seconds is None else self._last_save + seconds
             if self._team.size == 1:
-                vote = Vote(0, self._signalled) if self._asking() else None
+                vote = StepVote(0, self._signalled) if self._asking() else None
                 if vote is not None and vote.stop:
                     self._signalled = False
                 return vote
@@ -130,13 +134,15 @@ class SaveTrigger:
             self._changed.notify_all()
 
     def _agree(self) -> None:
-        def latest(votes: list[Vote]) -> Vote:
-            return Vote(max(vote.after for vote in votes), any(vote.stop for vote in votes))
+        def latest(votes: list[StepVote]) -> StepVote:
+            return StepVote(max(vote.after for vote in votes), any(vote.stop for vote in votes))
 
         self._team.barrier()  # first, so that nobody is frozen while others have yet to notice
         with self._changed:
             self._frozen = True
-        agreed = self._team.all_reduce(Vote(self._calls, self._signalled), Vote, latest, Vote)
+        agreed = self._team.all_reduce(
+            StepVote(self._calls, self._signalled), StepVote, latest, StepVote
+        )
         with self._changed:
             self._agreed, self._frozen = agreed, False
             self._changed.notify_all()

@@ -56,9 +56,13 @@ class WorkerShield:
         """Waits up to `seconds` for running workers, which first finish the tasks they have."""
         _wrap_process_start()
         _open.add(self)
-        waiting, deadline = _shield_running(), time.monotonic() + seconds
-        while any(map(_is_exposed, waiting)) and time.monotonic() < deadline:
-            time.sleep(0.005)
+        try:
+            waiting, deadline = _shield_running(), time.monotonic() + seconds
+            while any(map(_is_exposed, waiting)) and time.monotonic() < deadline:
+                time.sleep(0.005)
+        except BaseException:
+            self.close()
+            raise
 
     def close(self) -> None:
         _open.discard(self)
