@@ -51,6 +51,8 @@ def _save_and_load(path, value):
 def _many_calls(root):
     gc.disable()
     before = _sockets()
+    with operation(team := form_team(), "test"):  # which pairs a load connects is left to chance
+        team.all_to_all(dict.fromkeys(range(team.size), 0), int)
     _save_and_load(root / "one", 1)
     ours = _sockets() - before
     for value in range(3):
