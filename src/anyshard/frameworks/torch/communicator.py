@@ -1,7 +1,6 @@
 """Reaches the other ranks through torch.distributed, apart from the training's collectives."""
 
 import os
-import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -30,24 +29,23 @@ class _JobStore:
         while hasattr(inner, "underlying_store"):
             inner = inner.underlying_store
         self.host: str | None = getattr(inner, "host", None)
-        self._port: int = getattr(inner, "port", 0)
         self.thread = StoreThread()
         self._client: Any = None
-        self._has_failed = False
+        # Only a new team connects again: `clone` tries for minutes if the server has exited.
+        self.failure: str | None = None
 
     @contextmanager
     def client(self) -> Iterator[Any]:
+        if self.failure is not None:
+            raise ConnectionError(self.failure)
         if self._client is None:
             require_descriptors(2)  # the server's end may be here too
-            if self._has_failed and self.host is not None:
-                # If the server has exited, this fails at once. `clone` would try for minutes.
-                socket.create_connection((self.host, self._port)).close()
             self._client = self._default.clone()
         try:
             yield self._client
-        except Exception:
+        except Exception as error:
             self._client = None  # a late answer would be taken for that of the next call
-            self._has_failed = True
+            self.failure = str(error)
             raise
 
 
@@ -117,4 +115,5 @@ def communicator_of(group: Any) -> TorchCommunicator:
     if dist.group.WORLD not in _jobs:
         _jobs.clear()  # a model may still refer to a destroyed group
     store, known = _jobs.setdefault(dist.group.WORLD, (_JobStore(), {}))
+    store.failure = None
     return known.setdefault(ranks, TorchCommunicator(store, ranks))
