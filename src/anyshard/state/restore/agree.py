@@ -15,7 +15,7 @@ from anyshard.state.tree import StateTree
 from anyshard.state.unique import bitmap_of, key_of, marked, reduce_unique, split_names
 
 
-class Fit(NamedTuple):
+class AgreedFit(NamedTuple):
     """What all ranks learn of a load that may go on."""
 
     missing: list[str]
@@ -43,7 +43,7 @@ class _Part(NamedTuple):
     unexpected: Sequence[str] = ()  # within values, so that no entry stands for them
 
 
-def check_fit(team: Team, plan: RestorePlan, tree: StateTree, strict: bool) -> Fit:
+def check_fit(team: Team, plan: RestorePlan, tree: StateTree, strict: bool) -> AgreedFit:
     """Collective: raise unless the state and the checkpoint fit."""
     saved, entries, keys = plan.saved, plan.saved.source.entries, set(tree.keys)
     expected = (not saved.index.tied_to(n) and top(saved.new.get(n, n)) in keys for n in entries)
@@ -60,10 +60,10 @@ def check_fit(team: Team, plan: RestorePlan, tree: StateTree, strict: bool) -> F
     parts += [_Part(missing=names) for names in split_names(sorted(plan.missing))]
     parts += [_Part(unexpected=names) for names in split_names(sorted(plan.unexpected))]
     by_key = {key_of(part): part for part in parts}
-    return reduce_unique(team, by_key, _Part, partial(_decide, saved, strict), Fit)
+    return reduce_unique(team, by_key, _Part, partial(_decide, saved, strict), AgreedFit)
 
 
-def _decide(saved: CheckpointView, strict: bool, parts: list[_Part]) -> Fit:
+def _decide(saved: CheckpointView, strict: bool, parts: list[_Part]) -> AgreedFit:
     """Runs on rank 0, whose findings come first."""
     names, everyone = saved.source.entries, [part.findings for part in parts if part.findings]
     missing = sorted({name for part in parts for name in part.missing})
@@ -98,7 +98,7 @@ def _decide(saved: CheckpointView, strict: bool, parts: list[_Part]) -> Fit:
         log.warning("loading %s %s", printable(saved.source.path), warning)
     _log_warnings(everyone)
     unread = sorted([*(saved.new.get(name, name) for name in left), *within])
-    return Fit(missing, unread, has_ties=any(one.has_ties for one in everyone))
+    return AgreedFit(missing, unread, has_ties=any(one.has_ties for one in everyone))
 
 
 def _log_warnings(everyone: list[_Findings]) -> None:
