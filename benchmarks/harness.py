@@ -12,6 +12,8 @@ TESTS = Path(__file__).resolve().parents[1] / "tests"
 RUNS = TESTS.parent / "runs"
 os.environ.update(OMP_NUM_THREADS="1", MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
 os.environ.update(HF_HUB_OFFLINE="1", PYTHONPATH=str(TESTS), PYTHONWARNINGS="ignore")
+# A TCPStore asks DNS for the name of each client, and a lost answer stalls it.
+os.environ.update(RES_OPTIONS="attempts:0", TORCH_CPP_LOG_LEVEL="ERROR")
 sys.path.append(str(TESTS))
 
 import psutil  # noqa: E402
