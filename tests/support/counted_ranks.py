@@ -122,7 +122,8 @@ class RealRank:
         found = {
             "descriptors": len(os.listdir("/proc/self/fd")),
             "store sockets": sum(s.raddr[1:] == (self._store.port,) for s in sockets),
-            "keys": self._store.num_keys(),
+            # A live team has one counter of progress, from when a rank first happens to wait.
+            "keys": sum(not key.endswith("/progress") for key in self._store.list_keys()),
         }
         dist.barrier()
         return found
