@@ -39,13 +39,17 @@ pytestmark = pytest.mark.paddle
         ("tensors_of_any_shape_on_an_accelerator", 2),
         ("ranks_that_differ", 2),
         ("shared_layers", 2),
-        ("transfers", 2),
-        ("the_stores_get_no_new_keys", 2),
-        ("the_stores_reuse_their_memory", 2),
     ],
 )
 def test_case(case, world):
     run(world, f"paddle_cases.{case}")
+
+
+@pytest.mark.parametrize(
+    "case", ["transfers", "the_stores_get_no_new_keys", "the_stores_reuse_their_memory"]
+)
+def test_the_stores(case):
+    run(2, f"paddle_stores.{case}")
 
 
 def test_the_docs_run():

@@ -4,7 +4,6 @@ One round says who asks whom. All else goes over the transport: `sharing.py` cho
 `schedule.py` bounds the steps, and the blocks move here. Receivers check what they get.
 """
 
-import zlib
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -15,6 +14,7 @@ from anyshard.engine.read.blocks import BATCH_BYTES, Block, BlockReader, Extent,
 from anyshard.engine.read.schedule import READ_BYTES, RelayStep, make_schedule
 from anyshard.engine.read.sharing import Asks, assign_readers
 from anyshard.format.dtypes import Array
+from anyshard.ranks.routing import join_table, table_column, table_row
 from anyshard.ranks.team import Team
 from anyshard.ranks.watchdog import worker_tasks
 
@@ -36,20 +36,16 @@ def announce_demand(team: Team, nbytes: int, coordinators: Collection[int]) -> D
 
     If any rank asks, the team connects.
     """
-    row = np.zeros(team.size, np.uint8)
-    row[list(coordinators)] = 1
 
     def join(everyone: list[tuple[int, bytes]]) -> tuple[int, bytes]:
-        table = b"".join(bits for _, bits in everyone)
-        return sum(size for size, _ in everyone), zlib.compress(table)
+        return sum(size for size, _ in everyone), join_table([row for _, row in everyone])
 
-    mine, kind = (nbytes, np.packbits(row).tobytes()), tuple[int, bytes]
-    total, packed = team.all_reduce(mine, kind, join, kind)
-    table = np.frombuffer(zlib.decompress(packed), np.uint8).reshape(team.size, -1)
-    askers = np.flatnonzero(table[:, team.rank // 8] & (128 >> team.rank % 8))
-    if any_asks := bool(table.any()):
-        team.connect()
-    return Demand(total, any_asks, askers.tolist())
+    mine, kind = (nbytes, table_row(coordinators, team.size)), tuple[int, bytes]
+    total, table = team.all_reduce(mine, kind, join, kind)
+    if not table:
+        return Demand(total, any_asks=False, askers=[])
+    team.connect()
+    return Demand(total, any_asks=True, askers=table_column(table, team.rank, team.size))
 
 
 def relay(
