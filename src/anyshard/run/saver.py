@@ -109,7 +109,7 @@ class Saver:
 
         def in_background() -> str:  # must not refer to `state`, which the caller may want to free
             if self.promoter is not None:
-                self.promoter.wait_for(to.folder)
+                self.promoter.wait_for(team, to.folder)
             with operation(team, team.task):
                 saved = self._commit(request, staged, to, options.compress)
             if self.promoter is not None:

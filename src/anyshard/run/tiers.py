@@ -1,8 +1,9 @@
 """A fast place that takes every save, in front of the run's durable root."""
 
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 
@@ -114,13 +115,14 @@ class Promoter:
         """
         if lineage is not None and self._job is not None and lineage.job == self._job.job:
             return lineage
-        self._wait_for_copy()
+        self._wait_for_copy(team)
         if lineage is None:
             found = survey(team, [self._catalog, self._durable.catalog])
             lineage = found.continuing(likely_parent(step, found.without_orphans))
         self._job = team.broadcast(partial(next_save, lineage, []), Lineage)
         try:
-            self._leave_note(self._job)
+            with self._holding_up(team):
+                self._leave_note(self._job)
         except CheckpointError as error:
             if team.rank == 0:
                 log.warning("%s. Saves go on in the fast tier", error)
@@ -142,7 +144,7 @@ class Promoter:
 
     def durable_root(self, team: Team) -> Root:
         """For a save that the tier cannot take. Waits for the copy in flight."""
-        self._wait_for_copy()
+        self._wait_for_copy(team)
         if self._direct is None:
             self._direct = Root(team, self._durable.catalog, self._durable.replicas, quiet=True)
         return self._direct
@@ -153,14 +155,25 @@ class Promoter:
         in_use = None if self._task is None or self._task.done() else self._copying
         return Expiry([name for name in names if name != in_use], counted)
 
-    def wait_for(self, name: str) -> None:
+    def wait_for(self, team: Team, name: str) -> None:
         """Before a save replaces the folder `name`: wait if that is being copied."""
         if name == self._copying:
-            self._wait_for_copy()
+            self._wait_for_copy(team)
 
-    def _wait_for_copy(self) -> None:
+    def _wait_for_copy(self, team: Team) -> None:
         if self._task is not None:
-            self._task.wait()
+            with self._holding_up(team):
+                self._task.wait()
+
+    @contextmanager
+    def _holding_up(self, team: Team) -> Iterator[None]:
+        """The saving team waits for ours. If ours loses a rank, it must not wait for that anew."""
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            if self.is_broken:
+                team.watchdog.count_wait(since=began)
 
     def note_save(self, transaction: Transaction, plan: SavePlan, durable: bool) -> None:
         """Collective, on the saving team: agree on whether a committed save is sent on."""
