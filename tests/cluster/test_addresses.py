@@ -54,7 +54,7 @@ def test_a_run_saves_and_resumes_over_the_interface_that_is_named(lab):
 
 def test_a_wrong_interface_fails_the_restore_of_a_fresh_run_with_the_cure(lab):
     jobs = [
-        Job("refused_restore", {"run": Run(case), "timeout": 15}, "fake", interfaces=interfaces)
+        Job("refused_restore", {"run": Run(case), "timeout": 45}, "fake", interfaces=interfaces)
         for case, interfaces in WRONG.items()
     ]
     for case, messages in zip(WRONG, lab.run(*jobs), strict=True):

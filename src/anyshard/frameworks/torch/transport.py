@@ -107,8 +107,8 @@ class GlooTransport:
     def connect(self, peer: int, swap: Callable[[bytes], bytes], timeout: float) -> None:
         if (device := self._device) is None:
             raise ConnectionError("the connections are closed")
-        # Gloo waits five times this. It should give up before the watchdog, and within a minute.
-        options = private.gloo_options(device, timedelta(seconds=min(max(timeout / 7, 0.5), 10)))
+        # Gloo waits five times this. It should give up well before the watchdog, and in a minute.
+        options = private.gloo_options(device, timedelta(seconds=min(max(timeout / 12, 0.5), 10)))
         store = _PairStore(swap, self._place)
         _note_worker()
         try:
