@@ -122,13 +122,14 @@ def test_a_worker_is_known_to_run_until_it_ends_though_its_fork_server_is_dead(t
 
 
 def _terminate_a_stuck_worker(root, started_first):
-    loader = _loader(loader_data.StuckAt(7, root / "stuck"), workers=1)
+    loader = _loader(loader_data.StuckAt(7, root / "stuck", root / "gate"), workers=1)
     batches = iter(loader) if started_first else None
     with anyshard.Checkpointer(root / "run") as checkpoints:
         checkpoints.save_if_due(1, {})
         batches = batches or iter(loader)
         for _ in range(7):
             next(batches)
+        (root / "gate").touch()
         wait_until((root / "stuck").exists)
         (worker,) = multiprocessing.active_children()
         worker.terminate()  # as the loader's shutdown does, and the interpreter's exit

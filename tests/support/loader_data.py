@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 
@@ -18,13 +19,18 @@ class Indices:
 
 
 class StuckAt(Indices):
-    """One sample never comes. Its worker holds the GIL, so no Python code can end it."""
+    """One sample never comes. Its worker holds the GIL, so no Python code can end it.
 
-    def __init__(self, index, flag):
-        self.index, self.flag = index, flag
+    That would also stop the thread that sends the earlier samples, so it first waits for `gate`.
+    """
+
+    def __init__(self, index, flag, gate):
+        self.index, self.flag, self.gate = index, flag, gate
 
     def __getitem__(self, index):
         if index == self.index:
+            while not Path(self.gate).exists():
+                time.sleep(0.01)
             Path(self.flag).touch()
             while True:
                 ctypes.PyDLL(None).pause()
