@@ -188,6 +188,7 @@ class Rounds:
             # Once we have finished with the session, it may be another team's.
             if self._keys.session and not self._finished and not self._keys.has("abort"):
                 self._keys.post("abort", reason.encode())
+                self._keys.has("abort")  # a post gets no answer, and must arrive before we hang up
 
         self._call(post, last=True)
 

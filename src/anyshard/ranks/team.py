@@ -6,6 +6,7 @@ breaks the team for good.
 """
 
 import errno
+import threading
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -72,7 +73,7 @@ class Team:
         # The only strong reference, so that no traceback keeps the connections open after `close`.
         self._comm = comm
         self._rounds = Rounds(proxy(comm), self.watchdog) if comm and comm.size > 1 else None
-        self._one_call = one_call
+        self._one_call, self._aborting = one_call, threading.Lock()
         self._connections: Connections | None = None  # from `connect` to the end of the call
         self.rounds_met = 0
         self._raised_on_all_ranks: WeakSet[Exception] = WeakSet()
@@ -196,7 +197,9 @@ class Team:
 
         Rank 0, which may host the key-value store, waits until all have read the last result.
         """
-        if (rounds := self._rounds) is not None and self.watchdog.failure is None:
+        with self._aborting:  # a worker may still be telling the others why it has given up
+            rounds = self._rounds
+        if rounds is not None and self.watchdog.failure is None:
             if self._connections is not None:
                 rounds.comm.cache.idle.append(self._connections)
                 self._connections = None
@@ -313,16 +316,17 @@ class Team:
 
     def abort(self, reason: str) -> CheckpointError:
         """Break the team, and tell the others why. Returns the error that first broke it."""
-        if self.watchdog.failure is None:
-            self.watchdog.failure = CheckpointError(reason)
-            rounds, connections = self._rounds, self._connections
-            if rounds is not None:
-                with suppress(Exception):  # the key-value store may be what failed
-                    rounds.abort(reason)
-            if connections is not None:
-                connections.transport.abort()
-            self.close()
-        return self.watchdog.failure
+        with self._aborting:
+            if self.watchdog.failure is None:
+                self.watchdog.failure = CheckpointError(reason)
+                rounds, connections = self._rounds, self._connections
+                if rounds is not None:
+                    with suppress(Exception):  # the key-value store may be what failed
+                        rounds.abort(reason)
+                if connections is not None:
+                    connections.transport.abort()
+                self.close()
+            return self.watchdog.failure
 
     @contextmanager
     def abort_on_error(self) -> Iterator[None]:
