@@ -118,6 +118,8 @@ _NOBODY = SimpleNamespace(counts=counting.Counts())
 class StandIn:
     """One rank, and its `Communicator`. `phases` has its `Counts`, by name."""
 
+    connects_in_background = True
+
     def __init__(self, cluster, rank):
         self.rank, self.size = rank, cluster.world
         self.place = Place(rank, cluster.world, job.PER_HOST)

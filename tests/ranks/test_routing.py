@@ -58,6 +58,17 @@ def test_any_messages_arrive_by_any_route(seed, monkeypatch):
     assert {(by, to): m for to in range(size) for by, m in came[to].items()} == steps[0]
 
 
+@pytest.mark.parametrize(("size", "on_host", "direct"), [(5, 2, 256), (9, 3, 0), (11, 4, 0)])
+def test_connecting_ahead_makes_just_the_connections_of_any_exchange(
+    size, on_host, direct, monkeypatch
+):
+    monkeypatch.setattr(routing, "DIRECT_RANKS", direct)
+    ahead, lazy = (Job(size, hosts=[r // on_host for r in range(size)]) for _ in range(2))
+    ahead.results(Team.connect_ahead)
+    lazy.results(to_all)
+    assert all(sorted(peers(ahead, r)) == sorted(peers(lazy, r)) for r in range(size))
+
+
 def test_only_ranks_that_exchange_data_connect_and_only_once():
     job = Job(6)
     job.results(lambda team: [exchange(team, {(0, 3): b"a", (4, 0): b"b"}) for _ in range(2)])

@@ -83,6 +83,7 @@ class InProcessCommunicator:
     size: int
     host_name: object = 0
     cache: GroupCache = field(default_factory=lambda: GroupCache(StoreThread()))
+    connects_in_background = True
 
     def put(self, key: str, value: bytes) -> None:
         self.hub.values[key] = value

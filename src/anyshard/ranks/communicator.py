@@ -24,11 +24,16 @@ class Communicator(Protocol):
     background save must not interleave with the training's collectives, and because a rank that
     polls can give up. No call waits for another rank. Any may block if the store's host is lost,
     so the store is used only on `cache.thread`. A front end keeps one communicator for a group.
+
+    Attributes:
+        connects_in_background: Whether its transport may make a connection while training runs.
+            If not, later transports must use again the connections that earlier ones have made.
     """
 
     rank: int
     size: int
     cache: GroupCache
+    connects_in_background: bool
 
     def put(self, key: str, value: bytes) -> None:
         """Set a key, whether or not it exists."""

@@ -8,6 +8,7 @@ them down the column. So a rank connects only to its row and its column.
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -29,6 +30,24 @@ def row_width(hosts: Sequence[int]) -> int:
     return host * -(-len(hosts) // (host * _MOST_ROWS))
 
 
+def _row(width: int, size: int, rank: int) -> range:
+    first = rank - rank % width
+    return range(first, min(first + width, size))
+
+
+def _via(width: int, size: int, sender: int, receiver: int) -> int:
+    row = _row(width, size, sender)
+    return row[receiver % width % len(row)]  # the last row may be short
+
+
+def possible_peers(rank: int, hosts: Sequence[int]) -> set[int]:
+    """The ranks that `route` could have this one send to or receive from."""
+    width, size = row_width(hosts), len(hosts)
+    receivers = {other for other in range(size) if _via(width, size, rank, other) == rank}
+    senders = {_via(width, size, other, rank) for other in range(size)}
+    return {*_row(width, size, rank), *receivers, *senders}
+
+
 def route(
     step: Step, rank: int, hosts: Sequence[int], outgoing: Messages, incoming: Messages
 ) -> None:
@@ -38,13 +57,7 @@ def route(
     if (width := row_width(hosts)) == 1:
         step(outgoing, incoming)
         return
-
-    def row(of: int) -> range:
-        return range(of - of % width, min(of - of % width + width, len(hosts)))
-
-    def via(sender: int, receiver: int) -> int:
-        return row(sender)[receiver % width % len(row(sender))]  # the last row may be short
-
+    row, via = partial(_row, width, len(hosts)), partial(_via, width, len(hosts))
     bundles: dict[int, dict[int, Array]] = {mate: {} for mate in row(rank)}
     for receiver, data in outgoing.items():
         bundles[via(rank, receiver)][receiver] = data

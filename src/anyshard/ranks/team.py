@@ -5,7 +5,6 @@ in place of its answer, so everyone raises the same error and the team stays usa
 breaks the team for good.
 """
 
-import errno
 import threading
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -17,16 +16,16 @@ from weakref import WeakSet, proxy
 import numpy as np
 from msgspec import msgpack
 
-from anyshard import errors
-from anyshard.errors import CheckpointError, printable, some
+from anyshard.errors import CheckpointError, some
 from anyshard.format.dtypes import Array
 from anyshard.ranks.communicator import Communicator
+from anyshard.ranks.failures import decode_error, encode_error, lost_touch
 from anyshard.ranks.hosts import NewSet, Standing, choose_set, lowest_on_host, neighbours
-from anyshard.ranks.network import MORE_DESCRIPTORS, Unreachable
 from anyshard.ranks.rounds import Message, Rounds
 from anyshard.ranks.routing import (
     Messages,
     join_table,
+    possible_peers,
     route,
     send_unannounced,
     table_column,
@@ -41,14 +40,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 R = TypeVar("R")
 
-# A message gives an error's class as its position here. The first that matches is used.
-_ERRORS = (
-    errors.RemovedError,
-    errors.CorruptCheckpointError,
-    errors.StateMismatchError,
-    CheckpointError,
-)
-
 
 class Team:
     """The ranks of one call, as one of them sees it. Without a communicator, it is alone.
@@ -61,6 +52,7 @@ class Team:
         task: The call in progress, such as "save(step=3)". It appears in errors, and ranks that
             meet with different tasks are refused.
         watchdog: Counts this rank's progress. Its `failure` is set once the team is broken.
+        must_connect_ahead: Whether to call `connect_ahead` before an `exchange` beside training.
     """
 
     def __init__(
@@ -76,6 +68,7 @@ class Team:
         self._one_call, self._aborting = one_call, threading.Lock()
         self._connections: Connections | None = None  # from `connect` to the end of the call
         self.rounds_met = 0
+        self.must_connect_ahead = self.size > 1 and bool(comm and not comm.connects_in_background)
         self._raised_on_all_ranks: WeakSet[Exception] = WeakSet()
 
     @contextmanager
@@ -210,7 +203,7 @@ class Team:
             except CheckpointError as error:  # the outcome is decided, whatever has happened now
                 self.abort(str(error))
             except Exception as error:
-                self.abort(f"after {self.task}, {self._explain(error)}")
+                self.abort(f"after {self.task}, {lost_touch(self.rank, error)}")
             except BaseException as error:
                 self._interrupted(error)
                 raise
@@ -230,14 +223,14 @@ class Team:
         team._rounds = self._rounds and self._rounds.branch(team.watchdog)
         return team
 
-    def connect(self, needed: bool = True) -> bool:
+    def connect(self, needed: bool = True) -> None:
         """Collective: take a set of connections for this call, if any rank has `needed` set.
 
         Only the first time in a call takes a round. The group's last set is used again, unless
-        another call has it now. Returns whether the team has connections.
+        another call has it now.
         """
         if (rounds := self._require_rounds()) is None or self._connections is not None:
-            return self._connections is not None
+            return
         comm, idle = rounds.comm, None
         host = self.call(comm.host, "looking up the store's host")
         with suppress(IndexError):
@@ -257,7 +250,16 @@ class Team:
         finally:
             if idle is not None:
                 comm.cache.idle.append(idle)
-        return self._connections is not None
+
+    def connect_ahead(self) -> None:
+        """Collective: make now every connection that `exchange` could need."""
+        self.connect()
+        rounds, connections = self._require_rounds(), self._connections
+        assert rounds is not None and connections is not None
+        peers = possible_peers(self.rank, connections.hosts)
+        with self.abort_on_error():
+            self.call(partial(connections.connect, rounds.swap, self.watchdog, peers), "connecting")
+        self.must_connect_ahead = False
 
     def hosts(self) -> list[int]:
         """Collective: for each rank, the lowest rank on its host. It needs no connections."""
@@ -344,7 +346,7 @@ class Team:
                     self.abort(reason)
             if isinstance(error, Stalled):
                 self._break(self._absence())
-            self._break(self._explain(error))
+            self._break(lost_touch(self.rank, error))
         except BaseException as error:
             self._interrupted(error)
             raise
@@ -358,11 +360,6 @@ class Team:
         if self.watchdog.failure is not None:
             raise self.watchdog.failure
         return rounds
-
-    def _explain(self, error: Exception) -> str:
-        if isinstance(error, Unreachable):
-            return f"rank {self.rank} {error}"
-        return f"rank {self.rank} lost touch with its peers: {_with_cure(error)}"
 
     def _break(self, reason: str) -> NoReturn:
         raise self.abort(f"{self.task} failed: {reason}")
@@ -383,12 +380,8 @@ class Team:
 
     def _failed(self, error: Exception) -> Message:
         """The message that makes all ranks raise `error`, as one of our own classes."""
-        if not isinstance(error, CheckpointError):
-            where = f" on rank {self.rank}" if self.size > 1 else ""
-            what = f"{type(error).__name__}: {_with_cure(error)}"
-            error = CheckpointError(f"{self.task} failed{where}: {what}")
-        position = next(i for i, kind in enumerate(_ERRORS) if isinstance(error, kind))
-        return Message(self.task, error=(position, str(error)))
+        where = f" on rank {self.rank}" if self.size > 1 else ""
+        return Message(self.task, error=encode_error(error, f"{self.task} failed{where}"))
 
     def _meet(
         self,
@@ -422,15 +415,9 @@ class Team:
                 result = rounds.lead(combine, to) if self.rank == 0 else rounds.follow(mine, to)
         if result.error is None:
             return result.body if to is None or self.rank in to else b""
-        position, text = result.error
-        self._raised_on_all_ranks.add(error := _ERRORS[position](text))
+        self._raised_on_all_ranks.add(error := decode_error(*result.error))
         # One of our own errors is replaced by this copy, so the copy takes over its cause.
         raise error from (cause.__cause__ if isinstance(cause, CheckpointError) else cause)
-
-
-def _with_cure(error: Exception) -> str:
-    short = isinstance(error, OSError) and error.errno == errno.EMFILE
-    return f"{printable(error)}. {MORE_DESCRIPTORS}" if short else printable(error)
 
 
 def _encoded(value: object) -> Array:

@@ -1,6 +1,6 @@
 """Connections between ranks, for data that is too large for the key-value store."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Protocol
 
@@ -45,6 +45,19 @@ class Connections:
         self.name, self.hosts, self.transport = name, hosts, transport
         self._rank, self._connected = rank, {rank}
 
+    def connect(
+        self, swap: Callable[[int, bytes], bytes], watchdog: Watchdog, peers: Collection[int]
+    ) -> None:
+        """Connect to peers that do the same, unless that has been done."""
+        if new := set(peers) - self._connected:
+            require_descriptors(len(new))
+            # All ranks take pairs in the same order, in which each step pairs up many of them.
+            for peer in sorted(new, key=lambda peer: peer ^ self._rank):
+                watchdog.tick(f"connecting to rank {peer}")
+                self.transport.connect(peer, partial(swap, peer), watchdog.timeout)
+                self._connected.add(peer)
+            watchdog.tick("exchanging data with other ranks")
+
     def transfer(
         self,
         swap: Callable[[int, bytes], bytes],
@@ -57,14 +70,7 @@ class Connections:
         All transfers are started before any is waited for, so no set of ranks can deadlock.
         """
         rank, transport = self._rank, self.transport
-        if new := {*outgoing, *incoming} - self._connected:
-            require_descriptors(len(new))
-            # All ranks take pairs in the same order, in which each step pairs up many of them.
-            for peer in sorted(new, key=lambda peer: peer ^ rank):
-                watchdog.tick(f"connecting to rank {peer}")
-                transport.connect(peer, partial(swap, peer), watchdog.timeout)
-                self._connected.add(peer)
-            watchdog.tick("exchanging data with other ranks")
+        self.connect(swap, watchdog, {*outgoing, *incoming})
         transfers = [(p, transport.receive(p, into)) for p, into in incoming.items() if p != rank]
         transfers += [(p, transport.send(p, data)) for p, data in outgoing.items() if p != rank]
         if rank in incoming:

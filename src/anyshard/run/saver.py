@@ -101,6 +101,10 @@ class Saver:
                     ) from unseen
                 to = replace(to, step=check_step(to.step), metrics=check_metrics(to.metrics))
                 request, staged = self._stage(state, options, to.assets)
+                if team.must_connect_ahead and (
+                    to.root.replicas > 1 or self.promoter or staged.sends_weights(team)
+                ):
+                    team.connect_ahead()
         except BaseException:
             self.stager.forget()
             team.end_call()

@@ -16,6 +16,7 @@ from paddle_cases import raises
 import anyshard
 from anyshard.frameworks.paddle import private
 from anyshard.frameworks.paddle.communicator import communicator_of
+from anyshard.run.saver import Saver
 
 
 def _no_delay(address):
@@ -89,6 +90,24 @@ def the_stores_get_no_new_keys():
             counts.append(len(keys))
     # Which keys a call touches depends a little on timing.
     assert counts[-1] - counts[3] < 12, counts
+
+
+def no_store_is_made_beside_training(need):
+    """Making one is not safe while another thread calls Paddle."""
+    made, real, training = [], private.tcp_store, threading.Event()
+    private.tcp_store = lambda *arguments: made.append(training.is_set()) or real(*arguments)
+    commit = Saver._commit
+    Saver._commit = lambda *arguments: training.wait(60) and commit(*arguments)
+    dist.init_parallel_env()
+    model = nn.Linear(64, 2, weight_attr=nn.initializer.Constant(1), bias_attr=False)
+    if need == "weights":
+        anyshard.declare(model, weight=anyshard.Split(1))
+    root, replicas = (f"disk-{dist.get_rank()}", 2) if need == "replicas" else ("run", 1)
+    with anyshard.Checkpointer(root, replicas=replicas) as checkpoints:
+        checkpoints.save(1, {"model": model})
+        training.set()
+    # The job's store; and if they are needed, this rank's mailbox and the other's.
+    assert made == [False] * (1 if need == "nothing" else 3)
 
 
 def the_stores_reuse_their_memory():

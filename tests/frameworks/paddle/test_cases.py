@@ -52,6 +52,11 @@ def test_the_stores(case):
     run(2, f"paddle_stores.{case}")
 
 
+@pytest.mark.parametrize("need", ["weights", "replicas", "nothing"])
+def test_no_store_is_made_beside_training(need):
+    run(2, "paddle_stores.no_store_is_made_beside_training", need)
+
+
 def test_the_docs_run():
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/paddle.md").read_text(), re.DOTALL)
     assert blocks

@@ -34,6 +34,12 @@ class Staged:
     history: FrozenHistory
     gathers: dict[bool, GatherPlan] = field(default_factory=dict)  # by `skip_frozen`
 
+    def sends_weights(self, team: Team) -> bool:
+        """Whether any rank has to send weights to another."""
+        if False not in self.gathers:
+            self.gathers[False] = GatherPlan(self.plan.files, team.rank, team.size)
+        return self.gathers[False].any_rank_sends
+
 
 class _Known(NamedTuple):
     """What holds for as long as every rank's request keeps its `signature`."""

@@ -214,6 +214,10 @@ class PaddleCommunicator:
     It has a connection of its own, since Paddle's is not safe to share between threads.
     """
 
+    # The constructor of Paddle's store registers the new object without the interpreter lock. That
+    # corrupts pybind11's table of objects if another thread is calling Paddle.
+    connects_in_background = False
+
     def __init__(self, address: str, ranks: Sequence[int]) -> None:
         self.rank, self.size = ranks.index(dist.get_rank()), len(ranks)
         self.cache = GroupCache(_STORE_THREAD)

@@ -52,6 +52,8 @@ class _JobStore:
 class TorchCommunicator:
     """A `Communicator` for some of the job's ranks, over the job's own key-value store."""
 
+    connects_in_background = True
+
     def __init__(self, store: _JobStore, ranks: Sequence[int]) -> None:
         self.rank, self.size = ranks.index(dist.get_rank()), len(ranks)
         self.cache = GroupCache(store.thread)
