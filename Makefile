@@ -39,10 +39,10 @@ lint: .venv/slow
 demo: .venv/ready
 	$(BIN)/python examples/demo.py $(ARGS)
 
-bench: .venv/bench
+bench: .venv/bench .venv/slow
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 
-bench-all: bench .venv/slow .venv-paddlenlp/ready
+bench-all: bench .venv-paddlenlp/ready
 	for name in scale shared_reads offload compression convert colossalai_speed; do $(BIN)/python benchmarks/$$name.py || exit; done
 	.venv-paddlenlp/bin/python benchmarks/paddlenlp_speed.py
 	for name in paddle_sharding paddle_speed; do .venv-paddle/bin/python benchmarks/$$name.py || exit; done

@@ -11,7 +11,8 @@ from pathlib import Path
 TESTS = Path(__file__).resolve().parents[1] / "tests"
 RUNS = TESTS.parent / "runs"
 os.environ.update(OMP_NUM_THREADS="1", MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
-os.environ.update(HF_HUB_OFFLINE="1", PYTHONPATH=str(TESTS), PYTHONWARNINGS="ignore")
+os.environ.update(HF_HUB_OFFLINE="1", PYTHONWARNINGS="ignore")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(TESTS)]))
 # A TCPStore asks DNS for the name of each client, and a lost answer stalls it.
 os.environ.update(RES_OPTIONS="attempts:0", TORCH_CPP_LOG_LEVEL="ERROR")
 sys.path.append(str(TESTS))
@@ -57,6 +58,8 @@ def llama(options, layout="fsdp2", adapt=None):
     for parameter in model.parameters():
         parameter.data.uniform_(-0.1, 0.1)
     layers, model = model.model.layers, adapt(model) if adapt else model
+    if layout is None:
+        return model
     mesh = init_device_mesh(options.device, (dist.get_world_size(),))
     for layer in layers:
         if layout == "fsdp2":
@@ -169,7 +172,13 @@ def extra_memory():
 
 
 def row(measure, figures, value, sign, target, unit="x"):
-    """One line of the table of targets."""
-    met = value <= target if sign == "<=" else value >= target
-    verdict = "met" if met else "MISSED"
-    print(f"| {measure} | {figures} | {value:.3g}{unit} | {sign} {target:g}{unit} | {verdict} |")
+    """One line of the table of targets. With None as the `target`, it is only for information."""
+    verdict = "|"
+    if target is not None:
+        met = value <= target if sign == "<=" else value >= target
+        verdict = f"{sign} {target:g}{unit} | {'met' if met else 'MISSED'}"
+    print(f"| {measure} | {figures} | {value:.3g}{unit} | {verdict} |", flush=True)
+
+
+def ratio(measure, seconds, other, sign, target):
+    row(measure, f"{seconds:.3g} s, {other:.3g} s", seconds / other, sign, target)

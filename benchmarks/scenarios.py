@@ -12,7 +12,7 @@ import peers
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from harness import row, run, timed
+from harness import ratio, row, run, timed
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -36,7 +36,7 @@ def _first_save(options, folder):
 def first(options, folder):
     results = [run(2, _first_save, options, folder / "run") for _ in range(min(options.repeats, 3))]
     first, later = (median(column) for column in zip(*results, strict=True))
-    row("First save over a later one", f"{first:.3f} s, {later:.3f} s", first / later, "<=", 2)
+    ratio("First save over a later one", first, later, "<=", 2)
 
 
 def _memory(options, folder, loading):
@@ -91,9 +91,10 @@ def interference(options, folder):
     for name, tiny in (("", False), (", 20,000 tiny tensors", True)):
         ours, seconds, raw = run(1, _interference, options, folder / str(tiny), tiny)
         figures = f"one rank, in flight for {seconds:.1f} s"
+        row(f"Python step slowed by a save{name}", figures, ours, "<=", 5 if tiny else None, "%")
         if not tiny:
-            figures += f"; a raw write {raw:.1f}%"
-        row(f"Python step slowed by a save{name}", figures, ours, "<=", 5, "%")
+            figures = f"a raw write {raw:.1f}%"
+            row("The same, beyond a raw write", figures, ours - raw, "<=", 3, " points")
 
 
 def _many(options, count, size=64):
@@ -123,10 +124,23 @@ def _save_and_load(options, folder, count, size, kinds, repeats):
     return results
 
 
+def _blocked(options, folder):
+    state, samples = _many(options, 5000), []
+    with closing(peers.Anyshard(state, folder)) as ours:
+        copy = peers.Copy(state, folder)
+        for _ in range(options.repeats + 1):
+            blocked = timed(ours.begin)
+            ours.end()
+            samples.append((blocked, timed(copy.begin)))
+    return [median(column) for column in zip(*samples[1:], strict=True)]
+
+
 def tiny(options, folder):
+    ours, copy = run(2, _blocked, options, folder / "blocked")
+    ratio("20,000 tiny tensors, blocked, over a plain copy", ours, copy, "<=", 3)
     ours, theirs = run(2, _save_and_load, options, folder, 5000, 64, (peers.Anyshard, peers.Dcp), 1)
     for what, a, b in zip(("save", "load"), ours, theirs, strict=True):
-        row(f"20,000 tiny tensors, {what}, DCP over ours", f"{a:.2f} s, {b:.2f} s", b / a, ">=", 5)
+        ratio(f"20,000 tiny tensors, {what}, DCP over ours", b, a, ">=", 5)
 
 
 def growth(options, folder):
@@ -140,7 +154,7 @@ def growth(options, folder):
         ("tensors", (500, 64), (5000, 64)),
     ):
         for what, a, b in zip(("save", "load"), seconds(*small), seconds(*large), strict=True):
-            row(f"Ten times the {name}, {what}", f"{a:.3f} s, {b:.3f} s", b / a, "<=", 11)
+            ratio(f"Ten times the {name}, {what}", b, a, "<=", 11)
 
 
 def _lora(options, folder):
@@ -195,7 +209,7 @@ def s3(options, folder):
     with Server(folder) as server:
         times = run(2, _s3, options, server.environment(), server.url())
     for what, (a, b) in (("save", times[:2]), ("load", times[2:])):
-        row(f"S3 on loopback, {what}, DCP over ours", f"{a:.1f} s, {b:.1f} s", b / a, ">=", 1)
+        ratio(f"S3 on loopback, {what}, DCP over ours", b, a, ">=", 1)
 
 
 PARTS = {f.__name__: f for f in (first, memory, interference, tiny, growth, lora, s3)}

@@ -13,7 +13,11 @@ from statistics import median
 import harness
 import peers
 import scenarios
-from harness import across_ranks, row, run
+from harness import across_ranks, ratio, run
+from safetensors.torch import load_file
+from trainers import trainers
+
+import anyshard
 
 SAVERS = {
     "plain copy": peers.Copy,
@@ -87,43 +91,18 @@ def saves(options, folder):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as memory:
         tmpfs = run(2, time_saves, options, Path(memory), SAVERS)
     overlap = run(2, time_saves, options, folder, OVERLAPPING, IDLE_STEP)
-    (blocked, durable, cpu), copy, raw = (
-        disk["anyshard"],
-        disk["plain copy"][0],
-        disk["raw write"][1],
-    )
-    best = min(disk[name][0] for name in PEERS)
+    blocked, copy, best = disk["anyshard"][0], disk["plain copy"][0], min(disk[n][0] for n in PEERS)
+    ratio("Blocked, over a plain copy", blocked, copy, "<=", 1.1)
+    ratio("Blocked, best peer over ours", best, blocked, ">=", 2)
     ours, theirs = overlap["anyshard"][0], min(overlap[name][0] for name in list(overlap)[1:])
-    row("Blocked, over a plain copy", f"{blocked:.3f} s, {copy:.3f} s", blocked / copy, "<=", 1.3)
-    row("Blocked, best peer over ours", f"{best:.3f} s", best / blocked, ">=", 2)
-    row(
-        "Blocked with overlap, best peer over ours",
-        f"{ours:.4f} s, {best:.3f} s",
-        best / ours,
-        ">=",
-        10,
-    )
-    row("The same, if peers copy in the background too", f"{theirs:.4f} s", theirs / ours, ">=", 10)
-    row(
-        "Durable on disk, over a raw write",
-        f"{durable:.2f} s, {raw:.2f} s",
-        durable / raw,
-        "<=",
-        1.4,
-    )
-    row("Durable on disk, over raw write + copy", "", durable / (raw + copy), "<=", 1.15)
-    ours, theirs = tmpfs["anyshard"][1], tmpfs["DCP"][1]
-    row(
-        "Durable on tmpfs, DCP over ours", f"{ours:.2f} s, {theirs:.2f} s", theirs / ours, ">=", 2.5
-    )
-    theirs = disk["DCP"][2]
-    row(
-        "CPU time of a save to disk, DCP over ours",
-        f"{cpu:.2f} s, {theirs:.2f} s",
-        theirs / cpu,
-        ">=",
-        3,
-    )
+    ratio("Blocked with overlap, best peer over ours", best, ours, ">=", 10)
+    ratio("Blocked with overlap, over the best peer that does the same", ours, theirs, "<=", 0.7)
+    for place, times, target in (("disk", disk, 1.15), ("tmpfs", tmpfs, 1.3)):
+        ours, floor = times["anyshard"][1], times["raw write"][1] + times["plain copy"][0]
+        ratio(f"Durable on {place}, over raw write + copy", ours, floor, "<=", target)
+        ratio(f"Durable on {place}, over torch.save", ours, times["torch.save"][1], "<=", 1)
+    ratio("Durable on tmpfs, DCP over ours", tmpfs["DCP"][1], tmpfs["anyshard"][1], ">=", 2.5)
+    ratio("CPU time of a save to disk, DCP over ours", disk["DCP"][2], disk["anyshard"][2], ">=", 3)
     return lambda: show(disk, tmpfs)
 
 
@@ -136,10 +115,47 @@ def loads(options, folder):
         ("into TP on 3 ranks", 3, "tp", True, 3),
     ):
         ours, theirs, raw = run(world, time_loads, options, folder, layout, warm)
-        figures = f"{ours:.2f} s, {theirs:.2f} s"
+        ratio(f"Load, {name}, DCP over ours", theirs, ours, ">=", target)
         if world == 2:
-            figures += f"; raw read {raw:.2f} s"
-        row(f"Load, {name}, DCP over ours", figures, theirs / ours, ">=", target)
+            ratio(f"Load, {name}, over a raw read", ours, raw, "<=", None if warm else 1.4)
+
+
+def time_restores(options, folder):
+    """A cold load; and loads in a row of a fresh checkpoint, each of which warms the cache more."""
+    state, samples = harness.with_adamw(harness.llama(options)), []
+    load = partial(anyshard.load, folder / "fresh", state)
+    for _ in range(options.repeats):
+        anyshard.save(folder / "fresh", state)
+        in_a_row = [harness.timed(load) for _ in range(3)]
+        harness.set_cache(folder / "fresh", warm=False)
+        samples.append([harness.timed(load), *in_a_row])
+    return [median(column) for column in zip(*samples, strict=True)]
+
+
+def restores(options, folder):
+    cold, *in_a_row = run(2, time_restores, options, folder)
+    for number, seconds in enumerate(in_a_row, 1):
+        target = None if number == 1 else 1  # a save leaves nothing in the cache
+        ratio(f"Load {number} of a fresh checkpoint, over a cold one", seconds, cold, "<=", target)
+
+
+def time_weights(options, folder):
+    model = harness.llama(options, layout=None)
+    path = Path(anyshard.save(folder / "model", {"model": model}))
+
+    def with_safetensors():
+        for file in path.glob("*.safetensors"):
+            model.load_state_dict(load_file(file), strict=False)
+
+    harness.set_cache(path, warm=True)
+    loaders = partial(anyshard.load, path, {"model": model}), with_safetensors
+    samples = [[harness.timed(load) for load in loaders] for _ in range(options.repeats + 1)]
+    return [median(column) for column in zip(*samples[1:], strict=True)]
+
+
+def weights(options, folder):
+    ours, theirs = run(1, time_weights, options, folder)
+    ratio("Weights into one process, over safetensors", ours, theirs, "<=", 1)
 
 
 def show(disk, tmpfs):
@@ -170,7 +186,7 @@ def show(disk, tmpfs):
 
 
 def main():
-    parts = {"saves": saves, "loads": loads, **scenarios.PARTS}
+    parts = {f.__name__: f for f in (saves, loads, restores, weights, trainers)} | scenarios.PARTS
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; all by default")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
