@@ -14,6 +14,7 @@ import paddle
 
 import anyshard
 from support import faults, paddle_stubs
+from support.staging import allocating_threads
 
 SIZES = {
     "vocab_size": 40,
@@ -167,6 +168,7 @@ def train(
     model = Narrow(seed) if arguments.bf16 else _model(library, seed, lora)
     trainer = Recording(model=model, args=arguments, train_dataset=data, eval_dataset=Words())
     with ExitStack() as stack:
+        result.allocating_threads = stack.enter_context(allocating_threads())
         if kill_at or stall_at:
             stack.enter_context(faults.intercept(out, interfere))
         trainer.train(resume_from_checkpoint=resume)

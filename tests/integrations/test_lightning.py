@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 import anyshard
 from support.oracle import assert_same, gathered
 from support.ranks import run
+from support.staging import WARMUP, allocating_threads
 
 from .launch import Numbers, as_if_launched, backend_for, is_sharded, joined
 
@@ -335,3 +336,14 @@ def test_a_callback_keeps_a_dataclass_and_a_new_tensor_is_warned_of_once(tmp_pat
     _fit(tmp_path, path, kind=Grown, callbacks=[tracker := Tracker()], max_epochs=2)
     assert tracker.best == Best(0)
     assert sum("model/added" in message for message in caplog.messages) == 1
+
+
+def _allocations(root, saving):
+    with allocating_threads() as threads:
+        _fit(root, saving=saving, max_epochs=1)
+    return threads
+
+
+@pytest.mark.parametrize(("saving", "threads"), [(None, [WARMUP]), ({"save_top_k": 0}, [])])
+def test_the_first_save_is_prepared_if_there_will_be_one(saving, threads, tmp_path):
+    assert alone(_allocations, tmp_path, saving) == threads

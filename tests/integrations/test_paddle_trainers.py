@@ -9,6 +9,7 @@ import pytest
 
 import anyshard
 from support import paddle_ranks
+from support.staging import WARMUP
 
 pytestmark = pytest.mark.paddlenlp
 BOTH = ["paddlenlp", pytest.param("paddleformers", marks=pytest.mark.paddleformers)]
@@ -87,6 +88,7 @@ def test_the_same_ranks_continue_bit_for_bit(tmp_path, library, sharding):
     saving = train(2, tmp_path, save_steps=5, **options)
     assert_continues(saving, whole, after=0)
     assert (saving[0].sliced > 0) == (sharding == "stage3")
+    assert saving[0].allocating_threads == [WARMUP]
     resumed = train(2, tmp_path, resume=tmp_path / "checkpoint-5", **options)
     assert_continues(resumed, whole, after=5)
     assert resumed[0].warnings == []

@@ -11,6 +11,7 @@ import torch
 import anyshard
 from support.oracle import assert_same, gathered
 from support.ranks import run
+from support.staging import WARMUP, allocating_threads
 
 from .launch import as_if_launched, backend_for, force_fsdp, is_sharded, joined
 
@@ -375,3 +376,21 @@ def test_deepspeed_resumes_exactly(tmp_path):
     unbroken = run(2, _with_deepspeed, tmp_path, 2, None, stop=10)
     resumed = run(2, _with_deepspeed, tmp_path, 2, True, seed=5, stop=10)
     assert_same(resumed, unbroken)
+
+
+def _allocations(root):
+    found = []
+    for resume, options in (
+        (None, {"stop": 4}),
+        (True, {"stop": 8}),
+        (True, {"save_strategy": "no"}),
+    ):
+        with allocating_threads() as threads:
+            build(root, **options).train(resume_from_checkpoint=resume)
+        found.append(threads)
+    return found
+
+
+def test_the_first_save_is_prepared_if_there_will_be_one(tmp_path):
+    found = run(2, _allocations, tmp_path, backend=backend_for(2))
+    assert found == [[[WARMUP], [WARMUP], []]] * 2

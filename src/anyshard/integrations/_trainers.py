@@ -45,6 +45,19 @@ def saved_keys(path: str) -> list[str]:
     return list(state["contents"])
 
 
+def prepare_saves(
+    trainer: Any, saver: PathSaver, state: Mapping[str, Any], only: Callable[[str], bool] | None
+) -> None:
+    """Collective, before the first step: make the first save as quick as later ones."""
+    strategy = trainer.args.save_strategy
+    if getattr(strategy, "value", strategy) != "no":
+        saver.prepare(_with_contents(state), only)
+
+
+def _with_contents(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {**state, "contents": list(state)}
+
+
 def save_step(
     trainer: Any,
     saver: PathSaver,
@@ -60,8 +73,7 @@ def save_step(
     replaced = set_aside(path) if trainer.args.should_save and is_foreign(path) else None
     best = os.path.basename(trainer.state.best_model_checkpoint or "")
     retention = partial(over_limit, trainer.args.save_total_limit, best)
-    state = {**state, "contents": list(state)}
-    saver.save(path, step, state, only=only, assets=assets, retention=retention)
+    saver.save(path, step, _with_contents(state), only=only, assets=assets, retention=retention)
     if replaced is not None:
         saver.delete(replaced, is_first_rank=True)
 

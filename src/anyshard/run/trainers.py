@@ -18,7 +18,8 @@ from anyshard.errors import log, some
 from anyshard.run.assets import Assets
 from anyshard.run.saver import Saver
 from anyshard.run.saving import target_at
-from anyshard.run.teams import form_team, operation
+from anyshard.run.teams import connect_early, form_team, has_sharded_weights, operation
+from anyshard.run.warmup import Warmup
 from anyshard.state.options import Only, SaveOptions
 from anyshard.storage import open_store
 
@@ -43,6 +44,34 @@ class PathSaver:
     def __reduce__(self) -> tuple[Any, ...]:
         return PathSaver, ()  # trainers are sent to the processes that they spawn
 
+    def prepare(self, state: Mapping[str, Any], only: Only = None) -> None:
+        """Collective, before training: try the network, and have the first save prepared.
+
+        The state need only resemble the one that will be saved.
+        """
+        saver, options = self._live_saver(), SaveOptions(only=only)
+        team = saver.team
+        saver.end_warmup(wait=False)
+        connect_early(team, "preparing to save", has_sharded_weights(state, options.weights))
+        with operation(team, team.task):
+            pass
+        saver.warmup = Warmup(team.branch("preparing the first save"), saver.stager, state, options)
+        saver.warmup.start_after_next_step()
+
+    def _live_saver(self) -> Saver:
+        """Raise the last save's error, or return a saver that is idle and whose team works."""
+        self.wait()
+        if self._saver is None or self._saver.team.watchdog.failure is not None:
+            self._close_saver()
+            self._saver = Saver(form_team(lasting=True))
+        return self._saver
+
+    def _close_saver(self) -> None:
+        if self._saver is not None and self._saver.task is None:
+            self._saver.end_warmup(wait=False)
+            self._saver.team.close()
+        self._saver = self._root = None
+
     def save(
         self,
         path: str,
@@ -54,10 +83,7 @@ class PathSaver:
         retention: Retention = keep_all,
     ) -> None:
         """Collective: raise the last save's error, or stage this one."""
-        self.wait()
-        if self._saver is None or self._saver.team.watchdog.failure is not None:
-            self._saver, self._root = Saver(form_team(lasting=True)), None
-        saver = self._saver
+        saver = self._live_saver()
         to = replace(target_at(saver.team, path), step=step, retention=retention)
         to.assets = Assets(assets)
         place = to.root.store.location
@@ -115,9 +141,8 @@ class PathSaver:
         try:
             self.wait()
         finally:
-            if self._saver is not None and self._saver.task is None:
-                self._saver.team.close()
-            self._saver = self._root = self._last = None
+            self._close_saver()
+            self._last = None
         if self._postponed and self._warns:
             log.warning(
                 "%s stays, since the last save may not be uploaded yet", some(self._postponed)

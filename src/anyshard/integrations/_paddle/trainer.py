@@ -136,9 +136,12 @@ class PaddleCheckpoints(_Stock):  # type: ignore[misc]
             self.model_wrapped.register_sharding_comm_overlap_hook(self.optimizer)
         if getattr(self.args, self._offload_argument, False):
             self._take_over_offloading()
-        if not run.candidates:
+        path = self._resume_newest(given["num_update_steps_per_epoch"]) if run.candidates else None
+        if not self.args.ignore_save_lr_and_optim:
+            only = adapters.selection(self.model, self.model_wrapped)
+            trainers.prepare_saves(self, run.saver, self._checkpointed_state(), only)
+        if path is None:
             return super()._inner_training_loop(*arguments)
-        path = self._resume_newest(given["num_update_steps_per_epoch"])
         with self._stock_state_folder(path) as folder:
             given["resume_from_checkpoint"] = folder
             return super()._inner_training_loop(*given.values())

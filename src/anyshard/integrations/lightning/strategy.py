@@ -271,6 +271,15 @@ class Checkpointing(_Strategy):  # type: ignore[misc]
             data.resume(trainer, (), whole_steps=False)
         if _saves_on_sigterm(trainer):
             self._shield = WorkerShield()
+        if any(map(_saves_whole_state, trainer.checkpoint_callbacks)):
+            self._prepare_saves()
+
+    def _prepare_saves(self) -> None:
+        module = self.lightning_module
+        state = self._training_state(len(self.optimizers), len(self.lr_scheduler_configs))
+        # The hook may leave out frozen weights, for which no memory must be taken.
+        has_hook = hooks.has_hook(module, "on_save_checkpoint")
+        self._path_saver.prepare({"model": module, **state}, "trainable" if has_hook else None)
 
     def teardown(self) -> None:
         if self._shield is not None:
@@ -326,6 +335,12 @@ def _saves_on_sigterm(trainer: Any) -> bool:
         isinstance(callback, OnExceptionCheckpoint) or getattr(callback, "save_on_exception", False)
         for callback in trainer.checkpoint_callbacks
     )
+
+
+def _saves_whole_state(callback: Any) -> bool:
+    if not isinstance(callback, ModelCheckpoint) or callback.save_weights_only:
+        return False
+    return bool(callback.save_top_k or callback.save_last)
 
 
 def _may_lag(trainer: Any, path: str) -> bool:

@@ -164,8 +164,15 @@ class Trainer(_Stock):  # type: ignore[misc]
         run.deferred = False
         make_resumable(loader)
         run.loader = loader if isinstance(loader, Resumable) else None
-        if path is None or stock is not None:
-            return model, loader
+        if path is not None and stock is None:
+            self._load_checkpointed_state(path)
+        if not self.args.save_only_model:
+            state = self._checkpointed_state()
+            trainers.prepare_saves(self, run.saver, state, _selection(self.model))
+        return model, loader
+
+    def _load_checkpointed_state(self, path: str) -> None:
+        run = self._anyshard
         keys = run.contents or ["model", "optimizer", "scheduler"]
         state = {key: value for key, value in self._checkpointed_state().items() if key in keys}
         _resuming(partial(load, state=state, only=_selection(self.model)), path)
@@ -177,7 +184,6 @@ class Trainer(_Stock):  # type: ignore[misc]
             run.generators = states_of(global_generators())
         if run.loader is not None:
             run.loader.position.resuming = False  # the Trainer decides how much to skip
-        return model, loader
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         run = self._anyshard
