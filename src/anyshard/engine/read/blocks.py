@@ -6,13 +6,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
 from anyshard.format.dtypes import Array
 from anyshard.format.manifest import DataFile
 from anyshard.format.schema import digest
 from anyshard.format.sidecar import ShardRecord
 from anyshard.storage import Reader, Store
+from anyshard.storage.pages import PAGE, allocate
 
 BATCH_BYTES = 8 << 20
 MISSING = "it is missing"
@@ -135,7 +134,7 @@ class BlockReader:
     def _opened(self, path: str, copy: int) -> Iterator[Reader]:
         key = path, copy, threading.get_ident() if self.per_thread else 0
         with self._lock:
-            file = self._files[key] = self._files.pop(key, _OpenFile())
+            file = self._files[key] = self._files.pop(key) if key in self._files else _OpenFile()
             file.users += 1
         try:
             with file.lock:
@@ -154,17 +153,17 @@ class BlockReader:
 
     def load(self, blocks: Sequence[Block]) -> None:
         """Read one batch. A block that fails in every copy is left with a `problem`."""
+        first = blocks[0].extent
         size = sum(block.extent.size for block in blocks if block.into is None)
-        if len(getattr(self._scratch, "memory", ())) < size:
-            self._scratch.memory = np.empty(max(size, BATCH_BYTES), np.uint8)
-        buffers, at = [], 0
+        scratch, buffers, at = self._scratch_for(first.offset, size), [], 0
         for block in blocks:
             if block.into is None:
-                buffers.append(self._scratch.memory[at : at + block.extent.size])
+                buffers.append(scratch[at : at + block.extent.size])
                 at += block.extent.size
             else:
                 buffers.append(block.into)
-        problem = self.read(blocks[0].extent, buffers)
+        is_all_scratch = all(block.into is None for block in blocks)
+        problem = self.read(first, [scratch] if is_all_scratch else buffers)
         for block, buffer in zip(blocks, buffers, strict=True):
             block.problem = problem
             if problem is None and block.accept(buffer):
@@ -172,6 +171,13 @@ class BlockReader:
             for copy in range(1, len(self.stores[block.extent.path])):
                 if self.read(block.extent, [buffer], copy) is None and block.accept(buffer):
                     break
+
+    def _scratch_for(self, offset: int, size: int) -> Array:
+        """This thread's buffer. Its pages line up with the file's, so direct I/O can fill it."""
+        if len(getattr(self._scratch, "memory", ())) < size + PAGE:
+            self._scratch.memory = allocate(max(size, BATCH_BYTES) + PAGE)
+        memory: Array = self._scratch.memory
+        return memory[offset % PAGE : offset % PAGE + size]
 
     def close(self) -> None:
         with self._lock:

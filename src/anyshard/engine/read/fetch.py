@@ -1,7 +1,7 @@
 """Gets blocks from wherever they are: this rank's stores, or another rank."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import count, groupby, pairwise
 from operator import attrgetter
@@ -178,11 +178,8 @@ class Fetcher:
         limit = BATCH_BYTES if self._remote else _LOCAL_BATCH_BYTES
         queue = list(batches([block.extent for block in blocks], limit))
         threads = 1 if in_order else self.folder.readers
-        # Each thread takes long stretches, since the kernel reads ahead only for those.
-        step = len(queue) // (2 * threads) + 1
-        stretches = [queue[at : at + step] for at in range(0, len(queue), step)]
         self.reader.per_thread = threads > 1 and not (self._remote or self.share_reads)
-        tasks = worker_tasks(read, stretches, threads)
+        tasks = worker_tasks(read, _stretches(queue, threads), threads)
         team.run(tasks, f"reading {printable(self.folder.location)}")
         self.reader.per_thread = False
 
@@ -196,6 +193,19 @@ class Fetcher:
             f"{path} is damaged: {printable(block.problem)}. "
             "Use another copy of the file, or an older checkpoint"
         )
+
+
+def _stretches(queue: list[slice], threads: int) -> Iterator[list[slice]]:
+    """Runs of batches for a thread to take.
+
+    The first are long, since the kernel reads ahead only for those. The last are short, so that
+    all threads keep the disk busy until the end.
+    """
+    at = 0
+    while at < len(queue):
+        step = (len(queue) - at) // (2 * threads) + 1
+        yield queue[at : at + step]
+        at += step
 
 
 def _pending(wanted: Iterable[Block], in_order: bool) -> list[Block]:

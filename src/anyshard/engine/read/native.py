@@ -50,7 +50,7 @@ class NativeSource(FileSource):
                 stored.dtype, stored.shape, stored.role, stored.origin, stored.alias, ranks=ranks
             )
         self._sidecars: dict[int, dict[str, ShardRecord]] = {}  # by file
-        self._answers: dict[tuple[object, ...], list[int]] = {}
+        self._answers: dict[tuple[object, ...], list[tuple[int, str, Box]]] = {}
         self._indices: dict[tuple[int, Shape] | str, BoxIndex] = {}  # by cut, or by mapped entry
 
     def is_gone(self) -> bool:
@@ -98,17 +98,21 @@ class NativeSource(FileSource):
             met = sorted({i for box in wanted for i, _ in self._indices[name].meeting(box)})
             return [(shard.file, shard.key, shard) for shard in (tensor.mapped[i] for i in met)]
         assert tensor.cut is not None
-        cut, key = self.manifest.cuts[tensor.cut], (tensor.cut, tensor.shape)
+        question = (tensor.cut, tensor.shape, *wanted)  # what is cut alike is mostly wanted alike
+        if (answer := self._answers.get(question)) is None:
+            answer = self._answers[question] = self._meeting(name, tensor.cut, tensor.shape, wanted)
+        return [(file, tensor.key or name + suffix, box) for file, suffix, box in answer]
+
+    def _meeting(
+        self, name: str, number: int, shape: Shape, wanted: Sequence[Box]
+    ) -> list[tuple[int, str, Box]]:
+        """The shards of a cut that the boxes meet: the file, the key's end and the box of each."""
+        cut, key = self.manifest.cuts[number], (number, shape)
         if key not in self._indices:
             self._indices[key] = self._index(name, cut)
         index = self._indices[key]
-        question = (key, *wanted)  # tensors that are cut alike are mostly wanted alike
-        if question not in self._answers:
-            self._answers[question] = sorted({i for box in wanted for i, _ in index.meeting(box)})
-        return [
-            (cut[i].file, tensor.key or shard_key(name, cut[i].offset), index.boxes[i])
-            for i in self._answers[question]
-        ]
+        met = sorted({i for box in wanted for i, _ in index.meeting(box)})
+        return [(cut[i].file, shard_key("", cut[i].offset), index.boxes[i]) for i in met]
 
     def _index(self, name: str, shards: Sequence[CutShard | MappedShard]) -> BoxIndex:
         boxes = [Box(shard.offset, shard.shape) for shard in shards]
@@ -148,10 +152,11 @@ class NativeSource(FileSource):
     def _stored(self, name: str, number: int, key: str, box: Box | None) -> StoredShard:
         file, record = self.manifest.files[number], self._sidecars[number].get(key)
         tensor = self.manifest.tensors[name]
-        dtype, where = self.entries[tensor.rounded or name].dtype, locate(self.folder, file.path)
+        dtype = self.entries[tensor.rounded or name].dtype
         if record is not None and (box is None or dtype == VALUE):
             box, dtype = Box.whole(record.shape), record.dtype
         if record is None or box is None or (record.dtype, record.shape) != (dtype, box.shape):
+            where = locate(self.folder, file.path)
             raise damaged(where, f"it does not hold {name} as the manifest describes it")
         offset = file.header.size + record.start
         stored = StoredShard(box, dtype, file.path, offset, record.checksums)
@@ -159,7 +164,7 @@ class NativeSource(FileSource):
             stored.dtype = tensor.dtype if tensor.rounded else dtype
             stored.block_bytes = BLOCK_BYTES // DTYPES[dtype].size * DTYPES[stored.dtype].size
             stored.lengths = record.block_sizes()
-            stored.decode = partial(_decode, record, stored.dtype, where)
+            stored.decode = partial(_decode, record, stored.dtype, locate(self.folder, file.path))
         return stored
 
     def _stored_plain(self, name: str, number: int, key: str, shape: Shape) -> StoredShard:

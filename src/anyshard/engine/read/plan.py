@@ -1,7 +1,7 @@
 """Intersects the boxes that are stored with the boxes that are wanted, and moves the result."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -13,7 +13,8 @@ from anyshard.engine.read.source import ShardQuery, Source, StoredShard
 from anyshard.engine.shards import HOST, LocalShard
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable
 from anyshard.format.dtypes import DTYPES, VALUE, Array, as_bytes, convert
-from anyshard.layout import Box, BoxIndex, run_boxes
+from anyshard.layout import Box, BoxIndex, Shape, run_boxes
+from anyshard.layout.box import Index
 from anyshard.ranks.team import Team
 
 
@@ -59,6 +60,21 @@ def array_target(box: Box, dtype: str) -> tuple[Array, ReadTarget]:
     return array, ReadTarget(box, dtype, put, array, is_live=False)
 
 
+class _Overlap(NamedTuple):
+    """The box that a stored shard and a target have in common."""
+
+    shard: int  # the shard's position among those of the entry
+    box: Box
+    start: int | None  # in the flattened shard; None unless the box is one run of its elements
+    in_target: Index
+
+
+def _overlap(shard: int, common: Box, stored: Box, wanted: Box) -> _Overlap:
+    first, last = common.within(stored).extent(stored.shape)
+    start = first if last - first == common.size else None
+    return _Overlap(shard, common, start, common.within(wanted).slices())
+
+
 class LoadPlan:
     """The blocks to fetch for some read requests. Targets are written to only during `run`."""
 
@@ -66,22 +82,21 @@ class LoadPlan:
         self._source = source
         self._blocks: dict[Extent, Block] = {}
         self._computed: list[Callable[[], None]] = []
+        self._overlaps: dict[tuple[Sequence[Box], Sequence[Box]], list[list[_Overlap]]] = {}
         self.gate = WriteGate()
         self.nbytes = 0
 
     def add(self, name: str, shards: Sequence[StoredShard], targets: Sequence[ReadTarget]) -> None:
         """Plan the copies from an entry's stored shards to the targets."""
-        if len(shards) == len(targets) == 1 and self._add_whole(name, shards[0], targets[0]):
-            return
-        index = BoxIndex([shard.region for shard in shards])
-        for target in targets:
-            met = index.meeting(target.box)
-            if sum(common.size for _, common in met) != target.box.size:
-                raise CorruptCheckpointError(
-                    f"{printable(self._source.path)} lacks a part of {printable(name)}"
-                )
-            for i, common in met:
-                self._add_copy(name, shards[i], target, common)
+        # A model has many tensors and few shapes, so the arithmetic is done once for each.
+        key = tuple([shard.region for shard in shards]), tuple([t.box for t in targets])
+        if key not in self._overlaps:
+            self._overlaps[key] = self._find_overlaps(name, *key)
+        for target, overlaps in zip(targets, self._overlaps[key], strict=True):
+            for overlap in overlaps:
+                stored = shards[overlap.shard]
+                if not self._add_plain(name, stored, target, overlap):
+                    self._add_scattered(name, stored, target, overlap.box)
             self.nbytes += target.box.size * DTYPES[target.dtype].size
 
     def run(self, team: Team) -> None:
@@ -98,66 +113,73 @@ class LoadPlan:
                 ) from error
             raise
 
-    def _add_whole(self, name: str, stored: StoredShard, target: ReadTarget) -> bool:
-        """The usual case without the arithmetic: a shard goes into memory that is just like it."""
-        memory = target.memory
-        if memory is None or not memory.flags.c_contiguous or not stored.is_plain:
+    def _find_overlaps(
+        self, name: str, stored: Sequence[Box], wanted: Sequence[Box]
+    ) -> list[list[_Overlap]]:
+        index, found = BoxIndex(stored), []
+        for box in wanted:
+            met = index.meeting(box)
+            if sum(common.size for _, common in met) != box.size:
+                raise CorruptCheckpointError(
+                    f"{printable(self._source.path)} lacks a part of {printable(name)}"
+                )
+            found.append([_overlap(i, common, stored[i], box) for i, common in met])
+        return found
+
+    def _add_plain(
+        self, name: str, stored: StoredShard, target: ReadTarget, overlap: _Overlap
+    ) -> bool:
+        """The usual case: one run of bytes in the file is one in memory. False if it is not."""
+        if target.memory is None or overlap.start is None:
             return False
-        if stored.box != target.box or stored.dtype != target.dtype:
+        if stored.dtype != target.dtype or not stored.is_plain:
             return False
-        flat, step = as_bytes(memory), stored.block_bytes
-        for number, at in enumerate(range(0, len(flat), step)):
-            into = flat[at : at + step]
-            extent = Extent(stored.path, stored.offset + at, len(into))
-            block = self._blocks.setdefault(extent, Block(extent, stored.checksum(number), name))
-            self._add_bytes(block, 0, into, target)
-        self.nbytes += len(flat)
+        view = target.memory[overlap.in_target]
+        if not view.flags.c_contiguous:
+            return False
+        flat, width, step = as_bytes(view), DTYPES[stored.dtype].size, stored.block_bytes
+        first, total = overlap.start * width, stored.box.size * width
+        for low in range(first - first % step, first + len(flat), step):
+            size, skipped = min(step, total - low), max(first - low, 0)
+            block = self._block(name, stored, low // step, low, size)
+            into = flat[low + skipped - first : low + size - first]
+            if not target.is_live and len(into) == size and block.into is None:
+                block.into = into
+            else:
+                block.uses.append(partial(_take, self.gate, into, skipped))
         return True
 
-    def _add_copy(self, name: str, stored: StoredShard, target: ReadTarget, common: Box) -> None:
-        """Plan one box that a shard and a target have in common, as bytes where that can be."""
-        width = DTYPES[stored.dtype].size
-        inner, shape = common.within(stored.box), stored.box.shape
-        if stored.axes is not None:
-            inner, shape = inner.permute(stored.axes), stored.box.permute(stored.axes).shape
+    def _add_scattered(
+        self, name: str, stored: StoredShard, target: ReadTarget, common: Box
+    ) -> None:
+        """Any other case: the blocks' elements are decoded, picked out and cast, as needed."""
         scatter = partial(_scatter, self.gate, stored, target, common)
         if stored.data is not None:
             self._computed.append(partial(scatter, None, stored.data))
             return
-        first, last = inner.extent(shape)
-        contiguous = last - first == common.size
-        flat = None
-        plain = stored.decode is None and stored.axes is None and stored.dtype == target.dtype
-        if contiguous and plain and target.memory is not None:
-            view = target.memory[common.within(target.box).slices()]
-            flat = as_bytes(view) if view.flags.c_contiguous else None
-        step, total = stored.block_bytes // width, stored.box.size
+        box, width = stored.box, DTYPES[stored.dtype].size
+        if stored.axes is not None:
+            box, common = box.permute(stored.axes), common.permute(stored.axes)
+        first, last = common.within(box).extent(box.shape)
+        contiguous, step = last - first == common.size, stored.block_bytes // width
         starts = None if stored.lengths is None else [0, *accumulate(stored.lengths)]
         for number in range(first // step, (last - 1) // step + 1):
-            low, high = number * step, min(number * step + step, total)
-            if not contiguous and not any(b.intersect(inner) for b in run_boxes(shape, low, high)):
+            low, high = number * step, min(number * step + step, box.size)
+            if not contiguous and not _parts_of_run(box, common, low, high):
                 continue
             if starts is None:
-                extent = Extent(stored.path, stored.offset + low * width, (high - low) * width)
+                at, size = low * width, (high - low) * width
             else:
-                size = starts[number + 1] - starts[number]
-                extent = Extent(stored.path, stored.offset + starts[number], size)
-            block = self._blocks.get(extent)
-            if block is None:
-                block = self._blocks[extent] = Block(extent, stored.checksum(number), name)
-            if flat is None:
-                block.uses.append(partial(scatter, number))
-                continue
-            begin, end = max(low, first), min(high, last)
-            into = flat[(begin - first) * width : (end - first) * width]
-            self._add_bytes(block, (begin - low) * width, into, target)
+                at, size = starts[number], starts[number + 1] - starts[number]
+            self._block(name, stored, number, at, size).uses.append(partial(scatter, number))
 
-    def _add_bytes(self, block: Block, start: int, into: Array, target: ReadTarget) -> None:
-        """Plan that a block's bytes from `start` on fill `into`, which is the target's memory."""
-        if not target.is_live and len(into) == block.extent.size and block.into is None:
-            block.into = into
-        else:
-            block.uses.append(partial(_take, self.gate, into, start))
+    def _block(self, name: str, stored: StoredShard, number: int, at: int, size: int) -> Block:
+        """A shard's block of that number, which starts `at` bytes into it. It is read once."""
+        extent = Extent(stored.path, stored.offset + at, size)
+        block = self._blocks.get(extent)
+        if block is None:
+            block = self._blocks[extent] = Block(extent, stored.checksum(number), name)
+        return block
 
 
 def _take(gate: WriteGate, into: Array, start: int, data: Array) -> None:
@@ -178,20 +200,36 @@ def _scatter(
     if stored.decode is not None and number is not None:
         data = stored.decode(data, number)
     elements = data.view(dtype.raw)
-    box, wanted = (b.permute(axes) if axes else b for b in (stored.box, common))
-    low, at = (number or 0) * (stored.block_bytes // dtype.size), 0
-    for run in run_boxes(box.shape, low, low + len(elements)):
+    box, wanted = stored.box, common
+    if axes:
+        box, wanted = box.permute(axes), wanted.permute(axes)
+    low = (number or 0) * (stored.block_bytes // dtype.size)
+    for run, shape, index, part in _parts_of_run(box, wanted, low, low + len(elements)):
+        values = elements[run].reshape(shape)[index]
+        if axes:
+            back = np.argsort(axes).tolist()
+            part, values = part.permute(back), values.transpose(back)
+        values = convert(values, stored.dtype, target.dtype)
+        with gate:
+            target.put(part, values)
+
+
+@lru_cache(maxsize=4096)
+def _parts_of_run(
+    box: Box, wanted: Box, low: int, high: int
+) -> Sequence[tuple[slice, Shape, Index, Box]]:
+    """The parts of `wanted` among the elements `low:high` of the flattened `box`.
+
+    Each is given as a range of those elements, the shape to view it in, an index into that view,
+    and the part's own box.
+    """
+    parts, at = [], 0
+    for run in run_boxes(box.shape, low, high):
         run = run.shift(box.offset)
-        part = run.intersect(wanted)
-        if part is not None:
-            values = elements[at : at + run.size].reshape(run.shape)[part.within(run).slices()]
-            if axes:
-                back = np.argsort(axes).tolist()
-                part, values = part.permute(back), values.transpose(back)
-            values = convert(values, stored.dtype, target.dtype)
-            with gate:
-                target.put(part, values)
+        if (part := run.intersect(wanted)) is not None:
+            parts.append((slice(at, at + run.size), run.shape, part.within(run).slices(), part))
         at += run.size
+    return parts
 
 
 def plan_load(team: Team, source: Source, requests: Sequence[ReadRequest]) -> LoadPlan:

@@ -3,10 +3,13 @@
 import errno
 import fcntl
 import os
+import random
 import stat
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+
+import numpy as np
 
 from anyshard.format.dtypes import Array
 from anyshard.storage.base import Progress, Reader, Writer
@@ -18,9 +21,11 @@ _DIRECT = getattr(os, "O_DIRECT", 0)
 _STAGE_BYTES = 4 << 20
 _SMALL_BYTES = 256 << 10  # below this, a system call of its own costs more than a copy
 _MAX_BUFFERS = 1024  # IOV_MAX
+_PROBES = 16
 _FICLONE = 0x40049409  # `fcntl` has it from Python 3.12
 
 _thread = threading.local()
+_places = random.SystemRandom()  # no seed of the user's, and no fork, makes it repeat itself
 
 
 @contextmanager
@@ -111,12 +116,14 @@ class OnceReader(FileReader):
     """A `Reader` for bytes that are read only once.
 
     What is not in the page cache is read with direct I/O, because filling the cache costs more
-    than the disk does.
+    than the disk does. A single buffer whose address agrees with its file offset modulo the page
+    size is filled as it is; others pass through an aligned buffer.
     """
 
     def __init__(self, path: str, follow: bool = True) -> None:
         super().__init__(path, follow)
         self._others: list[Descriptor] = []  # one to probe the cache, and one for direct I/O
+        self._probes = 1  # for each read
         with suppress(OSError):  # then every read is an ordinary one
             for flags in (0, _DIRECT):
                 other = Descriptor.open(f"/proc/self/fd/{self.file.fd}", os.O_RDONLY | flags)
@@ -125,24 +132,55 @@ class OnceReader(FileReader):
             os.posix_fadvise(self._others[0].fd, 0, 0, os.POSIX_FADV_RANDOM)  # a probe reads a page
 
     def read_into(self, offset: int, buffers: Sequence[Array]) -> None:
-        size, head = sum(map(len, buffers)), offset % PAGE
-        if _SMALL_BYTES <= size <= _STAGE_BYTES and self._is_cold(offset + size // 2):
-            if not hasattr(_thread, "stage"):
-                _thread.stage = allocate(_STAGE_BYTES + PAGE)
-            pages = _thread.stage[: head + size + -(head + size) % PAGE]
+        size = sum(map(len, buffers))
+        if size >= _SMALL_BYTES and self._is_cold(offset, size):
             with suppress(OSError):  # the ordinary read says what is wrong, if anything is
-                if os.preadv(self._others[1].fd, [pages.data], offset - head) >= head + size:
-                    for buffer in buffers:
-                        buffer[:] = pages[head : head + len(buffer)]
-                        head += len(buffer)
+                if len(buffers) == 1 and (address(buffers[0]) - offset) % PAGE == 0:
+                    if self._read_direct(offset, buffers[0]):
+                        return
+                elif size <= _STAGE_BYTES and self._read_staged(offset, size, buffers):
                     return
         super().read_into(offset, buffers)
 
-    def _is_cold(self, offset: int) -> bool:
+    def _read_direct(self, offset: int, buffer: Array) -> bool:
+        """Direct I/O takes whole pages, so the partial ones at both ends are read aside."""
+        if not hasattr(_thread, "ends"):
+            _thread.ends = np.split(allocate(2 * PAGE), 2)
+        (first, last), head, tail = _thread.ends, -offset % PAGE, (offset + len(buffer)) % PAGE
+        stop = len(buffer) - tail
+        pages = [first if head else first[:0], buffer[head:stop], last if tail else last[:0]]
+        start = offset - offset % PAGE
+        count = os.preadv(self._others[1].fd, [part.data for part in pages], start)
+        if start + count < offset + len(buffer):
+            return False
+        buffer[:head], buffer[stop:] = first[PAGE - head :], last[:tail]
+        return True
+
+    def _read_staged(self, offset: int, size: int, buffers: Sequence[Array]) -> bool:
+        if not hasattr(_thread, "stage"):
+            _thread.stage = allocate(_STAGE_BYTES + PAGE)
+        at = offset % PAGE
+        if not self._read_direct(offset, _thread.stage[at : at + size]):
+            return False
+        for buffer in buffers:
+            buffer[:] = _thread.stage[at : at + len(buffer)]
+            at += len(buffer)
+        return True
+
+    def _is_cold(self, offset: int, size: int) -> bool:
+        """Whether some page of a range is found to be missing from the cache.
+
+        A probe brings its page into the cache, so fixed places would all be found there by the
+        next load. A file that has shown a gap may be partly cached, and gets more probes.
+        """
+        if len(self._others) < 2:
+            return False
         try:
-            if len(self._others) == 2:
-                os.preadv(self._others[0].fd, [bytearray(1)], offset, os.RWF_NOWAIT)
+            for _ in range(self._probes):
+                at = offset + _places.randrange(size)
+                os.preadv(self._others[0].fd, [bytearray(1)], at, os.RWF_NOWAIT)
         except OSError as error:
+            self._probes = _PROBES
             return error.errno == errno.EAGAIN
         return False
 
