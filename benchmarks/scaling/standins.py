@@ -18,7 +18,9 @@ import gevent
 import greenlet
 import torch.distributed as dist
 from gevent.event import Event
+from gevent.lock import Semaphore
 
+from anyshard.engine.read.fetch import Fetcher
 from anyshard.ranks import deadline, rounds, routing, watchdog
 from anyshard.ranks.communicator import GroupCache
 from anyshard.state import registry
@@ -28,6 +30,7 @@ from support.counted_ranks import Place
 
 ADDRESS = bytes(191)  # as long as what gloo tells a peer
 PATIENCE = 600  # seconds between two looks of a rank that nothing has woken
+READERS = 64  # ranks that read at one time, since all share the descriptors of one process
 
 
 class Cluster:
@@ -96,7 +99,13 @@ class Cluster:
             thread.run = run_as_rank
             start(thread)
 
-        threading.Thread.start = start_for_rank
+        read, turns = Fetcher._read, Semaphore(READERS)
+
+        def read_in_turn(*args, **kwargs):
+            with turns:
+                return read(*args, **kwargs)
+
+        threading.Thread.start, Fetcher._read = start_for_rank, read_in_turn
         registry.communicator = lambda group: current()
         socket.gethostname = lambda: current().host()[0]
         rounds.time = SimpleNamespace(monotonic=time.monotonic, sleep=lambda s: current().pause(s))
