@@ -60,6 +60,12 @@ def test_a_modules_hooks_and_versions():
     assert private.base_of(module.running_var[:1]) is module.running_var
 
 
+def test_several_copies_in_one_call():
+    targets, sources = [torch.zeros(2), torch.zeros(1)], [torch.ones(2), torch.full((1,), 2.0)]
+    private.copy_each(targets, sources)
+    assert torch.cat(targets).tolist() == [1, 1, 2]
+
+
 def test_the_operators_of_torchscript_are_seen():
     traced, x, seen = torch.jit.trace(torch.neg, torch.ones(1)), torch.ones(1), []
     with private.before_each_operator(lambda name, arguments: seen.append((name, arguments))):

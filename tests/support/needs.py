@@ -99,8 +99,8 @@ def missing(mark):
     if mark == "gpu":
         import torch
 
-        if not torch.cuda.is_available():
-            return "needs a CUDA device"
+        if not torch.accelerator.is_available():
+            return "needs an accelerator"
     return None
 
 

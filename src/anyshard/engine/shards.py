@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from anyshard.format.dtypes import DTYPES, VALUE, Array, as_bytes
+from anyshard.format.dtypes import DTYPES, VALUE, Array, DType, as_bytes
 from anyshard.layout import Box, Layout, Shape
 from anyshard.layout.strided import StridedBox
 from anyshard.storage.pages import allocate
@@ -25,14 +25,15 @@ class Device:
     """Copies between host arrays and views of live tensors. This base class is host memory.
 
     A view has a `shape`, and NumPy's slicing and `reshape`. Host arrays and views both hold raw
-    elements (see `format.dtypes`).
+    elements (see `format.dtypes`). Copies may be asynchronous, and any thread may start them. They
+    come after a call of `begin`, and have happened only when `wait` has returned.
     """
 
     def begin(self) -> None:
         """On the training thread: order our copies after the work queued so far."""
 
     def allocate(self, size: int) -> Array:
-        """Page-aligned host bytes that this device copies to quickly."""
+        """Page-aligned zero bytes on the host, which this device copies to and from quickly."""
         return allocate(size)
 
     def download(self, view: Any, into: Array) -> None:
@@ -40,8 +41,25 @@ class Device:
         np.copyto(into, view)
 
     def upload(self, data: Array, view: Any) -> None:
-        """Copy into a live tensor. `data` may be reused on return."""
+        """Start a copy into a live tensor. `data` may be reused on return."""
         np.copyto(view, data)
+
+    def upload_kept(self, data: Array, view: Any) -> None:
+        """The same for `data` that stays as it is until `wait`, which may save a copy."""
+        self.upload(data, view)
+
+    def stream(self, view: Any, dtype: DType, limit: int) -> Iterator[Array]:
+        """A view's bytes in row-major order, through at most `limit` bytes of host memory.
+
+        Each array is valid until the next.
+        """
+        whole = Box.whole(tuple(view.shape))
+        scratch = np.empty(min(whole.size, limit // dtype.size), dtype.raw)
+        for window in whole.chunks(len(scratch)):
+            into = scratch[: window.size]
+            self.download(view[window.slices()], into.reshape(window.shape))
+            self.wait()
+            yield as_bytes(into)
 
     def zero(self, view: Any) -> None:
         view[...] = 0
@@ -93,14 +111,8 @@ class LocalShard(NamedTuple):
         """A view's bytes in row-major order, in arrays that are each valid until the next."""
         if self.device is HOST and view.flags.c_contiguous:
             yield as_bytes(view)
-            return
-        dtype, whole = DTYPES[self.dtype], Box.whole(tuple(view.shape))
-        scratch = np.empty(min(whole.size, limit // dtype.size), dtype.raw)
-        for window in whole.chunks(len(scratch)):
-            into = scratch[: window.size]
-            self.device.download(view[window.slices()], into.reshape(window.shape))
-            self.device.wait()
-            yield as_bytes(into)
+        else:
+            yield from self.device.stream(view, DTYPES[self.dtype], limit)
 
 
 LocalShards = Mapping[str, LocalShard]  # by entry name

@@ -9,6 +9,8 @@ from anyshard.errors import log
 from anyshard.integrations._generators import States, assign, states_of
 from anyshard.run.introspect import global_generators, torch_generator
 
+_ON_DEVICES = ("cuda", "xpu", "npu")  # generators that no data loader draws from
+
 
 def sampler_of(loader: Any) -> Any:
     """The sampler of single indices, under any batching and sharding."""
@@ -46,7 +48,7 @@ class Position:
 
     def follow(self, batches_from: Callable[[int], Iterable[Any]]) -> Iterator[Any]:
         """One epoch, or the rest of it. `batches_from(n)` passes over n batches."""
-        shared = {key: g for key, g in global_generators().items() if key != "cuda"}
+        shared = {key: g for key, g in global_generators().items() if key not in _ON_DEVICES}
         if not self.resuming:
             self.batches = 0
         self.resuming = False

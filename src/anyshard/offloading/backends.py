@@ -22,7 +22,7 @@ Destination = str | os.PathLike[str]  # "cpu", or a folder
 
 _FIRST_FILE = 16 << 20
 _WINDOW = 4 << 20  # the most that a strided copy holds in memory
-_BOUNCE = 16 << 20  # pinned memory between the files and each accelerator
+_BOUNCE = 8 << 20  # pinned memory between the files and each accelerator, in each direction
 
 
 class PendingSaves:
@@ -66,13 +66,12 @@ class OffloadBackend(Device):
         self.upload(np.broadcast_to(np.zeros((), view.dtype), view.shape), view)
 
     def to_device(self, state: Array, device: Device, view: Any) -> None:
-        """Copy bytes of state into a flat view on an accelerator."""
-        device.upload(state, view)
+        """Start to copy bytes of state into a flat view on an accelerator."""
+        device.upload_kept(state, view)
 
     def from_device(self, state: Array, device: Device, view: Any) -> None:
-        """Fill bytes of state from a flat view on an accelerator, and wait until they are there."""
+        """Start to fill bytes of state from a flat view on an accelerator."""
         device.download(view, state)
-        device.wait()
 
 
 def streamed(backend: OffloadBackend | None, local: LocalShard) -> LocalShard:
@@ -224,10 +223,12 @@ class DiskBackend(OffloadBackend):
         for window, bounce in self._bounced(len(state), device):
             self.download(state[window], bounce)
             super().to_device(bounce, device, view[window])
+            device.wait()
 
     def from_device(self, state: Array, device: Device, view: Any) -> None:
         for window, bounce in self._bounced(len(state), device):
             super().from_device(bounce, device, view[window])
+            device.wait()
             self.upload(bounce, state[window])
 
     def _bounced(self, size: int, device: Device) -> Iterator[tuple[slice, Array]]:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.values import Packed
-from anyshard.frameworks.torch import offload, parallel, sparse, tensors
+from anyshard.frameworks.torch import devices, offload, parallel, sparse, tensors
 from anyshard.frameworks.torch.communicator import communicator_of
 from anyshard.frameworks.torch.modules import TorchModule
 from anyshard.layout import Shape
@@ -64,8 +64,7 @@ class Torch(Framework):
     def empty(self, dtype: str, shape: Shape, origin: str, like: Any = None) -> Any:
         if like is not None:
             return tensors.empty_like(like, dtype, shape)
-        on_gpu = origin == "torch:cuda" and torch.cuda.is_available()
-        return tensors.empty(dtype, shape, "cuda" if on_gpu else "cpu")
+        return tensors.empty(dtype, shape, devices.place_of(origin))
 
     def pack(self, value: Any) -> Packed | None:
         if isinstance(value, torch.dtype | torch.device):
@@ -112,13 +111,8 @@ class Torch(Framework):
         return Generator(lambda: value.get_state().numpy().tobytes(), assign, value.manual_seed)
 
     def generators(self) -> dict[str, Generator]:
-        found = {"torch": self.generator(torch.default_generator)}
-        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-            # Counted from the rank's own device, whose number may be another one after a restart.
-            cuda, own = torch.cuda.default_generators, torch.cuda.current_device()
-            for i, generator in enumerate([*cuda[own:], *cuda[:own]]):
-                found[f"cuda+{i}" if i else "cuda"] = self.generator(generator)
-        return found
+        found = {"torch": torch.default_generator, **devices.default_generators()}
+        return {name: self.generator(generator) for name, generator in found.items()}
 
     def check_object(self, value: Any, name: str) -> None:
         prepared = type(value).__module__ == "accelerate.data_loader"

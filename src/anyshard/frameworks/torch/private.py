@@ -112,6 +112,11 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
+def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """On a GPU, contiguous tensors of one dtype take few kernels, however many they are."""
+    torch._foreach_copy_(targets, sources)
+
+
 def unobserved() -> Any:
     """A context in which no `TorchFunctionMode` sees the calls."""
     return torch._C.DisableTorchFunction()

@@ -67,10 +67,13 @@ class RestorePlan:
             local.device.zero(local.data)
         try:
             load_plan.run(team)
-        finally:
+        except BaseException:
             if not load_plan.gate.is_stuck:  # else the device would not answer
                 for device in self._devices:
                     device.wait()
+            raise
+        for device in self._devices - {HOST}:
+            team.call(device.wait, "copying to a device")
 
     def install(self, state: MutableMapping[Any, Any]) -> None:
         """Hand what was read to its owners. This runs the user's `load_state_dict` methods."""

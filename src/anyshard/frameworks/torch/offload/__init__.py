@@ -14,8 +14,8 @@ One `optimizer.step()` then goes like this:
 3. `buckets.py` divides each group's parameters into buckets of bounded size. It cuts a large
    parameter into segments where that cannot change a bit of the result.
 4. For each bucket, `segment.py` presents the weights, gradients and state as plain tensors on the
-   device, and `algorithms.py` runs the optimizer's own `step` on just those. Meanwhile the thread
-   of `prefetcher.py` writes the last bucket's state back, and fetches the next one's.
+   device, and `algorithms.py` runs the optimizer's own `step` on just those. Meanwhile
+   `prefetcher.py` writes the last bucket's state back, and fetches the next one's.
 
 If the disk fails during 4, the state is partly updated, and steps and saves are refused until a
 checkpoint is loaded.
@@ -29,10 +29,10 @@ from weakref import WeakKeyDictionary
 
 from anyshard.engine.shards import LocalShard
 from anyshard.frameworks.torch import parallel
-from anyshard.frameworks.torch.devices import device_for
 from anyshard.frameworks.torch.offload import algorithms
 from anyshard.frameworks.torch.offload.hooks import OffloadHooks
 from anyshard.frameworks.torch.offload.manager import OffloadManager, parameters
+from anyshard.frameworks.torch.offload.prefetcher import copier_for
 from anyshard.frameworks.torch.offload.views import OffloadedOptimizer
 from anyshard.frameworks.torch.optimizers import TorchOptimizer
 from anyshard.frameworks.torch.optimizers.containers import OptimizerContainer, contents_of
@@ -43,14 +43,16 @@ _attached: WeakKeyDictionary[Any, OffloadHooks] = WeakKeyDictionary()  # by opti
 
 
 def _backend_for(optimizer: Any, manager: OffloadManager, to: Destination) -> OffloadBackend:
-    """The present backend if it is at `to`, or else a new one. Host memory is pinned for CUDA."""
+    """The present backend if it is at `to`, or else a new one. Host memory may be pinned."""
     if manager.backend is not None and manager.backend.is_at(to):
         return manager.backend
     if to != "cpu":
         return DiskBackend(manager.saves, to)
     for parameter in parameters(optimizer):
-        if (device := local_tensor(parameter).device).type == "cuda":
-            return OffloadBackend(manager.saves, device_for(device))
+        if (device := local_tensor(parameter).device).type not in ("cpu", "meta"):
+            copier = copier_for(device, inbound=True)
+            copier.begin()  # it pins only on the thread that calls this
+            return OffloadBackend(manager.saves, copier)
     return OffloadBackend(manager.saves)
 
 

@@ -14,7 +14,7 @@ from anyshard.frameworks.torch.tensors import is_composite, local_tensor
 
 # Bytes of state. On a CPU a small bucket stays in the cache; a GPU needs long kernels.
 HOST_BUCKET = 16 << 20
-DEVICE_BUCKET = 64 << 20
+DEVICE_BUCKET = 42 << 20
 _LANES = 128  # elements: a multiple of every CPU's vector loop
 _GRAIN = 32768  # elements: torch gives a thread no fewer
 _STATE_BYTES = 12  # an estimate for each element: two moments and a master, in fp32
@@ -67,6 +67,7 @@ class UpdateBucket(NamedTuple):
     settings: dict[str, Any]
     device: torch.device
     segments: list[Segment]
+    sizes: list[int]  # the bytes of each segment's state
 
 
 def can_be_local(parameter: Any, grad: Any, state: dict[str, Any]) -> bool:
@@ -91,11 +92,18 @@ def fill(settings: dict[str, Any], updates: list[ParamUpdate]) -> list[UpdateBuc
         for update in members:
             for segment, size in _segments(update, limit):
                 if used is None or used + size > limit:
-                    buckets.append(UpdateBucket(settings, device, []))
+                    buckets.append(UpdateBucket(settings, device, [], []))
                     used = 0
                 buckets[-1].segments.append(segment)
+                buckets[-1].sizes.append(size)
                 used += size
     return buckets
+
+
+def three_fit(plan: list[UpdateBucket]) -> bool:
+    """Whether an accelerator has room for three buckets. A tensor that is not cut may be larger."""
+    limit = DEVICE_BUCKET + DEVICE_BUCKET // 64  # the last segment of a tensor may be a bit longer
+    return all(bucket.device.type != "cpu" and sum(bucket.sizes) <= limit for bucket in plan)
 
 
 def _segments(update: ParamUpdate, limit: int) -> Iterator[tuple[Segment, int]]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from anyshard.engine.shards import Device
 from anyshard.errors import CheckpointError
 from anyshard.frameworks.torch.devices import device_for
 from anyshard.frameworks.torch.offload import memory
@@ -31,22 +32,30 @@ def must_copy(data: Tensor, device: torch.device) -> bool:
     return data.device != device or isinstance(memory.backend_of(data), DiskBackend)
 
 
+def copier_for(device: torch.device, inbound: bool) -> Device:
+    """Each direction has a stream of its own, since the bus carries both at once."""
+    return device_for(device, "fetching" if inbound else "writing back")
+
+
 class Prefetcher:
     """Copies state to and from the device in the background, for the length of one step.
 
-    Buckets take turns in two buffers on each device. One thread makes all copies, in the order
-    they were started, so a buffer is written back before the next bucket is fetched into it.
+    One thread starts all copies, in order. Buckets take turns in two buffers on each device, so a
+    buffer is written back before the next bucket is fetched into it. With `duplex` there are three,
+    and an accelerator does both at once.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, duplex: bool = False) -> None:
+        self._duplex = duplex
         self._pool = ThreadPoolExecutor(1, "anyshard-offload")
         self._buffers: dict[tuple[int, torch.device], Tensor] = {}
         self._pending: list[Future[None]] = []
+        self._busy: set[Device] = set()
 
     def reserve(self, turn: int, device: torch.device, runs: Sequence[Tensor]) -> list[Tensor]:
         """Room on the device for each run. It is valid until the turn after the next."""
         sizes = [run.nbytes + -run.nbytes % _ALIGNMENT for run in runs]
-        key = turn % 2, device
+        key = turn % (3 if self._duplex else 2), device
         if key not in self._buffers or len(self._buffers[key]) < sum(sizes):
             self._buffers.pop(key, None)
             self._buffers[key] = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
@@ -55,10 +64,16 @@ class Prefetcher:
 
     def start(self, swaps: Sequence[Swap], inbound: bool) -> None:
         """Start copies, to the device if `inbound`. They follow the work now queued on it."""
-        for device in {swap.on_device.device for swap in swaps if not swap.on_device.is_cpu}:
-            device_for(device).begin()
+        devices = {swap.on_device.device for swap in swaps if not swap.on_device.is_cpu}
+        copiers = [copier_for(device, inbound) for device in devices]
+        for copier in copiers:
+            copier.begin()
         if swaps:
             self._pending.append(self._pool.submit(_copy, swaps, inbound))
+        if self._duplex:
+            self._busy.update(copiers)
+        else:
+            self._pending += [self._pool.submit(copier.wait) for copier in copiers]
 
     def wait(self) -> None:
         """Wait for all copies that were started. Raises `PartialUpdateError` if a disk failed."""
@@ -68,6 +83,8 @@ class Prefetcher:
                 future.result()
             except CheckpointError as error:
                 raise PartialUpdateError(str(error)) from error
+        while self._busy:
+            self._busy.pop().wait()
 
     def close(self) -> None:
         """Wait, and end the thread whether or not that raises."""
@@ -81,7 +98,7 @@ def _copy(swaps: Sequence[Swap], inbound: bool) -> None:
         assert backend is not None
         if not on_device.is_cpu:
             move = backend.to_device if inbound else backend.from_device
-            move(data, device_for(on_device.device), on_device.view(torch.int8))
+            move(data, copier_for(on_device.device, inbound), on_device.view(torch.int8))
         elif inbound:
             backend.download(data, memory.raw(on_device))
         else:

@@ -89,7 +89,7 @@ def _like_master(parameter: Tensor) -> Tensor:
 
 def _run(optimizer: Any, plan: list[UpdateBucket], unscale: Tensor | None) -> None:
     """While one bucket is updated, the one before is written back and the one after is fetched."""
-    with closing(Prefetcher()) as prefetcher:
+    with closing(Prefetcher(duplex=buckets.three_fit(plan))) as prefetcher:
         fetching = [prefetch(prefetcher, 0, plan[0])] if plan else []
         updated: list[Swap] = []
         for turn, bucket in enumerate(plan):

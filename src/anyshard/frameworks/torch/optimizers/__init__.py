@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from anyshard.engine.shards import LocalShard, StagingEvents
 from anyshard.errors import refuse
-from anyshard.frameworks.torch import tensors
+from anyshard.frameworks.torch import devices, tensors
 from anyshard.frameworks.torch.optimizers import private, protocol
 from anyshard.frameworks.torch.optimizers.groups import update_settings as update_groups
 from anyshard.frameworks.torch.parallel import distributed
@@ -176,7 +176,11 @@ def _wait_for_copies(optimizer: Optimizer, *_: object) -> None:
 
 
 def call_after_step(optimizer: Optimizer, callback: Callable[[], None]) -> Callable[[], None]:
-    hook = torch.compiler.disable(lambda *_: callback())  # type: ignore[no-untyped-call]
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def hook(*_: object) -> None:
+        if not devices.is_capturing():  # reading any tensor would spoil the graph
+            callback()
+
     return optimizer.register_step_post_hook(hook).remove
 
 

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from anyshard.errors import refuse
 from anyshard.format.records import SavedFrom
-from anyshard.frameworks.torch.optimizers import memory
+from anyshard.frameworks.torch.optimizers import graphs, memory
 from anyshard.frameworks.torch.optimizers.groups import groups_kept, update_settings
 from anyshard.frameworks.torch.optimizers.private import (
     AFTER_LOAD,
@@ -172,7 +172,7 @@ class TorchOptimizerCode(OptimizerCode):
     def install(self, fields: dict[Hashable, Fields], settings: LoadedSettings) -> None:
         """Give the optimizer these parameters' state, by identity, and what `load` was given."""
         saved_from, rest, metadata = self.loaded
-        with self.prepared():
+        with self.prepared(), graphs.addresses_kept(self.optimizer):
             parameters = self._parameters()
             parts = SplitDict(fields, list(settings), rest)
             memory.restore(parts, metadata)

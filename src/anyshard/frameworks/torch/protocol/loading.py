@@ -14,7 +14,7 @@ from torch import Tensor
 from anyshard.engine.shards import LocalShard
 from anyshard.errors import CheckpointError, log, printable
 from anyshard.format.dtypes import DTYPES
-from anyshard.frameworks.torch import private, tensors
+from anyshard.frameworks.torch import devices, private, tensors
 from anyshard.frameworks.torch.protocol import bitsandbytes, detection, memory
 from anyshard.frameworks.torch.protocol.lazy_reads import LazyReads
 from anyshard.frameworks.torch.protocol.leftovers import LeftoverKeys
@@ -224,8 +224,7 @@ class TorchLoader(Loader):
             if tuple(like.shape) == shape and memory.signature(like) is not None:
                 tensor = tensors.empty_like(like, dtype, shape)
                 return self._lazy.hollow(key, tensor, tensors.local_of(tensor, key).layout)
-        on_gpu = origin == "torch:cuda" and torch.cuda.is_available()
-        tensor = tensors.empty(dtype, shape, "cuda" if on_gpu else "cpu")
+        tensor = tensors.empty(dtype, shape, devices.place_of(origin))
         return self._lazy.hollow(key, tensor, Layout.whole(shape))
 
     def _read_small(self, keys: list[str]) -> None:

@@ -1,0 +1,89 @@
+"""Streams that put off all work until somebody waits for it, and graphs captured on them."""
+
+import threading
+from collections import deque
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+
+LOCK = threading.RLock()  # of the whole device
+_all = []
+_thread = threading.local()
+_spoilt = []  # the calls that were made while a graph was captured, and must not be
+
+
+class Stream:
+    """A queue of work. A *position* is the number of items queued up to some moment."""
+
+    def __init__(self, device=None):
+        self._queue, self.queued, self.done = deque(), 0, 0
+        self.graph = None  # while one is captured, it takes the work
+        _all.append(self)
+
+    def queue(self, work):
+        with LOCK:
+            if self.graph is not None:
+                self.graph.append(work)
+            else:
+                self._queue.append(work)
+                self.queued += 1
+
+    def run_until(self, position):
+        with LOCK:
+            while self.done < position:
+                self.done += 1
+                self._queue.popleft()()
+
+    def wait_stream(self, other):
+        self.queue(partial(other.run_until, other.queued))
+
+    def synchronize(self):
+        forbid_during_capture("synchronize")
+        self.run_until(self.queued)
+
+    def is_capturing(self):
+        return self.graph is not None
+
+
+_default = Stream()
+
+
+def current():
+    return getattr(_thread, "stream", _default)
+
+
+def set_current(stream):
+    _thread.stream = stream
+
+
+def synchronize_all():
+    """The first stream first, so training overtakes whatever it was not told to wait for."""
+    for stream in list(_all):
+        stream.synchronize()
+
+
+def forbid_during_capture(call):
+    """As under CUDA, such a call on any thread makes the capture fail."""
+    if any(stream.is_capturing() for stream in _all):
+        _spoilt.append(f"{call} on {threading.current_thread().name}")
+
+
+@contextmanager
+def capture():
+    """Records the block's kernels, and runs none. Gives the function that replays them."""
+    torch.accelerator.synchronize()
+    kernels, before, own = [], current(), Stream()
+
+    def replay():
+        for kernel in kernels:
+            current().queue(kernel)
+
+    own.graph = kernels
+    set_current(own)
+    try:
+        yield replay
+    finally:
+        own.graph = None
+        set_current(before)
+    assert not _spoilt, f"not permitted while a graph is captured: {_spoilt}"
