@@ -130,6 +130,15 @@ def declared_layouts(module: Any) -> Mapping[str, Layout]:
     return layouts
 
 
+def declarations(attributes: Sequence[Mapping[str, Any]]) -> list[object]:
+    """A copy of all that was declared for some modules, given the `vars` of each."""
+    return [
+        (position, dict(own.get(_LAYOUTS, {})), own.get(_NUMBERS))
+        for position, own in enumerate(attributes)
+        if _LAYOUTS in own or _NUMBERS in own
+    ]
+
+
 def child_names(module: Any, names: Sequence[str], where: str) -> Sequence[str]:
     """The global names of a module's children."""
     numbers = vars(module).get(_NUMBERS)

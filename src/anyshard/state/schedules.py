@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from copy import copy
 from functools import partial
 from inspect import isroutine
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from anyshard.errors import StateMismatchError, printable
@@ -25,12 +25,12 @@ _OBSOLETE = {"verbose", "anneal_func", "scale_fn"}  # in the states of older PyT
 def group_names(tree: StateTree, view: SchedulerView, prefix: str) -> list[list[str]]:
     """For each group, all names of all its parameters, sorted. A lone group can do without."""
     try:
-        found = [tree.parameters(group, prefix) for group in view.groups]
+        found = [tree.parameter_names(group, prefix) for group in view.groups]
     except StateMismatchError:
         if len(view.groups) == 1:
             return [[]]
         raise
-    return [sorted(name for names, _ in group for name in names) for group in found]
+    return [sorted(chain.from_iterable(group)) for group in found]
 
 
 def numbered(tree: StateTree, prefix: str) -> Iterator[tuple[SchedulerView, list[list[str]], int]]:

@@ -5,12 +5,14 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from anyshard.engine.read.source import StateOutline
 from anyshard.errors import StateMismatchError, printable
 from anyshard.format.names import join
 from anyshard.state.categories import front_end_of, shard_of, tensor_of
+from anyshard.state.frontend.framework import Category
 from anyshard.state.frontend.modules import ModuleTensor, ModuleView
 from anyshard.state.frontend.optimizers import OptimizerView, ParamGroup, SchedulerView
 from anyshard.state.markers import Piece
@@ -24,11 +26,12 @@ from anyshard.state.separate import NamesOnly, WithMasters
 class StateTree:
     """A user's state dict as this rank holds it, for one save or load. `build_tree` makes it.
 
+    In a tree from `find_nodes`, the views and `members` are made when they are first asked for, and
+    `names` is empty until then. A save that knows the modules from the last one sets it itself.
+
     Attributes:
         nodes: The top-level values, by their keys in the state.
-        modules: Each module's views, by its name. Likewise `optimizers` and `schedulers`.
-        module_objects: The modules themselves, likewise.
-        members: The modules' parameters and buffers, by entry name.
+        module_objects: Each module's stages, by its name.
         names: All the entry names of each member, by its identity. A tie has more than one.
         leaves: The tensors and `Piece`s outside any module, by identity.
         objects: The other objects with a `state_dict`, at any depth.
@@ -38,17 +41,58 @@ class StateTree:
     """
 
     nodes: dict[Hashable, Node] = field(default_factory=dict)
-    modules: dict[str, list[ModuleView]] = field(default_factory=dict)
     module_objects: dict[str, list[Any]] = field(default_factory=dict)
-    optimizers: dict[str, list[OptimizerView]] = field(default_factory=dict)
-    schedulers: dict[str, list[SchedulerView]] = field(default_factory=dict)
-    members: dict[str, ModuleTensor] = field(default_factory=dict)
-    names: dict[Hashable, list[str]] = field(default_factory=lambda: defaultdict(list))
+    names: dict[Hashable, list[str]] = field(default_factory=dict)
     leaves: dict[Hashable, Leaf] = field(default_factory=dict)
     objects: list[StatefulNode] = field(default_factory=list)
     naming: NamesOnly | None = None
     with_masters: bool = False
     has_loaders: bool = False
+    _members: dict[str, ModuleTensor] | None = None
+
+    @cached_property
+    def modules(self) -> dict[str, list[ModuleView]]:
+        """Each module's views, by its name. Likewise `optimizers` and `schedulers`."""
+        return {
+            name: [front_end_of(stage).module(stage, name) for stage in stages]
+            for name, stages in self.module_objects.items()
+        }
+
+    @cached_property
+    def optimizers(self) -> dict[str, list[OptimizerView]]:
+        found = self._stages("optimizer")
+        return {name: [front_end_of(s).optimizer(s) for s in stages] for name, stages in found}
+
+    @cached_property
+    def schedulers(self) -> dict[str, list[SchedulerView]]:
+        found = self._stages("scheduler")
+        return {name: [front_end_of(s).scheduler(s) for s in stages] for name, stages in found}
+
+    @cached_property
+    def members(self) -> dict[str, ModuleTensor]:
+        """The modules' parameters and buffers, by entry name."""
+        return self.make_views()
+
+    def make_views(self) -> dict[str, ModuleTensor]:
+        """View all modules, optimizers and schedulers, unless that is done. Returns `members`."""
+        if self._members is not None:
+            return self._members
+        members: dict[str, ModuleTensor] = {}
+        self.names = defaultdict(list)
+        for name, views in self.modules.items():
+            for member in (member for view in views for member in view.members):
+                _add_member(members, self.names, join(name, member.path), member)
+        # After all modules, since an engine tells what has become of its optimizer's groups.
+        optimizers, _ = self.optimizers, self.schedulers
+        firsts = {identity: members[names[0]] for identity, names in self.names.items()}
+        for optimizer in (view for stages in optimizers.values() for view in stages):
+            optimizer.adopt(firsts)
+        self._members = members
+        return members
+
+    def _stages(self, category: Category) -> list[tuple[str, list[Any]]]:
+        nodes = (node for node in all_nodes(self.nodes) if isinstance(node, ViewNode))
+        return [(node.name, node.stages) for node in nodes if node.category == category]
 
     @property
     def keys(self) -> list[str]:
@@ -74,6 +118,12 @@ class StateTree:
                     "wrapping or sharding the module"
                 )
         return found
+
+    def parameter_names(self, group: ParamGroup, owner: str) -> list[list[str]]:
+        """The same without the members, which then need not be made."""
+        if all(map(self.names.__contains__, group.parameters)):
+            return list(map(self.names.__getitem__, group.parameters))
+        return [names for names, _ in self.parameters(group, owner)]
 
     def outline(self) -> StateOutline:
         outline = StateOutline(
@@ -104,26 +154,23 @@ def build_tree(
     the `order` that the ranks agreed on. But the key `weights` comes first, so that tensors that
     are tied across keys are named after it.
     """
+    tree = find_nodes(state, weights, order)
+    tree.make_views()
+    return tree
+
+
+def find_nodes(
+    state: Mapping[Any, Any], weights: str | None = None, order: CallOrder | None = None
+) -> StateTree:
+    """The first half of `build_tree`, which makes no view and has no effects."""
     nodes = nodes_of(state) if order is None else in_order(nodes_of(state), order)
     tree = StateTree(nodes={key: nodes[key] for key in sorted(nodes, key=lambda k: k != weights)})
     for value in state.values():
         if type(value) is NamesOnly:
             tree.naming = value
         tree.with_masters |= type(value) is WithMasters
-    everything = list(all_nodes(tree.nodes))
-    for node in everything:
+    for node in all_nodes(tree.nodes):
         _add_node(tree, node)
-    # After all modules, since an engine tells what has become of its optimizer's groups.
-    for node in everything:
-        match node:
-            case ViewNode(name, "optimizer", stages):
-                tree.optimizers[name] = [front_end_of(s).optimizer(s) for s in stages]
-            case ViewNode(name, "scheduler", stages):
-                tree.schedulers[name] = [front_end_of(s).scheduler(s) for s in stages]
-    firsts = {identity: tree.members[names[0]] for identity, names in tree.names.items()}
-    for views in tree.optimizers.values():
-        for view in views:
-            view.adopt(firsts)
     return tree
 
 
@@ -131,11 +178,7 @@ def _add_node(tree: StateTree, node: Node) -> None:
     """Enter a module, another object or a tensor in the tree's tables."""
     match node:
         case ViewNode(name, "module", stages):
-            tree.modules[name] = [front_end_of(stage).module(stage, name) for stage in stages]
             tree.module_objects[name] = stages
-            for view in tree.modules[name]:
-                for member in view.members:
-                    _add_member(tree, join(name, member.path), member)
         case StatefulNode(name, target):
             if (front_end := classify(type(target))[0]) is not None:
                 front_end.check_object(target, name)
@@ -144,11 +187,16 @@ def _add_node(tree: StateTree, node: Node) -> None:
             tree.leaves.setdefault(id(tensor_of(value)), node)
 
 
-def _add_member(tree: StateTree, name: str, member: ModuleTensor) -> None:
-    other = tree.members.setdefault(name, member)
+def _add_member(
+    members: dict[str, ModuleTensor],
+    names: dict[Hashable, list[str]],
+    name: str,
+    member: ModuleTensor,
+) -> None:
+    other = members.setdefault(name, member)
     if other is member:
-        tied = tree.names[member.identity]
-        if tied and tree.members[tied[0]].declared != member.declared:
+        tied = names[member.identity]
+        if tied and members[tied[0]].declared != member.declared:
             raise StateMismatchError(
                 f"{printable(tied[0])} and {printable(name)} are tied but declared "
                 "differently. Declare the same layout on both modules"

@@ -9,11 +9,12 @@ import torch.distributed as dist
 
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.values import Packed
-from anyshard.frameworks.torch import devices, offload, parallel, sparse, tensors
+from anyshard.frameworks.torch import devices, module_facts, offload, parallel, sparse, tensors
 from anyshard.frameworks.torch.communicator import communicator_of
 from anyshard.frameworks.torch.modules import TorchModule
 from anyshard.layout import Shape
 from anyshard.ranks.communicator import Communicator
+from anyshard.state.frontend.fingerprint import Fingerprint
 from anyshard.state.frontend.framework import Category, Framework
 from anyshard.state.frontend.modules import ModuleView
 from anyshard.state.frontend.objects import Generator, Stateful
@@ -125,6 +126,9 @@ class Torch(Framework):
 
     def module(self, value: Any, name: str) -> ModuleView:
         return TorchModule(value, name)
+
+    def fingerprint(self, module: Any, name: str, is_exported: bool) -> Fingerprint | None:
+        return module_facts.fingerprint(module, name, is_exported)
 
     def optimizer(self, value: Any) -> OptimizerView:
         """A `TorchOptimizer`, or offload's subclass of it, within any parallelisms' views."""

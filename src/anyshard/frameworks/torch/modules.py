@@ -40,6 +40,7 @@ class TorchModule(ModuleView):
         self._coded: list[tuple[nn.Module, detection.Code]] = []
         self.metadata: dict[str, dict[str, int]] = {}
         self.added_in: dict[str, int] = {}
+        self.is_plain = True
         self._walk(module, "")
         self.labels.update(*(parallelism.labels for parallelism in self._parallelisms))
         if self._coded:
@@ -47,6 +48,9 @@ class TorchModule(ModuleView):
             self.code = TorchCode(
                 Model(name, module, self.members, self.objects, self._coded, prepare)
             )
+        has_engine = any(p.labels and not p.is_passive for p in self._parallelisms)
+        if has_engine or self.objects or (self.code is not None and self.code.saves):
+            self.is_plain = False
 
     def _walk(self, module: Any, prefix: str, with_attributes: bool = False) -> None:
         """`with_attributes`: a hook above adds ShardedTensor attributes to the state dict."""
@@ -114,6 +118,7 @@ class TorchModule(ModuleView):
     ) -> None:
         for parallelism in self._sharding:
             if (member := parallelism.describe(owner, tensor, path)) is not None:
+                self.is_plain = False
                 break
         else:
             name = f"{self._name}/{path}"
@@ -122,6 +127,7 @@ class TorchModule(ModuleView):
             except CheckpointError as error:
                 self.members.append(members.opaque_member(tensor, path, name, is_parameter, error))
                 self.members[-1].owner = owner
+                self.is_plain = False
                 return
             member = ModuleTensor(path, id(tensor), tensor, local, is_parameter=is_parameter)
             member.trainable = is_parameter and tensor.requires_grad

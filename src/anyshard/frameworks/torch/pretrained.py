@@ -31,27 +31,43 @@ def export(
 
     `saved` is what the model's own saving code has made of its members, if it has any.
     """
-    wrapped = private.derives(type(model), "peft.peft_model", "PeftModel")
-    if not wrapped and not is_model(model):
+    if (facts := export_facts(model)) is None:
         return Export()
-    has_adapter = wrapped or bool(vars(model).get("peft_config"))
+    has_adapter = _has_adapter(model)
     if saved is not None and not has_adapter:
         members = saved
     shapes = {member.path: member.local.layout.shape for member in members}
     if has_adapter:
         trainable = [member.trainable for member in members]
-        signature: object = (repr(model.peft_config), adapters.active(model), shapes, trainable)
-        describe = partial(adapters.describe, model, members, wrapped)
+        signature: object = (facts, shapes, trainable)
+        describe = partial(adapters.describe, model, members, _is_peft_model(model))
     else:
         dtypes = {member.path: member.local.dtype for member in members}
         floats = (m.local.dtype for m in members if m.is_parameter and "float" in m.local.dtype)
-        generation = getattr(model, "generation_config", None)
-        configs = repr(vars(model.config)), generation and repr(vars(generation))
-        signature = (configs, dtypes, shapes, model_files.history(model))
+        signature = (facts, dtypes, shapes)
         describe = partial(_describe, model, shapes, dtypes, next(floats, None))
     if model not in _exports or _exports[model][0] != signature:
         _exports[model] = signature, describe()
     return _exports[model][1]
+
+
+def export_facts(model: Any) -> object:
+    """All that `export` depends on besides the members. None if it has nothing to say."""
+    if not _is_peft_model(model) and not is_model(model):
+        return None
+    if _has_adapter(model):
+        return repr(model.peft_config), adapters.active(model)
+    generation = getattr(model, "generation_config", None)
+    configs = repr(vars(model.config)), generation and repr(vars(generation))
+    return configs, model_files.history(model)
+
+
+def _is_peft_model(model: Any) -> bool:
+    return private.derives(type(model), "peft.peft_model", "PeftModel")
+
+
+def _has_adapter(model: Any) -> bool:
+    return _is_peft_model(model) or bool(vars(model).get("peft_config"))
 
 
 def _describe(

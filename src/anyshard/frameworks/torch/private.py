@@ -4,9 +4,11 @@ What concerns only one parallelism is in that one's module, under `parallel/`.
 """
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -42,6 +44,13 @@ def version(tensor: torch.Tensor) -> int:
         return 0
 
 
+def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+    try:
+        return list(map(attrgetter("_version"), tensors))
+    except RuntimeError:
+        return list(map(version, tensors))
+
+
 def parameters(module: nn.Module) -> Mapping[str, torch.Tensor | None]:
     return module._parameters
 
@@ -52,6 +61,15 @@ def buffers(module: nn.Module) -> Mapping[str, torch.Tensor | None]:
 
 def transient_buffers(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
+
+
+def tensor_tables(modules: Sequence[nn.Module]) -> list[Mapping[str, torch.Tensor | None]]:
+    """Each module's `parameters`, and then each one's `buffers`."""
+    return [*map(attrgetter("_parameters"), modules), *map(attrgetter("_buffers"), modules)]
+
+
+def all_transient_buffers(modules: Sequence[nn.Module]) -> list[set[str]]:
+    return list(map(attrgetter("_non_persistent_buffers_set"), modules))
 
 
 @contextmanager
@@ -89,6 +107,15 @@ def state_hooks(module: nn.Module) -> tuple[dict[Any, Any], ...]:
     )
 
 
+def hook_numbers(modules: Sequence[nn.Module]) -> list[int]:
+    """The keys of the hooks that concern a save. No two hooks ever get the same.
+
+    Those before a forward pass are among them, since they may lead to an engine.
+    """
+    tables = attrgetter("_state_dict_pre_hooks", "_state_dict_hooks", "_forward_pre_hooks")
+    return list(chain.from_iterable(filter(None, chain.from_iterable(map(tables, modules)))))
+
+
 def hook_function(hook: Any) -> Any:
     """The function within torch's wrapper and any `partial`."""
     hook = hook.hook if isinstance(hook, nn.modules.module._WrappedHook) else hook
@@ -97,6 +124,10 @@ def hook_function(hook: Any) -> Any:
 
 def module_version(module: nn.Module) -> int:
     return module._version
+
+
+def module_versions(modules: Sequence[nn.Module]) -> list[int]:
+    return list(map(attrgetter("_version"), modules))
 
 
 def metadata_of(state_dict: Any) -> Mapping[str, dict[str, Any]]:

@@ -38,6 +38,17 @@ def _as_array(tensor: torch.Tensor, storage: object, shape: Shape, dtype: str) -
     return np.asarray(SimpleNamespace(__array_interface__=spec, storage=storage))
 
 
+def disown(array: Any, holder: object) -> None:
+    """Make an array from `local_of` keep `holder` alive, in place of the tensor's memory."""
+    if array.base is not None:  # else it is that of a shard without elements
+        array.base.storage = holder
+
+
+def raw_view(tensor: torch.Tensor) -> torch.Tensor:
+    """An accelerator's tensor as `Device` takes it."""
+    return tensor.detach().view(RAW[tensor.element_size()])
+
+
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """A distributed tensor's local one. Anything else is returned as it is."""
     handler = distributed(type(tensor))
@@ -85,8 +96,7 @@ def local_of(tensor: torch.Tensor, name: str) -> LocalShard:
     if data.is_cpu:
         array = _as_array(data, storage, shape, dtype)
         return LocalShard(array, dtype, layout, HOST, Timing.NOW, tensor)
-    raw = data.detach().view(RAW[data.element_size()])
-    return LocalShard(raw, dtype, layout, device_for(data.device), owner=tensor)
+    return LocalShard(raw_view(data), dtype, layout, device_for(data.device), owner=tensor)
 
 
 def _join(several: ShardList, owner: torch.Tensor, name: str) -> LocalShard:

@@ -7,8 +7,9 @@ from anyshard.errors import CheckpointError
 from anyshard.format.manifest import ManifestEntry
 from anyshard.format.names import master_name
 from anyshard.state.categories import inline_keys, skeleton
+from anyshard.state.flatten.cache import DescriptionCache
 from anyshard.state.flatten.collector import Collector
-from anyshard.state.flatten.modules import add_module
+from anyshard.state.flatten.modules import add_modules
 from anyshard.state.flatten.optimizers import add_optimizer, add_scheduler
 from anyshard.state.flatten.stepped import check_modules, check_object
 from anyshard.state.nodes import Branch, GeneratorNode, Leaf, Node, StatefulNode, ViewNode
@@ -16,24 +17,32 @@ from anyshard.state.options import SaveOptions
 from anyshard.state.tree import StateTree
 
 
-def flatten(tree: StateTree, options: SaveOptions, *, rehearsal: bool = False) -> SaveRequest:
+def flatten(
+    tree: StateTree,
+    options: SaveOptions,
+    *,
+    rehearsal: bool = False,
+    cache: DescriptionCache | None = None,
+) -> SaveRequest:
     """This rank's write items. They refer to the live tensors, and copy none of them.
 
     This is not collective itself, but it calls the `state_dict` of the user's objects, which may
     be, or may have effects. A `rehearsal` does not call those, and only guesses at their entries.
+    With a `cache`, the tensors of plain modules and optimizers are described only if they changed.
     """
     collector = Collector(tree, options, rehearsal)
-    for prefix, views in tree.modules.items():  # first, since they decide the names of ties
-        for view in views:
-            add_module(collector, prefix, view)
+    modules = add_modules(collector, cache)
+    optimizers = [view for views in tree.optimizers.values() for view in views]
+    if not modules.is_plain or not all(view.is_plain for view in optimizers):
+        tree.make_views()
+        cache = None
     for node in tree.nodes.values():
-        _add_node(collector, node)
+        _add_node(collector, node, cache)
     if not rehearsal:
         check_modules(tree)
     request, versions = collector.request, collector.versions
     request.items = list(collector.items.values())
-    labels = {label for views in tree.modules.values() for v in views for label in v.labels}
-    labels.update(v.label for views in tree.optimizers.values() for v in views if v.label)
+    labels = modules.labels | {view.label for view in optimizers if view.label}
     request.layout = " + ".join(sorted(labels))
     request.checks.append(lambda: next((n for n, now, then in versions if now() != then), None))
     return request
@@ -50,11 +59,11 @@ def check_selection(entries: Mapping[str, ManifestEntry]) -> None:
         )
 
 
-def _add_node(collector: Collector, node: Node) -> None:
+def _add_node(collector: Collector, node: Node, cache: DescriptionCache | None) -> None:
     """Add the entries of one value in the state. Modules are skipped: they come first."""
     match node:
         case ViewNode(name, "optimizer"):
-            add_optimizer(collector, name)
+            add_optimizer(collector, name, cache)
         case ViewNode(name, "scheduler"):
             add_scheduler(collector, name)
         case GeneratorNode():
@@ -69,6 +78,6 @@ def _add_node(collector: Collector, node: Node) -> None:
             collector.add_value(name, skeleton(container, inline))
             for key, child in children.items():
                 if key not in inline:
-                    _add_node(collector, child)
+                    _add_node(collector, child, cache)
         case Leaf(name, value):
             collector.add_data(name, value)

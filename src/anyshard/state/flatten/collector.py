@@ -1,7 +1,7 @@
 """Collects write items, and makes them of tensors and plain values."""
 
-from collections.abc import Callable, Hashable
-from functools import partial
+from collections.abc import Callable, Hashable, Mapping
+from functools import cached_property, partial
 from typing import Any
 
 from anyshard.engine.shards import EntrySpec, Kind, LocalShard, SaveRequest, Timing, WriteItem
@@ -18,6 +18,7 @@ from anyshard.state.categories import (
     shard_of,
     skeleton,
 )
+from anyshard.state.frontend.modules import ModuleTensor
 from anyshard.state.frontend.objects import Stateful
 from anyshard.state.options import SaveOptions, selector
 from anyshard.state.tree import StateTree
@@ -34,11 +35,24 @@ class Collector:
         self.tree, self.options, self.rehearsal = tree, options, rehearsal
         self.weights = None if options.weights is None else escape(options.weights)
         self.select = selector(options.only)
+        self.selected: dict[str, bool] = {}  # by name, what a function has answered
+        if callable(options.only):
+            self.select = partial(_recorded, self.select, self.selected)
         self.stored: dict[Hashable, str] = {}  # the name that each member is stored under
-        self.stepped: set[Hashable] = set()  # parameters whose optimizer will wait for the copy
-        if options.overlap:
-            groups = (g for views in tree.optimizers.values() for v in views for g in v.groups())
-            self.stepped.update(*(group.parameters for group in groups))
+
+    @cached_property
+    def stepped(self) -> set[Hashable]:
+        """The parameters whose optimizer will wait for the copy."""
+        if not self.options.overlap:
+            return set()
+        views = (view for views in self.tree.optimizers.values() for view in views)
+        return set[Hashable]().union(*(group.parameters for v in views for group in v.groups()))
+
+    def add_items(self, items: Mapping[str, WriteItem]) -> None:
+        if not self.items.keys().isdisjoint(items.keys()):
+            for item in items.values():  # raises
+                self.add_item(*item)
+        self.items.update(items)
 
     def add_item(self, spec: EntrySpec, local: LocalShard) -> None:
         item = WriteItem(spec, local)
@@ -87,6 +101,16 @@ class Collector:
             self.versions.append((name, now, now()))
         # Not `_replace`, which is slow, and this runs for every tensor.
         return LocalShard(local.data, local.dtype, local.layout, local.device, Timing.LATER, tensor)
+
+
+def _recorded(
+    select: Callable[[str, ModuleTensor], bool],
+    answers: dict[str, bool],
+    name: str,
+    member: ModuleTensor,
+) -> bool:
+    answers[name] = select(name, member)
+    return answers[name]
 
 
 def _packed(name: str, value: object) -> values.Packed | None:

@@ -1,18 +1,122 @@
-"""The write items of a module."""
+"""The write items of modules."""
 
-from anyshard.engine.shards import EntrySpec, Kind
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+
+from anyshard.engine.shards import EntrySpec, Kind, SaveRequest
 from anyshard.format import values
 from anyshard.format.manifest import EXPORTED
 from anyshard.format.names import join
 from anyshard.state import registry
 from anyshard.state.categories import front_end_of
+from anyshard.state.flatten.cache import DescriptionCache
 from anyshard.state.flatten.collector import Collector
 from anyshard.state.flatten.optimizers import add_master
 from anyshard.state.frontend.export import Export
+from anyshard.state.frontend.fingerprint import Fingerprint
 from anyshard.state.frontend.modules import ModuleTensor, ModuleView, OpaqueMember
+from anyshard.state.options import SaveOptions
 
 
-def add_module(collector: Collector, prefix: str, view: ModuleView) -> None:
+@dataclass
+class Modules:
+    """What describing the modules gives besides their items. It refers to no module or tensor.
+
+    Attributes:
+        request: The request so far, without items.
+        names: As in the tree.
+        stored: As in the collector. Likewise `stepped`.
+        selected: What a function given as `only` has answered for each name.
+        is_plain: Whether all the modules' views are, and have fingerprints.
+    """
+
+    request: SaveRequest
+    names: dict[Hashable, list[str]]
+    stored: dict[Hashable, str]
+    stepped: set[Hashable]
+    selected: dict[str, bool]
+    labels: set[str]
+    is_plain: bool
+
+
+def add_modules(collector: Collector, cache: DescriptionCache | None) -> Modules:
+    """All modules of the state. They come first, since they decide the names of ties."""
+    tree, options, only = collector.tree, collector.options, collector.options.only
+    if cache is None:
+        return _describe(collector)
+    cache.begin()
+    if (fingerprints := _fingerprints(collector)) is None:
+        return replace(_describe(collector), is_plain=False)
+
+    def describe() -> Modules:
+        cache.clear()  # the optimizers' items follow from the members
+        return _describe(collector)
+
+    def holds(last: Modules) -> bool:
+        if callable(only) and any(bool(only(n)) != was for n, was in last.selected.items()):
+            return False
+        return collector.stepped == last.stepped
+
+    stages = [(name, len(stages)) for name, stages in tree.module_objects.items()]
+    modules = cache.add_part(
+        collector,
+        key="modules",
+        fingerprints=fingerprints,
+        facts=(stages, _frozen(options)),
+        describe=describe,
+        keep=lambda new: new.is_plain,
+        holds=holds,
+    )
+    collector.request = _copy_of(modules.request, checks=collector.request.checks)
+    collector.stored, tree.names = modules.stored, modules.names
+    return modules
+
+
+def _frozen(options: SaveOptions) -> object:
+    """The options as they are now, without a function, which may refer to the model."""
+    only = options.only
+    if callable(only):
+        return replace(options, only=None), "a function"
+    return options if only is None or isinstance(only, str) else replace(options, only=tuple(only))
+
+
+def _fingerprints(collector: Collector) -> list[Fingerprint] | None:
+    if collector.tree.with_masters:
+        return None
+    found = []
+    for name, stages in collector.tree.module_objects.items():
+        for stage in stages:
+            fingerprint = front_end_of(stage).fingerprint(stage, name, name == collector.weights)
+            if fingerprint is None:
+                return None
+            found.append(fingerprint)
+    return found
+
+
+def _copy_of(request: SaveRequest, checks: list[Callable[[], str | None]]) -> SaveRequest:
+    """A request that the rest of the state can be added to, without changing the given one."""
+    return replace(request, lossy=set(request.lossy), checks=checks)
+
+
+def _describe(collector: Collector) -> Modules:
+    tree = collector.tree
+    tree.make_views()
+    for prefix, views in tree.modules.items():
+        for view in views:
+            _add_module(collector, prefix, view)
+    views = [view for views in tree.modules.values() for view in views]
+    return Modules(
+        request=_copy_of(collector.request, checks=[]),
+        names=tree.names,
+        stored=collector.stored,
+        stepped=collector.stepped,
+        selected=collector.selected,
+        labels={label for view in views for label in view.labels},
+        is_plain=all(view.is_plain for view in views),
+    )
+
+
+def _add_module(collector: Collector, prefix: str, view: ModuleView) -> None:
     """One stage of a module."""
     export, request = None, collector.request
     members, metadata, objects = view.members, view.metadata, view.objects

@@ -3,7 +3,9 @@
 from collections.abc import Hashable, Iterable, Iterator
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from anyshard.engine.shards import EntrySpec, LocalShard
 from anyshard.errors import printable, refuse
@@ -18,6 +20,7 @@ from anyshard.format.records import (
 )
 from anyshard.state import registry
 from anyshard.state.categories import category_of, items_of
+from anyshard.state.flatten.cache import DescriptionCache
 from anyshard.state.flatten.collector import Collector
 from anyshard.state.flatten.stepped import check_optimizer
 from anyshard.state.frontend.modules import ModuleTensor
@@ -26,12 +29,20 @@ from anyshard.state.schedules import has_objects, numbered, plain_state
 from anyshard.state.tree import StateTree
 
 
-def add_optimizer(collector: Collector, prefix: str) -> None:
+class _Parameters(NamedTuple):
+    """What describing the state of an optimizer's parameters gives besides its items."""
+
+    records: list[tuple[str | None, GroupRecord]]  # without settings; an empty group has no name
+    lossy: set[str]
+    are_members: bool  # all parameters belong to modules of the state
+
+
+def add_optimizer(collector: Collector, prefix: str, cache: DescriptionCache | None) -> None:
     empty_names = (empty_group_name(prefix, number) for number in count())
     views = list(_stages(collector.tree.optimizers[prefix]))
     if len(views) > 1:
         _check_overlap(collector.tree, prefix, views)
-    for view in views:
+    for stage, view in enumerate(views):
         if view.as_object is not None and not view.groups():
             state_dict = collector.add_object(prefix, view.as_object)
             if not collector.rehearsal:
@@ -44,34 +55,52 @@ def add_optimizer(collector: Collector, prefix: str) -> None:
             extras = Extras("state dict", {}, {})  # a guess, for the records' lengths
         if extras.metadata:
             collector.request.transformed = True
-        everything = []
-        for position, group in enumerate(view.groups()):
-            found = collector.tree.parameters(group, prefix)
-            names = [collector.stored.get(member.identity, tied[0]) for tied, member in found]
-            record = GroupRecord.of(
-                names,
-                group.settings,
-                algorithm=view.algorithm,
-                position=position,
-                saved_from=extras.saved_from,
+        describe = partial(_add_parameters, collector, prefix, view, extras)
+        if cache is None or extras.metadata or (fingerprint := view.fingerprint()) is None:
+            described = describe()
+        else:
+            groups = [group.parameters for group in view.groups()]
+            described = cache.add_part(
+                collector,
+                key=(prefix, stage),
+                fingerprints=[fingerprint],
+                facts=(view.algorithm, groups),
+                describe=describe,
+                keep=lambda new: new.are_members,
             )
-            name = record_name(prefix, GROUP, record.params) if names else next(empty_names)
-            collector.add_value(name, record.to_value())
-            everything += record.params
-            for name, (_, member) in zip(names, found, strict=True):
-                if view.keeps(member):
-                    add_parameter_state(collector, f"{prefix}/{name}", member, view)
-                    if extras.metadata and (metadata := extras.metadata.get(member.identity)):
-                        collector.add_value(f"{prefix}/{name}/{METADATA}", metadata)
-                if member.master is not None:
-                    add_master(collector, name, member.master)
+        collector.request.lossy |= described.lossy
+        for group, (name, record) in zip(view.groups(), described.records, strict=True):
+            record = replace(record, settings=group.settings, saved_from=extras.saved_from)
+            collector.add_value(name or next(empty_names), record.to_value())
         if extras.rest:
+            everything = [name for _, record in described.records for name in record.params]
             name = record_name(prefix, EXTRA, everything)
             collector.add_data(name, extras.rest)
             if metadata := extras.metadata.get(None):
                 collector.add_value(f"{name}/{METADATA}", metadata)
         if view.engine is not None:
             collector.add_value(f"{prefix}/{ENGINE}", view.engine.state_dict())
+
+
+def _add_parameters(
+    collector: Collector, prefix: str, view: OptimizerView, extras: Extras
+) -> _Parameters:
+    """Add the state and the master of each of a view's parameters."""
+    tree, records, lossy = collector.tree, [], set[str]()
+    for position, group in enumerate(view.groups()):
+        found = tree.parameters(group, prefix)
+        names = [collector.stored.get(member.identity, tied[0]) for tied, member in found]
+        record = GroupRecord.of(names, {}, algorithm=view.algorithm, position=position)
+        records.append((record_name(prefix, GROUP, record.params) if names else None, record))
+        for name, (_, member) in zip(names, found, strict=True):
+            if view.keeps(member):
+                add_parameter_state(collector, f"{prefix}/{name}", member, view, lossy)
+                if extras.metadata and (metadata := extras.metadata.get(member.identity)):
+                    collector.add_value(f"{prefix}/{name}/{METADATA}", metadata)
+            if member.master is not None:
+                add_master(collector, name, member.master)
+    are_members = all(key in tree.names for group in view.groups() for key in group.parameters)
+    return _Parameters(records, lossy, are_members)
 
 
 def _stages(views: Iterable[OptimizerView]) -> Iterator[OptimizerView]:
@@ -100,7 +129,7 @@ def add_master(collector: Collector, weight: str, master: LocalShard) -> None:
 
 
 def add_parameter_state(
-    collector: Collector, prefix: str, member: ModuleTensor, view: OptimizerView
+    collector: Collector, prefix: str, member: ModuleTensor, view: OptimizerView, lossy: set[str]
 ) -> None:
     options, per_rank = collector.options, False
     quantize = options.compress in ("int8", "int4") and "Adam" in view.algorithm
@@ -111,7 +140,7 @@ def add_parameter_state(
             local = collector.copied_later(name, value) if later else value
             moment = adam.MOMENTS.get(field) if quantize else None
             if moment is not None:
-                collector.request.lossy.add(f"Adam's moments in {options.compress}")
+                lossy.add(f"Adam's moments in {options.compress}")
             collector.add_item(EntrySpec(name, value.dtype, "moment", moment=moment), local)
         elif not _has_extent(value) or view.shard(member) is None:
             collector.add_data(name, value)

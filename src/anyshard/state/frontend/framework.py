@@ -10,6 +10,7 @@ from anyshard.engine.shards import LocalShard
 from anyshard.format.values import Packed
 from anyshard.layout import Shape
 from anyshard.ranks.communicator import Communicator
+from anyshard.state.frontend.fingerprint import Fingerprint
 from anyshard.state.frontend.modules import ModuleView
 from anyshard.state.frontend.objects import Generator
 from anyshard.state.frontend.optimizers import (
@@ -97,6 +98,14 @@ class Framework(ABC):
         optimizer allocates masters that it lacks.
         """
         raise NotImplementedError
+
+    def fingerprint(self, module: Any, name: str, is_exported: bool) -> Fingerprint | None:
+        """A module's fingerprint, or None if it has to be described at each save.
+
+        It stands for the description only if the module's view `is_plain`, and it has the same
+        effects as making that view. With `is_exported`, it also covers the view's `export`.
+        """
+        return None
 
     def optimizer(self, value: Any) -> OptimizerView:
         """A view of an optimizer. Call it after `module`, for all modules in the state.

@@ -53,6 +53,7 @@ class ModuleView(ABC):
     objects: dict[str, Stateful]  # state besides tensors, by dotted path
     labels: set[str]  # the kinds of parallelism; only ever shown to people
     code: ModuleCode | None = None  # None if direct access does what its own methods would
+    is_plain = False  # a save runs none of its code, and its fingerprint tells of any change
     needs_loader = False  # in this load, that code decides what it gets
     metadata: Mapping[str, Metadata] = {}  # by a submodule's path, unless that is version 1
     # Members that a checkpoint may lack if their module had an older version than this there.

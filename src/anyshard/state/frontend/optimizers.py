@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from anyshard.engine.shards import LocalShard, StagingEvents
 from anyshard.format.records import SavedFrom
 from anyshard.layout import Shape
+from anyshard.state.frontend.fingerprint import Fingerprint
 from anyshard.state.frontend.modules import ModuleTensor
 from anyshard.state.frontend.objects import Stateful
 
@@ -102,6 +103,15 @@ class OptimizerView(ABC):
     # Whether state that had the dtype of its weight is rounded with it. Any such state is widened.
     narrows_state: bool = False
     engine: Stateful | None = None  # plain values, such as a loss scale, that other layouts lack
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it steps the modules' own parameters, and so has nothing to `adopt`."""
+        return False
+
+    def fingerprint(self) -> Fingerprint | None:
+        """All that `state` depends on besides the members, or None. Call it after its own code."""
+        return None
 
     def own_code(self) -> OptimizerCode | None:
         """`extra`, whichever way it is given."""

@@ -24,6 +24,7 @@ Saves and loads reach the state through `views.py`, where it lies and without a 
 `memory.py` has the tensor helpers that all of these share.
 """
 
+from collections.abc import Iterable
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -84,6 +85,11 @@ def view_of(optimizer: Any) -> TorchOptimizer:
         parts = [parallel.optimizer_view(inner, plain=view_of) for inner in contents]
         return OptimizerContainer(optimizer, contents, parts)
     return TorchOptimizer(optimizer)
+
+
+def has_masters(tensors: Iterable[Any]) -> bool:
+    """Whether `master_of` gives one for any of them."""
+    return bool(_attached) and any(master_of(tensor) is not None for tensor in tensors)
 
 
 def master_of(parameter: Any) -> LocalShard | None:

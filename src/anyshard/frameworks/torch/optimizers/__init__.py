@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property
+from itertools import chain
 from typing import Any, cast
 from weakref import WeakKeyDictionary
 
@@ -12,12 +13,14 @@ from torch.optim import Optimizer
 from anyshard.engine.shards import LocalShard, StagingEvents
 from anyshard.errors import refuse
 from anyshard.frameworks.torch import devices, tensors
+from anyshard.frameworks.torch.fingerprints import fingerprint_of
 from anyshard.frameworks.torch.optimizers import private, protocol
 from anyshard.frameworks.torch.optimizers.groups import update_settings as update_groups
 from anyshard.frameworks.torch.parallel import distributed
 from anyshard.layout import Shape
 from anyshard.offloading.backends import PendingSaves
 from anyshard.state.declare import compose
+from anyshard.state.frontend.fingerprint import Fingerprint
 from anyshard.state.frontend.modules import ModuleTensor
 from anyshard.state.frontend.objects import Stateful
 from anyshard.state.frontend.optimizers import (
@@ -34,6 +37,7 @@ SCALARS = frozenset({"step", "mu_product", "eta", "mu"})  # even when the parame
 # Libraries whose optimizers keep `step` as an int, not a tensor.
 _FUSED_KERNELS = ("deepspeed.", "apex.", "colossalai.")
 _ADAMS = ("AdamW", "CPUAdam", "HybridAdam")  # their settings tell them apart
+_TABLES = (dict, defaultdict)  # as `optimizer.state`, these hold just what they show
 # Keys in checkpoints.
 _LOCAL_TENSOR = "local shard"  # taken out of its distributed tensor
 _PLAIN_FIELDS = "plain fields"  # those that are local tensors, though the parameter is distributed
@@ -62,6 +66,21 @@ class TorchOptimizer(OptimizerView):
 
     def groups(self) -> list[ParamGroup]:
         return self.code.groups
+
+    @property
+    def is_plain(self) -> bool:
+        return type(self) is TorchOptimizer
+
+    def fingerprint(self) -> Fingerprint | None:
+        state = self._live
+        if not self.is_plain or self.code.fields is not None or type(state) not in _TABLES:
+            return None
+        fields = list(state.values())
+        if set(map(type, fields)) - {dict}:
+            return None
+        keys = list(map(len, fields)), list(chain.from_iterable(fields))
+        values = list(chain.from_iterable(map(dict.values, fields)))
+        return fingerprint_of(values, (list(map(id, state)), keys))
 
     def shard(self, member: ModuleTensor) -> object:
         # A tensor with fewer rows than ranks may be whole on one of them. They must all agree.

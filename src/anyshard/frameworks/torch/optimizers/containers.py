@@ -42,6 +42,10 @@ class OptimizerContainer(TorchOptimizer):
         has_code = is_hooked or private.overrides(optimizer, "state_dict")
         self.has_own_state = has_code and (is_hooked or _keeps_values(optimizer))
 
+    @property
+    def is_plain(self) -> bool:
+        return not self.has_own_state and all(part.is_plain for part in self.parts)
+
     def groups(self) -> list[ParamGroup]:
         if self.has_own_state:
             return super().groups()

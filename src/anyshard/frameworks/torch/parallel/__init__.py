@@ -32,6 +32,9 @@ class DistributedType(Protocol):
     def layout(self, tensor: Any, local_shape: Shape) -> Layout:
         """Which boxes the local tensor holds. Raises ValueError, with the reason, if no boxes."""
 
+    def layout_facts(self, tensors: Sequence[Any]) -> object:
+        """A value that changes if `layout` would for any of these tensors, and holds none."""
+
     def is_cut(self, tensor: Any) -> bool:
         """Whether it is sharded at all. The same on all ranks, even if one has all of it."""
 
@@ -77,12 +80,15 @@ class Parallelism:
     Attributes:
         classes: The library's classes. For a plain wrapper, this is all that is needed.
         libraries: Its packages, if any of those classes derives from none of torch's.
+        is_passive: What it makes of a module follows from the module's classes and tensors alone,
+            and `describe` gives no member. Only then may a later save skip the walk.
         name: The module's name in the state, for errors.
         labels: What to call the parallelism to people, where `KnownClass.label` cannot say.
     """
 
     classes: ClassVar[Sequence[KnownClass]] = ()
     libraries: ClassVar[Sequence[str]] = ()
+    is_passive: ClassVar[bool] = False
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -142,6 +148,10 @@ def matches(kind: type) -> list[KnownClass]:
     classes = (known for parallelism in implementations() for known in parallelism.classes)
     found = (known for known in classes if private.derives(kind, known.module, known.name))
     return [known for known in found if known.accepts is None or known.accepts(kind)]
+
+
+def parallelism_of(known: KnownClass) -> type[Parallelism]:
+    return next(one for one in implementations() if known in one.classes)
 
 
 @per_class

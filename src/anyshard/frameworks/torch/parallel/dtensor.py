@@ -4,8 +4,11 @@
 """
 
 import weakref
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from itertools import chain
 from math import prod
+from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +30,18 @@ def is_dtensor(kind: type) -> bool:
     return private.derives(kind, *_DTENSOR)
 
 
+class _SameObjects:
+    """Compares objects by identity, and keeps them, so that no other takes one's address."""
+
+    def __init__(self, objects: Iterable[object]) -> None:
+        self._objects = list(objects)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _SameObjects) or len(other._objects) != len(self._objects):
+            return False
+        return all(map(is_, self._objects, other._objects))
+
+
 class DTensorType:
     """The `DistributedType` of DTensors."""
 
@@ -45,6 +60,11 @@ class DTensorType:
         forget = weakref.ref(spec, lambda _: _layouts.pop(key, None))
         _layouts[key] = spec.placements, layout, forget
         return layout
+
+    def layout_facts(self, tensors: Sequence[Any]) -> object:
+        specs = list(map(attrgetter("_spec"), tensors))
+        parts = (map(attrgetter(name), specs) for name in ("placements", "tensor_meta"))
+        return _SameObjects(chain(specs, *parts))
 
     def is_cut(self, tensor: Any) -> bool:
         axes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
@@ -74,6 +94,7 @@ class DTensorType:
 class DTensors(Parallelism):
     """A DTensor describes itself, so a walk only reshards FSDP2's modules and notes the meshes."""
 
+    is_passive = True
     classes = (
         KnownClass(*_DTENSOR, "tensor", distributed=DTensorType()),
         KnownClass("torch.distributed.fsdp", "FSDPModule", "module", label="FSDP2"),

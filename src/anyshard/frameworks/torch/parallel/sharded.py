@@ -1,5 +1,6 @@
 """`ShardedTensor`, which came before DTensor. FSDP1 and TorchRec still give them out."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -39,6 +40,9 @@ class ShardedTensorType:
         if held[0][0].shape != local_shape:
             raise ValueError(f"its shard has the shape {local_shape}, not {held[0][0].shape}")
         return Layout.box(shape, held[0][0])
+
+    def layout_facts(self, tensors: Sequence[Any]) -> object:
+        return object()  # equal to no other
 
     def is_cut(self, tensor: Any) -> bool:
         return True

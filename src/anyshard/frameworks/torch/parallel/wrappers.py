@@ -16,6 +16,7 @@ class PlainWrappers(Parallelism):
     """DDP, `torch.compile`, activation checkpointing, pipeline stages, and trainers' wrappers."""
 
     libraries = ("accelerate",)
+    is_passive = True
     classes = (
         KnownClass(_DDP, "DistributedDataParallel", "module", inner="module", label="DDP"),
         KnownClass("torch.nn.parallel.data_parallel", "DataParallel", "module", inner="module"),

@@ -31,12 +31,12 @@ _copied: WeakKeyDictionary[Any, set[int]] = WeakKeyDictionary()
 def check_object(tree: StateTree, name: str, target: object, state_dict: object) -> None:
     """For an object that no front end knows."""
     if not _acts_as_optimizer(target, state_dict):
-        if tree.members:
+        if tree.names:
             _check_other_object(tree, name, target, state_dict)
         return
     stepped = [*parameters(target), *_inner_parameters(target)]
     # With no weights in the state, those of the model may be meant for another checkpoint.
-    if tree.members or tree.leaves or not _are_the_models(stepped, target):
+    if tree.names or tree.leaves or not _are_the_models(stepped, target):
         _check(tree, name, target, state_dict, stepped, _suspects(target))
 
 
@@ -94,9 +94,12 @@ def _fields_left_out(optimizer: object, state_dict: object) -> Iterable[list[Any
 def check_modules(tree: StateTree) -> None:
     """For modules that have a `step`, and an optimizer for it."""
     for name, modules in tree.module_objects.items():
-        for module, view in zip(modules, tree.modules[name], strict=True):
+        for stage, module in enumerate(modules):
+            if not holders.has_step(module):
+                continue
+            view = tree.modules[name][stage]
             # An engine's masters are known, and extra state may have them.
-            if holders.has_step(module) and not (view.labels or view.objects):
+            if not (view.labels or view.objects):
                 suspects = [list(parameters(one)) for one in holders.inner_optimizers(module)]
                 _check(tree, name, module, None, stepped=[], suspects=suspects)
 
@@ -160,8 +163,10 @@ def _check(
 ) -> None:
     """A set of `suspects` counts as stepped if it is a copy of the weights."""
     known = {*tree.names, *tree.leaves, *_optimized(tree), *_seen_copied(target)}
-    known.update(id(member.tensor) for member in tree.members.values())
     unknown = {id(t): t for some in (stepped, *suspects) for t in some if id(t) not in known}
+    if unknown:  # only now, since the members may have to be made
+        for member in tree.members.values():
+            unknown.pop(id(member.tensor), None)
     if not unknown:
         return
     own = list(shards(leaf for _, leaf in leaves(state_dict)))

@@ -1,0 +1,147 @@
+"""Keeps the write items of modules and optimizers from one save to the next.
+
+Describing a tensor takes tens of microseconds, and comparing its `Fingerprint` about one. So a
+*part* of the state is described again only when its fingerprints have changed. All modules together
+are one part, since they share their ties, and each optimizer's tensors are another. Plain values,
+and whatever runs the user's code, are never kept.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from typing import Any, TypeVar
+
+import numpy as np
+
+from anyshard.engine.shards import LocalShard, Timing, WriteItem
+from anyshard.format.dtypes import VALUE
+from anyshard.state.flatten.collector import Collector
+from anyshard.state.frontend.fingerprint import Fingerprint
+
+T = TypeVar("T")
+_Place = tuple[int, int]  # which of a part's fingerprints has a tensor, and its position there
+
+
+class _Holder:
+    """Owns the memory behind a part's host arrays while a save reads them, and nothing after."""
+
+    memory: object = None
+
+
+@dataclass
+class _Part:
+    """What describing a part has given.
+
+    Attributes:
+        facts: What must be equal for the rest to hold.
+        summary: What the code that described it needs besides the items.
+        items: By name. They have no `owner`, and those of tensors on accelerators have no `data`.
+        on_devices: The tensors of the latter, by name.
+        later: The tensors with the timing LATER, by name.
+    """
+
+    facts: object
+    summary: Any
+    items: dict[str, WriteItem] = field(default_factory=dict)
+    on_devices: dict[str, _Place] = field(default_factory=dict)
+    later: dict[str, _Place] = field(default_factory=dict)
+    holder: _Holder = field(default_factory=_Holder)
+
+
+class DescriptionCache:
+    """The parts of the last save. Between saves it keeps no tensor and no memory alive.
+
+    Follow each `flatten` that uses it with `release`, or after a failure with `clear`.
+    """
+
+    def __init__(self) -> None:
+        self._parts: dict[Hashable, _Part] = {}
+        self._earlier: dict[Hashable, _Part] = {}
+
+    def begin(self) -> None:
+        """Start on a save. A part that it does not ask for is gone by the next."""
+        self._earlier, self._parts = self._parts, {}
+
+    def add_part(
+        self,
+        collector: Collector,
+        key: Hashable,
+        fingerprints: Sequence[Fingerprint],
+        facts: object,
+        describe: Callable[[], T],
+        keep: Callable[[T], bool] = lambda summary: True,
+        holds: Callable[[T], bool] = lambda summary: True,
+    ) -> T:
+        """Add a part's items to the collector, as `describe` does or did, and return its result.
+
+        Args:
+            key: Tells the part from the others.
+            facts: All else that `describe` depends on, besides the fingerprints.
+            keep: Whether a new description may be used again.
+            holds: A last check of an old one, whose facts are equal.
+        """
+        facts = facts, [fingerprint.facts for fingerprint in fingerprints]
+        part = self._earlier.pop(key, None)
+        if part is not None and part.facts == facts and holds(part.summary):
+            summary: T = part.summary
+            _add_again(collector, part, fingerprints)
+        else:
+            known = len(collector.items)
+            summary = describe()
+            part = _Part(facts, summary)
+            items = list(islice(collector.items.values(), known, None))
+            if not keep(summary) or not _fill(part, items, fingerprints):
+                return summary
+        part.holder.memory = [fingerprint.memory for fingerprint in fingerprints]
+        self._parts[key] = part
+        return summary
+
+    def release(self) -> None:
+        """Nothing reads the last request's tensors any more, so let go of their memory."""
+        for part in self._parts.values():
+            part.holder.memory = None
+
+    def clear(self) -> None:
+        """Drop all parts. A thread that still has one of their arrays keeps its memory alive."""
+        self._earlier, self._parts = {}, {}
+
+
+def _fill(part: _Part, items: list[WriteItem], fingerprints: Sequence[Fingerprint]) -> bool:
+    """Put new items into a part. False, with nothing changed, if a fingerprint lacks a tensor."""
+    places = {
+        id(tensor): (number, position)
+        for number, fingerprint in enumerate(fingerprints)
+        for position, tensor in enumerate(fingerprint.tensors)
+    }
+    if any(local.dtype != VALUE and id(local.owner) not in places for _, local in items):
+        return False
+    for spec, (data, dtype, layout, device, timing, owner) in items:
+        if dtype != VALUE:
+            place = places[id(owner)]
+            if isinstance(data, np.ndarray):
+                fingerprints[place[0]].disown(data, part.holder)
+            else:
+                data, part.on_devices[spec.name] = None, place
+            if timing is Timing.LATER:
+                part.later[spec.name] = place
+        part.items[spec.name] = WriteItem(spec, LocalShard(data, dtype, layout, device, timing))
+    return True
+
+
+def _add_again(collector: Collector, part: _Part, fingerprints: Sequence[Fingerprint]) -> None:
+    collector.add_items(part.items)
+    for name, (number, position) in part.on_devices.items():
+        spec, (_, dtype, layout, device, timing, _) = part.items[name]
+        data = fingerprints[number].device_view(position)
+        collector.items[name] = WriteItem(spec, LocalShard(data, dtype, layout, device, timing))
+    if part.later:
+        versions = [fingerprint.versions() for fingerprint in fingerprints]
+        collector.request.checks.append(partial(_first_changed, part.later, fingerprints, versions))
+
+
+def _first_changed(
+    later: dict[str, _Place], fingerprints: Sequence[Fingerprint], then: list[Sequence[object]]
+) -> str | None:
+    now = [fingerprint.versions() for fingerprint in fingerprints]
+    return next((name for name, (i, j) in later.items() if now[i][j] != then[i][j]), None)
