@@ -85,6 +85,14 @@ class StagingEvents(NamedTuple):
     copied: Event  # for tensors with the timing LATER
     drained: Event  # for those with STREAM
 
+    @staticmethod
+    def new() -> "StagingEvents":
+        return StagingEvents(Event(), Event())
+
+    def set(self) -> None:
+        self.copied.set()
+        self.drained.set()
+
 
 class LocalShard(NamedTuple):
     """This rank's memory of a global tensor, and which boxes of that tensor it holds.

@@ -18,9 +18,12 @@ class BackgroundTask(Future[str]):
         # Not a daemon and not a pool's thread: the interpreter must wait for the last save.
         self._thread = threading.Thread(target=self._run, args=(work,), name="anyshard-save")
         self._thread.daemon = False
+        self._started = threading.Event()
         self._thread.start()
+        self._started.set()
 
     def _run(self, work: Callable[[], str]) -> None:
+        self._started.wait()  # or `start` would wait for the interpreter lock while `work` has it
         try:
             path = work()
         except BaseException as error:

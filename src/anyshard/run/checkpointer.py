@@ -47,7 +47,8 @@ class Checkpointer:
         assets: Files to commit beside the weights: a path, a dict from name to bytes, an object
             with `save_pretrained` such as a tokenizer, or a list of those.
         overlap: Copy parameters and optimizer state in the background too. The next optimizer
-            step waits for that copy, and nothing else may change them before.
+            step waits for that copy, and nothing else may change them before. After the first
+            save, the ranks also meet in the background.
         memory: The most bytes that a rank's snapshot may take. `save` blocks while the rest is
             written.
         group: The process group or device mesh that saves together. By default, all ranks.
@@ -263,7 +264,7 @@ class Checkpointer:
         self._retention.restored = True
         self._retention.damaged.update(damaged)
         team = saver.team.branch("preparing the first save")
-        saver.warmup = Warmup(team, saver.stager, state, self._options)
+        saver.warmup = Warmup(team, saver.stager, state, self._options, saver.cache)
         saver.warmup.start_after_next_step()
         return report
 

@@ -3,8 +3,10 @@
 `Checkpointer`, `save`, `convert` and the integrations all save through a `Saver`.
 """
 
+import threading
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,10 +17,11 @@ from anyshard.engine.commit.lineage import likely_parent, new_job, next_save
 from anyshard.engine.commit.root import Root
 from anyshard.engine.commit.transaction import begin
 from anyshard.engine.save.metadata import agree_on_metadata
+from anyshard.engine.save.replicas import have_all_failed
 from anyshard.engine.save.reuse import hash_frozen, remember_frozen, reuse_frozen
-from anyshard.engine.save.stage import Staged, Stager, finish_staging
+from anyshard.engine.save.stage import Staged, Stager, begin_copies, copy_aside, finish_staging
 from anyshard.engine.save.write import write_files
-from anyshard.engine.shards import SaveRequest, StagingEvents, Timing
+from anyshard.engine.shards import LocalShards, SaveRequest, StagingEvents, Timing
 from anyshard.errors import CheckpointError, log, printable, size_text
 from anyshard.format.codecs import Compress
 from anyshard.format.lineage import Lineage
@@ -30,10 +33,11 @@ from anyshard.run.teams import operation
 from anyshard.run.tiers import Promoter
 from anyshard.run.warmup import Warmup
 from anyshard.state.flatten import check_selection, flatten
+from anyshard.state.flatten.cache import DescriptionCache
 from anyshard.state.options import SaveOptions
 from anyshard.state.order import CallOrder, agree_on_order
 from anyshard.state.rounding import omit_rounded_weights
-from anyshard.state.tree import build_tree, gc_paused
+from anyshard.state.tree import find_nodes, gc_paused
 from anyshard.storage import locate
 
 
@@ -60,6 +64,10 @@ class SaveTarget:
     def path(self) -> str:
         return locate(self.root.store, self.folder)
 
+    def checked(self) -> "SaveTarget":
+        """With the user's step and metrics as plain numbers. Raises if they are none."""
+        return replace(self, step=check_step(self.step), metrics=check_metrics(self.metrics))
+
 
 class _Saved(NamedTuple):
     """Where a checkpoint has gone, and on the leaders its size."""
@@ -76,11 +84,13 @@ class Saver:
     ) -> None:
         """`memory` bounds the snapshot. With a `promoter`, targets are in its fast tier."""
         self.team, self.stager, self.promoter = team, Stager(memory), promoter
+        self.cache = DescriptionCache()
         self.warmup: Warmup | None = None
         self.task: BackgroundTask | None = None  # the last save, until `take_error`
         self.lineage: Lineage | None = None  # of its last save, or as a restore has set it
         self.expired: list[str] = []  # what the last save has pruned
         self._order: CallOrder | None = None
+        self._has_saved = False  # the last save has succeeded
 
     def start(
         self, state: Mapping[Any, Any], options: SaveOptions, to: SaveTarget
@@ -93,38 +103,119 @@ class Saver:
         self.end_warmup(wait=True)
         if any(job is not None and job.is_broken for job in side_jobs):
             team.watchdog.count_wait(since=began)
+        team.task, events = f"save(step={step})", StagingEvents.new()
+        if self._meets_in_background(options):
+            return self._start_alone(state, options, to, events, began)
+        with self._staging(events):
+            if unseen is not None:
+                raise CheckpointError(
+                    f"step {step} was not saved, because the save before it failed: {unseen}"
+                ) from unseen
+            to = to.checked()
+            request, staged = self._stage(state, options, to.assets, events)
+            if team.must_connect_ahead and (
+                to.root.replicas > 1 or self.promoter or staged.sends_weights(team)
+            ):
+                team.connect_ahead()
+        until = events.drained if staged.snapshot.over_budget else None
+        return self._launch(lambda: (request, staged), options, to, began, until)
+
+    def _meets_in_background(self, options: SaveOptions) -> bool:
+        """Whether this save may return before the ranks have met.
+
+        Not after a failure: some ranks may not have seen its error, and then all must raise it.
+        """
+        if not (options.overlap and self._has_saved and self.team.size > 1):
+            return False
+        needs_all = options.omit == "weights" or self.team.must_connect_ahead
+        return not needs_all and self.stager.budget is None
+
+    def _start_alone(
+        self,
+        state: Mapping[Any, Any],
+        options: SaveOptions,
+        to: SaveTarget,
+        events: StagingEvents,
+        began: float,
+    ) -> BackgroundTask:
+        """Collective: describe the state, and leave the rounds of staging to the background.
+
+        Either all ranks raise or all get a future, so that their programs take the same branch.
+        """
+        team, taken = self.team, threading.Event()
+        described: tuple[SaveRequest, LocalShards] | Exception
+        with self._staging(events), gc_paused():
+            try:
+                to = to.checked()
+                request = self._describe(state, options, to.assets, events)
+                begin_copies(request)
+                copies = copy_aside(request)
+                described, must_wait = (request, copies or {}), copies is None
+            except Exception as error:
+                if have_all_failed(team):
+                    raise
+                described, must_wait = error, False
+
+        def stage() -> tuple[SaveRequest, Staged]:
+            try:
+                with self._staging(events):
+                    if isinstance(described, Exception):
+                        raise described
+                    request, copies = described
+                    staged = self.stager.stage_from(team, request, copies, events)
+                    self._after_staging(request, staged, options)
+                    return request, staged
+            finally:
+                taken.set()
+
+        return self._launch(stage, options, to, began, until=taken if must_wait else None)
+
+    @contextmanager
+    def _staging(self, events: StagingEvents) -> Iterator[None]:
+        """Collective: a block before the commit. If it fails, the save has ended."""
+        self._has_saved = False
         try:
-            with team.together(f"save(step={step})", meet_at_end=False):
-                if unseen is not None:
-                    raise CheckpointError(
-                        f"step {step} was not saved, because the save before it failed: {unseen}"
-                    ) from unseen
-                to = replace(to, step=check_step(to.step), metrics=check_metrics(to.metrics))
-                request, staged = self._stage(state, options, to.assets)
-                if team.must_connect_ahead and (
-                    to.root.replicas > 1 or self.promoter or staged.sends_weights(team)
-                ):
-                    team.connect_ahead()
+            with self.team.together(meet_at_end=False):
+                yield
         except BaseException:
+            events.set()
             self.stager.forget()
-            team.end_call()
+            self.cache.clear()
+            self.team.end_call()
             raise
-        blocked = time.monotonic() - began
+
+    def _launch(
+        self,
+        stage: Callable[[], tuple[SaveRequest, Staged]],
+        options: SaveOptions,
+        to: SaveTarget,
+        began: float,
+        until: threading.Event | None,
+    ) -> BackgroundTask:
+        """Commit in the background what `stage` gives. Returns once `until` is set."""
+        team, blocked = self.team, time.monotonic() - began
 
         def in_background() -> str:  # must not refer to `state`, which the caller may want to free
-            if self.promoter is not None:
-                self.promoter.wait_for(team, to.folder)
-            with operation(team, team.task):
-                saved = self._commit(request, staged, to, options.compress)
+            try:
+                request, staged = stage()
+                if self.promoter is not None:
+                    self.promoter.wait_for(team, to.folder)
+                with operation(team, team.task):
+                    saved = self._commit(request, staged, to, options.compress)
+            except BaseException:
+                self.cache.clear()  # a stuck worker may still be reading
+                raise
+            self.cache.release()
             if self.promoter is not None:
                 self.promoter.start_if_due()
+            self._has_saved = True
             self._log(saved, blocked, durable=time.monotonic() - began)
             return saved.path
 
         task = BackgroundTask(in_background)
-        if staged.snapshot.over_budget:
+        if until is not None:
             try:
-                staged.snapshot.drained.wait()
+                until.wait()
             except BaseException as error:  # the state may change now, which would tear the save
                 team.abort(f"rank {team.rank} was interrupted by {type(error).__name__}")
                 raise
@@ -134,10 +225,13 @@ class Saver:
 
     def save(self, state: Mapping[Any, Any], options: SaveOptions, to: SaveTarget) -> None:
         """Collective: stage and commit on this thread."""
-        began = time.monotonic()
-        with operation(self.team, f"save({to.folder})"):
-            request, staged = self._stage(state, options, to.assets)
-            saved = self._commit(request, staged, to, options.compress)
+        began, events = time.monotonic(), StagingEvents.new()
+        try:
+            with operation(self.team, f"save({to.folder})"):
+                request, staged = self._stage(state, options, to.assets, events, once=True)
+                saved = self._commit(request, staged, to, options.compress)
+        finally:
+            events.set()
         elapsed = time.monotonic() - began
         self._log(saved, blocked=elapsed, durable=elapsed)
 
@@ -148,27 +242,52 @@ class Saver:
 
     @gc_paused()
     def _stage(
-        self, state: Mapping[Any, Any], options: SaveOptions, assets: Assets | None
+        self,
+        state: Mapping[Any, Any],
+        options: SaveOptions,
+        assets: Assets | None,
+        events: StagingEvents,
+        once: bool = False,
     ) -> tuple[SaveRequest, Staged]:
         """Collective, on the training thread: flatten the state, plan, and take the snapshot."""
+        request = self._describe(state, options, assets, events, once)
+        staged = self.stager.stage(self.team, request, events)
+        self._after_staging(request, staged, options)
+        return request, staged
+
+    def _describe(
+        self,
+        state: Mapping[Any, Any],
+        options: SaveOptions,
+        assets: Assets | None,
+        events: StagingEvents,
+        once: bool = False,
+    ) -> SaveRequest:
+        """Flatten the state, and have its optimizers wait for the `events` if they must.
+
+        Collective at the first save, and with `omit="weights"`. With `once`, nothing is cached.
+        """
         team = self.team
         advise(team.rank, state, options.weights)
         if self._order is None:  # only once, so that later saves spend no round on it
             self._order = agree_on_order(team, state)
-        tree = build_tree(state, options.weights, self._order)
-        request = flatten(tree, options)
+        tree = find_nodes(state, options.weights, self._order)
+        request = flatten(tree, options, cache=None if once else self.cache)
         if options.omit == "weights":
             omit_rounded_weights(team, request)
         if team.rank == 0 and assets is not None:
             request.extras = assets.read()
-        staged = self.stager.stage(team, request)
-        if options.only is not None:
-            check_selection(staged.plan.tensors)
         if any(local.timing is not Timing.NOW for _, local in request.items):
             for view in (view for views in tree.optimizers.values() for view in views):
-                view.wait_for_save(StagingEvents(staged.snapshot.copied, staged.snapshot.drained))
+                view.wait_for_save(events)
+        return request
+
+    def _after_staging(self, request: SaveRequest, staged: Staged, options: SaveOptions) -> None:
+        if options.only is not None:
+            check_selection(staged.plan.tensors)
         request.items = []  # the snapshot refers to the little that is still needed
-        return request, staged
+        if not staged.snapshot.reads_later:
+            self.cache.release()
 
     def _commit(
         self, request: SaveRequest, staged: Staged, to: SaveTarget, compress: Compress | None

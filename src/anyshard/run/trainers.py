@@ -55,7 +55,8 @@ class PathSaver:
         connect_early(team, "preparing to save", has_sharded_weights(state, options.weights))
         with operation(team, team.task):
             pass
-        saver.warmup = Warmup(team.branch("preparing the first save"), saver.stager, state, options)
+        branch = team.branch("preparing the first save")
+        saver.warmup = Warmup(branch, saver.stager, state, options, saver.cache)
         saver.warmup.start_after_next_step()
 
     def _live_saver(self) -> Saver:

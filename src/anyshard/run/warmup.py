@@ -15,17 +15,25 @@ from anyshard.engine.shards import SaveRequest
 from anyshard.errors import log
 from anyshard.ranks.team import Team
 from anyshard.state.flatten import flatten
+from anyshard.state.flatten.cache import DescriptionCache
 from anyshard.state.options import SaveOptions
-from anyshard.state.tree import build_tree
+from anyshard.state.tree import build_tree, find_nodes
 
 
 class Warmup:
     """Rehearses a save on a thread of its own. The stager is that thread's until `end`."""
 
     def __init__(
-        self, team: Team, stager: Stager, state: Mapping[Any, Any], options: SaveOptions
+        self,
+        team: Team,
+        stager: Stager,
+        state: Mapping[Any, Any],
+        options: SaveOptions,
+        cache: DescriptionCache,
     ) -> None:
+        """It also fills the saver's `cache`, so that the first save describes no tensor."""
         self._team, self._stager, self._state, self._options = team, stager, state, options
+        self._cache = cache
         self._thread: threading.Thread | None = None
         self._started = False
         self._unhook: Callable[[], None] | None = None
@@ -42,8 +50,11 @@ class Warmup:
             return
         self._started = True
         with suppress(Exception):  # the save itself will explain
-            tree = build_tree(self._state, self._options.weights)
-            request = flatten(tree, self._options, rehearsal=True)
+            tree = find_nodes(self._state, self._options.weights)
+            try:
+                request = flatten(tree, self._options, rehearsal=True, cache=self._cache)
+            finally:
+                self._cache.release()  # a rehearsal reads no tensor
             self._thread = threading.Thread(
                 target=self._rehearse, args=(request,), name="anyshard-warmup", daemon=True
             )

@@ -5,8 +5,9 @@ the same tensors differ as at the last save. If it does not, four more rounds fi
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any, Final, Literal, NamedTuple
 
 import numpy as np
 import xxhash
@@ -46,11 +47,18 @@ class Verdict(Enum):
     AS_BEFORE = 0
     COMPARE = 1  # other tensors may differ than at the last save
     NEW_STRUCTURE = 2  # some rank could not vote, because the census is not of its state
+    ALL_FAILED = 3  # no rank could describe its state
 
 
-def count_votes(votes: list[Vote | None]) -> Verdict:
+_FAILED: Final = "failed"
+_Ballot = Vote | Literal["failed"] | None  # None abstains
+
+
+def count_votes(votes: Sequence[_Ballot]) -> Verdict:
     """On rank 0."""
-    cast = [vote for vote in votes if vote is not None]
+    if all(vote == _FAILED for vote in votes):
+        return Verdict.ALL_FAILED
+    cast = [vote for vote in votes if isinstance(vote, Vote)]
     if len(cast) < len(votes):
         return Verdict.NEW_STRUCTURE
     checksums = np.frombuffer(b"".join(vote.checksum for vote in cast), np.uint64).reshape(-1, 2)
@@ -62,7 +70,15 @@ def count_votes(votes: list[Vote | None]) -> Verdict:
 
 def abstain(team: Team) -> None:
     """Collective, in place of `find_per_rank`: tell the others that a new census is needed."""
-    team.all_reduce(None, Vote | None, count_votes, Verdict)
+    team.all_reduce(None, _Ballot, count_votes, Verdict)
+
+
+def have_all_failed(team: Team) -> bool:
+    """Collective, in place of `find_per_rank`, on a rank that could not describe its state.
+
+    The other ranks take that for an abstention. The caller brings its error to their next round.
+    """
+    return team.all_reduce(_FAILED, _Ballot, count_votes, Verdict) is Verdict.ALL_FAILED
 
 
 class ReplicaCheck:
@@ -100,7 +116,7 @@ class ReplicaCheck:
             (number, position): self._hashes(self._groups[number], position, shards)
             for number, position in self._shared
         }
-        verdict = team.all_reduce(self._vote(hashes), Vote | None, count_votes, Verdict)
+        verdict = team.all_reduce(self._vote(hashes), _Ballot, count_votes, Verdict)
         if verdict is Verdict.NEW_STRUCTURE:
             return None
         if verdict is Verdict.COMPARE:

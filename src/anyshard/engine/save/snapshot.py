@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from anyshard.engine.save.plan import PlannedFile, PlannedShard, SavePlan
-from anyshard.engine.shards import HOST, Device, LocalShard, LocalShards, Timing
+from anyshard.engine.shards import HOST, Device, LocalShard, LocalShards, StagingEvents, Timing
 from anyshard.format.dtypes import DTYPES, VALUE, Array
 from anyshard.layout import Box
 from anyshard.storage.pages import PAGE
@@ -106,14 +106,19 @@ class Snapshot:
                     shard.timing = Timing.STREAM
                     excess -= shard.nbytes
 
-    def take(self, live: LocalShards) -> None:
-        """On the training thread: copy what cannot wait, and remember the rest."""
-        self.copied, self.drained = threading.Event(), threading.Event()
+    def take(self, live: LocalShards, events: StagingEvents) -> None:
+        """Before training goes on: copy what cannot wait, and remember the rest."""
+        self.copied, self.drained = events
         for shard in self.shards:
             shard.live, shard.lengths = live[shard.planned.name], None
             if shard.dtype == VALUE:
                 shard.copy, shard.nbytes, shard.live = shard.live.data, len(shard.live.data), None
         self._copy(Timing.NOW)
+
+    @property
+    def reads_later(self) -> bool:
+        """Whether it still needs some of the live state after `take`."""
+        return bool(self._timed[Timing.LATER] or self._timed[Timing.STREAM])
 
     def take_rest(self) -> None:
         """In the background: copy what the training thread has left."""

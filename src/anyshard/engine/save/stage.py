@@ -1,18 +1,25 @@
 """Staging: the ranks agree on a plan, and each copies its share of the state into a snapshot."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from math import prod
+from operator import attrgetter
 from typing import NamedTuple
+
+import numpy as np
 
 from anyshard.engine.save.census import Census, take_census
 from anyshard.engine.save.gather import GatherPlan
 from anyshard.engine.save.plan import SavePlan, make_plan
 from anyshard.engine.save.replicas import ReplicaCheck, abstain
 from anyshard.engine.save.snapshot import Snapshot, StagingBuffer
-from anyshard.engine.shards import LocalShards, SaveRequest
+from anyshard.engine.shards import HOST, LocalShard, LocalShards, SaveRequest, StagingEvents, Timing
 from anyshard.errors import CheckpointError, printable
-from anyshard.format.dtypes import VALUE
+from anyshard.format.dtypes import DTYPES, VALUE
 from anyshard.format.manifest import DataFile
 from anyshard.ranks.team import Team
+
+_ASIDE_BYTES = 16 << 20  # the most that `copy_aside` takes beside the snapshot
 
 
 @dataclass
@@ -56,17 +63,29 @@ class Stager:
     def __init__(self, budget: int | None) -> None:
         """`budget` is the most bytes that a snapshot may take. The rest is read when written."""
         self.staged: Staged | None = None
-        self._buffer, self._budget = StagingBuffer(), budget
+        self._buffer, self.budget = StagingBuffer(), budget
         self._history = FrozenHistory()
         self._known: _Known | None = None
 
-    def stage(self, team: Team, request: SaveRequest) -> Staged:
+    def stage(
+        self, team: Team, request: SaveRequest, events: StagingEvents | None = None
+    ) -> Staged:
         """Collective, on the training thread. Copies the tensors with the timing NOW."""
+        begin_copies(request)
+        return self.stage_from(team, request, {}, events or StagingEvents.new())
+
+    def stage_from(
+        self, team: Team, request: SaveRequest, copies: LocalShards, events: StagingEvents
+    ) -> Staged:
+        """Collective: the same on any thread, after `begin_copies` on the training thread.
+
+        `copies` take the place of the request's shards. Any other with the timing NOW must not
+        change before this returns.
+        """
         shards = request.shards_by_name()
-        for device in {local.device for local in shards.values()}:
-            device.begin()
+        shards.update(copies)
         staged = self._update_plan(team, request, shards, readable=shards)
-        staged.snapshot.take(shards)
+        staged.snapshot.take(shards, events)
         return staged
 
     def rehearse(self, team: Team, request: SaveRequest) -> None:
@@ -108,9 +127,46 @@ class Stager:
             census, single_file = known.census, known.single_file
             file_bytes, copies = request.max_file_bytes, request.rank_copies
             plan = make_plan(census, per_rank, team.rank, single_file, file_bytes, copies)
-            snapshot = Snapshot(plan, shards, self._buffer, self._budget)
+            snapshot = Snapshot(plan, shards, self._buffer, self.budget)
             self.staged = Staged(per_rank, plan, snapshot, self._history)
         return self.staged
+
+
+def begin_copies(request: SaveRequest) -> None:
+    """On the training thread: order all copies of the request's tensors after its work so far."""
+    shards = request.shards_by_name().values() if request.rank_copies else _shards(request)
+    for device in set(map(attrgetter("device"), shards)):
+        device.begin()
+
+
+def _shards(request: SaveRequest) -> Iterable[LocalShard]:
+    return map(attrgetter("local"), request.items)
+
+
+def copy_aside(request: SaveRequest) -> LocalShards | None:
+    """Whole copies of this rank's tensors with the timing NOW, or None if they are too large.
+
+    A snapshot has only this rank's share of them, which is not known until the ranks have met.
+    """
+    now = [
+        (spec.name, local)
+        for spec, local in request.items
+        if local.timing is Timing.NOW and local.dtype != VALUE and spec.alias is None
+    ]
+    if sum(prod(one.layout.local_shape) * DTYPES[one.dtype].size for _, one in now) > _ASIDE_BYTES:
+        return None
+    copies = {}
+    for name, local in now:
+        if local.device is HOST and isinstance(local.data, np.ndarray):
+            data = local.data.copy()
+        else:
+            data = np.empty(local.layout.local_shape, DTYPES[local.dtype].raw)
+            for box in local.layout.boxes:
+                local.device.download(local.view(box), local.layout.view(data, box))
+        copies[name] = LocalShard(data, local.dtype, local.layout)
+    for device in {local.device for _, local in now}:
+        device.wait()
+    return copies
 
 
 def finish_staging(team: Team, request: SaveRequest, snapshot: Snapshot) -> None:
