@@ -24,14 +24,17 @@ from support import faults, ranks
 @pytest.fixture
 def writes(monkeypatch):
     """The offset and length of every write, and whether it was direct. Nothing may truncate."""
-    seen, write = [], os.write
+    seen, write, pwritev = [], os.write, os.pwritev
 
-    def recording(fd, data):
-        offset, flags = os.lseek(fd, 0, os.SEEK_CUR), fcntl.fcntl(fd, fcntl.F_GETFL)
-        seen.append((offset, write(fd, data), bool(flags & os.O_DIRECT)))
-        return seen[-1][1]
+    def record(fd, offset, count):
+        seen.append((offset, count, bool(fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DIRECT)))
+        return count
 
-    monkeypatch.setattr(os, "write", recording)
+    def at_end(fd, data):
+        return record(fd, os.lseek(fd, 0, os.SEEK_CUR), write(fd, data))
+
+    monkeypatch.setattr(os, "write", at_end)
+    monkeypatch.setattr(os, "pwritev", lambda fd, data, at: record(fd, at, pwritev(fd, data, at)))
     monkeypatch.delattr(os, "ftruncate")
     return seen
 
@@ -48,17 +51,25 @@ def _is_front_to_back(writes, size):
     return [offset for offset, _, _ in writes] + [size] == ends
 
 
+@pytest.mark.parametrize("lent", [False, True], ids=["copied", "lent"])
+@pytest.mark.parametrize("kind", ["ext4", "fuse.juicefs"])
 @pytest.mark.parametrize("shift", [0, 8], ids=["aligned", "unaligned"])
 @pytest.mark.parametrize("size", [100, 1 << 20, (1 << 20) + 1, (9 << 20) + PAGE - 1])
-def test_a_file_is_written_front_to_back_at_its_exact_size(tmp_path, writes, size, shift):
+def test_each_byte_is_written_once_and_on_fuse_in_order(tmp_path, writes, size, shift, kind, lent):
     data = allocate(size + shift)[shift:]
     data[:] = np.frombuffer(np.random.default_rng(size).bytes(size), np.uint8)
-    with closing(open_store(tmp_path).create("file", size)) as writer:
-        writer.write(data)
+    release = mock.Mock() if lent else None
+    with faults.mounted(tmp_path, kind), closing(open_store(tmp_path).create("f", size)) as writer:
+        writer.write(data, release)
         writer.finish()
-    assert (tmp_path / "file").read_bytes() == data.tobytes()
-    assert _is_front_to_back(writes, size)
-    if _has_direct_io(tmp_path / "file"):
+    assert (tmp_path / "f").read_bytes() == data.tobytes()
+    assert release is None or release.call_count == 1
+    if kind != "ext4":
+        assert _is_front_to_back(writes, size)
+        assert not any(direct for _, _, direct in writes)
+        return
+    assert _is_front_to_back(sorted(writes), size)
+    if _has_direct_io(tmp_path / "f"):
         assert sum(count for _, count, direct in writes if not direct) == size % PAGE
 
 
@@ -85,15 +96,15 @@ def test_an_error_that_a_mount_reports_at_close_fails_the_file(tmp_path):
     assert os.listdir(tmp_path) == ["file"]
 
 
-def test_a_copy_is_written_front_to_back_and_shares_no_bytes(tmp_path, writes, monkeypatch):
+def test_a_copy_writes_each_byte_once_and_shares_no_bytes(tmp_path, writes, monkeypatch):
     data, store, progress = np.random.default_rng(0).bytes((9 << 20) + 5), open_store(tmp_path), []
     (tmp_path / "source").write_bytes(data)
     os.link(tmp_path / "source", tmp_path / "copy")  # as an older release left it
     monkeypatch.setattr(fcntl, "ioctl", mock.Mock(side_effect=OSError(errno.EOPNOTSUPP, "no")))
     store.copy("source", "copy", lambda: progress.append(len(writes)))
     assert (tmp_path / "copy").read_bytes() == data
-    assert _is_front_to_back(writes, len(data))
-    assert len(set(progress)) >= 3
+    assert _is_front_to_back(sorted(writes), len(data))
+    assert len(progress) > 3
     (tmp_path / "copy").write_bytes(b"another adapter")
     assert (tmp_path / "source").read_bytes() == data
 

@@ -17,7 +17,8 @@ TAKES_SPACE = ("create", "write", "fsync", "link", "mkdir")
 def intercept(folder, around, also=()):
     """Send this process's file operations under `folder` through `around(name, path, proceed)`.
 
-    `also` names functions of `os` to intercept besides `CHANGES` and `READS`.
+    `also` names functions of `os` to intercept besides `CHANGES` and `READS`. A direct write,
+    which is an `os.pwritev`, also has the name "write".
     """
     folder, inside = os.path.realpath(folder), threading.local()
 
@@ -41,6 +42,7 @@ def intercept(folder, around, also=()):
     with ExitStack() as stack:
         for name in (*CHANGES[1:], *READS, *also):
             stack.enter_context(mock.patch.object(os, name, wrap(name, getattr(os, name))))
+        stack.enter_context(mock.patch.object(os, "pwritev", wrap("write", os.pwritev)))
         yield
 
 

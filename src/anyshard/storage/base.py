@@ -21,6 +21,7 @@ NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 
 LockCheck = Callable[[], None]  # raises if the lock has been lost
 Progress = Callable[[], None]  # called as a long operation moves on; may raise to end it
+Release = Callable[[], object]  # gives an array back to its owner, who may then change it
 
 UNKNOWN_SIZE = -1  # in a listing, of an entry that could not be examined; opening it says why
 TRIES = 4  # how often to try what raises `TransientError`
@@ -54,8 +55,12 @@ class Reader(Protocol):
 class Writer(Protocol):
     """A new file, which is written from front to back, finished and then closed."""
 
-    def write(self, data: Array) -> None:
-        """Append bytes. The caller may reuse them afterwards."""
+    def write(self, data: Array, release: Release | None = None) -> None:
+        """Append bytes. The write may go on in the background, and a later call raise its error.
+
+        Without `release`, the caller may reuse `data` on return. With it, the writer may spare
+        itself a copy: `data` must not change until it has called `release`, or has been closed.
+        """
 
     def finish(self) -> None:
         """Make the contents durable. The name is durable once its folder is synced."""

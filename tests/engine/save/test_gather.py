@@ -1,16 +1,21 @@
 """The weight exchange for random states, against the bytes of the whole weights."""
 
+from collections import deque
+from itertools import chain
+from unittest import mock
+
 import numpy as np
 import pytest
 
-from anyshard.engine.save import schedule
+from anyshard.engine.save import plan, schedule
 from anyshard.engine.save.gather import GatherPlan, gather_weights
 from anyshard.engine.save.plan import make_plan
+from anyshard.engine.save.snapshot import Snapshot
 from anyshard.engine.save.stage import Stager
 from anyshard.engine.shards import EntrySpec
 from anyshard.layout import Layout
 from support import threads
-from support.sharded import WINDOW_BYTES, Held, State, Tensor, region, shrink_limits
+from support.sharded import WINDOW_BYTES, Held, State, Tensor, padded, region, shrink_limits
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +30,7 @@ def test_every_rank_sends_what_the_schedule_says_and_stays_within_its_bounds(see
     plans = [GatherPlan(files, rank, state.size) for rank in range(state.size)]
     steps = list(schedule.steps_backwards(files, state.size))[::-1]
     fetched = [set() for _ in plans]
-    for step, *sides in zip(steps, *(plan.steps for plan in plans), strict=True):
+    for step, *sides in zip(steps, *(one.steps for one in plans), strict=True):
         traffic = np.zeros((state.size, state.size), int)
         for rank, side in enumerate(sides):
             for writer, boxes in side.outgoing.items():
@@ -43,6 +48,17 @@ def test_every_rank_sends_what_the_schedule_says_and_stays_within_its_bounds(see
     assert not any(fetched)
 
 
+def written_late(windows):
+    """Each window's bytes, as a writer with three in flight reads them."""
+    found, in_flight = [], deque()
+    for window in chain(windows, [None] * 3):
+        in_flight.append(window)
+        if len(in_flight) > 3 and (oldest := in_flight.popleft()):
+            found.append(oldest.data.tobytes())
+            oldest.release()
+    return found
+
+
 def check_windows(state, budget=None):
     def rank(team):
         staged = Stager(budget).stage(team, state.request(team.rank))
@@ -50,7 +66,7 @@ def check_windows(state, budget=None):
         files = staged.plan.files
         team.connect()
         windows = gather_weights(GatherPlan(files, team.rank, team.size), staged.snapshot, team)
-        found = team.call(lambda: [window.tobytes() for window in windows], "gathering")
+        found = team.call(lambda: written_late(windows), "gathering")
         assert all(len(window) <= WINDOW_BYTES for window in found)
         mine = [w for file in files if file.writer == team.rank for w in file.weights]
         names = [entry.spec.name for weight in mine for entry, _ in weight.parts]
@@ -75,3 +91,17 @@ def test_one_rank_may_supply_all_writers():
     specs = [EntrySpec(f"model/{key}", "uint8", "parameter", key=key) for key in "abcdef"]
     state.tensors = {spec.name: Tensor(spec, (length,), held) for spec in specs}
     check_windows(state)
+
+
+@pytest.mark.parametrize("size, copied", [(1, 0), (2, 1 / 2), (4, 1 / 4)])
+def test_rows_are_sent_and_whole_weights_are_written_without_a_copy(size, copied, monkeypatch):
+    monkeypatch.setattr(plan, "MODEL_FILE_BYTES", 1 << 20)
+    state, shape = State(0, size=size), (WINDOW_BYTES // 2,)
+    held = dict(enumerate(padded(None, shape, size)))
+    keys = [f"{number:02d}" for number in range(24)]
+    specs = [EntrySpec(f"model/{key}", "uint8", "parameter", key=key) for key in keys]
+    state.tensors = {spec.name: Tensor(spec, shape, held) for spec in specs}
+    with mock.patch.object(Snapshot, "read", autospec=True, side_effect=Snapshot.read) as read:
+        check_windows(state)
+    # A writer copies its own rows into windows that also have other ranks'.
+    assert sum(call.args[-1].nbytes for call in read.call_args_list) == copied * 24 * shape[0]

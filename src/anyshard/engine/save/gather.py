@@ -1,11 +1,13 @@
 """Gathers whole weights at the writers of the model files, from the other ranks' snapshots.
 
 The ranks follow the steps of `schedule.py`. In a step, all that one rank has for another goes in
-one message, in an order that both know.
+one message, in an order that both know. That is the order of the file, as in the snapshot, so a
+message is often sent from there without a copy.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,11 +18,24 @@ from anyshard.engine.save.snapshot import Snapshot
 from anyshard.format.dtypes import DTYPES, Array
 from anyshard.layout import Box
 from anyshard.ranks.team import Team
+from anyshard.storage.base import Release
 from anyshard.storage.pages import PAGE, allocate
 
 _ALIGN = 16
 
 _Boxes = list[tuple[WindowPart, Box]]  # parts, each with a box within it
+_Received = list[tuple[WindowPart, Box, Array]]  # and with that box's elements
+
+
+class FileData(NamedTuple):
+    """The next bytes of a file. Valid until `release` is called, or without one until the next."""
+
+    data: Array
+    release: Release | None = None
+
+
+def nothing_to_release() -> None:
+    """The `Release` for bytes of the snapshot, which stay as they are until the save ends."""
 
 
 class GatherStep(NamedTuple):
@@ -65,9 +80,12 @@ class GatherPlan:
         ]
 
 
-def _in_message_order(windows: Iterable[Window]) -> list[tuple[Window, WindowPart]]:
-    """The widest dtype comes first, so that every box in a message is aligned."""
-    parts = [(window, part) for window in windows for part in window.parts]
+def _in_message_order(fetches: Sequence[Window]) -> list[tuple[Window, WindowPart]]:
+    """The widest dtype comes first, so that every box in a message is aligned.
+
+    The schedule, which is made backwards, lists windows and their parts from last to first.
+    """
+    parts = [(window, part) for window in fetches[::-1] for part in window.parts[::-1]]
     return sorted(parts, key=lambda one: -one[1].width)
 
 
@@ -118,30 +136,35 @@ class _WindowBuffers:
         memory = self.bytes_of(window)[part.at - window.position :]
         return part.place.part(box).view(memory, DTYPES[part.entry.spec.dtype].raw)
 
-    def release(self, window: Window) -> None:
-        self._free.append(self._used.pop(window))
+    def lend(self, window: Window) -> FileData:
+        data = self.bytes_of(window)
+        return FileData(data, partial(self._free.append, self._used.pop(window)))
 
 
-def gather_weights(plan: GatherPlan, snapshot: Snapshot, team: Team) -> Iterator[Array]:
-    """On a worker of every rank: this rank's windows in order, each valid until the next.
+def gather_weights(plan: GatherPlan, snapshot: Snapshot, team: Team) -> Iterator[FileData]:
+    """On a worker of every rank: this rank's windows in order.
 
     Peers need the iterator run to its end, also on a rank that writes no model file.
     """
     rank, senders, inbox, outbox = team.rank, Senders(), _Messages(), _Messages()
     buffers = _WindowBuffers(max((w.size for step in plan.steps for w in step.writes), default=0))
 
+    def in_place(boxes: _Boxes) -> Array | None:
+        return snapshot.in_place((part.entry.spec.name, part.key, box) for part, box in boxes)
+
     def pack(step: GatherStep) -> dict[int, Array]:
-        messages = outbox.divide(
-            {
-                writer: sum(box.size * part.width for part, box in boxes)
-                for writer, boxes in step.outgoing.items()
-            }
-        )
+        ready, sizes = {}, {}
         for writer, boxes in step.outgoing.items():
-            for part, box in boxes:
+            if (message := in_place(boxes)) is not None:
+                ready[writer] = message
+            else:
+                sizes[writer] = sum(box.size * part.width for part, box in boxes)
+        packed = outbox.divide(sizes)
+        for writer in packed:
+            for part, box in step.outgoing[writer]:
                 into = outbox.next_box(writer, part, box)
                 snapshot.read(part.entry.spec.name, part.key, box, into)
-        return messages
+        return ready | packed
 
     def expect(step: GatherStep) -> dict[int, Array]:
         sizes: dict[int, int] = defaultdict(int)
@@ -150,23 +173,37 @@ def gather_weights(plan: GatherPlan, snapshot: Snapshot, team: Team) -> Iterator
                 sizes[sender] += size
         return inbox.divide(sizes)
 
-    def unpack(step: GatherStep) -> None:
+    def take_apart(step: GatherStep) -> dict[Window, _Received]:
+        received: dict[Window, _Received] = defaultdict(list)
         for window, part in _in_message_order(step.fetches):
             for position, box in part.entry.group.index.meeting(part.place.box):
                 if (sender := part.entry.sender(position, rank)) != rank:
-                    np.copyto(buffers.view(window, part, box), inbox.next_box(sender, part, box))
+                    received[window].append((part, box, inbox.next_box(sender, part, box)))
+        return received
 
-    def complete(window: Window) -> Array:
-        for part in window.parts:
-            for box in plan.provided(part, rank):
-                snapshot.read(part.entry.spec.name, part.key, box, buffers.view(window, part, box))
-        return buffers.bytes_of(window)
+    def unpack(window: Window, received: _Received) -> None:
+        for part, box, data in received:
+            np.copyto(buffers.view(window, part, box), data)
+
+    def complete(window: Window) -> FileData:
+        own = [(part, box) for part in window.parts[::-1] for box in plan.provided(part, rank)]
+        is_plain = not any(part.entry.spec.mapped for part in window.parts)
+        if is_plain and own == [(part, part.place.box) for part in window.parts[::-1]]:
+            data = in_place(own)
+            if data is not None and len(data) == window.size:
+                return FileData(data, nothing_to_release)
+        for part, box in own:
+            snapshot.read(part.entry.spec.name, part.key, box, buffers.view(window, part, box))
+        return buffers.lend(window)
 
     with team.abort_on_error():
         for step in plan.steps:
             if step.exchanges:
                 team.exchange(pack(step), expect(step))
-                unpack(step)
+            received = take_apart(step)
+            # One at a time, so that a window is still in the processor's cache when it is written.
             for window in step.writes:
+                unpack(window, received.pop(window, []))
                 yield complete(window)
-                buffers.release(window)
+            for window in received:
+                unpack(window, received[window])

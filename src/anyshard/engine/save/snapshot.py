@@ -1,7 +1,7 @@
 """A copy of this rank's share of the state, in one buffer that is reused from save to save."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,7 +81,7 @@ class Snapshot:
         self._timed = {t: [shard for shard in self.shards if shard.timing is t] for t in Timing}
         end = 0
         for stem, shards in self.by_file.items():
-            if not files[stem].weights:
+            if files[stem].writer == plan.rank:
                 end += -end % PAGE
             for shard in shards:
                 if shard.dtype != VALUE and shard.timing is not Timing.STREAM:
@@ -165,10 +165,26 @@ class Snapshot:
 
     def read(self, name: str, key: str, box: Box, into: Array) -> None:
         """Copy out a box that lies within one shard of a weight."""
-        shards = self._weights[name, key]
-        shard = next(s for s in shards if s.box == box or s.box.intersect(box) == box)
+        shard = self._holding(name, key, box)
         if shard.live is None:
             np.copyto(into, shard.copy[box.within(shard.box).slices()])
         else:
             shard.live.device.download(shard.live.view(box), into)
             shard.live.device.wait()
+
+    def in_place(self, boxes: Iterable[tuple[str, str, Box]]) -> Array | None:
+        """What `read` would give for each of these in turn, if it lies so in the staging buffer."""
+        start = end = -1
+        for name, key, box in boxes:
+            shard = self._holding(name, key, box)
+            low, high = box.within(shard.box).extent(shard.box.shape)
+            width = DTYPES[shard.dtype].size
+            at = shard.start + low * width
+            if shard.start < 0 or high - low != box.size or end not in (-1, at):
+                return None
+            start, end = at if start < 0 else start, at + box.size * width
+        return self.memory[start:end]
+
+    def _holding(self, name: str, key: str, box: Box) -> StagedShard:
+        shards = self._weights[name, key]
+        return next(s for s in shards if s.box == box or s.box.intersect(box) == box)

@@ -9,7 +9,7 @@ import xxhash
 
 from anyshard.engine.commit.transaction import Transaction
 from anyshard.engine.save.compress import compressed
-from anyshard.engine.save.gather import GatherPlan, gather_weights
+from anyshard.engine.save.gather import FileData, GatherPlan, gather_weights, nothing_to_release
 from anyshard.engine.save.plan import PlannedFile
 from anyshard.engine.save.snapshot import Snapshot, StagedShard
 from anyshard.engine.save.stage import Staged
@@ -21,7 +21,7 @@ from anyshard.format.sidecar import ShardRecord, encode_sidecar
 from anyshard.ranks.watchdog import worker_tasks
 from anyshard.storage import TRIES, TransientError, locate
 
-_WRITE_BYTES = 16 << 20
+_WRITE_BYTES = 8 << 20
 
 
 def write_files(
@@ -76,7 +76,9 @@ def _write_once(
     written: list[DataFile] = []
     interrupted: dict[str, TransientError] = {}
 
-    def store(file: PlannedFile, records: Mapping[str, ShardRecord], data: Iterable[Array]) -> None:
+    def store(
+        file: PlannedFile, records: Mapping[str, ShardRecord], data: Iterable[FileData]
+    ) -> None:
         try:
             written.append(_write_file(transaction, file, records, data, format_tag))
         except TransientError as error:  # keep a copy: its traceback holds the writer's buffers
@@ -88,7 +90,7 @@ def _write_once(
         data = snapshot.stream(shards)
         if compress:
             data = compressed(snapshot, shards, records, team.watchdog)
-        store(file, records, data)
+        store(file, records, _portions(data, snapshot))
 
     def store_weights() -> None:
         windows = gather_weights(gather, snapshot, team)
@@ -114,10 +116,18 @@ def _record(shard: StagedShard, compress: Compress | None) -> ShardRecord:
     return ShardRecord(shard.dtype, shape, 0, codec=codec)
 
 
-def _first_bytes(windows: Iterator[Array], size: int) -> Iterable[Array]:
+def _portions(arrays: Iterable[Array], snapshot: Snapshot) -> Iterator[FileData]:
+    """A state file's data, in the sizes in which it is hashed and written."""
+    for array in arrays:
+        release = nothing_to_release if np.may_share_memory(array, snapshot.memory) else None
+        for at in range(0, len(array), _WRITE_BYTES):
+            yield FileData(array[at : at + _WRITE_BYTES], release)
+
+
+def _first_bytes(windows: Iterator[FileData], size: int) -> Iterator[FileData]:
     while size:
         window = next(windows)
-        size -= len(window)
+        size -= len(window.data)
         yield window
 
 
@@ -125,7 +135,7 @@ def _write_file(
     transaction: Transaction,
     file: PlannedFile,
     records: Mapping[str, ShardRecord],
-    data: Iterable[Array],
+    data: Iterable[FileData],
     format_tag: str,
 ) -> DataFile:
     """Write a data file and its sidecar. `data` is the bytes of the `records`, in order.
@@ -143,12 +153,10 @@ def _write_file(
     watchdog.tick(activity)
     with closing(store.create(path, len(header) + size)) as writer:
         writer.write(np.frombuffer(header, np.uint8))
-        for array in data:
-            for at in range(0, len(array), _WRITE_BYTES):
-                portion = array[at : at + _WRITE_BYTES]
-                hasher.update(portion)
-                writer.write(portion)
-                watchdog.tick(activity)
+        for portion, release in data:
+            hasher.update(portion)
+            writer.write(portion, release)
+            watchdog.tick(activity)
         assert hasher.complete, f"{path} got fewer bytes than planned"
         writer.finish()
     at = 0

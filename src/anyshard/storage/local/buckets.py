@@ -8,6 +8,7 @@ import sys
 from contextlib import suppress
 
 from anyshard.format.dtypes import Array
+from anyshard.storage.base import Release
 from anyshard.storage.local import sink
 from anyshard.storage.local.descriptors import Descriptor
 
@@ -54,7 +55,7 @@ class SinkWriter:
         if code := answer[0]:
             raise OSError(code, os.strerror(code), self._path)
 
-    def write(self, data: Array) -> None:
+    def write(self, data: Array, release: Release | None = None) -> None:
         self._left -= len(data)
         assert self._left >= 0, f"{self._path} got more bytes than planned"
         try:
@@ -63,6 +64,8 @@ class SinkWriter:
         except ConnectionError:
             self._await_answer()  # which says why
             raise
+        if release is not None:
+            release()
 
     def finish(self) -> None:
         assert self._left == 0, f"{self._path} got fewer bytes than planned"

@@ -8,18 +8,21 @@ import stat
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import numpy as np
 
 from anyshard.format.dtypes import Array
-from anyshard.storage.base import Progress, Reader, Writer
+from anyshard.storage.base import Progress, Reader, Release, Writer
 from anyshard.storage.local.descriptors import Descriptor, retry_stale
+from anyshard.storage.local.inflight import WriteQueue
 from anyshard.storage.local.mounts import find_mount
 from anyshard.storage.pages import PAGE, address, allocate
 
 _DIRECT = getattr(os, "O_DIRECT", 0)
 _STAGE_BYTES = 4 << 20
 _SMALL_BYTES = 256 << 10  # below this, a system call of its own costs more than a copy
+_WRITE_STAGE_BYTES = 2 << 20  # a writer has one such buffer for each write in flight, and one more
 _MAX_BUFFERS = 1024  # IOV_MAX
 _PROBES = 16
 _FICLONE = 0x40049409  # `fcntl` has it from Python 3.12
@@ -188,19 +191,25 @@ class OnceReader(FileReader):
 class FileWriter:
     """A `Writer` of a new file, with direct I/O where the file system allows it.
 
-    Direct I/O takes whole pages from page-aligned memory. Data whose address agrees with its file
-    offset modulo the page size goes out as it is; the rest passes through an aligned buffer. The
-    last, partial page is an ordinary write. Nothing is padded, truncated or written twice, because
-    a mounted bucket uploads the bytes as they come.
+    A direct write waits for the disk or the server, so several are kept in flight. They take whole
+    pages from page-aligned memory. Data that the caller lends, and whose address agrees with its
+    file offset modulo the page size, goes out as it is; the rest passes through aligned buffers.
+    The last, partial page is an ordinary write.
+
+    Without direct I/O the file is written from front to back, and nothing is padded, truncated or
+    written twice, because a mounted bucket uploads the bytes as they come.
     """
 
     def __init__(self, path: str, size: int, direct: bool) -> None:
         self._path = path
         self._file = Descriptor.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
         self._direct = direct and size >= _SMALL_BYTES and self._set_direct(True)
-        self._stage = allocate(min(_STAGE_BYTES, size + PAGE - size % PAGE))
-        self._staged = 0
-        self._size = 0
+        self._queue = WriteQueue() if self._direct else None
+        self._stage = allocate(min(_WRITE_STAGE_BYTES, size + PAGE - size % PAGE))
+        self._room = self._stage  # its end, of which no write has any part yet
+        self._staged = 0  # bytes at the start of `_room`
+        self._spare_stages: list[Array] = []
+        self._offset = 0  # in the file, of the first staged byte
 
     def _set_direct(self, on: bool) -> bool:
         try:
@@ -219,48 +228,72 @@ class FileWriter:
             return False
         return True
 
-    def write(self, data: Array) -> None:
+    def write(self, data: Array, release: Release | None = None) -> None:
+        head = -(self._offset + self._staged) % PAGE
         if len(data) >= _SMALL_BYTES and (
-            not self._direct or address(data) % PAGE == self._size % PAGE
+            self._queue is None or (release is not None and (address(data) + head) % PAGE == 0)
         ):
-            head = -self._size % PAGE
             tail = len(data) - (len(data) - head) % PAGE
+            rest = data[tail:].copy()
             self._append(data[:head])
-            self._flush()
-            self._write(data[head:tail])
-            self._size += tail - head
-            data = data[tail:]
+            self._flush(self._staged, data[head:tail], release=release)
+            self._append(rest)
+            return
         self._append(data)
+        if release is not None:
+            release()
 
     def _append(self, data: Array) -> None:
-        self._size += len(data)
         while len(data):
-            count = min(len(data), len(self._stage) - self._staged)
-            self._stage[self._staged : self._staged + count] = data[:count]
+            count = min(len(data), len(self._room) - self._staged)
+            self._room[self._staged : self._staged + count] = data[:count]
             self._staged += count
             data = data[count:]
-            if self._staged == len(self._stage):
-                self._flush()
+            if self._staged == len(self._room):
+                spare = self._spare_stages
+                self._flush(self._staged, release=partial(spare.append, self._stage))
+                self._room = self._stage = spare.pop() if spare else allocate(len(self._stage))
 
-    def _flush(self) -> None:
-        self._write(self._stage[: self._staged])
-        self._staged = 0
+    def _flush(self, count: int, *more: Array, release: Release | None = None) -> None:
+        """Write the first `count` staged bytes and then `more`. With a queue, only start that."""
+        parts = [part for part in (self._room[:count], *more) if len(part)]
+        write = partial(self._write, parts, self._offset)
+        self._room, self._staged = self._room[count:], self._staged - count
+        self._offset += sum(map(len, parts))
+        if self._queue is not None:
+            self._queue.start(write, release)
+            return
+        write()
+        if release is not None:
+            release()
 
-    def _write(self, data: Array) -> None:
-        while len(data):
+    def _write(self, parts: list[Array], offset: int) -> None:
+        while parts:
+            was_direct = self._direct  # another write in flight may turn it off
             try:
-                data = data[os.write(self._file.fd, data.data) :]
+                if self._queue is None:  # a FUSE program may refuse to take an offset
+                    count = os.write(self._file.fd, parts[0].data)
+                else:
+                    count = os.pwritev(self._file.fd, [part.data for part in parts], offset)
             except OSError as error:
-                if not (self._direct and error.errno in (errno.EINVAL, errno.EFAULT)):
+                if not (was_direct and error.errno in (errno.EINVAL, errno.EFAULT)):
                     raise OSError(error.errno, error.strerror, self._path) from None
                 self._direct = self._set_direct(False)  # accepted at first, refused in use
+                continue
+            offset += count
+            while parts and count >= len(parts[0]):
+                count -= len(parts.pop(0))
+            if count:
+                parts[0] = parts[0][count:]
 
     def finish(self) -> None:
-        whole_pages = self._staged - self._staged % PAGE if self._direct else 0
-        self._write(self._stage[:whole_pages])
-        if self._direct and whole_pages < self._staged:
-            self._direct = self._set_direct(False)
-        self._write(self._stage[whole_pages : self._staged])
+        if self._queue is not None:
+            self._flush(self._staged - self._staged % PAGE)
+            self._queue.drain()
+            if self._staged:
+                self._direct = self._set_direct(False)
+        if self._staged:
+            self._write([self._room[: self._staged]], self._offset)
         try:
             os.fsync(self._file.fd)  # where NFS reports a full disk
             self._file.close()  # where a mounted bucket reports a failed upload
@@ -268,6 +301,8 @@ class FileWriter:
             raise OSError(error.errno, error.strerror, self._path) from None
 
     def close(self) -> None:
+        if self._queue is not None:
+            self._queue.close()  # first, or a late write could reach the descriptor's next file
         self._file.discard()
 
 

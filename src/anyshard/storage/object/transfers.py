@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from anyshard.format.dtypes import Array
+from anyshard.storage.base import Release
 from anyshard.storage.object.bucket import Bucket
 from anyshard.storage.object.connection import Patience
 
@@ -84,7 +85,7 @@ class ObjectWriter:
         self._complete = self._closed = self._ended = False
         self._error: BaseException | None = None
 
-    def write(self, data: Array) -> None:
+    def write(self, data: Array, release: Release | None = None) -> None:
         while len(data):
             if self._filled == len(self._part):
                 self._offer(self._part)
@@ -93,6 +94,8 @@ class ObjectWriter:
             self._part[self._filled : self._filled + count] = data[:count]
             self._filled += count
             data = data[count:]
+        if release is not None:
+            release()
 
     def finish(self) -> None:
         rest = self._part[: self._filled]
