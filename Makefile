@@ -1,4 +1,4 @@
-# Every target sets up what it needs in .venv, and again only when the requirements change.
+# Each target sets up what it needs in .venv, and again only when the requirements change.
 PYTHON ?= python3
 BIN := .venv/bin
 # On PyPI for Linux this version is the CUDA build. For the small one, point pip at PyTorch's CPU
@@ -17,7 +17,7 @@ PYTEST := $(BIN)/pytest -q -n $(WORKERS) --dist loadfile
 export OMP_NUM_THREADS ?= 1
 export HF_HUB_DISABLE_TELEMETRY = 1
 
-.PHONY: test test-slow test-all environments programs lint demo bench bench-all torture fuzz
+.PHONY: test test-slow test-all environments programs lint demo bench bench-all gpu-check torture fuzz
 
 test: .venv/ready
 	$(PYTEST) -m "not slow and not exhaustive" $(ARGS)
@@ -46,6 +46,11 @@ bench-all: bench .venv-paddlenlp/ready
 	for name in scale shared_reads offload compression convert colossalai_speed; do $(BIN)/python benchmarks/$$name.py || exit; done
 	.venv-paddlenlp/bin/python benchmarks/paddlenlp_speed.py
 	for name in paddle_sharding paddle_speed; do .venv-paddle/bin/python benchmarks/$$name.py || exit; done
+
+# This one installs nothing, since a machine with a GPU may have no network. $(PYTHON) needs torch
+# and anyshard's dependencies.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py $(ARGS)
 
 torture: .venv/ready
 	$(BIN)/python tests/torture/run.py $(ARGS)

@@ -38,10 +38,11 @@ def _growth(action):
 
 
 def the_state_is_never_on_the_device(device, folder, to):
-    """All sizes are a 32nd of the real ones, so a unit stands for a MiB."""
-    unit = (1 << 20) // 32
-    buckets.DEVICE_BUCKET //= 32
-    ring.BUFFER_BYTES //= 32
+    """A unit is a MiB. On the simulated device it is smaller, and so are all buffers."""
+    shrunk = 32 if device.type == "sim" else 1
+    unit = (1 << 20) // shrunk
+    buckets.DEVICE_BUCKET //= shrunk
+    ring.BUFFER_BYTES //= shrunk
     size = 128 * unit
 
     def build():  # one large tensor, with 12 bytes of state for each element

@@ -26,6 +26,8 @@ def install(pins_in_place=True):
     generator = torch.Generator()
     module = SimpleNamespace(
         Stream=streams.Stream,
+        current_stream=streams.current,
+        stream=streams.using,
         default_generators=(generator,),
         manual_seed_all=generator.manual_seed,
         current_device=lambda: 0,
@@ -64,6 +66,7 @@ def _route_memory():
         return memory.pinned_like(tensor) if pin_memory else tensor
 
     torch.empty = empty_or_pinned
+    torch.Tensor.pin_memory = lambda tensor: memory.pinned_like(tensor).copy_(tensor)
     torch.Tensor.is_pinned = memory.is_pinned
     torch.Tensor.record_stream = memory.record_stream
     torch.accelerator.memory_allocated = lambda device=None: memory.USAGE.now

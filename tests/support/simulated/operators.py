@@ -47,10 +47,16 @@ def _run(operator, *args, **kwargs):
         return operator(*args, **kwargs)
 
 
+_set_storage = partial(_aten.set_.source_Storage_storage_offset.redispatch, _ON_CPU)
+
+
+def _set_whole_storage(tensor, storage):
+    return _set_storage(tensor, storage, 0, [storage.nbytes() // tensor.itemsize], [1])
+
+
 def _give_memory(tensor, like):
     storage = memory.allocate(like.untyped_storage().nbytes())
-    assign = _aten.set_.source_Storage_storage_offset
-    return assign.redispatch(_ON_CPU, tensor, storage, 0, like.shape, like.stride())
+    return _set_storage(tensor, storage, 0, like.shape, like.stride())
 
 
 def _empty(size, dtype=None, memory_format=None, **_):
@@ -140,6 +146,8 @@ def register(generator):
         "empty.memory_format": _empty,
         "empty_strided": _empty_strided,
         "resize_": _resize,
+        "set_.source_Storage": _set_whole_storage,
+        "set_.source_Storage_storage_offset": _set_storage,
         "_copy_from": _copy,
         "_foreach_copy_": partial(_launch, generator, _aten._foreach_copy_.default),
         **{name: partial(getattr(_aten, name).default.redispatch, _ON_CPU) for name in _VIEWS},

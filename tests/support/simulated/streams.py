@@ -57,6 +57,16 @@ def set_current(stream):
     _thread.stream = stream
 
 
+@contextmanager
+def using(stream):
+    before = current()
+    set_current(stream)
+    try:
+        yield
+    finally:
+        set_current(before)
+
+
 def synchronize_all():
     """The first stream first, so training overtakes whatever it was not told to wait for."""
     for stream in list(_all):
@@ -73,17 +83,14 @@ def forbid_during_capture(call):
 def capture():
     """Records the block's kernels, and runs none. Gives the function that replays them."""
     torch.accelerator.synchronize()
-    kernels, before, own = [], current(), Stream()
+    kernels, own = [], Stream()
 
     def replay():
         for kernel in kernels:
             current().queue(kernel)
 
     own.graph = kernels
-    set_current(own)
-    try:
+    with using(own):
         yield replay
-    finally:
-        own.graph = None
-        set_current(before)
+    own.graph = None
     assert not _spoilt, f"not permitted while a graph is captured: {_spoilt}"
