@@ -117,7 +117,9 @@ class Saver:
                 to.root.replicas > 1 or self.promoter or staged.sends_weights(team)
             ):
                 team.connect_ahead()
-        until = events.drained if staged.snapshot.over_budget else None
+        until = None if request.is_guarded else events.copied
+        if staged.snapshot.over_budget:
+            until = events.drained
         return self._launch(lambda: (request, staged), options, to, began, until)
 
     def _meets_in_background(self, options: SaveOptions) -> bool:
@@ -150,11 +152,13 @@ class Saver:
                 request = self._describe(state, options, to.assets, events)
                 begin_copies(request)
                 copies = copy_aside(request)
-                described, must_wait = (request, copies or {}), copies is None
+                described, until = (request, copies or {}), taken if copies is None else None
+                if not request.is_guarded:
+                    until = events.copied
             except Exception as error:
                 if have_all_failed(team):
                     raise
-                described, must_wait = error, False
+                described, until = error, None
 
         def stage() -> tuple[SaveRequest, Staged]:
             try:
@@ -168,7 +172,7 @@ class Saver:
             finally:
                 taken.set()
 
-        return self._launch(stage, options, to, began, until=taken if must_wait else None)
+        return self._launch(stage, options, to, began, until)
 
     @contextmanager
     def _staging(self, events: StagingEvents) -> Iterator[None]:
@@ -279,7 +283,8 @@ class Saver:
             request.extras = assets.read()
         if any(local.timing is not Timing.NOW for _, local in request.items):
             for view in (view for views in tree.optimizers.values() for view in views):
-                view.wait_for_save(events)
+                if not view.wait_for_save(events) and options.overlap:
+                    request.is_guarded = False
         return request
 
     def _after_staging(self, request: SaveRequest, staged: Staged, options: SaveOptions) -> None:

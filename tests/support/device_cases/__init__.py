@@ -23,7 +23,9 @@ class Case(NamedTuple):
 
     @property
     def name(self):
-        options = (f"{key}={value}" for key, value in self.options.items())
+        options = [f"{key}={value}" for key, value in self.options.items()]
+        if self.world > 1:
+            options.append(f"ranks={self.world}")
         return "-".join([self.function.__name__, *options])
 
     def run(self, kind, folder, deadline=120):
@@ -48,6 +50,9 @@ CASES = [
     *_each(ordering.copies_come_between_queued_and_later_work, "own_stream", False, True),
     Case(ordering.an_overlapped_copy_comes_before_the_next_step),
     *_each(ordering.a_dropped_tensor_is_not_overwritten, "pinned", False, True),
+    *_each(graphs.overlap_saves_the_state_before_a_replay, "name", "adamw", "sgd"),
+    Case(graphs.overlap_saves_the_state_when_eager_steps_and_replays_mix),
+    Case(graphs.overlap_saves_the_state_before_a_replay, {"name": "sgd"}, world=2, backend="gloo"),
     *_each(graphs.a_graph_continues_after_a_load, "hooked", False, True),
     Case(graphs.a_graph_can_be_captured_beside_the_warmup),
     *[

@@ -1,5 +1,6 @@
 """Our copies take their place among the work that training has queued."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -47,12 +48,23 @@ def copies_come_between_queued_and_later_work(device, folder, own_stream):
 
 
 def an_overlapped_copy_comes_before_the_next_step(device, folder):
+    """The copies of later saves begin only once `save` has returned, or else the case fails."""
     _, state = _descending(device)
+    copier, returned = devices.device_for(device), threading.Event()
+    download = copier.download
+
+    def after_save(view, into):
+        assert returned.wait(30), "the save did not overlap"
+        download(view, into)
+
     with anyshard.Checkpointer(folder, overlap=True) as checkpoints:
         for step in (1, 2, 3):
             keep_busy(device)
             state["optimizer"].step()
+            returned.clear()
             checkpoints.save(step, state)
+            returned.set()
+            copier.download = after_save
         state["optimizer"].step()
         torch.accelerator.synchronize()
     saved = [_saved(folder / f"checkpoint-{step}") for step in (1, 2, 3)]

@@ -236,7 +236,7 @@ class PaddleOptimizer(OptimizerView):
         attributes["step"] = step
         return stop
 
-    def wait_for_save(self, events: StagingEvents) -> None:
+    def wait_for_save(self, events: StagingEvents) -> bool:
         if self._offload is not None:
             self._offload.saves.add(events.drained)
         attributes = vars(self._internals.optimizer)
@@ -244,6 +244,7 @@ class PaddleOptimizer(OptimizerView):
             attributes[_SAVES] = PendingSaves()
             self._internals.before_update(attributes[_SAVES].wait)
         attributes[_SAVES].add(events.copied)
+        return True
 
 
 def _is_empty_shard(member: ModuleTensor) -> bool:

@@ -161,8 +161,11 @@ class OptimizerView(ABC):
         return None
 
     @abstractmethod
-    def wait_for_save(self, events: StagingEvents) -> None:
-        """A save still needs the state: make whatever would change it wait for the events."""
+    def wait_for_save(self, events: StagingEvents) -> bool:
+        """A save still needs the state: make whatever would change it wait for the events.
+
+        Returns False if the next step may not wait. The state is then copied before `save` returns.
+        """
 
 
 class SchedulerView(NamedTuple):

@@ -53,7 +53,7 @@ class Prefetcher:
         self._busy: set[Device] = set()
 
     def reserve(self, turn: int, device: torch.device, runs: Sequence[Tensor]) -> list[Tensor]:
-        """Room on the device for each run. It is valid until the turn after the next."""
+        """Room on the device for each run. It is valid until its buffer has another turn."""
         sizes = [run.nbytes + -run.nbytes % _ALIGNMENT for run in runs]
         key = turn % (3 if self._duplex else 2), device
         if key not in self._buffers or len(self._buffers[key]) < sum(sizes):

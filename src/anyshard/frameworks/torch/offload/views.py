@@ -51,6 +51,6 @@ class OffloadedOptimizer(TorchOptimizer):
         super().install(states, settings)
         self._manager.partly_updated = False
 
-    def wait_for_save(self, events: StagingEvents) -> None:
+    def wait_for_save(self, events: StagingEvents) -> bool:
         self._manager.saves.add(events.drained)
-        super().wait_for_save(events)
+        return super().wait_for_save(events)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property
 from itertools import chain
 from typing import Any, cast
-from weakref import WeakKeyDictionary
 
 import torch
 from torch.optim import Optimizer
@@ -14,11 +13,10 @@ from anyshard.engine.shards import LocalShard, StagingEvents
 from anyshard.errors import refuse
 from anyshard.frameworks.torch import devices, tensors
 from anyshard.frameworks.torch.fingerprints import fingerprint_of
-from anyshard.frameworks.torch.optimizers import private, protocol
+from anyshard.frameworks.torch.optimizers import graphs, private, protocol
 from anyshard.frameworks.torch.optimizers.groups import update_settings as update_groups
 from anyshard.frameworks.torch.parallel import distributed
 from anyshard.layout import Shape
-from anyshard.offloading.backends import PendingSaves
 from anyshard.state.declare import compose
 from anyshard.state.frontend.fingerprint import Fingerprint
 from anyshard.state.frontend.modules import ModuleTensor
@@ -41,8 +39,6 @@ _TABLES = (dict, defaultdict)  # as `optimizer.state`, these hold just what they
 # Keys in checkpoints.
 _LOCAL_TENSOR = "local shard"  # taken out of its distributed tensor
 _PLAIN_FIELDS = "plain fields"  # those that are local tensors, though the parameter is distributed
-
-_pending_saves: WeakKeyDictionary[Optimizer, PendingSaves] = WeakKeyDictionary()
 
 
 class TorchOptimizer(OptimizerView):
@@ -178,20 +174,8 @@ class TorchOptimizer(OptimizerView):
     def after_step(self, callback: Callable[[], None]) -> Callable[[], None] | None:
         return call_after_step(self.optimizer, callback)
 
-    def wait_for_save(self, events: StagingEvents) -> None:
-        # A wrapper's step may not run its own hooks.
-        for optimizer in (self.optimizer, *private.inner_optimizers(self.optimizer)):
-            if private.BEFORE_STEP in vars(optimizer):
-                if optimizer not in _pending_saves:
-                    _pending_saves[optimizer] = PendingSaves()
-                    optimizer.register_step_pre_hook(_wait_for_copies)
-                _pending_saves[optimizer].add(events.copied)
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _wait_for_copies(optimizer: Optimizer, *_: object) -> None:
-    if optimizer in _pending_saves:
-        _pending_saves[optimizer].wait()
+    def wait_for_save(self, events: StagingEvents) -> bool:
+        return graphs.hold_next_step(self.optimizer, events.copied)
 
 
 def call_after_step(optimizer: Optimizer, callback: Callable[[], None]) -> Callable[[], None]:

@@ -58,9 +58,9 @@ class OptimizerContainer(TorchOptimizer):
     def after_step(self, callback: Callable[[], None]) -> Callable[[], None] | None:
         return self.parts[-1].after_step(callback)
 
-    def wait_for_save(self, events: StagingEvents) -> None:
-        for part in self.parts:
-            part.wait_for_save(events)
+    def wait_for_save(self, events: StagingEvents) -> bool:
+        will_wait = [part.wait_for_save(events) for part in self.parts]
+        return all(will_wait)
 
 
 def _keeps_values(optimizer: Any) -> bool:

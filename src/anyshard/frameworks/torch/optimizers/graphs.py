@@ -7,7 +7,10 @@ when it was captured, whatever lies there now.
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from threading import Event
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -16,12 +19,49 @@ from anyshard.errors import log
 from anyshard.frameworks.torch import devices
 from anyshard.frameworks.torch.optimizers import private
 from anyshard.frameworks.torch.tensors import is_composite, is_opaque, local_tensor
+from anyshard.offloading.backends import PendingSaves
 
 _Field = tuple[Tensor, Hashable]  # a parameter, and a key of its state
 
 
 def _is_capturable(optimizer: Any) -> bool:
     return any(group.get("capturable") for group in getattr(optimizer, "param_groups", ()))
+
+
+@dataclass
+class _StepGuard:
+    """The saves that one optimizer's step waits for, and what its hook has seen of that step."""
+
+    saves: PendingSaves = field(default_factory=PendingSaves)
+    was_called: bool = False  # since the last save
+    was_captured: bool = False  # ever
+
+
+_guards: WeakKeyDictionary[Any, _StepGuard] = WeakKeyDictionary()  # by optimizer
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _before_step(optimizer: Any, *_: object) -> None:
+    if (guard := _guards.get(optimizer)) is not None:
+        guard.saves.wait()
+        guard.was_called = True
+        guard.was_captured |= devices.is_capturing()
+
+
+def hold_next_step(optimizer: Any, copied: Event) -> bool:
+    """Make the optimizer's next step wait for the event. False if that step may be a replay."""
+    is_called = is_in_graph = False
+    for one in (optimizer, *private.inner_optimizers(optimizer)):  # a wrapper may skip its hooks
+        if private.BEFORE_STEP in vars(one):
+            if one not in _guards:
+                _guards[one] = _StepGuard()
+                one.register_step_pre_hook(_before_step)
+            guard = _guards[one]
+            guard.saves.add(copied)
+            is_called |= guard.was_called
+            is_in_graph |= guard.was_captured or _is_capturable(one)
+            guard.was_called = False
+    return not devices.is_in_use() or (is_called and not is_in_graph)
 
 
 @contextmanager
@@ -66,13 +106,13 @@ def _is_dense(value: object) -> bool:
 def _move_back(optimizer: Any, old: dict[_Field, Tensor]) -> bool:
     """Copy each new tensor into the old one, and put that in its place. False if one cannot be."""
     new, state, complete = _on_device(optimizer), private.state_of(optimizer), True
-    replaced = [field for field in old if new.get(field) is not old[field]]
+    replaced = [place for place in old if new.get(place) is not old[place]]
     if not replaced:
         return True
     parameters = [key for key in state if _is_dense(key)]
     users = Counter(map(_address, [*old.values(), *new.values(), *parameters]))
-    for field in replaced:
-        kept, loaded = old[field], new.get(field)
+    for parameter, key in replaced:
+        kept, loaded = old[parameter, key], new.get((parameter, key))
         if loaded is None or _form(kept) != _form(loaded):
             complete = False
         elif _address(kept) == _address(loaded):
@@ -80,7 +120,7 @@ def _move_back(optimizer: Any, old: dict[_Field, Tensor]) -> bool:
         elif users[_address(kept)] == users[_address(loaded)] == 1:
             with torch.inference_mode():
                 local_tensor(kept).copy_(local_tensor(loaded))
-            state[field[0]][field[1]] = kept
+            state[parameter][key] = kept
         else:  # memory that fields share must stay shared as it was saved
             complete = False
     return complete

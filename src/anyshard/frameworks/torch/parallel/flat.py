@@ -177,8 +177,8 @@ class FlatOptimizer(OptimizerView):
     def after_step(self, callback: Callable[[], None]) -> Callable[[], None] | None:
         return self._inner.after_step(callback)
 
-    def wait_for_save(self, events: StagingEvents) -> None:
-        self._inner.wait_for_save(events)
+    def wait_for_save(self, events: StagingEvents) -> bool:
+        return self._inner.wait_for_save(events)
 
 
 def _join(contents: list[tuple[str, FlatShard, dict[str, Any]]]) -> dict[str, Any]:

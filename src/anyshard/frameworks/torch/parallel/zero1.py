@@ -85,9 +85,9 @@ class Zero1Optimizer(OptimizerView):
     def after_step(self, callback: Callable[[], None]) -> Callable[[], None]:
         return call_after_step(self._optimizer, callback)
 
-    def wait_for_save(self, events: StagingEvents) -> None:
+    def wait_for_save(self, events: StagingEvents) -> bool:
         # The local step comes before the broadcast that changes the other ranks' parameters here.
-        self._inner.wait_for_save(events)
+        return self._inner.wait_for_save(events)
 
 
 def _check_code(optimizer: Any) -> None:
