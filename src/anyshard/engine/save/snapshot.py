@@ -75,8 +75,7 @@ class Snapshot:
                 self._weights.setdefault((planned.name, planned.key), []).append(shard)
         self.shards = [shard for shards in self.by_file.values() for shard in shards]
         for shards in self.by_file.values():
-            # Widest first, so that every tensor is aligned. Values vary in length and come last.
-            shards.sort(key=lambda s: (s.dtype == VALUE, -DTYPES[s.dtype].size, s.planned.name))
+            shards.sort(key=_file_order)
         self._stream_excess(budget)
         self._timed = {t: [shard for shard in self.shards if shard.timing is t] for t in Timing}
         end = 0
@@ -188,3 +187,12 @@ class Snapshot:
     def _holding(self, name: str, key: str, box: Box) -> StagedShard:
         shards = self._weights[name, key]
         return next(s for s in shards if s.box == box or s.box.intersect(box) == box)
+
+
+def _file_order(shard: StagedShard) -> tuple[bool, int, bool, str]:
+    """Widest first, so that every tensor is aligned. Values vary in length and come last.
+
+    Scalars, such as each parameter's `step`, lie together, since all ranks read them from one file.
+    """
+    width = DTYPES[shard.dtype].size
+    return shard.dtype == VALUE, -width, shard.nbytes == width, shard.planned.name

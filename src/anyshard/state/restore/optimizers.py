@@ -249,7 +249,6 @@ def _fields(
         if room is None:
             plan.problems.append(_cannot_cut(name, member))
             continue
-        saved.use(name)
         plan.fill(name, room.local, rank)
         fields[field] = lambda value=room.value: value  # type: ignore[misc]
     return fields
