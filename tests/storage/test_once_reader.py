@@ -1,14 +1,16 @@
 """Reads that bypass the page cache, under a model of that cache in which a probe fills its page."""
 
 import errno
+import json
 import os
 from contextlib import closing
 
 import numpy as np
 import pytest
 
+import anyshard
 from anyshard.storage import open_store
-from anyshard.storage.pages import PAGE, address, allocate
+from anyshard.storage.pages import HUGE_PAGE, PAGE, address, allocate
 
 BATCH = 2 << 20
 BATCHES = 32
@@ -59,7 +61,8 @@ def test_the_probes_of_earlier_reads_do_not_make_a_file_look_cached(sparse, monk
     cache = Cache(monkeypatch)
     for _ in range(4):
         read_through(sparse)
-    assert cache.buffered <= 8  # of 128. A file's first probe may meet an earlier one by chance.
+    assert cache.buffered <= 4  # of 128. A file's first probe may meet an earlier one by chance.
+    assert len(cache.pages) <= 4 * BATCHES / 8  # each was a request to the disk
 
 
 def test_a_half_cached_file_is_read_directly(sparse, monkeypatch):
@@ -86,3 +89,28 @@ def test_direct_reads_fill_a_lined_up_buffer_and_nothing_else(tmp_path, monkeypa
     assert memory.tobytes() == bytes(start) + data[start:stop] + bytes(len(memory) - stop)
     [buffers] = cache.direct
     assert any(np.shares_memory(buffer, memory) for buffer in buffers) and not cache.buffered
+
+
+def test_a_cold_load_reads_into_huge_pages(tmp_path, monkeypatch):
+    def state(fill):
+        fields = {"moment": (300_001,), "step": ()}
+        return {
+            f"{number}.{field}": np.full(shape, fill * number, np.float32)
+            for number in range(20)
+            for field, shape in fields.items()
+        }
+
+    anyshard.save(tmp_path, state(1))
+    cache, loaded = Cache(monkeypatch), state(0)
+    anyshard.load(tmp_path, loaded)
+    np.testing.assert_equal(loaded, state(1))
+    assert cache.direct and cache.buffered <= 6  # the manifest, the header and the sidecar too
+    assert all(address(pages[1]) % HUGE_PAGE <= PAGE for pages in cache.direct)
+
+
+def test_scalars_lie_together_so_that_one_read_gets_them(tmp_path):
+    state = {f"{n}.{size}": np.ones(size, np.float32) for n in range(9) for size in (1, 5)}
+    anyshard.save(tmp_path, state)
+    [sidecar] = tmp_path.glob("state/*.sums.json")
+    shards = [shard for shard in json.loads(sidecar.read_text()).values() if shard["shape"] == [1]]
+    assert np.diff([shard["start"] for shard in shards]).tolist() == [4] * 8

@@ -24,7 +24,7 @@ _STAGE_BYTES = 4 << 20
 _SMALL_BYTES = 256 << 10  # below this, a system call of its own costs more than a copy
 _WRITE_STAGE_BYTES = 2 << 20  # a writer has one such buffer for each write in flight, and one more
 _MAX_BUFFERS = 1024  # IOV_MAX
-_PROBES = 16
+_PROBES, _UNPROBED = 16, 7  # see `OnceReader._is_cold`
 _FICLONE = 0x40049409  # `fcntl` has it from Python 3.12
 
 _thread = threading.local()
@@ -127,6 +127,7 @@ class OnceReader(FileReader):
         super().__init__(path, follow)
         self._others: list[Descriptor] = []  # one to probe the cache, and one for direct I/O
         self._probes = 1  # for each read
+        self._unprobed = 0  # reads that are still to be taken for cold without a probe
         with suppress(OSError):  # then every read is an ordinary one
             for flags in (0, _DIRECT):
                 other = Descriptor.open(f"/proc/self/fd/{self.file.fd}", os.O_RDONLY | flags)
@@ -174,17 +175,22 @@ class OnceReader(FileReader):
         """Whether some page of a range is found to be missing from the cache.
 
         A probe brings its page into the cache, so fixed places would all be found there by the
-        next load. A file that has shown a gap may be partly cached, and gets more probes.
+        next load. A file that has shown a gap may be partly cached, and gets more probes. One
+        that misses costs the disk a request, so its answer also stands for the next few reads.
         """
         if len(self._others) < 2:
             return False
+        if self._unprobed > 0:
+            self._unprobed -= 1
+            return True
         try:
             for _ in range(self._probes):
                 at = offset + _places.randrange(size)
                 os.preadv(self._others[0].fd, [bytearray(1)], at, os.RWF_NOWAIT)
         except OSError as error:
-            self._probes = _PROBES
-            return error.errno == errno.EAGAIN
+            if error.errno == errno.EAGAIN:
+                self._probes, self._unprobed = _PROBES, _UNPROBED
+                return True
         return False
 
 
