@@ -47,6 +47,21 @@ def test_a_modules_registers():
     assert vars(child)[private.PARAMETERS] is private.parameters(child)
 
 
+def test_a_modules_registers_in_one_call():
+    module = nn.BatchNorm1d(1)
+    handles = [
+        module.register_state_dict_pre_hook(lambda *_: None),
+        module.register_state_dict_post_hook(lambda *_: None),
+        module.register_forward_pre_hook(lambda *_: None),
+    ]
+    parameters, buffers, children, *hooks = private.registers(vars(module))
+    assert parameters is private.parameters(module)
+    assert buffers is private.buffers(module)
+    assert children is private.children(module)
+    assert [list(table) for table in hooks] == [[handle.id] for handle in handles]
+    assert len({handle.id for handle in handles}) == 3
+
+
 def test_a_modules_hooks_and_versions():
     module, hooks = nn.BatchNorm1d(1), [lambda *_: None for _ in range(4)]
     module.register_state_dict_pre_hook(hooks[0])

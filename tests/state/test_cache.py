@@ -13,6 +13,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -62,6 +63,12 @@ def assert_noticed(state, change, options=OVERLAP):
 @pytest.mark.parametrize("name", MUTATIONS)
 def test_a_change_is_noticed(name):
     assert_noticed(build(), lambda state: MUTATIONS[name](state) and None)
+
+
+@pytest.mark.parametrize("wrap", [torch.compile, nn.DataParallel, checkpoint_wrapper])
+def test_a_change_within_a_wrapper_is_noticed(wrap):
+    inner = nn.Linear(2, 2)
+    assert_noticed({"model": wrap(inner)}, lambda _: inner.requires_grad_(False) and None)
 
 
 def test_masters_that_another_optimizer_keeps_are_noticed():
@@ -122,7 +129,9 @@ def saved(checkpoints, number, state):
     return same, files
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 12))]
+)
 def test_after_random_changes_an_old_checkpointer_saves_what_a_new_one_does(seed, tmp_path):
     rng, overlap = random.Random(f"{SEED} {seed}"), bool(seed % 2)
     names = [name for name in MUTATIONS if name != "freed"]  # using that tensor would crash

@@ -121,6 +121,7 @@ MUTATIONS |= {
     "numbered": lambda s: anyshard.declare(s["model"], experts=anyshard.Numbered([7, 5])),
     "marked_by_fsdp1": lambda s: setattr(s["average"].bias, "_fsdp_flattened", True),
     "wrapped": lambda s: s.update(average=checkpoint_wrapper(nn.Linear(4, 4))),
+    "scripted": lambda s: s["model"].add_module("script", torch.jit.script(nn.Linear(1, 1))),
     "staged": lambda s: s.update(average=[nn.ModuleDict({k: nn.Linear(2, 2)}) for k in "xy"]),
     "learning_rate": lambda s: s["optimizer"].param_groups[0].update(lr=torch.rand(()).item()),
     "new_moment": lambda s: _fields(s).update(exp_avg=torch.randn(4, 4)),

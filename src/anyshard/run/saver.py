@@ -19,9 +19,16 @@ from anyshard.engine.commit.transaction import begin
 from anyshard.engine.save.metadata import agree_on_metadata
 from anyshard.engine.save.replicas import have_all_failed
 from anyshard.engine.save.reuse import hash_frozen, remember_frozen, reuse_frozen
-from anyshard.engine.save.stage import Staged, Stager, begin_copies, copy_aside, finish_staging
+from anyshard.engine.save.stage import (
+    Copies,
+    Staged,
+    Stager,
+    begin_copies,
+    copy_aside,
+    finish_staging,
+)
 from anyshard.engine.save.write import write_files
-from anyshard.engine.shards import LocalShards, SaveRequest, StagingEvents, Timing
+from anyshard.engine.shards import SaveRequest, StagingEvents, Timing
 from anyshard.errors import CheckpointError, log, printable, size_text
 from anyshard.format.codecs import Compress
 from anyshard.format.lineage import Lineage
@@ -145,7 +152,7 @@ class Saver:
         Either all ranks raise or all get a future, so that their programs take the same branch.
         """
         team, taken = self.team, threading.Event()
-        described: tuple[SaveRequest, LocalShards] | Exception
+        described: tuple[SaveRequest, Copies] | Exception
         with self._staging(events), gc_paused():
             try:
                 to = to.checked()
@@ -281,7 +288,8 @@ class Saver:
             omit_rounded_weights(team, request)
         if team.rank == 0 and assets is not None:
             request.extras = assets.read()
-        if any(local.timing is not Timing.NOW for _, local in request.items):
+        now = Timing.NOW  # looking it up takes longer than the rest of the loop
+        if any(local.timing is not now for _, local in request.items):
             for view in (view for views in tree.optimizers.values() for view in views):
                 if not view.wait_for_save(events) and options.overlap:
                     request.is_guarded = False

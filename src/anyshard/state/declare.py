@@ -15,6 +15,7 @@ from anyshard.state.registry import classify
 # Kept on the module as named tuples, so that they survive wrapping, `deepcopy` and `to_empty`.
 _LAYOUTS = "_anyshard_layouts"
 _NUMBERS = "_anyshard_numbers"
+DECLARED = frozenset({_LAYOUTS, _NUMBERS})
 
 
 @dataclass(frozen=True)
@@ -130,13 +131,9 @@ def declared_layouts(module: Any) -> Mapping[str, Layout]:
     return layouts
 
 
-def declarations(attributes: Sequence[Mapping[str, Any]]) -> list[object]:
-    """A copy of all that was declared for some modules, given the `vars` of each."""
-    return [
-        (position, dict(own.get(_LAYOUTS, {})), own.get(_NUMBERS))
-        for position, own in enumerate(attributes)
-        if _LAYOUTS in own or _NUMBERS in own
-    ]
+def declarations(module: Any) -> object:
+    """A copy of all that was declared for a module."""
+    return dict(declared_layouts(module)), vars(module).get(_NUMBERS)
 
 
 def child_names(module: Any, names: Sequence[str], where: str) -> Sequence[str]:

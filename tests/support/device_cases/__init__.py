@@ -62,5 +62,6 @@ CASES = [
     ],
     *_each(offload.the_state_is_never_on_the_device, "to", "cpu", "folder"),
     Case(ranks.replicas_are_compared, world=2, backend="gloo"),
+    Case(ranks.overlap_saves_the_buffers_of_the_call, world=2, backend="gloo"),
 ]
 CUDA_CASES = [Case(ranks.saves_run_beside_nccl_and_touch_no_other_device, world=2, backend="nccl")]

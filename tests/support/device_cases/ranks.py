@@ -5,6 +5,7 @@ import torch.distributed as dist
 
 import anyshard
 from support import models
+from support.accelerators import keep_busy
 from support.oracle import assert_same, gathered
 
 
@@ -28,6 +29,26 @@ def replicas_are_compared(device, folder):
         assert checkpoints.restore(state).step == 2
     assert_same(gathered(model), expected)
     assert state["own"].tolist() == [dist.get_rank()] * 3
+
+
+def overlap_saves_the_buffers_of_the_call(device, folder):
+    """A later save copies them aside, and the ranks meet in the background."""
+    model = torch.nn.ParameterDict({"weight": torch.zeros(64, 64, device=device)})
+    model.register_buffer("count", torch.zeros(4, 8, device=device).t())
+    model.weight.grad = torch.ones_like(model.weight)
+    state = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), lr=1.0)}
+    with anyshard.Checkpointer(folder, overlap=True) as checkpoints:
+        for step in (1, 2, 3):
+            keep_busy(device)
+            model.count.add_(1)  # still queued when the save begins
+            state["optimizer"].step()
+            checkpoints.save(step, state)
+        model.count.add_(1)
+        torch.accelerator.synchronize()
+    for step in (1, 2, 3):
+        saved = anyshard.open(folder / f"checkpoint-{step}")
+        assert (saved["model/count"] == step).all(), "a buffer was copied out of order"
+        assert (saved["model/weight"] == -step).all(), "a weight was copied out of order"
 
 
 def saves_run_beside_nccl_and_touch_no_other_device(device, folder):

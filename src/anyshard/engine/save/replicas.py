@@ -204,7 +204,7 @@ class ReplicaCheck:
             if spec.name in self._always_per_rank or spec.name not in shards:
                 continue
             local = shards[spec.name]
-            view = local.view(box)
+            view = local.data if box.shape == local.layout.local_shape else local.view(box)
             sampled = self._saves and spec.kind in _SAMPLED and spec.name not in self._differed
             if large and not sampled:
                 hasher = xxhash.xxh3_64()

@@ -15,10 +15,11 @@ from anyshard.engine.save.replicas import ReplicaCheck, abstain
 from anyshard.engine.save.snapshot import Snapshot, StagingBuffer
 from anyshard.engine.shards import HOST, LocalShard, LocalShards, SaveRequest, StagingEvents, Timing
 from anyshard.errors import CheckpointError, printable
-from anyshard.format.dtypes import DTYPES, VALUE
+from anyshard.format.dtypes import DTYPES, VALUE, Array
 from anyshard.format.manifest import DataFile
 from anyshard.ranks.team import Team
 
+Copies = dict[str, Array]  # whole local tensors in host memory, by entry name
 _ASIDE_BYTES = 16 << 20  # the most that `copy_aside` takes beside the snapshot
 
 
@@ -75,15 +76,16 @@ class Stager:
         return self.stage_from(team, request, {}, events or StagingEvents.new())
 
     def stage_from(
-        self, team: Team, request: SaveRequest, copies: LocalShards, events: StagingEvents
+        self, team: Team, request: SaveRequest, copies: Copies, events: StagingEvents
     ) -> Staged:
         """Collective: the same on any thread, after `begin_copies` on the training thread.
 
-        `copies` take the place of the request's shards. Any other with the timing NOW must not
-        change before this returns.
+        `copies` take the place of those shards' data. Any other shard with the timing NOW must
+        not change before this returns.
         """
         shards = request.shards_by_name()
-        shards.update(copies)
+        for name, data in copies.items():
+            shards[name] = LocalShard(data, shards[name].dtype, shards[name].layout)
         staged = self._update_plan(team, request, shards, readable=shards)
         staged.snapshot.take(shards, events)
         return staged
@@ -107,9 +109,8 @@ class Stager:
         Replicas are compared for the `readable` shards alone. If nothing has changed since the last
         save, this takes one round.
         """
-        structure = [(spec, local.layout) for spec, local in request.items]
-        places = [(local.timing, local.device) for _, local in request.items]
-        signature = structure, places, request.single_file, request.max_file_bytes
+        items = [(spec, local.layout, local.timing, local.device) for spec, local in request.items]
+        signature = items, request.single_file, request.max_file_bytes
         known, per_rank, complete = self._known, None, readable is shards
         if known is not None and known.signature == signature:
             per_rank = known.replicas.find_per_rank(team, readable, complete)
@@ -117,7 +118,7 @@ class Stager:
             abstain(team)
         if known is None or per_rank is None:
             self.forget()
-            census = take_census(team, structure)
+            census = take_census(team, [(spec, local.layout) for spec, local in request.items])
             single_file = team.any(bool(request.single_file))
             known = _Known(signature, census, ReplicaCheck(census, team.rank), single_file)
             self._known, per_rank = known, known.replicas.find_per_rank(team, readable, complete)
@@ -143,28 +144,29 @@ def _shards(request: SaveRequest) -> Iterable[LocalShard]:
     return map(attrgetter("local"), request.items)
 
 
-def copy_aside(request: SaveRequest) -> LocalShards | None:
-    """Whole copies of this rank's tensors with the timing NOW, or None if they are too large.
+def copy_aside(request: SaveRequest) -> Copies | None:
+    """Copy this rank's tensors with the timing NOW. None if they are too large for that.
 
     A snapshot has only this rank's share of them, which is not known until the ranks have met.
     """
-    now = [
+    now, copies, devices = Timing.NOW, {}, set()
+    wanted = [
         (spec.name, local)
         for spec, local in request.items
-        if local.timing is Timing.NOW and local.dtype != VALUE and spec.alias is None
+        if local.timing is now and local.dtype != VALUE and spec.alias is None
     ]
-    if sum(prod(one.layout.local_shape) * DTYPES[one.dtype].size for _, one in now) > _ASIDE_BYTES:
+    sizes = [prod(local.layout.local_shape) * DTYPES[local.dtype].size for _, local in wanted]
+    if sum(sizes) > _ASIDE_BYTES:
         return None
-    copies = {}
-    for name, local in now:
+    for name, local in wanted:
         if local.device is HOST and isinstance(local.data, np.ndarray):
-            data = local.data.copy()
-        else:
-            data = np.empty(local.layout.local_shape, DTYPES[local.dtype].raw)
-            for box in local.layout.boxes:
-                local.device.download(local.view(box), local.layout.view(data, box))
-        copies[name] = LocalShard(data, local.dtype, local.layout)
-    for device in {local.device for _, local in now}:
+            copies[name] = local.data.copy()
+            continue
+        copies[name] = np.empty(local.layout.local_shape, DTYPES[local.dtype].raw)
+        for box in local.layout.boxes:
+            local.device.download(local.view(box), local.layout.view(copies[name], box))
+        devices.add(local.device)
+    for device in devices:
         device.wait()
     return copies
 

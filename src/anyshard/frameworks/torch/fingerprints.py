@@ -1,11 +1,11 @@
 """The fingerprint of plain tensors, which those of modules and optimizers build on.
 
-This runs for every tensor in every save. So it reads one property of all tensors at a time, with
-`map`, which makes no Python call for each.
+This runs for every tensor in every save, and mostly waits for the processor's cache. So it visits
+each tensor once, and makes few calls.
 """
 
 from collections.abc import Sequence
-from operator import attrgetter
+from operator import add
 from typing import Any
 
 from torch import Tensor
@@ -17,36 +17,36 @@ from anyshard.frameworks.torch.parallel import distributed
 from anyshard.state.frontend.fingerprint import Fingerprint
 
 _PLAIN = frozenset({Tensor, Parameter})
-# All that `local_of` looks at in a local tensor. One that is not dense has no address.
-_PROPERTIES = (
-    Tensor.data_ptr,
-    Tensor.stride,
-    Tensor.is_conj,
-    Tensor.is_neg,
-    attrgetter("shape"),
-    attrgetter("dtype"),
-    attrgetter("device"),
-)
 
 
-def fingerprint_of(owners: Sequence[Any], facts: object) -> Fingerprint | None:
-    """That of some tensors, with more `facts`. None unless all are dense and of known classes."""
-    kinds, local = list(map(type, owners)), owners
-    placements = {}
-    for kind in set(kinds) - _PLAIN:
-        handler = distributed(kind)
-        if handler is None or tensors.is_opaque(kind):
+def fingerprint_of(owners: Sequence[Any], more_facts: object) -> Fingerprint | None:
+    """That of some tensors. None unless all are dense and of known classes."""
+    facts, local_tensors, memory = [more_facts], [], []
+    for owner in owners:
+        kind, local = type(owner), owner
+        if kind not in _PLAIN:
+            handler = distributed(kind)
+            if handler is None or (placement := handler.layout_facts(owner)) is None:
+                return None
+            facts += placement
+            if type(local := handler.local_tensor(owner)) not in _PLAIN:
+                return None
+        try:  # all that `local_of` looks at, in forms that make few objects
+            facts += (
+                kind,
+                local.data_ptr(),
+                local.shape,
+                local.is_contiguous() or local.stride(),
+                local.dtype,
+                "cpu" if local.is_cpu else local.get_device(),
+                local.is_conj(),
+                local.is_neg(),
+            )
+            memory.append(local.untyped_storage())
+        except RuntimeError:  # such as a sparse tensor, which has no address
             return None
-        placements[kind] = handler.layout_facts([one for one in owners if type(one) is kind])
-        local = [handler.local_tensor(one) if type(one) is kind else one for one in local]
-    if placements and not _PLAIN.issuperset(map(type, local)):
-        return None
-    try:
-        properties = [list(map(read, local)) for read in _PROPERTIES]
-        memory = list(map(Tensor.untyped_storage, local))
-    except RuntimeError:  # such as a sparse tensor
-        return None
-    return TorchFingerprint((facts, kinds, placements, properties), owners, local, memory)
+        local_tensors.append(local)
+    return TorchFingerprint(facts, owners, local_tensors, memory)
 
 
 class TorchFingerprint(Fingerprint):
@@ -58,11 +58,9 @@ class TorchFingerprint(Fingerprint):
         self.facts, self.tensors, self.memory = facts, owners, memory
         self._local = local
 
-    def versions(self) -> Sequence[object]:
-        own = private.versions(self.tensors)
-        if self._local is self.tensors:
-            return own
-        return list(zip(own, private.versions(self._local), strict=True))
+    def versions(self, positions: Sequence[int]) -> Sequence[int]:
+        own = private.versions([self.tensors[i] for i in positions])
+        return list(map(add, own, private.versions([self._local[i] for i in positions])))
 
     def device_view(self, position: int) -> Any:
         return tensors.raw_view(self._local[position])

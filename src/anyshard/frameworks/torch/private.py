@@ -7,8 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from itertools import chain
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
@@ -18,6 +17,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 PARAMETERS = "_parameters"  # the attribute that `parameters` gives
 FLAT_PARAMETER = "_flat_param"  # FSDP1 registers it with the module that it wraps
+# From a module's `vars`, in one call: its `parameters`, `buffers` and `children`, and then its
+# hooks before and after `state_dict` and before a forward pass. No two hooks have the same key.
+registers = itemgetter(
+    "_parameters",
+    "_buffers",
+    "_modules",
+    "_state_dict_pre_hooks",
+    "_state_dict_hooks",
+    "_forward_pre_hooks",
+)
 
 
 def derives(kind: type, module: str, name: str) -> bool:
@@ -63,15 +72,6 @@ def transient_buffers(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 
 
-def tensor_tables(modules: Sequence[nn.Module]) -> list[Mapping[str, torch.Tensor | None]]:
-    """Each module's `parameters`, and then each one's `buffers`."""
-    return [*map(attrgetter("_parameters"), modules), *map(attrgetter("_buffers"), modules)]
-
-
-def all_transient_buffers(modules: Sequence[nn.Module]) -> list[set[str]]:
-    return list(map(attrgetter("_non_persistent_buffers_set"), modules))
-
-
 @contextmanager
 def state_hidden(module: nn.Module) -> Iterator[None]:
     """Swap all its tensors for stand-ins on the meta device, except for transient buffers."""
@@ -107,15 +107,6 @@ def state_hooks(module: nn.Module) -> tuple[dict[Any, Any], ...]:
     )
 
 
-def hook_numbers(modules: Sequence[nn.Module]) -> list[int]:
-    """The keys of the hooks that concern a save. No two hooks ever get the same.
-
-    Those before a forward pass are among them, since they may lead to an engine.
-    """
-    tables = attrgetter("_state_dict_pre_hooks", "_state_dict_hooks", "_forward_pre_hooks")
-    return list(chain.from_iterable(filter(None, chain.from_iterable(map(tables, modules)))))
-
-
 def hook_function(hook: Any) -> Any:
     """The function within torch's wrapper and any `partial`."""
     hook = hook.hook if isinstance(hook, nn.modules.module._WrappedHook) else hook
@@ -124,10 +115,6 @@ def hook_function(hook: Any) -> Any:
 
 def module_version(module: nn.Module) -> int:
     return module._version
-
-
-def module_versions(modules: Sequence[nn.Module]) -> list[int]:
-    return list(map(attrgetter("_version"), modules))
 
 
 def metadata_of(state_dict: Any) -> Mapping[str, dict[str, Any]]:

@@ -38,14 +38,14 @@ class _Part:
         summary: What the code that described it needs besides the items.
         items: By name. They have no `owner`, and those of tensors on accelerators have no `data`.
         on_devices: The tensors of the latter, by name.
-        later: The tensors with the timing LATER, by name.
+        later: For each fingerprint, the names of its tensors with the timing LATER, by position.
     """
 
     facts: object
     summary: Any
     items: dict[str, WriteItem] = field(default_factory=dict)
     on_devices: dict[str, _Place] = field(default_factory=dict)
-    later: dict[str, _Place] = field(default_factory=dict)
+    later: dict[int, dict[int, str]] = field(default_factory=dict)
     holder: _Holder = field(default_factory=_Holder)
 
 
@@ -124,7 +124,7 @@ def _fill(part: _Part, items: list[WriteItem], fingerprints: Sequence[Fingerprin
             else:
                 data, part.on_devices[spec.name] = None, place
             if timing is Timing.LATER:
-                part.later[spec.name] = place
+                part.later.setdefault(place[0], {}).setdefault(place[1], spec.name)
         part.items[spec.name] = WriteItem(spec, LocalShard(data, dtype, layout, device, timing))
     return True
 
@@ -135,13 +135,14 @@ def _add_again(collector: Collector, part: _Part, fingerprints: Sequence[Fingerp
         spec, (_, dtype, layout, device, timing, _) = part.items[name]
         data = fingerprints[number].device_view(position)
         collector.items[name] = WriteItem(spec, LocalShard(data, dtype, layout, device, timing))
-    if part.later:
-        versions = [fingerprint.versions() for fingerprint in fingerprints]
-        collector.request.checks.append(partial(_first_changed, part.later, fingerprints, versions))
+    for number, names in part.later.items():
+        versions = fingerprints[number].versions(list(names))
+        check = partial(_first_changed, fingerprints[number], names, versions)
+        collector.request.checks.append(check)
 
 
 def _first_changed(
-    later: dict[str, _Place], fingerprints: Sequence[Fingerprint], then: list[Sequence[object]]
+    fingerprint: Fingerprint, names: dict[int, str], then: Sequence[int]
 ) -> str | None:
-    now = [fingerprint.versions() for fingerprint in fingerprints]
-    return next((name for name, (i, j) in later.items() if now[i][j] != then[i][j]), None)
+    versions = zip(names.values(), then, fingerprint.versions(list(names)), strict=True)
+    return next((name for name, old, new in versions if old != new), None)

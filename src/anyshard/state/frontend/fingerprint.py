@@ -25,8 +25,8 @@ class Fingerprint(ABC):
     memory: object
 
     @abstractmethod
-    def versions(self) -> Sequence[object]:
-        """For each tensor, a value that changes when it does, as far as that can be known."""
+    def versions(self, positions: Sequence[int]) -> Sequence[int]:
+        """For each of these tensors, a number that grows when it changes, if that can be known."""
 
     @abstractmethod
     def device_view(self, position: int) -> Any:

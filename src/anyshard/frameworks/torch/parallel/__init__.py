@@ -32,8 +32,8 @@ class DistributedType(Protocol):
     def layout(self, tensor: Any, local_shape: Shape) -> Layout:
         """Which boxes the local tensor holds. Raises ValueError, with the reason, if no boxes."""
 
-    def layout_facts(self, tensors: Sequence[Any]) -> object:
-        """A value that changes if `layout` would for any of these tensors, and holds none."""
+    def layout_facts(self, tensor: Any) -> Sequence[object] | None:
+        """For a fingerprint: values that change whenever `layout` would. None if there are none."""
 
     def is_cut(self, tensor: Any) -> bool:
         """Whether it is sharded at all. The same on all ranks, even if one has all of it."""
@@ -148,10 +148,6 @@ def matches(kind: type) -> list[KnownClass]:
     classes = (known for parallelism in implementations() for known in parallelism.classes)
     found = (known for known in classes if private.derives(kind, known.module, known.name))
     return [known for known in found if known.accepts is None or known.accepts(kind)]
-
-
-def parallelism_of(known: KnownClass) -> type[Parallelism]:
-    return next(one for one in implementations() if known in one.classes)
 
 
 @per_class

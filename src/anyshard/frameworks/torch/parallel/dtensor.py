@@ -4,11 +4,9 @@
 """
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from itertools import chain
 from math import prod
-from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
 import torch
@@ -30,18 +28,6 @@ def is_dtensor(kind: type) -> bool:
     return private.derives(kind, *_DTENSOR)
 
 
-class _SameObjects:
-    """Compares objects by identity, and keeps them, so that no other takes one's address."""
-
-    def __init__(self, objects: Iterable[object]) -> None:
-        self._objects = list(objects)
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, _SameObjects) or len(other._objects) != len(self._objects):
-            return False
-        return all(map(is_, self._objects, other._objects))
-
-
 class DTensorType:
     """The `DistributedType` of DTensors."""
 
@@ -61,10 +47,10 @@ class DTensorType:
         _layouts[key] = spec.placements, layout, forget
         return layout
 
-    def layout_facts(self, tensors: Sequence[Any]) -> object:
-        specs = list(map(attrgetter("_spec"), tensors))
-        parts = (map(attrgetter(name), specs) for name in ("placements", "tensor_meta"))
-        return _SameObjects(chain(specs, *parts))
+    def layout_facts(self, tensor: Any) -> Sequence[object]:
+        spec = tensor._spec
+        # Their `==` is slow, and lenient. They are kept so that no others can get their ids.
+        return id(spec), id(spec.placements), spec, spec.placements, spec.tensor_meta
 
     def is_cut(self, tensor: Any) -> bool:
         axes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)

@@ -1,6 +1,5 @@
 """`ShardedTensor`, which came before DTensor. FSDP1 and TorchRec still give them out."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -41,8 +40,8 @@ class ShardedTensorType:
             raise ValueError(f"its shard has the shape {local_shape}, not {held[0][0].shape}")
         return Layout.box(shape, held[0][0])
 
-    def layout_facts(self, tensors: Sequence[Any]) -> object:
-        return object()  # equal to no other
+    def layout_facts(self, tensor: Any) -> None:
+        return None
 
     def is_cut(self, tensor: Any) -> bool:
         return True
