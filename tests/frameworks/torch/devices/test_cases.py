@@ -57,7 +57,7 @@ def _without(device, folder, removed, case):
     [
         ("begin", "copies_come_between_queued_and_later_work-own_stream=True", "out of order"),
         ("begin", "training_is_bit_identical-name=adamw-to=cpu", "differs"),
-        ("wait", "copies_come_between_queued_and_later_work-own_stream=False", "out of order"),
+        ("wait", "every_dtype_and_stride_returns-how=snapshot", "differs"),
         ("wait", "training_is_bit_identical-name=adamw-to=cpu", "differs"),
         ("record_stream", "a_dropped_tensor_is_not_overwritten-pinned=True", "was reused"),
     ],
