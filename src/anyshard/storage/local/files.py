@@ -28,7 +28,6 @@ _PROBES, _UNPROBED = 16, 7  # see `OnceReader._is_cold`
 _FICLONE = 0x40049409  # `fcntl` has it from Python 3.12
 
 _thread = threading.local()
-_places = random.SystemRandom()  # no seed of the user's, and no fork, makes it repeat itself
 
 
 @contextmanager
@@ -126,6 +125,7 @@ class OnceReader(FileReader):
     def __init__(self, path: str, follow: bool = True) -> None:
         super().__init__(path, follow)
         self._others: list[Descriptor] = []  # one to probe the cache, and one for direct I/O
+        self._places = random.Random()  # its own, so that no seed or fork makes it repeat itself
         self._probes = 1  # for each read
         self._unprobed = 0  # reads that are still to be taken for cold without a probe
         with suppress(OSError):  # then every read is an ordinary one
@@ -185,7 +185,7 @@ class OnceReader(FileReader):
             return True
         try:
             for _ in range(self._probes):
-                at = offset + _places.randrange(size)
+                at = offset + self._places.randrange(size)
                 os.preadv(self._others[0].fd, [bytearray(1)], at, os.RWF_NOWAIT)
         except OSError as error:
             if error.errno == errno.EAGAIN:
