@@ -24,6 +24,7 @@ Progress = Callable[[], None]  # called as a long operation moves on; may raise 
 Release = Callable[[], object]  # gives an array back to its owner, who may then change it
 
 UNKNOWN_SIZE = -1  # in a listing, of an entry that could not be examined; opening it says why
+CACHED_BYTES = 2 << 20  # this much is still in the processor's cache after it has been hashed
 TRIES = 4  # how often to try what raises `TransientError`
 
 
@@ -54,6 +55,8 @@ class Reader(Protocol):
 
 class Writer(Protocol):
     """A new file, which is written from front to back, finished and then closed."""
+
+    portion_bytes: int  # the best size for a `write`
 
     def write(self, data: Array, release: Release | None = None) -> None:
         """Append bytes. The write may go on in the background, and a later call raise its error.

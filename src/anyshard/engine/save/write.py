@@ -21,7 +21,7 @@ from anyshard.format.sidecar import ShardRecord, encode_sidecar
 from anyshard.ranks.watchdog import worker_tasks
 from anyshard.storage import TRIES, TransientError, locate
 
-_WRITE_BYTES = 8 << 20
+_UNLOCKED_BYTES = 64 << 10  # hashing less is not worth giving up the interpreter lock
 
 
 def write_files(
@@ -90,7 +90,7 @@ def _write_once(
         data = snapshot.stream(shards)
         if compress:
             data = compressed(snapshot, shards, records, team.watchdog)
-        store(file, records, _portions(data, snapshot))
+        store(file, records, (_lent_if_staged(array, snapshot) for array in data))
 
     def store_weights() -> None:
         windows = gather_weights(gather, snapshot, team)
@@ -116,12 +116,20 @@ def _record(shard: StagedShard, compress: Compress | None) -> ShardRecord:
     return ShardRecord(shard.dtype, shape, 0, codec=codec)
 
 
-def _portions(arrays: Iterable[Array], snapshot: Snapshot) -> Iterator[FileData]:
-    """A state file's data, in the sizes in which it is hashed and written."""
-    for array in arrays:
-        release = nothing_to_release if np.may_share_memory(array, snapshot.memory) else None
-        for at in range(0, len(array), _WRITE_BYTES):
-            yield FileData(array[at : at + _WRITE_BYTES], release)
+def _lent_if_staged(array: Array, snapshot: Snapshot) -> FileData:
+    is_staged = np.may_share_memory(array, snapshot.memory)
+    return FileData(array, nothing_to_release if is_staged else None)
+
+
+def _portions(data: Iterable[FileData], size: int) -> Iterator[FileData]:
+    """The same bytes in portions of at most `size`. A window's buffer is lent only as a whole."""
+    for array, release in data:
+        if release in (None, nothing_to_release):
+            yield from (
+                FileData(array[at : at + size], release) for at in range(0, len(array), size)
+            )
+        else:
+            yield FileData(array, release)
 
 
 def _first_bytes(windows: Iterator[FileData], size: int) -> Iterator[FileData]:
@@ -153,7 +161,7 @@ def _write_file(
     watchdog.tick(activity)
     with closing(store.create(path, len(header) + size)) as writer:
         writer.write(np.frombuffer(header, np.uint8))
-        for portion, release in data:
+        for portion, release in _portions(data, writer.portion_bytes):
             hasher.update(portion)
             writer.write(portion, release)
             watchdog.tick(activity)
@@ -189,7 +197,8 @@ class BlockHasher:
         while self._at < stop:
             end = self._ends[len(self.digests)]
             portion = view[self._at - base : end - base]
-            if self._partial is None and end <= stop:
+            # Before xxhash 4, only `update` gives up the interpreter lock.
+            if self._partial is None and end <= stop and len(portion) <= _UNLOCKED_BYTES:
                 self.digests.append(xxhash.xxh3_64_hexdigest(portion))
             else:
                 self._partial = self._partial or xxhash.xxh3_64()

@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 
 from anyshard.format.dtypes import Array
-from anyshard.storage.base import Release
+from anyshard.storage.base import CACHED_BYTES, Release
 from anyshard.storage.local import sink
 from anyshard.storage.local.descriptors import Descriptor
 
@@ -20,6 +20,8 @@ class SinkWriter:
     and closes them. A mounted bucket takes that for the end of the file: s3fs uploads the part that
     it has, and rclone without its cache also refuses the rest.
     """
+
+    portion_bytes = CACHED_BYTES
 
     def __init__(self, path: str, size: int) -> None:
         self._path, self._left = path, size

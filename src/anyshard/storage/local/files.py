@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 
 from anyshard.format.dtypes import Array
-from anyshard.storage.base import Progress, Reader, Release, Writer
+from anyshard.storage.base import CACHED_BYTES, Progress, Reader, Release, Writer
 from anyshard.storage.local.descriptors import Descriptor, retry_stale
 from anyshard.storage.local.inflight import WriteQueue
 from anyshard.storage.local.mounts import find_mount
@@ -22,6 +22,7 @@ from anyshard.storage.pages import PAGE, address, allocate
 _DIRECT = getattr(os, "O_DIRECT", 0)
 _STAGE_BYTES = 4 << 20
 _SMALL_BYTES = 256 << 10  # below this, a system call of its own costs more than a copy
+_DIRECT_WRITE_BYTES = 8 << 20
 _WRITE_STAGE_BYTES = 2 << 20  # a writer has one such buffer for each write in flight, and one more
 _MAX_BUFFERS = 1024  # IOV_MAX
 _PROBES, _UNPROBED = 16, 7  # see `OnceReader._is_cold`
@@ -211,6 +212,7 @@ class FileWriter:
         self._file = Descriptor.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
         self._direct = direct and size >= _SMALL_BYTES and self._set_direct(True)
         self._queue = WriteQueue() if self._direct else None
+        self.portion_bytes = _DIRECT_WRITE_BYTES if self._direct else CACHED_BYTES
         self._stage = allocate(min(_WRITE_STAGE_BYTES, size + PAGE - size % PAGE))
         self._room = self._stage  # its end, of which no write has any part yet
         self._staged = 0  # bytes at the start of `_room`

@@ -74,6 +74,8 @@ class ObjectWriter:
     fault that obstore does not retry ends the upload with a `TransientError`.
     """
 
+    portion_bytes = _PART_BYTES
+
     def __init__(self, bucket: Bucket, key: str, size: int) -> None:
         self._bucket, self._key = bucket, key
         self._part_bytes = part_size(size)
