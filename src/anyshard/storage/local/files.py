@@ -22,7 +22,7 @@ from anyshard.storage.pages import PAGE, address, allocate
 _DIRECT = getattr(os, "O_DIRECT", 0)
 _STAGE_BYTES = 4 << 20
 _SMALL_BYTES = 256 << 10  # below this, a system call of its own costs more than a copy
-_DIRECT_WRITE_BYTES = 8 << 20
+_DIRECT_WRITE_BYTES = 4 << 20  # no more than a window, or state files would starve the model files
 _WRITE_STAGE_BYTES = 2 << 20  # a writer has one such buffer for each write in flight, and one more
 _MAX_BUFFERS = 1024  # IOV_MAX
 _PROBES, _UNPROBED = 16, 7  # see `OnceReader._is_cold`
