@@ -1,6 +1,6 @@
 """Keeps the write items of modules and optimizers from one save to the next.
 
-Describing a tensor takes tens of microseconds, and comparing its `Fingerprint` about one. So a
+Describing a tensor takes tens of microseconds, and comparing its `Fingerprint` a few. So a
 *part* of the state is described again only when its fingerprints have changed. All modules together
 are one part, since they share their ties, and each optimizer's tensors are another. Plain values,
 and whatever runs the user's code, are never kept.
