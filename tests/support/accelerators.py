@@ -1,5 +1,7 @@
 """Runs a function on an accelerator, real or simulated. It needs no package but torch."""
 
+import gc
+
 import torch
 import torch.distributed as dist
 
@@ -40,12 +42,13 @@ def keep_busy(device):
             matrix = matrix @ matrix
 
 
+def let_sgd_overlap():
+    """Undo the fork server's `gc.freeze`, which could hide a graph that has SGD's step."""
+    gc.unfreeze()
+
+
 def captured(device, action):
     """Capture `action` in a graph, without running it. Returns the function that replays it."""
-    if device.type == "sim":
-        with simulated.streams.capture() as replay:
-            action()
-        return replay
     module = torch.get_device_module(device)
     graph = getattr(module, f"{device.type.upper()}Graph")()
     with module.graph(graph):

@@ -1,5 +1,6 @@
 """An optimizer step that is replayed from a graph runs no Python, and knows only addresses."""
 
+import gc
 import threading
 import time
 
@@ -7,7 +8,7 @@ import torch
 
 import anyshard
 from anyshard.frameworks.torch import devices
-from support.accelerators import captured
+from support.accelerators import captured, let_sgd_overlap
 from support.oracle import assert_same, gathered
 
 
@@ -65,6 +66,7 @@ def overlap_saves_the_state_before_a_replay(device, folder, name):
 
 
 def overlap_saves_the_state_when_eager_steps_and_replays_mix(device, folder):
+    let_sgd_overlap()
     _delay_downloads(device)
     state, replay = _with_graph(device, "adamw")
     _check_saves(folder / "adamw", state, [state["optimizer"].step, replay] * 2)
@@ -76,6 +78,16 @@ def overlap_saves_the_state_when_eager_steps_and_replays_mix(device, folder):
 
     steps = [capture, lambda: replays[0](), state["optimizer"].step, lambda: replays[0]()]
     _check_saves(folder / "sgd", state, steps)
+
+
+def overlap_knows_of_a_capture_before_the_first_save(device, folder, frozen):
+    state, replay = _with_graph(device, "sgd")
+    if frozen:
+        gc.freeze()
+    else:
+        let_sgd_overlap()
+    _delay_downloads(device)
+    _check_saves(folder, state, [state["optimizer"].step, replay])
 
 
 def a_graph_continues_after_a_load(device, folder, hooked):

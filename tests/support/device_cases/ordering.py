@@ -8,7 +8,7 @@ import torch
 
 import anyshard
 from anyshard.frameworks.torch import devices
-from support.accelerators import keep_busy
+from support.accelerators import captured, keep_busy, let_sgd_overlap
 
 
 def _descending(device):
@@ -47,9 +47,14 @@ def copies_come_between_queued_and_later_work(device, folder, own_stream):
     assert list(map(_saved, paths)) == [[1], [2], [3]], "a save was out of order"
 
 
-def an_overlapped_copy_comes_before_the_next_step(device, folder):
+def an_overlapped_copy_comes_before_the_next_step(device, folder, beside_graph):
     """The copies of later saves begin only once `save` has returned, or else the case fails."""
-    _, state = _descending(device)
+    weight, state = _descending(device)
+    if beside_graph:  # it cannot have the step of an Adam that is not capturable
+        _replay = captured(device, weight.grad.zero_)
+        state["optimizer"] = torch.optim.Adam([weight], lr=1.0, betas=(0.0, 0.0), eps=0.0)
+    else:
+        let_sgd_overlap()
     copier, returned = devices.device_for(device), threading.Event()
     download = copier.download
 

@@ -5,7 +5,7 @@ import torch.distributed as dist
 
 import anyshard
 from support import models
-from support.accelerators import keep_busy
+from support.accelerators import keep_busy, let_sgd_overlap
 from support.oracle import assert_same, gathered
 
 
@@ -33,6 +33,7 @@ def replicas_are_compared(device, folder):
 
 def overlap_saves_the_buffers_of_the_call(device, folder):
     """A later save copies them aside, and the ranks meet in the background."""
+    let_sgd_overlap()
     model = torch.nn.ParameterDict({"weight": torch.zeros(64, 64, device=device)})
     model.register_buffer("count", torch.zeros(4, 8, device=device).t())
     model.weight.grad = torch.ones_like(model.weight)

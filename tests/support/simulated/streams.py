@@ -79,18 +79,24 @@ def forbid_during_capture(call):
         _spoilt.append(f"{call} on {threading.current_thread().name}")
 
 
-@contextmanager
-def capture():
-    """Records the block's kernels, and runs none. Gives the function that replays them."""
-    torch.accelerator.synchronize()
-    kernels, own = [], Stream()
+class Graph:
+    """Kernels that were captured."""
 
-    def replay():
-        for kernel in kernels:
+    def __init__(self):
+        self.kernels = []
+
+    def replay(self):
+        for kernel in self.kernels:
             current().queue(kernel)
 
-    own.graph = kernels
+
+@contextmanager
+def capture(graph):
+    """Records the block's kernels, and runs none."""
+    torch.accelerator.synchronize()
+    own = Stream()
+    own.graph = graph.kernels
     with using(own):
-        yield replay
+        yield
     own.graph = None
     assert not _spoilt, f"not permitted while a graph is captured: {_spoilt}"

@@ -1,6 +1,6 @@
 """Intersects the boxes that are stored with the boxes that are wanted, and moves the result."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
 from itertools import accumulate
 from typing import NamedTuple
@@ -10,7 +10,7 @@ import numpy as np
 from anyshard.engine.read.blocks import Block, Extent
 from anyshard.engine.read.gate import WriteGate
 from anyshard.engine.read.source import ShardQuery, Source, StoredShard
-from anyshard.engine.shards import HOST, LocalShard
+from anyshard.engine.shards import HOST, Device, LocalShard
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable
 from anyshard.format.dtypes import DTYPES, VALUE, Array, as_bytes, convert
 from anyshard.layout import Box, BoxIndex, Shape, run_boxes
@@ -99,12 +99,14 @@ class LoadPlan:
                     self._add_scattered(name, stored, target, overlap.box)
             self.nbytes += target.box.size * DTYPES[target.dtype].size
 
-    def run(self, team: Team) -> None:
-        """Collective: fill the targets. It can be called once."""
+    def run(self, team: Team, devices: Iterable[Device] = ()) -> None:
+        """Collective: fill the targets, and wait for the `devices`. It can be called once."""
         try:
             for deliver in self._computed:
                 deliver()
             self._source.fetch(team, self._blocks.values())
+            for device in devices:
+                team.call(partial(_wait, self.gate, device), "copying to a device")
         except BaseException as error:
             if not self.gate.close(team.watchdog.timeout) and isinstance(error, Exception):
                 raise CheckpointError(
@@ -180,6 +182,11 @@ class LoadPlan:
         if block is None:
             block = self._blocks[extent] = Block(extent, stored.checksum(number), name)
         return block
+
+
+def _wait(gate: WriteGate, device: Device) -> None:
+    with gate:
+        device.wait()
 
 
 def _take(gate: WriteGate, into: Array, start: int, data: Array) -> None:

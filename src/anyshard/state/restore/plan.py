@@ -66,14 +66,12 @@ class RestorePlan:
         for local in self._padded:
             local.device.zero(local.data)
         try:
-            load_plan.run(team)
+            load_plan.run(team, self._devices - {HOST})
         except BaseException:
             if not load_plan.gate.is_stuck:  # else the device would not answer
                 for device in self._devices:
                     device.wait()
             raise
-        for device in self._devices - {HOST}:
-            team.call(device.wait, "copying to a device")
 
     def install(self, state: MutableMapping[Any, Any]) -> None:
         """Hand what was read to its owners. This runs the user's `load_state_dict` methods."""

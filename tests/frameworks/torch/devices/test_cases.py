@@ -1,5 +1,6 @@
 """The cases of `support.device_cases`, on the simulated accelerator and on a real one."""
 
+import multiprocessing
 from operator import attrgetter
 
 import numpy as np
@@ -9,12 +10,13 @@ import torch
 from anyshard.format.dtypes import DTYPES
 from anyshard.frameworks.torch import devices
 from anyshard.frameworks.torch.devices.stream import SideStream
-from support import accelerators
+from support import accelerators, ranks
 from support.accelerators import LIKE_CUDA, LIKE_XPU, REAL
 from support.device_cases import CASES, CUDA_CASES, copies, ordering
 from support.oracle import assert_same
 
 _NAME = attrgetter("name")
+_REAL_CASES = CASES + CUDA_CASES if torch.cuda.is_available() else CASES
 # Where a buffer that cannot be pinned makes the copies take another route.
 _WITHOUT_PINNING = [
     case
@@ -37,8 +39,10 @@ def test_on_a_simulated_device_that_cannot_pin_in_place(case, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", CASES + CUDA_CASES * torch.cuda.is_available(), ids=_NAME)
-def test_on_a_real_device(case, tmp_path):
+@pytest.mark.parametrize("case", _REAL_CASES, ids=_NAME)
+def test_on_a_real_device(case, tmp_path, monkeypatch):
+    # What the fork server imports asks CUDA for devices, after which no fork can use them.
+    monkeypatch.setattr(ranks, "CONTEXT", multiprocessing.get_context("spawn"))
     case.run(REAL, tmp_path)
 
 

@@ -4,6 +4,7 @@ Our copies run on a side stream (`stream.py`). Those to or from a pinned buffer 
 directly, and all others through a ring of pinned buffers (`ring.py`).
 """
 
+import gc
 from collections.abc import Iterator
 from functools import cache
 from itertools import cycle
@@ -64,8 +65,8 @@ class TorchAccelerator(Device):
 
     def begin(self) -> None:
         for ring in (self._uploads, self._downloads):
-            ring.failure = None
-        self._uploads.finish()  # those of a load that was given up on
+            ring.forget_failure()
+        self.wait()  # or the copies of a failed save could land on what the next has staged
         self._stream.follow_caller()
         if self._pinner is not None:
             self._pinner.catch_up()
@@ -166,3 +167,17 @@ def is_capturing() -> bool:
     """Whether this thread's operations are being recorded in a graph, and not run."""
     ask = getattr(_module(_accelerator()), "is_current_stream_capturing", None)
     return ask is not None and is_in_use() and bool(ask())
+
+
+def may_have_graphs() -> bool:
+    """Whether the process may hold a captured graph. Torch keeps no list, so this is slow."""
+    if not is_in_use():
+        return False
+    objects, kind = gc.get_objects(), _accelerator()
+    if not any(one is torch.nn.Module for one in objects):  # `gc.freeze` has hidden the older ones
+        return True
+    graph_types = (
+        getattr(_module(kind), f"{kind.upper()}Graph", ()),
+        getattr(torch.accelerator, "Graph", ()),
+    )
+    return any(issubclass(type_, graph_types) for type_ in map(type, objects))

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -59,12 +60,21 @@ class PinnedRing:
         self._lock = threading.Lock()
         self._filling: _Batch | None = None
         self._crossing: _Batch | None = None
-        self.failure: str | None = None  # why copies were dropped; `finish` raises while it is set
+        self._failure: str | None = None  # why copies were dropped
+        # The same for each thread that has yet to `finish`. Other threads cannot clear that.
+        self._unfinished: WeakKeyDictionary[threading.Thread, str | None] = WeakKeyDictionary()
+
+    def forget_failure(self) -> None:
+        """Before a new operation, on the thread that begins it."""
+        with self._lock:
+            self._failure = None
+            self._unfinished.pop(threading.current_thread(), None)
 
     def add(self, array: Array, view: Tensor) -> None:
         """Start a copy. An upload's array may be reused on return."""
         limit = BUFFER_BYTES // 4  # so that a buffer is at least three quarters full
         with self._locked():
+            self._unfinished.setdefault(threading.current_thread(), None)
             if array.nbytes > limit:
                 for box in Box.whole(array.shape).chunks(limit // array.itemsize):
                     self._add_piece(array[box.slices()], view[box.slices()])
@@ -74,6 +84,7 @@ class PinnedRing:
     def finish(self) -> None:
         """Wait for all copies, and give the buffers back to torch's cache."""
         with self._locked():
+            failure = self._unfinished.pop(threading.current_thread(), None) or self._failure
             if self._filling is not None:
                 self._send(self._filling)
                 self._filling = None
@@ -81,8 +92,8 @@ class PinnedRing:
                 self._stream.synchronize()
                 self._crossing.deliver()
                 self._crossing = None
-        if self.failure is not None:
-            raise CheckpointError(f"a copy to or from {self._stream.device} failed: {self.failure}")
+        if failure is not None:
+            raise CheckpointError(f"a copy to or from {self._stream.device} failed: {failure}")
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -92,7 +103,9 @@ class PinnedRing:
                 yield
             except BaseException as error:
                 self._filling = self._crossing = None
-                self.failure = repr(error)
+                self._failure = repr(error)
+                self._unfinished.pop(threading.current_thread(), None)  # it gets the error itself
+                self._unfinished.update(dict.fromkeys(self._unfinished, self._failure))
                 raise
 
     def _add_piece(self, array: Array, view: Tensor) -> None:

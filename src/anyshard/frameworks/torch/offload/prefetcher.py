@@ -1,7 +1,7 @@
 """Brings one bucket's state to the device and takes another's away, while a third is stepped."""
 
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import NamedTuple
 
 import torch
@@ -78,6 +78,7 @@ class Prefetcher:
     def wait(self) -> None:
         """Wait for all copies that were started. Raises `PartialUpdateError` if a disk failed."""
         pending, self._pending = self._pending, []
+        wait(pending)  # so that an error leaves no copy behind
         for future in pending:
             try:
                 future.result()

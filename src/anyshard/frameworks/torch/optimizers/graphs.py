@@ -28,13 +28,19 @@ def _is_capturable(optimizer: Any) -> bool:
     return any(group.get("capturable") for group in getattr(optimizer, "param_groups", ()))
 
 
+def _may_have_been_captured(optimizer: Any) -> bool:
+    """Before our hook could see it. An optimizer that refuses captures has `capturable=False`."""
+    has_setting = all("capturable" in group for group in getattr(optimizer, "param_groups", ()))
+    return not has_setting and devices.may_have_graphs()
+
+
 @dataclass
 class _StepGuard:
     """The saves that one optimizer's step waits for, and what its hook has seen of that step."""
 
     saves: PendingSaves = field(default_factory=PendingSaves)
     was_called: bool = False  # since the last save
-    was_captured: bool = False  # ever
+    was_captured: bool = False  # ever, or possibly before the hook was added
 
 
 _guards: WeakKeyDictionary[Any, _StepGuard] = WeakKeyDictionary()  # by optimizer
@@ -54,7 +60,7 @@ def hold_next_step(optimizer: Any, copied: Event) -> bool:
     for one in (optimizer, *private.inner_optimizers(optimizer)):  # a wrapper may skip its hooks
         if private.BEFORE_STEP in vars(one):
             if one not in _guards:
-                _guards[one] = _StepGuard()
+                _guards[one] = _StepGuard(was_captured=_may_have_been_captured(one))
                 one.register_step_pre_hook(_before_step)
             guard = _guards[one]
             guard.saves.add(copied)
