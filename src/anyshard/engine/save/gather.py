@@ -19,7 +19,7 @@ from anyshard.format.dtypes import DTYPES, Array
 from anyshard.layout import Box
 from anyshard.ranks.team import Team
 from anyshard.storage.base import Release
-from anyshard.storage.pages import PAGE, allocate
+from anyshard.storage.pages import PAGE, address, allocate
 
 _ALIGN = 16
 
@@ -190,7 +190,9 @@ def gather_weights(plan: GatherPlan, snapshot: Snapshot, team: Team) -> Iterator
         is_plain = not any(part.entry.spec.mapped for part in window.parts)
         if is_plain and own == [(part, part.place.box) for part in window.parts[::-1]]:
             data = in_place(own)
-            if data is not None and len(data) == window.size:
+            # Out of step with the file, it would need further buffers for direct I/O.
+            if data is not None and (address(data) - window.position) % PAGE == 0:
+                assert len(data) == window.size
                 return FileData(data, nothing_to_release)
         for part, box in own:
             snapshot.read(part.entry.spec.name, part.key, box, buffers.view(window, part, box))
