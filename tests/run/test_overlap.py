@@ -15,6 +15,7 @@ from anyshard.engine.save import stage
 from anyshard.run.saver import Saver, SaveTarget
 from anyshard.state.options import SaveOptions
 from anyshard.storage import open_store
+from support import ranks as processes
 from support import threads
 
 
@@ -109,17 +110,18 @@ def test_a_rank_with_too_much_to_copy_aside_waits_for_its_snapshot(monkeypatch, 
         ("value", [0, 1, 2], "call", "bad"),
         ("drift", [1], "future", "drifted apart"),
         ("step", [1], "future", "different calls"),
+        ("step and value", [1], "future", "different calls"),
     ],
 )
 def test_all_ranks_get_an_error_in_the_same_place(fault, ranks, where, text, tmp_path):
     def rank(team):
         run, step = Run(team, tmp_path), 1
         if team.rank in ranks:
-            if fault == "value":
+            if "value" in fault:
                 run.state["bad"] = object()
             if fault == "drift":
                 run.model.weight.data += 1
-            step += fault == "step"
+            step += "step" in fault
         outcome = run.outcome(step)
         run.state.pop("bad", None)
         run.model.weight.data.fill_(1)
@@ -131,6 +133,23 @@ def test_all_ranks_get_an_error_in_the_same_place(fault, ranks, where, text, tmp
     assert outcome[0] == where
     assert text in outcome[1]
     assert sorted(path.name[-1] for path in tmp_path.glob("checkpoint-*")) == ["0", "3", "4"]
+
+
+def _save_with_a_bad_step_on_rank_1(root):
+    errors = []
+    with anyshard.Checkpointer(root, overlap=True) as checkpoints:
+        for bad in (-1, "1"):
+            checkpoints.save(0, {"seen": 0}).result()
+            future = checkpoints.save(bad if torch.distributed.get_rank() else 1, {"seen": 1})
+            errors.append(str(future.exception()))
+    return errors
+
+
+def test_a_bad_step_on_one_rank_fails_the_futures_of_all(tmp_path):
+    first, second = processes.run(2, _save_with_a_bad_step_on_rank_1, tmp_path)
+    assert first == second
+    assert "different calls" in first[0]
+    assert "a step is a whole number" in first[1]
 
 
 def test_an_error_that_one_rank_has_not_seen_is_raised_by_the_next_save_of_all(tmp_path):

@@ -4,6 +4,7 @@ import gc
 import json
 import random
 import threading
+import traceback
 import weakref
 from contextlib import suppress
 from dataclasses import replace
@@ -20,6 +21,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import anyshard
 from anyshard.engine.save import snapshot
 from anyshard.frameworks.torch import tensors
+from anyshard.run import saver
 from anyshard.state.flatten import flatten
 from anyshard.state.flatten.cache import DescriptionCache
 from anyshard.state.options import SaveOptions
@@ -167,6 +169,45 @@ def test_nothing_is_kept_alive_between_saves(overlap, tmp_path):
         del state, model, moment
         gc.collect()
         assert [ref() for ref in alive] == [None] * 5
+
+
+@pytest.mark.parametrize("option", ["overlap", "offload"])
+def test_memory_that_has_been_copied_is_not_kept_while_it_is_written(option, monkeypatch, tmp_path):
+    state = build()
+    if option == "offload":
+        anyshard.offload(state["optimizer"])
+    weight, write_files = state["model"]["a"].weight, saver.write_files
+    reached, gate = threading.Event(), threading.Event()
+
+    def write_later(*args):
+        reached.set()
+        gate.wait(60)
+        return write_files(*args)
+
+    with anyshard.Checkpointer(tmp_path, overlap=option == "overlap") as checkpoints:
+        checkpoints.save(1, state).result()
+        monkeypatch.setattr(saver, "write_files", write_later)
+        checkpoints.save(2, state)
+        assert reached.wait(60)
+        memory = weakref.ref(weight.untyped_storage())
+        weight.data = torch.zeros(4, 4)
+        is_kept = memory() is not None
+        gate.set()
+    assert not is_kept
+
+
+def test_a_traceback_with_locals_reads_no_memory_of_an_earlier_save(tmp_path):
+    model = nn.Module()
+    model.register_buffer("table", torch.tensor([123456789], dtype=torch.int32))
+    old = model.table  # had it been freed, reading it could crash
+    with anyshard.Checkpointer(tmp_path) as checkpoints:
+        checkpoints.save(1, {"model": model}).result()
+        model.to("meta")
+        with pytest.raises(anyshard.CheckpointError, match="meta device") as caught:
+            checkpoints.save(2, {"model": model})
+    frames = [frame for frame, _ in traceback.walk_tb(caught.value.__context__.__traceback__)]
+    assert "add_part" in [frame.f_code.co_name for frame in frames]
+    assert f"array([{old.item()}]" not in repr([frame.f_locals for frame in frames])
 
 
 @pytest.mark.parametrize("what", ["parameter", "moment", "rebound"])

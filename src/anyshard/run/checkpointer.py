@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, Self
 
 from anyshard.engine.commit.catalog import Catalog, folder_name, step_of
@@ -152,7 +153,8 @@ class Checkpointer:
             durable=durable,
         )
         future = saver.start(state, self._options, to)
-        self._retention.saved.add(folder_name(check_step(step)))
+        with suppress(CheckpointError):  # a bad step on only some ranks is the future's to raise
+            self._retention.saved.add(folder_name(check_step(step)))
         if self._trigger is not None:
             self._trigger.saved()
         return future

@@ -153,19 +153,20 @@ class Saver:
         """
         team, taken = self.team, threading.Event()
         described: tuple[SaveRequest, Copies] | Exception
+        until: threading.Event | None = None
         with self._staging(events), gc_paused():
             try:
                 to = to.checked()
                 request = self._describe(state, options, to.assets, events)
                 begin_copies(request)
                 copies = copy_aside(request)
-                described, until = (request, copies or {}), taken if copies is None else None
+                described = request, copies or {}
                 if not request.is_guarded:
                     until = events.copied
+                elif copies is None:  # too large to copy aside, so wait for the snapshot
+                    until = taken
             except Exception as error:
-                if have_all_failed(team):
-                    raise
-                described, until = error, None
+                described = self._error_for_future(error)
 
         def stage() -> tuple[SaveRequest, Staged]:
             try:
@@ -180,6 +181,15 @@ class Saver:
                 taken.set()
 
         return self._launch(stage, options, to, began, until)
+
+    def _error_for_future(self, error: Exception) -> Exception:
+        """Collective, on a rank that could not describe its state. Raises if no rank could."""
+        try:
+            if not have_all_failed(self.team):
+                return error
+        except CheckpointError as shared:  # such as steps that differ; the others' futures have it
+            return shared
+        raise error
 
     @contextmanager
     def _staging(self, events: StagingEvents) -> Iterator[None]:
@@ -216,7 +226,6 @@ class Saver:
             except BaseException:
                 self.cache.clear()  # a stuck worker may still be reading
                 raise
-            self.cache.release()
             if self.promoter is not None:
                 self.promoter.start_if_due()
             self._has_saved = True
@@ -309,6 +318,8 @@ class Saver:
         team, promoter, tier = self.team, self.promoter, to.root
         try:
             finish_staging(team, request, staged.snapshot)
+            if not staged.snapshot.over_budget:  # else the cached tensors may be streamed
+                self.cache.release()
             attempt = partial(self._transact, request, staged, compress, hash_frozen(team, staged))
             if promoter is None:
                 return attempt(to)
@@ -364,6 +375,7 @@ class Saver:
                     transaction, files, to.step, to.metrics or {}, to.damaged, frozen_hash
                 )
             transaction.publish(manifest, extras)
+            self.cache.release()
             staged.snapshot.release()
             self.expired = transaction.prune(to.retention)
         if promoter is not None:

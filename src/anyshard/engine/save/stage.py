@@ -180,4 +180,5 @@ def finish_staging(team: Team, request: SaveRequest, snapshot: Snapshot) -> None
                 f"{printable(name)} changed before it was copied, so nothing was saved. With "
                 "overlap=True only the optimizer's step may change it; use overlap=False"
             )
+    request.checks = []  # they keep the tensors alive
     snapshot.copied.set()

@@ -29,7 +29,7 @@ class _Holder:
     memory: object = None
 
 
-@dataclass
+@dataclass(repr=False)  # printing it, as a traceback with locals does, could read freed memory
 class _Part:
     """What describing a part has given.
 
@@ -37,6 +37,7 @@ class _Part:
         facts: What must be equal for the rest to hold.
         summary: What the code that described it needs besides the items.
         items: By name. They have no `owner`, and those of tensors on accelerators have no `data`.
+            The others' `data` may be read only once the `facts` have been found equal.
         on_devices: The tensors of the latter, by name.
         later: For each fingerprint, the names of its tensors with the timing LATER, by position.
     """
