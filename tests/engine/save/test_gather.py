@@ -7,13 +7,14 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from anyshard.engine.save import plan, schedule
+from anyshard.engine.save import gather, plan, schedule
 from anyshard.engine.save.gather import GatherPlan, gather_weights
 from anyshard.engine.save.plan import make_plan
 from anyshard.engine.save.snapshot import Snapshot
 from anyshard.engine.save.stage import Stager
-from anyshard.engine.shards import EntrySpec
-from anyshard.layout import Layout
+from anyshard.engine.shards import EntrySpec, MappedBox
+from anyshard.layout import Box, Layout
+from anyshard.layout.strided import StridedBox
 from support import threads
 from support.sharded import WINDOW_BYTES, Held, State, Tensor, padded, region, shrink_limits
 
@@ -105,3 +106,23 @@ def test_rows_are_sent_and_whole_weights_are_written_without_a_copy(size, copied
         check_windows(state)
     # A writer copies its own rows into windows that also have other ranks'.
     assert sum(call.args[-1].nbytes for call in read.call_args_list) == copied * 24 * shape[0]
+
+
+@pytest.mark.parametrize("zeros", [8, WINDOW_BYTES, WINDOW_BYTES + 8])
+def test_a_window_may_hold_padding_alone_or_beside_a_plain_weight(zeros, monkeypatch):
+    monkeypatch.setattr(gather, "PAGE", 1)  # so that any window is in step with the file
+    state, box = State(0, size=1), Box.whole((WINDOW_BYTES,))
+    place = StridedBox.contiguous(box)
+    mapped = (MappedBox(key="a", shape=(box.size + zeros,), place=place, zeros=zeros),)
+    state.tensors = {}
+    for key, shape, boxes in [("a", box.shape, mapped), ("b", (8,), ())]:
+        spec = EntrySpec(f"model/{key}", "uint8", "parameter", key=key, mapped=boxes)
+        state.tensors[spec.name] = Tensor(spec, shape, dict(enumerate(padded(None, shape, 1))))
+
+    def rank(team):
+        staged = Stager(None).stage(team, state.request(0))
+        windows = gather_weights(GatherPlan(staged.plan.files, 0, 1), staged.snapshot, team)
+        return b"".join(written_late(windows))
+
+    a, b = (tensor.values().tobytes() for tensor in state.tensors.values())
+    assert threads.run(1, rank) == [a + bytes(zeros) + b]

@@ -187,7 +187,7 @@ def gather_weights(plan: GatherPlan, snapshot: Snapshot, team: Team) -> Iterator
 
     def complete(window: Window) -> FileData:
         own = [(part, box) for part in window.parts[::-1] for box in plan.provided(part, rank)]
-        is_plain = not any(part.entry.spec.mapped for part in window.parts)
+        is_plain = not (window.padded or any(part.entry.spec.mapped for part in window.parts))
         if is_plain and own == [(part, part.place.box) for part in window.parts[::-1]]:
             data = in_place(own)
             # Out of step with the file, it would need further buffers for direct I/O.
