@@ -18,7 +18,7 @@ from torch.distributed.fsdp import fully_shard
 import anyshard
 from anyshard.storage import open_store
 from anyshard.storage.local.files import FileWriter
-from anyshard.storage.local.inflight import WRITES_IN_FLIGHT
+from anyshard.storage.local.inflight import WRITES_IN_FLIGHT, WriteQueue
 from anyshard.storage.pages import PAGE, allocate
 from support import faults, ranks
 
@@ -130,7 +130,7 @@ def test_a_mount_may_refuse_direct_io_to_all_writes_in_flight(tmp_path):
     assert (tmp_path / "f").read_bytes() == data.tobytes()
 
 
-@pytest.mark.parametrize("failing", [0, 2, 5])
+@pytest.mark.parametrize("failing", [0, 2, 4, 5])
 def test_one_failed_write_fails_the_file_and_none_outlives_it(tmp_path, failing):
     data, pwritev, running = np.ones(12 * MIB, np.uint8), os.pwritev, []
 
@@ -147,3 +147,53 @@ def test_one_failed_write_fails_the_file_and_none_outlives_it(tmp_path, failing)
         with pytest.raises(OSError, match="No space"):  # or it would pass a file with a hole
             file.finish()
     assert not any(thread.is_alive() for thread in running)
+    assert (tmp_path / "f").stat().st_size < len(data)
+
+
+@pytest.mark.parametrize("has_started", [False, True])
+def test_an_interrupt_while_a_thread_starts_leaves_none_behind(has_started):
+    queue, go, threads, start = WriteQueue(), threading.Event(), [], threading.Thread.start
+
+    def interrupted(thread):
+        if has_started:
+            start(thread)
+            threads.append(thread)
+        raise KeyboardInterrupt
+
+    queue.start(go.wait, None)
+    with (
+        mock.patch.object(threading.Thread, "start", interrupted),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        queue.start(go.wait, None)
+    go.set()
+    closer = threading.Thread(target=queue.close, daemon=True)
+    closer.start()
+    closer.join(DEADLINE)
+    assert not any(thread.is_alive() for thread in (closer, *threads))
+
+
+def _promote_to_a_stalled_root(folder):
+    healed, stuck, pwritev = threading.Event(), set(), os.pwritev
+
+    def stalling(fd, buffers, offset):
+        if os.readlink(f"/proc/self/fd/{fd}").startswith(f"{folder}/root/"):
+            stuck.add(threading.current_thread())
+            healed.wait()
+        return pwritev(fd, buffers, offset)
+
+    fast = anyshard.FastTier(folder / "fast", durable_every=1)
+    with (
+        direct(folder, stalling),
+        pytest.raises(anyshard.CheckpointError, match="no progress"),
+        anyshard.Checkpointer(folder / "root", fast=fast, timeout=8) as checkpoints,
+    ):
+        checkpoints.save(1, {"values": np.ones(12 * MIB, np.uint8)})
+    healed.set()
+    for thread in stuck:
+        thread.join()  # so the file is closed after all
+    return len(stuck)
+
+
+def test_a_stalled_write_does_not_hang_the_copy_from_a_fast_tier(tmp_path):
+    assert ranks.run(1, _promote_to_a_stalled_root, tmp_path)[0] >= 1

@@ -69,7 +69,7 @@ class Writer(Protocol):
         """Make the contents durable. The name is durable once its folder is synced."""
 
     def close(self) -> None:
-        """Release everything, finished or not."""
+        """Release everything, finished or not. It waits for writes in flight, so it can stall."""
 
 
 class Store(Protocol):

@@ -1,7 +1,8 @@
 """Copies finished data files, checking every block: to a second node, or to another tier."""
 
+import threading
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 
 import numpy as np
@@ -14,6 +15,7 @@ from anyshard.format.dtypes import Array
 from anyshard.format.manifest import DataFile, file_sizes
 from anyshard.format.sidecar import decode_sidecar
 from anyshard.ranks.team import Team
+from anyshard.ranks.watchdog import Stalled, Watchdog
 from anyshard.storage import TRIES, Store, TransientError, Writer, locate
 
 
@@ -27,9 +29,9 @@ def copy_files(team: Team, fetcher: Fetcher, files: Sequence[DataFile], to: Stor
         if to is None:
             fetcher.fetch(team, blocks)
             return
-        with closing(_Output(to, file_sizes(files), may_retry=tries < TRIES)) as output:
+        with closing(_Output(team, to, file_sizes(files), may_retry=tries < TRIES)) as output:
             for block in blocks:
-                block.uses.append(partial(output.write, team, block.extent))
+                block.uses.append(partial(output.write, block.extent))
             fetcher.fetch(team, blocks, in_order=True)
         files = [file for file in files if output.interrupted & {file.path, file.sidecar_path}]
         if not team.any(bool(files)):
@@ -43,16 +45,22 @@ class _Output:
         interrupted: The paths whose upload a passing fault has ended.
     """
 
-    def __init__(self, store: Store, sizes: dict[str, int], may_retry: bool) -> None:
+    def __init__(self, team: Team, store: Store, sizes: dict[str, int], may_retry: bool) -> None:
+        self._watchdog = team.watchdog
         self._store, self._sizes, self._may_retry = store, sizes, may_retry
         self._writers: dict[str, Writer] = {}
+        self._lock = threading.Lock()  # a worker that was left behind may still be in a write
         self.interrupted: set[str] = set()
 
-    def write(self, team: Team, extent: Extent, data: Array) -> None:
+    def write(self, extent: Extent, data: Array) -> None:
+        with self._lock:
+            self._write(extent, data)
+
+    def _write(self, extent: Extent, data: Array) -> None:
         path, offset, size = extent
         if path in self.interrupted:
             return
-        team.watchdog.tick(f"copying to {printable(self._store.location)}")
+        self._watchdog.tick(f"copying to {printable(self._store.location)}")
         try:
             if offset == 0:
                 self._writers[path] = self._store.create(path, self._sizes[path])
@@ -66,7 +74,15 @@ class _Output:
             self.interrupted.add(path)
 
     def close(self) -> None:
-        with ExitStack() as stack:
+        """Closing waits for the writes in flight. If they have stalled, it is left behind too.
+
+        The team may have broken by now, so this has a watchdog of its own.
+        """
+        with suppress(Stalled):
+            Watchdog(self._watchdog.timeout / 10).run([self._close], peers_moved=lambda: False)
+
+    def _close(self) -> None:
+        with self._lock, ExitStack() as stack:
             while self._writers:
                 stack.callback(self._writers.popitem()[1].close)
 

@@ -208,13 +208,13 @@ class FileWriter:
     """
 
     def __init__(self, path: str, size: int, direct: bool) -> None:
-        self._path = path
+        self._path, self._size = path, size
         self._file = Descriptor.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
         self._direct = direct and size >= _SMALL_BYTES and self._set_direct(True)
         self._queue = WriteQueue() if self._direct else None
         self.portion_bytes = _DIRECT_WRITE_BYTES if self._direct else CACHED_BYTES
         self._stage = allocate(min(_WRITE_STAGE_BYTES, size + PAGE - size % PAGE))
-        self._room = self._stage  # its end, of which no write has any part yet
+        self._room = self._stage  # the part of the stage that no write has been given yet
         self._staged = 0  # bytes at the start of `_room`
         self._spare_stages: list[Array] = []
         self._offset = 0  # in the file, of the first staged byte
@@ -269,6 +269,8 @@ class FileWriter:
         self._room, self._staged = self._room[count:], self._staged - count
         self._offset += sum(map(len, parts))
         if self._queue is not None:
+            if self._offset == self._size:  # so that a file of the full size has no holes
+                self._queue.drain()
             self._queue.start(write, release)
             return
         write()

@@ -31,8 +31,8 @@ class WriteQueue:
             self._wait_for_oldest()
         if len(self._threads) == len(pending):
             thread = threading.Thread(target=self._serve, name="anyshard-write", daemon=True)
+            self._threads.append(thread)  # first, so that `close` knows of it after a Ctrl-C
             thread.start()
-            self._threads.append(thread)
         future: Future[None] = Future()
         pending.append((future, release))
         self._tasks.put((write, future))
@@ -47,7 +47,8 @@ class WriteQueue:
         for _ in self._threads:
             self._tasks.put(None)
         for thread in self._threads:
-            thread.join()
+            if thread.is_alive():  # it may never have started
+                thread.join()
         self._threads.clear()
         self._pending.clear()
 
