@@ -49,6 +49,8 @@ def _two_signalled_epochs(root, options):
         batches = iter(loader)
         if options.get("method") == "forkserver":
             wait_until(lambda: all(map(_has_read_its_name, multiprocessing.active_children())))
+        if "worker_init_fn" in options:  # until it returns, its own handlers and programs are hit
+            seen += [next(batches) for _ in range(loader.num_workers)]
         _signal_twice()
         seen += batches
     del loader, batches
