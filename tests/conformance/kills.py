@@ -37,9 +37,9 @@ def _in_a_data_file(kind, kill):
         writer = create(self, path, size)
         write, written = writer.write, 0
 
-        def write_half(data):
+        def write_half(data, release=None):
             nonlocal written
-            write(data[: size // 2 - written])
+            write(data[: size // 2 - written], release)
             written += len(data)
             if written >= size // 2:
                 kill()
