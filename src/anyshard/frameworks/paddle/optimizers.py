@@ -10,7 +10,7 @@ import paddle.distributed as dist
 
 from anyshard.engine.shards import LocalShard, StagingEvents
 from anyshard.format.adam import FROM_PADDLE, POWERS
-from anyshard.frameworks.paddle import masters, parallel, tensors
+from anyshard.frameworks.paddle import masters, parallel, private, tensors
 from anyshard.frameworks.paddle.offload import OffloadedAdam, offloaded_shard
 from anyshard.frameworks.paddle.parallel import custom, described_optimizers
 from anyshard.frameworks.paddle.parallel.sharding import Sharding, Slot
@@ -218,8 +218,9 @@ class PaddleOptimizer(OptimizerView):
 
     def after_step(self, callback: Callable[[], None]) -> Callable[[], None]:
         """Wraps `step` through `vars`, since a wrapper may pass `setattr` on to what it wraps."""
-        attributes, original, pending = vars(self._outer), self._outer.step, [callback]
-        before = {"step": original} if "step" in attributes else {}
+        name = private.step_method(self._outer)
+        attributes, original, pending = vars(self._outer), getattr(self._outer, name), [callback]
+        before = {name: original} if name in attributes else {}
 
         def step(*args: Any, **kwargs: Any) -> Any:
             result = original(*args, **kwargs)
@@ -229,11 +230,11 @@ class PaddleOptimizer(OptimizerView):
 
         def stop() -> None:
             pending.clear()
-            if attributes.get("step") is step:
-                del attributes["step"]
+            if attributes.get(name) is step:
+                del attributes[name]
                 attributes.update(before)
 
-        attributes["step"] = step
+        attributes[name] = step
         return stop
 
     def wait_for_save(self, events: StagingEvents) -> bool:

@@ -142,6 +142,12 @@ def rng_tracker() -> Any:
     return module and module.get_rng_state_tracker()
 
 
+def step_method(optimizer: Any) -> str:
+    """The name of the method that ends each step. Trainers skip the hybrid optimizer's `step`."""
+    is_hybrid = any(kind.__name__ == "HybridParallelOptimizer" for kind in type(optimizer).__mro__)
+    return "_step" if is_hybrid else "step"
+
+
 def tcp_store(host: str, port: int, serve: bool, timeout: int) -> Any:
     return core.TCPStore(host, port, serve, 0, timeout)  # 0: wait for no other rank
 
