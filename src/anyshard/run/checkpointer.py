@@ -21,7 +21,6 @@ from anyshard.run.retention import Keep, RunRetention, as_policy
 from anyshard.run.saver import Saver, SaveTarget
 from anyshard.run.teams import connect_early, form_team, has_sharded_weights, operation
 from anyshard.run.tiers import FastTier, Promoter
-from anyshard.run.warmup import Warmup
 from anyshard.state.options import Omit, Only, SaveOptions
 from anyshard.state.restore.renaming import Rename
 from anyshard.storage import Location, open_store
@@ -265,9 +264,7 @@ class Checkpointer:
         )
         self._retention.restored = True
         self._retention.damaged.update(damaged)
-        team = saver.team.branch("preparing the first save")
-        saver.warmup = Warmup(team, saver.stager, state, self._options, saver.cache)
-        saver.warmup.start_after_next_step()
+        saver.start_warmup(state, self._options)
         return report
 
     def steps(self) -> list[int]:

@@ -121,7 +121,7 @@ class Saver:
             to = to.checked()
             request, staged = self._stage(state, options, to.assets, events)
             if team.must_connect_ahead and (
-                to.root.replicas > 1 or self.promoter or staged.sends_weights(team)
+                to.root.replicas > 1 or self.promoter or staged.gather_plan(team).any_rank_sends
             ):
                 team.connect_ahead()
         until = None if request.is_guarded else events.copied
@@ -416,6 +416,12 @@ class Saver:
         """A timeout breaks a team for good. Only a `Checkpointer` keeps its saver after one."""
         if (failure := self.team.watchdog.failure) is not None:
             raise CheckpointError(f"this Checkpointer is closed; make a new one. Cause: {failure}")
+
+    def start_warmup(self, state: Mapping[Any, Any], options: SaveOptions) -> None:
+        """Have the next optimizer step prepare the first save. All ranks call it after a round."""
+        team = self.team.branch("preparing the first save")
+        self.warmup = Warmup(team, self.stager, state, options, self.cache)
+        self.warmup.start_after_next_step()
 
     def end_warmup(self, wait: bool) -> None:
         if self.warmup is not None:

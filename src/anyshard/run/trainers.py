@@ -19,7 +19,6 @@ from anyshard.run.assets import Assets
 from anyshard.run.saver import Saver
 from anyshard.run.saving import target_at
 from anyshard.run.teams import connect_early, form_team, has_sharded_weights, operation
-from anyshard.run.warmup import Warmup
 from anyshard.state.options import Only, SaveOptions
 from anyshard.storage import open_store
 
@@ -55,9 +54,7 @@ class PathSaver:
         connect_early(team, "preparing to save", has_sharded_weights(state, options.weights))
         with operation(team, team.task):
             pass
-        branch = team.branch("preparing the first save")
-        saver.warmup = Warmup(branch, saver.stager, state, options, saver.cache)
-        saver.warmup.start_after_next_step()
+        saver.start_warmup(state, options)
 
     def _live_saver(self) -> Saver:
         """Raise the last save's error, or return a saver that is idle and whose team works."""

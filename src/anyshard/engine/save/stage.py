@@ -10,7 +10,7 @@ import numpy as np
 
 from anyshard.engine.save.census import Census, take_census
 from anyshard.engine.save.gather import GatherPlan
-from anyshard.engine.save.plan import SavePlan, make_plan
+from anyshard.engine.save.plan import PlannedFile, SavePlan, make_plan
 from anyshard.engine.save.replicas import ReplicaCheck, abstain
 from anyshard.engine.save.snapshot import Snapshot, StagingBuffer
 from anyshard.engine.shards import HOST, LocalShard, LocalShards, SaveRequest, StagingEvents, Timing
@@ -42,11 +42,13 @@ class Staged:
     history: FrozenHistory
     gathers: dict[bool, GatherPlan] = field(default_factory=dict)  # by `skip_frozen`
 
-    def sends_weights(self, team: Team) -> bool:
-        """Whether any rank has to send weights to another."""
-        if False not in self.gathers:
-            self.gathers[False] = GatherPlan(self.plan.files, team.rank, team.size)
-        return self.gathers[False].any_rank_sends
+    def files(self, skip_frozen: bool) -> list[PlannedFile]:
+        return [file for file in self.plan.files if not (skip_frozen and file.frozen)]
+
+    def gather_plan(self, team: Team, skip_frozen: bool = False) -> GatherPlan:
+        if skip_frozen not in self.gathers:
+            self.gathers[skip_frozen] = GatherPlan(self.files(skip_frozen), team.rank, team.size)
+        return self.gathers[skip_frozen]
 
 
 class _Known(NamedTuple):

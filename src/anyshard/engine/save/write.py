@@ -36,10 +36,7 @@ def write_files(
     A file whose upload a passing fault has ended is written again from the snapshot.
     """
     team = transaction.root.team
-    files = [file for file in staged.plan.files if not (skip_frozen and file.frozen)]
-    if skip_frozen not in staged.gathers:
-        staged.gathers[skip_frozen] = GatherPlan(files, team.rank, team.size)
-    gather = staged.gathers[skip_frozen]
+    files, gather = staged.files(skip_frozen), staged.gather_plan(team, skip_frozen)
     any_rank_sends = gather.any_rank_sends
     if any_rank_sends:
         team.connect()  # connecting is collective, so it cannot be left to a worker thread
