@@ -6,6 +6,7 @@ import os
 import stat
 import threading
 import time
+from collections import Counter
 from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 from unittest import mock
@@ -266,11 +267,14 @@ def test_a_listing_that_overlaps_a_commit_finds_no_damage(tmp_path, monkeypatch)
     assert torn
 
 
+_RIVAL_STEPS = [1, 2, 2, 3, 4]
+
+
 def _rival(environment, root, first):
     os.environ.update(environment)
     state = job.state_of(0)
     with anyshard.Checkpointer(root, keep=2, assets=job.ASSETS) as checkpoints:
-        for i, step in enumerate([1, 2, 2, 3, 4]):
+        for i, step in enumerate(_RIVAL_STEPS):
             checkpoints.save(step, job.become(state, first + i)).result()
 
 
@@ -284,15 +288,41 @@ def test_a_second_job_on_the_same_root_corrupts_nothing(tmp_path, kind, request)
     ):
         one.results()
         other.results()
-    checkpoints, state = anyshard.Checkpointer(root), job.state_of(0)
+    _check_what_rivals_left(root)
+
+
+@pytest.mark.parametrize(
+    ("turns", "left"),
+    [
+        ("aaaaabbbbb", {3: 23, 4: 24}),
+        ("ababababab", {3: 23, 4: 24}),
+        ("ababbaabab", {2: 12, 3: 23, 4: 24}),
+    ],
+)
+def test_each_of_two_jobs_on_one_root_prunes_only_its_own(tmp_path, turns, left):
+    jobs = {name: anyshard.Checkpointer(tmp_path, keep=2, assets=job.ASSETS) for name in "ab"}
+    with jobs["a"], jobs["b"]:
+        for turn, name in enumerate(turns):
+            i = turns[:turn].count(name)
+            state = job.state_of({"a": 10, "b": 20}[name] + i)
+            jobs[name].save(_RIVAL_STEPS[i], state).result()
+    assert _check_what_rivals_left(tmp_path) == left
+
+
+def _check_what_rivals_left(root):
+    """What holds in whichever order the two jobs have saved. Returns each step's version."""
+    checkpoints, state, left = anyshard.Checkpointer(root), job.state_of(0), {}
     assert checkpoints.restore(state).step == 4
     assert state["version"] in (14, 24)
-    assert len(checkpoints.steps()) == 2
+    assert checkpoints.steps()[-2:] == [3, 4]
     for step in checkpoints.steps():
         assert checkpoints.restore(job.become(state, 0), step=step).skipped == []
         assert state["version"] > 0
         assert job.is_exact(state)
         assert verify(f"{root}/checkpoint-{step}").ok
+        left[step] = state["version"]
+    assert max(Counter(version // 10 for version in left.values()).values()) <= 2  # of each job
+    return left
 
 
 def test_a_manifest_that_comes_out_short_does_not_replace_the_old_one(tmp_path):
