@@ -20,7 +20,7 @@ from anyshard.storage import TRIES, open_store
 from anyshard.storage.object import lease
 from anyshard.storage.object import store as object_store
 from anyshard.tools.convert import convert
-from support import standin
+from support import clocks, standin
 from support.oracle import assert_same, gathered
 from support.ranks import run
 from support.standin import StandIn, once
@@ -183,12 +183,15 @@ def _refuse_conditions(request):
     ("habit", "warnings"),
     [(_refuse_quoted_etags, 0), (_refuse_all_etags, 1), (_refuse_conditions, 1)],
 )
-def test_the_lease_works_whichever_conditions_a_server_refuses(s3, caplog, habit, warnings):
+def test_the_lease_works_whichever_conditions_a_server_refuses(
+    s3, monkeypatch, caplog, habit, warnings
+):
+    clocks.leases_age_by_sleeps(monkeypatch)
     s3.hook = habit
     s3.store(LOCK, b'{"name": "killed", "term": 0.1}')
-    with open_store(URL).lock(6) as check:
+    with open_store(URL).lock(60) as check:
         with pytest.raises(CheckpointError, match="another job is writing"):
-            open_store(URL).lock(1.2).__enter__()  # longer than half of the holder's term
+            open_store(URL).lock(12).__enter__()  # longer than half of the holder's term
         check()
     anyshard.save(URL, {"n": 1})
     assert LOCK not in s3.objects
@@ -196,7 +199,8 @@ def test_the_lease_works_whichever_conditions_a_server_refuses(s3, caplog, habit
 
 
 @pytest.mark.parametrize("left_behind", [False, True])
-def test_a_lost_race_is_not_taken_for_a_server_without_conditions(s3, left_behind):
+def test_a_lost_race_is_not_taken_for_a_server_without_conditions(s3, monkeypatch, left_behind):
+    clocks.leases_age_by_sleeps(monkeypatch)
     if left_behind:
         s3.store(LOCK, b'{"name": "killed", "term": 0.1}')
     rival = b'{"name": "rival", "term": 20}'

@@ -6,6 +6,7 @@ import signal
 import time
 
 import numpy as np
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -13,7 +14,7 @@ import torch.distributed as dist
 import anyshard
 from anyshard import CheckpointError
 from anyshard.storage import open_store
-from support import s3
+from support import clocks, s3
 from support.models import build, train
 from support.oracle import assert_same, gathered
 from support.ranks import Ranks, run
@@ -104,7 +105,7 @@ def _save_through_faults(environment, url, victim, fault, timeout):
     ],
 )
 def test_one_ranks_store_fails_twice_always_or_stalls(server, victim, fault, cause):
-    url, timeout = server.url(), 5
+    url, timeout = server.url(), 12  # a sound request must end within a fifth of it
     results = run(2, _save_through_faults, server.environment(), url, victim, fault, timeout)
     for error, after in results:
         assert error is None if cause is None else cause in error and f"rank {victim}" in error
@@ -128,9 +129,10 @@ def test_a_silent_holder_loses_the_lease_and_can_then_do_no_harm(server, fate):
     url = server.url()
     with Ranks(1, _hold, (server.environment(), url), backend=None) as ranks:
         holder = ranks.processes[0]
-        while "held" not in server.keys(url):
+        while psutil.Process(holder.pid).status() != psutil.STATUS_STOPPED:
             assert holder.is_alive()
             time.sleep(0.02)
+        assert "held" in server.keys(url)
         if fate == "killed":
             holder.kill()
         anyshard.save(f"{url}/checkpoint-1", {"n": 1}, timeout=20)
@@ -140,7 +142,8 @@ def test_a_silent_holder_loses_the_lease_and_can_then_do_no_harm(server, fate):
     assert "checkpoint-1/anyshard.json" in server.keys(url)
 
 
-def test_a_living_holder_keeps_the_lease_past_its_term(server):
+def test_a_living_holder_keeps_the_lease_past_its_term(server, monkeypatch):
+    clocks.leases_age_between_renewals(monkeypatch)
     url = server.url()
     with open_store(url).lock(3) as check:
         with pytest.raises(CheckpointError, match="another job is writing"):
@@ -152,6 +155,6 @@ def test_a_living_holder_keeps_the_lease_past_its_term(server):
 def test_the_lease_survives_a_lost_answer(server, proxy, monkeypatch, conditions):
     monkeypatch.setenv("AWS_CONDITIONAL_PUT", conditions)
     lost, url = proxy.inject("forget", "PUT .*lock", times=1), server.url()
-    with open_store(url).lock(5) as check:
+    with open_store(url).lock(60) as check:
         check()
     assert (lost.hits, server.keys(url)) == (1, [])

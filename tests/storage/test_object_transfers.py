@@ -14,8 +14,8 @@ from anyshard import CheckpointError
 from anyshard.storage import open_store, read_metadata, read_range
 from anyshard.storage.object import store as object_store
 from anyshard.storage.object import transfers
-from anyshard.storage.object.connection import connect
-from support import s3
+from anyshard.storage.object.connection import Patience, connect, limits
+from support import clocks, s3
 
 MIB = 1 << 20
 
@@ -89,9 +89,13 @@ def test_parts_are_retried_and_a_cut_answer_is_resumed(server, proxy):
     assert [fault.hits for fault in faults] == [1] * 4
 
 
-@pytest.mark.parametrize(("action", "cause"), [(503, "Injected503"), ("stall", "timed out")])
-def test_retries_end_with_the_cause(server, proxy, action, cause):
-    store = open_store(server.url(), timeout=3)
+@pytest.mark.parametrize(
+    ("action", "cause", "seconds", "window"),
+    [(503, "Injected503", 60, 0.5), ("stall", "timed out", 0.5, 4)],
+)
+def test_retries_end_with_the_cause(server, proxy, monkeypatch, action, cause, seconds, window):
+    clocks.limit_requests(monkeypatch, seconds, window)
+    store = open_store(server.url())
     proxy.inject(action)
     with pytest.raises(OSError, match=cause):
         store.put("a", b"contents")
@@ -106,6 +110,8 @@ def test_the_last_retry_ends_within_half_of_the_timeout(server, timeout):
         count, unit = re.fullmatch(r"(\d+)(ms|s|m)", request).groups()
         seconds = int(count) * {"ms": 0.001, "s": 1, "m": 60}[unit]
         assert waits.total_seconds() + seconds <= timeout / 2
+    request, window = limits(Patience.FULL, timeout)
+    assert request < window  # so that one that has timed out is tried again
 
 
 def test_a_reader_never_mixes_two_versions(server):
@@ -129,11 +135,11 @@ def test_a_copy_stays_on_the_server_unless_it_is_too_large(server, proxy, monkey
     assert read_metadata(store, "b") == read_metadata(store, "c") == b"0123456789"
 
 
-def _restore(url, **options):
-    return anyshard.Checkpointer(url, **options).restore({"n": 0})
+def _restore(url):
+    return anyshard.Checkpointer(url).restore({"n": 0})
 
 
-def test_a_paged_or_throttled_listing_never_reads_as_a_fresh_run(server, proxy):
+def test_a_paged_or_throttled_listing_never_reads_as_a_fresh_run(server, proxy, monkeypatch):
     url = server.url()
     with anyshard.Checkpointer(url) as checkpoints:
         for step in (1, 10, 2, 9):  # the newest is on the last page
@@ -142,14 +148,15 @@ def test_a_paged_or_throttled_listing_never_reads_as_a_fresh_run(server, proxy):
     throttled = proxy.inject(503, "continuation-token", times=2)
     assert _restore(url).step == 9
     assert throttled.hits == 2
+    clocks.limit_requests(monkeypatch, request=60, window=0.25)
     for action, pattern in [(503, "list-type"), (403, "continuation"), (404, "list-type")]:
         proxy.inject(action, pattern)
         with pytest.raises(CheckpointError, match=f"Injected{action}"):
-            _restore(url, timeout=3)
+            _restore(url)
         proxy.heal()
     proxy.inject(503, "anyshard.json")
     with pytest.raises(CheckpointError, match="Injected503"):
-        _restore(url, timeout=3)
+        _restore(url)
 
 
 def test_wrong_settings_are_errors_and_not_a_fresh_run(server, monkeypatch):

@@ -67,11 +67,12 @@ def test_listing_replacing_copying_and_deleting(location):
 
 
 def test_a_lock_keeps_others_out_until_it_is_released(location):
-    with open_store(location).lock(3) as check:
+    with open_store(location).lock(600) as check:
         with pytest.raises(CheckpointError, match="another job is writing"):
             open_store(location).lock(0.1).__enter__()
         check()
-    with open_store(location).lock(0.5):
+    assert open_store(location).list() == {}  # so the next holder has no term to wait out
+    with open_store(location).lock(600):
         pass
     assert open_store(location).list() == {}
 
