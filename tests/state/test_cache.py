@@ -179,10 +179,11 @@ def test_memory_that_has_been_copied_is_not_kept_while_it_is_written(option, mon
     weight, write_files = state["model"]["a"].weight, saver.write_files
     reached, gate = threading.Event(), threading.Event()
 
-    def write_later(*args):
+    def write_later(transaction, staged, *args):
+        assert staged.snapshot.copied.wait(60)
         reached.set()
         gate.wait(60)
-        return write_files(*args)
+        return write_files(transaction, staged, *args)
 
     with anyshard.Checkpointer(tmp_path, overlap=option == "overlap") as checkpoints:
         checkpoints.save(1, state).result()

@@ -20,6 +20,8 @@ from anyshard.storage.pages import allocate
 # A moment is optimizer state that is shaped like its parameter.
 Kind = Literal["parameter", "piece", "moment", "buffer", "state", "own"]
 
+WaitForCopies = Callable[[], None]
+
 
 class Device:
     """Copies between host arrays and views of live tensors. This base class is host memory.
@@ -63,6 +65,10 @@ class Device:
 
     def zero(self, view: Any) -> None:
         view[...] = 0
+
+    def record_event(self) -> WaitForCopies | None:
+        """A `wait` for just the downloads started so far. None if downloads block, as these do."""
+        return None
 
     def wait(self) -> None:
         """Until every copy started so far has ended."""

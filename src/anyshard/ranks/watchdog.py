@@ -22,6 +22,12 @@ def note_progress() -> None:
         watchdog.tick()
 
 
+def note_activity(activity: str) -> None:
+    """Say what this thread is waiting for, should it stall. This is no progress."""
+    if (watchdog := getattr(_worker, "watchdog", None)) is not None:
+        watchdog.activity = activity
+
+
 class Stalled(Exception):
     """Nothing has moved for the whole timeout. The text says what the rank was doing."""
 

@@ -5,8 +5,8 @@
 
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,34 +17,25 @@ from anyshard.engine.commit.lineage import likely_parent, new_job, next_save
 from anyshard.engine.commit.root import Root
 from anyshard.engine.commit.transaction import begin
 from anyshard.engine.save.metadata import agree_on_metadata
-from anyshard.engine.save.replicas import have_all_failed
+from anyshard.engine.save.overlap import BackgroundCopy
 from anyshard.engine.save.reuse import hash_frozen, remember_frozen, reuse_frozen
-from anyshard.engine.save.stage import (
-    Copies,
-    Staged,
-    Stager,
-    begin_copies,
-    copy_aside,
-    finish_staging,
-)
+from anyshard.engine.save.stage import Copies, Staged, Stager, begin_copies, copy_aside
 from anyshard.engine.save.write import write_files
-from anyshard.engine.shards import SaveRequest, StagingEvents, Timing
+from anyshard.engine.shards import SaveRequest, StagingEvents
 from anyshard.errors import CheckpointError, log, printable, size_text
 from anyshard.format.codecs import Compress
 from anyshard.format.lineage import Lineage
 from anyshard.ranks.team import Team
 from anyshard.run.assets import Assets
 from anyshard.run.background import BackgroundTask
-from anyshard.run.checks import advise, check_metrics, check_step
+from anyshard.run.checks import check_metrics, check_step
+from anyshard.run.staging import StateStager
 from anyshard.run.teams import operation
 from anyshard.run.tiers import Promoter
 from anyshard.run.warmup import Warmup
-from anyshard.state.flatten import check_selection, flatten
 from anyshard.state.flatten.cache import DescriptionCache
 from anyshard.state.options import SaveOptions
-from anyshard.state.order import CallOrder, agree_on_order
-from anyshard.state.rounding import omit_rounded_weights
-from anyshard.state.tree import find_nodes, gc_paused
+from anyshard.state.tree import gc_paused
 from anyshard.storage import locate
 
 
@@ -92,11 +83,11 @@ class Saver:
         """`memory` bounds the snapshot. With a `promoter`, targets are in its fast tier."""
         self.team, self.stager, self.promoter = team, Stager(memory), promoter
         self.cache = DescriptionCache()
+        self._staging = StateStager(team, self.stager, self.cache)
         self.warmup: Warmup | None = None
         self.task: BackgroundTask | None = None  # the last save, until `take_error`
         self.lineage: Lineage | None = None  # of its last save, or as a restore has set it
         self.expired: list[str] = []  # what the last save has pruned
-        self._order: CallOrder | None = None
         self._has_saved = False  # the last save has succeeded
 
     def start(
@@ -111,15 +102,16 @@ class Saver:
         if any(job is not None and job.is_broken for job in side_jobs):
             team.watchdog.count_wait(since=began)
         team.task, events = f"save(step={step})", StagingEvents.new()
-        if self._meets_in_background(options):
+        is_alone, self._has_saved = self._meets_in_background(options), False
+        if is_alone:
             return self._start_alone(state, options, to, events, began)
-        with self._staging(events):
+        with self._staging.together(events):
             if unseen is not None:
                 raise CheckpointError(
                     f"step {step} was not saved, because the save before it failed: {unseen}"
                 ) from unseen
             to = to.checked()
-            request, staged = self._stage(state, options, to.assets, events)
+            request, staged = self._staging.stage(state, options, to.assets, events)
             if team.must_connect_ahead and (
                 to.root.replicas > 1 or self.promoter or staged.gather_plan(team).any_rank_sends
             ):
@@ -151,13 +143,13 @@ class Saver:
 
         Either all ranks raise or all get a future, so that their programs take the same branch.
         """
-        team, taken = self.team, threading.Event()
+        staging, taken = self._staging, threading.Event()
         described: tuple[SaveRequest, Copies] | Exception
         until: threading.Event | None = None
-        with self._staging(events), gc_paused():
+        with staging.together(events), gc_paused():
             try:
                 to = to.checked()
-                request = self._describe(state, options, to.assets, events)
+                request = staging.describe(state, options, to.assets, events)
                 begin_copies(request)
                 copies = copy_aside(request)
                 described = request, copies or {}
@@ -166,44 +158,19 @@ class Saver:
                 elif copies is None:  # too large to copy aside, so wait for the snapshot
                     until = taken
             except Exception as error:
-                described = self._error_for_future(error)
+                described = staging.error_for_future(error)
 
         def stage() -> tuple[SaveRequest, Staged]:
             try:
-                with self._staging(events):
+                with staging.together(events):
                     if isinstance(described, Exception):
                         raise described
                     request, copies = described
-                    staged = self.stager.stage_from(team, request, copies, events)
-                    self._after_staging(request, staged, options)
-                    return request, staged
+                    return request, staging.stage_described(request, copies, options, events)
             finally:
                 taken.set()
 
         return self._launch(stage, options, to, began, until)
-
-    def _error_for_future(self, error: Exception) -> Exception:
-        """Collective, on a rank that could not describe its state. Raises if no rank could."""
-        try:
-            if not have_all_failed(self.team):
-                return error
-        except CheckpointError as shared:  # such as steps that differ; the others' futures have it
-            return shared
-        raise error
-
-    @contextmanager
-    def _staging(self, events: StagingEvents) -> Iterator[None]:
-        """Collective: a block before the commit. If it fails, the save has ended."""
-        self._has_saved = False
-        try:
-            with self.team.together(meet_at_end=False):
-                yield
-        except BaseException:
-            events.set()
-            self.stager.forget()
-            self.cache.clear()
-            self.team.end_call()
-            raise
 
     def _launch(
         self,
@@ -219,8 +186,6 @@ class Saver:
         def in_background() -> str:  # must not refer to `state`, which the caller may want to free
             try:
                 request, staged = stage()
-                if self.promoter is not None:
-                    self.promoter.wait_for(team, to.folder)
                 with operation(team, team.task):
                     saved = self._commit(request, staged, to, options.compress)
             except BaseException:
@@ -248,7 +213,7 @@ class Saver:
         began, events = time.monotonic(), StagingEvents.new()
         try:
             with operation(self.team, f"save({to.folder})"):
-                request, staged = self._stage(state, options, to.assets, events, once=True)
+                request, staged = self._staging.stage(state, options, to.assets, events, once=True)
                 saved = self._commit(request, staged, to, options.compress)
         finally:
             events.set()
@@ -260,67 +225,24 @@ class Saver:
         with operation(self.team, task):
             self._commit(request, self.stager.stage(self.team, request), to, compress=None)
 
-    @gc_paused()
-    def _stage(
-        self,
-        state: Mapping[Any, Any],
-        options: SaveOptions,
-        assets: Assets | None,
-        events: StagingEvents,
-        once: bool = False,
-    ) -> tuple[SaveRequest, Staged]:
-        """Collective, on the training thread: flatten the state, plan, and take the snapshot."""
-        request = self._describe(state, options, assets, events, once)
-        staged = self.stager.stage(self.team, request, events)
-        self._after_staging(request, staged, options)
-        return request, staged
-
-    def _describe(
-        self,
-        state: Mapping[Any, Any],
-        options: SaveOptions,
-        assets: Assets | None,
-        events: StagingEvents,
-        once: bool = False,
-    ) -> SaveRequest:
-        """Flatten the state, and have its optimizers wait for the `events` if they must.
-
-        Collective at the first save, and with `omit="weights"`. With `once`, nothing is cached.
-        """
-        team = self.team
-        advise(team.rank, state, options.weights)
-        if self._order is None:  # only once, so that later saves spend no round on it
-            self._order = agree_on_order(team, state)
-        tree = find_nodes(state, options.weights, self._order)
-        request = flatten(tree, options, cache=None if once else self.cache)
-        if options.omit == "weights":
-            omit_rounded_weights(team, request)
-        if team.rank == 0 and assets is not None:
-            request.extras = assets.read()
-        now = Timing.NOW  # looking it up takes longer than the rest of the loop
-        if any(local.timing is not now for _, local in request.items):
-            for view in (view for views in tree.optimizers.values() for view in views):
-                if not view.wait_for_save(events) and options.overlap:
-                    request.is_guarded = False
-        return request
-
-    def _after_staging(self, request: SaveRequest, staged: Staged, options: SaveOptions) -> None:
-        if options.only is not None:
-            check_selection(staged.plan.tensors)
-        request.items = []  # the snapshot refers to the little that is still needed
-        if not staged.snapshot.reads_later:
-            self.cache.release()
-
     def _commit(
         self, request: SaveRequest, staged: Staged, to: SaveTarget, compress: Compress | None
     ) -> _Saved:
         """Collective: make the snapshot a checkpoint, in the root if a fast tier cannot take it."""
         team, promoter, tier = self.team, self.promoter, to.root
-        try:
-            finish_staging(team, request, staged.snapshot)
-            if not staged.snapshot.over_budget:  # else the cached tensors may be streamed
+        snapshot = staged.snapshot
+
+        def on_copied() -> None:
+            if not snapshot.over_budget:  # else the cached tensors may be streamed
                 self.cache.release()
-            attempt = partial(self._transact, request, staged, compress, hash_frozen(team, staged))
+
+        with closing(BackgroundCopy(team, request, snapshot, on_copied)) as copy:
+            copy.start()
+            if promoter is not None:
+                promoter.wait_for(team, to.folder)
+            copy.wait_for_weights()
+            frozen_hash = hash_frozen(team, staged)
+            attempt = partial(self._transact, request, staged, copy, compress, frozen_hash)
             if promoter is None:
                 return attempt(to)
             self.lineage = promoter.begin_job(team, self.lineage, to.step)
@@ -328,22 +250,22 @@ class Saver:
                 with team.together(meet_at_end=False):
                     return attempt(to)
             except CheckpointError as error:
-                was_committed = staged.snapshot.drained.is_set()  # only then is it released
+                was_committed = snapshot.drained.is_set()  # only then is it released
                 if was_committed or team.watchdog.failure is not None:
                     raise
                 cause = str(error)
+            copy.wait()  # if it was the copy that failed, the root would do no better
             root, retention = promoter.durable_root(team), promoter.retention.expired
             saved = attempt(replace(to, root=root, retention=retention))
             text = "saves that the fast tier cannot take go straight to the root, more slowly: %s"
             tier.warn_once(text, cause)
             return saved
-        finally:
-            staged.snapshot.release()
 
     def _transact(
         self,
         request: SaveRequest,
         staged: Staged,
+        copy: BackgroundCopy,
         compress: Compress | None,
         frozen_hash: str | None,
         to: SaveTarget,
@@ -362,6 +284,7 @@ class Saver:
                 written = write_files(
                     transaction, staged, compress, request.format_tag, reused is not None
                 )
+                copy.wait()
             finally:
                 if not root.is_tier:  # else the root may need it
                     staged.snapshot.release()  # now, since a failure first waits for all ranks

@@ -49,6 +49,7 @@ CASES = [
     Case(copies.generators_and_new_tensors_return_to_the_device),
     *_each(ordering.copies_come_between_queued_and_later_work, "own_stream", False, True),
     *_each(ordering.an_overlapped_copy_comes_before_the_next_step, "beside_graph", False, True),
+    Case(ordering.shards_are_written_only_once_their_copies_have_ended),
     *_each(ordering.a_dropped_tensor_is_not_overwritten, "pinned", False, True),
     *_each(graphs.overlap_saves_the_state_before_a_replay, "name", "adamw", "sgd"),
     Case(graphs.overlap_saves_the_state_when_eager_steps_and_replays_mix),

@@ -2,12 +2,14 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import torch
 
 import anyshard
 from anyshard.frameworks.torch import devices
+from support import held_copy
 from support.accelerators import captured, keep_busy, let_sgd_overlap
 
 
@@ -74,6 +76,34 @@ def an_overlapped_copy_comes_before_the_next_step(device, folder, beside_graph):
         torch.accelerator.synchronize()
     saved = [_saved(folder / f"checkpoint-{step}") for step in (1, 2, 3)]
     assert saved == [[-1], [-2], [-3]], "a save was out of order"
+
+
+def shards_are_written_only_once_their_copies_have_ended(device, folder):
+    """The last copies are held back, so the first are written before the stream is waited for."""
+    model = torch.nn.ParameterList(torch.zeros(1 << 16, device=device) for _ in range(4))
+    state = {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+
+    def step(gradient):
+        for weight in model:
+            weight.grad = torch.full_like(weight, gradient)
+        state["optimizer"].step()
+
+    with held_copy.small_batches(), anyshard.Checkpointer(folder, overlap=True) as checkpoints:
+        step(1)
+        checkpoints.save(1, state).result()
+        step(2)
+        expected = state["optimizer"].state[model[0]]["exp_avg"][0].item()
+        with held_copy.holding(checkpoints) as held:
+            keep_busy(device)
+            future = checkpoints.save(2, state)
+            held.wait_for_writer()
+            assert held.hashed
+        step(3)
+        saved = anyshard.open(future.result())
+    moments = []
+    with suppress(anyshard.CorruptCheckpointError):  # if they arrived between hashing and writing
+        moments = [saved[f"optimizer/model/{number}/exp_avg"] for number in range(4)]
+    assert np.unique(moments).tolist() == [expected], "a shard was written before it had arrived"
 
 
 def a_dropped_tensor_is_not_overwritten(device, folder, pinned):

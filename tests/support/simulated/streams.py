@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -38,12 +39,26 @@ class Stream:
     def wait_stream(self, other):
         self.queue(partial(other.run_until, other.queued))
 
+    def record_event(self):
+        return Event(self, self.queued)
+
     def synchronize(self):
         forbid_during_capture("synchronize")
         self.run_until(self.queued)
 
     def is_capturing(self):
         return self.graph is not None
+
+
+class Event(NamedTuple):
+    """A position on a stream. Waiting for it runs none of the later work."""
+
+    stream: Stream
+    position: int
+
+    def synchronize(self):
+        forbid_during_capture("synchronize")
+        self.stream.run_until(self.position)
 
 
 _default = Stream()

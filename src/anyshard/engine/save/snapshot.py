@@ -1,17 +1,31 @@
 """A copy of this rank's share of the state, in one buffer that is reused from save to save."""
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from anyshard.engine.save.plan import PlannedFile, PlannedShard, SavePlan
-from anyshard.engine.shards import HOST, Device, LocalShard, LocalShards, StagingEvents, Timing
+from anyshard.engine.save.progress import CopyProgress
+from anyshard.engine.shards import (
+    HOST,
+    Device,
+    LocalShard,
+    LocalShards,
+    StagingEvents,
+    Timing,
+    WaitForCopies,
+)
+from anyshard.errors import CheckpointError
 from anyshard.format.dtypes import DTYPES, VALUE, Array
 from anyshard.layout import Box
 from anyshard.storage.pages import PAGE
+
+WEIGHTS_BATCH = 1  # the number of the batch that has all LATER shards of the model files
+_STATE_BATCHES = 16  # about the most for the state files, since the end of each may idle the bus
+_BATCH_BYTES = 16 << 20  # the least
 
 
 @dataclass(slots=True)
@@ -25,6 +39,7 @@ class StagedShard:
     timing: Timing
     is_all: bool  # the box is the whole local tensor
     start: int = -1  # in the staging buffer; values and streamed shards have no place there
+    batch: int = 0  # from 1, for a LATER shard: its bytes are there once that batch has ended
     copy: Any = None
     live: LocalShard | None = None  # while a save still has to read it
     lengths: list[int] | None = None  # of its blocks, once they are compressed in the buffer
@@ -54,6 +69,9 @@ class Snapshot:
 
     Each state file's shards lie in the buffer as they will in the file, so direct I/O writes them
     with no second copy. Shards beyond the budget stay in the live state and are streamed from it.
+
+    Shards with the timing LATER are copied in `batches`, which are the stages of `progress`.
+    `stream` waits for each as it needs it. `read` and `in_place` may follow only the first.
     """
 
     def __init__(
@@ -78,6 +96,7 @@ class Snapshot:
             shards.sort(key=_file_order)
         self._stream_excess(budget)
         self._timed = {t: [shard for shard in self.shards if shard.timing is t] for t in Timing}
+        self.batches, self.progress = self._make_batches(files), CopyProgress()
         end = 0
         for stem, shards in self.by_file.items():
             if files[stem].writer == plan.rank:
@@ -105,14 +124,35 @@ class Snapshot:
                     shard.timing = Timing.STREAM
                     excess -= shard.nbytes
 
+    def _make_batches(self, files: Mapping[str, PlannedFile]) -> list[list[StagedShard]]:
+        """The LATER shards: those of the model files, and then the others as they are written."""
+        if not (later := self._timed[Timing.LATER]):
+            return []
+        limit = max(_BATCH_BYTES, sum(shard.nbytes for shard in later) // _STATE_BATCHES)
+        batches: list[list[StagedShard]] = [[]]
+        room = 0  # in the last batch
+        for stem, shards in self.by_file.items():
+            for shard in (shard for shard in shards if shard.timing is Timing.LATER):
+                if files[stem].weights:
+                    shard.batch = WEIGHTS_BATCH
+                else:
+                    if room <= 0:
+                        batches.append([])
+                        room = limit
+                    shard.batch, room = len(batches), room - shard.nbytes
+                batches[shard.batch - 1].append(shard)
+        return batches
+
     def take(self, live: LocalShards, events: StagingEvents) -> None:
         """Before training goes on: copy what cannot wait, and remember the rest."""
         self.copied, self.drained = events
+        self.progress = CopyProgress()
         for shard in self.shards:
             shard.live, shard.lengths = live[shard.planned.name], None
             if shard.dtype == VALUE:
                 shard.copy, shard.nbytes, shard.live = shard.live.data, len(shard.live.data), None
-        self._copy(Timing.NOW)
+        for device in _start_copies(self._timed[Timing.NOW]):
+            device.wait()
 
     @property
     def reads_later(self) -> bool:
@@ -120,23 +160,29 @@ class Snapshot:
         return bool(self._timed[Timing.LATER] or self._timed[Timing.STREAM])
 
     def take_rest(self) -> None:
-        """In the background: copy what the training thread has left."""
-        self._copy(Timing.LATER)
+        """In the background: copy what the training thread has left.
 
-    def _copy(self, timing: Timing) -> None:
-        devices = set()
-        for shard in self._timed[timing]:
-            if (local := shard.live) is not None:
-                if shard.nbytes:
-                    view = local.data if shard.is_all else local.view(shard.box)
-                    local.device.download(view, shard.copy)
-                devices.add(local.device)
-                shard.live = None
-        for device in devices:
+        A batch is waited for only once the next is queued, so that an accelerator stays busy.
+        """
+        progress, used = self.progress, set[Device]()
+        pending: list[WaitForCopies] = []
+        for number, batch in enumerate(self.batches, 1):
+            devices = _start_copies(batch)
+            used |= devices
+            for wait in pending:
+                wait()
+            progress.advance(number - 1)
+            pending = [event for device in devices if (event := device.record_event()) is not None]
+            if not pending:
+                progress.advance(number)
+        for device in used:
             device.wait()
+        progress.advance(len(self.batches))
 
     def release(self) -> None:
         """Drop the references to the live state, and let training change all of it."""
+        # First, since `take_rest` will skip the shards that it has not come to.
+        self.progress.stop(CheckpointError("the save ended before the state was copied"))
         for shard in self.shards:
             shard.live = None
             if shard.dtype == VALUE:  # or the next save would hold its values beside these
@@ -146,11 +192,15 @@ class Snapshot:
 
     def stream(self, shards: Sequence[StagedShard]) -> Iterator[Array]:
         """The shards' bytes, in as few arrays as they allow. Each is valid until the next."""
+        progress = self.progress
         start = end = 0
         for shard in shards:
-            if shard.start != end and end > start:
+            must_wait = shard.batch > progress.reached
+            if (must_wait or shard.start != end) and end > start:
                 yield self.memory[start:end]
                 start = end
+            if must_wait:
+                progress.wait_for(shard.batch)
             if shard.start >= 0:
                 if shard.start != end:
                     start = shard.start
@@ -186,7 +236,22 @@ class Snapshot:
 
     def _holding(self, name: str, key: str, box: Box) -> StagedShard:
         shards = self._weights[name, key]
-        return next(s for s in shards if s.box == box or s.box.intersect(box) == box)
+        shard = next(s for s in shards if s.box == box or s.box.intersect(box) == box)
+        assert shard.batch <= self.progress.reached, f"{name} has not been copied yet"
+        return shard
+
+
+def _start_copies(shards: Iterable[StagedShard]) -> set[Device]:
+    """Returns the devices to wait for."""
+    devices = set()
+    for shard in shards:
+        if (local := shard.live) is not None:
+            if shard.nbytes:
+                view = local.data if shard.is_all else local.view(shard.box)
+                local.device.download(view, shard.copy)
+            devices.add(local.device)
+            shard.live = None
+    return devices
 
 
 def _file_order(shard: StagedShard) -> tuple[bool, int, bool, str]:

@@ -14,7 +14,6 @@ from anyshard.engine.save.plan import PlannedFile, SavePlan, make_plan
 from anyshard.engine.save.replicas import ReplicaCheck, abstain
 from anyshard.engine.save.snapshot import Snapshot, StagingBuffer
 from anyshard.engine.shards import HOST, LocalShard, LocalShards, SaveRequest, StagingEvents, Timing
-from anyshard.errors import CheckpointError, printable
 from anyshard.format.dtypes import DTYPES, VALUE, Array
 from anyshard.format.manifest import DataFile
 from anyshard.ranks.team import Team
@@ -171,16 +170,3 @@ def copy_aside(request: SaveRequest) -> Copies | None:
     for device in devices:
         device.wait()
     return copies
-
-
-def finish_staging(team: Team, request: SaveRequest, snapshot: Snapshot) -> None:
-    """In the background: copy the tensors with the timing LATER, and let training change them."""
-    team.call(snapshot.take_rest, "copying the state")
-    for check in request.checks:
-        if (name := check()) is not None:
-            raise CheckpointError(
-                f"{printable(name)} changed before it was copied, so nothing was saved. With "
-                "overlap=True only the optimizer's step may change it; use overlap=False"
-            )
-    request.checks = []  # they keep the tensors alive
-    snapshot.copied.set()

@@ -50,6 +50,7 @@ def _without(device, folder, removed, case):
     owner, name = {
         "begin": (SideStream, "follow_caller"),
         "wait": (SideStream, "synchronize"),
+        "event": (SideStream, "wait_for"),
         "record_stream": (torch.Tensor, "record_stream"),
     }[removed]
     setattr(owner, name, lambda *_: None)
@@ -63,6 +64,7 @@ def _without(device, folder, removed, case):
         ("begin", "training_is_bit_identical-name=adamw-to=cpu", "differs"),
         ("wait", "every_dtype_and_stride_returns-how=snapshot", "differs"),
         ("wait", "training_is_bit_identical-name=adamw-to=cpu", "differs"),
+        ("event", "shards_are_written_only_once_their_copies_have_ended", "before it had arrived"),
         ("record_stream", "a_dropped_tensor_is_not_overwritten-pinned=True", "was reused"),
     ],
 )

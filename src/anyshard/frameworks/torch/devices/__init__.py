@@ -6,7 +6,7 @@ directly, and all others through a ring of pinned buffers (`ring.py`).
 
 import gc
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from itertools import cycle
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anyshard.engine.shards import Device
+from anyshard.engine.shards import Device, WaitForCopies
 from anyshard.format.dtypes import Array, DType
 from anyshard.frameworks.torch.devices.pinning import HostPinner
 from anyshard.frameworks.torch.devices.ring import PinnedRing
@@ -113,6 +113,10 @@ class TorchAccelerator(Device):
         if arriving is not None:
             self._stream.synchronize()
             yield arriving
+
+    def record_event(self) -> WaitForCopies:
+        self._downloads.finish()  # the host makes the last part of those, so no event covers them
+        return partial(self._stream.wait_for, self._stream.record_event())
 
     def wait(self) -> None:
         self._uploads.finish()

@@ -42,6 +42,15 @@ class SideStream:
         with self._on_device():
             self._stream.synchronize()
 
+    def record_event(self) -> torch.Event:
+        """Marks the end of the work that is queued so far."""
+        with self._on_device():
+            return self._stream.record_event()
+
+    def wait_for(self, event: torch.Event) -> None:
+        with self._on_device():
+            event.synchronize()
+
     def pinned(self, size: int) -> Tensor:
         """Pinned bytes from torch's cache, which rounds sizes up to a power of two."""
         with self._on_device():
