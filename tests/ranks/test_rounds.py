@@ -128,6 +128,34 @@ def test_an_interrupt_breaks_the_team_without_a_timeout():
     assert str(other) == "rank 1 was interrupted by KeyboardInterrupt"
 
 
+def test_a_rank_takes_a_result_that_came_before_another_rank_gave_up():
+    looked, gave_up = threading.Event(), threading.Event()
+
+    def rank(team):
+        team.barrier()
+        peers_moved = team._rounds.peers_moved
+
+        def after_a_stall():
+            looked.set()
+            assert gave_up.wait(PATIENT)
+            team._rounds._next_look = 0
+            return peers_moved()
+
+        if team.rank == 2:
+            team._rounds.peers_moved = after_a_stall
+        else:
+            assert looked.wait(PATIENT)
+        found = team.all_gather(team.rank, int)
+        if team.rank == 0:
+            team.abort("late")
+            gave_up.set()
+        with pytest.raises(CheckpointError, match="late"):
+            team.barrier()
+        return found
+
+    assert Job(3).outcomes(rank) == [[0, 1, 2]] * 3
+
+
 def test_an_error_in_lockstep_frees_the_ranks_that_wait_for_data():
     outcomes = Job(3, faults=[Fault(1, "fail", on="transport.send")]).outcomes(call)
     reason = "rank 1 lost touch with its peers: injected into transport.send on rank 1"

@@ -22,6 +22,7 @@ one: `p` is the round's number modulo 2, and a finished team's session goes to a
 import secrets
 import time
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -104,7 +105,15 @@ class Rounds:
     def follow(self, mine: Message, to: Collection[int] | None) -> Message:
         """Collective: another rank's part in a round. Outside `to`, the result has no body."""
         self.arrive(mine, to)
-        return self._wait(self.advance)
+        try:
+            return self._wait(self.advance)
+        except CheckpointError:
+            # Since our last look, the result may have come, and only then a rank have given up.
+            if self._posted and self._watchdog.failure is None:
+                with suppress(Exception):
+                    if (result := self._call(self.advance, last=True)) is not None:
+                        return result
+            raise
 
     def arrive(self, mine: Message, to: Collection[int] | None) -> None:
         """On a rank other than 0: begin a round, which `advance` then takes to its end."""
