@@ -3,15 +3,17 @@
 import os
 import shutil
 from concurrent.futures import Future
+from contextlib import ExitStack
 from functools import cache, partial
 
 import torch
 import torch.distributed as dist
 
 import anyshard
+from anyshard.frameworks.torch.transport import GlooTransport
 from anyshard.ranks.team import Team
 from cluster import hosts
-from cluster.orders import PATIENCE
+from cluster.orders import PATIENCE, connection_lock
 from cluster.phases import SAVE, Trap
 from support import faults
 
@@ -131,6 +133,23 @@ def refused_restore(order, note, run, timeout):
     return None
 
 
+def _put_off_freezes_while_connecting():
+    """Gloo may crash a rank that is frozen between learning a peer's address and connecting."""
+    connect = GlooTransport.connect
+
+    def locked_connect(transport, peer, swap, timeout):
+        with ExitStack() as stack:
+
+            def swap_and_lock(mine):
+                theirs = swap(mine)
+                stack.enter_context(connection_lock(os.uname().nodename))
+                return theirs
+
+            connect(transport, peer, swap_and_lock, timeout)
+
+    GlooTransport.connect = locked_connect
+
+
 def until_it_fails(order, note, run, timeout, phase=None, trapped_rank=None):
     """Restore, train and close, over and over, so that no fault comes too late. Returns the error.
 
@@ -146,6 +165,8 @@ def until_it_fails(order, note, run, timeout, phase=None, trapped_rank=None):
         note("ready")
         order.wait_for("start")
 
+    if phase is not None:  # a fault at a random instant may find that limit too
+        _put_off_freezes_while_connecting()
     trap = Trap()
     if dist.get_rank() == trapped_rank:
         trap = Trap(phase, trapped_rank, spring)

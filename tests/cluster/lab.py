@@ -13,8 +13,9 @@ from pathlib import Path
 import psutil
 
 from cluster import hosts
-from cluster.orders import PATIENCE, Order
+from cluster.orders import PATIENCE, Order, connection_lock
 from conformance.sandbox import Sandbox
+from support.signalling import wait_until
 
 
 @contextmanager
@@ -134,8 +135,11 @@ class Lab:
         """The host's processes stand still, and its kernel goes on accepting data for them."""
         launcher = psutil.Process(self._launchers[host].pid)
         processes = [launcher, *launcher.children(recursive=True)]
-        _signal_each(processes, signal.SIGSTOP)
         try:
+            with connection_lock(host.name, exclusive=True):
+                _signal_each(processes, signal.SIGSTOP)
+                # Until its main thread has had a turn, a process's other threads run on.
+                wait_until(lambda: all(map(_stands_still, processes)), PATIENCE)
             yield
         finally:
             _signal_each(processes, signal.SIGCONT)
@@ -146,6 +150,13 @@ class Lab:
 
     def files(self, number, folder):
         return self._hosts[number].files(folder)
+
+
+def _stands_still(process):
+    try:
+        return process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return True
 
 
 def _signal_each(processes, number):

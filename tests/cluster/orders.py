@@ -1,12 +1,23 @@
 """What the lab asks of the ranks, and what they answer. Both are files that all hosts see."""
 
+import fcntl
 import json
 import pickle
 import time
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import SimpleNamespace
 
 PATIENCE = 150  # seconds; as a timeout or a deadline, it passes only when something hangs
+
+
+@contextmanager
+def connection_lock(host_name, exclusive=False):
+    """A host's ranks share it while gloo's clock runs for a connection. A freeze waits for it."""
+    with open(Path.home() / f"{host_name}.connecting", "a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
+        yield
 
 
 @dataclass(frozen=True)
