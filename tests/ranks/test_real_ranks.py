@@ -15,6 +15,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import anyshard
 from anyshard.engine.save import plan, schedule
+from anyshard.ranks import rounds
 from anyshard.ranks.team import Team
 from support.models import build, train
 from support.oracle import assert_same, gathered, whole
@@ -147,7 +148,8 @@ def test_parameters_that_differ_are_an_error_and_the_next_save_works(tmp_path):
 
 def _wrong_calls(root):
     rank, state = dist.get_rank(), {"x": 1}
-    with anyshard.Checkpointer(root, timeout=3) as checkpoints:
+    rounds.LEAST_STORE_SECONDS = 60  # only the wait for a peer is to be short
+    with anyshard.Checkpointer(root) as checkpoints:
         with pytest.raises(
             anyshard.CheckpointError, match=r"step=0\) on rank 0.*step=1\) on rank 1"
         ):
@@ -156,8 +158,9 @@ def _wrong_calls(root):
             checkpoints.save(1, {"x": object() if rank else 1})
         checkpoints.save(1, state).result()
         if rank == 0:
+            checkpoints._saver.team.watchdog.timeout = 1
             with pytest.raises(
-                anyshard.CheckpointError, match=r"rank 1 .* timeout of 3 s.* did not make this call"
+                anyshard.CheckpointError, match=r"rank 1 .* timeout of 1 s.* did not make this call"
             ):
                 checkpoints.save(2, state)
             with pytest.raises(anyshard.CheckpointError, match="closed"):
@@ -206,9 +209,15 @@ def test_groups_save_apart(tmp_path):
 
 
 def _peer_dies_after_the_commit(root):
-    state, checkpoints = {"x": torch.ones(3)}, anyshard.Checkpointer(root, timeout=3)
-    if dist.get_rank() == 1:
-        Team.end_call = lambda _: os._exit(1)
+    state, checkpoints, end_call = {"x": torch.ones(3)}, anyshard.Checkpointer(root), Team.end_call
+
+    def end_alone(team):
+        if team.rank == 1:
+            os._exit(1)
+        team.watchdog.timeout = 1  # only now, so that a slow disk cannot fail the save
+        end_call(team)
+
+    Team.end_call, rounds.LEAST_STORE_SECONDS = end_alone, 60
     checkpoints.save(1, state).result()
     with pytest.raises(anyshard.CheckpointError, match=r"closed.*after save\(step=1\), a rank"):
         checkpoints.save(2, state)

@@ -22,6 +22,7 @@ from support.models import build, train
 from support.oracle import assert_same, gathered
 from support.ports import reserved
 from support.ranks import run
+from support.signalling import wait_until
 
 
 def numbers(step):
@@ -332,6 +333,8 @@ def _many_saves(root):
             checkpoints.save(step, state)
             checkpoints.wait()
             anyshard.save(root / "copy", state)
+            if step == 30:  # a thread that has been joined may still be on its way out
+                wait_until(lambda: process.num_threads() <= marks[0][2] + 1)
             if step in (5, 30):
                 marks.append((process.memory_info().rss, process.num_fds(), process.num_threads()))
     return np.subtract(marks[1], marks[0]).tolist()

@@ -11,6 +11,7 @@ import pytest
 import torch.distributed as dist
 
 import anyshard
+from anyshard.run import workers
 from support.ranks import run
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
@@ -216,12 +217,15 @@ def test_one_signal_gives_one_save(tmp_path):
     assert _alone(_train_on, tmp_path) == [2]
 
 
-def test_an_interrupt_in_the_first_call_leaves_no_handler(tmp_path, monkeypatch):
+def _interrupt_the_first_call(root):
     def interrupted():
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("anyshard.run.workers._shield_running", interrupted)
-    before = signal.getsignal(signal.SIGTERM)
-    with pytest.raises(KeyboardInterrupt), anyshard.Checkpointer(tmp_path) as checkpoints:
+    workers._shield_running = interrupted
+    with pytest.raises(KeyboardInterrupt), anyshard.Checkpointer(root) as checkpoints:
         checkpoints.save_if_due(1, {"x": 1})
-    assert signal.getsignal(signal.SIGTERM) is before
+    return _handlers()
+
+
+def test_an_interrupt_in_the_first_call_leaves_no_handler(tmp_path):
+    assert _alone(_interrupt_the_first_call, tmp_path) == [signal.SIG_DFL] * 2
