@@ -51,9 +51,12 @@ class PathSaver:
         saver, options = self._live_saver(), SaveOptions(only=only)
         team = saver.team
         saver.end_warmup(wait=False)
-        connect_early(team, "preparing to save", has_sharded_weights(state, options.weights))
+        sends = has_sharded_weights(state, options.weights)
+        connect_early(team, "preparing to save", sends)
         with operation(team, team.task):
-            pass
+            # At the first save, the thread of the trainer's data loader may be in the framework.
+            if team.must_connect_ahead and team.any(sends):
+                team.connect_ahead()
         saver.start_warmup(state, options)
 
     def _live_saver(self) -> Saver:

@@ -17,6 +17,7 @@ import anyshard
 from anyshard.frameworks.paddle import private
 from anyshard.frameworks.paddle.communicator import communicator_of
 from anyshard.run.saver import Saver
+from anyshard.run.trainers import PathSaver
 
 
 def _no_delay(address):
@@ -108,6 +109,19 @@ def no_store_is_made_beside_training(need):
         training.set()
     # The job's store; and if they are needed, this rank's mailbox and the other's.
     assert made == [False] * (1 if need == "nothing" else 3)
+
+
+def a_trainer_makes_its_stores_before_training():
+    made, real = [], private.tcp_store
+    private.tcp_store = lambda *arguments: made.append(arguments) or real(*arguments)
+    dist.init_parallel_env()
+    model, saver = nn.Linear(64, 2, bias_attr=False), PathSaver()
+    anyshard.declare(model, weight=anyshard.Split(1))
+    saver.prepare({"model": model})
+    before = len(made)
+    saver.save("run/checkpoint-1", 1, {"model": model})
+    saver.close()
+    assert before == len(made) == 3
 
 
 def the_stores_reuse_their_memory():

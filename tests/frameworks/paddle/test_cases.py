@@ -57,6 +57,10 @@ def test_no_store_is_made_beside_training(need):
     run(2, "paddle_stores.no_store_is_made_beside_training", need)
 
 
+def test_a_trainer_makes_its_stores_before_training():
+    run(2, "paddle_stores.a_trainer_makes_its_stores_before_training")
+
+
 def test_the_docs_run():
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/paddle.md").read_text(), re.DOTALL)
     assert blocks
