@@ -10,6 +10,7 @@ import time
 from typing import Any, NamedTuple
 
 from anyshard.errors import CheckpointError
+from anyshard.ranks.daemons import stop_at_exit
 from anyshard.ranks.team import Team
 from anyshard.run import signals
 from anyshard.run.workers import WorkerShield
@@ -58,6 +59,7 @@ class SaveTrigger:
         self._thread = threading.Thread(target=self._watch, name="anyshard-due", daemon=True)
         if team.size > 1:
             self._thread.start()
+            stop_at_exit(self._thread, team, _CLOSED)
 
     def request_stop(self) -> None:
         """What a signal does. One rank is enough."""

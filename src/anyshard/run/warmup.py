@@ -13,6 +13,7 @@ from typing import Any
 from anyshard.engine.save.stage import Stager
 from anyshard.engine.shards import SaveRequest
 from anyshard.errors import log
+from anyshard.ranks.daemons import stop_at_exit
 from anyshard.ranks.team import Team
 from anyshard.state.flatten import flatten
 from anyshard.state.flatten.cache import DescriptionCache
@@ -59,6 +60,7 @@ class Warmup:
                 target=self._rehearse, args=(request,), name="anyshard-warmup", daemon=True
             )
             self._thread.start()
+            stop_at_exit(self._thread, self._team, "a rank has exited")
 
     def _rehearse(self, request: SaveRequest) -> None:
         try:
