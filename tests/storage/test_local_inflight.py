@@ -185,6 +185,7 @@ def _promote_to_a_stalled_root(folder):
     fast = anyshard.FastTier(folder / "fast", durable_every=1)
     with (
         direct(folder, stalling),
+        mock.patch.object(os, "fsync"),  # or a busy disk could use up the timeout in the fast tier
         pytest.raises(anyshard.CheckpointError, match="no progress"),
         anyshard.Checkpointer(folder / "root", fast=fast, timeout=8) as checkpoints,
     ):
