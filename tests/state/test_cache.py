@@ -246,6 +246,43 @@ def test_the_save_after_a_restore_describes_no_tensor(tmp_path):
             checkpoints.save(1, state).result()
 
 
+def _adam(shared_step=False):
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    if shared_step:
+        optimizer.state[model.bias]["step"] = optimizer.state[model.weight]["step"]
+    return {"model": model, "optimizer": optimizer}
+
+
+@pytest.mark.parametrize("name", ["weight", "bias"])
+@pytest.mark.parametrize("shared_step", [False, True])
+def test_a_replaced_step_counter_is_noticed(name, shared_step):
+    def replace_step(state):
+        state["optimizer"].state[getattr(state["model"], name)]["step"] = torch.tensor(7.0)
+
+    assert_noticed(_adam(shared_step), replace_step)
+
+
+def test_the_save_after_a_load_describes_only_the_step_counters(tmp_path):
+    state = _adam()
+    expected = gathered(state["model"], state["optimizer"])
+    with anyshard.Checkpointer(tmp_path) as checkpoints:
+        first = checkpoints.save(1, state).result()
+        state["optimizer"].step()
+        anyshard.load(first, state)
+        with mock.patch.object(tensors, "local_of", wraps=tensors.local_of) as local_of:
+            assert_same(dict(anyshard.open(checkpoints.save(2, state).result())), expected)
+        assert [call.args[0].shape for call in local_of.call_args_list] == [(), ()]
+        memory = weakref.ref(
+            state["optimizer"].state[state["model"].bias]["step"].untyped_storage()
+        )
+    local_of.reset_mock()
+    state["optimizer"].state.clear()
+    assert memory() is None
+
+
 def _train_and_save(root):
     expected = {}
     for layout in ("ddp", "tp", "fsdp2"):

@@ -21,7 +21,7 @@ _PLAIN = frozenset({Tensor, Parameter})
 
 def fingerprint_of(owners: Sequence[Any], more_facts: object) -> Fingerprint | None:
     """That of some tensors. None unless all are dense and of known classes."""
-    facts, local_tensors, memory = [more_facts], [], []
+    facts, addresses, local_tensors, memory = [more_facts], [], [], []
     for owner in owners:
         kind, local = type(owner), owner
         if kind not in _PLAIN:
@@ -34,7 +34,6 @@ def fingerprint_of(owners: Sequence[Any], more_facts: object) -> Fingerprint | N
         try:  # all that `local_of` looks at, in forms that make few objects
             facts += (
                 kind,
-                local.data_ptr(),
                 local.shape,
                 local.is_contiguous() or local.stride(),
                 local.dtype,
@@ -42,20 +41,26 @@ def fingerprint_of(owners: Sequence[Any], more_facts: object) -> Fingerprint | N
                 local.is_conj(),
                 local.is_neg(),
             )
+            addresses.append(local.data_ptr())
             memory.append(local.untyped_storage())
         except RuntimeError:  # such as a sparse tensor, which has no address
             return None
         local_tensors.append(local)
-    return TorchFingerprint(facts, owners, local_tensors, memory)
+    return TorchFingerprint(facts, addresses, owners, local_tensors, memory)
 
 
 class TorchFingerprint(Fingerprint):
     """A `Fingerprint` of dense tensors, and of distributed ones whose local tensors are dense."""
 
     def __init__(
-        self, facts: object, owners: Sequence[Tensor], local: Sequence[Tensor], memory: object
+        self,
+        facts: object,
+        addresses: Sequence[int],
+        owners: Sequence[Tensor],
+        local: Sequence[Tensor],
+        memory: object,
     ) -> None:
-        self.facts, self.tensors, self.memory = facts, owners, memory
+        self.facts, self.addresses, self.tensors, self.memory = facts, addresses, owners, memory
         self._local = local
 
     def versions(self, positions: Sequence[int]) -> Sequence[int]:
@@ -64,6 +69,10 @@ class TorchFingerprint(Fingerprint):
 
     def device_view(self, position: int) -> Any:
         return tensors.raw_view(self._local[position])
+
+    def host_view(self, position: int, name: str) -> Array:
+        data: Array = tensors.local_of(self.tensors[position], name).data
+        return data
 
     def disown(self, data: Array, holder: object) -> None:
         tensors.disown(data, holder)

@@ -67,6 +67,7 @@ def add_optimizer(collector: Collector, prefix: str, cache: DescriptionCache | N
                 facts=(view.algorithm, groups),
                 describe=describe,
                 keep=lambda new: new.are_members,
+                follow_scalars=True,
             )
         collector.request.lossy |= described.lossy
         for group, (name, record) in zip(view.groups(), described.records, strict=True):

@@ -197,7 +197,8 @@ class TorchOptimizerCode(OptimizerCode):
         is_nested = self.loaded.saved_from == "imported"
         for identity, fields in parts.fields.items():
             if fields:
-                state[parameters[identity]] = nested(fields) if is_nested else fields
+                parameter, loaded = parameters[identity], nested(fields) if is_nested else fields
+                state[parameter] = _ordered_like(state.get(parameter), loaded)
             else:
                 state.pop(parameters.get(identity), None)
         update_settings(self.param_groups, parts.settings)
@@ -297,6 +298,13 @@ def _left_out(optimizer: Any, saved: object) -> dict[str, Any]:
         return {}
     keys = dicts.string_keys(saved)
     return {key: value for key, value in shared.items() if key not in keys}
+
+
+def _ordered_like(live: object, fields: Fields) -> Fields:
+    """Keep the order of a parameter's fields, or the next save would have to be planned anew."""
+    if type(live) is dict and type(fields) is dict and live.keys() == fields.keys():
+        return {key: fields[key] for key in live}
+    return fields
 
 
 def _set_state(optimizer: Any, saved_from: SavedFrom) -> None:
