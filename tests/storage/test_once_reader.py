@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import anyshard
+from anyshard.engine.read import read_ahead
 from anyshard.storage import open_store
 from anyshard.storage.pages import HUGE_PAGE, PAGE, address, allocate
 
@@ -91,7 +92,17 @@ def test_direct_reads_fill_a_lined_up_buffer_and_nothing_else(tmp_path, monkeypa
     assert any(np.shares_memory(buffer, memory) for buffer in buffers) and not cache.buffered
 
 
-def test_a_cold_load_reads_into_huge_pages(tmp_path, monkeypatch):
+@pytest.mark.parametrize("ahead", [0, 16 << 20])
+def test_a_cold_load_reads_into_huge_pages(tmp_path, monkeypatch, ahead):
+    monkeypatch.setattr(read_ahead, "AHEAD_BYTES", ahead)
+    buffers = []
+
+    def noted(size):
+        buffers.append(allocate(size))
+        return buffers[-1]
+
+    monkeypatch.setattr(read_ahead, "allocate", noted)
+
     def state(fill):
         fields = {"moment": (300_001,), "step": ()}
         return {
@@ -105,7 +116,9 @@ def test_a_cold_load_reads_into_huge_pages(tmp_path, monkeypatch):
     anyshard.load(tmp_path, loaded)
     np.testing.assert_equal(loaded, state(1))
     assert cache.direct and cache.buffered <= 6  # the manifest, the header and the sidecar too
-    assert all(address(pages[1]) % HUGE_PAGE <= PAGE for pages in cache.direct)
+    for _, body, _ in cache.direct:  # the buffer that is read ahead into takes several reads
+        whole = next((buffer for buffer in buffers if np.shares_memory(buffer, body)), body)
+        assert address(whole) % HUGE_PAGE <= PAGE
 
 
 def test_scalars_lie_together_so_that_one_read_gets_them(tmp_path):

@@ -228,8 +228,9 @@ def _open_and_load(
         noticing_removal(team, source.path, source.is_gone),
         team.together(),
         ExitStack() as on_failure,
+        ExitStack() as at_end,
     ):
-        report, size = _load(team, source, state, overview, options, touched, on_failure)
+        report, size = _load(team, source, state, overview, options, touched, on_failure, at_end)
         on_failure.pop_all()
     return source, report, size
 
@@ -243,6 +244,7 @@ def _load(
     options: LoadOptions,
     touched: set[str],
     on_failure: ExitStack,
+    at_end: ExitStack,
 ) -> tuple[LoadReport, int]:
     """Collective: load one checkpoint. Returns the report, and the bytes that all ranks got.
 
@@ -259,7 +261,7 @@ def _load(
     if options.share_reads is not None:
         source.share_reads(options.share_reads)
 
-    # Decide what each live value gets.
+    # Decide what each live value gets. The source starts to read for the first of them.
     keys = set(tree.keys)
     names = choose_rename(team, tree, source.entries, options.rename, overview.renames)
     saved = view_checkpoint(team, source, keys, names, reshardable_objects(tree))
@@ -267,7 +269,10 @@ def _load(
         tree = build_tree(state, order=overview.order)
     loaders, reseed = agree_on_choices(team, overview, wanted_loaders(tree, saved))
     set_loaders(tree, loaders)
-    restore = plan_restore(state, tree, saved, only=options.only, cast=options.cast, reseed=reseed)
+    expect = at_end.enter_context(source.reading_ahead(team))
+    restore = plan_restore(
+        state, tree, saved, only=options.only, cast=options.cast, reseed=reseed, expect=expect
+    )
     restore.missing = [name for name in restore.missing if name not in models.optional]
 
     # Check everything. Only a module's own loading code can say which keys it takes.

@@ -50,6 +50,9 @@ class Reader(Protocol):
     def read_into(self, offset: int, buffers: Sequence[Array]) -> None:
         """Fill the byte arrays, in order, from `offset` on. `EOFError` if the file ends first."""
 
+    def is_cached(self, offset: int, size: int) -> bool:
+        """A guess at whether a range is in this host's memory. It waits for no storage."""
+
     def close(self) -> None: ...
 
 

@@ -20,10 +20,9 @@ BLOCK = 32
 
 @pytest.fixture(autouse=True)
 def small_rounds(monkeypatch):
-    for module in (fetch, relay, sharing):
+    for module in (fetch, sharing):
         monkeypatch.setattr(module, "BATCH_BYTES", 2 * BLOCK)
-    for module in (relay, schedule):
-        monkeypatch.setattr(module, "READ_BYTES", 4 * BLOCK)
+    monkeypatch.setattr(schedule, "READ_BYTES", 4 * BLOCK)
     monkeypatch.setattr(messages, "_FAN_OUT", 2)
     monkeypatch.setattr(parcels, "_TINY_BYTES", 0)
     monkeypatch.setattr(parcels, "_MOST_BYTES", BLOCK)

@@ -17,7 +17,7 @@ from anyshard.engine.commit.copy import copy_files, replicate
 from anyshard.engine.commit.disks import find_disks
 from anyshard.engine.commit.root import Root
 from anyshard.engine.commit.survey import survey
-from anyshard.engine.read import messages, opening, relay, schedule, sharing
+from anyshard.engine.read import messages, opening, schedule, sharing
 from anyshard.engine.read.opening import open_checkpoint
 from anyshard.engine.read.plan import read_whole
 from anyshard.engine.read.source import ShardQuery
@@ -277,8 +277,7 @@ def test_a_disk_is_known_under_any_path_and_not_by_an_old_view(tmp_path):
 
 @pytest.mark.parametrize("to_replicas", [False, True])
 def test_the_rounds_of_a_copy_do_not_depend_on_its_size(tmp_path, monkeypatch, to_replicas):
-    for module in (relay, schedule):
-        monkeypatch.setattr(module, "READ_BYTES", 8 << 20)
+    monkeypatch.setattr(schedule, "READ_BYTES", 8 << 20)
 
     def copy(home, team):
         store = open_store(home / str(team.rank))

@@ -49,12 +49,16 @@ class Block:
         if self.checksum is not None and digest(data) != self.checksum:
             self.problem = f"the bytes of {self.name} fail their checksum"
             return False
+        self.deliver(data)
+        return True
+
+    def deliver(self, data: Array) -> None:
+        """Pass on bytes that have been checked."""
         if self.into is not None and data is not self.into:
             self.into[:] = data
         for use in self.uses:
             use(data)
         self.problem = None
-        return True
 
 
 def header_block(file: DataFile) -> Block:
@@ -130,6 +134,10 @@ class BlockReader:
             return error
         return None
 
+    def is_cached(self, extent: Extent) -> bool:
+        with self._opened(extent.path, 0) as reader:
+            return reader.is_cached(extent.offset, extent.size)
+
     @contextmanager
     def _opened(self, path: str, copy: int) -> Iterator[Reader]:
         key = path, copy, threading.get_ident() if self.per_thread else 0
@@ -151,11 +159,16 @@ class BlockReader:
         for key in [key for key, file in self._files.items() if not file.users][:most]:
             self._files.pop(key).close()
 
-    def load(self, blocks: Sequence[Block]) -> None:
-        """Read one batch. A block that fails in every copy is left with a `problem`."""
+    def load(self, blocks: Sequence[Block], scratch: Array | None = None) -> None:
+        """Read one batch. A block that fails in every copy is left with a `problem`.
+
+        The blocks that have no `into` fill `scratch`, which by default is this thread's buffer.
+        """
         first = blocks[0].extent
-        size = sum(block.extent.size for block in blocks if block.into is None)
-        scratch, buffers, at = self._scratch_for(first.offset, size), [], 0
+        if scratch is None:
+            size = sum(block.extent.size for block in blocks if block.into is None)
+            scratch = self._scratch_for(first.offset, size)
+        buffers, at = [], 0
         for block in blocks:
             if block.into is None:
                 buffers.append(scratch[at : at + block.extent.size])

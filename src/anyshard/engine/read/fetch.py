@@ -9,6 +9,7 @@ from operator import attrgetter
 from anyshard.engine.read.blocks import BATCH_BYTES, MISSING, Block, BlockReader, batches
 from anyshard.engine.read.messages import tree_all_reduce
 from anyshard.engine.read.parcels import Delivery, deliveries_of
+from anyshard.engine.read.read_ahead import ReadAhead
 from anyshard.engine.read.relay import Demand, announce_demand, relay
 from anyshard.engine.read.sharing import Asks, Holders, choose_coordinators
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable
@@ -18,6 +19,7 @@ from anyshard.storage import Store, locate
 
 _PEERS_TRIED = 3
 _LOCAL_BATCH_BYTES = 2 << 20
+_REMOTE_READERS = 8  # at least, since each read first waits for the network
 _OVERLAP = 1.25  # blocks at the edge of a shard are read by both neighbours
 
 
@@ -47,8 +49,39 @@ class Fetcher:
         self.folder = folder
         self.reader = BlockReader(defaultdict(lambda: [folder]) if copies is None else copies)
         self.share_reads = self._remote = folder.remote if remote is None else remote
+        self._threads = max(folder.readers, _REMOTE_READERS) if self._remote else folder.readers
         self._holders, self._has_spares, self._size = holders, has_spares, size
         self._unseen: set[str] = set()  # listed on this rank's disk, but its mount shows them late
+        self._ahead: ReadAhead | None = None
+
+    def start_reading_ahead(
+        self,
+        team: Team,
+        metadata: Sequence[Block],
+        find_data: Callable[[], Sequence[Block]],
+        entry_bytes: int,
+    ) -> None:
+        """Begin a `ReadAhead`, from which later fetches take what it has.
+
+        The data is this rank's part of entries that have `entry_bytes` in all.
+        """
+        is_direct = not (self._remote or self.shares_with(team))
+        once_bytes = entry_bytes * _OVERLAP / team.size if is_direct else 0
+        reader = BlockReader(self.reader.stores)
+        self._ahead = ReadAhead(team, reader, self._threads, remote=self._remote)
+        self._ahead.start(metadata, find_data, once_bytes)
+
+    def stop_reading_ahead(self, wait: bool) -> None:
+        ahead, self._ahead = self._ahead, None
+        if ahead is not None:
+            ahead.stop(wait)
+
+    def shares_with(self, team: Team) -> bool:
+        return self.share_reads and team.size > 1
+
+    def has(self, path: str) -> bool:
+        """Whether this rank can read the file itself."""
+        return bool(self.reader.stores[path]) and path not in self._unseen
 
     def try_here(self, team: Team, wanted: Iterable[Block]) -> None:
         """Before a `fetch` of new files: unless reads are shared, read what this rank can.
@@ -57,7 +90,7 @@ class Fetcher:
         The blocks that are not delivered have a `problem`.
         """
         blocks = _pending(wanted, in_order=False)
-        if not (self.share_reads and team.size > 1):
+        if not self.shares_with(team):
             try:
                 self._read(team, blocks, in_order=False)
             finally:
@@ -73,12 +106,14 @@ class Fetcher:
         front to back, by one thread at a time.
         """
         blocks = _pending(wanted, in_order)
-        share = self.share_reads and team.size > 1 and not in_order
+        share = self.shares_with(team) and not in_order
+        if blocks and self._ahead is not None and not self._ahead.planned.is_set():
+            team.call(self._ahead.planned.wait, f"reading {printable(self.folder.location)}")
 
         def can_read(path: str) -> bool:
-            return share and self._has(path)
+            return share and self.has(path)
 
-        files = _by_file([b for b in blocks if share or not self._has(b.extent.path)], in_order)
+        files = _by_file([b for b in blocks if share or not self.has(b.extent.path)], in_order)
         holders = self._holders or (lambda _: [range(team.size)])
         asks = _by_rank(files, choose_coordinators(team.rank, files, holders, can_read))
         demand = announce_demand(team, sum(block.extent.size or 1 for block in blocks), asks)
@@ -101,9 +136,6 @@ class Fetcher:
         for block in blocks:
             if block.problem is not None:
                 raise self._failure(team, block)
-
-    def _has(self, path: str) -> bool:
-        return bool(self.reader.stores[path]) and path not in self._unseen
 
     def _relay_and_read(
         self,
@@ -161,27 +193,44 @@ class Fetcher:
 
     def _read(self, team: Team, wanted: Sequence[Block], in_order: bool) -> None:
         """Read what is still to be delivered, as far as this rank has it."""
-        blocks = [b for b in wanted if b.problem is not None and self._has(b.extent.path)]
+        blocks = [b for b in wanted if b.problem is not None and self.has(b.extent.path)]
+        early: list[Block] = []
+        if (ahead := self._ahead) is not None:
+            wanted, blocks = blocks, []
+            for block in wanted:
+                (early if ahead.has(block) else blocks).append(block)
 
         def read(stretch: list[slice]) -> None:
             for batch in stretch:
                 self.reader.load(blocks[batch])
-                for block in blocks[batch]:
-                    path = block.extent.path
-                    if block.problem == MISSING and self._holders and team.size > 1:
-                        self._unseen.add(path)
-                    elif isinstance(block.problem, OSError) and not self._peers(team.rank, path):
-                        raise self._failure(team, block)  # not to retry a dead store for each batch
-                team.watchdog.tick()
+                self._note_outcome(team, blocks[batch])
+
+        def take(ahead: ReadAhead) -> None:
+            for block in early:
+                if not ahead.take(block):
+                    self.reader.load([block])
+                self._note_outcome(team, [block])
 
         # Locally, a batch should still be in the processor's cache when it is hashed.
         limit = BATCH_BYTES if self._remote else _LOCAL_BATCH_BYTES
         queue = list(batches([block.extent for block in blocks], limit))
-        threads = 1 if in_order else self.folder.readers
+        threads = 1 if in_order else self._threads
         self.reader.per_thread = threads > 1 and not (self._remote or self.share_reads)
         tasks = worker_tasks(read, _stretches(queue, threads), threads)
+        if ahead is not None and early:
+            tasks.append(partial(take, ahead))
         team.run(tasks, f"reading {printable(self.folder.location)}")
         self.reader.per_thread = False
+
+    def _note_outcome(self, team: Team, batch: Sequence[Block]) -> None:
+        """On a worker, after a read."""
+        for block in batch:
+            path = block.extent.path
+            if block.problem == MISSING and self._holders and team.size > 1:
+                self._unseen.add(path)
+            elif isinstance(block.problem, OSError) and not self._peers(team.rank, path):
+                raise self._failure(team, block)  # not to retry a dead store for each batch
+        team.watchdog.tick()
 
     def _failure(self, team: Team, block: Block) -> CheckpointError:
         path = printable(locate(self.folder, block.extent.path))

@@ -1,15 +1,25 @@
 """Our own format as a source."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from math import prod
 
 import numpy as np
 
-from anyshard.engine.read import mapped
-from anyshard.engine.read.blocks import header_block, sidecar_block
+from anyshard.engine.read import mapped, read_ahead
+from anyshard.engine.read.blocks import Block, header_block, sidecar_block
 from anyshard.engine.read.fetch import Fetcher
+from anyshard.engine.read.plan import LoadPlan, ReadTarget
 from anyshard.engine.read.removal import manifest_is_gone
-from anyshard.engine.read.source import Entry, FileSource, ShardQuery, StoredShard, check_cover
+from anyshard.engine.read.source import (
+    Entry,
+    Expect,
+    FileSource,
+    ShardQuery,
+    StoredShard,
+    check_cover,
+)
 from anyshard.errors import CorruptCheckpointError, printable, some
 from anyshard.format import codecs
 from anyshard.format.dtypes import DTYPES, VALUE, Array, convert
@@ -22,6 +32,7 @@ from anyshard.ranks.team import Team
 from anyshard.storage import Store, locate
 
 _Located = tuple[int, str, Box | MappedShard | None]  # a shard's file, its key, and its box
+_LEAST_AHEAD_BYTES = 64 << 10  # planning to read less than this ahead costs more than it gains
 
 
 class NativeSource(FileSource):
@@ -74,15 +85,78 @@ class NativeSource(FileSource):
     def locate(self, team: Team, queries: Sequence[ShardQuery]) -> list[list[StoredShard]]:
         places = [self._places(query) for query in queries]
         self.read_details(team, {file for found in places for file, _, _ in found})
-        located: list[list[StoredShard]] = []
-        for query, found in zip(queries, places, strict=True):
-            located.append([])
-            for file, key, held in found:
-                if isinstance(held, MappedShard):
-                    located[-1] += self._stored_mapped(query, held)
-                else:
-                    located[-1].append(self._stored(query.name, file, key, held))
-        return located
+        return [self._shards(query, found) for query, found in zip(queries, places, strict=True)]
+
+    def _shards(self, query: ShardQuery, places: Sequence[_Located]) -> list[StoredShard]:
+        """This needs the sidecars of the places' files."""
+        shards = []
+        for file, key, held in places:
+            if isinstance(held, MappedShard):
+                shards += self._stored_mapped(query, held)
+            else:
+                shards.append(self._stored(query.name, file, key, held))
+        return shards
+
+    @contextmanager
+    def reading_ahead(self, team: Team) -> Iterator[Expect]:
+        """The reads start as soon as enough is expected to fill the buffer."""
+        chosen: list[tuple[ShardQuery, list[_Located]]] = []
+        room = read_ahead.AHEAD_BYTES
+
+        def expect(query: ShardQuery) -> None:
+            nonlocal room
+            if room <= 0:
+                return
+            width = DTYPES[self.entries[query.name].dtype].size
+            size = sum(box.size for box in query.boxes or ()) * width
+            if size >= _LEAST_AHEAD_BYTES and (places := self._read_here(team, query)):
+                chosen.append((query, places))
+                room -= size
+                if room <= 0:
+                    self._start_reading(team, chosen)
+
+        try:
+            yield expect
+        except BaseException as error:
+            self.fetcher.stop_reading_ahead(wait=isinstance(error, Exception))
+            raise
+        self.fetcher.stop_reading_ahead(wait=True)
+
+    def _read_here(self, team: Team, query: ShardQuery) -> list[_Located]:
+        """The query's places, if this rank is going to read them itself. Otherwise none."""
+        if self.fetcher.shares_with(team):
+            # No rank knows yet what others want. But if each saved one shard, and this one wants
+            # just its own back, then the layout is the same and nobody else does.
+            cut = self.manifest.tensors[query.name].cut
+            if cut is None or not len(self.manifest.cuts[cut]) == self.world_size == team.size:
+                return []
+            places = self._places(query)
+            own = [(team.rank, box) for box in query.boxes or ()]
+            if [(file, box) for file, _, box in places] != own:
+                return []
+        else:
+            places = self._places(query)
+        files = (self.manifest.files[file] for file, _, _ in places)
+        has_all = all(self.fetcher.has(p) for file in files for p in (file.path, file.sidecar_path))
+        return places if has_all else []
+
+    def _start_reading(
+        self, team: Team, chosen: Sequence[tuple[ShardQuery, list[_Located]]]
+    ) -> None:
+        details, buffers = self._detail_blocks(f for _, places in chosen for f, _, _ in places)
+
+        def find_data() -> list[Block]:
+            self._decode_sidecars(buffers)
+            plan = LoadPlan(self)  # which is never run
+            for query, places in chosen:
+                dtype = self.entries[query.name].dtype
+                targets = [ReadTarget(box, dtype, lambda *_: None) for box in query.boxes or ()]
+                plan.add(query.name, self._shards(query, places), targets)
+            return plan.blocks
+
+        entries = (self.entries[query.name] for query, _ in chosen)
+        entry_bytes = sum(prod(entry.shape) * DTYPES[entry.dtype].size for entry in entries)
+        self.fetcher.start_reading_ahead(team, details, find_data, entry_bytes)
 
     def _places(self, query: ShardQuery) -> list[_Located]:
         """Where the needed shards are. Only the sidecar has a per-rank copy's box."""
@@ -121,13 +195,21 @@ class NativeSource(FileSource):
 
     def read_details(self, team: Team, files: Iterable[int]) -> None:
         """Collective: check the files' headers, and read their sidecars."""
+        blocks, buffers = self._detail_blocks(files)
+        self.fetcher.try_here(team, blocks)
+        self.fetch(team, [block for block in blocks if block.problem is not None])
+        self._decode_sidecars(buffers)
+
+    def _detail_blocks(self, files: Iterable[int]) -> tuple[list[Block], dict[int, Array]]:
+        """The headers and sidecars that are not known yet, and by file the sidecar's buffer."""
         blocks, buffers = [], {}
         for number in set(files) - self._sidecars.keys():
             file = self.manifest.files[number]
             buffers[number] = np.empty(file.sidecar.size, np.uint8)
             blocks += [header_block(file), sidecar_block(file, buffers[number])]
-        self.fetcher.try_here(team, blocks)
-        self.fetch(team, [block for block in blocks if block.problem is not None])
+        return blocks, buffers
+
+    def _decode_sidecars(self, buffers: dict[int, Array]) -> None:
         for number, data in buffers.items():
             file = self.manifest.files[number]
             where = locate(self.folder, file.sidecar_path)

@@ -99,6 +99,10 @@ class LoadPlan:
                     self._add_scattered(name, stored, target, overlap.box)
             self.nbytes += target.box.size * DTYPES[target.dtype].size
 
+    @property
+    def blocks(self) -> list[Block]:
+        return list(self._blocks.values())
+
     def run(self, team: Team, devices: Iterable[Device] = ()) -> None:
         """Collective: fill the targets, and wait for the `devices`. It can be called once."""
         try:

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anyshard.engine.read.blocks import BATCH_BYTES, Block, BlockReader, Extent, batches
-from anyshard.engine.read.schedule import READ_BYTES, RelayStep, make_schedule
+from anyshard.engine.read.blocks import Block, BlockReader, Extent, batches
+from anyshard.engine.read.schedule import RelayStep, make_schedule
 from anyshard.engine.read.sharing import Asks, assign_readers
 from anyshard.format.dtypes import Array
 from anyshard.ranks.routing import join_table, table_column, table_row
@@ -19,6 +19,7 @@ from anyshard.ranks.team import Team
 from anyshard.ranks.watchdog import worker_tasks
 
 _ABSENT, _READ, _FAILING = range(3)  # a failing store is no proof of damage
+_READERS = 16  # shared blocks seldom adjoin, so reads are small. The window bounds the memory.
 
 _Data = dict[Extent, Array | None]  # None for a block that could not be read
 
@@ -95,7 +96,7 @@ class _Relay:
             ahead = {extent: data.get(extent) for extent in wanted}
             new = sorted(wanted - data.keys())
             reads = (new[batch] for batch in batches(new))
-            tasks = worker_tasks(partial(self._read, ahead), reads, READ_BYTES // BATCH_BYTES)
+            tasks = worker_tasks(partial(self._read, ahead), reads, _READERS)
             if steps:
                 tasks.append(partial(self._exchange, steps, data))
             self._team.run(tasks, "reading for other ranks")

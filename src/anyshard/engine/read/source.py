@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
@@ -41,6 +42,9 @@ class ShardQuery(NamedTuple):
     name: str  # never a tie
     boxes: Sequence[Box] | None = None  # None: all of it
     rank: int | None = None  # whose copy; needed if the entry has `ranks`
+
+
+Expect = Callable[[ShardQuery], None]  # tells a source of boxes that are about to be requested
 
 
 @dataclass(slots=True)
@@ -140,6 +144,10 @@ class Source(ABC):
 
     def share_reads(self, share: bool) -> None:  # noqa: B027
         """Choose whether ranks that need the same bytes fetch them once and pass them on."""
+
+    def reading_ahead(self, team: Team) -> AbstractContextManager[Expect]:
+        """A block in which the source may start to read what it is told to expect."""
+        return nullcontext(lambda query: None)
 
     def require_stored(self, name: str) -> None:  # noqa: B027
         """Raise if an entry `is_large`, and the files cannot hold all of it. This reads nothing."""

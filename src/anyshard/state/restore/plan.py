@@ -7,6 +7,7 @@ import numpy as np
 
 from anyshard.engine.read.gate import wait_for_earlier_loads
 from anyshard.engine.read.plan import LoadPlan, ReadRequest, targets_of
+from anyshard.engine.read.source import Expect, ShardQuery
 from anyshard.engine.shards import HOST, Device, LocalShard
 from anyshard.errors import StateMismatchError, printable
 from anyshard.format import values
@@ -39,8 +40,11 @@ class RestorePlan:
         ties: Live tensors that several entries would fill, which must therefore be equal.
     """
 
-    def __init__(self, saved: CheckpointView, cast: bool, classes: LiveClasses) -> None:
-        self.saved, self._cast, self.classes = saved, cast, classes
+    def __init__(
+        self, saved: CheckpointView, cast: bool, classes: LiveClasses, expect: Expect | None = None
+    ) -> None:
+        """`expect` hears of each request as it is made, so that the source can read ahead."""
+        self.saved, self._cast, self.classes, self._expect = saved, cast, classes, expect
         self.requests: list[ReadRequest] = []
         self.missing: list[str] = []
         self.unexpected: list[str] = []
@@ -113,6 +117,8 @@ class RestorePlan:
                     self.ties.append((local, [first, request]))
                     return
                 self.requests.append(request)
+                if self._expect is not None and not self.problems:
+                    self._expect(ShardQuery(stored, [t.box for t in request.targets], rank))
             self._devices.add(local.device)
             if local.layout.padded:
                 self._padded.append(local)

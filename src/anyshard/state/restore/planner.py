@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
+from anyshard.engine.read.source import Expect
 from anyshard.format import values
 from anyshard.format.dtypes import VALUE
 from anyshard.format.schema import checksum
@@ -31,13 +32,14 @@ def plan_restore(
     only: Only,
     cast: bool,
     reseed: Collection[str],
+    expect: Expect,
 ) -> RestorePlan:
     """Match the live state to the checkpoint by name. `reseed` is from `agree_on_choices`.
 
     This changes no live value. It does allocate what the state lacks, such as an optimizer's
     moments, and calls the `state_dict` of the user's objects to see where their tensors are.
     """
-    plan = RestorePlan(saved, cast, LiveClasses(state))
+    plan = RestorePlan(saved, cast, LiveClasses(state), expect)
     planner = _RestorePlanner(tree, plan, reseed)
     plan_members(plan, tree, only)
     for key, node in tree.nodes.items():

@@ -110,6 +110,15 @@ class FileReader:
             if count:
                 left[first] = left[first][count:]
 
+    def is_cached(self, offset: int, size: int) -> bool:
+        """It asks for a random byte, since the page of a fixed one would be cached next time."""
+        at = offset + random.SystemRandom().randrange(size)
+        try:
+            os.preadv(self.file.fd, [bytearray(1)], at, os.RWF_NOWAIT)
+        except OSError as error:
+            return error.errno != errno.EAGAIN  # tmpfs, for one, does not know the flag
+        return True
+
     def close(self) -> None:
         while self._opened:
             self._opened.pop().discard()

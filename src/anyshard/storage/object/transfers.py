@@ -48,6 +48,9 @@ class ObjectReader:
                 buffer[:count] = data[:count]
                 buffer, data = buffer[count:], data[count:]
 
+    def is_cached(self, offset: int, size: int) -> bool:
+        return False
+
     def _get(self, start: int, end: int) -> Array:
         def get(client: Any) -> Any:
             return client.get(self._key, options={"range": (start, end), **self._same}).buffer()
