@@ -15,6 +15,7 @@ import peers
 import scenarios
 from harness import across_ranks, ratio, run
 from safetensors.torch import load_file
+from storage_states import links, restores
 from trainers import trainers
 
 import anyshard
@@ -120,25 +121,6 @@ def loads(options, folder):
             ratio(f"Load, {name}, over a raw read", ours, raw, "<=", None if warm else 1.4)
 
 
-def time_restores(options, folder):
-    """A cold load; and loads in a row of a fresh checkpoint, each of which warms the cache more."""
-    state, samples = harness.with_adamw(harness.llama(options)), []
-    load = partial(anyshard.load, folder / "fresh", state)
-    for _ in range(options.repeats):
-        anyshard.save(folder / "fresh", state)
-        in_a_row = [harness.timed(load) for _ in range(3)]
-        harness.set_cache(folder / "fresh", warm=False)
-        samples.append([harness.timed(load), *in_a_row])
-    return [median(column) for column in zip(*samples, strict=True)]
-
-
-def restores(options, folder):
-    cold, *in_a_row = run(2, time_restores, options, folder)
-    for number, seconds in enumerate(in_a_row, 1):
-        target = None if number == 1 else 1  # a save leaves nothing in the cache
-        ratio(f"Load {number} of a fresh checkpoint, over a cold one", seconds, cold, "<=", target)
-
-
 def time_weights(options, folder):
     model = harness.llama(options, layout=None)
     path = Path(anyshard.save(folder / "model", {"model": model}))
@@ -186,7 +168,8 @@ def show(disk, tmpfs):
 
 
 def main():
-    parts = {f.__name__: f for f in (saves, loads, restores, weights, trainers)} | scenarios.PARTS
+    parts = {f.__name__: f for f in (saves, loads, restores, links, weights, trainers)}
+    parts |= scenarios.PARTS
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; all by default")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
