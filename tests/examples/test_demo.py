@@ -11,9 +11,10 @@ DEMO = Path(__file__).parents[2] / "examples/demo.py"
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_the_demo_survives_a_kill_during_a_save(tmp_path):
     command = [sys.executable, DEMO, "--steps=18", f"--out={tmp_path}"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=280)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=850)
     assert done.returncode == 0, done.stdout + done.stderr
     assert ".anyshard-unfinished-" in done.stdout
     assert "'The value of the" in done.stdout

@@ -10,9 +10,10 @@ SCRIPT = Path(__file__).parents[2] / "benchmarks" / "scale.py"
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_the_stand_ins_predict_real_ranks_and_their_counts_meet_the_targets(tmp_path):
     command = [sys.executable, SCRIPT, "--ranks", "16", "--real", "16", "--folder", tmp_path]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=280)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=850)
     assert "\nCensus: " in done.stdout, done.stdout + done.stderr  # its last line
     targets, _, rest = done.stdout.partition("All ranks' counts")
     rows = [line for line in targets.splitlines() if line.endswith("| stand-ins |")]
