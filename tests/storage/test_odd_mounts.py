@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 import anyshard
 from anyshard.engine.commit.catalog import Catalog
+from anyshard.ranks import watchdog
 from anyshard.storage import open_store
 from anyshard.storage.local import claim
 from anyshard.storage.local import store as local
@@ -118,13 +119,14 @@ def test_a_stalled_commit_that_wakes_up_later_changes_nothing(tmp_path):
         if name == "replace" and not stuck and list(tmp_path.glob("*/model-*")):
             stuck.append(threading.current_thread())
             result = proceed()  # the index, so the manifest comes next
+            watchdog._worker.watchdog.timeout = 0.5  # only now, or a slow disk would run into it
             healed.wait()
             return result
         return proceed()
 
     with faults.intercept(tmp_path, stall):
         with pytest.raises(anyshard.CheckpointError, match="no progress"):
-            anyshard.save(tmp_path / "checkpoint-1", job.state_of(1), timeout=1.5)
+            anyshard.save(tmp_path / "checkpoint-1", job.state_of(1))
         anyshard.save(tmp_path / "checkpoint-1", job.state_of(2))
         healed.set()
         stuck[0].join()
