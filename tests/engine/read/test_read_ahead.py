@@ -317,6 +317,33 @@ def test_an_early_read_that_hangs_times_out_and_never_reaches_the_state(saved, r
     assert is_untouched(state) and not open_files(saved)
 
 
+def test_a_load_that_timed_out_reads_nothing_that_was_left_unread(saved, reads, monkeypatch):
+    state, team, read = {name: zeros()[name] for name in NAMES[:4]}, Team(), RestorePlan.read
+    began, wake, read_batch = threading.Event(), threading.Event(), read_ahead.ReadAhead._read
+
+    def late(ahead, batch):
+        if ahead.planned.is_set():
+            began.set()
+            wake.wait(DEADLINE)
+        read_batch(ahead, batch)
+
+    def hurried(*args):
+        assert began.wait(DEADLINE)
+        team.watchdog.timeout = threads.SHORT
+        read(*args)
+
+    monkeypatch.setattr(read_ahead.ReadAhead, "_read", late)
+    monkeypatch.setattr(RestorePlan, "read", hurried)
+    others = set(threading.enumerate())
+    with pytest.raises(anyshard.CheckpointError, match="no progress"):
+        load(team, saved, state)
+    left_behind = [t for t in threading.enumerate() if t not in others and t.is_alive()]
+    wake.set()
+    for thread in left_behind:
+        thread.join(DEADLINE)
+    assert reads.data_bytes == 0 and not open_files(saved)
+
+
 @pytest.mark.parametrize("part", ["header", "sidecar", "data"])
 def test_damage_that_is_read_ahead_is_reported_and_not_loaded(saved, reads, monkeypatch, part):
     [file] = saved.glob("state/*.sums.json" if part == "sidecar" else "state/*.safetensors")

@@ -208,6 +208,7 @@ class Fetcher:
         def take(ahead: ReadAhead) -> None:
             for block in early:
                 if not ahead.take(block):
+                    team.watchdog.tick()  # a load that has ended would not close the file
                     self.reader.load([block])
                 self._note_outcome(team, [block])
 
