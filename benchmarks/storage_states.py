@@ -34,7 +34,8 @@ def time_fresh(options, path):
     """Three reads in a row after a save.
 
     A disk may stay slow for seconds after a write. So each series follows a save of its own, and
-    only reads at the same place in their series can be compared.
+    only reads at the same place in their series can be compared. Raw reads are quicker, so the
+    later ones of their series come sooner after the save than the loads do.
     """
     state, samples = harness.with_adamw(harness.llama(options)), defaultdict(list)
     load, raw = partial(anyshard.load, path, state), partial(peers.RawRead(False), path, state)
@@ -76,8 +77,11 @@ def restores(options, folder):
     for number in (1, 2, 3):
         ours, cold, raw = (fresh[series, number] for series in ("as left", "cold", "raw"))
         ratio(f"Load {number} after a save, over a cold one as soon after", ours, cold, "<=", 1)
-        ratio(f"Load {number} after a save, over a raw read as soon after", ours, raw, "<=", None)
+        ratio(f"Load {number} after a save, over raw read {number}", ours, raw, "<=", None)
+    first, second = fresh["as left", 1], fresh["as left", 2]
+    ratio("Load 2 after a save, over load 1", second, first, "<=", None)
     partly = run(2, time_partly_cached, options, folder / "fresh")
+    ratio("Load 1 after a save, over a cold one long after", first, partly["cold"], "<=", None)
     for name in PARTLY_CACHED:
         ratio(f"Load with {name} cached, over a cold one", partly[name], partly["cold"], "<=", 1)
 
