@@ -10,6 +10,7 @@ import pytest
 import torch.distributed as dist
 
 import anyshard
+from anyshard.ranks import daemons
 from anyshard.run import preemption
 from support.ranks import run
 
@@ -69,3 +70,22 @@ def test_by_the_clock(world, tmp_path):
     assert results == [results[0]] * world
     (step,) = results[0]
     assert step == 10 if world == 1 else step >= 10
+
+
+def _exit_with_a_save_agreed(root):
+    """Time runs out after the last step, and the program ends without `close`."""
+    now = [0.0]
+    preemption.time = SimpleNamespace(monotonic=lambda: now[0])
+    checkpoints = anyshard.Checkpointer(root)
+    assert checkpoints.save_if_due(1, {"step": 1}, seconds=2) is None
+    dist.barrier()
+    now[0] += 3
+    while checkpoints._trigger._agreed is None:
+        time.sleep(0.01)
+    dist.barrier()
+    daemons._stop_all()  # these ranks are killed, so `atexit` would not call it
+    return checkpoints._trigger._thread.is_alive()
+
+
+def test_a_save_that_is_agreed_on_but_never_made_does_not_hold_up_the_exit(tmp_path):
+    assert run(2, _exit_with_a_save_agreed, tmp_path) == [False, False]

@@ -124,7 +124,8 @@ class SaveTrigger:
     def _watch(self) -> None:
         team = self._team
         try:
-            while not self._ended:
+            # With a vote pending it leaves the team alone, so no error would end it at the exit.
+            while not self._ended and team.watchdog.failure is None:
                 self._wake.wait(0.05 + team.size / 4000)
                 self._wake.clear()
                 if self._agreed is None and team.round_requested(self._asking()):
