@@ -240,9 +240,7 @@ class Saver:
             copy.start()
             if promoter is not None:
                 promoter.wait_for(team, to.folder)
-            copy.wait_for_weights()
-            frozen_hash = hash_frozen(team, staged)
-            attempt = partial(self._transact, request, staged, copy, compress, frozen_hash)
+            attempt = partial(self._transact, request, staged, copy, compress)
             if promoter is None:
                 return attempt(to)
             self.lineage = promoter.begin_job(team, self.lineage, to.step)
@@ -267,11 +265,12 @@ class Saver:
         staged: Staged,
         copy: BackgroundCopy,
         compress: Compress | None,
-        frozen_hash: str | None,
         to: SaveTarget,
     ) -> _Saved:
         """Collective: write, publish and prune in one root."""
         root, promoter = to.root, self.promoter
+        copy.wait_for_weights()  # within the attempt, so that all ranks handle a failure alike
+        frozen_hash = hash_frozen(root.team, staged)
         root.find_leaders()
         metadata = agree_on_metadata(root, request, staged.plan)
         above = 0 if promoter is None else promoter.highest_sequence

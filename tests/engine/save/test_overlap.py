@@ -137,7 +137,12 @@ def test_a_copy_that_hangs_is_named_and_frees_the_step(monkeypatch, tmp_path):
         assert "while copying the state" in str(future.exception())
 
 
-def _a_copy_fails_on_rank_1(root, batch):
+def _overlapped(root, has_tier):
+    fast = anyshard.FastTier(root / "fast") if has_tier else None
+    return anyshard.Checkpointer(root / "run", overlap=True, fast=fast)
+
+
+def _a_copy_fails_on_rank_1(root, batch, has_tier):
     state, start = build("fsdp2"), snapshot._start_copies
 
     def failing(shards):
@@ -145,7 +150,7 @@ def _a_copy_fails_on_rank_1(root, batch):
             raise MemoryError("injected")
         return start(shards)
 
-    with held_copy.small_batches(), anyshard.Checkpointer(root, overlap=True) as checkpoints:
+    with held_copy.small_batches(), _overlapped(root, has_tier) as checkpoints:
         train(state)
         checkpoints.save(1, state).result()
         broken = batches_of(checkpoints)[batch]
@@ -154,14 +159,40 @@ def _a_copy_fails_on_rank_1(root, batch):
             train(state)
             error = str(future.exception())
         _assert_saves(checkpoints, 3, state)
+        checkpoints.wait()
         return error, checkpoints.steps()
 
 
+@pytest.mark.parametrize("has_tier", [False, True])
 @pytest.mark.parametrize("batch", [0, -1], ids=["weights", "moments"])
-def test_a_failed_copy_fails_all_ranks_and_they_can_save_again(batch, tmp_path):
-    for error, steps in run(2, _a_copy_fails_on_rank_1, tmp_path, batch):
+def test_a_failed_copy_fails_all_ranks_and_they_can_save_again(batch, has_tier, tmp_path):
+    for error, steps in run(2, _a_copy_fails_on_rank_1, tmp_path, batch, has_tier):
         assert "rank 1" in error and "injected" in error
         assert steps == [1, 3]
+
+
+def _a_weight_changes_before_the_ranks_meet(root):
+    model, changed, take = nn.Linear(2, 1, bias=False), threading.Event(), snapshot.Snapshot.take
+    nn.init.ones_(model.weight)
+    state = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
+
+    def late(*arguments):
+        assert changed.wait(PATIENCE)
+        take(*arguments)
+
+    with _overlapped(root, has_tier=True) as checkpoints:
+        checkpoints.save(1, state).result()
+        with mock.patch.object(snapshot.Snapshot, "take", late):
+            future = checkpoints.save(2, state)
+            model.weight.detach().add_(0)  # the replicas stay equal
+            changed.set()
+            assert "changed before it was copied" in str(future.exception())
+        _assert_saves(checkpoints, 3, state)
+        return bool(batches_of(checkpoints))
+
+
+def test_a_rank_with_nothing_to_copy_fails_in_step_with_the_others(tmp_path):
+    assert sorted(run(2, _a_weight_changes_before_the_ranks_meet, tmp_path)) == [False, True]
 
 
 def _rank_1_writes_only_after_a_step(root):

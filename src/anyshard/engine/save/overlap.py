@@ -30,11 +30,12 @@ class BackgroundCopy:
         self._thread: threading.Thread | None = None
 
     def start(self) -> None:
+        """A failure comes from the waits, also on a rank that has nothing left to copy."""
         if self._snapshot.batches:
             self._thread = threading.Thread(target=self._run, name="anyshard-worker", daemon=True)
             self._thread.start()
         else:
-            self._copy_and_check()
+            self._run()
 
     def wait_for_weights(self) -> None:
         """Wait for the shards of the model files, which are copied first.
