@@ -105,7 +105,9 @@ def _stop_once(folder, fault, victim, call, share, timeout):
     root, state = folder / "root", job.state_of(0)
 
     def strike(_):
-        (folder / "struck").write_text(str(time.monotonic()))
+        # Appended, since another thread may strike too, and kill this one after a truncation.
+        with open(folder / "struck", "a") as times:
+            times.write(f"{time.monotonic()}\n")
         if fault == "dead peer":
             os.kill(os.getpid(), signal.SIGKILL)
         threading.Event().wait()
@@ -137,9 +139,8 @@ def _stop(fault, victim, call, share, timeout, slack):
         if not (folder / "struck").exists():
             assert len(living) == _WORLD, f"a rank died by itself: {results}"
             return job.Tally(Counter(["calls that ended before their fault"]))
-        tally.slowest = (
-            max(at for _, at in living) - float((folder / "struck").read_text())
-        ) / timeout
+        struck = float((folder / "struck").read_text().split()[-1])
+        tally.slowest = (max(at for _, at in living) - struck) / timeout
         broken = [("late", f"{tally.slowest:.2f} timeouts")] * (tally.slowest > 1 + slack / timeout)
         if any(errors) and not all(errors):
             broken.append(("split", str(errors)))
