@@ -58,7 +58,8 @@ torture: .venv/ready
 fuzz: .venv/ready
 	$(BIN)/python tests/torture/fuzz.py $(ARGS)
 
-environments: .venv/slow .venv-paddle/ready .venv-paddlenlp/ready .venv-paddleformers/ready
+STACKS := .venv-torchtitan/ready .venv-megatron/ready .venv-verl/ready
+environments: .venv/slow .venv-paddle/ready .venv-paddlenlp/ready .venv-paddleformers/ready $(STACKS)
 
 programs:
 	scripts/install-storage.sh
@@ -97,4 +98,13 @@ SITE := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 	.venv-paddle/bin/python $(SITE) > "$$(.venv-$*/bin/python $(SITE))/borrowed.pth"
 	echo "$(CURDIR)/src" > "$$(.venv-$*/bin/python $(SITE))/anyshard.pth"
 	.venv-$*/bin/pip $(INSTALL) -r requirements/$*.txt
+	touch $@
+
+# Each stack borrows from .venv, and adds exactly what its file lists. Their own requirements would
+# bring CUDA and other versions of torch, and other packages act differently once they are there.
+$(STACKS): .venv-%/ready: .venv/slow requirements/%.txt
+	$(PYTHON) -m venv --without-pip .venv-$*
+	$(BIN)/python $(SITE) > "$$(.venv-$*/bin/python $(SITE))/borrowed.pth"
+	echo "$(CURDIR)/src" > "$$(.venv-$*/bin/python $(SITE))/anyshard.pth"
+	.venv-$*/bin/python -m pip $(INSTALL) --no-deps -r requirements/$*.txt
 	touch $@

@@ -19,7 +19,7 @@ PACKAGES = {
     "torchao": [],
     "trl": ["transformers.trainer", "trl.trainer.sft_trainer"],
 }
-ENVIRONMENTS = ("paddle", "paddleformers", "paddlenlp")
+ENVIRONMENTS = ("megatron", "paddle", "paddleformers", "paddlenlp", "torchtitan", "verl")
 # The marks that name a program of scripts/install-storage.sh.
 PROGRAMS = ("azurite", "bindfs", "minio", "rclone", "s3fs")
 # Runs a command as the first process of new namespaces. Its end ends all that it has started.
