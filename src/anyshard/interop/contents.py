@@ -31,6 +31,7 @@ class ForeignState:
         ordered: Whether the weights are listed in the model's own order.
         origin: The framework that saved it.
         assets: Reads the files that describe the weights, if those are not at the folder's top.
+        flat: Only for DCP's folders: the leaves of `tree` by their FQNs, as DCP stored them.
         config, adapter, masters, buffers: These describe `tree["model"]`: its config.json,
             whether it is a PEFT adapter, its masters by path, and the paths of its buffers.
     """
@@ -42,6 +43,7 @@ class ForeignState:
     ordered: bool = True
     origin: str = "torch"
     assets: Callable[[], dict[str, bytes]] | None = None
+    flat: Mapping[Any, Any] | None = None
     step: int = 0
     world_size: int = 1
     layout: str = ""

@@ -2,7 +2,7 @@
 
 import io
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from itertools import count
 from typing import Any
@@ -22,7 +22,7 @@ from anyshard.errors import CheckpointError, printable
 from anyshard.format import values
 from anyshard.format.dtypes import BY_NUMPY, DTYPES, VALUE
 from anyshard.format.manifest import COPIED, Role
-from anyshard.format.names import EXTRA, GROUP, SCHEDULE, join, master_name
+from anyshard.format.names import EXTRA, GROUP, SCHEDULE, escape, join, master_name
 from anyshard.format.records import METADATA, GroupRecord, empty_group_name, record_name
 from anyshard.format.schema import check_size, damaged
 from anyshard.interop.contents import ForeignState, PerRank
@@ -52,10 +52,12 @@ class ForeignSource(FileSource):
         refit: Set if the files leave something open that the live state can settle. It makes the
             source again, given the distinct outlines of all ranks' states.
         assets: Reads the files that describe the weights, if those are not at the folder's top.
+        flat: Set for DCP's folders: each item by its FQN, for `as_stored`.
     """
 
     refit: Callable[[Sequence[StateOutline]], "ForeignSource"] | None = None
     assets: Callable[[], dict[str, bytes]] | None = None
+    flat: Mapping[Any, Any] | None = None
 
     def __init__(self, format: str, folder: Folder, file: str | None = None) -> None:
         super().__init__(folder.where(file), Fetcher(folder.store))
@@ -80,6 +82,16 @@ class ForeignSource(FileSource):
 
     def fit(self, team: Team, outline: Callable[[], StateOutline]) -> "ForeignSource":
         return self if self.refit is None else self.refit(gather_outlines(team, outline()))
+
+    def as_stored(self) -> "ForeignSource":
+        if self.flat is None:
+            return self
+        source = ForeignSource(self.format, self._folder)
+        source.step, source.world_size = self.step, self.world_size
+        with expecting(self.format, self.path):
+            for fqn, item in self.flat.items():
+                source.add(escape(fqn), item, "torch")
+        return source
 
     def add_entry(self, name: str, entry: Entry) -> None:
         """By itself, only for a tie, which has nothing stored."""
@@ -149,6 +161,7 @@ def source_of(
     source = ForeignSource(state.format, folder, file)
     source.step, source.world_size, source.layout = state.step, state.world_size, state.layout
     source.assets, source.refit = state.assets, partial(source_of, folder, state, file)
+    source.flat = state.flat
     if isinstance(state, PretrainedFolder) and state.is_saved_form:
         source.model_files = COPIED
     with expecting(source.format, source.path):

@@ -9,6 +9,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 import anyshard
+from anyshard.run.following import read_newest
 from support.models import build, train
 from support.oracle import assert_same, gathered
 from support.ranks import run
@@ -93,6 +94,13 @@ def test_the_object_that_was_saved_loads_it_too(saved):
 
 def test_open_gives_what_our_own_checkpoint_does(saved):
     assert_same(dict(anyshard.open(saved[0] / "flat")), dict(anyshard.open(saved[0] / "ours")))
+
+
+def test_as_stored_has_an_entry_for_each_fqn(saved):
+    for form in ("plain", "app", "flat"):
+        items = dcp.FileSystemReader(saved[0] / form).read_metadata().state_dict_metadata
+        entries = read_newest(saved[0] / form, lambda source: source.as_stored().entries)
+        assert entries.keys() == items.keys()
 
 
 def test_a_pickled_object_spoils_only_its_own_key(tmp_path):

@@ -142,6 +142,14 @@ class Source(ABC):
         """Collective: this source with the names that the live state would have given it."""
         return self
 
+    def as_stored(self) -> "Source":
+        """For a folder that DCP wrote, its items exactly as stored. Any other source is itself.
+
+        Each of DCP's dotted FQNs is then a top-level key, so the entries are those of our own save
+        of `{fqn: item}`. Nothing is regrouped, renamed or tied, and `fit` changes nothing.
+        """
+        return self
+
     def share_reads(self, share: bool) -> None:  # noqa: B027
         """Choose whether ranks that need the same bytes fetch them once and pass them on."""
 

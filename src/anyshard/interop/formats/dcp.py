@@ -119,7 +119,8 @@ def read_state(folder: Folder) -> ForeignState | None:
     planned = msgspec.convert(metadata.planner_data or {}, dict)
     paths = msgspec.convert([planned.get(key, (key,)) for key in items], list[Path])
     tree = _nest([(path, flat[key]) for path, key in zip(paths, items, strict=True)])
-    return ForeignState(NAME, tree, step=step_in(tree), world_size=max(ranks, default=0) + 1)
+    world_size = max(ranks, default=0) + 1
+    return ForeignState(NAME, tree, flat=flat, step=step_in(tree), world_size=world_size)
 
 
 def _check_files(folder: Folder, places: list[_Place]) -> None:
