@@ -39,7 +39,8 @@ class Checkpointer:
         keep: How many of the last checkpoints to keep, or a `Keep`. None keeps all.
         fast: A `FastTier` that takes every save first.
         replicas: On how many nodes' disks each file lies, if the root is local to each node.
-        weights: The key of the state that is written as model files, which `transformers` opens.
+        weights: The key of the module, or the dict of tensors, that is written as model files,
+            which `transformers` opens.
         only: Which of the modules' tensors to save: "trainable", regular expressions, or a
             function of the name. `restore` then expects no others.
         omit: "masters" leaves out master weights; "weights" those that their masters reproduce.
@@ -318,7 +319,7 @@ class Checkpointer:
     def _connect_early(self, team: Team, task: str, state: Mapping[Any, Any]) -> None:
         needed = not self._network_tried and team.size > 1
         needed = needed and (
-            self._replicas > 1 or has_sharded_weights(state, self._options.weights)
+            self._replicas > 1 or has_sharded_weights(state, self._options.weights_key)
         )
         connect_early(team, task, needed)
         self._network_tried = True

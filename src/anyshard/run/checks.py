@@ -56,7 +56,7 @@ def _doubts(state: Mapping[Any, Any], weights: str | None) -> Iterator[str]:
     if _is_copy(state):
         yield "the state is the result of state_dict(). Give the objects: {'model': model, ...}"
     for key, value in state.items():
-        if _is_copy(value):
+        if key != weights and _is_copy(value):
             yield (
                 f"state[{printable(repr(key))}] is the result of state_dict(), so it neither "
                 "follows its owner nor restores it. Put the module or optimizer itself in the state"

@@ -38,7 +38,8 @@ def save(
             the run in its parent folder.
         state: A dict of modules, optimizers, schedulers, tensors, plain values and objects with
             `state_dict`. Give the objects themselves, not their `state_dict()`.
-        weights: The key that is written as model files, which `transformers` opens.
+        weights: The key of the module, or the dict of tensors, that is written as model files,
+            which `transformers` opens.
         only: Which of the modules' tensors to save: "trainable", regular expressions, or a
             function of the name.
         omit: "masters" leaves out master weights; "weights" those that their masters reproduce.

@@ -67,10 +67,10 @@ class StateStager:
         Collective at the first save, and with `omit="weights"`. With `once`, nothing is cached.
         """
         team = self._team
-        advise(team.rank, state, options.weights)
+        advise(team.rank, state, options.weights_key)
         if self._order is None:  # only once, so that later saves spend no round on it
             self._order = agree_on_order(team, state)
-        tree = find_nodes(state, options.weights, self._order)
+        tree = find_nodes(state, options.weights_key, self._order)
         request = flatten(tree, options, cache=None if once else self._cache)
         if options.omit == "weights":
             omit_rounded_weights(team, request)

@@ -7,6 +7,7 @@ from typing import Any
 from anyshard.ranks.team import Team
 from anyshard.run.checks import check_seconds
 from anyshard.state import registry
+from anyshard.state.categories import shard_of
 from anyshard.state.tree import build_tree
 
 
@@ -43,6 +44,8 @@ def connect_early(team: Team, task: str, needed: bool) -> None:
 def has_sharded_weights(state: Mapping[Any, Any], weights: str | None) -> bool:
     """Whether a save will send parts of this rank's weights to others."""
     with suppress(Exception):  # the save or the load will explain
-        members = build_tree({weights: state[weights]}).members.values()
-        return not all(member.local.layout.is_whole for member in members)
+        tree = build_tree({weights: state[weights]})
+        shards = [member.local for member in tree.members.values()]
+        shards += [shard_of(leaf.value, leaf.name) for leaf in tree.leaves.values()]
+        return not all(shard.layout.is_whole for shard in shards)
     return False

@@ -51,7 +51,7 @@ class PathSaver:
         saver, options = self._live_saver(), SaveOptions(only=only)
         team = saver.team
         saver.end_warmup(wait=False)
-        sends = has_sharded_weights(state, options.weights)
+        sends = has_sharded_weights(state, options.weights_key)
         connect_early(team, "preparing to save", sends)
         with operation(team, team.task):
             # At the first save, the thread of the trainer's data loader may be in the framework.

@@ -51,7 +51,7 @@ class Warmup:
             return
         self._started = True
         with suppress(Exception):  # the save itself will explain
-            tree = find_nodes(self._state, self._options.weights)
+            tree = find_nodes(self._state, self._options.weights_key)
             try:
                 request = flatten(tree, self._options, rehearsal=True, cache=self._cache)
             finally:

@@ -14,22 +14,34 @@ Omit = Literal["masters", "weights"] | None
 
 @dataclass(frozen=True)
 class SaveOptions:
-    """What of the state is saved, and how. The fields are `Checkpointer`'s arguments, checked."""
+    """What of the state is saved, and how. The fields are `Checkpointer`'s arguments, checked.
 
-    weights: str | None = "model"
+    An integration may also give `weights` as a path of keys into nested dicts.
+    """
+
+    weights: str | tuple[str, ...] | None = "model"
     only: Only = None
     omit: Omit = None
     compress: Compress | None = None
     overlap: bool = False
 
     def __post_init__(self) -> None:
-        if self.weights is not None and not isinstance(self.weights, str):
+        if self.weights is not None and not isinstance(self.weights, str | tuple):
             kind = type(self.weights).__name__
             raise TypeError(f"`weights` is a key of the state or None, not a {kind}")
         if self.omit not in (None, "masters", "weights"):
             raise ValueError(f"`omit` is None, 'masters' or 'weights', not {self.omit!r}")
         check_compress(self.compress)
         selector(self.only)
+
+    @property
+    def weights_path(self) -> tuple[str, ...]:
+        return (self.weights,) if isinstance(self.weights, str) else self.weights or ()
+
+    @property
+    def weights_key(self) -> str | None:
+        """The top-level key that the weights are under."""
+        return next(iter(self.weights_path), None)
 
 
 def selector(only: Only) -> Callable[[str, ModuleTensor], bool]:

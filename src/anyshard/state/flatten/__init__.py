@@ -6,7 +6,6 @@ from anyshard.engine.shards import SaveRequest
 from anyshard.errors import CheckpointError
 from anyshard.format.manifest import ManifestEntry
 from anyshard.format.names import master_name
-from anyshard.state.categories import inline_keys, skeleton
 from anyshard.state.flatten.cache import DescriptionCache
 from anyshard.state.flatten.collector import Collector
 from anyshard.state.flatten.modules import add_modules
@@ -41,6 +40,7 @@ def flatten(
     if not rehearsal:
         check_modules(tree)
     request, versions = collector.request, collector.versions
+    request.weights = collector.weights
     request.items = list(collector.items.values())
     labels = modules.labels | {view.label for view in optimizers if view.label}
     request.layout = " + ".join(sorted(labels))
@@ -74,8 +74,7 @@ def _add_node(collector: Collector, node: Node, cache: DescriptionCache | None) 
             if not collector.rehearsal:
                 check_object(collector.tree, name, target, state_dict)
         case Branch(name, container, children):
-            inline = inline_keys(container)
-            collector.add_value(name, skeleton(container, inline))
+            inline = collector.add_container(name, container)
             for key, child in children.items():
                 if key not in inline:
                     _add_node(collector, child, cache)

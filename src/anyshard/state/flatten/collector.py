@@ -1,6 +1,6 @@
 """Collects write items, and makes them of tensors and plain values."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -8,7 +8,7 @@ from anyshard.engine.shards import EntrySpec, Kind, LocalShard, SaveRequest, Tim
 from anyshard.errors import CheckpointError, StateMismatchError, printable
 from anyshard.format import values
 from anyshard.format.dtypes import VALUE
-from anyshard.format.names import EXTRA, escape
+from anyshard.format.names import EXTRA, escape, join
 from anyshard.state import registry
 from anyshard.state.categories import (
     category_of,
@@ -33,7 +33,10 @@ class Collector:
         # For each tensor that is copied later: its name, a way to get its version, and that now.
         self.versions: list[tuple[str, Callable[[], Hashable], Hashable]] = []
         self.tree, self.options, self.rehearsal = tree, options, rehearsal
-        self.weights = None if options.weights is None else escape(options.weights)
+        self.weights = (
+            None if options.weights is None else "/".join(map(escape, options.weights_path))
+        )
+        self._model_keys: dict[str, str] = {}  # by name, if the weights are a dict of tensors
         self.select = selector(options.only)
         self.selected: dict[str, bool] = {}  # by name, what a function has answered
         if callable(options.only):
@@ -72,6 +75,14 @@ class Collector:
         self.add_data(name, state_dict)
         return state_dict
 
+    def add_container(self, name: str, container: Any) -> Collection[Hashable]:
+        """The container's own entry. Returns the keys of the children that this includes."""
+        inline = inline_keys(container)
+        self.add_value(name, skeleton(container, inline))
+        if name == self.weights and _is_dict_of_tensors(container):
+            self._model_keys = {join(name, key): key for key in container}
+        return inline
+
     def add_data(self, name: str, value: Any, kind: Kind = "state") -> None:
         """Tensors and plain values, nested in any way."""
         category = category_of(value)
@@ -79,10 +90,12 @@ class Collector:
             tensor, kind = (value.tensor, "piece") if category == "piece" else (value, kind)
             local = shard_of(value, name)
             origin = front_end_of(tensor).origin(tensor)
-            self.add_item(EntrySpec(name, local.dtype, kind, origin), local)
+            model_key = self._model_keys.get(name)
+            if model_key and origin.startswith("paddle"):
+                self.request.format_tag = "np"
+            self.add_item(EntrySpec(name, local.dtype, kind, origin, model_key), local)
         elif category == "branch":
-            inline = inline_keys(value)
-            self.add_value(name, skeleton(value, inline))
+            inline = self.add_container(name, value)
             for key, segment, child in items_of(value):
                 if key not in inline:
                     self.add_data(f"{name}/{segment}", child, kind)
@@ -101,6 +114,16 @@ class Collector:
             self.versions.append((name, now, now()))
         # Not `_replace`, which is slow, and this runs for every tensor.
         return LocalShard(local.data, local.dtype, local.layout, local.device, Timing.LATER, tensor)
+
+
+def _is_dict_of_tensors(container: Any) -> bool:
+    """Whether it is like a module's state dict, so that model files can have all its tensors."""
+    return isinstance(container, dict) and all(
+        type(key) is str
+        and key not in ("", "__metadata__")  # which safetensors has no place for
+        and (key.endswith("_extra_state") or category_of(child) in ("tensor", "piece", "plain"))
+        for key, child in container.items()
+    )
 
 
 def _recorded(

@@ -128,7 +128,7 @@ def _add_module(collector: Collector, prefix: str, view: ModuleView) -> None:
             collector.add_data(join(prefix, key), value)
     if prefix == collector.weights:
         export = view.export() if members is view.members else view.export_saved(members)
-        request.weights, request.format_tag = prefix, export.format_tag
+        request.format_tag = export.format_tag
         request.single_file = request.single_file or export.single_file
         request.model_extras = request.model_extras or export.files
         request.requires |= export.requires
