@@ -109,6 +109,16 @@ def test_values_and_extra_state_stay_out_of_the_model_files(tmp_path):
     assert_same(loaded, state(1.0))
 
 
+@pytest.mark.parametrize("extra", [torch.ones(1), 7])
+@pytest.mark.parametrize("layers", [1, 130])  # the values of a long dict have no entries
+def test_a_module_reports_what_only_the_saved_dict_has(tmp_path, extra, layers):
+    model = nn.Sequential(*(nn.Linear(1, 1) for _ in range(layers)))
+    anyshard.save(tmp_path, {"model": model.state_dict() | {"more": extra}})
+    assert list(anyshard.load(tmp_path, {"model": model}, strict=False).unexpected) == [
+        "model/more"
+    ]
+
+
 @pytest.mark.parametrize(
     "weights",
     [

@@ -61,6 +61,8 @@ class _RestorePlanner:
         match node:
             case ViewNode(name, "module"):
                 plan_module(plan, self.tree, name)
+                if name in saved and saved.names.children(name):  # it was saved as a state dict
+                    plan.unexpected += self._inline_children(name)
             case ViewNode(name, "optimizer"):
                 plan_optimizer(plan, self.tree, name)
             case ViewNode(name, "scheduler"):
