@@ -79,11 +79,12 @@ class PathSaver:
         step: int,
         state: Mapping[str, Any],
         *,
+        weights: str | None = "model",
         only: Only = None,
         assets: Mapping[str, bytes] | None = None,
         retention: Retention = keep_all,
-    ) -> None:
-        """Collective: raise the last save's error, or stage this one."""
+    ) -> Future[str]:
+        """Collective: raise the last save's error, or stage this one and return its future."""
         saver = self._live_saver()
         to = replace(target_at(saver.team, path), step=step, retention=retention)
         to.assets = Assets(assets)
@@ -94,7 +95,8 @@ class PathSaver:
         to.root = self._root
         if self.resumed and Path(self.resumed).parent.resolve() == Path(place).resolve():
             to.resumed = Path(self.resumed).name
-        self._last = saver.start(state, SaveOptions(only=only), to), to.root
+        task = saver.start(state, SaveOptions(weights, only), to)
+        self._last = task, to.root
         self._postponed = [other for other in self._postponed if other != path]
         for other in list(self._postponed):
             self._when_durable(partial(self._delete_postponed, other))
@@ -106,6 +108,7 @@ class PathSaver:
 
         if saver.team.rank == 0:
             self._when_durable(delete_expired)
+        return task
 
     def delete(self, path: str, is_first_rank: bool) -> None:
         """Delete a checkpoint, ours or the trainer's own, once the last save is durable."""
