@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from functools import partial
 from typing import Annotated, Any, Generic, TypeVar
 
@@ -98,23 +99,33 @@ def read_folder(folder: Folder) -> ForeignSource | None:
 
 
 def read_state(folder: Folder) -> ForeignState | None:
-    ranks = {int(found[1]) for found in folder.matching(_DATA)}
     if METADATA not in folder.files:
         if f"__0{METADATA}" in folder.files:
             raise CheckpointError(
                 f"{printable(folder.where())} was saved by DCP with use_collectives=False, which "
                 "leaves no index of the whole. Load it with DCP, and save it again"
             )
-        if ranks:
+        if folder.matching(_DATA):
             raise folder.incomplete(NAME, [METADATA])
         return None
-    pickled = unpickle(folder.read(METADATA), folder.where(METADATA), _ALLOWED)
-    metadata = msgspec.convert(pickled, _Pickled[_Metadata], from_attributes=True).state
+    return state_of(folder, read_index(folder))
+
+
+def read_index(folder: Folder, allowed: Mapping[str, Any] = {}) -> Any:
+    """The unpickled `.metadata`. `allowed` has the classes that a tool built on DCP adds."""
+    return unpickle(folder.read(METADATA), folder.where(METADATA), {**_ALLOWED, **allowed})
+
+
+def state_of(folder: Folder, index: Any, allowed: Mapping[str, Any] = TORCH_NAMES) -> ForeignState:
+    """The items of that index. `allowed` says what the names in pickled values stand for."""
+    ranks = {int(found[1]) for found in folder.matching(_DATA)}
+    metadata = msgspec.convert(index, _Pickled[_Metadata], from_attributes=True).state
     items, stored = metadata.state_dict_metadata, metadata.storage_data.items()
     places = {(key.state.fqn, key.state.offset or ()): place.state for key, place in stored}
     _check_files(folder, list(places.values()))
     keys = [key for key, item in items.items() if item.kind != "TensorStorageMetadata"]
-    flat = dict(folder.each(lambda key: (key, _value(folder, required(places, (key, ())))), keys))
+    values = folder.each(lambda key: _value(folder, required(places, (key, ())), allowed), keys)
+    flat = dict(zip(keys, values, strict=True))
     flat |= {k: _tensor(folder, k, items[k].state, places) for k in items if k not in flat}
     planned = msgspec.convert(metadata.planner_data or {}, dict)
     paths = msgspec.convert([planned.get(key, (key,)) for key in items], list[Path])
@@ -142,14 +153,14 @@ def _check_files(folder: Folder, places: list[_Place]) -> None:
             raise MalformedError(f"the items in {name} overlap")
 
 
-def _read(folder: Folder, place: _Place) -> Any:
-    return read_torch(folder, place.relative_path, span=(place.offset, place.length))
+def _read(folder: Folder, place: _Place, allowed: Mapping[str, Any] = TORCH_NAMES) -> Any:
+    return read_torch(folder, place.relative_path, allowed, span=(place.offset, place.length))
 
 
-def _value(folder: Folder, place: _Place) -> Any:
+def _value(folder: Folder, place: _Place, allowed: Mapping[str, Any]) -> Any:
     """Each value is a pickle of its own, so one that is refused need not spoil the others."""
     try:
-        return _read(folder, place)
+        return _read(folder, place, allowed)
     except CorruptCheckpointError:
         raise
     except CheckpointError as error:
