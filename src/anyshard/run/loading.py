@@ -30,16 +30,18 @@ from anyshard.run.teams import form_team, operation
 from anyshard.state.options import Only, selector
 from anyshard.state.restore.agree import check_fit
 from anyshard.state.restore.former import choose_rename
+from anyshard.state.restore.fqns import ByFqn, plan_by_fqn
 from anyshard.state.restore.loaders import run_loaders, set_loaders, wanted_loaders
 from anyshard.state.restore.modules import materialize_lazy
 from anyshard.state.restore.objects import reshardable_objects
 from anyshard.state.restore.overview import Overview, agree_on_choices, gather_overview
+from anyshard.state.restore.plan import RestorePlan
 from anyshard.state.restore.planner import plan_restore
 from anyshard.state.restore.renaming import Rename, Renamer
 from anyshard.state.restore.state_dicts import Matching
 from anyshard.state.restore.ties import check_ties
 from anyshard.state.restore.view import view_checkpoint
-from anyshard.state.tree import build_tree, gc_paused
+from anyshard.state.tree import StateTree, build_tree, gc_paused
 from anyshard.storage import Location, open_store
 
 State = MutableMapping[Any, Any]
@@ -81,6 +83,7 @@ class LoadOptions:
     transpose: Transpose
     share_reads: bool | None
     only: Only
+    by_fqn: ByFqn | None = None  # match by DCP's rules, in place of the options above
 
     def __post_init__(self) -> None:
         """A mistake must show on a fresh run too, not only at the first resume."""
@@ -221,8 +224,9 @@ def _open_and_load(
     """Collective: one try, which fails on all ranks or on none."""
     with team.together(meet_at_end=False):  # the overview's rounds tell if any rank failed to open
         source = candidate.open()
+        objects = state if options.by_fqn is None else {}  # a flat state has none
         overview = gather_overview(
-            team, state, saved_ranks=source.world_size, renames=options.rename is not None
+            team, objects, saved_ranks=source.world_size, renames=options.rename is not None
         )
     with (
         noticing_removal(team, source.path, source.is_gone),
@@ -250,30 +254,15 @@ def _load(
 
     `touched` has the names that earlier candidates overwrote before they failed. It is added to.
     """
-    # Give the source's entries the names and the orientation that the live state has.
-    stored, tree = source, build_tree(state, order=overview.order)
-    rename = None if options.rename is None else Renamer(options.rename)
-    models = LiveModels(team, tree)
-    source = fitted(team, source, lambda: tree.outline()._replace(rename=rename, models=models))
-    source = cross(
-        team, source, tree, options.rename, options.transpose, has_paddle=overview.has_paddle
-    )
-    if options.share_reads is not None:
-        source.share_reads(options.share_reads)
-
-    # Decide what each live value gets. The source starts to read for the first of them.
-    keys = set(tree.keys)
-    names = choose_rename(team, tree, source.entries, options.rename, overview.renames)
-    saved = view_checkpoint(team, source, keys, names, reshardable_objects(tree))
-    if materialize_lazy(tree, saved, on_failure):
-        tree = build_tree(state, order=overview.order)
-    loaders, reseed = agree_on_choices(team, overview, wanted_loaders(tree, saved))
-    set_loaders(tree, loaders)
-    expect = at_end.enter_context(source.reading_ahead(team))
-    restore = plan_restore(
-        state, tree, saved, only=options.only, cast=options.cast, reseed=reseed, expect=expect
-    )
-    restore.missing = [name for name in restore.missing if name not in models.optional]
+    stored = source
+    if options.by_fqn is None:
+        tree, models, restore = _match(team, source, state, overview, options, on_failure, at_end)
+    else:
+        source, tree = source.as_stored(), build_tree({})
+        expect = at_end.enter_context(source.reading_ahead(team))
+        models = LiveModels(team, tree)
+        restore = plan_by_fqn(team, source, state, options.by_fqn, expect)
+    source = restore.saved.source
 
     # Check everything. Only a module's own loading code can say which keys it takes.
     matching = Matching(options.only, options.strict, options.cast, models.optional)
@@ -300,3 +289,40 @@ def _load(
     restore.install(state)
     report = LoadReport(step=source.step, path=source.path, missing=missing, unexpected=unexpected)
     return report, total
+
+
+def _match(
+    team: Team,
+    source: Source,
+    state: State,
+    overview: Overview,
+    options: LoadOptions,
+    on_failure: ExitStack,
+    at_end: ExitStack,
+) -> tuple[StateTree, LiveModels, RestorePlan]:
+    """Collective: view the live objects, and plan what each gets from the source."""
+    # Give the source's entries the names and the orientation that the live state has.
+    tree = build_tree(state, order=overview.order)
+    rename = None if options.rename is None else Renamer(options.rename)
+    models = LiveModels(team, tree)
+    source = fitted(team, source, lambda: tree.outline()._replace(rename=rename, models=models))
+    source = cross(
+        team, source, tree, options.rename, options.transpose, has_paddle=overview.has_paddle
+    )
+    if options.share_reads is not None:
+        source.share_reads(options.share_reads)
+
+    # Decide what each live value gets. The source starts to read for the first of them.
+    keys = set(tree.keys)
+    names = choose_rename(team, tree, source.entries, options.rename, overview.renames)
+    saved = view_checkpoint(team, source, keys, names, reshardable_objects(tree))
+    if materialize_lazy(tree, saved, on_failure):
+        tree = build_tree(state, order=overview.order)
+    loaders, reseed = agree_on_choices(team, overview, wanted_loaders(tree, saved))
+    set_loaders(tree, loaders)
+    expect = at_end.enter_context(source.reading_ahead(team))
+    restore = plan_restore(
+        state, tree, saved, only=options.only, cast=options.cast, reseed=reseed, expect=expect
+    )
+    restore.missing = [name for name in restore.missing if name not in models.optional]
+    return tree, models, restore

@@ -10,6 +10,7 @@ from anyshard.engine.shards import LocalShard
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.values import MAX_DEPTH, Ref
 from anyshard.state import building, instances
+from anyshard.state.fqns import OwnEntry
 from anyshard.state.frontend.framework import Category, Framework
 from anyshard.state.markers import RNG, Piece
 from anyshard.state.registry import classify, is_instance
@@ -23,7 +24,7 @@ class _TooDeepError(Exception):
     """Its arguments are the containers that it has passed through, innermost first."""
 
 
-def category_of(value: Any) -> Category | Literal["piece", "stateful", "branch", "plain"]:
+def category_of(value: Any) -> Category | Literal["piece", "stateful", "branch", "plain", "own"]:
     """What a value is to us. A container is a branch if there is more than plain values in it."""
     if is_container(value):
         try:
@@ -36,6 +37,8 @@ def category_of(value: Any) -> Category | Literal["piece", "stateful", "branch",
                 f".../{printable('/'.join(path))}/...; flatten it"
             ) from None
     kind = type(value)
+    if kind is OwnEntry:
+        return "own"
     front_end, category = classify(kind)
     if front_end is not None and category == "tensor" and not front_end.is_dense(value):
         return "plain"

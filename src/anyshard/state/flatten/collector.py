@@ -23,6 +23,8 @@ from anyshard.state.frontend.objects import Stateful
 from anyshard.state.options import SaveOptions, selector
 from anyshard.state.tree import StateTree
 
+_NOT_NESTED = ("tensor", "piece", "plain", "own")
+
 
 class Collector:
     """Collects the write items of one save."""
@@ -94,6 +96,8 @@ class Collector:
             if model_key and origin.startswith("paddle"):
                 self.request.format_tag = "np"
             self.add_item(EntrySpec(name, local.dtype, kind, origin, model_key), local)
+        elif category == "own":
+            self.add_data(name, value.value, kind)
         elif category == "branch":
             inline = self.add_container(name, value)
             for key, segment, child in items_of(value):
@@ -121,7 +125,7 @@ def _is_dict_of_tensors(container: Any) -> bool:
     return isinstance(container, dict) and all(
         type(key) is str
         and key not in ("", "__metadata__")  # which safetensors has no place for
-        and (key.endswith("_extra_state") or category_of(child) in ("tensor", "piece", "plain"))
+        and (key.endswith("_extra_state") or category_of(child) in _NOT_NESTED)
         for key, child in container.items()
     )
 

@@ -123,6 +123,13 @@ class RestorePlan:
             if local.layout.padded:
                 self._padded.append(local)
 
+    def let_last_tie_win(self) -> None:
+        """Fill each live tensor from the last entry that would, and compare none of them."""
+        last = {id(requests[0]): requests[-1] for _, requests in self.ties}
+        if last:
+            self.requests = [last.get(id(request), request) for request in self.requests]
+        self.ties = []
+
     def rebuild(self, name: str, live: object = None, as_rank: int | None = None) -> Thunk:
         """Plan to build the saved value, in whatever form it had.
 

@@ -172,3 +172,28 @@ def view_checkpoint(
             wanted.append(view._nearest(before))
     view._read(team, wanted)
     return view
+
+
+class _OneCopyView(CheckpointView):
+    """Gives a rank the lowest rank's copy of an entry, where the base class would refuse."""
+
+    def whose_copy(self, name: str, as_rank: int | None = None) -> int | None:
+        return self.nearest_copy(name)
+
+
+def view_entries(
+    team: Team, source: Source, *, at: Iterable[str], under: Iterable[str], by_rank: bool
+) -> CheckpointView:
+    """Collective: read the plain values `at` some names, and those at or `under` others.
+
+    Of per-rank copies, all ranks get the lowest rank's. With `by_rank`, each gets its own if as
+    many ranks load as saved.
+    """
+    same_world = by_rank and source.world_size == team.size
+    view = _OneCopyView(source, team.rank, same_world, Renamer(None))
+    entries = source.entries
+    view._set_names({name: name for name in entries}, entries)
+    wanted = dict.fromkeys([*at, *(name for top in under for name in view.names.below(top))])
+    stored = (name for name in wanted if entries[name].ranks or entries[name].dtype == VALUE)
+    view._read(team, map(view._nearest, stored))
+    return view

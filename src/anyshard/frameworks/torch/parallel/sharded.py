@@ -1,5 +1,6 @@
 """`ShardedTensor`, which came before DTensor. FSDP1 and TorchRec still give them out."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -9,31 +10,55 @@ from anyshard.frameworks.torch.parallel import KnownClass, Parallelism
 from anyshard.frameworks.torch.shardlist import ShardList
 from anyshard.layout import Box, Layout, Shape
 
+Shards = list[tuple[Box, Tensor]]
 
-def _held(tensor: Any) -> list[tuple[Box, Tensor]]:
-    """This rank's shards, but for empty ones."""
-    found = []
-    for shard in tensor.local_shards():
-        box = Box(tuple(shard.metadata.shard_offsets), tuple(shard.metadata.shard_sizes))
-        if box.size:
-            found.append((box, shard.tensor))
-    return found
+
+class Chunks(Tensor):
+    """This rank's shards of a tensor that only it can describe. It has no elements itself."""
+
+    whole: Shape
+    shards: Shards
+
+    @staticmethod
+    def of(
+        whole: Sequence[int],
+        dtype: torch.dtype,
+        shards: Iterable[tuple[Sequence[int], Tensor]],
+    ) -> "Chunks":
+        """`shards` are offsets into a tensor of the shape `whole`, each with the tensor there."""
+        chunks: Chunks = torch.empty(0, dtype=dtype, device="cpu").as_subclass(Chunks)
+        chunks.whole = tuple(whole)
+        chunks.shards = [(Box(tuple(at), tuple(shard.shape)), shard) for at, shard in shards]
+        return chunks
+
+
+def _describe(tensor: Any) -> tuple[Shape, torch.dtype, Shards]:
+    """The global shape, the dtype, and this rank's shards but for empty ones."""
+    if type(tensor) is Chunks:
+        shape, dtype, shards = tensor.whole, tensor.dtype, tensor.shards
+    else:
+        shape, dtype = tuple(tensor.metadata().size), tensor.metadata().tensor_properties.dtype
+        shards = [
+            (Box(tuple(one.metadata.shard_offsets), tuple(one.metadata.shard_sizes)), one.tensor)
+            for one in tensor.local_shards()
+        ]
+    return shape, dtype, [(box, local) for box, local in shards if box.size]
 
 
 class ShardedTensorType:
-    """The `DistributedType` of ShardedTensors. A rank may have any number of shards, or none."""
+    """The `DistributedType` of ShardedTensors and `Chunks`. A rank has any number of shards."""
 
     opaque = True
 
     def local_tensor(self, tensor: Any) -> Any:
-        held, metadata = _held(tensor), tensor.metadata()
+        shape, dtype, held = _describe(tensor)
         if not held:
-            return torch.empty(0, dtype=metadata.tensor_properties.dtype, device="cpu")
+            return torch.empty(0, dtype=dtype, device="cpu")
         boxes, tensors = zip(*held, strict=True)
-        return tensors[0] if len(held) == 1 else ShardList(tuple(metadata.size), boxes, tensors)
+        return tensors[0] if len(held) == 1 else ShardList(shape, boxes, tensors)
 
     def layout(self, tensor: Any, local_shape: Shape) -> Layout:
-        shape, held = tuple(tensor.metadata().size), _held(tensor)
+        shape, _, held = _describe(tensor)
         if not held:
             return Layout(shape, local_shape, ())
         if held[0][0].shape != local_shape:
@@ -63,6 +88,7 @@ class ShardedTensors(Parallelism):
             "tensor",
             distributed=ShardedTensorType(),
         ),
+        KnownClass(__name__, "Chunks", "tensor", distributed=ShardedTensorType()),
     )
 
 

@@ -1,0 +1,113 @@
+"""Takes a state dict apart where DCP would, and says what each leaf is to the engine."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.metadata import MetadataIndex
+from torch.distributed.tensor import DTensor
+
+from anyshard.errors import CheckpointError, printable, refuse
+from anyshard.frameworks.torch import FRAMEWORK
+from anyshard.frameworks.torch.parallel.sharded import Chunks
+from anyshard.frameworks.torch.tensors import local_tensor
+
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+
+Visit = Callable[[str, Any, Any, Any], object]  # a leaf's FQN, container, key and value
+
+
+class Walk:
+    """One pass over a state dict's leaves: all but dicts, and lists with dicts or tensors in them.
+
+    Attributes:
+        empty: The FQNs of the empty dicts that it has met.
+    """
+
+    def __init__(self, visit: Visit) -> None:
+        self._visit = visit
+        self._seen: set[str] = set()
+        self.empty: list[str] = []
+
+    def copy(self, state: Mapping[Any, Any], prefix: str = "") -> dict[Any, Any]:
+        """The same nesting in plain dicts and lists, with what `visit` makes of each leaf."""
+        copied = {}
+        for key, value in state.items():
+            text = key if type(key) is str else str(key)
+            copied[key if type(key) is int else text] = self._child(
+                prefix + text, state, key, value
+            )
+        return copied
+
+    def _child(self, fqn: str, container: Any, key: Any, value: Any) -> object:
+        if not isinstance(value, torch.Tensor):
+            if isinstance(value, Mapping):
+                if not value:
+                    self.empty.append(fqn)
+                return self.copy(value, f"{fqn}.")
+            if isinstance(value, list) and _is_taken_apart(value):
+                return [self._child(f"{fqn}.{i}", value, i, item) for i, item in enumerate(value)]
+        if fqn in self._seen:
+            raise CheckpointError(
+                f"duplicated flatten key {printable(fqn)}: two things in the state have that "
+                "name once their keys are joined with dots. Rename one"
+            )
+        self._seen.add(fqn)
+        return self._visit(fqn, container, key, value)
+
+
+def _is_taken_apart(items: list[Any]) -> bool:
+    """DCP would pickle a list of `Stateful` objects, where we have to reach each."""
+    return any(
+        isinstance(item, Mapping | torch.Tensor)
+        or (_is_taken_apart(item) if isinstance(item, list) else is_stateful(item))
+        for item in items
+        if type(item) not in (str, int, float)
+    )
+
+
+def is_stateful(value: object) -> bool:
+    """`isinstance(value, Stateful)`, which is slow, and true of classes too."""
+    has_methods = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    return has_methods and not isinstance(value, type)
+
+
+def is_dense(value: object) -> bool:
+    """Whether it is a tensor whose memory holds its values, or those of its shards."""
+    return isinstance(value, torch.Tensor) and FRAMEWORK.is_dense(value)
+
+
+def describes_itself(tensor: Any) -> bool:
+    """Whether it, or a DTensor's local tensor, has DCP's methods for listing its shards."""
+    kind = type(local_tensor(tensor) if isinstance(tensor, DTensor) else tensor)
+    return kind not in PLAIN_TENSORS and hasattr(kind, "__create_chunk_list__")
+
+
+def chunks_to_save(fqn: str, tensor: Any) -> Chunks:
+    items = tensor.__create_write_items__(fqn, tensor) if _takes_part(tensor) else []
+    if any(item.tensor_data is None or item.index.fqn != fqn for item in items):
+        reason = f"its {type(tensor).__name__} writes items that are not shards of it"
+        raise refuse(fqn, f"{reason}. Put those in the state under keys of their own")
+    size = items[0].tensor_data.size if items else tensor.size()
+    return _chunks(fqn, tensor, size, [(item.tensor_data.chunk, item.index) for item in items])
+
+
+def chunks_to_load(fqn: str, tensor: Any) -> Chunks:
+    chunks = tensor.__create_chunk_list__() if _takes_part(tensor) else []
+    indexed = [(chunk, MetadataIndex(fqn, chunk.offsets, i)) for i, chunk in enumerate(chunks)]
+    return _chunks(fqn, tensor, tensor.size(), indexed)
+
+
+def _takes_part(tensor: Any) -> bool:
+    return not isinstance(tensor, DTensor) or tensor.device_mesh.get_coordinate() is not None
+
+
+def _chunks(fqn: str, tensor: Any, size: torch.Size, indexed: list[tuple[Any, Any]]) -> Chunks:
+    shards = []
+    for chunk, index in indexed:
+        if 0 not in chunk.sizes:
+            shard = tensor.__get_tensor_shard__(index)
+            if tuple(shard.shape) != tuple(chunk.sizes):
+                raise refuse(fqn, f"its shard is {tuple(shard.shape)}, not {tuple(chunk.sizes)}")
+            shards.append((chunk.offsets, shard))
+    return Chunks.of(size, tensor.dtype, shards)

@@ -1,0 +1,216 @@
+"""DCP's `save` and `async_save`."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.metadata import (
+    BytesStorageMetadata,
+    ChunkStorageMetadata,
+    Metadata,
+    StorageMeta,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.staging import BlockingAsyncStager, DefaultStager
+from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType, AsyncSaveResponse
+
+from anyshard.errors import CheckpointError
+from anyshard.frameworks.torch.tensors import torch_dtype
+from anyshard.integrations.dcp import arguments, leaves
+from anyshard.integrations.dcp.arguments import PathLike
+from anyshard.integrations.dcp.exceptions import as_dcp_error, dcp_errors
+from anyshard.integrations.dcp.groups import saver_for
+from anyshard.run.fqns import FqnSave, OwnEntry, Saved, SavedLeaf
+
+
+def save(
+    state_dict: Mapping[str, Any],
+    storage_writer: Any = None,
+    *,
+    checkpoint_id: PathLike | None = None,
+    planner: Any = None,
+    process_group: Any = None,
+    no_dist: bool = False,
+    use_collectives: bool = True,
+    weights: str | None = "model",
+    assets: Any = None,
+) -> Metadata:
+    """Save a state dict, and wait until it is durable. Every rank calls it.
+
+    Args:
+        state_dict: Tensors, plain values and `Stateful` objects, nested in dicts and lists.
+        storage_writer: A plain `FileSystemWriter`, which stands for its `path` and `overwrite`.
+        checkpoint_id: A folder, or an `s3://`, `gs://` or `az://` URL. A checkpoint that is there
+            is replaced atomically.
+        planner: A plain `DefaultSavePlanner`, or None.
+        process_group: The ranks that save together. By default, all.
+        no_dist: Save without the other ranks.
+        use_collectives: If False, a load gives each rank its own value of what differs between the
+            ranks. They still meet.
+        weights: The key of the dict of tensors that is written as model files. It may also be in
+            a top-level `Stateful`'s state dict. DCP has no such argument.
+        assets: Files to commit beside the weights, as for `anyshard.save`. Nor has DCP this one.
+
+    Returns:
+        The FQN, shape, dtype and stored chunks of everything that the ranks have saved.
+
+    Raises:
+        CheckpointException: On every rank, if the save fails on any. It is a `CheckpointError` too.
+
+    Example:
+        dcp.save({"app": AppState(model, optimizer)}, checkpoint_id="checkpoint")
+    """
+    with dcp_errors():
+        request = _request(state_dict, checkpoint_id, storage_writer, planner, weights)
+        request = request(group=process_group, assets=assets, by_rank=not use_collectives)
+        return _metadata(saver_for(process_group, no_dist).save(request))
+
+
+def async_save(
+    state_dict: Mapping[str, Any],
+    *,
+    checkpoint_id: PathLike | None = None,
+    storage_writer: Any = None,
+    planner: Any = None,
+    process_group: Any = None,
+    async_checkpointer_type: AsyncCheckpointerType = AsyncCheckpointerType.THREAD,
+    async_stager: Any = None,
+    no_dist: bool = False,
+    use_collectives: bool = True,
+    weights: str | None = "model",
+    assets: Any = None,
+) -> Future[Metadata] | AsyncSaveResponse:
+    """Copy a state dict, and save the copy in the background. Every rank calls it.
+
+    The state may change once this returns. It first waits for the same ranks' last save, whose
+    plan and buffer it reuses. The interpreter waits for the last save before it exits.
+
+    Args:
+        async_checkpointer_type: Either is accepted, and a thread writes.
+        async_stager: DCP's own stagers are not run, since the save has a buffer of its own. What
+            any other stages is saved in place of the state.
+
+    The other arguments are those of `save`.
+
+    Returns:
+        A future of what `save` returns or raises. If the stager stages in the background, an
+        `AsyncSaveResponse` with that future, whose staging is already complete.
+
+    Example:
+        future = dcp.async_save(state_dict, checkpoint_id=f"run/step-{step}")
+    """
+    is_response = type(async_stager) is DefaultStager and async_stager._config.use_async_staging
+
+    def stage(state: dict[str, Any]) -> Any:
+        nonlocal is_response
+        if async_stager is None or type(async_stager) in (DefaultStager, BlockingAsyncStager):
+            return state
+        staged = async_stager.stage(state)
+        if is_response := isinstance(staged, Future):
+            return staged.result()
+        if async_stager.should_synchronize_after_execute:
+            async_stager.synchronize_staging()
+        return staged
+
+    with dcp_errors():
+        request = _request(state_dict, checkpoint_id, storage_writer, planner, weights, stage)
+        request = request(group=process_group, assets=assets, by_rank=not use_collectives)
+        task, saved = saver_for(process_group, no_dist).start(request)
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+    task.add_done_callback(partial(_complete, future, saved))
+    if not is_response:
+        return future
+    staged: Future[None] = Future()
+    staged.set_result(None)
+    return AsyncSaveResponse(staging_completion=staged, upload_completion=future)
+
+
+def save_state_dict(
+    state_dict: Mapping[str, Any],
+    storage_writer: Any,
+    process_group: Any = None,
+    coordinator_rank: int = 0,
+    no_dist: bool = False,
+    planner: Any = None,
+) -> Metadata:
+    """DCP's older name for `save`. `coordinator_rank` has no effect."""
+    return save(
+        state_dict, storage_writer, planner=planner, process_group=process_group, no_dist=no_dist
+    )
+
+
+def _request(
+    state_dict: Mapping[str, Any],
+    checkpoint_id: PathLike | None,
+    writer: Any,
+    planner: Any,
+    weights: str | None,
+    stage: Callable[[dict[str, Any]], Any] = lambda state: state,
+) -> Any:
+    """Check the arguments and call the top-level objects. Returns `FqnSave`, partly applied."""
+    path = arguments.path_to_write(checkpoint_id, writer)
+    arguments.check_save_planner(planner)
+    if not isinstance(state_dict, Mapping):
+        raise CheckpointError(f"`state_dict` must be a dict, not a {type(state_dict).__name__}")
+    objects = [key for key, value in state_dict.items() if leaves.is_stateful(value)]
+    state = stage({**state_dict, **{key: state_dict[key].state_dict() for key in objects}})
+    return partial(
+        FqnSave,
+        path=path,
+        state=partial(leaves.Walk(_leaf).copy, state),
+        weights=_weights_path(state, objects, weights),
+        overwrite=writer is None or writer.overwrite,
+    )
+
+
+def _weights_path(
+    state: Mapping[str, Any], objects: list[str], weights: str | None
+) -> tuple[str, ...] | None:
+    if weights is None:
+        return None
+    if not isinstance(weights, str):
+        raise TypeError(f"`weights` is a key of the state or None, not a {type(weights).__name__}")
+    if weights not in state:
+        for key in objects:
+            if isinstance(state.get(key), Mapping) and weights in state[key]:
+                return key, weights
+    return (weights,)
+
+
+def _leaf(fqn: str, container: Any, key: Any, value: Any) -> object:
+    if isinstance(value, torch.Tensor):
+        if leaves.describes_itself(value):
+            return leaves.chunks_to_save(fqn, value)
+        if leaves.is_dense(value):
+            return value
+    return OwnEntry(value.state_dict() if leaves.is_stateful(value) else value)
+
+
+def _complete(future: Future[Metadata], saved: Saved, task: Future[str]) -> None:
+    try:
+        task.result()
+        future.set_result(_metadata(saved))
+    except BaseException as error:
+        future.set_exception(as_dcp_error(error))
+
+
+def _metadata(saved: Saved) -> Metadata:
+    """Tensors that are sharded alike share their item, so that this is quick to make."""
+    found = saved.leaves()
+    items = {leaf: _item(leaf) for leaf in set(found.values())}
+    return Metadata(
+        {fqn: items[leaf] for fqn, leaf in found.items()},
+        storage_meta=StorageMeta(checkpoint_id=saved.path),
+    )
+
+
+def _item(leaf: SavedLeaf) -> TensorStorageMetadata | BytesStorageMetadata:
+    if leaf.dtype is None:
+        return BytesStorageMetadata()
+    chunks = [ChunkStorageMetadata(torch.Size(b.offset), torch.Size(b.shape)) for b in leaf.boxes]
+    properties = TensorProperties(dtype=torch_dtype(leaf.dtype))
+    return TensorStorageMetadata(properties, torch.Size(leaf.shape), chunks)
