@@ -43,6 +43,13 @@ def run(world, function, options, *args):
     return ranks.run(world, function, options, *args, deadline=3600, backend=backend)[0]
 
 
+def silence_peers():
+    """Their writer processes are noisy."""
+    with open(RUNS / "peers.log", "a") as log:
+        for stream in (1, 2):
+            os.dup2(log.fileno(), stream)
+
+
 def local(tensor):
     return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()
 

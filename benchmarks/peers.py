@@ -14,6 +14,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 import anyshard
+from anyshard.integrations import dcp as drop_in
 from anyshard.storage.pages import allocate
 
 
@@ -146,6 +147,9 @@ def dcp_state(state):
 class Dcp(Contender):
     """`async_save` with its defaults, which sync the files."""
 
+    async_save = staticmethod(dcp.async_save)
+    prepared = None  # the state's dicts, if `get_state_dict` is not to be timed
+
     def __init__(self, state, folder):
         super().__init__(state, folder)
         self.group = dist.new_group(backend="gloo")
@@ -154,9 +158,8 @@ class Dcp(Contender):
         return {"checkpoint_id": self.path}
 
     def save(self):
-        self.pending = dcp.async_save(
-            dcp_state(self.state), process_group=self.group, **self.options()
-        )
+        dicts = self.prepared or dcp_state(self.state)
+        self.pending = self.async_save(dicts, process_group=self.group, **self.options())
 
     def end(self):
         getattr(self.pending, "upload_completion", self.pending).result()
@@ -169,6 +172,12 @@ class Dcp(Contender):
         set_state_dict(
             model, optimizer, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"]
         )
+
+
+class DropIn(Dcp):
+    """The same calls, with the import changed."""
+
+    async_save = staticmethod(drop_in.async_save)
 
 
 class DcpTuned(Dcp):

@@ -13,6 +13,7 @@ from statistics import median
 import harness
 import peers
 import scenarios
+from drop_in import drop_in
 from harness import across_ranks, ratio, run
 from safetensors.torch import load_file
 from storage_states import links, restores
@@ -41,9 +42,7 @@ IDLE_STEP = 1.0  # seconds for which a GPU's forward and backward pass leave the
 
 def time_saves(options, folder, kinds, idle=0.0):
     """Medians of interleaved saves, after one that is not counted."""
-    with open(harness.RUNS / "peers.log", "a") as log:  # the peers' writer processes are noisy
-        for stream in (1, 2):
-            os.dup2(log.fileno(), stream)
+    harness.silence_peers()
     state, samples = harness.with_adamw(harness.llama(options)), defaultdict(list)
     contenders = {
         name: kind(state, folder / str(i)) for i, (name, kind) in enumerate(kinds.items())
@@ -168,7 +167,7 @@ def show(disk, tmpfs):
 
 
 def main():
-    parts = {f.__name__: f for f in (saves, loads, restores, links, weights, trainers)}
+    parts = {f.__name__: f for f in (saves, loads, restores, links, weights, trainers, drop_in)}
     parts |= scenarios.PARTS
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; all by default")
