@@ -133,14 +133,14 @@ def audit(root, low, high, bulk=0):
                 if step != report.step:
                     checkpoints.restore(state, step=step)
                 folder = Path(root) / f"checkpoint-{step}"
-                if not is_exact(state) or not _index_is_whole(folder, state["version"], high):
+                if not is_exact(state) or not index_is_whole(folder, state["version"], high):
                     return [("mixed", f"{folder} is not version {state['version']}")]
     except (anyshard.CheckpointError, OSError) as error:
         return [("lost", f"version {low} was durable, but: {error}")]
     return []
 
 
-def _index_is_whole(folder, low, high):
+def index_is_whole(folder, low, high):
     """As `transformers` reads it. While a step is replaced, the index may be one save ahead."""
     index = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
     found = {f"model/{key}": load_file(folder / name)[key].tobytes() for key, name in index.items()}

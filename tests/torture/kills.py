@@ -16,6 +16,7 @@ import anyshard
 from support import faults
 from support.ranks import Died, Ranks
 from torture import job
+from torture.callers import ByCheckpointer
 
 PROMISES = ("lost", "mixed", "hung", "littered")
 
@@ -42,15 +43,16 @@ class _Journal:
         return [int(number) for name, number in lines if name == event]
 
 
-def _kill(pids, folder):
+def _kill(pids, folder, calls):
     journal = _Journal(folder)
-    journal.note("phase", _PHASES.index(_phase(folder / "root", journal["step"][-1:])))
+    name = calls.FOLDER.format(*journal["step"][-1:] or [""])
+    journal.note("phase", _PHASES.index(_phase(folder / "root", name)))
     journal.note("killed", time.monotonic_ns())
     for pid in sorted(pids, key=os.getpid().__eq__):
         os.kill(pid, signal.SIGKILL)
 
 
-def _work(folder, first, seed, timeout, victims, trigger):
+def _work(calls, folder, first, seed, timeout, victims, trigger):
     """Resume, then save until killed."""
     job.quiet()
     (rank, world), journal, rng = job.place(), _Journal(folder), random.Random(seed)
@@ -59,29 +61,28 @@ def _work(folder, first, seed, timeout, victims, trigger):
 
     def strike(_):
         trap.operations = ()
-        _kill([pids[victim] for victim in victims], folder)
+        _kill([pids[victim] for victim in victims], folder, calls)
 
     trap = faults.After(trigger, faults.CHANGES if rank == 0 and trigger else (), strike)
-    state, options = job.state_of(0), {"keep": rng.choice([1, 2]), "assets": job.ASSETS}
+    caller = calls(folder / "root", timeout, rng)
     try:
-        checkpoints = anyshard.Checkpointer(folder / "root", timeout=timeout, **options)
-        step = checkpoints.restore(state).step
-        journal.note("resumed" if job.is_exact(state) else "mixed", state["version"])
+        step, version, is_exact = caller.resume()
+        journal.note("resumed" if is_exact else "mixed", version)
         with faults.intercept(folder / "root", trap):
             for version in itertools.count(first):
-                step = max(0, step + rng.choice([1, 1, 1, 0, 0, -1]))
+                step = max(0, step + rng.choice(calls.STRIDES))
                 journal.note("begun", version)
                 journal.note("step", step)
-                checkpoints.save(step, job.become(state, version)).result()
+                caller.save(step, version)
                 journal.note("durable", version)
     except anyshard.CheckpointError as error:
         return str(error), time.monotonic_ns()
 
 
-def _phase(root, steps):
+def _phase(root, name):
     """What the job is doing, going by its files."""
     unfinished = {Path(marker).parent for marker in glob(f"{root}/*/.anyshard-unfinished-*")}
-    folder = root / f"checkpoint-{steps[0] if steps else ''}"
+    folder = root / name
     tokens = {Path(path).stem[-12:] for path in glob(f"{folder}/*.safetensors")}
     tokens |= {marker[-12:] for marker in glob(f"{folder}/.anyshard-unfinished-*")}
     if folder in unfinished:
@@ -89,14 +90,15 @@ def _phase(root, steps):
     return "while pruning" if unfinished else "while planning"
 
 
-def _run_job(folder, rng, first, timeout, slack):
+def _run_job(calls, folder, rng, first, timeout, slack):
     tally, journal, world = job.Tally(), _Journal(folder), rng.choice([2, 2, 3])
     victims = [rng.randrange(world)] if rng.random() < 0.5 else range(world)
     # A count of file operations finds the short moments, and a timer those between them.
     trigger = rng.randint(1, _OPERATIONS) if rng.random() < 0.6 else None
     delay = rng.random()
     journal.clear()
-    with Ranks(world, _work, (folder, first, rng.random(), timeout, victims, trigger)) as ranks:
+    arguments = calls, folder, first, rng.random(), timeout, victims, trigger
+    with Ranks(world, _work, arguments) as ranks:
 
         def seconds_until(event):
             began = time.monotonic()
@@ -107,7 +109,7 @@ def _run_job(folder, rng, first, timeout, slack):
         if trigger is None:
             seconds_until("begun")
             time.sleep(delay * min(seconds_until("durable"), 1))
-            _kill([ranks.processes[victim].pid for victim in victims], folder)
+            _kill([ranks.processes[victim].pid for victim in victims], folder, calls)
         seconds_until("killed")
         try:
             results = ranks.results(timeout + slack + 10, may_die=True)
@@ -128,7 +130,7 @@ def _run_job(folder, rng, first, timeout, slack):
     return tally
 
 
-def _run_lane(count, seed, timeout, slack):
+def _run_lane(calls, count, seed, timeout, slack):
     tally, rng, durable, begun = job.Tally(), random.Random(seed), 0, 0
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name).resolve()
@@ -136,7 +138,7 @@ def _run_lane(count, seed, timeout, slack):
         (root / "notes").mkdir(parents=True)
         (root / _STRANGERS[1]).write_text("not ours")
         while tally.counts["kills"] < count and not tally.broken:
-            tally += _run_job(folder, rng, begun + 1, timeout, slack)
+            tally += _run_job(calls, folder, rng, begun + 1, timeout, slack)
             resumed = set(journal["resumed"])
             if journal["mixed"] or len(resumed) > 1:
                 tally.broken.append(("mixed", f"the ranks resumed from versions {resumed}"))
@@ -144,21 +146,19 @@ def _run_lane(count, seed, timeout, slack):
                 tally.broken.append(("lost", f"{durable} was durable, {resumed} was resumed"))
             durable = max(durable, *resumed, *journal["durable"], 0)
             begun = max(begun, *journal["begun"], 0)
-            tally.broken += job.audit(root, durable, begun)
-        with anyshard.Checkpointer(root, keep=1, assets=job.ASSETS) as checkpoints:
-            checkpoints.save(10**6, job.state_of(begun + 1))
-        if job.litter(root) != _STRANGERS:
-            tally.broken.append(("littered", f"after a last save: {job.litter(root)}"))
+            tally.broken += calls.audit(root, durable, begun)
+        if (litter := calls.litter_after_save(root, begun + 1)) != _STRANGERS:
+            tally.broken.append(("littered", f"after a last save: {litter}"))
     return tally
 
 
-def run(count, seed, timeout=3.0, slack=1.0, lanes=6):
+def run(count, seed, timeout=3.0, slack=1.0, lanes=6, calls=ByCheckpointer):
     """Several runs go side by side, since survivors spend `timeout` waiting for the dead."""
     job.quiet()
     shares = [len(range(lane, count, lanes)) for lane in range(min(lanes, count))]
     with ThreadPoolExecutor(lanes) as pool:
         tallies = [
-            pool.submit(_run_lane, share, f"{seed}/{lane}", timeout, slack)
+            pool.submit(_run_lane, calls, share, f"{seed}/{lane}", timeout, slack)
             for lane, share in enumerate(shares)
         ]
     return sum((tally.result() for tally in tallies), job.Tally())

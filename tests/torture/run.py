@@ -10,9 +10,11 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import conftest  # noqa: F401  (keeps the ranks on loopback and on one thread each)
 
 from torture import damage, failures, histories, kills, nodes, outages, power
+from torture.callers import ByDropIn
 
 ROWS = {
     "kills": (kills, lambda count, seed: kills.run(count, seed)),
+    "dcp": (kills, lambda count, seed: kills.run(-(-count // 4), seed, calls=ByDropIn)),
     "power": (power, lambda count, seed: power.run(seed)),
     "damage": (damage, lambda count, seed: damage.run(count, seed)),
     "failures": (failures, lambda count, seed: failures.run(seed)),
@@ -20,7 +22,7 @@ ROWS = {
     "histories": (histories, lambda count, seed: histories.run(count, seed)),
     "outages": (outages, lambda count, seed: outages.run(-(-count // 5), seed)),
 }
-_COUNT = "of kills, damages and histories. There are a fifth as many outages"
+_COUNT = "of kills, damages and histories; a quarter of it for dcp, and a fifth for outages"
 
 
 def main():

@@ -5,13 +5,15 @@ import pytest
 from anyshard.engine.commit import cleanup, survey
 from support.seeded import SEED
 from torture import damage, failures, histories, kills, nodes, power
+from torture.callers import ByCheckpointer, ByDropIn
 
 HANG = 120  # seconds past the timeout, after which a late error counts as a hang
 
 
 @pytest.mark.slow
-def test_kills():
-    tally = kills.run(12, seed=SEED, slack=HANG)
+@pytest.mark.parametrize("calls", [ByCheckpointer, pytest.param(ByDropIn, marks=pytest.mark.slow)])
+def test_kills(calls):
+    tally = kills.run(12, seed=SEED, slack=HANG, calls=calls)
     assert (tally.broken, tally.counts["kills"]) == ([], 12)
 
 
