@@ -18,7 +18,7 @@ _QUANTIZERS = {f"int{b}-{m}": (b, m == "second") for b in (8, 4) for m in ("firs
 _QUANTIZABLE = ("float32", "bfloat16", "float16")
 
 
-def _zstandard() -> Any:
+def require_zstandard() -> Any:
     try:
         import zstandard
     except ModuleNotFoundError as error:
@@ -32,7 +32,7 @@ def check_compress(compress: object) -> None:
     if compress not in (None, "lossless", "int8", "int4"):
         raise ValueError(f"`compress` is None, 'lossless', 'int8' or 'int4', not {compress!r}")
     if compress == "lossless":
-        _zstandard()
+        require_zstandard()
 
 
 def choose(compress: Compress | None, moment: str | None, dtype: str, count: int) -> str | None:
@@ -49,7 +49,7 @@ def encode(codec: str, dtype: str, block: Array) -> Array:
         # Group the bytes by their place in an element:
         # exponents compress well, and low mantissa bytes not at all.
         planes = np.ascontiguousarray(block.reshape(-1, DTYPES[dtype].size).T)
-        zstandard = _zstandard()
+        zstandard = require_zstandard()
         stream = zstandard.ZstdCompressor(level=1).compressobj(size=len(block))
         parts = [
             stream.compress(plane.data) + stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)
@@ -68,7 +68,7 @@ def decode(codec: str, dtype: str, data: Array, size: int) -> Array:
     if len(data) == size:
         return data
     if codec == "zstd":
-        zstandard = _zstandard()
+        zstandard = require_zstandard()
         try:
             if zstandard.frame_content_size(data.data) != size:
                 raise ValueError("a block has the wrong length")

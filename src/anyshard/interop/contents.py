@@ -1,6 +1,6 @@
 """State dicts as PyTorch's tools save them, before they have our names."""
 
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,6 +16,16 @@ class PerRank(NamedTuple):
     """A plain value of which each rank saved its own, read when it is asked for."""
 
     read: Callable[[int], Any]
+    ranks: Sequence[int] | None = None  # those that saved one, if not all did
+
+
+class PerRankTensor(LazyTensor):
+    """A tensor of which each of some ranks saved its own. By itself it is the lowest rank's."""
+
+    def __init__(self, copies: Mapping[int, LazyTensor]) -> None:
+        lowest = copies[min(copies)]
+        super().__init__(lowest.dtype, lowest.shape, lowest.shards)
+        self.copies = copies
 
 
 @dataclass

@@ -25,7 +25,7 @@ from anyshard.format.manifest import COPIED, Role
 from anyshard.format.names import EXTRA, GROUP, SCHEDULE, escape, join, master_name
 from anyshard.format.records import METADATA, GroupRecord, empty_group_name, record_name
 from anyshard.format.schema import check_size, damaged
-from anyshard.interop.contents import ForeignState, PerRank
+from anyshard.interop.contents import ForeignState, PerRank, PerRankTensor
 from anyshard.interop.files import Folder, expecting, read_at
 from anyshard.interop.pickles.refused import Refused
 from anyshard.interop.pickles.torchfile import Size
@@ -40,6 +40,7 @@ from anyshard.layout import Box, BoxIndex
 from anyshard.ranks.team import Team
 from anyshard.state import registry
 from anyshard.state.categories import is_long, items_of, skeleton
+from anyshard.state.fqns import BY_RANK
 
 
 class ForeignSource(FileSource):
@@ -91,6 +92,8 @@ class ForeignSource(FileSource):
         with expecting(self.format, self.path):
             for fqn, item in self.flat.items():
                 source.add(escape(fqn), item, "torch")
+        if any(entry.ranks for entry in source.entries.values()):
+            source.add_value(BY_RANK, True)  # DCP too gives each rank its own
         return source
 
     def add_entry(self, name: str, entry: Entry) -> None:
@@ -103,7 +106,8 @@ class ForeignSource(FileSource):
         if _is_array(value):
             value, origin = LazyTensor.of_array(value), "numpy"
         if isinstance(value, LazyTensor):
-            self.add_entry(name, Entry(value.dtype, value.shape, role, origin))
+            ranks = sorted(value.copies) if isinstance(value, PerRankTensor) else None
+            self.add_entry(name, Entry(value.dtype, value.shape, role, origin, ranks=ranks))
             self._tensors[name] = value
         elif _has_entries(value) and not isinstance(value, Refused):
             inline = _inline_keys(value)
@@ -116,7 +120,7 @@ class ForeignSource(FileSource):
 
     def add_value(self, name: str, value: Any) -> None:
         """One entry, whatever is nested in it. It is encoded when it is asked for."""
-        ranks = range(self.world_size) if isinstance(value, PerRank) else None
+        ranks = (value.ranks or range(self.world_size)) if isinstance(value, PerRank) else None
         self.add_entry(name, Entry(VALUE, (), ranks=ranks))
         self._values[name] = value
 
@@ -131,6 +135,11 @@ class ForeignSource(FileSource):
         if query.name in self._values:
             return [partial(self._encoded, query.name, query.rank)]
         tensor = self._tensors[query.name]
+        if isinstance(tensor, PerRankTensor) and query.rank is not None:
+            tensor = tensor.copies[query.rank]
+            if not tensor.shards:  # a copy's dtype and shape are learnt from its shard
+                empty = np.empty(tensor.shape, DTYPES[tensor.dtype].raw)
+                return [lambda: [StoredShard.of_array(empty, tensor.dtype)]]
         index = BoxIndex([shard.box for shard in tensor.shards])
         check_cover(index.boxes, tensor.shape, query.name, self.path)
         boxes = [Box.whole(tensor.shape)] if query.boxes is None else query.boxes
@@ -159,14 +168,21 @@ def source_of(
 ) -> ForeignSource:
     """The source for what a reader found in a folder, or in one file of it."""
     source = ForeignSource(state.format, folder, file)
+    source.refit = partial(source_of, folder, state, file)
+    add_state(source, state, live)
+    return source
+
+
+def add_state(
+    source: ForeignSource, state: ForeignState, live: Sequence[StateOutline] = ()
+) -> None:
+    """Fill an empty source."""
     source.step, source.world_size, source.layout = state.step, state.world_size, state.layout
-    source.assets, source.refit = state.assets, partial(source_of, folder, state, file)
-    source.flat = state.flat
+    source.assets, source.flat = state.assets, state.flat
     if isinstance(state, PretrainedFolder) and state.is_saved_form:
         source.model_files = COPIED
     with expecting(source.format, source.path):
         _add_parts(source, Fit(state, live, source.path))
-    return source
 
 
 def _add_parts(source: ForeignSource, fit: Fit) -> None:
@@ -253,6 +269,8 @@ def small_tensor(folder: Folder, tensor: LazyTensor) -> bytes:
         return b""
     if shard.decode is not None or shard.box.shape != tensor.shape:
         raise CheckpointError(f"{printable(folder.where())} has a setting that lies in pieces")
+    if shard.data is not None:
+        return shard.data.tobytes()
     size = shard.box.size * DTYPES[shard.dtype].size
     check_size(size, folder.where())
     return read_at(folder.store, shard.path, shard.offset, size)
@@ -276,5 +294,6 @@ def _inline_keys(container: Any) -> set[Hashable]:
 def _has_entries(value: Any) -> bool:
     """Whether it is, or holds, something that needs an entry of its own."""
     if isinstance(value, dict) or type(value) in (list, tuple, deque):
-        return any(map(_has_entries, value.values() if isinstance(value, dict) else value))
+        children = value.values() if isinstance(value, dict) else value
+        return any(isinstance(child, PerRank) or _has_entries(child) for child in children)
     return isinstance(value, LazyTensor | Refused) or _is_array(value)

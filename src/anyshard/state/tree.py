@@ -15,6 +15,7 @@ from anyshard.state.categories import front_end_of, shard_of, tensor_of
 from anyshard.state.frontend.framework import Category
 from anyshard.state.frontend.modules import ModuleTensor, ModuleView
 from anyshard.state.frontend.optimizers import OptimizerView, ParamGroup, SchedulerView
+from anyshard.state.live_keys import live_keys
 from anyshard.state.markers import Piece
 from anyshard.state.nodes import Leaf, Node, StatefulNode, ViewNode, all_nodes, nodes_of
 from anyshard.state.order import CallOrder, in_order
@@ -128,6 +129,7 @@ class StateTree:
     def outline(self) -> StateOutline:
         outline = StateOutline(
             keys=self.keys,
+            find_keys=lambda: live_keys(self.nodes),
             modules=list(self.modules),
             schedulers=list(self.schedulers),
             has_code=any(view.code for views in self.modules.values() for view in views),

@@ -89,6 +89,15 @@ class StoredShard:
         return self.checksums and self.checksums[16 * block : 16 * block + 16]
 
 
+class LiveKey(NamedTuple):
+    """A key of a dict in the live state, or a position in a list."""
+
+    path: tuple[str, ...]  # the `str` of each key, from the top down to this one
+    literal: str  # its `repr`
+    kind: str  # its value's class, if that is a list or one of Python's own subclasses of dict
+    is_empty: bool  # whether its value holds nothing but empty dicts
+
+
 class StateOutline(NamedTuple):
     """The live state's names and shapes, for a source that cannot name its entries without them.
 
@@ -103,6 +112,7 @@ class StateOutline(NamedTuple):
     has_code: bool = False  # a module's own loading code may take keys and values of any kind
     rename: Callable[[str], str | None] | None = None  # what the load will do to the names
     models: Any = None  # this rank's live models, for `interop` to ask about a Hugging Face folder
+    find_keys: Callable[[], list[LiveKey]] = list  # this rank's; it calls objects' `state_dict`
 
 
 class Source(ABC):

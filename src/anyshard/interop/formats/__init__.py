@@ -16,6 +16,7 @@ from anyshard.interop.formats import (
     paddlenlp,
     tensorfiles,
 )
+from anyshard.interop.formats.dcp import hf_shards
 from anyshard.interop.source import ForeignSource
 from anyshard.ranks.team import Team
 from anyshard.storage import Store
@@ -25,6 +26,7 @@ FORMATS = (
     paddleflex.FORMAT,
     paddlenlp.FORMAT,
     dcp.FORMAT,
+    hf_shards.FORMAT,
     colossalai.FORMAT,
     deepspeed.FORMAT,
     accelerate.FORMAT,

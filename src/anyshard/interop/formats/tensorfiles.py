@@ -18,13 +18,13 @@ from anyshard.format.header import decode_header, encode_header, header_size
 from anyshard.format.schema import damaged, parse
 from anyshard.format.sidecar import ShardRecord
 from anyshard.interop.contents import ForeignState, step_in
-from anyshard.interop.files import Folder
+from anyshard.interop.files import BoundedShape, Folder, parse_json
 from anyshard.interop.formats.base import Format, FormatWriter
 from anyshard.interop.pickles.torchfile import is_torch_file, read_torch
 from anyshard.interop.source import ForeignSource, source_of
 from anyshard.interop.tensors import LazyTensor
 from anyshard.interop.writing.job import Job, Output
-from anyshard.layout import Box
+from anyshard.layout import Box, Shape
 from anyshard.storage import Writer, read_range, write_file
 
 _ORIGINS = {"np": "numpy", "pd": "paddle", "paddle": "paddle"}
@@ -35,6 +35,12 @@ class _Header(msgspec.Struct):
     """What a safetensors header has besides its tensors."""
 
     metadata: dict[str, Any] | None = msgspec.field(default=None, name="__metadata__")
+
+
+class _Chunk(msgspec.Struct):
+    """What DCP records of a tensor in a header. It does not record the whole tensor's shape."""
+
+    saved_offsets: BoundedShape
 
 
 class FileIndex(msgspec.Struct):
@@ -61,18 +67,37 @@ class TensorFile(NamedTuple):
         return _ORIGINS.get(str((self.metadata or {}).get("format")), "torch")
 
 
-def read_header(folder: Folder, name: str) -> tuple[dict[str, StoredShard], dict[str, Any]]:
-    """A safetensors file's tensors and metadata."""
+def read_header(
+    folder: Folder, name: str, start: int = 0
+) -> tuple[dict[str, StoredShard], dict[str, Any]]:
+    """A safetensors file's tensors and metadata. `start` skips what a writer has put before it."""
     path, where = folder.path(name), folder.where(name)
     with folder.open(name) as reader:
-        size = header_size(read_range(reader, 0, min(8, reader.size)), reader.size, where)
-        header = read_range(reader, 0, size)
-        entries = decode_header(header, reader.size, where)
+        length = reader.size - start
+        size = header_size(read_range(reader, start, min(8, length)), length, where)
+        header = read_range(reader, start, size)
+        entries = decode_header(header, length, where)
+    data = start + size
     tensors = {
-        key: StoredShard(Box.whole(e.shape), BY_TAG[e.dtype].name, path, size + e.data_offsets[0])
+        key: StoredShard(Box.whole(e.shape), BY_TAG[e.dtype].name, path, data + e.data_offsets[0])
         for key, e in entries.items()
     }
     return tensors, parse(header[8:], _Header, where).metadata or {}
+
+
+def chunk_offsets(metadata: Mapping[str, Any], where: str) -> dict[str, Shape]:
+    """If DCP wrote the safetensors file: where each of its tensors lies in the whole one."""
+    chunks = parse_json(str(metadata.get("DCP_SHARDING_INFO", "{}")), dict[str, _Chunk], where)
+    return {key: chunk.saved_offsets for key, chunk in chunks.items()}
+
+
+def _require_whole(metadata: Mapping[str, Any], where: str) -> None:
+    if parts := [key for key, offset in chunk_offsets(metadata, where).items() if any(offset)]:
+        raise CheckpointError(
+            f"{printable(where)} is one rank's file, with only a part of {printable(parts[0])}. "
+            "Give the folder with all ranks' files, under the names that DCP's "
+            "HuggingFaceStorageWriter gives them with save_distributed=True"
+        )
 
 
 def _recognise(folder: Folder, name: str) -> TensorFile | None:
@@ -83,6 +108,7 @@ def _recognise(folder: Folder, name: str) -> TensorFile | None:
         return TensorFile(read_torch(folder, name, lenient=True))
     if head[6:9] == b"\0\0{":
         shards, metadata = read_header(folder, name)
+        _require_whole(metadata, folder.where(name))
         return TensorFile({key: LazyTensor.of_stored(s) for key, s in shards.items()}, metadata)
     if head.startswith(b"version https://git-lfs"):
         raise CorruptCheckpointError(

@@ -73,7 +73,7 @@ class Fit:
     def _top_level(self, tree: Any) -> dict[str, Any]:
         """The parts by escaped key. A bare state dict or optimizer is given its usual key."""
         wanted = self.guide.keys if self.guide else ()
-        if is_optimizer(tree) or not isinstance(tree, dict):
+        if (is_optimizer(tree) and "param_groups" not in wanted) or not isinstance(tree, dict):
             self._keyed = False
             return {"optimizer" if is_optimizer(tree) else "value": tree}
         if len(tree) == 1:  # DCP's tutorials put everything in one object

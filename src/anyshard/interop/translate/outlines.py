@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from anyshard.engine.read.source import StateOutline
+from anyshard.engine.read.source import LiveKey, StateOutline
 from anyshard.layout import Shape
 from anyshard.ranks.team import Team
 from anyshard.state.packing import PackedList, PartPool
@@ -26,11 +26,18 @@ class _PackedOutline(NamedTuple):
 def gather_outlines(team: Team, mine: StateOutline) -> list[StateOutline]:
     """Collective: the ranks' distinct outlines. Pipeline stages and experts make them differ."""
     pool = PartPool()
-    key = key_of(mine._replace(rename=None, models=None)).hex()
+    shared = mine._asdict() | {"rename": None, "models": None, "find_keys": None}
+    key = key_of(shared).hex()
     found = team.all_gather_unique([key], lambda _: _pack(mine, pool), _PackedOutline)
     pool.all_gather(team)
     outlines = (_unpack(packed, pool) for packed in found.values())
     return [one._replace(rename=mine.rename, models=mine.models) for one in outlines]
+
+
+def gather_keys(team: Team, mine: list[LiveKey]) -> list[LiveKey]:
+    """Collective: the `live_keys` of all ranks."""
+    found = team.all_gather_unique([key_of(mine).hex()], lambda _: mine, list[LiveKey])
+    return [key for keys in found.values() for key in keys]
 
 
 def _pack(outline: StateOutline, pool: PartPool) -> _PackedOutline:

@@ -1,0 +1,160 @@
+"""What DCP's HuggingFaceStorageWriter leaves on real ranks, before any consolidation."""
+
+import shutil
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
+from torch.distributed.checkpoint import HuggingFaceStorageReader, HuggingFaceStorageWriter
+from torch.distributed.checkpoint.state_dict import get_model_state_dict
+from torch.distributed.tensor import Shard
+
+import anyshard
+from support.dcp_folders import local, sharded, values
+from support.models import Net, shard
+from support.oracle import assert_same, gathered, whole
+from support.ranks import run
+from support.shell import cli, error, report
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:torch.distributed is")]
+
+FORMS = ["plain", "mapped", "prefixed", "sub", "sub/sharded", "done", "done/sharded"]
+CONFIG = '{"vocab_size": 6, "hidden_size": 4, "num_hidden_layers": 1}'
+
+
+def _name(rank, part=1, parts=1):
+    return f"shard-{rank + 1:05d}-model-{part:05d}-of-{parts:05d}.safetensors"
+
+
+def _model(seed, layout="single"):
+    torch.manual_seed(seed)
+    return shard(Net(tied=False), layout)
+
+
+def _write(state, path, **options):
+    writer = HuggingFaceStorageWriter(str(path), save_distributed=True, **options)
+    dcp.save(state, storage_writer=writer)
+
+
+def _columns(seed):
+    return {
+        "model.embed_tokens.weight": sharded(values(seed, 6, 4)),
+        "model.layers.0.weight": sharded(values(seed, 2, 5, dtype=torch.bfloat16), Shard(1)),
+        "scalar": values(seed),
+    }
+
+
+def _save(root):
+    model = _model(0, "fsdp2")
+    weights = get_model_state_dict(model)
+    mapping = {key: 1 + ("blocks" in key) for key in weights}
+    _write(weights, root / "plain")
+    _write(weights, root / "mapped", fqn_to_index_mapping=mapping)
+    _write({"model": weights}, root / "prefixed")
+    _write(weights, root / "sub" / "sharded", fqn_to_index_mapping=mapping)
+    _write(weights, root / "done", fqn_to_index_mapping=mapping, enable_consolidation=True)
+    _write(_columns(0), root / "columns")
+    dist.barrier()
+    return gathered(model)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    root = tmp_path_factory.mktemp("shards")
+    return root, run(3, _save, root)[0]
+
+
+def _load_everywhere(root, expected):
+    for form in FORMS:
+        model = _model(1, "tp")
+        anyshard.load(root / form, {"model": model})
+        assert_same(gathered(model), expected, form)
+    for form in ("plain", "prefixed"):
+        weights = get_model_state_dict(_model(1, "fsdp2"))
+        anyshard.load(root / form, {"model": weights})
+        assert_same({f"model/{key}": whole(t) for key, t in weights.items()}, expected, form)
+    ours, control = _columns(1), _columns(2)
+    anyshard.load(root / "columns", ours)
+    dcp.load(control, storage_reader=HuggingFaceStorageReader(str(root / "columns")))
+    assert_same(local(ours), local(control))
+    assert_same(local(ours), local(_columns(0)))
+
+
+def test_loads_under_other_layouts(saved):
+    run(2, _load_everywhere, *saved)
+
+
+@pytest.mark.parametrize("form", ["plain", "mapped", "sub", "done/sharded", f"plain/{_name(1)}"])
+def test_the_tools_see_whole_tensors(saved, form, tmp_path):
+    root, expected = saved
+    assert_same(dict(anyshard.open(root / form)), expected)
+    assert "DCP shards" in cli("inspect", root / form).stdout
+    cli("verify", root / form)
+    report("diff", root / form, root / "done")
+    cli("convert", root / form, tmp_path / "hf", "--to", "hf")
+    converted = load_file(tmp_path / "hf" / "model.safetensors")
+    assert_same({f"model/{key}": tensor for key, tensor in converted.items()}, expected)
+
+
+def test_the_config_beside_the_subfolder_is_converted_too(saved, tmp_path):
+    shutil.copytree(saved[0] / "columns", tmp_path / "in" / "sharded")
+    (tmp_path / "in" / "config.json").write_text(CONFIG)
+    cli("convert", tmp_path / "in", tmp_path / "hf", "--to", "hf")
+    assert {p.name for p in (tmp_path / "hf").iterdir()} == {"config.json", "model.safetensors"}
+
+
+def _without(source, folder, lost):
+    shutil.copytree(source, folder)
+    for name in lost:
+        (folder / name).unlink()
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("form", "lost", "message"),
+    [
+        ("plain", [_name(0)], r"lacks shard-00001-model-*"),
+        ("plain", [_name(1)], r"lacks shard-00002-model-*"),
+        ("plain", [_name(0), _name(1)], "lacks shard-00001-model-*"),
+        ("plain", [_name(1), _name(2)], "only the first rank's files"),
+        ("mapped", [_name(1, 2, 2)], "leave a gap"),
+        ("mapped", [_name(2, 2, 2)], f"lacks {_name(2, 2, 2)}"),
+        ("mapped", [_name(rank, 2, 2) for rank in range(3)], "lacks shard-*-model-00002"),
+    ],
+)
+def test_a_missing_file_is_an_error(saved, tmp_path, form, lost, message):
+    folder = _without(saved[0] / form, tmp_path / "in", lost)
+    for path in (folder, next(folder.iterdir())):
+        with pytest.raises(anyshard.CheckpointError) as caught:
+            anyshard.open(path)
+        assert message in str(caught.value)
+        with pytest.raises(anyshard.CheckpointError, match=r"missing"):
+            anyshard.load(path, {"model": _model(1)}, strict=False)
+    assert message in error("convert", folder, tmp_path / "hf", "--to", "hf")
+    assert message in error("inspect", folder)
+    assert not (tmp_path / "hf").exists()
+
+
+def test_the_last_ranks_file_is_missed_by_the_model_or_the_config(saved, tmp_path):
+    folder = _without(saved[0] / "plain", tmp_path / "plain", [_name(2)])
+    with pytest.raises(anyshard.StateMismatchError, match="a later rank's file is missing"):
+        anyshard.load(folder, {"model": _model(1)}, strict=False)
+    folder = _without(saved[0] / "columns", tmp_path / "columns", [_name(2)])
+    (folder / "config.json").write_text(CONFIG)
+    with pytest.raises(anyshard.CorruptCheckpointError, match="lacks a later rank's file"):
+        anyshard.open(folder)
+
+
+def test_what_one_rank_saved_loads_into_its_model(tmp_path):
+    _write(_model(0).state_dict(), tmp_path)
+    model = _model(1)
+    anyshard.load(tmp_path, {"model": model})
+    assert_same(gathered(model), gathered(_model(0)))
+
+
+def test_a_renamed_file_is_still_one_ranks(saved, tmp_path):
+    shutil.copy(saved[0] / "plain" / _name(1), tmp_path / "model.safetensors")
+    for path in (tmp_path, tmp_path / "model.safetensors"):
+        assert "is one rank's file" in error("inspect", path)
