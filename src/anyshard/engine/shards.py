@@ -194,6 +194,8 @@ class SaveRequest:
     modules: dict[str, str] | None = field(default_factory=dict)  # see `Manifest.modules`
     transformed: bool = False  # see `Manifest.transformed`
     model_files: str | None = None  # see `Manifest.model_files`
+    twins: Mapping[str, str] = field(default_factory=dict)  # weights on another's memory; whose
+    replicas_may_differ: bool = False  # also those of a sharded tensor: any one is then stored
     is_guarded: bool = True  # the owners of the LATER tensors are sure to wait for their copies
     # Called once the LATER copies are made. Each returns the name of a tensor that changed, if any.
     checks: list[Callable[[], str | None]] = field(default_factory=list)

@@ -7,7 +7,6 @@ from functools import cache
 from typing import Any
 
 from anyshard.errors import CheckpointError, log, printable
-from anyshard.state.fqns import StateDicts
 
 
 def check_count(name: str, value: Any, least: int = 1) -> int:
@@ -73,6 +72,6 @@ def _warn_once(doubt: str) -> None:
 
 def advise(rank: int, state: object, weights: str | None = None) -> None:
     """On rank 0, warn once of each likely mistake in a state that is to be saved or loaded."""
-    if rank == 0 and isinstance(state, Mapping) and type(state) is not StateDicts:
+    if rank == 0 and isinstance(state, Mapping):
         for doubt in _doubts(state, weights):
             _warn_once(doubt)

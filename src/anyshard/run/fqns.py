@@ -24,8 +24,9 @@ from anyshard.run.saver import Saver, SaveTarget
 from anyshard.run.saving import target_at
 from anyshard.run.sources import resolve
 from anyshard.run.teams import form_team, operation
-from anyshard.state.fqns import BY_RANK, StateDicts, fqn_of, parents_of
+from anyshard.state.fqns import BY_RANK, fqn_of, parents_of
 from anyshard.state.fqns import OwnEntry as OwnEntry
+from anyshard.state.fqns import StateDicts as StateDicts
 from anyshard.state.options import SaveOptions
 from anyshard.state.restore.fqns import ByFqn as ByFqn
 from anyshard.state.tree import gc_paused
@@ -37,20 +38,17 @@ class FqnSave:
     """The arguments of one save.
 
     Attributes:
-        state: Makes the nested state, whose leaves are tensors and `OwnEntry`s. An error in it is
-            raised on all ranks.
+        state: Takes the state apart. An error in it is raised on all ranks.
         weights: The keys that lead to the dict for the model files.
         overwrite: Whether to replace a checkpoint that is at `path`.
-        by_rank: Whether a load is to give each rank its own value of what differs between ranks.
     """
 
     path: Location
     group: Any
-    state: Callable[[], dict[Any, Any]]
+    state: Callable[[], StateDicts]
     weights: tuple[str, ...] | None
     assets: Any
     overwrite: bool
-    by_rank: bool
 
 
 class SavedLeaf(NamedTuple):
@@ -118,24 +116,24 @@ class FqnSaver:
             saver = self._savers[background] = Saver(team, memory=None if background else 0)
         return saver
 
-    def _prepare(self, team: Team, save: FqnSave) -> tuple[StateDicts, SaveOptions, SaveTarget]:
+    def _prepare(self, team: Team, save: FqnSave) -> tuple[dict[str, Any], SaveOptions, SaveTarget]:
         with _before_first_round(team):
             to = replace(target_at(team, save.path), assets=Assets(save.assets))
             if not save.overwrite and team.rank == 0:
                 _refuse_existing(team, save.path)
-            return StateDicts(save.state(), save.by_rank), SaveOptions(save.weights), to
+            return {"": save.state()}, SaveOptions(save.weights), to
 
     def _saved(self, saver: Saver, save: FqnSave) -> Saved:
         """What the last save stores. Rank 0 warns, once for each, of leaves that differed."""
         staged = saver.stager.staged
         assert staged is not None
-        new = staged.per_rank - self._warned
-        if new and not save.by_rank and saver.team.rank == 0:
+        new = (saver.stager.differed | staged.per_rank) - self._warned
+        if new and BY_RANK not in staged.plan.tensors and saver.team.rank == 0:
             self._warned |= new
             if leaves := new - parents_of(staged.plan.tensors):
                 log.warning(
                     "the ranks have different values for %s. As in DCP, a load gives all ranks one "
-                    "of them, the lowest rank's. To keep each, put the rank in the key",
+                    "of them. To keep each, put the rank in the key",
                     some(sorted(map(fqn_of, leaves))),
                 )
         return Saved(save.path, staged.plan)

@@ -6,6 +6,8 @@ from inspect import getattr_static, isfunction
 from itertools import pairwise
 from typing import Any, Literal
 
+import numpy as np
+
 from anyshard.engine.shards import LocalShard
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.values import MAX_DEPTH, Ref
@@ -14,6 +16,7 @@ from anyshard.state.fqns import OwnEntry
 from anyshard.state.frontend.framework import Category, Framework
 from anyshard.state.markers import RNG, Piece
 from anyshard.state.registry import classify, is_instance
+from anyshard.storage.pages import address
 
 _BUILTINS = frozenset((*instances.MAPPINGS, *instances.SEQUENCES))
 _PLAIN = {type(None), bool, int, float, str, bytes}
@@ -141,3 +144,15 @@ def tensor_of(value: object) -> object:
 def shard_of(value: object, name: str) -> LocalShard:
     """This rank's shard of a tensor or a `Piece`."""
     return value._local(name) if type(value) is Piece else front_end_of(value).local(value, name)
+
+
+def address_of(local: LocalShard) -> int:
+    data = local.data
+    return address(data) if isinstance(data, np.ndarray) else int(data.data_ptr())
+
+
+def memory_of(local: LocalShard) -> Hashable:
+    """Equal for two shards that view the same memory in the same way, as tied tensors do."""
+    data = local.data
+    strides = data.stride() if hasattr(data, "stride") else data.strides
+    return local.device, address_of(local), local.dtype, local.layout, strides

@@ -5,9 +5,13 @@ A leaf's *FQN* is its entry's name with dots for slashes, and without our escape
 """
 
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from typing import Any
 
-from anyshard.format.names import MASTER, escape, unescape
+from anyshard.format.names import MASTER, unescape
+from anyshard.state.frontend.fingerprint import Fingerprint
+
+BY_RANK = "@by_rank"  # an entry that says that per-rank copies are meant to differ
 
 
 class OwnEntry:
@@ -23,29 +27,28 @@ class OwnEntry:
         self.value = value
 
 
-class _ReservedKey:
-    """A top-level key that `escape` turns into `@<text>`, which no key of a user's becomes."""
+@dataclass(frozen=True, kw_only=True)
+class StateDicts:
+    """The results of `state_dict` calls, already taken apart.
 
-    def __init__(self, text: str) -> None:
-        self._text = text
+    As a value in a state they are saved under their own top-level keys, and not under the state's.
 
-    def __repr__(self) -> str:
-        return self._text
+    Attributes:
+        nested: Plain dicts and lists, whose leaves are tensors and `OwnEntry`s.
+        values: What those `OwnEntry`s hold, in the order of `nested`.
+        fingerprint: That of the tensors, which must cover the keys and the nesting too.
+        by_rank: Whether a load by FQN is to give each rank its own copy of what differed.
+    """
+
+    nested: dict[str | int, Any]
+    values: list[object]
+    fingerprint: Fingerprint | None
+    by_rank: bool
 
 
-_MASTER_KEY = _ReservedKey(MASTER)
-_BY_RANK_KEY = _ReservedKey("by_rank")
-BY_RANK = escape(_BY_RANK_KEY)  # an entry that says that per-rank copies are meant to differ
-
-
-class StateDicts(dict[Any, Any]):
-    """A state that is meant to hold the results of `state_dict`, and not their owners."""
-
-    def __init__(self, state: dict[Any, Any], by_rank: bool) -> None:
-        """`by_rank` has a load by FQN give each rank its own copy of what differed."""
-        super().__init__((_MASTER_KEY if k == MASTER else k, v) for k, v in state.items())
-        if by_rank:
-            self[_BY_RANK_KEY] = True
+def top_name(name: str) -> str:
+    """A top-level entry's name. Where master weights are kept, another name has the same FQN."""
+    return f"@{name}" if name == MASTER else name
 
 
 def fqn_of(name: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from anyshard.errors import CheckpointError
 from anyshard.format.names import MASTER, escape, join
 from anyshard.state.categories import category_of, front_end_of, items_of
+from anyshard.state.fqns import StateDicts
 from anyshard.state.frontend.framework import Category
 from anyshard.state.frontend.objects import Generator, Stateful
 from anyshard.state.markers import RNG
@@ -75,7 +76,7 @@ def nodes_of(state: Mapping[Any, Any]) -> dict[Hashable, Node]:
     return {
         key: _node(escape(key), value.module if type(value) is WithMasters else value)
         for key, value in state.items()
-        if type(value) is not NamesOnly
+        if type(value) not in (NamesOnly, StateDicts)
     }
 
 

@@ -12,6 +12,7 @@ from anyshard.engine.read.source import StateOutline
 from anyshard.errors import StateMismatchError, printable
 from anyshard.format.names import join
 from anyshard.state.categories import front_end_of, shard_of, tensor_of
+from anyshard.state.fqns import StateDicts
 from anyshard.state.frontend.framework import Category
 from anyshard.state.frontend.modules import ModuleTensor, ModuleView
 from anyshard.state.frontend.optimizers import OptimizerView, ParamGroup, SchedulerView
@@ -37,6 +38,7 @@ class StateTree:
         leaves: The tensors and `Piece`s outside any module, by identity.
         objects: The other objects with a `state_dict`, at any depth.
         naming: A module that only names an optimizer's parameters.
+        state_dicts: Those that a save by DCP's rules has in place of `nodes`.
         with_masters: Whether masters are saved with their modules, for lack of an optimizer.
         has_loaders: Whether, in this load, a module `needs_loader` on any rank.
     """
@@ -47,6 +49,7 @@ class StateTree:
     leaves: dict[Hashable, Leaf] = field(default_factory=dict)
     objects: list[StatefulNode] = field(default_factory=list)
     naming: NamesOnly | None = None
+    state_dicts: StateDicts | None = None
     with_masters: bool = False
     has_loaders: bool = False
     _members: dict[str, ModuleTensor] | None = None
@@ -170,6 +173,8 @@ def find_nodes(
     for value in state.values():
         if type(value) is NamesOnly:
             tree.naming = value
+        if type(value) is StateDicts:
+            tree.state_dicts = value
         tree.with_masters |= type(value) is WithMasters
     for node in all_nodes(tree.nodes):
         _add_node(tree, node)

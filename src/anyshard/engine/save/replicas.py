@@ -84,8 +84,9 @@ def have_all_failed(team: Team) -> bool:
 class ReplicaCheck:
     """Compares the replicas of one census by their hashes, at every save."""
 
-    def __init__(self, census: Census, rank: int) -> None:
-        self._groups, self._rank = census.groups, rank
+    def __init__(self, census: Census, rank: int, may_differ: bool = False) -> None:
+        """With `may_differ`, a sharded tensor whose replicas differ is taken for equal."""
+        self._groups, self._rank, self._may_differ = census.groups, rank, may_differ
         self._always_per_rank = {
             spec.name
             for group in census.groups
@@ -100,7 +101,7 @@ class ReplicaCheck:
                     neighbours = holders[max(at - 1, 0) : at] + holders[at + 1 : at + 2]
                     self._shared[number, position] = neighbours
         self._saves = 0
-        self._differed: set[str] = set()  # at any save
+        self.differed: set[str] = set()  # at any save
         # What differed at the last save, each with a rank that had other values than the first.
         self._witnesses: dict[_TensorId, int] = {}
 
@@ -121,12 +122,15 @@ class ReplicaCheck:
             return None
         if verdict is Verdict.COMPARE:
             witnesses = self._compare(team, hashes)
+            if self._may_differ:
+                self.differed |= {self._groups[number].specs[i].name for number, i in witnesses}
+                witnesses = {t: rank for t, rank in witnesses.items() if self._groups[t[0]].whole}
             self._refuse_drift(list(witnesses))
             self._witnesses = witnesses
         if complete:
             self._saves += 1
         differing = {self._groups[number].specs[i].name for number, i in self._witnesses}
-        self._differed |= differing
+        self.differed |= differing
         return frozenset(self._always_per_rank | differing)
 
     def _vote(self, hashes: _Hashes) -> Vote:
@@ -205,7 +209,7 @@ class ReplicaCheck:
                 continue
             local = shards[spec.name]
             view = local.data if box.shape == local.layout.local_shape else local.view(box)
-            sampled = self._saves and spec.kind in _SAMPLED and spec.name not in self._differed
+            sampled = self._saves and spec.kind in _SAMPLED and spec.name not in self.differed
             if large and not sampled:
                 hasher = xxhash.xxh3_64()
                 for data in local.stream(view):

@@ -75,8 +75,14 @@ class Snapshot:
     """
 
     def __init__(
-        self, plan: SavePlan, live: LocalShards, buffer: StagingBuffer, budget: int | None
+        self,
+        plan: SavePlan,
+        live: LocalShards,
+        buffer: StagingBuffer,
+        budget: int | None,
+        twins: Mapping[str, str] = {},
     ) -> None:
+        """`twins` are weights that share one copy with another, as they share their memory."""
         self.by_file: dict[str, list[StagedShard]] = {}
         self._weights: dict[tuple[str, str], list[StagedShard]] = {}  # by name and key
         self.copied = threading.Event()  # tensors that are copied may change again
@@ -95,16 +101,21 @@ class Snapshot:
         for shards in self.by_file.values():
             shards.sort(key=_file_order)
         self._stream_excess(budget)
-        self._timed = {t: [shard for shard in self.shards if shard.timing is t] for t in Timing}
+        self._twins = list(self._pair(twins))
+        shared = {id(twin) for twin, _ in self._twins}
+        own = [shard for shard in self.shards if id(shard) not in shared]
+        self._timed = {t: [shard for shard in own if shard.timing is t] for t in Timing}
         self.batches, self.progress = self._make_batches(files), CopyProgress()
         end = 0
         for stem, shards in self.by_file.items():
             if files[stem].writer == plan.rank:
                 end += -end % PAGE
-            for shard in shards:
+            for shard in (shard for shard in shards if id(shard) not in shared):
                 if shard.dtype != VALUE and shard.timing is not Timing.STREAM:
                     shard.start = end + -end % DTYPES[shard.dtype].size
                     end = shard.start + shard.nbytes
+        for twin, first in self._twins:
+            twin.start = first.start
         self.nbytes = end
         devices = (live[s.planned.name].device for s in self.shards if s.start >= 0)
         self.memory = buffer.reserve(end, next((d for d in devices if d is not HOST), HOST))
@@ -112,6 +123,14 @@ class Snapshot:
             if shard.start >= 0:
                 memory = self.memory[shard.start : shard.start + shard.nbytes]
                 shard.copy = memory.view(DTYPES[shard.dtype].raw).reshape(shard.box.shape)
+
+    def _pair(self, twins: Mapping[str, str]) -> Iterator[tuple[StagedShard, StagedShard]]:
+        """Each twin's shard with the other weight's same one, where this rank copies both now."""
+        for name, other in twins.items():
+            for twin in self._weights.get((name, ""), ()):
+                for first in self._weights.get((other, ""), ()):
+                    if twin.box == first.box and twin.timing is first.timing is Timing.NOW:
+                        yield twin, first
 
     def _stream_excess(self, budget: int | None) -> None:
         """Mark the largest shards as streamed, until the rest fit the budget."""
@@ -151,6 +170,8 @@ class Snapshot:
             shard.live, shard.lengths = live[shard.planned.name], None
             if shard.dtype == VALUE:
                 shard.copy, shard.nbytes, shard.live = shard.live.data, len(shard.live.data), None
+        for twin, _ in self._twins:
+            twin.live = None
         for device in _start_copies(self._timed[Timing.NOW]):
             device.wait()
 

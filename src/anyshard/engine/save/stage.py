@@ -98,6 +98,11 @@ class Stager:
         self._update_plan(team, request, shards, readable=values)
         self._buffer.touch()
 
+    @property
+    def differed(self) -> set[str]:
+        """The entries whose replicas have differed, at any save of the present structure."""
+        return set() if self._known is None else self._known.replicas.differed
+
     def forget(self) -> None:
         """Drop the plan after a failure, which may have left the ranks with different ones."""
         self._known = self.staged = None
@@ -111,7 +116,7 @@ class Stager:
         save, this takes one round.
         """
         items = [(spec, local.layout, local.timing, local.device) for spec, local in request.items]
-        signature = items, request.single_file, request.max_file_bytes
+        signature = items, request.single_file, request.max_file_bytes, request.twins
         known, per_rank, complete = self._known, None, readable is shards
         if known is not None and known.signature == signature:
             per_rank = known.replicas.find_per_rank(team, readable, complete)
@@ -121,7 +126,8 @@ class Stager:
             self.forget()
             census = take_census(team, [(spec, local.layout) for spec, local in request.items])
             single_file = team.any(bool(request.single_file))
-            known = _Known(signature, census, ReplicaCheck(census, team.rank), single_file)
+            replicas = ReplicaCheck(census, team.rank, request.replicas_may_differ)
+            known = _Known(signature, census, replicas, single_file)
             self._known, per_rank = known, known.replicas.find_per_rank(team, readable, complete)
             assert per_rank is not None
         if self.staged is None or self.staged.per_rank != per_rank:
@@ -129,7 +135,7 @@ class Stager:
             census, single_file = known.census, known.single_file
             file_bytes, copies = request.max_file_bytes, request.rank_copies
             plan = make_plan(census, per_rank, team.rank, single_file, file_bytes, copies)
-            snapshot = Snapshot(plan, shards, self._buffer, self.budget)
+            snapshot = Snapshot(plan, shards, self._buffer, self.budget, request.twins)
             self.staged = Staged(per_rank, plan, snapshot, self._history)
         return self.staged
 

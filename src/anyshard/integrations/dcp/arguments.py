@@ -1,7 +1,8 @@
 """Turns DCP's writers, readers and planners into a path and a few flags, or refuses them."""
 
 import os
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
@@ -11,7 +12,23 @@ from anyshard.errors import CheckpointError, printable
 PathLike = str | os.PathLike[str]
 
 
-def path_to_write(checkpoint_id: PathLike | None, writer: Any) -> PathLike:
+class Destination(NamedTuple):
+    """Where a save goes, and whether it may replace a checkpoint there."""
+
+    path: PathLike
+    overwrite: bool
+
+
+def check_state(state_dict: object) -> None:
+    if not isinstance(state_dict, Mapping):
+        kind = type(state_dict).__name__
+        raise CheckpointError(f"`state_dict` must be a dict such as {{'model': model}}, not {kind}")
+
+
+def destination(checkpoint_id: PathLike | None, writer: Any, planner: object) -> Destination:
+    """The default planner's options only say how DCP arranges its files, so all are accepted."""
+    if planner is not None:
+        _require_plain("planner", planner, DefaultSavePlanner)
     if writer is not None:
         _require_plain("storage_writer", writer, FileSystemWriter)
         if writer.transforms.extensions:
@@ -20,19 +37,13 @@ def path_to_write(checkpoint_id: PathLike | None, writer: Any) -> PathLike:
                 f"anyshard writes its own format, so it cannot apply the writer's extension "
                 f"{printable(names)}. Leave `_extensions` out"
             )
-    return _path(checkpoint_id, writer)
+    return Destination(_path(checkpoint_id, writer), writer is None or writer.overwrite)
 
 
 def path_to_read(checkpoint_id: PathLike | None, reader: Any) -> PathLike:
     if reader is not None:
         _require_plain("storage_reader", reader, FileSystemReader)
     return _path(checkpoint_id, reader)
-
-
-def check_save_planner(planner: object) -> None:
-    """The default planner's options only say how DCP arranges its files, so all are accepted."""
-    if planner is not None:
-        _require_plain("planner", planner, DefaultSavePlanner)
 
 
 def checked_load_planner(planner: Any) -> DefaultLoadPlanner:

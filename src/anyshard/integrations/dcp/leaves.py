@@ -12,7 +12,8 @@ from anyshard.frameworks.torch import FRAMEWORK
 from anyshard.frameworks.torch.parallel.sharded import Chunks
 from anyshard.frameworks.torch.tensors import local_tensor
 
-PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_COMMON_LEAVES = frozenset({*_PLAIN_TENSORS, DTensor, int, float, bool, str, tuple, type(None)})
 
 Visit = Callable[[str, Any, Any, Any], object]  # a leaf's FQN, container, key and value
 
@@ -22,38 +23,50 @@ class Walk:
 
     Attributes:
         empty: The FQNs of the empty dicts that it has met.
+        outline: The keys and the nesting, in a form that is quick to compare.
     """
 
     def __init__(self, visit: Visit) -> None:
         self._visit = visit
         self._seen: set[str] = set()
         self.empty: list[str] = []
+        self.outline: list[object] = []
 
     def copy(self, state: Mapping[Any, Any], prefix: str = "") -> dict[Any, Any]:
         """The same nesting in plain dicts and lists, with what `visit` makes of each leaf."""
         copied = {}
         for key, value in state.items():
             text = key if type(key) is str else str(key)
-            copied[key if type(key) is int else text] = self._child(
-                prefix + text, state, key, value
-            )
+            kept = key if type(key) is int else text
+            if kept in copied:
+                raise _duplicate(prefix + text)
+            copied[kept] = self._child(prefix + text, state, key, value)
+        self.outline += (dict, tuple(copied))
         return copied
 
     def _child(self, fqn: str, container: Any, key: Any, value: Any) -> object:
-        if not isinstance(value, torch.Tensor):
+        if type(value) not in _COMMON_LEAVES:
             if isinstance(value, Mapping):
                 if not value:
                     self.empty.append(fqn)
                 return self.copy(value, f"{fqn}.")
             if isinstance(value, list) and _is_taken_apart(value):
-                return [self._child(f"{fqn}.{i}", value, i, item) for i, item in enumerate(value)]
+                items = [self._child(f"{fqn}.{i}", value, i, item) for i, item in enumerate(value)]
+                self.outline += (list, len(items))
+                return items
         if fqn in self._seen:
-            raise CheckpointError(
-                f"duplicated flatten key {printable(fqn)}: two things in the state have that "
-                "name once their keys are joined with dots. Rename one"
-            )
+            raise _duplicate(fqn)
         self._seen.add(fqn)
-        return self._visit(fqn, container, key, value)
+        leaf = self._visit(fqn, container, key, value)
+        self.outline.append(type(leaf))
+        return leaf
+
+
+def _duplicate(fqn: str) -> CheckpointError:
+    return CheckpointError(
+        f"duplicated flatten key {printable(fqn)}: two things in the state have that name once "
+        "their keys are joined with dots. Rename one"
+    )
 
 
 def _is_taken_apart(items: list[Any]) -> bool:
@@ -79,8 +92,10 @@ def is_dense(value: object) -> bool:
 
 def describes_itself(tensor: Any) -> bool:
     """Whether it, or a DTensor's local tensor, has DCP's methods for listing its shards."""
+    if type(tensor) in _PLAIN_TENSORS:
+        return False
     kind = type(local_tensor(tensor) if isinstance(tensor, DTensor) else tensor)
-    return kind not in PLAIN_TENSORS and hasattr(kind, "__create_chunk_list__")
+    return kind not in _PLAIN_TENSORS and hasattr(kind, "__create_chunk_list__")
 
 
 def chunks_to_save(fqn: str, tensor: Any) -> Chunks:

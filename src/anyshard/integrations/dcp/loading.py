@@ -8,7 +8,6 @@ import torch.distributed as dist
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.tensor import DTensor
 
-from anyshard.errors import CheckpointError
 from anyshard.frameworks.torch.tensors import is_opaque
 from anyshard.integrations.dcp import arguments, leaves
 from anyshard.integrations.dcp.arguments import PathLike
@@ -49,8 +48,7 @@ def load(
     with dcp_errors():
         path = arguments.path_to_read(checkpoint_id, storage_reader)
         planner = arguments.checked_load_planner(planner)
-        if not isinstance(state_dict, MutableMapping):
-            raise CheckpointError(f"`state_dict` must be a dict, not a {type(state_dict).__name__}")
+        arguments.check_state(state_dict)
         wait_for_saves()
         keys = sorted(state_dict, key=str)  # DCP's order, so that the objects' collectives match
         objects = {key: state_dict[key] for key in keys if leaves.is_stateful(state_dict[key])}

@@ -1,6 +1,6 @@
 """DCP's `save` and `async_save`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
@@ -17,13 +17,13 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.staging import BlockingAsyncStager, DefaultStager
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType, AsyncSaveResponse
 
-from anyshard.errors import CheckpointError
+from anyshard.frameworks.torch.fingerprints import fingerprint_of
 from anyshard.frameworks.torch.tensors import torch_dtype
 from anyshard.integrations.dcp import arguments, leaves
 from anyshard.integrations.dcp.arguments import PathLike
 from anyshard.integrations.dcp.exceptions import as_dcp_error, dcp_errors
 from anyshard.integrations.dcp.groups import saver_for
-from anyshard.run.fqns import FqnSave, OwnEntry, Saved, SavedLeaf
+from anyshard.run.fqns import FqnSave, OwnEntry, Saved, SavedLeaf, StateDicts
 
 
 def save(
@@ -64,8 +64,16 @@ def save(
         dcp.save({"app": AppState(model, optimizer)}, checkpoint_id="checkpoint")
     """
     with dcp_errors():
-        request = _request(state_dict, checkpoint_id, storage_writer, planner, weights)
-        request = request(group=process_group, assets=assets, by_rank=not use_collectives)
+        to = arguments.destination(checkpoint_id, storage_writer, planner)
+        state = _with_state_dicts(state_dict)
+        request = FqnSave(
+            path=to.path,
+            overwrite=to.overwrite,
+            group=process_group,
+            state=partial(_take_apart, state, by_rank=not use_collectives),
+            weights=_weights_path(state_dict, state, weights),
+            assets=assets,
+        )
         return _metadata(saver_for(process_group, no_dist).save(request))
 
 
@@ -102,22 +110,17 @@ def async_save(
     Example:
         future = dcp.async_save(state_dict, checkpoint_id=f"run/step-{step}")
     """
-    is_response = type(async_stager) is DefaultStager and async_stager._config.use_async_staging
-
-    def stage(state: dict[str, Any]) -> Any:
-        nonlocal is_response
-        if async_stager is None or type(async_stager) in (DefaultStager, BlockingAsyncStager):
-            return state
-        staged = async_stager.stage(state)
-        if is_response := isinstance(staged, Future):
-            return staged.result()
-        if async_stager.should_synchronize_after_execute:
-            async_stager.synchronize_staging()
-        return staged
-
     with dcp_errors():
-        request = _request(state_dict, checkpoint_id, storage_writer, planner, weights, stage)
-        request = request(group=process_group, assets=assets, by_rank=not use_collectives)
+        to = arguments.destination(checkpoint_id, storage_writer, planner)
+        state, is_response = _stage(_with_state_dicts(state_dict), async_stager)
+        request = FqnSave(
+            path=to.path,
+            overwrite=to.overwrite,
+            group=process_group,
+            state=partial(_take_apart, state, by_rank=not use_collectives),
+            weights=_weights_path(state_dict, state, weights),
+            assets=assets,
+        )
         task, saved = saver_for(process_group, no_dist).start(request)
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
@@ -143,51 +146,59 @@ def save_state_dict(
     )
 
 
-def _request(
-    state_dict: Mapping[str, Any],
-    checkpoint_id: PathLike | None,
-    writer: Any,
-    planner: Any,
-    weights: str | None,
-    stage: Callable[[dict[str, Any]], Any] = lambda state: state,
-) -> Any:
-    """Check the arguments and call the top-level objects. Returns `FqnSave`, partly applied."""
-    path = arguments.path_to_write(checkpoint_id, writer)
-    arguments.check_save_planner(planner)
-    if not isinstance(state_dict, Mapping):
-        raise CheckpointError(f"`state_dict` must be a dict, not a {type(state_dict).__name__}")
-    objects = [key for key, value in state_dict.items() if leaves.is_stateful(value)]
-    state = stage({**state_dict, **{key: state_dict[key].state_dict() for key in objects}})
-    return partial(
-        FqnSave,
-        path=path,
-        state=partial(leaves.Walk(_leaf).copy, state),
-        weights=_weights_path(state, objects, weights),
-        overwrite=writer is None or writer.overwrite,
-    )
+def _with_state_dicts(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """The state with the `state_dict()` of each top-level object in its place."""
+    arguments.check_state(state_dict)
+    return {k: v.state_dict() if leaves.is_stateful(v) else v for k, v in state_dict.items()}
+
+
+def _stage(state: dict[str, Any], stager: Any) -> tuple[dict[str, Any], bool]:
+    """What to save, and whether DCP would have staged it in the background."""
+    if stager is None or type(stager) is BlockingAsyncStager:
+        return state, False
+    if type(stager) is DefaultStager:
+        return state, stager._config.use_async_staging
+    staged = stager.stage(state)
+    if isinstance(staged, Future):
+        return staged.result(), True
+    if stager.should_synchronize_after_execute:
+        stager.synchronize_staging()
+    return staged, False
 
 
 def _weights_path(
-    state: Mapping[str, Any], objects: list[str], weights: str | None
+    given: Mapping[str, Any], state: Mapping[str, Any], weights: str | None
 ) -> tuple[str, ...] | None:
+    """The keys that lead to the weights in `state`, which has the state dicts of `given`."""
     if weights is None:
         return None
     if not isinstance(weights, str):
         raise TypeError(f"`weights` is a key of the state or None, not a {type(weights).__name__}")
     if weights not in state:
-        for key in objects:
-            if isinstance(state.get(key), Mapping) and weights in state[key]:
-                return key, weights
+        for key, value in state.items():
+            if leaves.is_stateful(given.get(key)) and isinstance(value, Mapping):
+                if weights in value:
+                    return key, weights
     return (weights,)
 
 
-def _leaf(fqn: str, container: Any, key: Any, value: Any) -> object:
-    if isinstance(value, torch.Tensor):
-        if leaves.describes_itself(value):
-            return leaves.chunks_to_save(fqn, value)
-        if leaves.is_dense(value):
+def _take_apart(state: Mapping[str, Any], by_rank: bool) -> StateDicts:
+    tensors: list[torch.Tensor] = []
+    values: list[object] = []
+
+    def visit(fqn: str, container: Any, key: Any, value: Any) -> object:
+        if isinstance(value, torch.Tensor):
+            if leaves.describes_itself(value):
+                value = leaves.chunks_to_save(fqn, value)
+            tensors.append(value)
             return value
-    return OwnEntry(value.state_dict() if leaves.is_stateful(value) else value)
+        values.append(value.state_dict() if leaves.is_stateful(value) else value)
+        return OwnEntry(values[-1])
+
+    walk = leaves.Walk(visit)
+    nested = walk.copy(state)
+    fingerprint = fingerprint_of(tensors, walk.outline)
+    return StateDicts(nested=nested, values=values, fingerprint=fingerprint, by_rank=by_rank)
 
 
 def _complete(future: Future[Metadata], saved: Saved, task: Future[str]) -> None:

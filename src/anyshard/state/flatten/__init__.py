@@ -10,6 +10,7 @@ from anyshard.state.flatten.cache import DescriptionCache
 from anyshard.state.flatten.collector import Collector
 from anyshard.state.flatten.modules import add_modules
 from anyshard.state.flatten.optimizers import add_optimizer, add_scheduler
+from anyshard.state.flatten.state_dicts import add_state_dicts
 from anyshard.state.flatten.stepped import check_modules, check_object
 from anyshard.state.nodes import Branch, GeneratorNode, Leaf, Node, StatefulNode, ViewNode
 from anyshard.state.options import SaveOptions
@@ -37,6 +38,8 @@ def flatten(
         cache = None
     for node in tree.nodes.values():
         _add_node(collector, node, cache)
+    if tree.state_dicts is not None:
+        add_state_dicts(collector, tree.state_dicts, cache)
     if not rehearsal:
         check_modules(tree)
     request, versions = collector.request, collector.versions

@@ -96,8 +96,6 @@ class Collector:
             if model_key and origin.startswith("paddle"):
                 self.request.format_tag = "np"
             self.add_item(EntrySpec(name, local.dtype, kind, origin, model_key), local)
-        elif category == "own":
-            self.add_data(name, value.value, kind)
         elif category == "branch":
             inline = self.add_container(name, value)
             for key, segment, child in items_of(value):

@@ -3,8 +3,6 @@
 from collections.abc import Hashable, MutableMapping
 from typing import Any
 
-import numpy as np
-
 from anyshard.engine.read.gate import wait_for_earlier_loads
 from anyshard.engine.read.plan import LoadPlan, ReadRequest, targets_of
 from anyshard.engine.read.source import Expect, ShardQuery
@@ -15,13 +13,12 @@ from anyshard.format.dtypes import VALUE, convertible, widens
 from anyshard.layout import Shape
 from anyshard.ranks.team import Team
 from anyshard.state import registry
-from anyshard.state.categories import category_of, front_end_of, shard_of
+from anyshard.state.categories import address_of, category_of, front_end_of, memory_of, shard_of
 from anyshard.state.restore.classes import LiveClasses
 from anyshard.state.restore.decoding import Decoder, parse
 from anyshard.state.restore.decoding import Thunk as Thunk
 from anyshard.state.restore.ties import Tie
 from anyshard.state.restore.view import CheckpointView
-from anyshard.storage.pages import address
 
 
 class RestorePlan:
@@ -112,8 +109,8 @@ class RestorePlan:
         elif local.layout.parts or local.layout.padded:
             if local.layout.parts:
                 request = ReadRequest(stored, targets_of(local), rank)
-                other, first = self._claimed.setdefault(_address(local), (local, request))
-                if first is not request and _form(other) == _form(local):  # one memory, two names
+                other, first = self._claimed.setdefault(address_of(local), (local, request))
+                if first is not request and memory_of(other) == memory_of(local):  # two names
                     self.ties.append((local, [first, request]))
                     return
                 self.requests.append(request)
@@ -177,7 +174,7 @@ class RestorePlan:
             writable = local.device is not HOST or local.data.flags.writeable
             fits = (local.dtype, local.layout.shape) == (dtype, shape) and writable
             # In place, so that a large average needs no second copy; unless the memory is shared.
-            if fits and _address(local) not in self._claimed:
+            if fits and address_of(local) not in self._claimed:
                 self.fill(name, local, rank)
                 return lambda: written(live)
         self.saved.require_stored(name)
@@ -186,16 +183,6 @@ class RestorePlan:
         tensor = front_end.empty(dtype, shape, origin, live)
         self.fill(name, front_end.local(tensor, name), rank)
         return lambda: tensor
-
-
-def _form(local: LocalShard) -> object:
-    data = local.data
-    return local.dtype, local.layout, data.stride() if hasattr(data, "stride") else data.strides
-
-
-def _address(local: LocalShard) -> int:
-    data = local.data
-    return address(data) if isinstance(data, np.ndarray) else int(data.data_ptr())
 
 
 def written(tensor: object) -> object:
