@@ -14,6 +14,7 @@ CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 DESCRIPTIONS = (CONFIG, "generation_config.json", ADAPTER_CONFIG)  # of the weights beside them
 TRAINER_STATE = "trainer_state.json"
 DCP_METADATA = ".metadata"
+DCP_DATA = re.compile(r"__\d+(_\d+\.distcp|\.metadata)")  # all of a DCP folder's other files
 
 # Any of these shows that a folder holds another tool's checkpoint.
 CHECKPOINT_FILE = re.compile(

@@ -106,7 +106,8 @@ class FqnSaver:
     def wait(self) -> None:
         """Wait for the save in flight. Its error is in its future and the log, as under DCP."""
         for saver in list(self._savers.values()):
-            saver.take_error()
+            if (task := saver.task) is not None:
+                task.wait()
 
     def _idle_saver(self, group: Any, background: bool) -> Saver:
         self.wait()
@@ -114,11 +115,14 @@ class FqnSaver:
         if saver is None or saver.team.watchdog.failure is not None:
             team = Team() if self._alone else form_team(group, lasting=True)
             saver = self._savers[background] = Saver(team, memory=None if background else 0)
+        saver.take_error()
+        saver.lineage = None  # each path may be in another root
         return saver
 
     def _prepare(self, team: Team, save: FqnSave) -> tuple[dict[str, Any], SaveOptions, SaveTarget]:
         with _before_first_round(team):
             to = replace(target_at(team, save.path), assets=Assets(save.assets))
+            to.root.over_dcp = True
             if not save.overwrite and team.rank == 0:
                 _refuse_existing(team, save.path)
             return {"": save.state()}, SaveOptions(save.weights), to

@@ -13,7 +13,14 @@ from anyshard.engine.read.opening import open_checkpoint
 from anyshard.engine.read.removal import is_being_removed, raise_if_removed
 from anyshard.engine.read.source import Source
 from anyshard.errors import CheckpointError, CorruptCheckpointError, log, printable, some
-from anyshard.format.foreign import ADAPTER_CONFIG, ADAPTER_FILE, CONFIG, MODEL_INDEX
+from anyshard.format.foreign import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILE,
+    CONFIG,
+    DCP_DATA,
+    DCP_METADATA,
+    MODEL_INDEX,
+)
 from anyshard.format.manifest import MANIFEST
 from anyshard.interop.files import has_file
 from anyshard.interop.formats import open_foreign
@@ -60,6 +67,7 @@ class _Signs(NamedTuple):
     has_data: bool = False  # files that are named as ours are
     is_no_file: bool = False
     is_no_model: bool = False
+    has_dcp: bool = False  # which stays the checkpoint until a save of ours over it commits
 
 
 def _signs_of(files: Collection[str], is_file: bool) -> _Signs:
@@ -70,6 +78,7 @@ def _signs_of(files: Collection[str], is_file: bool) -> _Signs:
         has_data=any(map(token_of, files)),
         is_no_file=not is_file,
         is_no_model=not is_model,
+        has_dcp=DCP_METADATA in files and any(map(DCP_DATA.fullmatch, files)),
     )
 
 
@@ -110,7 +119,7 @@ def resolve(team: Team, location: Location, state: Mapping[Any, Any] = {}) -> li
         return resolve(team, parent, state)
     if signs.has_manifest:
         return [Candidate(store.location, partial(open_checkpoint, team, [store], disks=disks))]
-    if signs.has_data or signs.has_marker:
+    if (signs.has_data or signs.has_marker) and not (signs.has_marker and signs.has_dcp):
         may_be_model = not (signs.has_marker or signs.is_no_model)
         if may_be_model and (model := _model_without_manifest(team, store, files, state)):
             return [Candidate(model.path, lambda: model)]

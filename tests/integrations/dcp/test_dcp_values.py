@@ -75,6 +75,12 @@ def lists_and_tuples(dcp, path):
 
 
 @scenario
+def lists_that_are_one_value_to_dcp(dcp, path):
+    saved = {"arrays": [np.arange(2), np.ones(1)], "pairs": [(numbers(2), "a")], "none": [None]}
+    return round_trip(dcp, path, saved, {"arrays": [], "pairs": None, "none": []})
+
+
+@scenario
 def a_live_list_is_replaced_and_not_changed(dcp, path):
     mine = [0]
     return mine, round_trip(dcp, path, {"a": {"l": [1, 2]}}, {"a": {"l": mine}})

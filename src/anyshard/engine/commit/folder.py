@@ -6,13 +6,13 @@ lists the files without a token that are ours to delete. Callers hold the root's
 """
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 
 import msgspec
 
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable, some
-from anyshard.format.foreign import CHECKPOINT_FILE, MODEL_FILE, MODEL_INDEX
+from anyshard.format.foreign import CHECKPOINT_FILE, DCP_DATA, DCP_METADATA, MODEL_FILE, MODEL_INDEX
 from anyshard.format.manifest import (
     MANIFEST,
     Blob,
@@ -106,9 +106,23 @@ def has_marker(files: Iterable[str]) -> bool:
     return any(_MARKER.fullmatch(path) for path in files)
 
 
-def begin(folder: Store, token: str, extras: Collection[str], replaced: Summary | None) -> None:
-    """Put the marker, unless the save would overwrite foreign files or be shadowed by them."""
+def begin(
+    folder: Store,
+    token: str,
+    extras: Collection[str],
+    replaced: Summary | None,
+    over_dcp: bool = False,
+) -> list[str]:
+    """Put the marker, unless the save would overwrite foreign files or be shadowed by them.
+
+    With `over_dcp`, a checkpoint of DCP's is no obstacle, and stays whole until the commit. Returns
+    its files, for `publish`.
+    """
     files = list_files(folder)
+    dcp = [path for path in files if DCP_DATA.fullmatch(path)] if over_dcp else []
+    if dcp:
+        dcp = [DCP_METADATA, *dcp]
+        files = {path: size for path, size in files.items() if path not in dcp}
     owned = {name for names in read_markers(folder, files).values() for name in names}
     owned.update(replaced.fixed_names if replaced else ())
     if MODEL_FILE in files and MODEL_INDEX in extras:
@@ -122,11 +136,23 @@ def begin(folder: Store, token: str, extras: Collection[str], replaced: Summary 
             f"{printable(folder.location)} holds files that anyshard did not write "
             f"({some(foreign)}). Save to another folder, or move them away"
         )
-    folder.put(marker(token), msgspec.json.encode(sorted(owned.union(extras) - {MANIFEST})))
+    folder.put(marker(token), msgspec.json.encode(sorted(owned.union(extras) - {MANIFEST, *dcp})))
+    return dcp
 
 
-def publish(folder: Store, extras: Mapping[str, bytes], manifest: Manifest, encoded: bytes) -> None:
-    """Commit, once all data is synced. `encoded` is the manifest's bytes."""
+def publish(
+    folder: Store,
+    extras: Mapping[str, bytes],
+    manifest: Manifest,
+    encoded: bytes,
+    dcp: Sequence[str] = (),
+) -> None:
+    """Commit, once all data is synced. `encoded` is the manifest's bytes.
+
+    `dcp` is what `begin` returned.
+    """
+    late = {path: extras[path] for path in dcp if path in extras}
+    extras = {path: content for path, content in extras.items() if path not in late}
     for path, content in extras.items():
         folder.put(path, content)
         note_progress()
@@ -140,6 +166,12 @@ def publish(folder: Store, extras: Mapping[str, bytes], manifest: Manifest, enco
     folder.put(MANIFEST, encoded)
     with suppress(OSError):  # pruning reads it again, and counts it only if that works
         confirm(folder, {MANIFEST: len(encoded)})
+    for path in dcp:  # its index first, so that DCP cannot load what is out of date
+        if path in late:
+            folder.put(path, late[path])
+        else:
+            folder.delete(path)
+        note_progress()
 
 
 def read_extra(folder: Store, path: str, blob: Blob) -> bytes | None:

@@ -38,6 +38,7 @@ class Root:
         """Each file goes to `replicas` disks. `quiet` drops the warning that there are fewer."""
         self.team, self.catalog, self.store = team, catalog, catalog.root
         self.replicas, self._quiet, self.is_tier = replicas, quiet, is_tier
+        self.over_dcp = False  # whether a save may replace a checkpoint that DCP wrote
         self._warned: set[str] = set()
         self.kept: dict[str, bytes] = {}  # on a leader: the last save's small files, by digest
         self.leaders: list[int] = []  # for each rank, the lowest rank that sees the same disk

@@ -64,6 +64,7 @@ class Transaction:
         self.folder = root.store.child(name)
         self.committed = False  # every leader has published
         self._replaced: str | None = None  # on a leader, the token of the save that was there
+        self._dcp_files: list[str] = []  # on a leader, those of a DCP checkpoint that was there
         self._check_lock: Callable[[], None] | None = None  # on a leader that has the lock
         self._publishing = False  # this rank may have made the checkpoint visible
 
@@ -88,7 +89,7 @@ class Transaction:
             self._check_lock()
             team.watchdog.tick()  # raises on a thread that has been given up on
             self._publishing = True
-            folders.publish(self.folder, extras, manifest, encoded)
+            folders.publish(self.folder, extras, manifest, encoded, self._dcp_files)
 
         if self.root.is_leader:
             self.root.call(publish_here, "committing to")
@@ -129,7 +130,7 @@ class Transaction:
                 "this save would replace. Remove the link, or save another step"
             )
         self._replaced = None if replaced is None else replaced.token
-        folders.begin(self.folder, self.token, extras, replaced)
+        self._dcp_files = folders.begin(self.folder, self.token, extras, replaced, root.over_dcp)
         return DiskReport(committed_in(found), root.store.write_back)
 
     def _order(self, report: RootReport, choose: ChooseLineage, above: int) -> SaveOrder:

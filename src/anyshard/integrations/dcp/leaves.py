@@ -15,6 +15,7 @@ from anyshard.frameworks.torch.tensors import local_tensor
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _COMMON_LEAVES = frozenset({*_PLAIN_TENSORS, DTensor, int, float, bool, str, tuple, type(None)})
 
+Path = tuple[str | int, ...]
 Visit = Callable[[str, Any, Any, Any], object]  # a leaf's FQN, container, key and value
 
 
@@ -22,17 +23,19 @@ class Walk:
     """One pass over a state dict's leaves: all but dicts, and lists with dicts or tensors in them.
 
     Attributes:
-        empty: The FQNs of the empty dicts that it has met.
+        paths: The keys and positions that lead to each leaf, by its FQN.
+        empty: The FQNs of the empty dicts.
         outline: The keys and the nesting, in a form that is quick to compare.
     """
 
-    def __init__(self, visit: Visit) -> None:
-        self._visit = visit
-        self._seen: set[str] = set()
+    def __init__(self) -> None:
+        self.paths: dict[str, Path] = {}
         self.empty: list[str] = []
         self.outline: list[object] = []
 
-    def copy(self, state: Mapping[Any, Any], prefix: str = "") -> dict[Any, Any]:
+    def copy(
+        self, state: Mapping[Any, Any], visit: Visit, prefix: str = "", path: Path = ()
+    ) -> dict[Any, Any]:
         """The same nesting in plain dicts and lists, with what `visit` makes of each leaf."""
         copied = {}
         for key, value in state.items():
@@ -40,24 +43,28 @@ class Walk:
             kept = key if type(key) is int else text
             if kept in copied:
                 raise _duplicate(prefix + text)
-            copied[kept] = self._child(prefix + text, state, key, value)
+            copied[kept] = self._child(visit, prefix + text, (*path, text), state, key, value)
         self.outline += (dict, tuple(copied))
         return copied
 
-    def _child(self, fqn: str, container: Any, key: Any, value: Any) -> object:
+    def _child(
+        self, visit: Visit, fqn: str, path: Path, container: Any, key: Any, value: Any
+    ) -> object:
         if type(value) not in _COMMON_LEAVES:
             if isinstance(value, Mapping):
                 if not value:
                     self.empty.append(fqn)
-                return self.copy(value, f"{fqn}.")
+                return self.copy(value, visit, f"{fqn}.", path)
             if isinstance(value, list) and _is_taken_apart(value):
-                items = [self._child(f"{fqn}.{i}", value, i, item) for i, item in enumerate(value)]
+                items = [
+                    self._child(visit, f"{fqn}.{i}", (*path, i), value, i, item)
+                    for i, item in enumerate(value)
+                ]
                 self.outline += (list, len(items))
                 return items
-        if fqn in self._seen:
+        if self.paths.setdefault(fqn, path) is not path:
             raise _duplicate(fqn)
-        self._seen.add(fqn)
-        leaf = self._visit(fqn, container, key, value)
+        leaf = visit(fqn, container, key, value)
         self.outline.append(type(leaf))
         return leaf
 

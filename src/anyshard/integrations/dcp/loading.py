@@ -96,9 +96,9 @@ class _Targets:
         self._allocated: dict[str, torch.Tensor] = {}  # in place of tensors on the meta device
 
     def flatten(self) -> tuple[dict[str, Any], ByFqn]:
-        walk = leaves.Walk(self._add)
+        walk = leaves.Walk()
         if self._planner.flatten_state_dict:
-            walk.copy(self._state)
+            walk.copy(self._state, self._add)
         else:
             self._whole.update(map(str, self._state))
             for key, value in self._state.items():

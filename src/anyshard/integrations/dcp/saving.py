@@ -7,23 +7,18 @@ from typing import Any
 
 import torch
 from torch.distributed.checkpoint.metadata import (
-    BytesStorageMetadata,
-    ChunkStorageMetadata,
     Metadata,
-    StorageMeta,
-    TensorProperties,
-    TensorStorageMetadata,
 )
 from torch.distributed.checkpoint.staging import BlockingAsyncStager, DefaultStager
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType, AsyncSaveResponse
 
 from anyshard.frameworks.torch.fingerprints import fingerprint_of
-from anyshard.frameworks.torch.tensors import torch_dtype
 from anyshard.integrations.dcp import arguments, leaves
 from anyshard.integrations.dcp.arguments import PathLike
 from anyshard.integrations.dcp.exceptions import as_dcp_error, dcp_errors
 from anyshard.integrations.dcp.groups import saver_for
-from anyshard.run.fqns import FqnSave, OwnEntry, Saved, SavedLeaf, StateDicts
+from anyshard.integrations.dcp.results import metadata_of
+from anyshard.run.fqns import FqnSave, OwnEntry, Saved, StateDicts
 
 
 def save(
@@ -63,6 +58,7 @@ def save(
     Example:
         dcp.save({"app": AppState(model, optimizer)}, checkpoint_id="checkpoint")
     """
+    walk = leaves.Walk()
     with dcp_errors():
         to = arguments.destination(checkpoint_id, storage_writer, planner)
         state = _with_state_dicts(state_dict)
@@ -70,11 +66,11 @@ def save(
             path=to.path,
             overwrite=to.overwrite,
             group=process_group,
-            state=partial(_take_apart, state, by_rank=not use_collectives),
+            state=partial(_take_apart, walk, state, by_rank=not use_collectives),
             weights=_weights_path(state_dict, state, weights),
             assets=assets,
         )
-        return _metadata(saver_for(process_group, no_dist).save(request))
+        return metadata_of(saver_for(process_group, no_dist).save(request), walk)
 
 
 def async_save(
@@ -110,6 +106,7 @@ def async_save(
     Example:
         future = dcp.async_save(state_dict, checkpoint_id=f"run/step-{step}")
     """
+    walk = leaves.Walk()
     with dcp_errors():
         to = arguments.destination(checkpoint_id, storage_writer, planner)
         state, is_response = _stage(_with_state_dicts(state_dict), async_stager)
@@ -117,14 +114,14 @@ def async_save(
             path=to.path,
             overwrite=to.overwrite,
             group=process_group,
-            state=partial(_take_apart, state, by_rank=not use_collectives),
+            state=partial(_take_apart, walk, state, by_rank=not use_collectives),
             weights=_weights_path(state_dict, state, weights),
             assets=assets,
         )
         task, saved = saver_for(process_group, no_dist).start(request)
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
-    task.add_done_callback(partial(_complete, future, saved))
+    task.add_done_callback(partial(_complete, future, saved, walk))
     if not is_response:
         return future
     staged: Future[None] = Future()
@@ -182,7 +179,7 @@ def _weights_path(
     return (weights,)
 
 
-def _take_apart(state: Mapping[str, Any], by_rank: bool) -> StateDicts:
+def _take_apart(walk: leaves.Walk, state: Mapping[str, Any], by_rank: bool) -> StateDicts:
     tensors: list[torch.Tensor] = []
     values: list[object] = []
 
@@ -195,33 +192,14 @@ def _take_apart(state: Mapping[str, Any], by_rank: bool) -> StateDicts:
         values.append(value.state_dict() if leaves.is_stateful(value) else value)
         return OwnEntry(values[-1])
 
-    walk = leaves.Walk(visit)
-    nested = walk.copy(state)
+    nested = walk.copy(state, visit)
     fingerprint = fingerprint_of(tensors, walk.outline)
     return StateDicts(nested=nested, values=values, fingerprint=fingerprint, by_rank=by_rank)
 
 
-def _complete(future: Future[Metadata], saved: Saved, task: Future[str]) -> None:
+def _complete(future: Future[Metadata], saved: Saved, walk: leaves.Walk, task: Future[str]) -> None:
     try:
         task.result()
-        future.set_result(_metadata(saved))
+        future.set_result(metadata_of(saved, walk))
     except BaseException as error:
         future.set_exception(as_dcp_error(error))
-
-
-def _metadata(saved: Saved) -> Metadata:
-    """Tensors that are sharded alike share their item, so that this is quick to make."""
-    found = saved.leaves()
-    items = {leaf: _item(leaf) for leaf in set(found.values())}
-    return Metadata(
-        {fqn: items[leaf] for fqn, leaf in found.items()},
-        storage_meta=StorageMeta(checkpoint_id=saved.path),
-    )
-
-
-def _item(leaf: SavedLeaf) -> TensorStorageMetadata | BytesStorageMetadata:
-    if leaf.dtype is None:
-        return BytesStorageMetadata()
-    chunks = [ChunkStorageMetadata(torch.Size(b.offset), torch.Size(b.shape)) for b in leaf.boxes]
-    properties = TensorProperties(dtype=torch_dtype(leaf.dtype))
-    return TensorStorageMetadata(properties, torch.Size(leaf.shape), chunks)

@@ -30,7 +30,7 @@ class ByFqn:
     Attributes:
         allow_partial: Leave a leaf that the checkpoint lacks as it is.
         empty: The FQNs of the state's empty dicts.
-        whole: The FQNs of leaves that take a saved container of tensors too.
+        whole: The FQNs of leaves that take a whole saved dict too.
         nested: The state that was flattened. It shows the classes of saved instances.
     """
 
@@ -165,8 +165,8 @@ def _children(parsed: object) -> Iterator[tuple[object, Any]]:
 
 
 def _is_flattened(parsed: object) -> bool:
-    """Whether it is a dict or a list whose children have entries, so that DCP has no key for it."""
-    return any(type(child) is Ref for _, child in _children(parsed))
+    """Whether it is a dict whose children have entries, so that DCP has no key for it."""
+    return isinstance(parsed, dict) and any(type(child) is Ref for child in parsed.values())
 
 
 def _within(saved: CheckpointView, name: str) -> Iterator[tuple[str, Any]]:
