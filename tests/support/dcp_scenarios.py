@@ -47,7 +47,7 @@ class Scenarios(dict):
         for way in self[name][2]:
             assert [result for result, _ in results[name, way]] == control, way
         log, warns = "".join(log for _, log in results[name, "ours"]), self[name][1]
-        assert warns in log if warns else not log
+        assert warns in log if warns else not log, log
 
 
 def _run_all(scenarios, folder):

@@ -119,13 +119,16 @@ class FqnSaver:
         saver.lineage = None  # each path may be in another root
         return saver
 
-    def _prepare(self, team: Team, save: FqnSave) -> tuple[dict[str, Any], SaveOptions, SaveTarget]:
+    def _prepare(self, team: Team, save: FqnSave) -> tuple[dict[Any, Any], SaveOptions, SaveTarget]:
         with _before_first_round(team):
             to = replace(target_at(team, save.path), assets=Assets(save.assets))
             to.root.over_dcp = True
             if not save.overwrite and team.rank == 0:
                 _refuse_existing(team, save.path)
-            return {"": save.state()}, SaveOptions(save.weights), to
+            dicts, options = save.state(), SaveOptions(save.weights)
+        # Any key would do, but a save warns of a state that lacks the one for the weights.
+        key = options.weights_key if options.weights_key in dicts.nested else None
+        return {key: dicts}, options, to
 
     def _saved(self, saver: Saver, save: FqnSave) -> Saved:
         """What the last save stores. Rank 0 warns, once for each, of leaves that differed."""
