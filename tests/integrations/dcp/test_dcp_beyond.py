@@ -18,6 +18,7 @@ from torch.distributed.checkpoint._extension import ZStandard
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
+from torch.testing._internal.two_tensor import TwoTensor
 
 import anyshard
 from anyshard.engine.save import stage
@@ -119,6 +120,39 @@ def test_sparse_tensors_come_back(tmp_path):
     dcp.save({"model": {"s": numbers(2, 2).to_sparse()}}, checkpoint_id=tmp_path)
     dcp.load(target := {"model.s": torch.zeros(2, 2).to_sparse()}, checkpoint_id=tmp_path)
     assert target["model.s"].to_dense().equal(numbers(2, 2))
+
+
+def test_a_subclass_of_inner_tensors_is_filled_in_place(tmp_path):
+    dcp.save({"model": {"w": TwoTensor(numbers(2), numbers(2) * 2)}}, checkpoint_id=tmp_path)
+    target = TwoTensor(torch.zeros(2), torch.zeros(2))
+    dcp.load({"model.w": target}, checkpoint_id=tmp_path)
+    assert (target.a.tolist(), target.b.tolist()) == ([1, 2], [2, 4])
+    with pytest.raises(dcp.CheckpointException, match="Size mismatch"):
+        dcp.load({"model.w": TwoTensor(numbers(3), numbers(3))}, checkpoint_id=tmp_path)
+
+
+@pytest.mark.slow
+def test_transformers_opens_the_folder(tmp_path):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 9}
+    model = LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=1, tie_word_embeddings=True))
+    dcp.async_save({"model": model}, checkpoint_id=tmp_path, assets=model.config).result()
+    assert plain(LlamaForCausalLM.from_pretrained(tmp_path).state_dict()) == plain(
+        model.state_dict()
+    )
+
+
+def _through_a_bucket(environment, url):
+    os.environ.update(environment)
+    dcp.async_save({"model": {"w": _rows(1)}, "step": 3}, checkpoint_id=url).result()
+    dcp.load(target := {"model.w": torch.zeros(4, 2), "step": 0}, checkpoint_id=url)
+    return plain(target)
+
+
+def test_an_object_store(server):
+    loaded = ranks.run(2, _through_a_bucket, server.environment(), server.url())
+    assert loaded == [plain({"model.w": numbers(4, 2), "step": 3})] * 2
 
 
 class Holder:

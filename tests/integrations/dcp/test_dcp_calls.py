@@ -119,7 +119,7 @@ def two_process_groups(dcp, path):
     return target
 
 
-@scenario(crosses=False)
+@scenario
 def without_collectives_each_rank_gets_its_own(dcp, path):
     def own(x):
         return state(x) | {"seed": dist.get_rank() * x, "rng": numbers(2) * dist.get_rank() * x}

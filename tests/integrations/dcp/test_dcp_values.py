@@ -151,6 +151,14 @@ def an_empty_dict_stays_empty(dcp, path):
     return round_trip(dcp, path, {"seen": {"a": 1}}, {"seen": {}}, {"seen": {}})
 
 
+@scenario(warns="further items are not loaded into: dicts, tensors")
+def a_short_list_stays_short(dcp, path):
+    def state(length, x):
+        return {"dicts": [{"a": x} for _ in range(length)], "tensors": list(numbers(length, 2) * x)}
+
+    return round_trip(dcp, path, state(3, 1), state(2, 0), state(2, 1))
+
+
 @scenario
 def a_long_dict_of_values(dcp, path):
     saved = {"optim": {f"lr.{i}": i for i in range(300)} | {"t": numbers(2)}}

@@ -47,6 +47,7 @@ CASES = [
     Case(copies.a_model_built_in_inference_mode_loads),
     Case(copies.a_failed_copy_spoils_no_later_load),
     Case(copies.generators_and_new_tensors_return_to_the_device),
+    Case(copies.the_drop_in_saves_what_the_device_has_now),
     *_each(ordering.copies_come_between_queued_and_later_work, "own_stream", False, True),
     *_each(ordering.an_overlapped_copy_comes_before_the_next_step, "beside_graph", False, True),
     Case(ordering.shards_are_written_only_once_their_copies_have_ended),

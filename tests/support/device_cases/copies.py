@@ -124,3 +124,19 @@ def generators_and_new_tensors_return_to_the_device(device, folder):
     assert_same(torch.rand(5, device=device), expected)
     assert_same(state["history"], history)
     assert state["history"][0].device == device
+
+
+def the_drop_in_saves_what_the_device_has_now(device, folder):
+    """Its second save reuses the first one's description, and the tied weights share a copy."""
+    from anyshard.integrations import dcp
+
+    weight, moment = torch.zeros(3, 2, device=device), torch.zeros(5, device=device)
+    for step in (1, 2):
+        model = {"embed": weight.fill_(step).detach(), "head": weight.detach()}
+        state = {"model": model, "moment": moment.fill_(-step).detach()}
+        future = dcp.async_save(state, checkpoint_id=folder / str(step))
+        weight.zero_(), moment.zero_()
+        future.result()
+        head = torch.zeros(3, 2, device=device)
+        dcp.load({"model.head": head, "moment": moment}, checkpoint_id=folder / str(step))
+        assert head.cpu().eq(step).all() and moment.cpu().eq(-step).all()

@@ -25,12 +25,14 @@ class Walk:
     Attributes:
         paths: The keys and positions that lead to each leaf, by its FQN.
         empty: The FQNs of the empty dicts.
+        lengths: Those of the lists that are no leaves, by FQN.
         outline: The keys and the nesting, in a form that is quick to compare.
     """
 
     def __init__(self) -> None:
         self.paths: dict[str, Path] = {}
         self.empty: list[str] = []
+        self.lengths: dict[str, int] = {}
         self.outline: list[object] = []
 
     def copy(
@@ -60,6 +62,7 @@ class Walk:
                     self._child(visit, f"{fqn}.{i}", (*path, i), value, i, item)
                     for i, item in enumerate(value)
                 ]
+                self.lengths[fqn] = len(items)
                 self.outline += (list, len(items))
                 return items
         if self.paths.setdefault(fqn, path) is not path:

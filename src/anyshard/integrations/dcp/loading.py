@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.tensor import DTensor
 
+from anyshard.errors import StateMismatchError, printable
 from anyshard.frameworks.torch.tensors import is_opaque
 from anyshard.integrations.dcp import arguments, leaves
 from anyshard.integrations.dcp.arguments import PathLike
@@ -55,7 +56,7 @@ def load(
         state = {**state_dict, **{key: value.state_dict() for key, value in objects.items()}}
         targets = _Targets(state, objects, planner)
         load_by_fqn(path, targets.flatten, process_group, alone=is_alone(no_dist))
-    targets.install()
+        targets.install()
     for key in keys:
         if key in objects:
             objects[key].load_state_dict(state[key])
@@ -106,6 +107,7 @@ class _Targets:
         return self._flat, ByFqn(
             allow_partial=self._planner.allow_partial_load,
             empty=walk.empty,
+            lengths=walk.lengths,
             whole=frozenset(self._whole),
             nested={"state": self._state, "objects": self._objects},
         )
@@ -136,8 +138,8 @@ class _Targets:
             live = container[key]
             if leaves.is_stateful(live):
                 live.load_state_dict(loaded)
-            elif _can_copy(live, loaded):
-                live.detach().copy_(loaded)
+            elif isinstance(live, torch.Tensor) and isinstance(loaded, torch.Tensor):
+                container[key] = _copy(fqn, loaded, into=live)
             else:
                 container[key] = loaded
 
@@ -155,8 +157,14 @@ def _allocate(tensor: torch.Tensor) -> torch.Tensor:
     )
 
 
-def _can_copy(live: object, loaded: object) -> bool:
-    """Whether PyTorch can do in place what the engine could not, as for a quantized subclass."""
-    if not isinstance(live, torch.Tensor) or not isinstance(loaded, torch.Tensor):
-        return False
-    return live.layout == loaded.layout == torch.strided and live.shape == loaded.shape
+def _copy(fqn: str, loaded: torch.Tensor, into: torch.Tensor) -> torch.Tensor:
+    """PyTorch does in place what the engine could not, as for a quantized subclass."""
+    if loaded.shape != into.shape:
+        raise StateMismatchError(
+            f"Size mismatch between saved {tuple(loaded.shape)} and current: {tuple(into.shape)} "
+            f"for {printable(fqn)}. The state is partly overwritten; do not train on it"
+        )
+    if loaded.layout != torch.strided or into.layout != torch.strided:
+        return loaded
+    into.detach().copy_(loaded)
+    return into

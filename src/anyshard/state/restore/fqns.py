@@ -3,7 +3,8 @@
 Whatever else the checkpoint has is left alone.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -30,12 +31,14 @@ class ByFqn:
     Attributes:
         allow_partial: Leave a leaf that the checkpoint lacks as it is.
         empty: The FQNs of the state's empty dicts.
+        lengths: The length of each list whose items are leaves or have some, by its FQN.
         whole: The FQNs of leaves that take a whole saved dict too.
         nested: The state that was flattened. It shows the classes of saved instances.
     """
 
     allow_partial: bool
     empty: Sequence[str]
+    lengths: Mapping[str, int]
     whole: frozenset[str]
     nested: Mapping[Any, Any]
 
@@ -55,7 +58,7 @@ def plan_by_fqn(
         source,
         at=[*tensors, *filter(None, holders.values())],
         under=values,
-        by_rank=BY_RANK in source.entries,
+        by_rank=BY_RANK in source.entries or source.manifest is None,  # as DCP keeps no others
     )
     classes = LiveClasses({"nested": rules.nested, "leaves": list(map(_value, leaves.values()))})
     plan = RestorePlan(saved, cast=True, classes=classes, expect=expect)
@@ -67,14 +70,28 @@ def plan_by_fqn(
             planner.add_inner(fqn, leaf, holders[fqn])
     planner.finish()
     if team.rank == 0:  # others have empty dicts on purpose, where rank 0 has the full state
-        for fqn in rules.empty:
-            if any(other.startswith(f"{fqn}.") for other in names):
-                plan.warn(
-                    "as in DCP, only keys that the state already has are loaded (an optimizer has "
-                    "its keys after a step, or from get_state_dict), so nothing is loaded into",
-                    fqn,
-                )
+        _warn_of_leftovers(plan, rules, names)
     return plan
+
+
+def _warn_of_leftovers(plan: RestorePlan, rules: ByFqn, names: Collection[str]) -> None:
+    """Leaving keys out is usual, but an empty dict or a short list is seldom meant that way."""
+    saved = sorted(names)
+
+    def has_below(fqn: str) -> bool:
+        at = bisect_left(saved, f"{fqn}.")
+        return at < len(saved) and saved[at].startswith(f"{fqn}.")
+
+    for fqn in filter(has_below, rules.empty):
+        plan.warn(
+            "as in DCP, only keys that the state already has are loaded (an optimizer has its "
+            "keys after a step, or from get_state_dict), so nothing is loaded into",
+            fqn,
+        )
+    for fqn, length in rules.lengths.items():
+        further = f"{fqn}.{length}"
+        if further in names or has_below(further):
+            plan.warn("as in DCP, the saved list's further items are not loaded into", fqn)
 
 
 class _FqnPlanner:
