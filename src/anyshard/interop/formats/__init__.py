@@ -15,6 +15,7 @@ from anyshard.interop.formats import (
     paddleflex,
     paddlenlp,
     tensorfiles,
+    verl,
 )
 from anyshard.interop.formats.dcp import hf_shards
 from anyshard.interop.source import ForeignSource
@@ -23,6 +24,7 @@ from anyshard.storage import Store
 
 # Asked in this order. A format comes before those whose files its own folders may contain.
 FORMATS = (
+    verl.FORMAT,
     paddleflex.FORMAT,
     paddlenlp.FORMAT,
     dcp.FORMAT,

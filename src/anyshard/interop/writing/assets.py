@@ -39,7 +39,7 @@ def read_assets(team: Team, source: Source) -> dict[str, bytes]:
         )
     if source.path != store.location:  # one file, whose neighbours may be anything
         return {}
-    return team.call(lambda: _beside(folder), activity)
+    return team.call(lambda: assets_in(folder), activity)
 
 
 def _checked(folder: Folder, path: str, blob: Blob, token: str) -> bytes:
@@ -60,7 +60,7 @@ def _checked(folder: Folder, path: str, blob: Blob, token: str) -> bytes:
     raise damaged(folder.where(path), "it has changed since it was saved")
 
 
-def _beside(folder: Folder) -> dict[str, bytes]:
+def assets_in(folder: Folder) -> dict[str, bytes]:
     """What lies beside another tool's weights, and is not itself a part of its checkpoint."""
     listed = dict(folder.files)
     for name in set(folder.folders) & set(_FOLDERS):
