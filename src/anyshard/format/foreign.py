@@ -21,6 +21,8 @@ CHECKPOINT_FILE = re.compile(
     r".*\.(safetensors|pt|pth|ckpt|distcp|pdparams|pdopt|index\.json)|\.metadata|latest"
     r"|(pytorch_|adapter_|optimizer|model).*\.bin|trainer_state\.json"
 )
+# verl's SFT trainer puts its data loaders' positions in a folder while the save there is running.
+LOADER_FILE = re.compile(r"data_\d+\.pt")
 # A reader starts from one of these, so a writer puts it in place last.
 ENTRY_FILE = re.compile(
     r"(adapter_|pytorch_|peft_)?model\.(safetensors|bin)|.*\.index\.json|\.metadata"

@@ -161,6 +161,11 @@ def set_aside(path: str) -> str:
     return aside
 
 
+def put_file(folder: str, name: str, content: bytes) -> None:
+    """Write one of a trainer's own small files, atomically and durably."""
+    open_store(folder).put(name, content)
+
+
 def step_path(root: str, step: int) -> str:
     return os.path.join(root, folder_name(step))
 
@@ -168,6 +173,11 @@ def step_path(root: str, step: int) -> str:
 def is_foreign(path: str) -> bool:
     """Whether this rank sees another tool's checkpoint at a path. Any plain file is one."""
     return os.path.isfile(path) or _look(path).status == "foreign"
+
+
+def is_committed(path: str) -> bool:
+    """Whether this rank sees a finished save of ours at a path."""
+    return _look(path).status in ("committed", "damaged")
 
 
 def is_foreign_anywhere(path: str) -> bool:

@@ -12,7 +12,14 @@ from contextlib import closing, suppress
 import msgspec
 
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable, some
-from anyshard.format.foreign import CHECKPOINT_FILE, DCP_DATA, DCP_METADATA, MODEL_FILE, MODEL_INDEX
+from anyshard.format.foreign import (
+    CHECKPOINT_FILE,
+    DCP_DATA,
+    DCP_METADATA,
+    LOADER_FILE,
+    MODEL_FILE,
+    MODEL_INDEX,
+)
 from anyshard.format.manifest import (
     MANIFEST,
     Blob,
@@ -130,7 +137,8 @@ def begin(
     elif MANIFEST in files or any(token_of(path) for path in files):
         foreign = []
     else:
-        foreign = [p for p in files if p not in owned and (p in extras or looks_like_checkpoint(p))]
+        theirs = {p for p in files if looks_like_checkpoint(p) and not LOADER_FILE.fullmatch(p)}
+        foreign = [p for p in files if p not in owned and (p in extras or p in theirs)]
     if foreign:
         raise CheckpointError(
             f"{printable(folder.location)} holds files that anyshard did not write "
