@@ -60,6 +60,8 @@ def _round_trip(root, case):
 def _all_cases(root):
     dcp_folders.write({"rows": values(0, 7, 3).as_subclass(Rows)}, root / "subclass")
     dcp_folders.write(STATES["sharded_tensor"](0), root / "lossy", "safetensors")
+    last = {"loss": values(0, 2)} if dist.get_rank() == 2 else None
+    dcp_folders.write({"metrics": last}, root / "clash")
     results = {case: _round_trip(root, case) for case in CASES}
     dist.barrier()
     return results
@@ -69,7 +71,7 @@ def _all_cases(root):
 def written(tmp_path_factory):
     pytest.importorskip("zstandard")
     root = tmp_path_factory.mktemp("dcp")
-    return root, run(3, _all_cases, root)
+    return root, run(3, _all_cases, root, deadline=400)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -121,6 +123,13 @@ def test_without_collectives_each_ranks_files_are_needed(written, tmp_path, lost
 def test_chunks_that_dcp_lost_in_a_safetensors_file_are_an_error(written):
     with pytest.raises(anyshard.CorruptCheckpointError, match="does not hold table"):
         anyshard.open(written[0] / "lossy")["model/table"]
+
+
+def test_a_key_may_be_a_value_on_one_rank_and_a_dict_on_another(written):
+    state = {"metrics": {"loss": torch.zeros(2)}}
+    drop_in.load(state, checkpoint_id=written[0] / "clash")
+    assert_same(state, {"metrics": {"loss": values(0, 2)}})
+    assert_same(list(anyshard.open(written[0] / "clash").values()), [values(0, 2)])
 
 
 def test_a_data_file_stands_for_its_folder(written):

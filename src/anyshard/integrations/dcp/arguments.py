@@ -8,6 +8,7 @@ from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, Def
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 
 from anyshard.errors import CheckpointError, printable
+from anyshard.integrations.dcp.reader import Reader
 
 PathLike = str | os.PathLike[str]
 
@@ -41,7 +42,7 @@ def destination(checkpoint_id: PathLike | None, writer: Any, planner: object) ->
 
 
 def path_to_read(checkpoint_id: PathLike | None, reader: Any) -> PathLike:
-    if reader is not None:
+    if reader is not None and type(reader) is not Reader:
         _require_plain("storage_reader", reader, FileSystemReader)
     return _path(checkpoint_id, reader)
 

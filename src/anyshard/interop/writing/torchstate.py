@@ -30,17 +30,17 @@ from anyshard.interop.writing.optimizers import optimizer_state_dict
 from anyshard.state import registry
 
 # A checkpoint leaves out how the step is computed; DCP insists on finding it.
-_KERNEL = ("foreach", "fused", "capturable", "differentiable")
+KERNEL_SETTINGS = ("foreach", "fused", "capturable", "differentiable")
 
 
 def build_state(job: Job, by_name: bool) -> dict[str, Any]:
     """`by_name` gives optimizers the shape of `get_state_dict`, and not of `state_dict`."""
-    state = _StateBuilder(job.translated(as_transformers), by_name).build()
+    state = StateBuilder(job.translated(as_transformers), by_name).build()
     require_unchanged(job.scanner.team, job.source)  # a file in a bucket counts once it is written
     return state
 
 
-class _StateBuilder:
+class StateBuilder:
     """Walks the entries' names as a tree, and reads each tensor once, so that ties stay ties."""
 
     def __init__(self, job: Job, by_name: bool) -> None:
@@ -60,6 +60,10 @@ class _StateBuilder:
         for sentence, names in self._notes.items():
             job.note(f"{sentence}: {some(names)}")
         return state
+
+    def state_at(self, name: str) -> Any:
+        """One part of the state, such as an optimizer's state dict."""
+        return self._node(name, None)
 
     def _note(self, sentence: str, name: str) -> None:
         self._notes[sentence][name] = None
@@ -124,7 +128,7 @@ class _StateBuilder:
             self._note("dataclasses, enums and their like became dicts and values in", name)
         return registry.unpack_plain(packed)
 
-    def _tensor(self, output: Output) -> torch.Tensor:
+    def _tensor(self, output: Output) -> object:
         if output not in self._tensors:
             memory, at = torch.empty(output.nbytes, dtype=torch.uint8), 0
             for array in self.job.stream(output):
@@ -252,12 +256,12 @@ def _in_order(record: GroupRecord, name: str) -> list[str]:
 
 
 def _kernel(algorithm: str | None) -> Settings:
-    """The defaults of the settings in `_KERNEL`, for the PyTorch optimizer of that name."""
+    """The defaults of the settings in `KERNEL_SETTINGS`, for the PyTorch optimizer of that name."""
     kind = getattr(torch.optim, str(algorithm), None)
     if not (isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)):
         return {}
     parameters = inspect.signature(kind).parameters
-    return {key: parameters[key].default for key in _KERNEL if key in parameters}
+    return {key: parameters[key].default for key in KERNEL_SETTINGS if key in parameters}
 
 
 def _generators(found: Mapping[str, Any]) -> dict[str, Any]:

@@ -89,8 +89,10 @@ def _tensor(fqn: str, chunks: Sequence[Chunk]) -> LazyTensor:
 
 
 class _Withheld(dict[str, Any]):
-    """The entries of tensors that may not be whole. Only a load, which knows their shapes, can
-    tell, and it gets entries of its own from `fit` or `as_stored`."""
+    """Stands for the entries of tensors that may not be whole, and raises when it is looked at.
+
+    Only a load can tell, by the live shapes. It gets entries of its own from `fit` or `as_stored`.
+    """
 
     def __init__(self, doubt: str) -> None:
         self._doubt = doubt

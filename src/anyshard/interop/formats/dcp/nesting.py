@@ -78,8 +78,17 @@ def _by_key(leaves: _Leaves, depth: int) -> dict[str | int, _Leaves]:
     below: dict[str | int, _Leaves] = defaultdict(list)
     for path, value in leaves:
         if len(path) == depth:
-            raise MalformedError(f"{path} is both a value and a container")
+            raise MalformedError(f"{path} is the path of two items")
         below[path[depth]].append((path, value))
+    for key, found in list(below.items()):
+        values = [leaf for leaf in found if len(leaf[0]) == depth + 1]
+        if values and len(values) < len(found):
+            # One rank had a value where another had a container, whose items keep dotted keys.
+            below[key] = values
+            for path, value in found:
+                if len(path) > depth + 1:
+                    dotted = ".".join(map(str, path[depth:]))
+                    below[dotted].append(((*path[:depth], dotted), value))
     return below
 
 
