@@ -206,6 +206,15 @@ def test_later_saves_describe_and_plan_nothing(tmp_path, monkeypatch):
     assert target["step"] == 1 and target["model.weight"].eq(7).all()
 
 
+def test_tied_weights_are_copied_once(tmp_path):
+    weight = numbers(1 << 16)
+    dcp.async_save({"model": {"a": weight, "b": weight.detach()}}, checkpoint_id=tmp_path).result()
+    saver = groups.saver_for(None, no_dist=True)._savers[True]
+    assert saver.stager.staged.snapshot.nbytes == weight.nbytes
+    dcp.load(target := {"model.b": torch.zeros(1 << 16)}, checkpoint_id=tmp_path)
+    assert target["model.b"].equal(weight)
+
+
 def test_no_tensor_is_kept_alive(tmp_path):
     tensor = numbers(4)
     dcp.async_save({"model": {"w": tensor}}, checkpoint_id=tmp_path).result()
