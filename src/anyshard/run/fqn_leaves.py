@@ -23,6 +23,7 @@ from anyshard.ranks.team import Team
 from anyshard.state.fqns import BY_RANK
 from anyshard.state.instances import StoredInstance
 from anyshard.state.restore.decoding import parse
+from anyshard.state.restore.fqns import Derived
 
 Path = tuple[str | int, ...]  # keys of dicts and positions in lists, from the top down
 
@@ -183,6 +184,30 @@ class FqnLeaves:
         for parameter in group["params"]:
             for key, value in settings.items():
                 self._add((*path, "param_groups", parameter, key), value, name, is_listed=False)
+
+
+def derived_leaves(source: Source) -> dict[str, Derived]:
+    """By FQN, the leaves of the live optimizers and schedulers that were saved, if any were."""
+    index = EntryIndex(source.entries)
+    owners = {*index.optimizers, *index.records(SCHEDULE).values()}
+    if not owners:
+        return {}
+    found = {}
+    for fqn, leaf in FqnLeaves(Team(), source, rank=None).by_fqn.items():
+        if owners.isdisjoint(lineage(leaf.name)):
+            continue
+        if isinstance(leaf, TensorLeaf):
+            found[fqn] = Derived(leaf.name, is_tensor=True)
+        elif not _has_leaves(leaf.parsed):
+            stored = not leaf.is_default
+            found[fqn] = Derived(leaf.name, is_tensor=False, value=leaf.parsed, is_stored=stored)
+    return found
+
+
+def _has_leaves(value: object) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_has_leaves, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, TensorLeaf | ValueLeaf)
 
 
 class _Outliner(StateBuilder):

@@ -25,6 +25,7 @@ from anyshard.interop.translate.pretrained import LiveModels
 from anyshard.interop.translate.quantized import check_scales
 from anyshard.ranks.team import Team
 from anyshard.run.checks import advise
+from anyshard.run.fqn_leaves import derived_leaves
 from anyshard.run.sources import Candidate, resolve
 from anyshard.run.teams import form_team, operation
 from anyshard.state.options import Only, selector
@@ -261,7 +262,7 @@ def _load(
         source, tree = source.as_stored(), build_tree({})
         expect = at_end.enter_context(source.reading_ahead(team))
         models = LiveModels(team, tree)
-        restore = plan_by_fqn(team, source, state, options.by_fqn, expect)
+        restore = plan_by_fqn(team, source, state, options.by_fqn, expect, derived_leaves)
     source = restore.saved.source
 
     # Check everything. Only a module's own loading code can say which keys it takes.

@@ -15,6 +15,7 @@ import torch.distributed.checkpoint as real
 from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.checkpoint._extension import ZStandard
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
@@ -193,6 +194,37 @@ def test_our_other_calls_share_its_checkpoints(tmp_path):
     anyshard.save(tmp_path / "b", state(1))
     dcp.load(second := state(2), checkpoint_id=tmp_path / "b")
     assert contents(first) == contents(second) == contents(state(1))
+
+
+def _trained(seed, steps):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 1))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=seed / 10, betas=(seed / 10, 0.9))
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, seed)
+    for _ in range(steps):
+        model(numbers(2)).sum().backward()
+        optimizer.step()
+        scheduler.step()
+    return {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+
+
+def _dicts(objects, flat):
+    options = StateDictOptions(flatten_optimizer_state_dict=flat)
+    model, optimizer = get_state_dict(objects["model"], objects["optimizer"], options=options)
+    return {"model": model, "optimizer": optimizer, "scheduler": objects["scheduler"].state_dict()}
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_an_optimizer_that_was_saved_live_loads_into_its_dict(tmp_path, flat):
+    anyshard.save(tmp_path, saved := _trained(1, steps=2))
+    dcp.load(target := _dicts(_trained(2, steps=1), flat), checkpoint_id=tmp_path)
+    assert plain(target) == plain(_dicts(saved, flat))
+
+
+def test_an_optimizer_without_state_is_warned_of_there_too(tmp_path, caplog):
+    anyshard.save(tmp_path, _trained(1, steps=2))
+    dcp.load({"optimizer": _trained(2, steps=0)["optimizer"]}, checkpoint_id=tmp_path)
+    assert "nothing is loaded into: optimizer.state" in caplog.text
 
 
 def test_later_saves_describe_and_plan_nothing(tmp_path, monkeypatch):

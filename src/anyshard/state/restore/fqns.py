@@ -4,10 +4,10 @@ Whatever else the checkpoint has is left alone.
 """
 
 from bisect import bisect_left
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from anyshard.engine.read.source import Expect, Source
 from anyshard.errors import printable, some
@@ -43,10 +43,33 @@ class ByFqn:
     nested: Mapping[Any, Any]
 
 
+class Derived(NamedTuple):
+    """A leaf of the state dict of an optimizer or a scheduler that was saved as a live object.
+
+    Attributes:
+        name: The entry that it is, or that it comes from.
+        value: Unless it is a tensor.
+        is_stored: False for a setting that a checkpoint leaves out, so that the live one stays.
+    """
+
+    name: str
+    is_tensor: bool
+    value: object = None
+    is_stored: bool = True
+
+
 def plan_by_fqn(
-    team: Team, source: Source, leaves: Mapping[str, Any], rules: ByFqn, expect: Expect
+    team: Team,
+    source: Source,
+    leaves: Mapping[str, Any],
+    rules: ByFqn,
+    expect: Expect,
+    derive: Callable[[Source], Mapping[str, Derived]],
 ) -> RestorePlan:
-    """Collective: read the wanted plain values, and match the leaves. No live value changes."""
+    """Collective: read the wanted plain values, and match the leaves. No live value changes.
+
+    `derive` is asked only if some leaf has no entry.
+    """
     names = names_by_fqn(source.entries)
     holders = {fqn: _holder(fqn, names, source) for fqn in leaves if fqn not in names}
     values = [names[fqn] for fqn, leaf in leaves.items() if type(leaf) is OwnEntry and fqn in names]
@@ -63,14 +86,17 @@ def plan_by_fqn(
     classes = LiveClasses({"nested": rules.nested, "leaves": list(map(_value, leaves.values()))})
     plan = RestorePlan(saved, cast=True, classes=classes, expect=expect)
     planner = _FqnPlanner(plan, rules)
+    derived = derive(source) if holders else {}
     for fqn, leaf in leaves.items():
         if fqn in names:
             planner.add_entry(fqn, leaf, names[fqn])
+        elif fqn in derived:
+            planner.add_derived(fqn, leaf, derived[fqn])
         else:
             planner.add_inner(fqn, leaf, holders[fqn])
     planner.finish()
     if team.rank == 0:  # others have empty dicts on purpose, where rank 0 has the full state
-        _warn_of_leftovers(plan, rules, names)
+        _warn_of_leftovers(plan, rules, {*names, *derived})
     return plan
 
 
@@ -138,6 +164,13 @@ class _FqnPlanner:
                 "that saved",
                 fqn,
             )
+
+    def add_derived(self, fqn: str, leaf: Any, derived: Derived) -> None:
+        if derived.is_tensor:
+            self.add_entry(fqn, leaf, derived.name)
+        elif derived.is_stored:
+            build = self._plan.rebuild_parsed(derived.value, derived.name, _value(leaf))
+            self._plan.new_values[fqn] = build
 
     def add_inner(self, fqn: str, leaf: Any, holder: str | None) -> None:
         """A leaf that may be within the plain value `holder`, as in `Checkpointer`'s folders."""
