@@ -57,7 +57,7 @@ class Packed(NamedTuple):
         if self.framework != PYTHON or not all(isinstance(part, dict) for part in fields):
             return f"{self.framework}.{self.kind}({self.content!r})"
         name = str(content.get("class", "BytesIO")).rpartition(".")[2]
-        if self.kind == "enum":
+        if self.kind == "enum" and fields[0]:
             return f"{name}.{fields[0].get('name')}"
         shown = [repr(content["value"])] if "value" in content else []
         shown += [f"{key}={child!r}" for part in fields for key, child in part.items()]

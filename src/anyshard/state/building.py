@@ -59,6 +59,8 @@ def can_hold(cls: type, name: str) -> bool:
 
 def member_of(cls: Any, instance: StoredInstance) -> Enum | None:
     """Members go by name, since `auto()` renumbers them. Only flags without one go by value."""
+    if "name" not in instance.fields:  # from another tool's pickle, which has only the value
+        return next((member for member in cls if member.value == instance.value), None)
     names = str(instance.fields.get("name")).split("|" if issubclass(cls, Flag) else "\0")
     if all(name in cls.__members__ for name in names):
         member: Enum = reduce(operator.or_, (cls.__members__[name] for name in names))
