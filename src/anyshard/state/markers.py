@@ -28,6 +28,13 @@ class RNG:
         return "RNG()"
 
 
+class Unlisted(dict[str, Any]):
+    """A dict whose items are saved as a module's are: an entry each, and none for the dict.
+
+    That suits one with other keys on each rank, of which each would else store its own list.
+    """
+
+
 class Piece:
     """A tensor outside any module that is this rank's shard of a larger tensor.
 

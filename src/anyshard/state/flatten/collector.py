@@ -20,6 +20,7 @@ from anyshard.state.categories import (
 )
 from anyshard.state.frontend.modules import ModuleTensor
 from anyshard.state.frontend.objects import Stateful
+from anyshard.state.markers import Unlisted
 from anyshard.state.options import SaveOptions, selector
 from anyshard.state.tree import StateTree
 
@@ -79,6 +80,8 @@ class Collector:
 
     def add_container(self, name: str, container: Any) -> Collection[Hashable]:
         """The container's own entry. Returns the keys of the children that this includes."""
+        if type(container) is Unlisted:
+            return ()
         inline = inline_keys(container)
         self.add_value(name, skeleton(container, inline))
         if name == self.weights and _is_dict_of_tensors(container):
