@@ -40,7 +40,6 @@ from anyshard.layout import Box, BoxIndex
 from anyshard.ranks.team import Team
 from anyshard.state import registry
 from anyshard.state.categories import is_long, items_of, skeleton
-from anyshard.state.fqns import BY_RANK
 
 
 class ForeignSource(FileSource):
@@ -92,8 +91,6 @@ class ForeignSource(FileSource):
         with expecting(self.format, self.path):
             for fqn, item in self.flat.items():
                 source.add(escape(fqn), item, "torch")
-        if any(entry.ranks for entry in source.entries.values()):
-            source.add_value(BY_RANK, True)  # DCP too gives each rank its own
         return source
 
     def add_entry(self, name: str, entry: Entry) -> None:

@@ -242,3 +242,30 @@ def test_from_an_object_store(server):
     url = server.url()
     anyshard.save(url, {"w": values(0, 5), "step": 3})
     assert_same(_load({"w": torch.zeros(5), "step": 0}, url), {"w": values(0, 5), "step": 3})
+
+
+def _stage(names, seed):
+    """Some layers of a pipeline, with a learning rate of each layer's own, after one step."""
+    layers = torch.nn.ModuleDict()
+    for name in names:
+        torch.manual_seed(seed + ord(name))
+        layers[name] = torch.nn.Linear(2, 2)
+    groups = [{"params": layers[n].parameters(), "lr": ord(n) / 1000 + seed} for n in names]
+    optimizer = torch.optim.AdamW(groups)
+    sum(layer(torch.ones(2)).square().sum() for layer in layers.values()).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return {"model": layers, "optimizer": optimizer}
+
+
+def _move_stages(path):
+    rank = dist.get_rank()
+    anyshard.save(path, _stage(("ab", "c")[rank], seed=0))
+    state, expected = (_stage(("a", "bc")[rank], seed) for seed in (1, 0))
+    _resume(state, path, flat=True)
+    assert_same(gathered(**state), gathered(**expected))
+    assert _settings(state["optimizer"]) == _settings(expected["optimizer"])
+
+
+def test_a_flattened_optimizer_moves_to_other_pipeline_stages(tmp_path):
+    run(2, _move_stages, tmp_path)

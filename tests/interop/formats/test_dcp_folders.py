@@ -137,6 +137,18 @@ def test_a_data_file_stands_for_its_folder(written):
     assert_same(tensors["model/columns"], values(0, 3, 7))
 
 
+def _share_a_stream(path):
+    dcp_folders.write({"w": values(0, 3000, 1000)}, path, "zstd")
+    state = {"w": dcp_folders.sharded(torch.zeros(3000, 1000))}
+    anyshard.load(path, state, share_reads=True)
+    assert_same(state["w"].full_tensor(), values(0, 3000, 1000))
+
+
+def test_ranks_share_the_read_of_a_large_stream(tmp_path):
+    pytest.importorskip("zstandard")
+    run(2, _share_a_stream, tmp_path)
+
+
 def test_a_damaged_stream_is_an_error(tmp_path):
     pytest.importorskip("zstandard")
     dcp_folders.write({"w": values(0, 50)}, tmp_path, "zstd")

@@ -9,14 +9,18 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from torch.distributed.checkpoint import HuggingFaceStorageReader, HuggingFaceStorageWriter
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
+from typer.testing import CliRunner
 
 import anyshard
+from anyshard.cli.commands import app
+from anyshard.integrations import dcp as drop_in
 from support.dcp_folders import local, sharded, values
 from support.models import Net, shard
 from support.oracle import assert_same, gathered, whole
 from support.ranks import run
-from support.shell import cli, error, report
+from support.shell import cli, error, llama, report
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:torch.distributed is")]
 
@@ -134,6 +138,9 @@ def test_a_missing_file_is_an_error(saved, tmp_path, form, lost, message):
             anyshard.load(path, {"model": _model(1)}, strict=False)
     assert message in error("convert", folder, tmp_path / "hf", "--to", "hf")
     assert message in error("inspect", folder)
+    assert message in error("diff", folder, saved[0] / "done")
+    verified = CliRunner().invoke(app, ["verify", str(folder)])
+    assert verified.exit_code and message in " ".join(verified.output.split())
     assert not (tmp_path / "hf").exists()
 
 
@@ -152,9 +159,29 @@ def test_what_one_rank_saved_loads_into_its_model(tmp_path):
     model = _model(1)
     anyshard.load(tmp_path, {"model": model})
     assert_same(gathered(model), gathered(_model(0)))
+    weights = _model(1).state_dict()
+    drop_in.load(weights, checkpoint_id=tmp_path)
+    assert_same(weights, _model(0).state_dict())
 
 
 def test_a_renamed_file_is_still_one_ranks(saved, tmp_path):
     shutil.copy(saved[0] / "plain" / _name(1), tmp_path / "model.safetensors")
     for path in (tmp_path, tmp_path / "model.safetensors"):
         assert "is one rank's file" in error("inspect", path)
+
+
+def _save_llama(path):
+    model = llama()
+    if dist.get_rank() == 0:
+        model.config.save_pretrained(path)
+    _write(get_model_state_dict(fully_shard(model)), path / "sharded")
+
+
+def test_transformers_opens_the_converted_model(tmp_path):
+    run(2, _save_llama, tmp_path / "in")
+    cli("convert", tmp_path / "in", tmp_path / "hf", "--to", "hf")
+    expected, loaded = llama(), llama(seed=1)
+    opened = type(expected).from_pretrained(tmp_path / "hf")
+    anyshard.load(tmp_path / "in", {"model": loaded})
+    for model in (opened, loaded):
+        assert_same(dict(model.state_dict()), dict(expected.state_dict()))
