@@ -22,6 +22,7 @@ MARKS = {
 }
 ELSEWHERE = {
     "README.md",  # under torchrun, by test_readme.py
+    "torchtitan.md",  # in its environment, by integrations/test_torchtitan.py
     "paddle.md",  # in an environment that has Paddle, by frameworks/paddle/test_cases.py
     "megatron.md",  # in its environment, by integrations/test_megatron.py
     "colossalai.md",  # on ranks that have its stubs, by integrations/test_colossalai.py

@@ -23,6 +23,7 @@ from anyshard.run.loading import LoadOptions, load_newest
 from anyshard.run.saver import Saver, SaveTarget
 from anyshard.run.saving import target_at
 from anyshard.run.sources import resolve
+from anyshard.run.step_folders import as_step_folder
 from anyshard.run.teams import form_team, operation
 from anyshard.state.fqns import BY_RANK, fqn_of, parents_of
 from anyshard.state.fqns import OwnEntry as OwnEntry
@@ -121,7 +122,7 @@ class FqnSaver:
 
     def _prepare(self, team: Team, save: FqnSave) -> tuple[dict[Any, Any], SaveOptions, SaveTarget]:
         with _before_first_round(team):
-            to = replace(target_at(team, save.path), assets=Assets(save.assets))
+            to = as_step_folder(replace(target_at(team, save.path), assets=Assets(save.assets)))
             to.root.over_dcp = True
             if not save.overwrite and team.rank == 0:
                 _refuse_existing(team, save.path)

@@ -1,0 +1,5 @@
+"""anyshard under torchtitan."""
+
+from anyshard.integrations.torchtitan.manager import CheckpointManager
+
+__all__ = ["CheckpointManager"]
