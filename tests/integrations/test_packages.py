@@ -10,7 +10,16 @@ from anyshard.integrations._packages import require_methods
 
 @pytest.mark.parametrize(
     "name",
-    ["transformers", "accelerate", "lightning", "megatron", "paddlenlp", "paddleformers", "verl"],
+    [
+        "transformers",
+        "accelerate",
+        "lightning",
+        "megatron",
+        "paddlenlp",
+        "paddleformers",
+        "torchtitan",
+        "verl",
+    ],
 )
 def test_a_missing_extra_is_named(name, monkeypatch):
     monkeypatch.setitem(sys.modules, name, None)
