@@ -148,6 +148,7 @@ class Manifest(Summary, kw_only=True):
     modules: dict[str, str] | None = None
     transformed: bool = False  # some entries do not hold the live values as they are; version 2
     model_files: str | None = None  # EXPORTED or COPIED, if the model files are in a library's form
+    by_fqn: bool = False  # saved by DCP's rules: the state is the union of the ranks' keys
 
 
 def file_sizes(files: Sequence[DataFile]) -> dict[str, int]:

@@ -128,6 +128,7 @@ class SaveMetadata:
             modules=None if self.request.modules is None else self.facts.modules,
             transformed=self.facts.transformed,
             model_files=self.request.model_files if self.has_weights else None,
+            by_fqn=self.request.by_fqn,
         )
         return manifest, extras
 

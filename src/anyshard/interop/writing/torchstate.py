@@ -3,7 +3,7 @@
 import datetime
 import inspect
 from argparse import Namespace
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import ChainMap, Counter, OrderedDict, defaultdict, deque
 from collections.abc import Mapping
 from decimal import Decimal
 from functools import partial
@@ -19,15 +19,26 @@ from anyshard.engine.read.removal import require_unchanged
 from anyshard.engine.read.scan import R
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable, some
 from anyshard.format import values
-from anyshard.format.dtypes import BY_NUMPY, VALUE, as_bytes
-from anyshard.format.names import CUSTOM_STATE, EXTRA, GROUP, SCHEDULE, natural, top, unescape
+from anyshard.format.dtypes import BY_NUMPY, DTYPES, VALUE, as_bytes
+from anyshard.format.names import (
+    CUSTOM_STATE,
+    EXTRA,
+    GROUP,
+    MASTER,
+    SCHEDULE,
+    natural,
+    top,
+    unescape,
+)
 from anyshard.format.records import METADATA, GroupRecord, ScheduleRecord, Settings, record_kind
 from anyshard.frameworks.torch import private
 from anyshard.frameworks.torch.tensors import torch_dtype
 from anyshard.interop.translate.converting import as_transformers
 from anyshard.interop.writing.job import Job, Output
 from anyshard.interop.writing.optimizers import optimizer_state_dict
+from anyshard.layout import Box
 from anyshard.state import registry
+from anyshard.state.fqns import BY_RANK, top_name
 
 # A checkpoint leaves out how the step is computed; DCP insists on finding it.
 KERNEL_SETTINGS = ("foreach", "fused", "capturable", "differentiable")
@@ -35,7 +46,9 @@ KERNEL_SETTINGS = ("foreach", "fused", "capturable", "differentiable")
 
 def build_state(job: Job, by_name: bool) -> dict[str, Any]:
     """`by_name` gives optimizers the shape of `get_state_dict`, and not of `state_dict`."""
-    state = StateBuilder(job.translated(as_transformers), by_name).build()
+    manifest = job.source.manifest
+    builder = _FqnStateBuilder if manifest is not None and manifest.by_fqn else StateBuilder
+    state = builder(job.translated(as_transformers), by_name).build()
     require_unchanged(job.scanner.team, job.source)  # a file in a bucket counts once it is written
     return state
 
@@ -221,6 +234,57 @@ class StateBuilder:
         metadata = f"{name}/{METADATA}"
         found = self._node(metadata, None) if metadata in self.entries else {}
         return {**self._node(name, None), METADATA: found}
+
+
+class _FqnStateBuilder(StateBuilder):
+    """For what the drop-in for DCP saved. As in DCP, the state is the union of the ranks' keys."""
+
+    def build(self) -> dict[str, Any]:
+        state = super().build()
+        state.pop(BY_RANK, None)
+        if top_name(MASTER) in self.entries:
+            state[MASTER] = state.pop(top_name(MASTER))
+        return state
+
+    def _node(self, name: str, rank: int | None) -> Any:
+        if rank is not None:
+            return super()._node(name, rank)
+
+        def child(value: Any) -> Any:
+            if type(value) is values.Ref:
+                return self._node(f"{name}/{value.segment}", None)
+            return self._plain(value, name)
+
+        containers = self._containers(name)
+        if containers and all(type(one) is dict for one in containers):
+            return {key: child(value) for key, value in ChainMap(*containers).items()}
+        if containers and all(type(one) is list for one in containers):
+            return [child(value) for value in max(containers, key=len)]
+        ranks = self._ranks(name)
+        if len(ranks) > 1:
+            if BY_RANK in self.entries:  # each rank's value is wanted
+                return super()._node(name, None)
+            self._note("as in DCP, what differed between ranks has the lowest rank's value", name)
+        return super()._node(name, min(ranks, default=0))
+
+    def _containers(self, name: str) -> list[Any]:
+        """The ranks' distinct versions of a container, with a `Ref` for each child's entry."""
+        if name not in self.entries or not self._names.children(name):
+            return []
+        scanner, unpack = self.job.scanner, partial(self._unpack, name)
+        copies = [copy for copy in scanner.copies(name) if copy.dtype == VALUE]
+        distinct = dict.fromkeys(bytes(scanner.encoded(copy)) for copy in copies)
+        return [values.decode(data, name, lambda ref: ref, unpack) for data in distinct]
+
+    def _plain(self, value: Any, name: str) -> Any:
+        """DCP pickles any type, and its load hands that to the state as it is."""
+        return value if self.by_name else super()._plain(value, name)
+
+    def _tensor(self, output: Output) -> object:
+        if self.by_name and self.entries[output.name].origin.startswith("numpy"):
+            raw = self.job.read(output, Box.whole(output.shape))
+            return raw.view(DTYPES[output.dtype].numpy)
+        return super()._tensor(output)
 
 
 def _with_custom_state(found: dict[str, Any]) -> dict[str, Any]:

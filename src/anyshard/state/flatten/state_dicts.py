@@ -34,6 +34,7 @@ def add_state_dicts(
         collector.add_value(BY_RANK, True)
     collector.request.twins = described.twins
     collector.request.replicas_may_differ = True
+    collector.request.by_fqn = True
 
 
 def _describe(collector: Collector, dicts: StateDicts) -> _Described:

@@ -97,6 +97,7 @@ def _describe(job: Job, device: _SourceDevice) -> SaveRequest:
         lossy=set(source.lossy),
         modules=dict(source.modules or {}) if source.manifest is None else source.manifest.modules,
         transformed=_is_transformed(source),
+        by_fqn=source.manifest is not None and source.manifest.by_fqn,
     )
     if CONFIG in model.assets and job.weights == source.weights:
         request.model_files = source.model_files
