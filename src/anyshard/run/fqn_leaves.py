@@ -70,6 +70,7 @@ class FqnLeaves:
         self.paths: dict[str, Path] = {}
         self.by_fqn: dict[str, Leaf] = {}
         self._errors: dict[str, CheckpointError] = {}  # by the FQN of what cannot be given
+        self._ambiguous: set[str] = set()
         self._source, self._index, self._rank = source, EntryIndex(source.entries), rank
         schedulers = dict.fromkeys(self._index.records(SCHEDULE).values())
         owners = {**dict.fromkeys(self._index.optimizers), **schedulers}
@@ -79,6 +80,12 @@ class FqnLeaves:
             self._add(self._path(name), content, name, is_listed=self._is_flattened(name))
         if owners:
             self._add_state_dicts(owners)
+        for fqn in self._ambiguous:
+            del self.paths[fqn], self.by_fqn[fqn]
+            self._errors[fqn] = CheckpointError(
+                f"several things in {printable(source.path)} are named {printable(fqn)} once their "
+                "keys are joined with dots. Load them with anyshard.load"
+            )
 
     def content(self, name: str) -> Any:
         """The `TensorLeaf` or the parsed value of an entry that a value refers to."""
@@ -147,6 +154,8 @@ class FqnLeaves:
         if not isinstance(content, TensorLeaf | ValueLeaf):
             leaf = ValueLeaf(name, self._whose(name) if name in self._contents else None, content)
         if children is None and is_listed:
+            if fqn in self.paths:
+                self._ambiguous.add(fqn)
             self.paths[fqn], self.by_fqn[fqn] = path, leaf
         else:
             self.by_fqn.setdefault(fqn, leaf)

@@ -164,6 +164,13 @@ def test_values_keep_their_types(tmp_path):
         _load({"progress": Progress(Phase.WARM, torch.zeros(3))}, tmp_path)
 
 
+def test_two_leaves_with_one_fqn_are_refused(tmp_path):
+    anyshard.save(tmp_path, {"a": {"b.c": values(0, 2)}, "a.b": {"c": values(1, 2)}, "step": 3})
+    with pytest.raises(CheckpointException, match=r"several things .* are named a\.b\.c"):
+        _load({"a.b": {"c": torch.zeros(2)}}, tmp_path)
+    assert _load({"step": 0}, tmp_path) == {"step": 3}
+
+
 def test_paddles_matrices_are_refused():
     path = Path(__file__).parents[2] / "data/paddlenlp/unmerged/checkpoint"
     with pytest.raises(CheckpointException, match="Paddle saved"):
@@ -269,3 +276,21 @@ def _move_stages(path):
 
 def test_a_flattened_optimizer_moves_to_other_pipeline_stages(tmp_path):
     run(2, _move_stages, tmp_path)
+
+
+def _load_beside_an_optimizer_that_differs(path):
+    saved, state = dcp_folders.nested_optimizer(0), dcp_folders.nested_optimizer(1)
+    for own in saved["optimizer"].state.values():
+        own["momentum"] += dist.get_rank()
+    anyshard.save(path, saved)
+    for flat in (False, True):
+        with pytest.raises(CheckpointException, match="Load the live object with"):
+            _resume(state, path, flat)
+    weights = _load({"model": state["model"].state_dict()}, path)["model"]
+    assert_same(weights, saved["model"].state_dict())
+    anyshard.load(path, state)
+    assert_same(state["optimizer"].state_dict(), saved["optimizer"].state_dict())
+
+
+def test_an_optimizer_that_differed_between_ranks_is_refused(tmp_path):
+    run(2, _load_beside_an_optimizer_that_differs, tmp_path)
