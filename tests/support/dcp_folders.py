@@ -137,6 +137,16 @@ def _sub_meshes(seed):
     }
 
 
+def stage_weights():
+    """Rank 2 has other tensors than ranks 0 and 1 under the same names."""
+    stage = dist.get_rank() // 2
+    first, same_box, other_box = (DeviceMesh("cpu", ranks) for ranks in ([0, 1], [1, 2], [2]))
+    return {
+        name: distribute_tensor(values(stage, 4, 2), mesh, [Shard(0)], src_data_rank=None)
+        for name, mesh in zip("ab", (same_box, other_box) if stage else (first, first), strict=True)
+    }
+
+
 def _placements(seed):
     return {
         "few_rows": sharded(values(seed, 1, 4)),

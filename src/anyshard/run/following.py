@@ -1,6 +1,7 @@
 """Reads a path in one process, and follows a root whose writer removes what is being read."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 from anyshard.engine.read.removal import ATTEMPTS, noticing_removal
@@ -20,11 +21,18 @@ def follow(team: Team, location: Location, read: Callable[[Candidate], T]) -> T:
         with team.together("open"):
             found = resolve(team, location)
         try:
-            return read(newest(found))
+            candidate = newest(found)
+            return read(candidate._replace(open=partial(_open_checked, candidate)))
         except RemovedError:
             attempts -= 1
             if not attempts or not any(candidate.token for candidate in found):
                 raise
+
+
+def _open_checked(candidate: Candidate) -> Source:
+    source = candidate.open()
+    source.check_whole()
+    return source
 
 
 def read_newest(location: Location, work: Callable[[Source], T]) -> T:

@@ -35,7 +35,7 @@ def live_keys(nodes: Mapping[Hashable, Node]) -> list[LiveKey]:
             is_empty = _is_empty(value, len(here))
             if kind or is_empty or (isinstance(container, Mapping) and (is_odd or not position)):
                 yield LiveKey(here, repr(key), kind, is_empty)
-            if len(here) < MAX_DEPTH:
+            if len(here) < MAX_DEPTH and _has_dict(value, len(here)):
                 yield from walk(value, here)
 
     return list(walk({key: value_of(node) for key, node in nodes.items()}, ()))
@@ -45,6 +45,13 @@ def _children(value: object) -> list[tuple[object, object]]:
     if isinstance(value, Mapping):
         return list(value.items())
     return list(enumerate(value)) if isinstance(value, list) else []
+
+
+def _has_dict(value: object, depth: int) -> bool:
+    """Other lists have no keys to describe, and may be long."""
+    if isinstance(value, list) and depth < MAX_DEPTH:
+        return any(_has_dict(child, depth + 1) for child in value)
+    return isinstance(value, Mapping)
 
 
 def _is_empty(value: object, depth: int) -> bool:

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint._extension import ZStandard
 import anyshard
 from anyshard.integrations import dcp as drop_in
 from support import dcp_folders
-from support.dcp_folders import STATES, Rows, local, values
+from support.dcp_folders import STATES, Holder, Rows, local, values
 from support.oracle import assert_same
 from support.ranks import run
 from support.shell import cli, flip
@@ -24,8 +24,7 @@ CASES = [
     *(name for name in STATES if name not in ("differing", "mixture", "unflattened")),
     *("mixture-file_per_item", "mixture-threads", "mixture-safetensors", "mixture-zstd"),
     *("mixture-no_collectives", "mixture-no_collectives-safetensors", "unflattened-unflattened"),
-    *("differing-no_collectives", "differing-no_collectives-zstd", "titan-zstd"),
-    "strided-zstd",
+    *("differing-no_collectives", "differing-no_collectives-zstd", "strided-zstd"),
 ]
 # DCP's own load fails on these, as on safetensors, or puts plain values in the wrong place.
 NO_CONTROL = ("keys", "positional_optimizer", "unflattened")
@@ -57,11 +56,36 @@ def _round_trip(root, case):
         return traceback.format_exc()
 
 
+class Counted(Holder):
+    """Its `state_dict` is a collective, which notices if the ranks' calls are out of step."""
+
+    calls = 0
+
+    def state_dict(self):
+        self.calls += 1
+        everyone = [None] * dist.get_world_size()
+        dist.all_gather_object(everyone, (list(self.state), self.calls))
+        assert everyone == everyone[:1] * len(everyone)
+        return self.state
+
+
+def _load_objects_with_collectives(path):
+    dcp_folders.write({"a": {"x": 1}, "b": {"y": 2}}, path)
+    is_first = dist.get_rank() == 0
+    for rename in (None, {"^a$": "a"} if is_first else None):
+        objects = [("a", Counted({"x": 0})), ("b", Counted({"y": 0}))]
+        state = dict(objects if is_first else reversed(objects))
+        anyshard.load(path, state, rename=rename)
+        assert (state["a"].state, state["b"].state) == ({"x": 1}, {"y": 2})
+
+
 def _all_cases(root):
     dcp_folders.write({"rows": values(0, 7, 3).as_subclass(Rows)}, root / "subclass")
     dcp_folders.write(STATES["sharded_tensor"](0), root / "lossy", "safetensors")
     last = {"loss": values(0, 2)} if dist.get_rank() == 2 else None
     dcp_folders.write({"metrics": last}, root / "clash")
+    dcp_folders.write(dcp_folders.stage_weights(), root / "stages", "no_collectives")
+    _load_objects_with_collectives(root / "collective")
     results = {case: _round_trip(root, case) for case in CASES}
     dist.barrier()
     return results
@@ -118,6 +142,33 @@ def test_without_collectives_each_ranks_files_are_needed(written, tmp_path, lost
     (tmp_path / lost).unlink()
     with pytest.raises(anyshard.CorruptCheckpointError, match=f"lacks {lost}"):
         anyshard.open(tmp_path)
+
+
+@pytest.mark.parametrize("name", "ab")
+def test_without_collectives_two_sharded_tensors_of_one_name_are_refused(written, name):
+    for load in (anyshard.load, lambda path, state: drop_in.load(state, checkpoint_id=path)):
+        with pytest.raises(anyshard.CheckpointError, match="different sharded tensors"):
+            load(written[0] / "stages", {name: torch.zeros(4, 2)})
+
+
+def test_an_empty_live_dict_takes_its_items_from_an_app_state(tmp_path):
+    saved = torch.nn.Linear(2, 2)
+    dcp_folders.write({"app": {"model": saved.state_dict(), "metrics": {"loss": 0.5}}}, tmp_path)
+    state = {"model": torch.nn.Linear(2, 2), "metrics": {}}
+    anyshard.load(tmp_path, state)
+    assert_same(state["model"].state_dict(), saved.state_dict())
+    assert state["metrics"] == {"loss": 0.5}
+
+
+def test_an_object_that_is_still_empty_is_not_taken_for_saved_empty(tmp_path):
+    weights = torch.nn.Sequential(torch.nn.Linear(2, 2)).state_dict()
+    dcp_folders.write({**weights, "loader": {"seen": {3: 4, 5: 6}}}, tmp_path)
+    state = {"model": Holder({}), "loader": Holder({"seen": {"pending": {}}})}
+    anyshard.load(tmp_path, state)
+    assert_same(dict(state["model"].state), dict(weights))
+    assert state["loader"].state == {"seen": {3: 4, 5: 6, "pending": {}}}
+    with pytest.raises(anyshard.StateMismatchError, match="data_loader"):
+        anyshard.load(tmp_path, {"model": Holder({}), "data_loader": Holder({})})
 
 
 def test_chunks_that_dcp_lost_in_a_safetensors_file_are_an_error(written):

@@ -1,12 +1,13 @@
 """What DCP's HuggingFaceStorageWriter leaves on real ranks, before any consolidation."""
 
+import json
 import shutil
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint import HuggingFaceStorageReader, HuggingFaceStorageWriter
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
 from torch.distributed.fsdp import fully_shard
@@ -152,6 +153,59 @@ def test_the_last_ranks_file_is_missed_by_the_model_or_the_config(saved, tmp_pat
     (folder / "config.json").write_text(CONFIG)
     with pytest.raises(anyshard.CorruptCheckpointError, match="lacks a later rank's file"):
         anyshard.open(folder)
+
+
+def test_whoever_cannot_check_the_shapes_is_warned(saved, tmp_path, caplog):
+    folder = _without(saved[0] / "plain", tmp_path / "in", [_name(2)])
+    warning = "Check that shard-00002-model-*-of-00001.safetensors is the last rank's"
+    converted = ("convert", folder, tmp_path / "hf", "--to", "hf")
+    for command in (("inspect", folder), ("verify", folder), ("diff", folder, folder), converted):
+        assert warning in cli(*command).stderr
+    for read in (anyshard.open, lambda path: anyshard.load(path, {"model": None})):
+        caplog.clear()
+        read(folder)
+        assert warning in caplog.text
+    caplog.clear()
+    anyshard.load(saved[0] / "plain", {"model": _model(1)})
+    assert "last rank" not in caplog.text
+
+
+def _save_chunks(folder, name, chunks):
+    """A rank's file, from each FQN's row offset and chunk."""
+    offsets = {fqn: {"saved_offsets": [row, 0]} for fqn, (row, _) in chunks.items()}
+    tensors = {fqn: chunk.clone() for fqn, (_, chunk) in chunks.items()}
+    save_file(tensors, folder / name, {"DCP_SHARDING_INFO": json.dumps(offsets)})
+
+
+def test_any_replica_may_have_written_a_chunk(tmp_path):
+    """Under HSDP, DCP gives each chunk to the replica that has the least to write."""
+    whole = values(0, 4, 2)
+    for fqn, part, writers in (("a", 1, (0, 3)), ("b", 2, (0, 1)), ("c", 3, (2, 3))):
+        for rank, row in zip(writers, (0, 2), strict=True):
+            _save_chunks(tmp_path, _name(rank, part, 3), {fqn: (row, whole[row : row + 2])})
+    assert_same(list(anyshard.open(tmp_path).values()), [whole] * 3)
+
+
+def test_an_embedding_that_is_not_split_may_have_a_file_to_itself(tmp_path):
+    embedding, weight = values(0, 6, 4), values(1, 4, 2)
+    _save_chunks(tmp_path, _name(0, 1, 2), {"model.embed_tokens.weight": (0, embedding)})
+    for rank in range(2):
+        chunk = 2 * rank, weight[2 * rank : 2 * rank + 2]
+        _save_chunks(tmp_path, _name(rank, 2, 2), {"model.layers.0.weight": chunk})
+    (tmp_path / "config.json").write_text(CONFIG)
+    assert_same(list(anyshard.open(tmp_path).values()), [embedding, weight])
+
+
+def test_a_config_shows_that_one_ranks_tensors_are_whole(tmp_path):
+    model = llama()
+    model.config.save_pretrained(tmp_path)
+    weights = model.state_dict()
+    _write(weights, tmp_path)
+    assert_same(dict(anyshard.open(tmp_path)), {f"model/{k}": t for k, t in weights.items()})
+    # The first rank of a tensor-parallel job that does not split the embedding
+    cut = {k: t[:, :12].contiguous() if "down_proj" in k else t for k, t in weights.items()}
+    _write(cut, tmp_path)
+    assert "only the first rank's files" in error("inspect", tmp_path)
 
 
 def test_what_one_rank_saved_loads_into_its_model(tmp_path):

@@ -160,6 +160,9 @@ class Source(ABC):
         """
         return self
 
+    def check_whole(self) -> None:  # noqa: B027
+        """For a reader with no live shapes: raise or warn if the tensors may be cut short."""
+
     def share_reads(self, share: bool) -> None:  # noqa: B027
         """Choose whether ranks that need the same bytes fetch them once and pass them on."""
 

@@ -34,8 +34,15 @@ def gather_outlines(team: Team, mine: StateOutline) -> list[StateOutline]:
     return [one._replace(rename=mine.rename, models=mine.models) for one in outlines]
 
 
-def gather_keys(team: Team, mine: list[LiveKey]) -> list[LiveKey]:
-    """Collective: the `live_keys` of all ranks."""
+def gather_keys(team: Team, outline: StateOutline) -> list[LiveKey]:
+    """Collective: the `live_keys` of all ranks.
+
+    There are none if a rank has a `rename`, whose patterns expect the names that `open` shows.
+    The ranks must agree on that, since an object's `state_dict` may hold a collective.
+    """
+    if team.any(outline.rename is not None):
+        return []
+    mine = outline.find_keys()
     found = team.all_gather_unique([key_of(mine).hex()], lambda _: mine, list[LiveKey])
     return [key for keys in found.values() for key in keys]
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from anyshard.engine.read.source import LiveKey, StateOutline
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.foreign import DCP_METADATA as METADATA
+from anyshard.format.names import escape
 from anyshard.interop.contents import ForeignState, step_in
 from anyshard.interop.files import Folder, expecting
 from anyshard.interop.formats.base import Format, FormatWriter
@@ -22,6 +23,7 @@ from anyshard.interop.formats.dcp.nesting import nest
 from anyshard.interop.formats.dcp.per_rank import RANK_INDEX, read_joined
 from anyshard.interop.pickles.torchfile import TORCH_NAMES
 from anyshard.interop.source import ForeignSource, add_state, source_of
+from anyshard.interop.translate.fitting import merged
 from anyshard.interop.translate.outlines import gather_keys, gather_outlines
 from anyshard.interop.writing.job import Job
 from anyshard.ranks.team import Team
@@ -52,9 +54,12 @@ class _DcpSource(ForeignSource):
 
     def fit(self, team: Team, outline: Callable[[], StateOutline]) -> ForeignSource:
         mine = outline()
-        stages = gather_outlines(team, mine)
-        # The patterns of a `rename` expect the names that `open` shows.
-        keys = gather_keys(team, mine.find_keys() if mine.rename is None else [])
+        stages, keys = gather_outlines(team, mine), gather_keys(team, mine)
+        # An absent key was an empty dict only if this is the state that was saved. Otherwise its
+        # items may lie under a key that this state lacks, or in a wrapper that `Fit` removes.
+        saved = {escape(str(key)) for path in self._contents.paths.values() for key in path[:1]}
+        if saved - {key.removeprefix("@") for key in merged(stages).keys}:
+            keys = [key._replace(is_empty=key.is_empty and len(key.path) > 1) for key in keys]
         with expecting(NAME, self.path):
             return source_of(self._folder, self._contents.state(keys), live=stages)
 

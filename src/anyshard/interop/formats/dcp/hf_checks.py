@@ -1,12 +1,12 @@
 """Looks for the signs that a rank's file is missing from DCP's Hugging Face shards.
 
 Without the last rank's file, the others look like those of a smaller model from fewer ranks. Only
-a `config.json` or the live model shows that.
+a `config.json` or the live model shows that, so whoever reads them without a model is warned.
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from anyshard.engine.read.source import Source
@@ -19,6 +19,13 @@ from anyshard.layout import Shape, tiles
 NAME = "Hugging Face (DCP shards)"
 
 _EMBEDDING = "model.embed_tokens.weight"
+_FIRST_MLP = "model.layers.0.mlp.down_proj.weight"
+# By FQN, the keys of config.json that give a tensor's shape.
+_CONFIGURED = {
+    _EMBEDDING: ("vocab_size", "hidden_size"),
+    "lm_head.weight": ("vocab_size", "hidden_size"),
+    _FIRST_MLP: ("hidden_size", "intermediate_size"),
+}
 _LAYER = re.compile(r"model\.layers\.(\d{1,9})\.")
 
 
@@ -65,13 +72,17 @@ def require_whole_tensors(
     if _EMBEDDING not in tensors:
         return
     shape = tensors[_EMBEDDING].shape
-    if _is_smaller(shape, [config.get("vocab_size"), config.get("hidden_size")]):
+    if _is_smaller(shape, [config.get(key) for key in _CONFIGURED[_EMBEDDING]]):
         reason = f"{_EMBEDDING} is only {shape}, smaller than config.json says"
         raise folder.incomplete(NAME, [f"a later rank's file: {reason}"])
-    layers = {int(found[1]) for fqn in tensors if (found := _LAYER.match(fqn))}
-    if layers and _is_smaller([len(layers)], [config.get("num_hidden_layers")]):
-        reason = f"there are {len(layers)} layers, fewer than config.json says"
+    layers = _count_layers(tensors)
+    if layers and _is_smaller([layers], [config.get("num_hidden_layers")]):
+        reason = f"there are {layers} layers, fewer than config.json says"
         raise folder.incomplete(NAME, [f"a later rank's file: {reason}"])
+
+
+def _count_layers(tensors: Mapping[str, LazyTensor]) -> int:
+    return len({int(found[1]) for fqn in tensors if (found := _LAYER.match(fqn))})
 
 
 def _is_smaller(shape: Sequence[int], expected: Sequence[object]) -> bool:
@@ -82,38 +93,66 @@ def _is_smaller(shape: Sequence[int], expected: Sequence[object]) -> bool:
     return all(ours <= theirs for ours, theirs in zip(shape, sizes, strict=True))
 
 
-def find_doubt(folder: Folder, files: Sequence[RankFile]) -> str:
-    """Why a file is probably missing, though a save might leave just these. Empty if none is."""
-    if all(file.shard == 1 for file in files):
-        reason = "it has only the first rank's files"
-    elif lacking := _lacking_part(files):
-        reason = f"it lacks {lacking}, which that rank's peers have"
-    else:
-        return ""
-    return (
-        f"{printable(folder.where())} may hold only parts of its tensors: {reason}, and DCP "
-        "records neither the number of ranks nor a tensor's whole shape. Bring back what is "
-        "missing. If nothing is, load it into the model, which checks the shapes, and save that"
+class Doubt(NamedTuple):
+    """Why the tensors may be cut short. `is_likely` if a save seldom leaves just these files."""
+
+    message: str
+    is_likely: bool
+
+
+def find_doubt(
+    folder: Folder,
+    files: Sequence[RankFile],
+    tensors: Mapping[str, LazyTensor],
+    config: Mapping[str, Any],
+) -> Doubt:
+    start = (
+        f"{printable(folder.where())} may hold only parts of its tensors, since DCP records "
+        "neither the number of ranks nor a tensor's whole shape"
     )
+    whole = {
+        fqn
+        for fqn, keys in _CONFIGURED.items()
+        if fqn in tensors and tensors[fqn].shape == tuple(map(config.get, keys))
+    }
+    # FSDP would split the embedding, tensor parallelism the MLP, and a pipeline the layers.
+    has_layers = _count_layers(tensors) == config.get("num_hidden_layers")
+    is_as_configured = {_EMBEDDING, _FIRST_MLP} <= whole and has_layers
+    ranks = max(file.shard for file in files)
+    if ranks == 1 and not is_as_configured:
+        reason = "It has only the first rank's files"
+    elif lacking := _lacking_part(files, whole):
+        reason = f"It lacks {lacking}, which that rank's peers have"
+    else:
+        last = _file_name(ranks, None, files[0].parts)
+        return Doubt(f"{start}. Check that {last} is the last rank's", is_likely=False)
+    cure = (
+        "Bring back what is missing. If nothing is, load it into the model with anyshard.load, "
+        "which checks the shapes, and save that"
+    )
+    return Doubt(f"{start}. {reason}. {cure}", is_likely=True)
 
 
-def _lacking_part(files: Sequence[RankFile]) -> str | None:
+def _lacking_part(files: Sequence[RankFile], whole: Collection[str]) -> str | None:
     """Ranks that split any tensor among them usually split some in every part."""
     holders: dict[str, set[int]] = defaultdict(set)
-    writers: dict[int, set[int]] = defaultdict(set)  # by part
-    unfinished: dict[int, set[str]] = defaultdict(set)  # by part: tensors that may go on
+    finished = set(whole)
     for file in files:
-        writers[file.part].add(file.shard)
         for fqn, chunk in file.chunks.items():
             holders[fqn].add(file.shard)
-            if chunk.box.shape:
-                unfinished[file.part].add(fqn)
-    for file in files:  # an empty chunk lies past the end of its tensor
-        unfinished[file.part] -= {fqn for fqn, chunk in file.chunks.items() if not chunk.box.size}
+            if not chunk.box.shape or not chunk.box.size:  # an empty chunk lies past the end
+                finished.add(fqn)
+    parts: dict[int, set[str]] = defaultdict(set)
+    writers: dict[int, set[int]] = defaultdict(set)  # by part
+    for file in files:
+        parts[file.part] |= file.chunks.keys() - finished
+        writers[file.part].add(file.shard)
     for peers in {frozenset(shards) for shards in holders.values()}:
-        for part, shards in writers.items():
-            if unfinished[part] and peers & shards and peers - shards:
-                return _file_name(min(peers - shards), part, files[0].parts)
+        for part, fqns in parts.items():
+            # Where ranks have replicas, as under HSDP, another rank may have written a chunk.
+            counts = [len(holders[fqn]) for fqn in fqns if holders[fqn] & peers]
+            if counts and max(counts) < len(peers) and (absent := peers - writers[part]):
+                return _file_name(min(absent), part, files[0].parts)
     return None
 
 

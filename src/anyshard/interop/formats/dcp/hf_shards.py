@@ -9,19 +9,19 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
 from anyshard.engine.read.source import LiveKey, StateOutline
-from anyshard.errors import CheckpointError
+from anyshard.errors import CheckpointError, log
 from anyshard.format.foreign import CONFIG
-from anyshard.format.names import escape, join
+from anyshard.format.names import escape, join, top
 from anyshard.interop.contents import ForeignState
 from anyshard.interop.files import Folder, MalformedError
 from anyshard.interop.formats import huggingface
 from anyshard.interop.formats.base import Format
 from anyshard.interop.formats.dcp import hf_checks
 from anyshard.interop.formats.dcp.chunk_files import Chunk, read_chunks
-from anyshard.interop.formats.dcp.hf_checks import NAME, RankFile
+from anyshard.interop.formats.dcp.hf_checks import NAME, Doubt, RankFile
 from anyshard.interop.source import ForeignSource, add_state, source_of
 from anyshard.interop.tensors import LazyShard, LazyTensor
 from anyshard.interop.translate.fitting import merged
@@ -56,10 +56,7 @@ def read_folder(folder: Folder) -> ForeignSource | None:
         config=config,
         store=folder.store,
     )
-    source = _ShardsSource(folder, state, tensors)
-    if doubt := hf_checks.find_doubt(inner, files):
-        source.entries = _Withheld(doubt)
-    return source
+    return _ShardsSource(folder, state, hf_checks.find_doubt(inner, files, tensors, config))
 
 
 def _read_file(folder: Folder, name: re.Match[str]) -> RankFile:
@@ -88,38 +85,32 @@ def _tensor(fqn: str, chunks: Sequence[Chunk]) -> LazyTensor:
     return LazyTensor(chunks[0].stored.dtype, shape, shards)
 
 
-class _Withheld(dict[str, Any]):
-    """Stands for the entries of tensors that may not be whole, and raises when it is looked at.
-
-    Only a load can tell, by the live shapes. It gets entries of its own from `fit` or `as_stored`.
-    """
-
-    def __init__(self, doubt: str) -> None:
-        self._doubt = doubt
-
-    def _refuse(self, *_: object) -> NoReturn:
-        raise CheckpointError(self._doubt)
-
-    __getitem__ = __contains__ = __iter__ = __len__ = get = items = keys = values = _refuse
-
-
 class _ShardsSource(ForeignSource):
     """The tensors as a model's weights. The files have FQNs, and not the nesting behind them."""
 
-    def __init__(self, folder: Folder, state: ForeignState, tensors: dict[str, LazyTensor]) -> None:
+    def __init__(self, folder: Folder, state: ForeignState, doubt: Doubt) -> None:
         super().__init__(NAME, folder)
-        self._state, self._by_fqn = state, tensors
+        self._state, self._by_fqn, self._doubt = state, state.tree["model"], doubt
         add_state(self, state)
+
+    def check_whole(self) -> None:
+        if self._doubt.is_likely:
+            raise CheckpointError(self._doubt.message)
+        log.warning("%s", self._doubt.message)
 
     def fit(self, team: Team, outline: Callable[[], StateOutline]) -> ForeignSource:
         mine = outline()
-        stages, state = gather_outlines(team, mine), self._state
-        keys = gather_keys(team, mine.find_keys() if mine.rename is None else [])
-        if mine.rename is None and (tree := self._under_keys(merged(stages), keys)):
+        stages, keys = gather_outlines(team, mine), gather_keys(team, mine)
+        live, state = merged(stages), self._state
+        if mine.rename is None and (tree := self._under_keys(live, keys)):
             state = replace(state, tree=tree, keyed=True)
         source = source_of(self._folder, state, live=stages)
         if mine.rename is None:
-            hf_checks.require_live_shapes(source, merged(stages).shapes)
+            hf_checks.require_live_shapes(source, live.shapes)
+        # Only a module insists on its shapes: a dict or an object may take tensors of any size.
+        others = set(live.keys).difference(live.modules)
+        if team.rank == 0 and (not live.modules or others & set(map(top, source.entries))):
+            log.warning("%s", self._doubt.message)
         return source
 
     def _under_keys(self, live: StateOutline, keys: Sequence[LiveKey]) -> dict[Any, Any]:

@@ -62,7 +62,8 @@ class _Nester:
                 children[int(text) if is_list else text] = self.build([], (*path, text), key.kind)
         if is_list:
             return self._list(children)
-        children = _with_keys(children, live, guess=depth > 0)
+        are_numbers = all(_INTEGER.fullmatch(text) for text in saved)
+        children = _with_keys(children, live, guess=depth > 0 and are_numbers)
         if path[-1:] == ("milestones",) and not kind and all(type(k) is int for k in children):
             kind = "Counter"  # `MultiStepLR`'s
         return _MAPPINGS.get(kind, dict)(children)
@@ -95,14 +96,13 @@ def _by_key(leaves: _Leaves, depth: int) -> dict[str | int, _Leaves]:
 def _with_keys(
     children: dict[Any, Any], live: Mapping[str, LiveKey], guess: bool
 ) -> dict[Any, Any]:
-    """Keys as the live dict has them. The others are integers if all spell one, like its own."""
+    """Keys as the live dict has them. With `guess` the others are integers, if its numbers are."""
     known = {text: _literal(key.literal, text) for text, key in live.items() if text in children}
-    numbered = (
-        guess
-        and all(type(key) is str and _INTEGER.fullmatch(key) for key in children)
-        and all(type(key) is int for key in known.values())
-    )
-    return {known.get(k, int(k) if numbered else k): child for k, child in children.items()}
+    numbered = guess and not any(_INTEGER.fullmatch(k) for k in known.values() if type(k) is str)
+    return {
+        known[key] if key in known else int(key) if numbered else key: child
+        for key, child in children.items()
+    }
 
 
 def _literal(text: str, default: str) -> Any:
