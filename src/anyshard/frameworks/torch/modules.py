@@ -170,4 +170,4 @@ def _declare(member: ModuleTensor, declared: Layout, name: str) -> None:
     if member.master is not None:
         member.master = member.master._replace(layout=compose(declared, member.master.layout, name))
     if isinstance(member, FlatMember):
-        member.flat = member.flat._replace(layout=compose(declared, member.flat.layout, name))
+        member.set_stepped_layout(compose(declared, member.flat.layout, name))

@@ -27,13 +27,27 @@ from anyshard.state.frontend.optimizers import (
 )
 
 
+@dataclass(slots=True)
+class _Slot:
+    """Where a member lies in its buffer.
+
+    A buffer must not refer to the members themselves: that cycle would keep its memory allocated
+    after the user has let go of it, as an offload does.
+    """
+
+    path: str
+    identity: Hashable
+    start: int
+    layout: Layout
+
+
 @dataclass(eq=False)
 class FlatBuffer:
-    """A tensor that the optimizer takes for one parameter, and that holds shards of `members`."""
+    """A tensor that the optimizer takes for one parameter, and that holds shards of several."""
 
     tensor: Tensor
     data: Tensor | None = None  # where its values are, if not always in `tensor`
-    members: list["FlatMember"] = field(default_factory=list)
+    slots: list[_Slot] = field(default_factory=list)
     _local: LocalShard | None = None
 
     def local(self, name: str) -> LocalShard:
@@ -44,7 +58,7 @@ class FlatBuffer:
     @cached_property
     def as_member(self) -> ModuleTensor:
         """The buffer as a parameter, for the plain view of the optimizer that steps it."""
-        path = self.members[0].path
+        path = self.slots[0].path
         return ManagedParameter(path, id(self.tensor), self.tensor, self.local(path))
 
 
@@ -83,7 +97,11 @@ class FlatMember(ManagedParameter):
     ) -> None:
         super().__init__(path, identity, tensor, local)
         self.flat = flat
-        flat.buffer.members.append(self)
+        self._slot = _Slot(path, identity, flat.start, flat.layout)
+        flat.buffer.slots.append(self._slot)
+
+    def set_stepped_layout(self, layout: Layout) -> None:
+        self.flat, self._slot.layout = self.flat._replace(layout=layout), layout
 
 
 class FlatOptimizer(OptimizerView):
@@ -123,8 +141,8 @@ class FlatOptimizer(OptimizerView):
         if (flat := self._flat(member)) is None:
             return self._inner.shard(member)
         return [
-            [m.path, m.flat.start, [[*box.offset, *box.shape] for box in m.flat.layout.boxes]]
-            for m in flat.buffer.members
+            [slot.path, slot.start, [[*box.offset, *box.shape] for box in slot.layout.boxes]]
+            for slot in flat.buffer.slots
         ]
 
     def state(self, member: ModuleTensor) -> Mapping[str, Any]:
@@ -136,7 +154,7 @@ class FlatOptimizer(OptimizerView):
         state = self._states[buffer]
         if is_entangled(self.algorithm, state, flat=True):
             # It cannot be cut by parameter, so it is kept whole, under the first one's name.
-            if member.identity != buffer.members[0].identity:
+            if member.identity != buffer.slots[0].identity:
                 return {}
             return {key: v.owner if type(v) is LocalShard else v for key, v in state.items()}
         if not flat.layout.parts and 0 not in flat.layout.shape:  # it is all on other ranks
