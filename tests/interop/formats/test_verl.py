@@ -1,11 +1,14 @@
 """Per-rank files as verl writes them, and what is refused. They are made without verl."""
 
+import json
 import os
 import shutil
 
 import pytest
 import torch
 import torch.distributed as dist
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType, fully_shard
@@ -180,6 +183,50 @@ def test_two_world_sizes_are_refused(actor):
 
 def test_a_steps_folder_points_to_the_actor(actor):
     assert shell.error("inspect", actor.parent).endswith(f"Give the path of one: {actor}")
+
+
+def write_lora(folder, meta, **options):
+    settings = {"r": 2, "lora_alpha": 5, "init_lora_weights": False}
+    model = get_peft_model(Chain(), LoraConfig(**settings | options))
+    folder.mkdir()
+    torch.save(model.state_dict(), folder / "model_world_size_1_rank_0.pt")
+    (folder / "config.json").write_text("{}")
+    if meta is not None:
+        (folder / "lora_train_meta.json").write_text(json.dumps(meta))
+    return model
+
+
+LAYERS = ["layers.blocks.1.0", "head"]
+META = {"r": 2, "lora_alpha": 5, "task_type": None}
+
+
+@pytest.mark.parametrize("to", ["hf", "anyshard"])
+def test_lora_becomes_an_adapter_without_its_base(tmp_path, to):
+    model, out = write_lora(tmp_path / "actor", META, target_modules=LAYERS), tmp_path / "out"
+    shell.cli("convert", tmp_path / "actor", out, "--to", to)
+    assert len(load_file(out / "adapter_model.safetensors")) == 4
+    assert not (out / "config.json").exists()
+    assert_same(PeftModel.from_pretrained(Chain(), out)(torch.ones(5)), model(torch.ones(5)))
+    if to == "anyshard":
+        expected = {f"model/{key}": value for key, value in model.state_dict().items()}
+        assert_same(dict(anyshard.open(out)), expected)
+
+
+@pytest.mark.parametrize(
+    ("meta", "options"),
+    [
+        (None, {}),
+        (META | {"lora_alpha": 0}, {}),
+        (META, {"use_dora": True}),
+        (META, {"rank_pattern": {"head": 3}}),
+    ],
+)
+def test_lora_that_verl_did_not_describe_gets_no_config(tmp_path, meta, options):
+    model = write_lora(tmp_path / "actor", meta, target_modules=LAYERS, **options)
+    result = shell.cli("convert", tmp_path / "actor", tmp_path / "out", "--to", "hf")
+    assert "from_pretrained would ignore them all" in result.output
+    assert not list((tmp_path / "out").glob("*config.json"))
+    assert_same(load_file(tmp_path / "out/model.safetensors"), dict(model.state_dict()))
 
 
 def test_no_code_is_run(tmp_path):

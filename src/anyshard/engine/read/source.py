@@ -139,6 +139,7 @@ class Source(ABC):
     model_files: str | None = None  # as `Manifest.model_files`; COPIED for such a folder itself
     absent: Sequence[str] = ()  # files that no rank has at the right size
     positional: Sequence[str] = ()  # optimizers left as plain values, for lack of parameter names
+    includes_base: bool = False  # if its weights are a PEFT adapter's, the frozen base is with them
 
     @abstractmethod
     def locate(self, team: Team, queries: Sequence[ShardQuery]) -> list[list[StoredShard]]:

@@ -1,7 +1,7 @@
 """Hugging Face's model folders, and the checkpoints of its Trainer and of Accelerate."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache, partial
 from math import prod
 from typing import Any
@@ -179,7 +179,7 @@ def write(job: Job) -> None:
     keys, assets, single = model.keys, model.assets, model.single_file
     config = configs.parse_config(assets[CONFIG]) if CONFIG in assets else None
     if single is None and config is None:
-        job.note("there is no config.json for these weights; from_pretrained needs one added")
+        job.note(_why_no_config(keys.values()))
     # Nothing would tell a reader of these ties: there is no config, or they were made by hand.
     untied = config is None or (config.get("tie_word_embeddings") is False and not model.renamed)
     if single is None and untied:
@@ -209,6 +209,16 @@ def write(job: Job) -> None:
         metadata = {"total_parameters": parameters, "total_size": size}
         index = {"metadata": metadata, "weight_map": weight_map}
         job.folder.put(foreign.MODEL_INDEX, configs.encode_json(index))
+
+
+def _why_no_config(keys: Iterable[str]) -> str:
+    if any(key.startswith("base_model.model.") for key in keys):
+        return (
+            "there is no config.json for these weights, which have a PEFT model's names. With one "
+            "added, from_pretrained would ignore them all. Load the source into the PEFT model, "
+            "and call its save_pretrained"
+        )
+    return "there is no config.json for these weights; from_pretrained needs one added"
 
 
 def _is_tied_by_submodel(config: Mapping[str, Any], key: str, other: str) -> bool:

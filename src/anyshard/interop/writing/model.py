@@ -70,6 +70,8 @@ def model_of(job: Job) -> ModelFiles:
         )
     adapter = ADAPTER_CONFIG in assets and CONFIG not in assets
     if adapter and source.manifest is None:
+        if source.includes_base:
+            keys = {name: key for name, key in keys.items() if _ADAPTER_NAME.search(key)}
         keys = {name: _ADAPTER_NAME.sub("", key) for name, key in keys.items()}
     ties = {name: key for name, key in keys.items() if job.scanner.index.tied_to(name) in keys}
     keys = {name: key for name, key in keys.items() if name not in ties}

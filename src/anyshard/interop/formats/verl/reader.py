@@ -14,6 +14,7 @@ from anyshard.format.foreign import CONFIG, DESCRIPTIONS
 from anyshard.interop.contents import ForeignState, PerRank
 from anyshard.interop.files import Folder, MalformedError, expecting, required
 from anyshard.interop.formats.base import Format
+from anyshard.interop.formats.verl.lora import adapter_files
 from anyshard.interop.formats.verl.optimizer import SavedOptimizer
 from anyshard.interop.formats.verl.units import fsdp1_units
 from anyshard.interop.pickles.refused import Refused
@@ -121,10 +122,12 @@ def _add_model(folder: Folder, state: ForeignState, ranks: list[dict[Any, Any]])
     if any(map(is_sharded, ranks[0].values())):
         state.buffers = {key for key, value in ranks[0].items() if not is_sharded(value)}
     described = folder.child(_DESCRIPTIONS) if _DESCRIPTIONS in folder.folders else folder
-    # With LoRA the config is the base model's, and `from_pretrained` would match no weight to it.
-    has_adapter = any(str(key).startswith("base_model.model.") for key in weights)
-    state.assets = partial(_assets, described, has_adapter)
-    if described.has(CONFIG) and not has_adapter:
+    if any(str(key).startswith("base_model.model.") for key in weights):
+        # The config is the base model's, and `from_pretrained` would match no weight to it.
+        state.assets = lambda: _assets(described, *DESCRIPTIONS) | adapter_files(folder, weights)
+        return
+    state.assets = partial(_assets, described)
+    if described.has(CONFIG):
         state.config = described.json(CONFIG, dict[str, Any])
 
 
@@ -145,9 +148,9 @@ def _weight(key: object, saved: list[Any], joined: dict[Hashable, LazyTensor]) -
     return saved[0]
 
 
-def _assets(folder: Folder, has_adapter: bool) -> dict[str, bytes]:
-    left_out = (_FSDP_CONFIG, *DESCRIPTIONS) if has_adapter else (_FSDP_CONFIG,)
-    return {name: data for name, data in assets_in(folder).items() if name not in left_out}
+def _assets(folder: Folder, *left_out: str) -> dict[str, bytes]:
+    found = assets_in(folder).items()
+    return {name: data for name, data in found if name not in (_FSDP_CONFIG, *left_out)}
 
 
 def _optimizer(ranks: list[dict[Any, Any]], models: list[dict[Any, Any]]) -> SavedOptimizer:
@@ -190,6 +193,7 @@ def _source(
         if by_name is not None:
             named = replace(state, tree={**state.tree, "optimizer": by_name})
     source = source_of(folder, named, None, live)
+    source.includes_base = True
     source.refit = partial(_source, folder, state, optimizer)
     return source
 
