@@ -3,11 +3,13 @@
 This process has no verl, so whatever it reads of verl's folders is read without it.
 """
 
+import json
 import os
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from peft import PeftModel
+from transformers import AutoConfig, AutoModelForCausalLM, Qwen2ForCausalLM
 
 import anyshard
 from support import shell, stack_ranks
@@ -20,30 +22,34 @@ ALL = ["model", "optimizer", "extra"]
 LORA_ONLY = {"save_lora_only": True}
 # By folder: the layout, whether verl's own manager saves it, and the checkpoint's config.
 SAVES = {
-    "ours-fsdp2": ("fsdp2 tied", False, {}),
+    "ours-fsdp2": ("fsdp2 tied", False, {"save_contents": [*ALL, "hf_model"]}),
     "ours-fsdp1": ("fsdp1", False, {}),
-    "ours-orig": ("fsdp1 orig", False, {}),
     "ours-lora": ("fsdp1 lora", False, LORA_ONLY),
-    "ours-hf": ("fsdp2", False, {"save_contents": [*ALL, "hf_model"]}),
     "verl-fsdp2": ("fsdp2 tied", True, {}),
     "verl-fsdp1": ("fsdp1 tied", True, {}),
+    "verl-lora": ("fsdp1 lora", True, {}),
+}
+MORE = {
+    "ours-orig": ("fsdp1 orig", False, {}),
     "verl-orig": ("fsdp1 orig", True, {}),
     "verl-meshless": ("fsdp1 meshless", True, {}),
-    "verl-lora": ("fsdp1 lora", True, {}),
     "verl-lora-only": ("fsdp1 lora", True, LORA_ONLY),
     "verl-lora-fsdp2": ("fsdp2 lora", True, LORA_ONLY),
+    "verl-hsdp2": ("fsdp2 hybrid", True, {}),
+    "verl-hsdp1": ("fsdp1 hybrid", True, {}),
 }
-HYBRID = {"verl-hsdp2": ("fsdp2 hybrid", True, {}), "verl-hsdp1": ("fsdp1 hybrid", True, {})}
-SAME = [(name, layout) for name, (layout, _, _) in SAVES.items()]
-MOVES = [
-    *SAME,
+MOVES = [(name, layout) for name, (layout, _, _) in SAVES.items()]
+MORE_MOVES = [
+    *((name, layout.removesuffix(" hybrid")) for name, (layout, _, _) in MORE.items()),
     ("ours-fsdp1", "fsdp2"),
     ("verl-fsdp2", "fsdp1 tied"),
     ("verl-fsdp1", "fsdp2 tied"),
     ("verl-orig", "fsdp1"),
-    ("verl-hsdp2", "fsdp2"),
-    ("verl-hsdp1", "fsdp1"),
 ]
+
+
+def exhaustive(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 def run(world, job, *args, **kwargs):
@@ -62,14 +68,15 @@ def root(tmp_path_factory):
 @pytest.fixture(scope="module")
 def saved(root):
     """By rank and folder."""
-    ranks = run(2, "save_each", root, SAVES)
-    ranks[0] |= run(4, "save_each", root, HYBRID)[0]
-    return ranks
+    return run(2, "save_each", root, SAVES)
 
 
 @pytest.fixture(scope="module")
-def on_three(root, saved):
-    return run(3, "resume_each", root, [(*move, {}) for move in MOVES])
+def more_saved(root, saved):
+    """By folder."""
+    hybrid = {name: case for name, case in MORE.items() if "hybrid" in case[0]}
+    others = {name: case for name, case in MORE.items() if name not in hybrid}
+    return saved[0] | run(2, "save_each", root, others)[0] | run(4, "save_each", root, hybrid)[0]
 
 
 def actor(root, name):
@@ -80,21 +87,33 @@ def weights(state):
     return {k.removeprefix("model/"): v for k, v in state.items() if k.startswith("model/")}
 
 
-@pytest.mark.parametrize(("name", "layout"), MOVES)
-def test_resumes_on_three_ranks(saved, on_three, name, layout):
-    for rank in on_three:
-        assert_same(rank[name, layout]["saved"], saved[0][name]["saved"])
+def assert_moves_to_three_ranks(root, saved, moves):
+    for rank in run(3, "resume_each", root, [(*move, {}) for move in moves]):
+        for name, layout in moves:
+            assert_same(rank[name, layout]["saved"], saved[name]["saved"], f"{name} as {layout}")
 
 
-def test_training_and_generators_continue_on_the_same_ranks(root, saved):
-    cases = [(name, SAVES[name][0], {}) for name in SAVES if name.endswith(("fsdp1", "fsdp2"))]
-    for before, after in zip(saved, run(2, "resume_each", root, cases), strict=True):
+def test_resumes_on_three_ranks(root, saved):
+    assert_moves_to_three_ranks(root, saved[0], MOVES)
+
+
+@pytest.mark.exhaustive
+def test_other_layouts_resume_on_three_ranks(root, more_saved):
+    assert_moves_to_three_ranks(root, more_saved, MORE_MOVES)
+
+
+@pytest.mark.parametrize(
+    "names", [("ours-fsdp2", "verl-fsdp1"), exhaustive(("ours-fsdp1", "verl-fsdp2"))], ids=" ".join
+)
+def test_training_and_generators_continue_on_the_same_ranks(root, saved, names):
+    cases = [(name, SAVES[name][0], {}) for name in names]
+    for before, after in zip(saved, run(2, "resume_each", root, cases, go_on=True), strict=True):
         for (name, _), resumed in after.items():
             assert_same(resumed["next"], before[name]["next"], name)
             assert resumed["draws"] == before[name]["draws"]
 
 
-@pytest.mark.parametrize("layout", ["fsdp1", "fsdp2"])
+@pytest.mark.parametrize("layout", ["fsdp1", exhaustive("fsdp2")])
 def test_an_offload_right_after_a_save_frees_the_memory(tmp_path, layout):
     for state, kept in run(2, "offloads_after_each_save", tmp_path, layout):
         assert kept == [0, 0, 0]
@@ -106,8 +125,7 @@ def test_an_offload_right_after_a_save_frees_the_memory(tmp_path, layout):
 def test_load_contents_are_honoured(root, saved):
     cases = [
         ("verl-fsdp2", "fsdp2 tied", {"load_contents": ["model"]}),
-        ("ours-fsdp1", "fsdp2", {"load_contents": ["model"]}),
-        ("ours-hf", "fsdp2", {"load_contents": ["hf_model"]}),
+        ("ours-fsdp2", "fsdp2 tied", {"load_contents": ["hf_model"]}),
     ]
     for (name, _), resumed in run(2, "resume_each", root, cases)[0].items():
         assert_same(weights(resumed["saved"]), weights(saved[0][name]["saved"]))
@@ -115,7 +133,7 @@ def test_load_contents_are_honoured(root, saved):
 
 
 def test_our_folders_are_models(root, saved):
-    for name, folder in [("ours-fsdp1", ""), ("ours-fsdp2", ""), ("ours-hf", "huggingface")]:
+    for name, folder in [("ours-fsdp1", ""), ("ours-fsdp2", ""), ("ours-fsdp2", "huggingface")]:
         path = actor(root, name)
         model = AutoModelForCausalLM.from_pretrained(path / folder)
         assert_same(dict(model.state_dict()), weights(saved[0][name]["saved"]))
@@ -126,21 +144,48 @@ def test_our_folders_are_models(root, saved):
     assert kept and all("lora_" in name for name in kept)
 
 
-@pytest.mark.parametrize("name", [n for n in SAVES | HYBRID if "verl" in n and "lora" not in n])
-def test_verls_files_convert_to_a_model(root, saved, name, tmp_path):
-    shell.cli("convert", actor(root, name), tmp_path / "model", "--to", "hf")
-    model = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
-    assert_same(dict(model.state_dict()), weights(saved[0][name]["saved"]))
+def assert_converts(root, name, state, out):
+    shell.cli("convert", actor(root, name), out, "--to", "hf")
+    model = AutoModelForCausalLM.from_pretrained(out)
+    assert_same(dict(model.state_dict()), weights(state))
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == ("fsdp" in name)
-    assert (tmp_path / "model/tokenizer_config.json").exists()
+    assert (out / "tokenizer_config.json").exists()
 
 
-def test_a_lora_model_gets_no_config_that_would_leave_it_random(root, saved, tmp_path):
-    result = shell.cli("convert", actor(root, "verl-lora"), tmp_path / "model", "--to", "hf")
-    assert "no config.json" in result.output and not (tmp_path / "model/config.json").exists()
+@pytest.mark.parametrize("name", ["verl-fsdp1", "verl-fsdp2"])
+def test_verls_files_convert_to_a_model(root, saved, name, tmp_path):
+    assert_converts(root, name, saved[0][name]["saved"], tmp_path / "model")
 
 
-@pytest.mark.parametrize("config", [{}, {"async_save": True}], ids=["tracked", "async_save"])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", [name for name in MORE if "verl" in name and "lora" not in name])
+def test_other_layouts_convert_to_a_model(root, more_saved, name, tmp_path):
+    assert_converts(root, name, more_saved[name]["saved"], tmp_path / "model")
+
+
+@pytest.mark.parametrize("name", ["verl-lora", "ours-lora"])
+def test_a_lora_run_converts_to_an_adapter(root, saved, name, tmp_path):
+    shell.cli("convert", actor(root, name), tmp_path / "adapter", "--to", "hf")
+    assert not (tmp_path / "adapter/config.json").exists()
+    torch.manual_seed(0)
+    base = Qwen2ForCausalLM(AutoConfig.from_pretrained(actor(root, name) / "huggingface"))
+    model = PeftModel.from_pretrained(base, tmp_path / "adapter")
+    assert_same(dict(model.state_dict()), weights(saved[0][name]["saved"]))
+    assert base.model.layers[0].mlp.up_proj.scaling == {"default": 3}
+
+
+def test_a_trainer_that_ends_early_waits_for_its_last_save(tmp_path):
+    """The saves of steps 2 and 3 fail, each for one role, so a restart takes step 1."""
+    assert run(2, "fit_ends_early", tmp_path) == [(1, 1), (1, 1)]
+
+
+def test_the_default_trainer_is_patched_when_it_is_imported():
+    assert run(1, "default_trainer_is_patched") == [["driver.py", "plugin.py"]]
+
+
+@pytest.mark.parametrize(
+    "config", [{}, exhaustive({"async_save": True})], ids=["tracked", "async_save"]
+)
 def test_a_kill_in_the_critics_save_resumes_the_step_before(tmp_path, config):
     killed("ppo_killed_in_the_critics_save", tmp_path, **config)
     assert (tmp_path / TRACKER).read_text() == "2"
@@ -166,6 +211,11 @@ def test_a_kill_in_the_first_save_is_no_fresh_start(tmp_path):
         assert "no earlier step is whole" in error
 
 
+def test_the_sft_trainer_copies_a_finished_save(tmp_path):
+    state = run(1, "sft_copies", tmp_path)[0]
+    assert_same(weights(anyshard.open(tmp_path / "copy")), weights(state))
+
+
 def test_retention_replacement_and_refusals(tmp_path):
     state = run(2, "options", tmp_path)[0]
     kept = sorted(str(p.parent.relative_to(tmp_path)) for p in tmp_path.rglob("anyshard.json"))
@@ -173,3 +223,7 @@ def test_retention_replacement_and_refusals(tmp_path):
     assert not list(tmp_path.rglob("*.pt"))
     tensors = anyshard.open(tmp_path / "global_step_3/actor")
     assert_same(weights(tensors), weights(state))
+    for folder in (tmp_path / "global_step_3/actor", tmp_path / "global_step_3/actor/huggingface"):
+        config = json.loads((folder / "config.json").read_text())
+        assert config["auto_map"] == {"AutoModelForCausalLM": "verl_jobs.Custom"}
+        assert [file.name for file in folder.glob("*.py")] == ["verl_jobs.py"]

@@ -1,14 +1,17 @@
 """What the ranks of test_verl.py run, in verl's environment. No Ray cluster is started."""
 
+import asyncio
 import gc
 import os
 import random
 import signal
+import sys
 import threading
 from contextlib import contextmanager
-from functools import partial
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -42,6 +45,10 @@ class Tokenizer:
         Path(folder, "tokenizer_config.json").write_text("{}")
 
 
+class Custom(Qwen2ForCausalLM):
+    """As a model whose code came with its weights."""
+
+
 def _model(layout, seed):
     """31 and 21 rows are uneven on 2 ranks, and LoRA's one row leaves a rank without a shard."""
     torch.manual_seed(seed)
@@ -49,13 +56,15 @@ def _model(layout, seed):
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
     config = Qwen2Config(**sizes, **heads, tie_word_embeddings="tied" in layout)
     config.architectures = ["Qwen2ForCausalLM"]
-    model = Qwen2ForCausalLM(config)
-    if "lora" in layout:
-        torch.manual_seed(0)  # the same base in every run
-        model = Qwen2ForCausalLM(config)
-        torch.manual_seed(seed)
-        model = get_peft_model(model, LoraConfig(r=1, target_modules=["q_proj", "up_proj"]))
-    return model
+    if "custom" in layout:
+        config.auto_map = {"AutoModelForCausalLM": "verl_jobs.Custom"}
+        return Custom(config)
+    if "lora" not in layout:
+        return Qwen2ForCausalLM(config)
+    torch.manual_seed(0)  # the same base in every run
+    base = Qwen2ForCausalLM(config)
+    torch.manual_seed(seed)
+    return get_peft_model(base, LoraConfig(r=1, lora_alpha=3, target_modules=["q_proj", "up_proj"]))
 
 
 def _sharded(model, layout):
@@ -124,24 +133,30 @@ def draws():
 
 @contextmanager
 def stalled(folder):
-    """Within the block, no save can create a data file under the folder."""
-    released = threading.Event()
+    """Within the block, no save can create a data file under the folder.
+
+    Gives an event that is set once one tries to.
+    """
+    reached, released = threading.Event(), threading.Event()
 
     def around(name, path, proceed):
         if name == "create" and path.endswith(".safetensors"):
+            reached.set()
             assert released.wait(120)
         return proceed()
 
     with faults.intercept(folder, around):
         try:
-            yield
+            yield reached
         finally:
             released.set()
 
 
 def die():
-    dist.barrier()
-    os.kill(os.getpid(), signal.SIGKILL)
+    try:
+        dist.barrier()  # which may raise, if the other rank is already dead
+    finally:
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def save_each(root, cases):
@@ -194,23 +209,26 @@ def offloads_after_each_save(root, layout):
     gc.disable()  # or chance would decide what a cycle keeps
     for step in (1, 2, 3):
         train(one)
-        with stalled(root):
+        with stalled(root) as writing:
             one.save_checkpoint(f"{root}/global_step_{step}/actor", global_step=step)
-            kept.append(sum(not old.expired() for old in offload(one)))
+            storages = offload(one)
+            assert writing.wait(120)
+            kept.append(sum(not old.expired() for old in storages))
         one.checkpoint_manager.wait()
     return gathered(one), kept
 
 
-def resume_each(root, cases):
-    """For each (folder, layout, config): the state after the load, and after one more step."""
+def resume_each(root, cases, go_on=False):
+    """For each (folder, layout, config): the state after the load, and perhaps a step later."""
     results = {}
     for name, layout, config in cases:
         one = engine(layout, seed=1, **config)
         one.load_checkpoint(f"{root}/{name}/global_step_2/actor")
         results[name, layout] = {"draws": draws(), "stepped": bool(one.optimizer.state)}
         results[name, layout]["saved"] = gathered(one)
-        train(one)
-        results[name, layout]["next"] = gathered(one)
+        if go_on:
+            train(one)
+            results[name, layout]["next"] = gathered(one)
     return results
 
 
@@ -237,8 +255,10 @@ class Ppo:
         trainer = {"default_local_dir": str(root), "default_hdfs_dir": None, "resume_mode": "auto"}
         trainer |= {"max_actor_ckpt_to_keep": 1, "max_critic_ckpt_to_keep": 1}
         trainer["del_local_ckpt_after_load"] = True
-        actor = {"actor": {"checkpoint": config}}
-        self.config = OmegaConf.create({"trainer": trainer, "actor_rollout_ref": actor})
+        role = {"checkpoint": config, "strategy": "fsdp2"}
+        self.config = OmegaConf.create(
+            {"trainer": trainer, "actor_rollout_ref": {"actor": role}, "critic": role}
+        )
 
     def step_and_save(self):
         self.global_steps = self.train_dataloader.position = self.global_steps + 1
@@ -282,6 +302,48 @@ def ppo_resumes_and_ends(root, **config):
     return resumed, was_durable
 
 
+class Recipe(Ppo, RayPPOTrainer):
+    """A trainer with a loop of its own, whose data runs out before `total_training_steps`."""
+
+    def fit(self):
+        self.step_and_save()
+
+
+class AsyncRecipe(Ppo, RayPPOTrainer):
+    async def fit(self):
+        self.step_and_save()
+
+
+def fit_ends_early(root):
+    """Only a trainer that waits for its last save can raise that save's error."""
+    trainer = Recipe(root, total=100)
+    trainer.fit()
+    assert all(Path(root, f"global_step_1/{r}/anyshard.json").exists() for r in ("actor", "critic"))
+    for kind, role in [(Recipe, "critic"), (AsyncRecipe, "actor")]:
+        trainer.__class__, folder = kind, f"{root}/global_step_{trainer.global_steps + 1}/{role}"
+        with faults.intercept(folder, _full_disk()), pytest.raises(CheckpointError, match="space"):
+            asyncio.run(trainer.fit()) if kind is AsyncRecipe else trainer.fit()
+        for one in trainer.engines:
+            one.checkpoint_manager.wait()
+        dist.barrier()
+    return trainer.resume()[:2]
+
+
+def default_trainer_is_patched():
+    """It needs a Ray cluster and TransferQueue to run."""
+    sys.modules["transfer_queue"] = MagicMock()
+    base = import_module("verl.trainer.ppo.v1.trainer_base")
+    files = (
+        base.PPOTrainer.fit.__code__.co_filename,
+        base.find_latest_ckpt_path.__code__.co_filename,
+    )
+    return [Path(file).name for file in files]
+
+
+def _full_disk():
+    return faults.After(0, ("write",), faults.failing(28))
+
+
 def _sft(root, seed):
     one = engine("fsdp1", seed)
     return one, CheckpointHandler(one, Loader(), default_local_dir=str(root), max_ckpt_to_keep=1)
@@ -320,9 +382,16 @@ def sft_resumes_without_the_plugins_search(root):
     return str(first.value), tracked, step, state
 
 
+def sft_copies(root):
+    one = engine("fsdp2")
+    folders = {"default_local_dir": f"{root}/run", "default_hdfs_dir": f"{root}/copy"}
+    CheckpointHandler(one, Loader(), **folders).save_checkpoint(1)
+    return gathered(one)
+
+
 def options(root):
     """Retention, replacing verl's own folder, and what is refused."""
-    stock, ours = engine("fsdp2", stock=True), engine("fsdp2")
+    stock, ours = engine("fsdp2", stock=True), engine("fsdp2 custom")
     train(stock)
     stock.save_checkpoint(f"{root}/global_step_3/actor", global_step=3)
     for step in (1, 2, 3):
@@ -337,8 +406,7 @@ def options(root):
         ours.save_checkpoint("hdfs://127.0.0.1/run")
     with pytest.raises(CheckpointError, match="cannot save to"):
         ours.save_checkpoint(f"{root}/global_step_3/actor/config.json/actor")
-    fail = partial(faults.After, 0, ("write",), faults.failing(28))
-    with faults.intercept(f"{root}/global_step_4", fail()), pytest.raises(CheckpointError):
+    with faults.intercept(f"{root}/global_step_4", _full_disk()), pytest.raises(CheckpointError):
         ours.save_checkpoint(f"{root}/global_step_4/actor", None, 4, max_ckpt_to_keep=1)
         ours.checkpoint_manager.wait()
     ours.checkpoint_manager.wait()

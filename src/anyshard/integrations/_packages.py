@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 
 @contextmanager
@@ -15,6 +16,16 @@ def extra(name: str) -> Iterator[None]:
             f"pip install 'anyshard[{name}]'",
             name=error.name,
         ) from error
+
+
+def require_name(owner: Any, name: str, tested: str) -> Any:
+    """Replacing a name that a module or a class no longer has would silently change nothing."""
+    if not hasattr(owner, name):
+        raise ImportError(
+            f"anyshard relies on {owner.__name__}.{name}, which the installed version does not "
+            f"have. Upgrade anyshard, or install the version it was tested with: {tested}"
+        )
+    return getattr(owner, name)
 
 
 def require_methods(kind: type, methods: Mapping[str, Sequence[str]], tested: str) -> None:

@@ -1,6 +1,5 @@
 """verl's checkpoint manager for FSDP, saving in the background and resuming on any world size."""
 
-import gc
 import os
 import tempfile
 from collections.abc import Callable
@@ -11,7 +10,6 @@ from typing import Any
 from weakref import WeakSet
 
 import torch.distributed as dist
-from torch.distributed.fsdp import FullyShardedDataParallel
 from transformers.dynamic_module_utils import custom_object_save
 from verl.utils.checkpoint import fsdp_checkpoint_manager
 
@@ -94,10 +92,6 @@ class FSDPCheckpointManager(_Stock):  # type: ignore[misc]
             assets |= {f"{steps.MODEL_FOLDER}/{name}": data for name, data in described.items()}
         state["global_step"] = global_step  # also keeps the state from being empty
         task = self._saver.save(path, global_step, state, only=only, assets=assets)
-        if isinstance(self.model, FullyShardedDataParallel):
-            # Our description of its flat parameters has cycles, which would keep their GPU memory
-            # allocated after the engine's offload.
-            gc.collect()
         if replaced is not None:
             self._saver.delete(replaced, is_first_rank=True)
         if self.rank == 0:
@@ -224,12 +218,20 @@ class FSDPCheckpointManager(_Stock):  # type: ignore[misc]
         config = getattr(model, "config", None)
         with tempfile.TemporaryDirectory() as folder:
             if getattr(config, "auto_map", None):
-                base = model.get_base_model() if hasattr(model, "get_base_model") else model
-                custom_object_save(base, folder, config=config)
+                _save_model_code(model, folder)
             if (generation := getattr(model, "generation_config", None)) is not None:
                 # Not `save_pretrained`, which refuses settings that published models have.
                 Path(folder, _CONFIGS[1]).write_text(generation.to_json_string())
             return Assets([folder, *filter(_can_save, (config, self.processing_class))]).read()
+
+
+def _save_model_code(model: Any, folder: str) -> None:
+    """Copy the modules that define the model, unless it is one of transformers' own."""
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    # FSDP2 gives the model a subclass of its own.
+    kind = next(k for k in type(base).__mro__ if not k.__module__.startswith("torch.distributed."))
+    if not kind.__module__.startswith("transformers."):
+        custom_object_save(kind, folder)  # without the config, whose `auto_map` it would change
 
 
 def _can_save(value: object) -> bool:

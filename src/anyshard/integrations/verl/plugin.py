@@ -8,29 +8,23 @@ from contextlib import suppress
 from functools import wraps
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
-from verl.utils.checkpoint import checkpoint_manager
+from verl.utils.checkpoint import checkpoint_handler, checkpoint_manager
 from verl.workers.engine.fsdp import transformer_impl
 
 from anyshard.errors import log, printable
-from anyshard.integrations.verl import steps
+from anyshard.integrations._packages import require_name
+from anyshard.integrations.verl import driver, steps
 from anyshard.integrations.verl.manager import TESTED, FSDPCheckpointManager
 
-
-def _required(owner: Any, name: str) -> Any:
-    """Replacing a name that verl no longer uses would silently change nothing."""
-    if not hasattr(owner, name):
-        raise ImportError(
-            f"anyshard relies on {owner.__name__}.{name}, which the installed version does not "
-            f"have. Upgrade anyshard, or install the version it was tested with: {TESTED}"
-        )
-    return getattr(owner, name)
-
-
-_required(transformer_impl, "FSDPCheckpointManager")
-_engine = _required(transformer_impl, "FSDPEngine")
-_stock_save = _required(_engine, "save_checkpoint")
-_stock_find = _required(checkpoint_manager, "find_latest_ckpt_path")
+require_name(transformer_impl, "FSDPCheckpointManager", TESTED)
+_engine = require_name(transformer_impl, "FSDPEngine", TESTED)
+_stock_save = require_name(_engine, "save_checkpoint", TESTED)
+_stock_find = require_name(checkpoint_manager, "find_latest_ckpt_path", TESTED)
+_handler = require_name(checkpoint_handler, "CheckpointHandler", TESTED)
+_stock_init = _handler.__init__
+_blocking: WeakSet[Any] = WeakSet()  # engines whose folders are copied right after each save
 
 
 @wraps(_stock_find)
@@ -51,23 +45,39 @@ def _find_latest(*args: Any, **kwargs: Any) -> str | None:
 @wraps(_stock_save)
 def _save(
     self: Any,
-    local_path: str,
+    local_path: str | None,
     hdfs_path: str | None = None,
     global_step: int = 0,
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    """The last save blocks, since Ray kills its workers as soon as the trainer returns."""
-    _stock_save(self, local_path, hdfs_path, global_step, *args, **kwargs)
-    total = getattr(self.optimizer_config, "total_training_steps", -1)
-    # Some trainers take several optimizer steps for each of their own, and count those.
-    done = max(global_step, getattr(self.lr_scheduler, "last_epoch", 0))
-    if isinstance(self.checkpoint_manager, FSDPCheckpointManager) and 0 < (total or 0) <= done:
-        self.checkpoint_manager.wait()
+    """The save at the last step blocks, since Ray kills its workers when the trainer returns.
+
+    Without a path it only waits, for `driver`. verl's method would move the model to the GPU.
+    """
+    if local_path is not None:
+        _stock_save(self, local_path, hdfs_path, global_step, *args, **kwargs)
+    total = getattr(self.optimizer_config, "total_training_steps", None) or 0
+    is_last = local_path is None or 0 < total <= global_step
+    manager = self.checkpoint_manager
+    if (is_last or self in _blocking) and isinstance(manager, FSDPCheckpointManager):
+        manager.wait()
+
+
+@wraps(_stock_init)
+def _init_handler(self: Any, *args: Any, **kwargs: Any) -> None:
+    """The SFT trainer must not copy a folder to `default_hdfs_dir` while it is being written."""
+    _stock_init(self, *args, **kwargs)
+    if self.default_hdfs_dir and self.mode.name == "RAY":  # its engines are in other processes
+        log.warning("under Ray, the copies in default_hdfs_dir may be of unfinished saves")
+    elif self.default_hdfs_dir:
+        _blocking.add(self.engine)
 
 
 transformer_impl.FSDPCheckpointManager = FSDPCheckpointManager
 _engine.save_checkpoint = _save
+_handler.__init__ = _init_handler
+driver.install()
 for _name, _module in list(sys.modules.items()):  # a trainer may have imported the name already
     if _name.startswith("verl.") and vars(_module).get("find_latest_ckpt_path") is _stock_find:
         vars(_module)["find_latest_ckpt_path"] = _find_latest
