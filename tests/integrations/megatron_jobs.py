@@ -1,6 +1,7 @@
 """What the ranks of test_megatron.py run, in Megatron's environment."""
 
 import importlib
+import io
 import multiprocessing
 import os
 import re
@@ -12,10 +13,12 @@ from functools import wraps
 import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
-from megatron.core.dist_checkpointing import ShardedTensor
+from megatron.core.dist_checkpointing import ShardedTensor, serialization
+from megatron.core.dist_checkpointing.mapping import ShardedObject
 from megatron.core.dist_checkpointing.strategies import base, fully_parallel
 from megatron.core.dist_checkpointing.strategies.async_utils import AsyncCallsQueue
 
+import anyshard
 from anyshard.engine.commit.transaction import Transaction
 from anyshard.integrations.megatron import LoadStrategy, SaveStrategy, strategies
 from support.megatron_gpt import Job, pretend_cuda, stream_of
@@ -75,6 +78,32 @@ def save_all(root):
 
 
 @on_cpu
+def save_experts(root):
+    """Two ranks have two whole experts each. Returns the state."""
+    job = Job(tp=2, ep=2, experts=4, seed=SEED, steps=2)
+    _save(job.sharded_state_dict(), root / "experts", SaveStrategy())
+    job.metadata = {"distrib_optim_sharding_type": "dp_reshardable"}
+    for name, strategy in (("our-expert-buckets", SaveStrategy()), ("their-expert-buckets", None)):
+        _save(job.sharded_state_dict(), root / name, strategy)
+    return job.gathered()
+
+
+@on_cpu
+def load_module(folder, layouts):
+    """`anyshard.load` into a `GPTModel` itself, leniently. The errors, and the last weights."""
+    errors = []
+    for layout in layouts:
+        job = Job(seed=2, **layout)
+        errors.append(error_of(anyshard.load, folder, {"model": job.model}, strict=False))
+    return errors, dict(job.model.named_parameters())
+
+
+def _as_arrays(tensors):
+    """These pickle far faster."""
+    return {name: tensor.float().numpy() for name, tensor in tensors.items()}
+
+
+@on_cpu
 def load_each(cases):
     """For each case, the state after its load and the error. A refusal must change nothing."""
     found = {}
@@ -87,7 +116,7 @@ def load_each(cases):
                 LoadStrategy(), group, exchange_algo="gather_object"
             ),
         }.get(how, LoadStrategy())
-        before = job.gathered()
+        before = _as_arrays(job.gathered())
         error = error_of(
             _load,
             job,
@@ -96,7 +125,7 @@ def load_each(cases):
             strict="raise_all" if how == "all" else "assume_ok_unexpected",
         )
         has_stream = repr(job.stream) == repr(stream_of(SEED))
-        found[name] = {"before": before, "after": job.gathered(), "error": error}
+        found[name] = {"before": before, "after": _as_arrays(job.gathered()), "error": error}
         found[name]["has_stream"] = has_stream
     return found
 
@@ -220,6 +249,54 @@ def import_without(name):
 
 
 @on_cpu
+def change_strategies(root):
+    """Saves over a finished and a killed `torch_dist` save, and then the other way round."""
+    found = {}
+    for name in ("finished", "killed", "refused"):
+        _save(_table(1), root / name)
+    if dist.get_rank() == 0:
+        for name in ("metadata.json", ".metadata"):
+            (root / "killed" / name).unlink()
+    for name in ("finished", "killed"):
+        _save(_table(2), root / name, SaveStrategy())
+        found[name] = _read(root / name)
+    bad = _table(2) | {"bad": ShardedObject("bad", range, (2,), (dist.get_rank(),))}
+    assert error_of(_save, bad, root / "refused", SaveStrategy())
+    found["refused"] = error_of(dist_checkpointing.load, _table(0), str(root / "refused"))
+    _save(_table(1), root / "back", SaveStrategy())
+    _save(_table(2), root / "back")
+    found["back"] = error_of(_read, root / "back")
+    found["cured"] = dist_checkpointing.load(_table(0), str(root / "back"))["table"].tolist()
+    assert error_of(_save, bad, root / "back", SaveStrategy())
+    found["both"] = error_of(dist_checkpointing.load, _table(0), str(root / "back"))
+    return found
+
+
+@on_cpu
+def as_training_scripts_do(folder):
+    """The calls of Megatron-LM and Megatron-Bridge, with Transformer Engine's kinds of objects."""
+
+    def state(value, extras):
+        place = (2,), (dist.get_rank(),)
+        return _table(value) | {k: ShardedObject(k, data, *place) for k, data in extras.items()}
+
+    extras = {"none": None, "codes": torch.arange(3, dtype=torch.uint8), "file": io.BytesIO(b"ab")}
+    strategy = serialization.get_default_save_sharded_strategy("anyshard")
+    _save(state(1, extras), folder, strategy, content_metadata={"a": 1})
+    folder, live = str(folder), dict.fromkeys(extras, torch.empty(0, dtype=torch.uint8))
+    strategy = serialization.get_default_load_sharded_strategy(folder)
+    loaded = dist_checkpointing.load(state(0, live), folder, strategy, strict="raise_all")
+    tensors = dist_checkpointing.load_tensors_metadata(folder)
+    return {
+        "is_checkpoint": dist_checkpointing.check_is_distributed_checkpoint(folder),
+        "iteration": dist_checkpointing.load_common_state_dict(folder)["iteration"],
+        "content": dist_checkpointing.load_content_metadata(folder),
+        "shapes": {key: tensor.global_shape for key, tensor in tensors.items()},
+        "extras": (loaded["none"], loaded["codes"].tolist(), loaded["file"].getvalue()),
+    }
+
+
+@on_cpu
 def edges(root):
     rank, found = dist.get_rank(), {}
 
@@ -252,12 +329,6 @@ def edges(root):
     flat = _table(1)
     flat["table"].flattened_range = slice(0, 12) if rank else None
     found["flat"] = error_of(SaveStrategy().save, {"table": flat["table"]}, root / "flat")
-
-    _save(_table(1), root / "theirs")
-    found["foreign"] = (
-        error_of(_save, _table(1), root / "theirs", SaveStrategy()),
-        _read(root / "theirs"),
-    )
 
     del base.default_strategies["load_sharded"]["anyshard", 1]  # as without our import
     found["unregistered"] = error_of(load, _table(0), "table")

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import anyshard
+from anyshard.tools.convert import convert
 from support import needs, shell, stack_ranks
 
 pytestmark = pytest.mark.megatron
@@ -29,7 +30,14 @@ BUCKET_MOVES = {
     "buckets": ("our-buckets", {"tp": 2, **BUCKETS}, "all"),
     "torch_dist buckets": ("their-buckets", {"tp": 2, **BUCKETS}, "all"),
 }
+EXPERTS = {"tp": 2, "experts": 4}
+EXPERT_MOVES = {
+    "experts cut": ("experts", EXPERTS, "all"),
+    "expert buckets": ("our-expert-buckets", {"ep": 2, **EXPERTS, **BUCKETS}, "all"),
+}
 OTHERS = {
+    "equal buckets": ("our-expert-buckets", EXPERTS | BUCKETS, ""),
+    "equal torch_dist buckets": ("their-expert-buckets", EXPERTS | BUCKETS, ""),
     "wider": ("ours", {"tp": 2, "vocabulary": 40}, ""),
     "narrower": ("theirs", {"tp": 2, "vocabulary": 28}, ""),
     "buckets to PP2": ("our-buckets", {"pp": 2, **BUCKETS}, ""),
@@ -45,13 +53,13 @@ def run(world, name, *args, **kwargs):
 def assert_same(found, expected):
     assert found.keys() == expected.keys()
     for name, tensor in expected.items():
-        torch.testing.assert_close(found[name], tensor, rtol=0, atol=0, msg=name)
+        assert found[name].tolist() == tensor.tolist(), name
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     root = tmp_path_factory.mktemp("megatron")
-    return root, run(4, "save_all", root)[0]
+    return root, run(4, "save_all", root)[0] | {"experts": run(2, "save_experts", root)[0]}
 
 
 @pytest.fixture(scope="module")
@@ -60,8 +68,9 @@ def loaded(saved):
     shell.cli("convert", root / "theirs", root / "converted")
     file = max(shutil.copytree(root / "ours", root / "damaged").glob("state/*.safetensors"))
     shell.flip(file, at=file.stat().st_size * 3 // 4)
-    cases = (MOVES | BUCKET_MOVES | OTHERS).items()
-    cases = dict(sorted(cases, key=lambda case: [case[1][1].get(n, 1) for n in ("tp", "pp")]))
+    cases = (MOVES | BUCKET_MOVES | EXPERT_MOVES | OTHERS).items()
+    sizes = ("tp", "pp", "ep")
+    cases = dict(sorted(cases, key=lambda case: [case[1][1].get(n, 1) for n in sizes]))
     return run(2, "load_each", {n: (root / name, *rest) for n, (name, *rest) in cases.items()})
 
 
@@ -69,12 +78,14 @@ def test_training_goes_on_bit_for_bit(saved):
     assert_same(saved[1]["resumed"], saved[1]["next"])
 
 
-@pytest.mark.parametrize("case", MOVES | BUCKET_MOVES)
+@pytest.mark.parametrize("case", MOVES | BUCKET_MOVES | EXPERT_MOVES)
 def test_the_model_and_the_optimizer_move(saved, loaded, case):
-    expected = saved[1]["saved" if case in MOVES else "buckets"]
+    expected = saved[1][
+        "saved" if case in MOVES else "buckets" if case in BUCKET_MOVES else "experts"
+    ]
     for rank in loaded:
         assert rank[case]["error"] is None and rank[case]["has_stream"]
-        assert not any(torch.equal(rank[case]["before"][n], t) for n, t in expected.items())
+        assert not any(rank[case]["before"][n].tolist() == t.tolist() for n, t in expected.items())
         assert_same(rank[case]["after"], expected)
 
 
@@ -91,7 +102,12 @@ def test_a_vocabulary_is_padded_with_zeros_or_cut(saved, loaded, case, rows):
 
 @pytest.mark.parametrize(
     ("case", "cure"),
-    [("buckets to PP2", "'fully_reshardable'"), ("buckets by name", "load_content_metadata")],
+    [
+        ("buckets to PP2", "'fully_reshardable'"),
+        ("buckets by name", "load_content_metadata"),
+        ("equal buckets", "the expert parallel size is 1 here and 2 in the checkpoint"),
+        ("equal torch_dist buckets", "the shard shape of decoder.layers.mlp.experts"),
+    ],
 )
 def test_buckets_that_cannot_be_matched_are_refused(loaded, case, cure):
     for rank in loaded:
@@ -148,6 +164,28 @@ def test_a_name_that_has_moved_is_named():
     assert re.match(r"ImportError: .*base\.register_default_strategy.*megatron-core 0\.16", error)
 
 
+def test_a_folder_changes_from_one_strategy_to_the_other(tmp_path):
+    for found in run(2, "change_strategies", tmp_path):
+        assert found["finished"] == found["killed"] == (2, [2])
+        assert all("not a distributed checkpoint" in found[n] for n in ("refused", "both"))
+        assert "without a sharded_strategy" in found["back"] and found["cured"] == [[2] * 3] * 4
+    for name in ("finished", "killed"):
+        shell.cli("verify", tmp_path / name)
+    kept = {file.parent.name for file in tmp_path.glob("*/*.distcp")}
+    assert kept == {"refused", "back"}
+
+
+def test_what_training_scripts_call_works_on_our_folders(tmp_path):
+    for found in run(2, "as_training_scripts_do", tmp_path):
+        assert found == {
+            "is_checkpoint": True,
+            "iteration": 1,
+            "content": {"a": 1},
+            "shapes": {"table": (8, 3)},
+            "extras": (None, [0, 1, 2], b"ab"),
+        }
+
+
 def test_edges(tmp_path):
     results = run(2, "edges", tmp_path)
     assert [found["padded"] for found in results] == [[1] * 8 + [0], [0] * 9]
@@ -160,7 +198,6 @@ def test_edges(tmp_path):
         assert found["lenient"] == (set(), {"copy"})
         assert found["twice"] == [[1], [1]]
         assert "table cannot be saved or loaded: it has a flattened_range" in found["flat"]
-        assert "did not write" in found["foreign"][0] and found["foreign"][1] == (1, [1])
         assert "('load_sharded', 'anyshard', 1)" in found["unregistered"]
 
 
@@ -215,6 +252,21 @@ def test_a_module_gets_a_tensor_for_each_layer(saved, name, oracle):
     assert_same(model.state_dict(), weights)
 
 
+def test_a_gpt_model_itself_loads_only_if_it_is_whole(saved):
+    for errors, weights in run(2, "load_module", saved[0] / "theirs", [{"pp": 2}, {"tp": 2}, {}]):
+        assert "decoder.layers has 2 layers here and 4 in the checkpoint" in errors[0]
+        assert "StateMismatchError" in errors[1] and errors[2] is None
+        expected = {n: t for n, t in saved[1]["saved"].items() if "." in n and "/" not in n}
+        assert_same(weights, expected)
+
+
+@pytest.mark.parametrize("name", ["theirs", "ours"])
+def test_weights_for_transformers_come_with_a_warning(saved, tmp_path, name, caplog):
+    convert(str(saved[0] / name), str(tmp_path / "hf"), "hf")
+    assert "transformers cannot load them" in caplog.text
+    assert os.listdir(tmp_path / "hf") == ["model.safetensors"]
+
+
 def test_the_command_line_reads_both_kinds(saved, tmp_path):
     theirs, ours = saved[0] / "theirs", saved[0] / "ours"
     for folder, format in ((theirs, "Megatron"), (ours, "anyshard")):
@@ -224,6 +276,7 @@ def test_the_command_line_reads_both_kinds(saved, tmp_path):
         shell.cli("convert", folder, tmp_path / f"{format}.pt", "--to", "torch")
         weights = torch.load(tmp_path / f"{format}.pt")["model"]
         expected = {n: t for n, t in layered(saved[1]["saved"]).items() if n.startswith("model/")}
+        assert {tensor.dtype for tensor in weights.values()} == {torch.bfloat16}
         assert_same({f"model/{key}": tensor for key, tensor in weights.items()}, expected)
     differences = shell.report("diff", ours, theirs, status=1)["differences"]
     assert [one["name"] for one in differences] == ["common", "objects/stream%2Fshard_0_1/rerun"]

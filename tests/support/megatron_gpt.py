@@ -57,17 +57,34 @@ def _set_all_but_step(optimizer, parameter, tensors):
 
 
 @lru_cache(maxsize=1)  # it makes dozens of process groups
-def _arrange_ranks(tp, pp):
+def _arrange_ranks(tp, pp, ep):
     if parallel_state.is_initialized():
         parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(tp, pp)
+    parallel_state.initialize_model_parallel(
+        tp, pp, expert_model_parallel_size=ep, expert_tensor_parallel_size=tp // ep
+    )
 
 
 class Job:
-    """A model with a `DistributedOptimizer`, after `steps` steps on gradients from `seed`."""
+    """A model with a `DistributedOptimizer`, after `steps` steps on gradients from `seed`.
 
-    def __init__(self, tp=1, pp=1, *, seed, steps=1, vocabulary=32, sharding="fully_reshardable"):
-        _arrange_ranks(tp, pp)
+    With `experts`, the ranks of a tensor parallel group either cut each one, or are `ep` ranks
+    that have whole ones.
+    """
+
+    def __init__(
+        self,
+        tp=1,
+        pp=1,
+        *,
+        seed,
+        steps=1,
+        vocabulary=32,
+        sharding="fully_reshardable",
+        experts=None,
+        ep=1,
+    ):
+        _arrange_ranks(tp, pp, ep)
         torch.manual_seed(seed)
         config = TransformerConfig(
             num_layers=4,
@@ -79,6 +96,10 @@ class Job:
             activation_func=torch.nn.functional.silu,
             tensor_model_parallel_size=tp,
             pipeline_model_parallel_size=pp,
+            num_moe_experts=experts,
+            add_bias_linear=not experts,
+            expert_model_parallel_size=ep,
+            expert_tensor_parallel_size=tp // ep,
             use_cpu_initialization=True,
             bf16=True,
             params_dtype=torch.bfloat16,
@@ -86,12 +107,15 @@ class Job:
         )
         self.model = GPTModel(
             config,
-            get_gpt_layer_local_spec(),
+            get_gpt_layer_local_spec(experts),
             vocabulary,
             max_sequence_length=8,
             pre_process=parallel_state.is_pipeline_first_stage(),
             post_process=parallel_state.is_pipeline_last_stage(),
         ).bfloat16()
+        for name, parameter in self.model.named_parameters():
+            # Experts get their own optimizer, as they would if further ranks made `ep` above 1.
+            parameter.allreduce = "local_experts" not in name
         buffers = DistributedDataParallelConfig(
             use_distributed_optimizer=True, grad_reduce_in_fp32=True
         )
@@ -110,7 +134,7 @@ class Job:
         """Replicas of a parameter get equal gradients, as after the all-reduce."""
         self.iteration += 1
         for name, parameter in self._parameters():
-            part = parallel_state.get_tensor_model_parallel_rank() if _is_cut(parameter) else 0
+            part = _part(name, parameter)
             seed = random.Random(f"{self.seed} {self.iteration} {name} {part}").getrandbits(60)
             parameter.main_grad.normal_(generator=torch.Generator().manual_seed(seed))
         self.optimizer.step()
@@ -132,41 +156,59 @@ class Job:
     def load_state_dict(self, state):
         self.model.load_state_dict(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])
-        for fields in self.optimizer.optimizer.state.values():  # Megatron gives them all one
+        for fields in self._adam_states():  # Megatron gives them all one
             fields["step"] = fields["step"].clone()
         self.iteration, self.stream = state["iteration"], state["stream"]
         self.seed = state["args"].seed
 
+    def _adam_states(self):
+        inner = [one.optimizer for one in self.optimizer.chained_optimizers]
+        return [fields for adam in inner for fields in adam.state.values()]
+
     def _parameters(self):
-        """Under their names in a model of one stage."""
+        """Under their names in a model of one stage that has all experts."""
+        config = self.model.config
+        local = (config.num_moe_experts or 0) // config.expert_model_parallel_size
+        first = local * parallel_state.get_expert_model_parallel_rank()
         numbers = [layer.layer_number - 1 for layer in self.model.decoder.layers]
         for name, parameter in self.model.named_parameters():
+            name = re.sub(r"(?<=local_experts\.)\d+", lambda n: str(first + int(n[0])), name)
             yield re.sub(r"(?<=layers\.)\d+", lambda n: str(numbers[int(n[0])]), name), parameter
 
     def gathered(self):
         """Collective: the whole weights, and `<name>/param` and the moments of the optimizer."""
-        (optimizer,), runs = self.optimizer.chained_optimizers, []
+        runs = []
         for name, parameter in self._parameters():
             fields = {name: (0, parameter.detach().flatten())}
-            if parameter in optimizer.model_param_gbuf_map:
+            for optimizer in self.optimizer.chained_optimizers:
+                if parameter not in optimizer.model_param_gbuf_map:
+                    continue
                 start = optimizer._get_model_param_range_map(parameter)["param"].start
                 state = optimizer._get_main_param_and_optimizer_states(parameter)
                 for field in ("param", "exp_avg", "exp_avg_sq"):
                     fields[f"{name}/{field}"] = start, state[field].detach()
             axis = parameter.partition_dim if _is_cut(parameter) else None
-            part = parallel_state.get_tensor_model_parallel_rank() if _is_cut(parameter) else 0
-            runs += [(n, axis, part, parameter.shape, s, t.clone()) for n, (s, t) in fields.items()]
+            part = _part(name, parameter)
+            for key, (start, run) in fields.items():  # arrays pickle far faster than tensors
+                runs.append(
+                    (key, axis, part, parameter.shape, start, run.dtype, run.float().numpy())
+                )
         everyone = [None] * dist.get_world_size()
         dist.all_gather_object(everyone, runs)
         whole = _assemble(run for theirs in everyone for run in theirs)
-        inner = optimizer.optimizer
-        whole["steps"] = torch.tensor(sorted({int(s["step"]) for s in inner.state.values()}))
+        whole["steps"] = torch.tensor(sorted({int(s["step"]) for s in self._adam_states()}))
         whole["iteration"] = torch.tensor(self.iteration)
         return whole
 
 
 def _is_cut(parameter):
     return getattr(parameter, "tensor_model_parallel", False)
+
+
+def _part(name, parameter):
+    if "local_experts" in name:
+        return parallel_state.get_expert_tensor_parallel_rank()
+    return parallel_state.get_tensor_model_parallel_rank() if _is_cut(parameter) else 0
 
 
 def stream_of(seed):
@@ -181,9 +223,9 @@ def stream_of(seed):
 
 def _assemble(runs):
     parts, axes = defaultdict(dict), {}
-    for name, axis, part, shape, start, run in runs:
-        local = parts[name].setdefault(part, torch.full(shape, torch.nan, dtype=run.dtype))
-        local.view(-1)[start : start + len(run)] = run
+    for name, axis, part, shape, start, dtype, run in runs:
+        local = parts[name].setdefault(part, torch.full(shape, torch.nan, dtype=dtype))
+        local.view(-1)[start : start + len(run)] = torch.from_numpy(run)
         axes[name] = axis or 0
     whole = {}
     for name, by_rank in parts.items():

@@ -83,6 +83,7 @@ class PathSaver:
         only: Only = None,
         assets: Mapping[str, bytes] | None = None,
         retention: Retention = keep_all,
+        over_dcp: bool = False,
     ) -> Future[str]:
         """Collective: raise the last save's error, or stage this one and return its future."""
         saver = self._live_saver()
@@ -93,6 +94,7 @@ class PathSaver:
             self._root, saver.lineage = to.root, None
             to.root.catalog.cache = CatalogCache()  # another policy may count other checkpoints
         to.root = self._root
+        to.root.over_dcp = over_dcp
         if self.resumed and Path(self.resumed).parent.resolve() == Path(place).resolve():
             to.resumed = Path(self.resumed).name
         task = saver.start(state, SaveOptions(weights, only), to)

@@ -10,10 +10,11 @@ from typing import Any
 from anyshard.errors import refuse
 from anyshard.integrations._packages import extra
 from anyshard.layout import Box, Shape
-from anyshard.run.megatron import State, StoredKeys, check_optimizer, state_of
+from anyshard.run.megatron import State, StoredKeys, check_optimizer, layout_of, state_of
 
 with extra("megatron"):
     import torch
+    from megatron.core import parallel_state
     from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
     from megatron.core.dist_checkpointing.mapping import ShardedObject, is_main_replica
 
@@ -31,6 +32,20 @@ class _Object:
 
     def load_state_dict(self, data: Any) -> None:
         self.data = data
+
+
+def parallel_sizes() -> dict[str, str]:
+    """Those that decide what is in the optimizer's buckets. A job may have only its own groups."""
+    if not parallel_state.model_parallel_is_initialized():
+        return {}
+    sizes = {
+        "tensor": parallel_state.get_tensor_model_parallel_world_size(),
+        "pipeline": parallel_state.get_pipeline_model_parallel_world_size(),
+        "virtual pipeline": parallel_state.get_virtual_pipeline_model_parallel_world_size() or 1,
+        "expert": parallel_state.get_expert_model_parallel_world_size(),
+        "expert tensor": parallel_state.get_expert_tensor_parallel_world_size(),
+    }
+    return {f"the {kind} parallel size": str(size) for kind, size in sizes.items()}
 
 
 class LocalShards:
@@ -55,6 +70,14 @@ class LocalShards:
             for key, shards in self._tensors.items()
         }
         return state_of(tensors, self._objects)
+
+    def layout(self) -> dict[str, str]:
+        """To compare with a checkpoint's: ours has the sizes, and `torch_dist` the shapes."""
+        shapes = {
+            key: [(1,) * shard.prepend_axis_num + tuple(shard.local_shape) for shard in shards]
+            for key, shards in self._tensors.items()
+        }
+        return parallel_sizes() | layout_of(shapes)
 
     def to_load(self, saved: StoredKeys) -> State:
         """Allocates the shards that have no data, and changes no other."""

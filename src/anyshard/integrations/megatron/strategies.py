@@ -9,7 +9,7 @@ from typing import Any
 
 from anyshard.errors import CheckpointError, printable
 from anyshard.integrations._packages import extra, require_methods
-from anyshard.integrations.megatron.shards import LocalShards
+from anyshard.integrations.megatron.shards import LocalShards, parallel_sizes
 from anyshard.run.megatron import BACKEND, TORCH_DIST, VERSION, begin_save, load_keys, stored_keys
 from anyshard.run.trainers import PathSaver
 
@@ -87,8 +87,8 @@ class SaveStrategy(base.AsyncSaveShardedStrategy):  # type: ignore[misc]
                 )
             return LocalShards(sharded_state_dict, only_main_replicas=True).to_save()
 
-        state, step, files = begin_save(path, describe)
-        task = self._saver.save(path, step, state, weights=None, assets=files)
+        state, step, files = begin_save(path, describe, parallel_sizes())
+        task = self._saver.save(path, step, state, weights=None, assets=files, over_dcp=True)
         self._unfinalized = path, task
         return task
 
@@ -150,7 +150,7 @@ class LoadStrategy(base.LoadShardedStrategy):  # type: ignore[misc]
     def load(self, sharded_state_dict: Any, checkpoint_dir: _Folder) -> Any:
         """Collective: fill the tensors in place. Returns the dict with data in place of shards."""
         shards = LocalShards(sharded_state_dict, only_main_replicas=False)
-        load_keys(os.fspath(checkpoint_dir), shards.to_load, self._cast)
+        load_keys(os.fspath(checkpoint_dir), shards.to_load, shards.layout(), self._cast)
         return shards.loaded()
 
     def load_tensors_metadata(self, checkpoint_dir: _Folder) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from anyshard.format.names import CUSTOM_STATE
 from anyshard.format.schema import Count
 from anyshard.interop.contents import ForeignState, PerRank
 from anyshard.interop.files import Folder, required
-from anyshard.interop.formats import dcp, tensorfiles
+from anyshard.interop.formats import dcp, megatron, tensorfiles
 from anyshard.interop.formats.base import Format, FormatWriter
 from anyshard.interop.source import ForeignSource, small_tensor, source_of
 from anyshard.interop.tensors import LazyTensor
@@ -178,7 +178,13 @@ def write(job: Job) -> None:
     model = model_of(job)
     keys, assets, single = model.keys, model.assets, model.single_file
     config = configs.parse_config(assets[CONFIG]) if CONFIG in assets else None
-    if single is None and config is None:
+    if megatron.is_among(assets):
+        assets = {path: data for path, data in assets.items() if path != megatron.CONFIG_FILE}
+        job.note(
+            "these weights keep Megatron's keys and shapes, so transformers cannot load them, even "
+            "with a config.json. To get a transformers model, use Megatron-Bridge's export"
+        )
+    elif single is None and config is None:
         job.note(_why_no_config(keys.values()))
     # Nothing would tell a reader of these ties: there is no config, or they were made by hand.
     untied = config is None or (config.get("tie_word_embeddings") is False and not model.renamed)

@@ -28,6 +28,7 @@ from anyshard.interop.pickles.torchfile import TORCH_NAMES, read_torch
 from anyshard.interop.pickles.unpickle import stand_ins
 from anyshard.interop.source import ForeignSource
 from anyshard.interop.tensors import LazyTensor
+from anyshard.layout import Shape
 from anyshard.state.categories import skeleton
 from anyshard.state.instances import StoredInstance
 
@@ -35,6 +36,8 @@ NAME = "Megatron"
 CONFIG_FILE, COMMON_FILE = "metadata.json", "common.pt"
 TORCH_DIST, BACKEND, VERSION = "torch_dist", "anyshard", 1  # as `CONFIG_FILE` has them
 MODEL, OPTIMIZER, OBJECTS, COMMON = "model", "optimizer", "objects", "common"  # top-level keys
+# Beside optimizer buckets: how the model was split over the ranks, as text by what it describes.
+LAYOUT = "bucket_layout"
 
 _OPTIMIZER_KEY = re.compile(r"(chained_\d+\.)*optimizer\.")
 _BUCKET_KEY = re.compile(r"optimizer\.distributed\.dp_group_idx_\d+\.")
@@ -95,6 +98,11 @@ def extras_for(common: bytes | None) -> dict[str, bytes]:
     }
     files = {} if common is None else {COMMON_FILE: common, f"common-{digest(common)}.pt": common}
     return files | {CONFIG_FILE: json.dumps(config).encode()}
+
+
+def is_among(assets: Mapping[str, bytes]) -> bool:
+    """Whether these are the assets of a Megatron checkpoint, in its format or in ours."""
+    return assets.get(CONFIG_FILE) == extras_for(None)[CONFIG_FILE]
 
 
 def common_copy(extras: Iterable[str]) -> str | None:
@@ -191,7 +199,25 @@ def _source(
         for key, item in group.items():
             source.add(join(name, key), item, "torch", "parameter" if name == MODEL else "state")
     source.add(COMMON, common, "torch")
+    if any(map(is_bucket, [*groups.get(OPTIMIZER, ()), *groups.get(OBJECTS, ())])):
+        source.add_value(LAYOUT, _shard_shapes(groups.get(MODEL, {})))
     return source
+
+
+def _shard_shapes(weights: Mapping[str, Any]) -> dict[str, str]:
+    """The folder records no parallel sizes, but the weights' shards show how they were cut."""
+    tensors = {key: one for key, one in weights.items() if isinstance(one, LazyTensor)}
+    return layout_of({key: [one.box.shape for one in t.shards] for key, t in tensors.items()})
+
+
+def layout_of(shard_shapes: Mapping[str, Iterable[Shape]]) -> dict[str, str]:
+    """What `LAYOUT` says of the weights whose shards all have one shape."""
+    distinct = {key: set(shapes) for key, shapes in shard_shapes.items()}
+    return {
+        f"the shard shape of {key}": str(shapes.pop())
+        for key, shapes in distinct.items()
+        if len(shapes) == 1 and group_of(key) == MODEL
+    }
 
 
 def _no_plain_optimizer(folder: Folder, saved: Mapping[str, Any]) -> StateMismatchError:

@@ -125,8 +125,9 @@ class Decoder:
         if saved.kind == "enum":
             member = None if cls is None else building.member_of(cls, saved)
             if cls is not None and member is None:
+                shown = saved.fields.get("name", saved.value)
                 self._mismatches.problems.append(
-                    f"{printable(name)} was saved as {printable(saved.fields.get('name'))}, which "
+                    f"{printable(name)} was saved as {printable(shown)}, which "
                     f"{cls.__name__} no longer has (add that member, or an alias of that name)"
                 )
             return lambda: member
