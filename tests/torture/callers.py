@@ -1,6 +1,6 @@
 """The two ways in which a job that will be killed saves and resumes."""
 
-from functools import partial
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -9,7 +9,6 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import anyshard
 from anyshard.integrations import dcp
-from anyshard.run import fqns
 from torture import job
 
 
@@ -50,7 +49,7 @@ class ByDropIn:
         self._mesh = None
         if dist.is_initialized():
             self._mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-            fqns.form_team = partial(fqns.form_team, timeout=timeout)  # DCP has no such argument
+            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=timeout))
 
     def _state(self, version):
         tensors = {name: torch.from_numpy(array) for name, array in job.arrays(version).items()}

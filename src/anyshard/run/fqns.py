@@ -5,33 +5,49 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+from anyshard.engine.commit.catalog import Catalog, step_of
+from anyshard.engine.commit.folder import read_summary
+from anyshard.engine.commit.root import Root
 from anyshard.engine.save.plan import SavePlan
 from anyshard.errors import CheckpointError, log, printable, some
 from anyshard.format.dtypes import VALUE
-from anyshard.format.foreign import DCP_METADATA
+from anyshard.format.foreign import DCP_DATA, DCP_METADATA
 from anyshard.format.manifest import MANIFEST
+from anyshard.format.schema import digest
 from anyshard.layout import Box, Shape
+from anyshard.ranks.communicator import Communicator
 from anyshard.ranks.team import Team
 from anyshard.run.assets import Assets
+from anyshard.run.background import BackgroundTask
 from anyshard.run.loading import LoadOptions, load_newest
 from anyshard.run.saver import Saver, SaveTarget
-from anyshard.run.saving import target_at
 from anyshard.run.sources import resolve
 from anyshard.run.step_folders import as_step_folder
-from anyshard.run.teams import form_team, operation
+from anyshard.run.teams import operation
 from anyshard.state.fqns import BY_RANK, fqn_of, parents_of
 from anyshard.state.fqns import OwnEntry as OwnEntry
 from anyshard.state.fqns import StateDicts as StateDicts
 from anyshard.state.options import SaveOptions
 from anyshard.state.restore.fqns import ByFqn as ByFqn
 from anyshard.state.tree import gc_paused
-from anyshard.storage import Location, open_store
+from anyshard.storage import Location, Store, open_store, split_location
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """How to reach the other ranks of a call, and how many seconds to wait without progress."""
+
+    communicator: Callable[[], Communicator] | None = None
+    timeout: float = 600
+
+    def team(self, *, one_call: bool) -> Team:
+        communicator = None if self.communicator is None else self.communicator()
+        return Team(communicator, self.timeout, one_call=one_call)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +61,7 @@ class FqnSave:
     """
 
     path: Location
-    group: Any
+    ranks: Ranks
     state: Callable[[], StateDicts]
     weights: tuple[str, ...] | None
     assets: Any
@@ -82,9 +98,7 @@ class Saved(NamedTuple):
 class FqnSaver:
     """Saves for one group of ranks, with one save in flight. It keeps its plans and its buffer."""
 
-    def __init__(self, *, alone: bool) -> None:
-        """With `alone`, this process saves without the job's other ranks."""
-        self._alone = alone
+    def __init__(self) -> None:
         # A blocking save writes from the live tensors, so its plan has no snapshot.
         self._savers: dict[bool, Saver] = {}  # by whether they save in the background
         self._lock = threading.RLock()
@@ -92,38 +106,50 @@ class FqnSaver:
 
     def save(self, save: FqnSave) -> Saved:
         """Collective: save, and wait until that is durable."""
+        self._wait()
         with self._lock:
-            saver = self._idle_saver(save.group, background=False)
+            saver = self._idle_saver(save.ranks, background=False)
             saver.save(*self._prepare(saver.team, save))
             return self._saved(saver, save)
 
-    def start(self, save: FqnSave) -> tuple[Future[str], Saved]:
+    def start(self, save: FqnSave) -> tuple[BackgroundTask, Saved]:
         """Collective: take a snapshot, and commit it in the background."""
+        self._wait()
         with self._lock, gc_paused():
-            saver = self._idle_saver(save.group, background=True)
+            saver = self._idle_saver(save.ranks, background=True)
             task = saver.start(*self._prepare(saver.team, save))
             return task, self._saved(saver, save)
 
-    def wait(self) -> None:
-        """Wait for the save in flight. Its error is in its future and the log, as under DCP."""
+    def free_buffer(self) -> None:
+        """Let go of the staging buffer, unless another thread is using it. Not collective."""
+        if self._lock.acquire(blocking=False):
+            for saver in self._savers.values():
+                saver.stager.free_buffer()
+            self._lock.release()
+
+    def _wait(self) -> None:
+        """Wait for the save in flight, whose error is in its future and the log.
+
+        Do it before taking the lock too, since a callback of that future may itself save.
+        """
         for saver in list(self._savers.values()):
             if (task := saver.task) is not None:
                 task.wait()
 
-    def _idle_saver(self, group: Any, background: bool) -> Saver:
-        self.wait()
+    def _idle_saver(self, ranks: Ranks, background: bool) -> Saver:
+        self._wait()
         saver = self._savers.get(background)
         if saver is None or saver.team.watchdog.failure is not None:
-            team = Team() if self._alone else form_team(group, lasting=True)
+            team = ranks.team(one_call=False)
             saver = self._savers[background] = Saver(team, memory=None if background else 0)
         saver.take_error()
+        saver.team.watchdog.timeout = ranks.timeout  # a job may change it as it runs
         saver.lineage = None  # each path may be in another root
         return saver
 
     def _prepare(self, team: Team, save: FqnSave) -> tuple[dict[Any, Any], SaveOptions, SaveTarget]:
         with _before_first_round(team):
-            to = as_step_folder(replace(target_at(team, save.path), assets=Assets(save.assets)))
-            to.root.over_dcp = True
+            to = _target(team, save)
             if not save.overwrite and team.rank == 0:
                 _refuse_existing(team, save.path)
             dicts, options = save.state(), SaveOptions(save.weights)
@@ -145,6 +171,14 @@ class FqnSaver:
                     some(sorted(map(fqn_of, leaves))),
                 )
         return Saved(save.path, staged.plan)
+
+
+def _target(team: Team, save: FqnSave) -> SaveTarget:
+    """As in DCP, the folder stands alone, even if it is named like one of a run's."""
+    root = Root(team, Catalog(open_store(save.path, team.watchdog.timeout), [""]))
+    root.over_dcp = True
+    step = step_of(split_location(save.path)[1]) or 0
+    return as_step_folder(SaveTarget(root, step, name="", assets=Assets(save.assets)))
 
 
 @contextmanager
@@ -169,27 +203,52 @@ def _refuse_existing(team: Team, path: Location) -> None:
 
 
 def load_by_fqn(
-    path: Location,
-    flatten: Callable[[], tuple[dict[str, Any], ByFqn]],
-    group: Any,
-    *,
-    alone: bool,
+    path: Location, flatten: Callable[[], tuple[dict[str, Any], ByFqn]], ranks: Ranks
 ) -> None:
-    """Collective: load into the flat state that `flatten` makes, whose error all ranks raise."""
-    team = Team() if alone else form_team(group)
+    """Collective: load into the flat state that `flatten` makes, whose error all ranks raise.
+
+    As in DCP, ranks that name different checkpoints each load their own.
+    """
+    team = ranks.team(one_call=True)
     with operation(team, "load"):
         with gc_paused():
             leaves, rules = flatten()
-        options = LoadOptions(
-            strict=True,
-            cast=True,
-            rename=None,
-            transpose=None,
-            share_reads=None,
-            only=None,
-            by_fqn=rules,
-        )
-        find = partial(resolve, team, open_store(path).location, leaves)
-        found = find()
-        is_root = any(candidate.token for candidate in found)
-        load_newest(team, found, leaves, options, find if is_root else None)
+        store = open_store(path, ranks.timeout)
+        if _is_one_checkpoint(team, store):
+            _load(team, store, leaves, rules)
+        else:
+            with operation(alone := Team(timeout=ranks.timeout), "load"):
+                _load(alone, store, leaves, rules)
+
+
+def _is_one_checkpoint(team: Team, store: Store) -> bool:
+    """Collective: whether the ranks give one path, or paths to one save, such as two mounts."""
+
+    def identity() -> str:
+        files = store.list()
+        if any(map(DCP_DATA.fullmatch, files)):
+            return f"DCP's at {store.location}"
+        return read_summary(store).token if MANIFEST in files else ""
+
+    def agree(text: str) -> bool:
+        return team.all_reduce(digest(text.encode()), str, lambda all_: len(set(all_)) == 1, bool)
+
+    where = printable(store.location)
+    return agree(store.location) or agree(team.call(identity, f"reading {where}"))
+
+
+def _load(team: Team, store: Store, leaves: dict[str, Any], rules: ByFqn) -> None:
+    """Collective."""
+    options = LoadOptions(
+        strict=True,
+        cast=True,
+        rename=None,
+        transpose=None,
+        share_reads=None,
+        only=None,
+        by_fqn=rules,
+    )
+    find = partial(resolve, team, store.location, leaves, as_dcp=True)
+    found = find()
+    is_root = any(candidate.token for candidate in found)
+    load_newest(team, found, leaves, options, find if is_root else None)

@@ -71,6 +71,7 @@ class _Signs(NamedTuple):
 
 
 def _signs_of(files: Collection[str], is_file: bool) -> _Signs:
+    has_index = DCP_METADATA in files or f"__0{DCP_METADATA}" in files  # or one for each rank
     is_model = {CONFIG, MODEL_INDEX} <= set(files) or {ADAPTER_CONFIG, ADAPTER_FILE} <= set(files)
     return _Signs(
         has_manifest=MANIFEST in files,
@@ -78,7 +79,7 @@ def _signs_of(files: Collection[str], is_file: bool) -> _Signs:
         has_data=any(map(token_of, files)),
         is_no_file=not is_file,
         is_no_model=not is_model,
-        has_dcp=DCP_METADATA in files and any(map(DCP_DATA.fullmatch, files)),
+        has_dcp=has_index and any(map(DCP_DATA.fullmatch, files)),
     )
 
 
@@ -86,10 +87,13 @@ def _on_any_disk(everyone: list[_Signs]) -> _Signs:
     return _Signs(*map(any, zip(*everyone, strict=True)))
 
 
-def resolve(team: Team, location: Location, state: Mapping[Any, Any] = {}) -> list[Candidate]:
+def resolve(
+    team: Team, location: Location, state: Mapping[Any, Any] = {}, *, as_dcp: bool = False
+) -> list[Candidate]:
     """Collective: what a path stands for. More than one if it is the root of a run.
 
-    `state` is what it is to be loaded into, if anything.
+    `state` is what it is to be loaded into, if anything. With `as_dcp`, a checkpoint that DCP has
+    written over one of ours is taken, as DCP would.
     """
     parent, name = split_location(location)
     store, above = (open_store(place, team.watchdog.timeout) for place in (location, parent))
@@ -118,6 +122,9 @@ def resolve(team: Team, location: Location, state: Mapping[Any, Any] = {}) -> li
     if not signs.is_no_file and name == MANIFEST:
         return resolve(team, parent, state)
     if signs.has_manifest:
+        if signs.has_dcp and not signs.has_marker:  # a save of ours over it would have deleted it
+            if newer := _written_over(team, store, as_dcp):
+                return [Candidate(newer.path, lambda: newer)]
         return [Candidate(store.location, partial(open_checkpoint, team, [store], disks=disks))]
     if (signs.has_data or signs.has_marker) and not (signs.has_marker and signs.has_dcp):
         may_be_model = not (signs.has_marker or signs.is_no_model)
@@ -129,7 +136,7 @@ def resolve(team: Team, location: Location, state: Mapping[Any, Any] = {}) -> li
         cause = "its save never finished" if signs.has_marker else f"{MANIFEST} is missing"
         raise CorruptCheckpointError(f"{where} is incomplete: {cause}. Use an older checkpoint")
     if not signs.is_no_file:  # a bucket may refuse to list it as a root
-        if one := team.call(partial(open_foreign, team, above, name), f"reading {where}"):
+        if one := _open_foreign(team, above, name):
             return [Candidate(one.path, lambda: one)]
         raise CheckpointError(f"{where} is no kind of checkpoint that anyshard knows")
     found = survey(team, [Catalog(store)], disks)
@@ -142,7 +149,7 @@ def resolve(team: Team, location: Location, state: Mapping[Any, Any] = {}) -> li
         if later and team.rank == 0:
             log.warning("passed over %s, which another tool wrote; give its own path", some(later))
         return list(candidates(team, [store], found, found.resumable))
-    source = team.call(partial(open_foreign, team, store), f"reading {where}")
+    source = _open_foreign(team, store)
     if source is not None:
         return [Candidate(source.path, lambda: source)]
     contents = team.call(store.list, f"listing {where}")
@@ -154,6 +161,27 @@ def resolve(team: Team, location: Location, state: Mapping[Any, Any] = {}) -> li
     )
 
 
+def _open_foreign(team: Team, store: Store, file: str | None = None) -> Source | None:
+    """Collective: each rank reads for itself, and all hear here of one that could not."""
+    where = printable(store.location if file is None else locate(store, file))
+    source = team.call(partial(open_foreign, team, store, file), f"reading {where}")
+    team.barrier()
+    return source
+
+
+def _written_over(team: Team, store: Store, as_dcp: bool) -> Source | None:
+    """Collective: warn of a folder that has two checkpoints. With `as_dcp`, open DCP's."""
+    where = printable(store.location)
+    if team.rank == 0:
+        log.warning(
+            "%s has both anyshard's checkpoint and DCP's, and %s is read. If the other is the "
+            "newer, move %s away",
+            where,
+            *(("DCP's", "DCP's files") if as_dcp else ("anyshard's", MANIFEST)),
+        )
+    return _open_foreign(team, store) if as_dcp else None
+
+
 def _model_without_manifest(
     team: Team, store: Store, files: Collection[str], state: Mapping[Any, Any]
 ) -> Source | None:
@@ -162,7 +190,7 @@ def _model_without_manifest(
     if team.any(wants_more):
         return None
     where = printable(store.location)
-    source = team.call(partial(open_foreign, team, store), f"reading {where}")
+    source = _open_foreign(team, store)
     if source is None or {entry.origin for entry in source.entries.values()} != {"torch"}:
         return None  # only the manifest said how Paddle's weights are laid out
     if team.rank == 0 and any(path.startswith("state/") for path in files):

@@ -122,8 +122,8 @@ def begin(
 ) -> list[str]:
     """Put the marker, unless the save would overwrite foreign files or be shadowed by them.
 
-    With `over_dcp`, a checkpoint of DCP's is no obstacle, and stays whole until the commit. Returns
-    its files, for `publish`.
+    With `over_dcp`, other checkpoint files are no obstacle, as they are none to DCP. A checkpoint
+    of DCP's own stays whole until the commit. Returns its files, for `publish`.
     """
     files = list_files(folder)
     dcp = [path for path in files if DCP_DATA.fullmatch(path)] if over_dcp else []
@@ -136,6 +136,8 @@ def begin(
         foreign = [MODEL_FILE]  # transformers would prefer it to our index
     elif MANIFEST in files or any(token_of(path) for path in files):
         foreign = []
+    elif over_dcp:
+        foreign = [p for p in files if p not in owned and p in extras]
     else:
         theirs = {p for p in files if looks_like_checkpoint(p) and not LOADER_FILE.fullmatch(p)}
         foreign = [p for p in files if p not in owned and (p in extras or p in theirs)]

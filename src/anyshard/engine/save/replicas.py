@@ -85,7 +85,11 @@ class ReplicaCheck:
     """Compares the replicas of one census by their hashes, at every save."""
 
     def __init__(self, census: Census, rank: int, may_differ: bool = False) -> None:
-        """With `may_differ`, a sharded tensor whose replicas differ is taken for equal."""
+        """With `may_differ`, any replica will do.
+
+        A sharded tensor whose replicas differ is then taken for equal, and after the first save
+        all large tensors are only sampled.
+        """
         self._groups, self._rank, self._may_differ = census.groups, rank, may_differ
         self._always_per_rank = {
             spec.name
@@ -209,7 +213,8 @@ class ReplicaCheck:
                 continue
             local = shards[spec.name]
             view = local.data if box.shape == local.layout.local_shape else local.view(box)
-            sampled = self._saves and spec.kind in _SAMPLED and spec.name not in self.differed
+            may_sample = self._may_differ or spec.kind in _SAMPLED
+            sampled = self._saves and may_sample and spec.name not in self.differed
             if large and not sampled:
                 hasher = xxhash.xxh3_64()
                 for data in local.stream(view):

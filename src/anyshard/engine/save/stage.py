@@ -107,6 +107,11 @@ class Stager:
         """Drop the plan after a failure, which may have left the ranks with different ones."""
         self._known = self.staged = None
 
+    def free_buffer(self) -> None:
+        """Drop the plan and the buffer. A save in flight keeps its own until it ends."""
+        self.forget()
+        self._buffer = StagingBuffer()
+
     def _update_plan(
         self, team: Team, request: SaveRequest, shards: LocalShards, readable: LocalShards
     ) -> Staged:

@@ -1,7 +1,7 @@
 """Reaches the other ranks through torch.distributed, apart from the training's collectives."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -54,10 +54,11 @@ class TorchCommunicator:
 
     connects_in_background = True
 
-    def __init__(self, store: _JobStore, ranks: Sequence[int]) -> None:
+    def __init__(self, store: _JobStore, ranks: Sequence[int], channel: str = "") -> None:
         self.rank, self.size = ranks.index(dist.get_rank()), len(ranks)
         self.cache = GroupCache(store.thread)
-        self._store, self._prefix = store, f"anyshard/{digest(repr(list(ranks)).encode())}/"
+        name = digest(f"{list(ranks)}{channel}".encode())
+        self._store, self._prefix = store, f"anyshard/{name}/"
         self._host: tuple[str, str] | None = None
 
     def put(self, key: str, value: bytes) -> None:
@@ -89,7 +90,7 @@ class TorchCommunicator:
 
 
 # By the default process group, so that all connections close when that is destroyed.
-_jobs: WeakKeyDictionary[Any, tuple[_JobStore, dict[tuple[int, ...], TorchCommunicator]]] = (
+_jobs: WeakKeyDictionary[Any, tuple[_JobStore, dict[Hashable, TorchCommunicator]]] = (
     WeakKeyDictionary()
 )
 
@@ -104,8 +105,11 @@ def _leave_to_parent() -> None:
 os.register_at_fork(after_in_child=_leave_to_parent)
 
 
-def communicator_of(group: Any) -> TorchCommunicator:
-    """The communicator of a process group or a mesh. None stands for all ranks."""
+def communicator_of(group: Any, channel: str = "") -> TorchCommunicator:
+    """The communicator of a process group or a mesh. None stands for all ranks.
+
+    The same ranks' calls on different channels never meet, so they need not come in one order.
+    """
     if hasattr(group, "mesh"):
         ranks = tuple(group.mesh.flatten().tolist())
     elif isinstance(group, int):  # what `new_group` gives to ranks outside it
@@ -114,8 +118,9 @@ def communicator_of(group: Any) -> TorchCommunicator:
         ranks = tuple(dist.get_process_group_ranks(group or dist.group.WORLD))
     if dist.get_rank() not in ranks:
         raise CheckpointError(f"rank {dist.get_rank()} is not a member of `group`")
-    if dist.group.WORLD not in _jobs:
-        _jobs.clear()  # a model may still refer to a destroyed group
+    for other in [ref() for ref in _jobs.keyrefs()]:  # a model may still refer to a destroyed group
+        if other is not None and other is not dist.group.WORLD:
+            _jobs.pop(other, None)
     store, known = _jobs.setdefault(dist.group.WORLD, (_JobStore(), {}))
     store.failure = None
-    return known.setdefault(ranks, TorchCommunicator(store, ranks))
+    return known.setdefault((ranks, channel), TorchCommunicator(store, ranks, channel))

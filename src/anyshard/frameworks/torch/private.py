@@ -39,6 +39,12 @@ def default_store() -> Any:
     return dist.distributed_c10d._get_default_store()
 
 
+def group_timeout(group: Any) -> timedelta | None:
+    """The longest that a process group's collectives wait. Not every backend has a limit."""
+    options = (getattr(group._get_backend(d), "options", None) for d in group._device_types)
+    return max((one._timeout for one in options if one is not None), default=None)
+
+
 def gloo_options(device: Any, timeout: timedelta) -> Any:
     """For a group that only sends and receives, and so needs no threads."""
     options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]

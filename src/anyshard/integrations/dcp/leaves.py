@@ -100,6 +100,11 @@ def is_dense(value: object) -> bool:
     return isinstance(value, torch.Tensor) and FRAMEWORK.is_dense(value)
 
 
+def is_plain(tensor: Any) -> bool:
+    """Whether it, or a DTensor's local tensor, is of no subclass."""
+    return type(local_tensor(tensor) if type(tensor) is DTensor else tensor) in _PLAIN_TENSORS
+
+
 def describes_itself(tensor: Any) -> bool:
     """Whether it, or a DTensor's local tensor, has DCP's methods for listing its shards."""
     if type(tensor) in _PLAIN_TENSORS:

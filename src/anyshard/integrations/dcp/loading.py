@@ -10,10 +10,10 @@ from torch.distributed.tensor import DTensor
 
 from anyshard.errors import StateMismatchError, printable
 from anyshard.frameworks.torch.tensors import is_opaque
-from anyshard.integrations.dcp import arguments, leaves
+from anyshard.integrations.dcp import arguments, leaves, wrappers
 from anyshard.integrations.dcp.arguments import PathLike
 from anyshard.integrations.dcp.exceptions import dcp_errors
-from anyshard.integrations.dcp.groups import is_alone, wait_for_saves
+from anyshard.integrations.dcp.groups import ranks_of, wait_for_saves
 from anyshard.run.fqns import ByFqn, OwnEntry, load_by_fqn
 
 
@@ -55,7 +55,7 @@ def load(
         objects = {key: state_dict[key] for key in keys if leaves.is_stateful(state_dict[key])}
         state = {**state_dict, **{key: value.state_dict() for key, value in objects.items()}}
         targets = _Targets(state, objects, planner)
-        load_by_fqn(path, targets.flatten, process_group, alone=is_alone(no_dist))
+        load_by_fqn(path, targets.flatten, ranks_of(process_group, no_dist))
         targets.install()
     for key in keys:
         if key in objects:
@@ -94,7 +94,7 @@ class _Targets:
         self._flat: dict[str, Any] = {}
         self._places: dict[str, _Place] = {}
         self._whole: set[str] = set()
-        self._allocated: dict[str, torch.Tensor] = {}  # in place of tensors on the meta device
+        self._allocated: list[_Place] = []  # in place of tensors on the meta device
 
     def flatten(self) -> tuple[dict[str, Any], ByFqn]:
         walk = leaves.Walk()
@@ -116,7 +116,13 @@ class _Targets:
         given: object
         if isinstance(value, torch.Tensor):
             if not is_opaque(type(value)) and value.is_meta:
-                value = self._allocated[fqn] = _allocate(value)
+                value = _allocate(value)
+                self._allocated.append(_Place(container, key, value))
+            if not leaves.is_plain(value):
+                value = wrappers.unwrapped(value)
+                if (shard := wrappers.packed_shard(value)) is not None:
+                    self._add(f"{fqn}.{shard.key}", [shard.local], 0, shard.local)
+                    return
             if leaves.describes_itself(value):
                 given = leaves.chunks_to_load(fqn, value)
             else:
@@ -130,8 +136,8 @@ class _Targets:
 
     def install(self) -> None:
         """Hand over what the load has put in place of leaves."""
-        for fqn, tensor in self._allocated.items():
-            self._places[fqn].container[self._places[fqn].key] = tensor
+        for container, key, tensor in self._allocated:
+            container[key] = tensor
         for fqn, (container, key, given) in self._places.items():
             if (loaded := self._flat[fqn]) is given:
                 continue

@@ -6,17 +6,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint.metadata import (
-    Metadata,
-)
+from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.staging import BlockingAsyncStager, DefaultStager
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType, AsyncSaveResponse
 
 from anyshard.frameworks.torch.fingerprints import fingerprint_of
-from anyshard.integrations.dcp import arguments, leaves
+from anyshard.integrations.dcp import arguments, leaves, wrappers
 from anyshard.integrations.dcp.arguments import PathLike
 from anyshard.integrations.dcp.exceptions import as_dcp_error, dcp_errors
-from anyshard.integrations.dcp.groups import saver_for
+from anyshard.integrations.dcp.groups import note_save, ranks_of, saver_for
 from anyshard.integrations.dcp.results import metadata_of
 from anyshard.run.fqns import FqnSave, OwnEntry, Saved, StateDicts
 
@@ -65,7 +63,7 @@ def save(
         request = FqnSave(
             path=to.path,
             overwrite=to.overwrite,
-            group=process_group,
+            ranks=ranks_of(process_group, no_dist),
             state=partial(_take_apart, walk, state, by_rank=not use_collectives),
             weights=_weights_path(state_dict, state, weights),
             assets=assets,
@@ -89,7 +87,7 @@ def async_save(
 ) -> Future[Metadata] | AsyncSaveResponse:
     """Copy a state dict, and save the copy in the background. Every rank calls it.
 
-    The state may change once this returns. It first waits for the same ranks' last save, whose
+    The state may change once this returns. It first waits for the process group's last save, whose
     plan and buffer it reuses. The interpreter waits for the last save before it exits.
 
     Args:
@@ -113,12 +111,13 @@ def async_save(
         request = FqnSave(
             path=to.path,
             overwrite=to.overwrite,
-            group=process_group,
+            ranks=ranks_of(process_group, no_dist),
             state=partial(_take_apart, walk, state, by_rank=not use_collectives),
             weights=_weights_path(state_dict, state, weights),
             assets=assets,
         )
         task, saved = saver_for(process_group, no_dist).start(request)
+    note_save(task)
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
     task.add_done_callback(partial(_complete, future, saved, walk))
@@ -184,9 +183,15 @@ def _take_apart(walk: leaves.Walk, state: Mapping[str, Any], by_rank: bool) -> S
     values: list[object] = []
 
     def visit(fqn: str, container: Any, key: Any, value: Any) -> object:
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, torch.Tensor) and not leaves.is_plain(value):
+            value = wrappers.unwrapped(value)
             if leaves.describes_itself(value):
                 value = leaves.chunks_to_save(fqn, value)
+            elif (shard := wrappers.packed_shard(value)) is not None:
+                tensors.append(value)  # which leaves the state without a fingerprint
+                values.append(shard.local)
+                return {shard.key: OwnEntry(shard.local)}
+        if isinstance(value, torch.Tensor):
             tensors.append(value)
             return value
         values.append(value.state_dict() if leaves.is_stateful(value) else value)

@@ -39,7 +39,7 @@ class Collector:
         self.weights = (
             None if options.weights is None else "/".join(map(escape, options.weights_path))
         )
-        self._model_keys: dict[str, str] = {}  # by name, if the weights are a dict of tensors
+        self.model_keys: dict[str, str] = {}  # by name, if the weights are a dict of tensors
         self.select = selector(options.only)
         self.selected: dict[str, bool] = {}  # by name, what a function has answered
         if callable(options.only):
@@ -85,7 +85,7 @@ class Collector:
         inline = inline_keys(container)
         self.add_value(name, skeleton(container, inline))
         if name == self.weights and _is_dict_of_tensors(container):
-            self._model_keys = {join(name, key): key for key in container}
+            self.model_keys = {join(name, key): key for key in container}
         return inline
 
     def add_data(self, name: str, value: Any, kind: Kind = "state") -> None:
@@ -95,7 +95,7 @@ class Collector:
             tensor, kind = (value.tensor, "piece") if category == "piece" else (value, kind)
             local = shard_of(value, name)
             origin = front_end_of(tensor).origin(tensor)
-            model_key = self._model_keys.get(name)
+            model_key = self.model_keys.get(name)
             if model_key and origin.startswith("paddle"):
                 self.request.format_tag = "np"
             self.add_item(EntrySpec(name, local.dtype, kind, origin, model_key), local)

@@ -16,6 +16,7 @@ class _Described(NamedTuple):
 
     value_names: list[str]  # one for each of `StateDicts.values`
     twins: dict[str, str]
+    model_keys: dict[str, str]  # which values need too, since a NumPy array is one
 
 
 def add_state_dicts(
@@ -28,13 +29,14 @@ def add_state_dicts(
         described = cache.add_part(
             collector, StateDicts, [dicts.fingerprint], collector.weights, describe
         )
+    collector.model_keys = described.model_keys
     for name, value in zip(described.value_names, dicts.values, strict=True):
         collector.add_data(name, value)
     if dicts.by_rank:
         collector.add_value(BY_RANK, True)
     collector.request.twins = described.twins
-    collector.request.replicas_may_differ = True
     collector.request.by_fqn = True
+    collector.request.replicas_may_differ = not dicts.by_rank
 
 
 def _describe(collector: Collector, dicts: StateDicts) -> _Described:
@@ -43,7 +45,8 @@ def _describe(collector: Collector, dicts: StateDicts) -> _Described:
         for key, value in dicts.nested.items()
         for name in _add(collector, top_name(escape(key)), value)
     ]
-    return _Described(names, {} if dicts.fingerprint is None else _twins(collector))
+    twins = {} if dicts.fingerprint is None else _twins(collector)
+    return _Described(names, twins, collector.model_keys)
 
 
 def _add(collector: Collector, name: str, value: object) -> Iterator[str]:

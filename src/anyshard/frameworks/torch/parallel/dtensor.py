@@ -77,6 +77,11 @@ class DTensorType:
         return type(parameter).from_local(local, mesh, placements, shape=shape, stride=stride)
 
 
+def with_local(tensor: Any, local: Tensor) -> Any:
+    """A DTensor placed as `tensor` is, on the very memory of `local`, whatever its device."""
+    return type(tensor)(local, tensor._spec, requires_grad=False)
+
+
 class DTensors(Parallelism):
     """A DTensor describes itself, so a walk only reshards FSDP2's modules and notes the meshes."""
 
