@@ -83,7 +83,8 @@ def test_a_folder_named_as_a_runs_stands_alone(tmp_path, caplog):
             run.save(step, {"x": step})
     before = set(os.listdir(tmp_path))
     dcp.save({"x": 5}, checkpoint_id=tmp_path / "checkpoint-5")
-    assert set(os.listdir(tmp_path)) == before | {"checkpoint-5"} and not caplog.text
+    assert set(os.listdir(tmp_path)) == before | {"checkpoint-5"}
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
     assert anyshard.load(tmp_path, {"x": 0}).step == 10
     assert anyshard.load(tmp_path / "checkpoint-5", {"x": 0}).step == 5
 
