@@ -9,9 +9,10 @@ from functools import partial
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 import anyshard
+from anyshard.tools.convert import convert
 from support import needs, shell, stack_ranks
 
 pytestmark = pytest.mark.torchtitan
@@ -98,6 +99,7 @@ def test_a_run_that_is_killed_in_a_save_resumes_bit_for_bit(train, unbroken, tmp
 def test_the_state_moves_to_other_ranks_and_on_to_pipeline_stages(train, unbroken, ours, tmp_path):
     copy(ours, tmp_path, 4)
     assert "`exclude_from_loading`" in train(tmp_path, world=3, fails=True)
+    assert "data-parallel degree" in train(tmp_path, world=1, fails=True)
     on_three = train(tmp_path, world=3, stop=6, **OTHER_DATA)
     assert on_three[4] == unbroken[4]
     run, expected = partial(train, tmp_path, stop=6, **OTHER_DATA), {6: on_three[6]}
@@ -176,9 +178,8 @@ def test_the_last_save_is_a_model_that_starts_another_run(home, train, ours, tmp
     expected, rounded = job(2, "export", home, tmp_path, **options)[0]
     folder = tmp_path / "checkpoint/step-9"
     if in_hf:
-        files = [load_file(path) for path in folder.glob("*.safetensors")]
-        saved = {name: tensor for file in files for name, tensor in file.items()}
-        assert "model.layers.1.self_attn.q_proj.weight" in saved
+        saved = AutoModelForCausalLM.from_pretrained(folder).state_dict()
+        assert (folder / "tokenizer.json").exists()
     else:
         arrays = anyshard.open(folder)
         assert {str(array.dtype) for array in arrays.values()} == {"bfloat16"}
@@ -202,6 +203,25 @@ def test_a_bare_swap_of_dcp_resumes_and_our_manager_takes_over(train, unbroken, 
     assert train(tmp_path) == between(unbroken, 6)
 
 
+@pytest.mark.exhaustive
+def test_a_bare_swap_raises_after_a_kill_just_before_the_commit(train, unbroken, ours, tmp_path):
+    copy(ours, tmp_path, 4)
+    swapped = partial(train, tmp_path, "swapped", keep_latest_k=2)
+    killed = swapped(kill=6, may_die=True, async_mode="async_with_pinned_mem")
+    assert killed.exit_code == -signal.SIGKILL
+    assert (tmp_path / "checkpoint/step-6/.metadata").exists()
+    assert "its save never finished" in swapped(fails=True)
+    assert swapped(load_step=4, stop=6) == between(unbroken, 4, 6)
+    assert names(tmp_path) == ["step-4", "step-6"]
+
+
+@pytest.mark.exhaustive
+def test_a_run_goes_on_from_a_converted_step(home, train, unbroken, tmp_path):
+    convert(str(home / "stock/checkpoint/step-4"), str(tmp_path / "checkpoint/step-4"))
+    assert "anyshard wrote this checkpoint" in train(tmp_path, "stock", fails=True)
+    assert train(tmp_path, stop=5) == between(unbroken, 4, 5)
+
+
 def test_the_stock_manager_fails_on_our_folders_and_deletes_nothing(train, ours, tmp_path):
     copy(ours, tmp_path, 2, 4)
     before = contents(tmp_path)
@@ -214,11 +234,14 @@ def test_the_first_step_can_be_saved(train, tmp_path):
     assert names(tmp_path) == ["step-1", "step-2"]
 
 
-@pytest.mark.exhaustive
-def test_the_stock_manager_resumes_a_converted_checkpoint(train, unbroken, ours, tmp_path):
-    source, target = (folder / "checkpoint/step-4" for folder in (ours, tmp_path))
-    shell.cli("convert", source, target, "--to", "dcp")
-    assert train(tmp_path, "stock", stop=4, **OTHER_DATA) == {4: unbroken[4]}
+def test_the_way_back_to_the_stock_manager_is_exact(train, unbroken, ours, tmp_path, caplog):
+    """From a step that two pipeline stages saved, each on two ranks with their own data."""
+    staged, back = tmp_path / "staged", tmp_path / "back"
+    copy(ours, staged, 4)
+    assert train(staged, world=4, layout=PIPELINE, stop=4, resave=5) == {4: unbroken[4]}
+    convert(str(staged / "checkpoint/step-5"), str(back / "checkpoint/step-4"), "dcp")
+    assert "differed" not in caplog.text
+    assert train(back, "stock", stop=6) == between(unbroken, 4, 6)
 
 
 @pytest.mark.exhaustive

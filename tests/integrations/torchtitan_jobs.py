@@ -55,6 +55,9 @@ def _build(home, output, manager, seed, layout, options):
     os.environ.update(options.pop("variables", {}))
     if manager == "swapped":
         stock.dcp.dcp = dcp
+        options_of = stock.dcp.StagingOptions  # torchtitan asks for what needs an accelerator
+        on_cpu = {"use_pinned_memory": False, "use_non_blocking_copy": False}
+        stock.dcp.StagingOptions = lambda **given: options_of(**given | on_cpu)
     if "purge_exempt" in options:
         from torchtitan.config import Function
 

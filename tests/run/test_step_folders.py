@@ -1,5 +1,6 @@
 """Which of torchtitan's `step-<n>` folders are resumed from, and which are deleted."""
 
+import json
 import os
 from unittest import mock
 
@@ -7,9 +8,11 @@ import pytest
 import torch
 import torch.distributed.checkpoint as real_dcp
 
+import anyshard
 from anyshard.integrations import dcp
 from anyshard.run import step_folders
 from anyshard.storage.local.store import LocalStore
+from anyshard.tools.convert import convert
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 MARKER = ".anyshard-unfinished-0123456789ab"
@@ -36,6 +39,7 @@ def test_each_kind_of_folder_is_told_apart(tmp_path):
     dcp.save({"model": {"weight": torch.ones(2)}}, checkpoint_id=tmp_path / "step-7")
     dcp.save({"weight": torch.ones(2)}, checkpoint_id=tmp_path / "checkpoint-8")
     (tmp_path / "step-9.log").touch()
+    anyshard.save(tmp_path / "step-10", {"model": torch.nn.Linear(2, 2), "step": 10})
     assert {f.step: f.kind for f in step_folders.agree_on_folders(str(tmp_path))} == {
         1: "checkpoint",
         2: "damaged",
@@ -45,6 +49,7 @@ def test_each_kind_of_folder_is_told_apart(tmp_path):
         6: "unknown",
         7: "export",
         8: "unknown",
+        10: "checkpoint",
     }
 
 
@@ -54,6 +59,37 @@ def test_only_a_step_folder_gets_the_notice(tmp_path):
     assert [path.parent.name for path in tmp_path.glob("*/.metadata")] == ["step-1"]
     with pytest.raises(real_dcp.CheckpointException, match="anyshard wrote this checkpoint"):
         real_dcp.load({"weight": torch.ones(2)}, checkpoint_id=tmp_path / "step-1")
+
+
+def test_save_adds_the_notice_only_for_torchtitans_state(tmp_path):
+    anyshard.save(tmp_path / "step-1", {"weight": torch.ones(2)})
+    anyshard.save(tmp_path / "step-2", {"weight": torch.ones(2), "train_state": {"step": 2}})
+    assert [path.parent.name for path in tmp_path.glob("*/.metadata")] == ["step-2"]
+
+
+def test_convert_adds_the_notice_to_a_step_folder_and_copies_it_nowhere(tmp_path):
+    source = tmp_path / "step-1"
+    real_dcp.save({"model": {"weight": torch.ones(2)}}, checkpoint_id=source)
+    convert(str(source), str(tmp_path / "new/step-1"))
+    for name, to in [("step-2", "anyshard"), ("copy", "anyshard"), ("model", "hf")]:
+        convert(str(tmp_path / "new/step-1"), str(tmp_path / "new" / name), to)
+    noticed = sorted(path.parent.name for path in tmp_path.glob("new/*/.metadata"))
+    assert noticed == ["step-1", "step-2"]
+    assert anyshard.open(tmp_path / "new/model")["model/weight"].tolist() == [1, 1]
+
+
+def test_an_export_gets_a_config_that_fits_its_weights(tmp_path, caplog):
+    config = {"model_type": "llama", "dtype": "bfloat16", "quantization_config": {"bits": 8}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    for name in ("tokenizer.json", "model.safetensors", "model.safetensors.index.json"):
+        (tmp_path / name).write_text("{}")
+    files = step_folders.export_assets(str(tmp_path), "float32")
+    assert sorted(files) == ["config.json", "tokenizer.json"]
+    assert json.loads(files["config.json"]) == {"model_type": "llama", "dtype": "float32"}
+
+    (tmp_path / "config.json").write_text("{")
+    assert step_folders.export_assets(str(tmp_path), "float32") == {}
+    assert "the export lacks the config and tokenizer" in caplog.text
 
 
 def test_the_last_steps_of_both_tools_stay_and_so_do_later_and_exempt_ones(tmp_path):

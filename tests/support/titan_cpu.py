@@ -103,7 +103,7 @@ _train_over_gloo()
 
 
 def write_assets(home):
-    """A tokenizer and a corpus, where the debug model looks for them."""
+    """A tokenizer, a config for transformers and a corpus, where the debug model looks for them."""
     words, assets = [f"word{index}" for index in range(100)], home / "tests/assets"
     (assets / "tokenizer").mkdir(parents=True)
     (assets / "c4_test").mkdir()
@@ -113,6 +113,9 @@ def write_assets(home):
     tokenizer.save(str(assets / "tokenizer/tokenizer.json"))
     special = {"bos_token": "<s>", "eos_token": "</s>"}
     (assets / "tokenizer/tokenizer_config.json").write_text(json.dumps(special))
+    sizes = {"vocab_size": 2048, "hidden_size": 256, "intermediate_size": 96}
+    config = {"model_type": "llama", "num_hidden_layers": 2, "num_attention_heads": 16, **sizes}
+    (assets / "tokenizer/config.json").write_text(json.dumps(config))
     choose = functools.partial(random.Random(0).choices, words, k=21)
     lines = (json.dumps({"text": " ".join(choose())}) + "\n" for _ in range(600))
     (assets / "c4_test/data.json").write_text("".join(lines))

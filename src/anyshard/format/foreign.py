@@ -16,6 +16,15 @@ TRAINER_STATE = "trainer_state.json"
 DCP_METADATA = ".metadata"
 DCP_DATA = re.compile(r"__\d+(_\d+\.distcp|\.metadata)")  # all of a DCP folder's other files
 
+# torchtitan takes a folder of this name that has no `.metadata` for abandoned: it starts from step
+# 0, and deletes the folder. So ours have one. It is a pickle of one name that cannot be imported,
+# and DCP's error for the folder quotes that name.
+STEP_FOLDER = re.compile(r"step-(0|[1-9][0-9]{0,17})")
+NOTICE_TO_DCP = (
+    b"canyshard wrote this checkpoint; load it with anyshard, or convert it with "
+    b"`anyshard convert --to dcp`\nMetadata\n."
+)
+
 # Any of these shows that a folder holds another tool's checkpoint.
 CHECKPOINT_FILE = re.compile(
     r".*\.(safetensors|pt|pth|ckpt|distcp|pdparams|pdopt|index\.json)|\.metadata|latest"

@@ -11,6 +11,7 @@ from anyshard.format.codecs import Compress
 from anyshard.ranks.team import Team
 from anyshard.run.assets import Assets
 from anyshard.run.saver import Saver, SaveTarget
+from anyshard.run.step_folders import as_step_folder
 from anyshard.run.teams import form_team
 from anyshard.state.options import Omit, Only, SaveOptions
 from anyshard.storage import Location, open_store, split_location
@@ -61,6 +62,8 @@ def save(
     options, files = SaveOptions(weights, only, omit, compress), Assets(assets)
     saver = Saver(form_team(group, timeout), memory=0)  # the caller waits, so nothing is copied
     to = replace(target_at(saver.team, path), assets=files)
+    if isinstance(state, Mapping) and "train_state" in state:  # torchtitan's
+        to = as_step_folder(to)
     saver.save(state, options, to)
     return to.path
 

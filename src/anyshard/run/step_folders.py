@@ -1,6 +1,5 @@
 """A run's root as torchtitan lays it out: a `step-<n>` folder a checkpoint, ours or DCP's."""
 
-import re
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Literal, NamedTuple
@@ -8,19 +7,24 @@ from typing import Literal, NamedTuple
 from anyshard.engine.commit import folder as folders
 from anyshard.engine.commit.catalog import Catalog, step_of
 from anyshard.errors import CheckpointError, log, printable
-from anyshard.format.foreign import DCP_DATA, DCP_METADATA, MODEL_INDEX
+from anyshard.format.foreign import (
+    CONFIG,
+    DCP_DATA,
+    DCP_METADATA,
+    MODEL_INDEX,
+    NOTICE_TO_DCP,
+    STEP_FOLDER,
+)
+from anyshard.format.manifest import MANIFEST, decode_manifest
+from anyshard.format.names import top
+from anyshard.interop.files import Folder
+from anyshard.interop.translate.configs import encode_json, parse_config
+from anyshard.interop.writing.assets import assets_in, with_dtype
+from anyshard.ranks.team import Team
 from anyshard.run.assets import Assets
 from anyshard.run.saver import SaveTarget
 from anyshard.run.teams import form_team, operation
-from anyshard.storage import Store, open_store, split_location
-
-_STEP = re.compile(r"step-(0|[1-9][0-9]{0,17})")
-
-# A pickle of one name that cannot be imported, so that DCP's error for the folder quotes the name.
-_NOTICE = (
-    b"canyshard wrote this checkpoint; load it with anyshard, or convert it with "
-    b"`anyshard convert --to dcp`\nMetadata\n."
-)
+from anyshard.storage import Store, locate, open_store, read_metadata, split_location
 
 Kind = Literal["checkpoint", "export", "damaged", "unfinished", "unknown"]
 
@@ -39,16 +43,30 @@ class StepFolder(NamedTuple):
 
 
 def as_step_folder(to: SaveTarget) -> SaveTarget:
-    """For a folder named `step-<n>`: record that step, and add a `.metadata` that names us.
-
-    torchtitan's own manager takes such a folder without that file for abandoned. It would start
-    from step 0, and delete the folder.
-    """
-    found = _STEP.fullmatch(split_location(to.path)[1])
+    """For a folder named `step-<n>`: record that step, and add the notice to DCP."""
+    found = STEP_FOLDER.fullmatch(split_location(to.path)[1])
     if found is None:
         return to
     files = {} if to.assets is None else to.assets.read()
-    return replace(to, step=int(found[1]), assets=Assets(files | {DCP_METADATA: _NOTICE}))
+    return replace(to, step=int(found[1]), assets=Assets(files | {DCP_METADATA: NOTICE_TO_DCP}))
+
+
+def export_assets(folder: str, dtype: str) -> dict[str, bytes]:
+    """A model folder's config and tokenizer, for an export of weights in `dtype`.
+
+    A failure is only a warning, since it must not cost a run its last save.
+    """
+    try:
+        files = assets_in(Folder(Team(), open_store(folder)))
+        if CONFIG in files:
+            config = parse_config(files[CONFIG])
+            config.pop("quantization_config", None)  # torchtitan dequantizes as it loads
+            files[CONFIG] = with_dtype(encode_json(config), dtype)
+        return Assets(files).read()
+    except (OSError, CheckpointError) as error:
+        text = "the export lacks the config and tokenizer of %s, so copy them beside it. Cause: %s"
+        log.warning(text, printable(folder), printable(error))
+        return {}
 
 
 def agree_on_folders(root: str) -> list[StepFolder]:
@@ -66,7 +84,7 @@ def _list(root: Store) -> list[StepFolder]:
     for name, item in root.list(brief=True).items():
         if not item.is_folder:
             continue
-        if match := _STEP.fullmatch(name):
+        if match := STEP_FOLDER.fullmatch(name):
             found.append(StepFolder(int(match[1]), name, _kind(catalog, name)))
         elif (step := step_of(name)) is not None:  # a Checkpointer's
             found.append(StepFolder(step, name, "unknown"))
@@ -80,9 +98,10 @@ def _kind(catalog: Catalog, name: str) -> Kind:
     if info.status == "damaged":
         return "damaged"
     if info.checkpoint is not None:
-        if MODEL_INDEX in info.files:
-            return "export"
-        return "checkpoint" if info.checkpoint.whole else "damaged"
+        if not info.checkpoint.whole:
+            return "damaged"
+        is_export = MODEL_INDEX in info.files and _has_only_weights(catalog.root.child(name))
+        return "export" if is_export else "checkpoint"
     files = catalog.root.list(name, brief=True)
     # Even with our marker in it: DCP's checkpoint is whole until a save over it has committed.
     if DCP_METADATA in files and any(map(DCP_DATA.fullmatch, files)):
@@ -90,6 +109,11 @@ def _kind(catalog: Catalog, name: str) -> Kind:
     if info.is_leftover:
         return "unfinished"
     return "export" if MODEL_INDEX in files else "unknown"
+
+
+def _has_only_weights(folder: Store) -> bool:
+    manifest = decode_manifest(read_metadata(folder, MANIFEST), locate(folder, MANIFEST))
+    return all(top(name) == manifest.weights for name in manifest.tensors)
 
 
 def prune(
@@ -126,7 +150,7 @@ def prune(
 
 def _is_unfinished_dcp(root: Store, name: str) -> bool:
     files = root.list(name, brief=True)
-    return bool(_STEP.fullmatch(name)) and all(DCP_DATA.fullmatch(file) for file in files)
+    return bool(STEP_FOLDER.fullmatch(name)) and all(DCP_DATA.fullmatch(file) for file in files)
 
 
 def _delete(root: Store, name: str) -> None:

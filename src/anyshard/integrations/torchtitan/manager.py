@@ -78,18 +78,19 @@ class CheckpointManager(TitanManager):  # type: ignore[misc]
             return False
         self._wait_for_saving()
         steps = self._steps_to_try() if step == -1 else [step]
-        for self._step in steps[:-1]:
+        for candidate in steps[:-1]:
             try:
-                return self._load_step(step)
+                return self._load_step(candidate)
             except CorruptCheckpointError as error:
-                self._damaged.add(self._step)
-                _warn_on_rank_0("passed over step-%d: %s", self._step, error)
-        self._step = steps[-1]
-        return self._load_step(step)
+                self._damaged.add(candidate)
+                _warn_on_rank_0("passed over step-%d: %s", candidate, error)
+        return self._load_step(steps[-1])
 
     def _load_step(self, step: int) -> bool:
+        """By its number, so that a rank which does not see it raises, and does not start afresh."""
+        self._step = step
         loaded: bool = super().load(step)
-        self._resumable = self._step
+        self._resumable = step
         return loaded
 
     def _steps_to_try(self) -> list[int]:
@@ -136,7 +137,12 @@ class CheckpointManager(TitanManager):  # type: ignore[misc]
         try:
             dcp.load(state, checkpoint_id=path)
         except StateMismatchError as error:
-            raise StateMismatchError(f"{error}. {_CURES}") from None
+            # `anyshard convert` and a `Checkpointer` put the model under a key of its own.
+            objects = {key: state.pop(key) for key in self.states if key in state}
+            try:
+                dcp.load({"model": state, **objects}, checkpoint_id=path)
+            except StateMismatchError:
+                raise StateMismatchError(f"{error}. {_CURES}") from None
         self.states["model"].load_state_dict(state)
 
     @torch.no_grad()
@@ -165,13 +171,21 @@ class CheckpointManager(TitanManager):  # type: ignore[misc]
     ) -> None:
         """Collective: save and then prune, in the background unless the mode is "disabled"."""
         if to_hf:
-            state_dict = {"model": self.sd_adapter.to_hf(state_dict)}  # this key makes model files
-        if async_mode == "disabled":
+            state = {"model": self.sd_adapter.to_hf(state_dict)}
+            dcp.save(state, checkpoint_id=checkpoint_id, assets=self._export_assets())
+            self._prune()
+        elif async_mode == "disabled":
             dcp.save(state_dict, checkpoint_id=checkpoint_id)
             self._prune()
-            return
-        saving = dcp.async_save(state_dict, checkpoint_id=checkpoint_id)
-        self.save_future = BackgroundTask(partial(self._prune_after, saving, checkpoint_id))
+        else:
+            saving = dcp.async_save(state_dict, checkpoint_id=checkpoint_id)
+            self.save_future = BackgroundTask(partial(self._prune_after, saving, checkpoint_id))
+
+    def _export_assets(self) -> dict[str, bytes]:
+        folder = self.sd_adapter.hf_assets_path
+        if not folder or dist.get_rank() != 0:
+            return {}
+        return step_folders.export_assets(folder, str(self.export_dtype).removeprefix("torch."))
 
     def _prune_after(self, saving: Any, path: str) -> str:
         saving.result()

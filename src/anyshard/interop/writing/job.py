@@ -62,6 +62,7 @@ class Job:
         weights: The name that the weights lie under, if there are any.
         dtype: What to cast the weights to.
         replaced: Assets that take the place of the source's own, after a translation.
+        final_name: The last part of the destination, which `folder` may get only at the end.
     """
 
     source: Source
@@ -73,6 +74,7 @@ class Job:
     transpose: Sequence[str] | None = None
     progress: Progress = QUIET
     replaced: Mapping[str, bytes] | None = None
+    final_name: str = ""
 
     @cached_property
     def scanner(self) -> Scanner:

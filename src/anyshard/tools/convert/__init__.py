@@ -89,6 +89,7 @@ def _write(
         known = any(is_under(name, escape(weights)) for name in opened.entries)
         prefix = escape(weights) if known else weights
     job = Job(opened, place.store, "", prefix, dtype, transpose=transpose, progress=progress)
+    job.final_name = place.name
     job.max_shard_size = max_shard_size or job.max_shard_size
     if weights is not None or dtype is not None:
         job.require_weights()

@@ -21,7 +21,7 @@ from anyshard.engine.shards import (
 )
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.dtypes import VALUE, Array, widens
-from anyshard.format.foreign import CONFIG
+from anyshard.format.foreign import CONFIG, DCP_METADATA, NOTICE_TO_DCP, STEP_FOLDER
 from anyshard.format.names import EXTRA, escape
 from anyshard.format.records import METADATA
 from anyshard.interop.writing.job import Job, Output
@@ -138,6 +138,8 @@ def _describe(job: Job, device: _SourceDevice) -> SaveRequest:
 def write(job: Job) -> None:
     source, device = job.source, _SourceDevice(job)
     request = _describe(job, device)
+    if STEP_FOLDER.fullmatch(job.final_name):
+        request.extras = {**request.extras, DCP_METADATA: NOTICE_TO_DCP}
     job.note_positional()
     job.note_refused()
     step = step_of(job.name)
