@@ -19,6 +19,7 @@ from anyshard.engine.shards import LocalShard
 from anyshard.integrations import dcp
 from anyshard.integrations.dcp import groups
 from anyshard.run import sources
+from anyshard.run.saver import Saver
 from support import ranks
 from support.dcp_scenarios import numbers, plain
 
@@ -150,6 +151,26 @@ def _a_new_group_for_each_save(path):
     assert [saver.stager.staged is not None for saver in savers] == [True, False, True]
 
 
+def _saves_of_two_groups_to_one_path_keep_their_order(path):
+    group, commit = dist.new_group(), Saver._commit
+    second_ended = threading.Event()
+
+    def late(saver, *arguments):
+        if threading.current_thread() is threading.main_thread():
+            saved = commit(saver, *arguments)
+            second_ended.set()
+            return saved
+        second_ended.wait(0.5)  # in vain, if the second save waits for this one
+        return commit(saver, *arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Saver, "_commit", late)
+        dcp.async_save({"step": 1}, checkpoint_id=path, process_group=group)
+        dcp.save({"step": 2}, checkpoint_id=path)
+        dcp.load(target := {"step": 0}, checkpoint_id=path)
+    assert target == {"step": 2}
+
+
 def _replicas_are_sampled(path):
     state = {"w": numbers(1 << 17)}
     dcp.async_save(state, checkpoint_id=path).result()
@@ -227,6 +248,7 @@ def test_on_two_ranks(tmp_path):
         _placements_change,
         _threads_in_another_order_on_each_rank,
         _a_new_group_for_each_save,
+        _saves_of_two_groups_to_one_path_keep_their_order,
         _replicas_are_sampled,
         _without_collectives_no_difference_is_missed,
         _all_ranks_alone_in_one_folder,

@@ -8,13 +8,14 @@ import os
 import threading
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
 from anyshard.errors import CheckpointError
 from anyshard.frameworks.torch import private
 from anyshard.frameworks.torch.communicator import communicator_of
+from anyshard.integrations.dcp.arguments import PathLike
 from anyshard.run.background import BackgroundTask
 from anyshard.run.fqns import FqnSaver, Ranks
 
@@ -27,7 +28,7 @@ class _Process:
         self.alone = FqnSaver()
         # By the default process group, so that destroying it frees the buffers; then by name.
         self.by_job: WeakKeyDictionary[Any, dict[str, FqnSaver]] = WeakKeyDictionary()
-        self.saves: WeakSet[BackgroundTask] = WeakSet()
+        self.saves: WeakKeyDictionary[BackgroundTask, str] = WeakKeyDictionary()  # their paths
 
 
 _process = _Process()
@@ -58,18 +59,18 @@ def saver_for(group: Any, no_dist: bool) -> FqnSaver:
         return savers[name]
 
 
-def note_save(task: BackgroundTask) -> None:
+def note_save(task: BackgroundTask, path: PathLike) -> None:
     with _process.lock:
-        _process.saves.add(task)
+        _process.saves[task] = os.path.normpath(path)
 
 
-def wait_for_saves() -> None:
-    """Wait for this process's saves in flight, also those of a destroyed group."""
+def wait_for_saves(to: PathLike | None = None) -> None:
+    """Wait for this process's saves in flight, whatever their group; or just those `to` a path."""
     with _process.lock:
-        saves = list(_process.saves)
-    for task in saves:
-        if not task.done():  # its callbacks may still run, and may be what has called us
-            task.wait()
+        saves = list(_process.saves.items())
+    for task, path in saves:
+        if to is None or path == os.path.normpath(to):
+            task.exception()  # not `wait`: its callbacks may be what has called us
 
 
 def _is_alone(no_dist: bool) -> bool:

@@ -14,7 +14,7 @@ from anyshard.frameworks.torch.fingerprints import fingerprint_of
 from anyshard.integrations.dcp import arguments, leaves, wrappers
 from anyshard.integrations.dcp.arguments import PathLike
 from anyshard.integrations.dcp.exceptions import as_dcp_error, dcp_errors
-from anyshard.integrations.dcp.groups import note_save, ranks_of, saver_for
+from anyshard.integrations.dcp.groups import note_save, ranks_of, saver_for, wait_for_saves
 from anyshard.integrations.dcp.results import metadata_of
 from anyshard.run.fqns import FqnSave, OwnEntry, Saved, StateDicts
 
@@ -59,6 +59,7 @@ def save(
     walk = leaves.Walk()
     with dcp_errors():
         to = arguments.destination(checkpoint_id, storage_writer, planner)
+        wait_for_saves(to.path)
         state = _with_state_dicts(state_dict)
         request = FqnSave(
             path=to.path,
@@ -107,6 +108,7 @@ def async_save(
     walk = leaves.Walk()
     with dcp_errors():
         to = arguments.destination(checkpoint_id, storage_writer, planner)
+        wait_for_saves(to.path)
         state, is_response = _stage(_with_state_dicts(state_dict), async_stager)
         request = FqnSave(
             path=to.path,
@@ -117,7 +119,7 @@ def async_save(
             assets=assets,
         )
         task, saved = saver_for(process_group, no_dist).start(request)
-    note_save(task)
+    note_save(task, to.path)
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
     task.add_done_callback(partial(_complete, future, saved, walk))
