@@ -120,9 +120,10 @@ def test_it_takes_over_a_run_of_the_stock_manager(home, train, unbroken, tmp_pat
 
 def test_a_stock_checkpoint_loads_into_pipeline_stages(home, train, unbroken, tmp_path):
     copy(home / "stock", tmp_path, 4)
-    assert train(tmp_path, world=4, layout=PIPELINE, stop=4, **OTHER_DATA) == {4: unbroken[4]}
+    assert train(tmp_path, layout=PIPELINE, stop=4, **OTHER_DATA) == {4: unbroken[4]}
 
 
+@pytest.mark.exhaustive
 def test_load_step_rolls_back_and_later_steps_stay(home, train, unbroken, tmp_path):
     copy(home / "stock", tmp_path, 2, 4, 8)
     options = {"load_step": 2, "interval": 1, "keep_latest_k": 2, "stop": 6}
@@ -171,7 +172,7 @@ def test_an_initial_load_of_the_whole_state(train, unbroken, ours, tmp_path):
     assert states == between(unbroken, 4, 5)
 
 
-@pytest.mark.parametrize("in_hf", [False, True])
+@pytest.mark.parametrize("in_hf", [pytest.param(False, marks=pytest.mark.exhaustive), True])
 def test_the_last_save_is_a_model_that_starts_another_run(home, train, ours, tmp_path, in_hf):
     copy(ours, tmp_path, 4)
     options = {"export_dtype": "bfloat16", "last_save_in_hf": in_hf}
@@ -195,12 +196,13 @@ def test_the_last_save_is_a_model_that_starts_another_run(home, train, ours, tmp
     assert names(tmp_path) == ["step-9"]
 
 
-def test_a_bare_swap_of_dcp_resumes_and_our_manager_takes_over(train, unbroken, tmp_path):
+def test_a_bare_swap_of_dcp_resumes_and_deletes_nothing_early(home, train, unbroken, tmp_path):
+    copy(home / "stock", tmp_path, 2)
     swapped = partial(train, tmp_path, "swapped", keep_latest_k=3, async_mode="async")
-    assert swapped(seed=0, stop=4) == between(unbroken, 0, 4)
+    assert swapped(stop=4) == between(unbroken, 2, 4)
+    assert (tmp_path / "checkpoint/step-4/anyshard.json").exists()
     assert swapped(stop=6) == between(unbroken, 4, 6)
     assert names(tmp_path) == ["step-2", "step-4", "step-6"]
-    assert train(tmp_path) == between(unbroken, 6)
 
 
 @pytest.mark.exhaustive
@@ -213,6 +215,7 @@ def test_a_bare_swap_raises_after_a_kill_just_before_the_commit(train, unbroken,
     assert "its save never finished" in swapped(fails=True)
     assert swapped(load_step=4, stop=6) == between(unbroken, 4, 6)
     assert names(tmp_path) == ["step-4", "step-6"]
+    assert train(tmp_path, stop=7) == between(unbroken, 6, 7)
 
 
 @pytest.mark.exhaustive
@@ -234,6 +237,7 @@ def test_the_first_step_can_be_saved(train, tmp_path):
     assert names(tmp_path) == ["step-1", "step-2"]
 
 
+@pytest.mark.exhaustive
 def test_the_way_back_to_the_stock_manager_is_exact(train, unbroken, ours, tmp_path, caplog):
     """From a step that two pipeline stages saved, each on two ranks with their own data."""
     staged, back = tmp_path / "staged", tmp_path / "back"

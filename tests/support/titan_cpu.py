@@ -19,6 +19,7 @@ import torch.distributed.pipelining
 import torchtitan
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
+from torch.nn.attention.flex_attention import BlockMask
 from torch.nn.functional import scaled_dot_product_attention
 from torchtitan.tools import utils
 
@@ -74,6 +75,9 @@ def _train_over_gloo():
     distributed.set_pg_timeouts = lambda **_: None  # its barrier names a GPU
     flex = attention.FlexAttention if IS_OLD else attention.FlexInnerAttention
     flex.compiled_flex_attn = staticmethod(_attend)  # FlexAttention has no backward on a CPU
+    # `_attend` needs no mask, and making one takes a quarter of each step.
+    mask = BlockMask.from_kv_blocks(torch.ones(1, 1, 1).int(), torch.zeros(1, 1, 1, 1).int())
+    sys.modules[flex.__module__].create_attention_mask = lambda *args, **options: mask
 
     set_factor = FSDPModule.set_gradient_divide_factor
 
