@@ -25,7 +25,6 @@ from anyshard.interop.translate.pretrained import LiveModels
 from anyshard.interop.translate.quantized import check_scales
 from anyshard.ranks.team import Team
 from anyshard.run.checks import advise
-from anyshard.run.fqn_leaves import derived_leaves
 from anyshard.run.sources import Candidate, resolve
 from anyshard.run.teams import form_team, operation
 from anyshard.state.options import Only, selector
@@ -259,6 +258,8 @@ def _load(
     if options.by_fqn is None:
         tree, models, restore = _match(team, source, state, overview, options, on_failure, at_end)
     else:
+        from anyshard.run.fqn_leaves import derived_leaves  # not above: it needs PyTorch
+
         source, tree = source.as_stored(), build_tree({})
         expect = at_end.enter_context(source.reading_ahead(team))
         models = LiveModels(team, tree)
