@@ -4,8 +4,7 @@
 """
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -28,7 +27,7 @@ from anyshard.run.loading import LoadOptions, load_newest
 from anyshard.run.saver import Saver, SaveTarget
 from anyshard.run.sources import resolve
 from anyshard.run.step_folders import as_step_folder
-from anyshard.run.teams import operation
+from anyshard.run.teams import operation, start_of_call
 from anyshard.state.fqns import BY_RANK, fqn_of, parents_of
 from anyshard.state.fqns import OwnEntry as OwnEntry
 from anyshard.state.fqns import StateDicts as StateDicts
@@ -148,7 +147,7 @@ class FqnSaver:
         return saver
 
     def _prepare(self, team: Team, save: FqnSave) -> tuple[dict[Any, Any], SaveOptions, SaveTarget]:
-        with _before_first_round(team):
+        with start_of_call(team, "save"):
             to = _target(team, save)
             if not save.overwrite and team.rank == 0:
                 _refuse_existing(team, save.path)
@@ -179,17 +178,6 @@ def _target(team: Team, save: FqnSave) -> SaveTarget:
     root.over_dcp = True
     step = step_of(split_location(save.path)[1]) or 0
     return as_step_folder(SaveTarget(root, step, name="", assets=Assets(save.assets)))
-
-
-@contextmanager
-def _before_first_round(team: Team) -> Iterator[None]:
-    """Collective: a block whose error the other ranks get in their save's first round."""
-    try:
-        with team.together("save", meet_at_end=False):
-            yield
-    except BaseException:
-        team.end_call()
-        raise
 
 
 def _refuse_existing(team: Team, path: Location) -> None:

@@ -27,18 +27,25 @@ def operation(team: Team, task: str) -> Iterator[None]:
         team.end_call()
 
 
+@contextmanager
+def start_of_call(team: Team, task: str) -> Iterator[None]:
+    """Collective: a call's first block, whose error the other ranks get in their next round."""
+    try:
+        with team.together(task, meet_at_end=False):
+            yield
+    except BaseException:
+        team.end_call()
+        raise
+
+
 def connect_early(team: Team, task: str, needed: bool) -> None:
     """Collective: begin a call by trying the network, if any rank's saves will need it.
 
     A job whose hosts cannot reach each other then fails at its start, and not at its first save.
     The caller must go on to an `operation`.
     """
-    try:
-        with team.together(task, meet_at_end=False):
-            team.check_hosts(needed)
-    except BaseException:
-        team.end_call()
-        raise
+    with start_of_call(team, task):
+        team.check_hosts(needed)
 
 
 def has_sharded_weights(state: Mapping[Any, Any], weights: str | None) -> bool:
