@@ -1,6 +1,5 @@
 """`anyshard convert`."""
 
-import re
 from enum import StrEnum
 from typing import Annotated
 
@@ -10,7 +9,6 @@ from anyshard.cli.common import READABLE, Json
 from anyshard.errors import CheckpointError, printable
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
-_SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
 EXAMPLES = (
     "convert runs/llama export --to hf --dtype bf16 --max-shard-size 2GB",
     "convert runs/llama ema-export --to hf --weights ema",
@@ -85,12 +83,9 @@ def parse_dtype(text: str) -> str:
 
 
 def parse_size(text: str) -> int:
-    size = 0
-    if found := _SIZE.fullmatch(text.strip()):
-        power = " kmgt".index((found[2] or " ").lower())
-        size = int(float(found[1]) * (1024 if found[3] else 1000) ** power)
-    if size < 1:
-        raise CheckpointError(
-            f"--max-shard-size takes a size such as 5GB, 500MB or 2GiB; not {printable(text)}"
-        )
-    return size
+    from anyshard.run.checks import check_size
+
+    try:
+        return check_size("--max-shard-size", text, least=1)
+    except ValueError as error:
+        raise CheckpointError(str(error).replace("`", "", 2)) from None

@@ -13,7 +13,7 @@ from anyshard.format.codecs import Compress
 from anyshard.interop.translate import Transpose
 from anyshard.ranks.team import Team
 from anyshard.run.assets import Assets
-from anyshard.run.checks import advise, check_count, check_seconds, check_step
+from anyshard.run.checks import advise, check_count, check_seconds, check_size, check_step
 from anyshard.run.loading import LoadOptions, LoadReport, State
 from anyshard.run.preemption import SaveTrigger
 from anyshard.run.resume import restore_run
@@ -50,8 +50,8 @@ class Checkpointer:
         overlap: Copy parameters and optimizer state in the background too. The next optimizer
             step waits for that copy, and nothing else may change them before. After the first
             save, the ranks also meet in the background.
-        memory: The most bytes that a rank's snapshot may take. `save` blocks while the rest is
-            written.
+        memory: The most that a rank's snapshot may take, in bytes or as a size such as "4GB".
+            `save` blocks while the rest is written.
         group: The process group or device mesh that saves together. By default, all ranks.
         timeout: Seconds without progress after which every rank raises.
 
@@ -78,14 +78,14 @@ class Checkpointer:
         compress: Compress | None = None,
         assets: Any = None,
         overlap: bool = False,
-        memory: int | None = None,
+        memory: int | str | None = None,
         group: Any = None,
         timeout: float = 600,
     ) -> None:
         if fast is not None and not isinstance(fast, FastTier):
             raise TypeError(f"`fast` is an anyshard.FastTier or None, not {type(fast).__name__}")
         self._fast, self._replicas = fast, check_count("replicas", replicas)
-        self._memory = None if memory is None else check_count("memory", memory, least=0)
+        self._memory = None if memory is None else check_size("memory", memory)
         self._group, self._timeout = group, check_seconds("timeout", timeout)
         places = [fast.root, root] if fast else [root]  # saves go to the first
         self._stores = [open_store(place, self._timeout) for place in places]

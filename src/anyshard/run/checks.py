@@ -2,17 +2,38 @@
 
 import math
 import operator
+import re
 from collections.abc import Iterator, Mapping
+from fractions import Fraction
 from functools import cache
 from typing import Any
 
 from anyshard.errors import CheckpointError, log, printable
+
+_SIZE = re.compile(r"(\d{1,18}(?:\.\d{1,99})?) *(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
 
 
 def check_count(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < least:
         raise ValueError(f"`{name}` must be a whole number from {least}, not {value!r}")
     return operator.index(value)
+
+
+def check_size(name: str, value: Any, least: int = 0) -> int:
+    """A number of bytes, given as such or as text. As in `transformers`, GB is 10**9, GiB 2**30."""
+    size = None
+    if isinstance(value, str) and (found := _SIZE.fullmatch(value.strip())):
+        number, prefix, binary = found.groups()
+        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+        size = int(Fraction(number) * (1024 if binary else 1000) ** power)
+    elif hasattr(value, "__index__") and not isinstance(value, bool):
+        size = operator.index(value)
+    if size is None or size < least:
+        raise ValueError(
+            f"`{name}` takes a size such as 5GB, 500MB or 2GiB, or a whole number of bytes from "
+            f"{least}; not {printable(repr(value))[:60]}"
+        )
+    return size
 
 
 def check_seconds(name: str, value: float) -> float:
