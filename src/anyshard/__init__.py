@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from anyshard.run.loading import LoadReport, load
     from anyshard.run.offload import offload, reload
     from anyshard.run.reader import open
+    from anyshard.run.reports import SaveReport
     from anyshard.run.retention import Keep
     from anyshard.run.sampler import Sampler
     from anyshard.run.saving import save
@@ -57,6 +58,7 @@ __all__ = [
     "Numbered",
     "Piece",
     "Sampler",
+    "SaveReport",
     "Split",
     "StateMismatchError",
     "declare",
@@ -75,6 +77,7 @@ _HOMES = {
     "run.checkpointer": ("Checkpointer",),
     "run.loading": ("LoadReport", "load"),
     "run.reader": ("open",),
+    "run.reports": ("SaveReport",),
     "run.retention": ("Keep",),
     "run.sampler": ("Sampler",),
     "run.saving": ("save",),

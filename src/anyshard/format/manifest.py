@@ -100,6 +100,13 @@ class ManifestEntry(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     mapped: list[MappedShard] | None = None  # in place of `cut` and `key`; needs version 2
 
 
+class Best(msgspec.Struct, frozen=True, gc=False):
+    """The metric that a run ranks its checkpoints by, and whether lower or higher is better."""
+
+    metric: str
+    mode: Literal["min", "max"]
+
+
 class Summary(msgspec.Struct, kw_only=True):
     """The part of a manifest that listing and pruning need."""
 
@@ -110,6 +117,7 @@ class Summary(msgspec.Struct, kw_only=True):
     created: str
     world_size: Annotated[int, msgspec.Meta(ge=1, le=1 << 24)]
     metrics: dict[str, float | None] = {}
+    best: Best | None = None
     layout: str = ""
     weights: str | None = None
     lossy: list[str] = []

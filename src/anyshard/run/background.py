@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from anyshard.errors import log
+from anyshard.errors import CheckpointError, log
 
 
 class BackgroundTask(Future[str]):
@@ -46,4 +46,6 @@ class BackgroundTask(Future[str]):
         """Wait for the work and its callbacks. Returns the error without marking it as seen."""
         if threading.current_thread() is not self._thread:  # a callback may call us
             self._thread.join()
+        elif not self.done():
+            raise CheckpointError("`on_save` is part of a save, so it cannot save or wait for one")
         return super().exception()

@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from anyshard.engine.commit.catalog import Catalog, folder_name, step_of
 from anyshard.engine.commit.root import Root
@@ -16,11 +16,12 @@ from anyshard.run.assets import Assets
 from anyshard.run.checks import advise, check_count, check_seconds, check_size, check_step
 from anyshard.run.loading import LoadOptions, LoadReport, State
 from anyshard.run.preemption import SaveTrigger
-from anyshard.run.resume import restore_run
+from anyshard.run.reports import OnSave, check_on_save
+from anyshard.run.resume import BestStep, restore_run
 from anyshard.run.retention import Keep, RunRetention, as_policy
 from anyshard.run.saver import Saver, SaveTarget
 from anyshard.run.teams import connect_early, form_team, has_sharded_weights, operation
-from anyshard.run.tiers import FastTier, Promoter
+from anyshard.run.tiers import FastTier, Promoter, check_tier
 from anyshard.state.options import Omit, Only, SaveOptions
 from anyshard.state.restore.renaming import Rename
 from anyshard.storage import Location, open_store
@@ -54,6 +55,8 @@ class Checkpointer:
             `save` blocks while the rest is written.
         group: The process group or device mesh that saves together. By default, all ranks.
         timeout: Seconds without progress after which every rank raises.
+        on_save: Called with a `SaveReport` once a save is committed: on every rank, in the
+            background, and before the save's future is done. An error in it is only logged.
 
     Example:
         >>> state = {"model": model, "optimizer": optimizer, "rng": anyshard.RNG()}
@@ -81,10 +84,10 @@ class Checkpointer:
         memory: int | str | None = None,
         group: Any = None,
         timeout: float = 600,
+        on_save: OnSave | None = None,
     ) -> None:
-        if fast is not None and not isinstance(fast, FastTier):
-            raise TypeError(f"`fast` is an anyshard.FastTier or None, not {type(fast).__name__}")
-        self._fast, self._replicas = fast, check_count("replicas", replicas)
+        self._on_save = check_on_save(on_save)
+        self._fast, self._replicas = check_tier(fast), check_count("replicas", replicas)
         self._memory = None if memory is None else check_size("memory", memory)
         self._group, self._timeout = group, check_seconds("timeout", timeout)
         places = [fast.root, root] if fast else [root]  # saves go to the first
@@ -151,6 +154,8 @@ class Checkpointer:
             retention=(saver.promoter or self._retention).expired,
             damaged=set(self._retention.damaged),
             durable=durable,
+            best=self._retention.best,
+            on_save=self._on_save,
         )
         future = saver.start(state, self._options, to)
         with suppress(CheckpointError):  # a bad step on only some ranks is the future's to raise
@@ -218,7 +223,7 @@ class Checkpointer:
         self,
         state: State,
         *,
-        step: int | None = None,
+        step: int | Literal["best"] | None = None,
         strict: bool = True,
         cast: bool = False,
         rename: Rename = None,
@@ -232,7 +237,8 @@ class Checkpointer:
 
         Args:
             state: As for `save`, built and sharded as this job trains it.
-            step: Load this step, not the newest.
+            step: Load this step, not the newest. "best" is the best by `Keep(best=...)`: this
+                Checkpointer's, or else the one that the run was last saved under.
             strict: Whether a name that only the state or only the checkpoint has is an error.
             cast: Allow casts that lose precision.
             rename: From saved names to the state's: a dict from regular expression to
@@ -258,10 +264,13 @@ class Checkpointer:
         saver.require_team()
         saver.end_warmup(wait=False)
         advise(saver.team.rank, state)
-        step = None if step is None else check_step(step)
+        which: int | BestStep | None = None
+        if step is not None:
+            is_best = isinstance(step, str) and step == "best"
+            which = BestStep(self._retention.best) if is_best else check_step(step)
         self._connect_early(saver.team, "restore", state)
         report, damaged, saver.lineage = restore_run(
-            saver.team, self._catalogs, state, step, options
+            saver.team, self._catalogs, state, which, options
         )
         self._retention.restored = True
         self._retention.damaged.update(damaged)

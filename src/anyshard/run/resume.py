@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from anyshard.engine.commit.catalog import Catalog, folder_name, step_of
+from anyshard.engine.commit.catalog import Catalog, CheckpointInfo, folder_name, step_of
 from anyshard.engine.commit.lineage import ancestors, newest
 from anyshard.engine.commit.survey import Survey, announce, require_resumable, survey
 from anyshard.errors import CheckpointError, log, printable, some
 from anyshard.format.lineage import Lineage
-from anyshard.format.manifest import MANIFEST
+from anyshard.format.manifest import MANIFEST, Best
 from anyshard.ranks.team import Team
+from anyshard.run.best import require_best
 from anyshard.run.loading import LoadOptions, LoadReport, State, load_newest
 from anyshard.run.sources import Candidate, candidates
 from anyshard.run.teams import form_team, operation
@@ -27,8 +28,18 @@ class Restored(NamedTuple):
     lineage: Lineage  # of the job that goes on from here
 
 
+class BestStep(NamedTuple):
+    """Stands for the step of the best checkpoint: by this rule, or else by the recorded one."""
+
+    rule: Best | None
+
+
 def restore_run(
-    team: Team, catalogs: Sequence[Catalog], state: State, step: int | None, options: LoadOptions
+    team: Team,
+    catalogs: Sequence[Catalog],
+    state: State,
+    step: int | BestStep | None,
+    options: LoadOptions,
 ) -> Restored:
     """Collective: load the run's newest whole checkpoint. The last of the roots is durable."""
     stores = [catalog.root for catalog in catalogs]
@@ -38,6 +49,9 @@ def restore_run(
         if step is None:
             require_resumable(found, where)
             return list(candidates(team, stores, found, found.resumable))
+        if isinstance(step, BestStep):
+            best = require_best(step.rule, found.without_orphans, where)
+            return _of_saves(team, stores, found, [best], best.name)
         return _of_step(team, stores, found, step)
 
     tries: list[tuple[Survey, list[Candidate]]] = []
@@ -48,7 +62,8 @@ def restore_run(
             tries.append((found, choices))
         return choices
 
-    with operation(team, "restore" if step is None else f"restore(step={step})"):
+    asked = "best" if isinstance(step, BestStep) else step
+    with operation(team, "restore" if step is None else f"restore(step={asked!r})"):
         report, parent = LoadReport(), None
         if choices := look():
             report = load_newest(team, choices, state, options, look if step is None else None)
@@ -72,12 +87,18 @@ def _of_step(team: Team, roots: Sequence[Store], found: Survey, step: int) -> li
     name = folder_name(step)
     saves = [info for info in found.resumable if info.name == name]
     saves = saves or [info for info in found.checkpoints if info.name == name][:1]
-    path = locate(roots[0], name)
-    choices = [c._replace(hint="") for c in candidates(team, roots, found, saves) if c.path == path]
+    choices = _of_saves(team, roots, found, saves, name)
     if not choices:
         steps = some(sorted({info.step for info in found.checkpoints}), 20) or "none"
         raise CheckpointError(f"{printable(roots[-1].location)} has no step {step}; it has {steps}")
     return choices
+
+
+def _of_saves(
+    team: Team, roots: Sequence[Store], found: Survey, saves: list[CheckpointInfo], name: str
+) -> list[Candidate]:
+    path = locate(roots[0], name)
+    return [c._replace(hint="") for c in candidates(team, roots, found, saves) if c.path == path]
 
 
 def _require_fresh(team: Team, root: Store, foreign: list[str]) -> None:

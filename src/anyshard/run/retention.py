@@ -8,6 +8,8 @@ from anyshard.engine.commit.catalog import CheckpointInfo
 from anyshard.engine.commit.cleanup import Expiry
 from anyshard.engine.commit.lineage import ancestors
 from anyshard.errors import log, printable, some
+from anyshard.format.manifest import Best
+from anyshard.run.best import ranked
 from anyshard.run.checks import check_count
 
 
@@ -88,13 +90,7 @@ def expired(
     if keep.every is not None:
         kept.update(info.name for info in checkpoints if info.step % keep.every == 0)
     if keep.best is not None:
-        sign = 1 if keep.mode == "min" else -1
-        scored = [
-            (sign * value, info.lineage.clock, info.name)
-            for info in good
-            if (value := info.metrics.get(keep.best)) is not None
-        ]
-        best = [name for _, _, name in sorted(scored)[: keep.top]]
+        best = [info.name for info in ranked(Best(keep.best, keep.mode), good)[: keep.top]]
     return Expiry(
         sorted({info.name for info in checkpoints} - {*kept, *best, *last}), [*best, *last]
     )
@@ -122,6 +118,11 @@ class RunRetention:
         self.saved: set[str] = set()  # the folders that this Checkpointer has written
         self.damaged: set[str] = set()  # the tokens that a restore has passed over
         self._warned: set[str] = set()
+
+    @property
+    def best(self) -> Best | None:
+        keep = self._keep
+        return None if keep is None or keep.best is None else Best(keep.best, keep.mode)
 
     def expired(self, checkpoints: list[CheckpointInfo]) -> Expiry:
         return self.expired_under(self._keep, checkpoints)

@@ -3,9 +3,11 @@
 `Checkpointer`, `save`, `convert` and the integrations all save through a `Saver`.
 """
 
+import operator
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,13 +24,15 @@ from anyshard.engine.save.reuse import hash_frozen, remember_frozen, reuse_froze
 from anyshard.engine.save.stage import Copies, Staged, Stager, begin_copies, copy_aside
 from anyshard.engine.save.write import write_files
 from anyshard.engine.shards import SaveRequest, StagingEvents
-from anyshard.errors import CheckpointError, log, printable, size_text
+from anyshard.errors import CheckpointError, printable
 from anyshard.format.codecs import Compress
 from anyshard.format.lineage import Lineage
+from anyshard.format.manifest import Best
 from anyshard.ranks.team import Team
 from anyshard.run.assets import Assets
 from anyshard.run.background import BackgroundTask
 from anyshard.run.checks import check_metrics, check_step
+from anyshard.run.reports import OnSave, SaveReport, send
 from anyshard.run.staging import StateStager
 from anyshard.run.teams import operation
 from anyshard.run.tiers import Promoter
@@ -47,12 +51,14 @@ class SaveTarget:
     step: int
     name: str | None = None  # of the folder in the root, if not `checkpoint-<step>`
     metrics: Mapping[str, Any] | None = None
+    best: Best | None = None
     assets: Assets | None = None
     retention: Retention = keep_all
     damaged: Collection[str] = ()  # tokens of checkpoints that a restore has passed over
     resumed: str | None = None  # the folder in the root that a trainer has resumed from
     durable: bool = False  # send it on from a fast tier, whether or not it is its turn
     last_check: Callable[[], None] = lambda: None  # once all is written; it may raise to abort
+    on_save: OnSave | None = None
 
     @property
     def folder(self) -> str:
@@ -68,7 +74,7 @@ class SaveTarget:
 
 
 class _Saved(NamedTuple):
-    """Where a checkpoint has gone, and on the leaders its size."""
+    """Where a checkpoint has gone, and its size."""
 
     path: str
     size: int
@@ -181,7 +187,7 @@ class Saver:
         until: threading.Event | None,
     ) -> BackgroundTask:
         """Commit in the background what `stage` gives. Returns once `until` is set."""
-        team, blocked = self.team, time.monotonic() - began
+        team, blocked = self.team, Future[float]()
 
         def in_background() -> str:  # must not refer to `state`, which the caller may want to free
             try:
@@ -191,21 +197,23 @@ class Saver:
             except BaseException:
                 self.cache.clear()  # a stuck worker may still be reading
                 raise
+            durable = time.monotonic() - began
             if self.promoter is not None:
                 self.promoter.start_if_due()
             self._has_saved = True
-            self._log(saved, blocked, durable=time.monotonic() - began)
+            self._report(to, saved, blocked.result(), durable)
             return saved.path
 
         task = BackgroundTask(in_background)
-        if until is not None:
-            try:
+        try:
+            if until is not None:
                 until.wait()
-            except BaseException as error:  # the state may change now, which would tear the save
-                team.abort(f"rank {team.rank} was interrupted by {type(error).__name__}")
-                raise
-            blocked = time.monotonic() - began
-        self.task = task
+            self.task = task
+        except BaseException as error:  # the state may change now, which would tear the save
+            team.abort(f"rank {team.rank} was interrupted by {type(error).__name__}")
+            raise
+        finally:
+            blocked.set_result(time.monotonic() - began)
         return task
 
     def save(self, state: Mapping[Any, Any], options: SaveOptions, to: SaveTarget) -> None:
@@ -218,7 +226,7 @@ class Saver:
         finally:
             events.set()
         elapsed = time.monotonic() - began
-        self._log(saved, blocked=elapsed, durable=elapsed)
+        self._report(to, saved, blocked=elapsed, durable=elapsed)
 
     def save_request(self, request: SaveRequest, to: SaveTarget, task: str) -> None:
         """Collective: the same for write items that come from no live state."""
@@ -294,7 +302,7 @@ class Saver:
             manifest, extras = None, dict[str, bytes]()
             if root.is_leader:
                 manifest, extras = metadata.build(
-                    transaction, files, to.step, to.metrics or {}, to.damaged, frozen_hash
+                    transaction, files, to.step, to.metrics or {}, to.best, to.damaged, frozen_hash
                 )
             transaction.publish(manifest, extras)
             self.cache.release()
@@ -302,7 +310,7 @@ class Saver:
             self.expired = transaction.prune(to.retention)
         if promoter is not None:
             promoter.note_save(transaction, staged.plan, to.durable)
-        return _Saved(to.path, 0 if manifest is None else manifest.nbytes)
+        return _Saved(to.path, transaction.nbytes)
 
     def _next_lineage(self, to: SaveTarget, older: list[CheckpointInfo]) -> Lineage:
         if self.lineage is not None:
@@ -313,10 +321,15 @@ class Saver:
         parent = next((info for info in older if info.name == to.resumed), None)
         return next_save(new_job(parent or likely_parent(to.step, older), older), older)
 
-    def _log(self, saved: _Saved, blocked: float, durable: float) -> None:
-        if self.team.rank == 0:
-            text = "saved %s: %s, blocked for %.3f s, durable after %.3f s"
-            log.info(text, printable(saved.path), size_text(saved.size), blocked, durable)
+    def _report(self, to: SaveTarget, saved: _Saved, blocked: float, durable: float) -> None:
+        report = SaveReport(
+            step=operator.index(to.step),
+            path=saved.path,
+            bytes=saved.size,
+            seconds_blocked=blocked,
+            seconds_until_durable=durable,
+        )
+        send(report, self.team.rank, to.on_save)
 
     def wait(self, unseen_only: bool = False) -> None:
         """Wait for the save in flight and for the copy from the fast tier. Raise what failed."""

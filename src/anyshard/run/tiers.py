@@ -61,6 +61,12 @@ class FastTier:
         as_policy(self.keep)
 
 
+def check_tier(fast: FastTier | None) -> FastTier | None:
+    if fast is not None and not isinstance(fast, FastTier):
+        raise TypeError(f"`fast` is an anyshard.FastTier or None, not {type(fast).__name__}")
+    return fast
+
+
 class Promoter:
     """Copies checkpoints from the fast tier to the durable root, while later saves go on."""
 

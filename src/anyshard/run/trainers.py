@@ -3,6 +3,7 @@
 import os
 import shutil
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
@@ -15,12 +16,17 @@ from anyshard.engine.commit.catalog import Catalog, CatalogCache, FolderInfo, fo
 from anyshard.engine.commit.cleanup import Retention, keep_all
 from anyshard.engine.commit.root import Root
 from anyshard.errors import log, some
+from anyshard.format.manifest import Best as Best
 from anyshard.run.assets import Assets
+from anyshard.run.reports import SaveReport
 from anyshard.run.saver import Saver
 from anyshard.run.saving import target_at
 from anyshard.run.teams import connect_early, form_team, has_sharded_weights, operation
+from anyshard.run.trainer_options import TrainerOptions, trainer_options
 from anyshard.state.options import Only, SaveOptions
 from anyshard.storage import open_store
+
+_MOST_REPORTS = 100  # kept for an integration that never takes them
 
 
 class PathSaver:
@@ -32,8 +38,11 @@ class PathSaver:
         resumed: The path of the checkpoint that the trainer has resumed from, if any.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, options: Mapping[str, Any] | TrainerOptions | None = None) -> None:
+        """Check the options with `trainer_options` first, to add names or to refuse some."""
+        self.options = options if isinstance(options, TrainerOptions) else trainer_options(options)
         self.resumed: str | None = None
+        self._reports: deque[SaveReport] = deque(maxlen=_MOST_REPORTS)
         self._saver: Saver | None = None
         self._root: Root | None = None  # of the last save
         self._last: tuple[Future[str], Root] | None = None  # unless `wait` found it failed
@@ -41,14 +50,14 @@ class PathSaver:
         self._warns = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PathSaver, ()  # trainers are sent to the processes that they spawn
+        return PathSaver, (self.options,)  # trainers are sent to the processes that they spawn
 
     def prepare(self, state: Mapping[str, Any], only: Only = None) -> None:
         """Collective, before training: try the network, and have the first save prepared.
 
         The state need only resemble the one that will be saved.
         """
-        saver, options = self._live_saver(), SaveOptions(only=only)
+        saver, options = self._live_saver(), self._save_options("model", only)
         team = saver.team
         saver.end_warmup(wait=False)
         sends = has_sharded_weights(state, options.weights_key)
@@ -64,8 +73,23 @@ class PathSaver:
         self.wait()
         if self._saver is None or self._saver.team.watchdog.failure is not None:
             self._close_saver()
-            self._saver = Saver(form_team(lasting=True))
+            self._saver = Saver(
+                form_team(None, self.options.timeout, lasting=True), self.options.memory
+            )
         return self._saver
+
+    def _save_options(self, weights: str | None, only: Only) -> SaveOptions:
+        options = self.options
+        return SaveOptions(weights, only, options.omit, options.compress, options.overlap)
+
+    def _on_save(self, report: SaveReport) -> None:
+        self._reports.append(report)
+        if self.options.on_save is not None:
+            self.options.on_save(report)
+
+    def take_reports(self) -> list[SaveReport]:
+        """The saves that have been committed since the last call. Not collective."""
+        return [self._reports.popleft() for _ in range(len(self._reports))]
 
     def _close_saver(self) -> None:
         if self._saver is not None and self._saver.task is None:
@@ -84,11 +108,14 @@ class PathSaver:
         assets: Mapping[str, bytes] | None = None,
         retention: Retention = keep_all,
         over_dcp: bool = False,
+        metrics: Mapping[str, Any] | None = None,
+        best: Best | None = None,
     ) -> Future[str]:
         """Collective: raise the last save's error, or stage this one and return its future."""
         saver = self._live_saver()
         to = replace(target_at(saver.team, path), step=step, retention=retention)
-        to.assets = Assets(assets)
+        to.assets, to.metrics, to.best, to.on_save = Assets(assets), metrics, best, self._on_save
+        to.root.replicas = self.options.replicas
         place = to.root.store.location
         if not to.name or self._root is None or self._root.store.location != place:
             self._root, saver.lineage = to.root, None
@@ -97,7 +124,7 @@ class PathSaver:
         to.root.over_dcp = over_dcp
         if self.resumed and Path(self.resumed).parent.resolve() == Path(place).resolve():
             to.resumed = Path(self.resumed).name
-        task = saver.start(state, SaveOptions(weights, only), to)
+        task = saver.start(state, self._save_options(weights, only), to)
         self._last = task, to.root
         self._postponed = [other for other in self._postponed if other != path]
         for other in list(self._postponed):

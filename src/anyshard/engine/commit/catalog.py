@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from anyshard.engine.commit import folder as folders
 from anyshard.errors import CorruptCheckpointError, printable
 from anyshard.format.lineage import Lineage
-from anyshard.format.manifest import MANIFEST, Summary
+from anyshard.format.manifest import MANIFEST, Best, Summary
 from anyshard.ranks.watchdog import for_each
 from anyshard.storage import FileInfo, Store, locate
 from anyshard.storage.base import UNKNOWN_SIZE
@@ -45,6 +45,7 @@ class CheckpointInfo(NamedTuple):
     total: int  # the number of its files and sidecars
     present: bytes  # a bit for each of them: whether it is there, at the right size
     disks: int = 1  # how many have its manifest
+    best: Best | None = None
 
     @property
     def whole(self) -> bool:
@@ -240,6 +241,7 @@ def _describe(name: str, summary: Summary, files: dict[str, int]) -> CheckpointI
         frozen=summary.frozen,
         total=2 * len(summary.files),
         present=presence(summary, files),
+        best=summary.best,
     )
 
 

@@ -63,6 +63,7 @@ class Transaction:
         self.root, self.name, self.token = root, name, token
         self.folder = root.store.child(name)
         self.committed = False  # every leader has published
+        self.nbytes = 0  # the checkpoint's size, once it is committed
         self._replaced: str | None = None  # on a leader, the token of the save that was there
         self._dcp_files: list[str] = []  # on a leader, those of a DCP checkpoint that was there
         self._check_lock: Callable[[], None] | None = None  # on a leader that has the lock
@@ -93,7 +94,7 @@ class Transaction:
 
         if self.root.is_leader:
             self.root.call(publish_here, "committing to")
-        team.barrier()
+        self.nbytes = team.all_reduce(0 if manifest is None else manifest.nbytes, int, max, int)
         self.committed = True
 
     def prune(self, retention: Retention) -> list[str]:

@@ -13,7 +13,7 @@ from anyshard.engine.commit.transaction import Transaction
 from anyshard.engine.save.plan import SavePlan
 from anyshard.engine.shards import SaveRequest
 from anyshard.format.foreign import MODEL_INDEX
-from anyshard.format.manifest import Blob, DataFile, Manifest
+from anyshard.format.manifest import Best, Blob, DataFile, Manifest
 
 
 class _Facts(NamedTuple):
@@ -95,6 +95,7 @@ class SaveMetadata:
         files: Mapping[str, DataFile],
         step: int,
         metrics: Mapping[str, float | None],
+        best: Best | None,
         damaged: Collection[str],
         frozen_hash: str | None,
     ) -> tuple[Manifest, dict[str, bytes]]:
@@ -114,6 +115,7 @@ class SaveMetadata:
             created=self.created,
             world_size=plan.world_size,
             metrics=dict(metrics),
+            best=best,
             layout=self.request.layout,
             weights=self.request.weights if self.has_weights else None,
             lossy=self.facts.lossy,
