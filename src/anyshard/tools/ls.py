@@ -8,6 +8,7 @@ from anyshard.engine.commit.lineage import newest, superseded
 from anyshard.errors import CheckpointError, printable, some
 from anyshard.format.manifest import MANIFEST, Summary
 from anyshard.ranks.team import Team
+from anyshard.run.best import find_best
 from anyshard.storage import Location, Store, locate, obstacle, open_store, split_location
 
 Status = Literal["committed", "incomplete", "damaged", "unfinished", "foreign"]
@@ -22,6 +23,7 @@ class RunFolder(NamedTuple):
     status: Status
     problem: str  # why its status is not "committed", or why it is never pruned
     summary: Summary | None  # None if it has no readable manifest
+    is_best: bool = False  # by the metric that the run was last saved under
 
     @property
     def nbytes(self) -> int:
@@ -35,7 +37,24 @@ def list_run(location: Location) -> tuple[str, list[RunFolder]]:
         if is_checkpoint(team, catalog.root):
             parent, name = split_location(location)
             catalog = Catalog(open_store(parent), [name])
+            alone = run_folders(catalog.root, scan_root(team, catalog))
+            return catalog.root.location, [folder._replace(is_best=False) for folder in alone]
         return catalog.root.location, run_folders(catalog.root, scan_root(team, catalog))
+
+
+def total_bytes(folders: Sequence[RunFolder]) -> int:
+    """The size of the checkpoints together. Frozen weights that several share count once."""
+    total, seen = 0, set()
+    for folder in folders:
+        total += folder.nbytes
+        if folder.summary is None or folder.summary.frozen is None:
+            continue
+        files = open_store(folder.path).list()
+        for file in (files[f.path] for f in folder.summary.files if f.path in files):
+            if file.stamp and (file.stamp, file.size) in seen:  # a hard link
+                total -= file.size
+            seen.add((file.stamp, file.size))
+    return total
 
 
 def is_checkpoint(team: Team, store: Store) -> bool:
@@ -63,6 +82,7 @@ def run_folders(root: Store, found: Sequence[FolderInfo]) -> list[RunFolder]:
     own = (
         {i.name for i in superseded(newest(checkpoints).lineage, checkpoints)} if clocks else set()
     )
+    best = find_best(None, checkpoints)
     folders = []
     for info in found:
         step = info.summary.step if info.summary else step_of(info.name)
@@ -70,7 +90,8 @@ def run_folders(root: Store, found: Sequence[FolderInfo]) -> list[RunFolder]:
         if status == "committed" and info.name not in own:
             problem = "of another lineage than the newest"
         path = locate(root, info.name)
-        folders.append(RunFolder(info.name, path, step, status, problem, info.summary))
+        is_best = best is not None and best.name == info.name
+        folders.append(RunFolder(info.name, path, step, status, problem, info.summary, is_best))
     return sorted(folders, key=lambda f: (f.name in own, clocks.get(f.name, -1), f.step or 0))
 
 
