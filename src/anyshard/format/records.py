@@ -128,14 +128,19 @@ class ScheduleRecord(Record, frozen=True, kw_only=True):
             there under all its names.
         state: The scheduler's `state_dict()`.
         number: How many schedulers of the same parameters come before it in a list of them.
+        pace: How many steps Accelerate had it take for each of the optimizer's. None if Accelerate
+            had not prepared it, or if that is unknown.
+        arguments: With `pace`, the integers that were bound to its functions, such as lengths.
     """
 
     _REQUIRED: ClassVar = {"groups": list, "state": dict}
-    _LEFT_OUT: ClassVar = {"number": 0}
+    _LEFT_OUT: ClassVar = {"number": 0, "pace": None, "arguments": []}
 
     groups: list[list[str]]
     state: dict[str, Any]
     number: int = 0
+    pace: int | None = None
+    arguments: list[int] = []
 
     @property
     def params(self) -> list[str]:

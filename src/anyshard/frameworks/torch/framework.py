@@ -12,6 +12,7 @@ from anyshard.format.values import Packed
 from anyshard.frameworks.torch import devices, module_facts, offload, parallel, sparse, tensors
 from anyshard.frameworks.torch.communicator import communicator_of
 from anyshard.frameworks.torch.modules import TorchModule
+from anyshard.frameworks.torch.pace import TorchPacing
 from anyshard.layout import Shape
 from anyshard.ranks.communicator import Communicator
 from anyshard.state.frontend.fingerprint import Fingerprint
@@ -141,10 +142,10 @@ class Torch(Framework):
         offload.reload(parallel.stepper(optimizer))
 
     def scheduler(self, value: Any) -> SchedulerView:
-        value = parallel.unwrap(value)
-        groups = self.optimizer(value.optimizer).groups()
-        stateful = Stateful(value.state_dict, value.load_state_dict)
-        return SchedulerView(stateful, groups, _PER_GROUP)
+        inner = parallel.unwrap(value)
+        groups = self.optimizer(inner.optimizer).groups()
+        stateful = Stateful(inner.state_dict, inner.load_state_dict)
+        return SchedulerView(stateful, groups, _PER_GROUP, TorchPacing(value, inner))
 
     def communicator(self, group: Any) -> Communicator | None:
         return communicator_of(group) if _is_initialized() else None

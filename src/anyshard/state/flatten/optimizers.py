@@ -158,6 +158,8 @@ def add_scheduler(collector: Collector, prefix: str) -> None:
         state = plain_state(view.scheduler.state_dict())
         collector.request.transformed |= has_objects(state)
         record = ScheduleRecord(groups=groups, state=state, number=number)
+        if view.pacing is not None:
+            record = replace(record, pace=view.pacing.pace, arguments=view.pacing.arguments())
         collector.add_value(record.name(prefix), record.to_value())
 
 

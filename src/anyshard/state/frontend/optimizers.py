@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from anyshard.engine.shards import LocalShard, StagingEvents
 from anyshard.format.records import SavedFrom
@@ -168,9 +168,34 @@ class OptimizerView(ABC):
         """
 
 
+class Retiming(NamedTuple):
+    """What to do with a saved scheduler's state so that its schedule continues."""
+
+    convert: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+    warning: str | None = None  # the scheduler's name follows it
+
+
+class Pacing(Protocol):
+    """A scheduler's pace: how many steps it takes for each of its optimizer's.
+
+    Under Accelerate that depends on the number of ranks, so its counts do too.
+    """
+
+    pace: int | None  # None if the program steps the scheduler itself
+
+    def arguments(self) -> list[int]:
+        """The integers that are bound to its functions, and so are not in its state."""
+
+    def retime(
+        self, saved: dict[str, Any], pace: int | None, arguments: Sequence[int], ranks: int
+    ) -> Retiming:
+        """For a state that `ranks` ranks saved, with whatever they recorded of their pacing."""
+
+
 class SchedulerView(NamedTuple):
     """A learning rate scheduler, with what it takes to match its lists to groups by name."""
 
     scheduler: Stateful
     groups: list[ParamGroup]  # its optimizer's
     per_group: frozenset[str]  # keys of the lists, at any depth, that have an item for each group
+    pacing: Pacing | None = None

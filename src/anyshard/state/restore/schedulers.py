@@ -10,6 +10,7 @@ from anyshard.format import values
 from anyshard.format.names import SCHEDULE
 from anyshard.format.records import ScheduleRecord
 from anyshard.state import registry
+from anyshard.state.frontend.objects import Stateful
 from anyshard.state.frontend.optimizers import SchedulerView
 from anyshard.state.restore.objects import plan_object
 from anyshard.state.restore.plan import RestorePlan
@@ -39,13 +40,17 @@ def plan_scheduler(plan: RestorePlan, tree: StateTree, name: str) -> None:
             "(build the same ones, or leave them out of the state)"
         )
     for view, groups, number in live:
-        state = regroup(view, groups, [one for one in records if one.number == number], name)
+        candidates = [one for one in records if one.number == number]
+        state = regroup(view, groups, candidates, name)
         if state is None:
             plan.missing.append(name)
             continue
         _check_kind(plan, name, view, state)
         encoded = values.encode(state, name, registry.pack)
         state = plan.decode(encoded, name, live=view.scheduler.state_dict())
+        names = {parameter for group in groups for parameter in group}
+        record = next((one for one in candidates if names.intersection(one.params)), candidates[0])
+        view = _retimed(plan, name, view, state, record)
         plan.load_objects.append(partial(_load, view, state))
 
 
@@ -61,6 +66,7 @@ def _plan_by_position(plan: RestorePlan, views: list[SchedulerView], name: str) 
     for i, view in enumerate(views):
         if isinstance(state := saved[i] if is_list else saved, dict):
             _check_kind(plan, name, view, state)
+            view = _retimed(plan, name, view, state, ScheduleRecord(groups=[], state=state))
         if is_list:
             whole = plan.rebuild(name)
             plan.load_objects.append(lambda view=view, i=i, get=whole: _load(view, get()[i]))  # type: ignore[misc]
@@ -74,6 +80,23 @@ def _check_kind(plan: RestorePlan, name: str, view: SchedulerView, state: dict[s
             f"{printable(name)} is another kind of scheduler in the checkpoint, with "
             f"{some(keys)} (leave it out of the state to start it afresh)"
         )
+
+
+def _retimed(
+    plan: RestorePlan, name: str, view: SchedulerView, state: dict[str, Any], record: ScheduleRecord
+) -> SchedulerView:
+    """The view, made to convert the state that it loads if the scheduler's pace has changed."""
+    if view.pacing is None or plan.problems:
+        return view
+    ranks = plan.saved.source.world_size
+    convert, warning = view.pacing.retime(state, record.pace, record.arguments, ranks)
+    if warning is not None:
+        plan.warn(warning, name)
+    if convert is None:
+        return view
+    live = view.scheduler
+    converting = Stateful(live.state_dict, lambda saved: live.load_state_dict(convert(saved)))
+    return view._replace(scheduler=converting)
 
 
 def _load(view: SchedulerView, state: dict[str, Any]) -> None:
