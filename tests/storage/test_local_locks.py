@@ -288,7 +288,7 @@ def _die_with_the_lease(folder):
 def test_the_lease_of_a_process_that_died_on_this_host_is_free_at_once(bucket):
     ranks.run(1, _die_with_the_lease, bucket, backend=None, may_die=True)
     assert os.listdir(bucket)
-    with mock.patch.object(lease, "_host", lambda: "0123"):  # another host has to wait
+    with mock.patch.object(lease, "this_host", lambda: "0123"):  # another host has to wait
         assert _is_busy(bucket)
     with open_store(bucket).lock(10):  # less than the dead one's term
         assert len(os.listdir(bucket)) == 1

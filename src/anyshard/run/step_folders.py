@@ -156,8 +156,8 @@ def _is_unfinished_dcp(root: Store, name: str) -> bool:
 def _delete(root: Store, name: str) -> None:
     """In an order that never leaves a folder which looks whole and is not."""
     folder, info = root.child(name), Catalog(root, brief=True).look(name)
-    if info.summary is not None:
-        folders.remove(folder, info.summary)
+    if info.summary is not None and not folders.remove(folder, info.summary):
+        return  # a follower holds it
     for entry_file in (DCP_METADATA, MODEL_INDEX):
         folder.delete(entry_file)
     if info.is_leftover:

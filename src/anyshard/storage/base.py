@@ -99,6 +99,9 @@ class Store(Protocol):
     def child(self, path: str) -> Store:
         """The store for a folder in this one, which need not exist yet."""
 
+    def parent(self) -> Store:
+        """The store for the folder that this one is in. At the top, that is this one again."""
+
     def list(self, path: str = "", brief: bool = False) -> dict[str, FileInfo]:
         """What is directly in a folder; nothing if there is no such folder.
 
@@ -116,6 +119,15 @@ class Store(Protocol):
 
     def put(self, path: str, data: bytes) -> None:
         """Write or replace a file atomically and durably."""
+
+    def touch(self, path: str) -> None:
+        """Create a file of which only the name matters. It need not be durable."""
+
+    def time_of(self, path: str) -> float | None:
+        """When a file was written, in seconds by the storage's own clock.
+
+        None where the storage has no one clock, and each host stamps the files that it writes.
+        """
 
     def copy(self, source: str, path: str, progress: Progress = lambda: None) -> None:
         """Like `put`, with another file's contents. Rewriting either leaves the other as it was."""

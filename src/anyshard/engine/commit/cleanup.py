@@ -19,6 +19,7 @@ from anyshard.errors import log, printable
 from anyshard.format.lineage import Lineage
 from anyshard.ranks.watchdog import for_each
 from anyshard.storage.base import TEMPORARY
+from anyshard.storage.holds import HOLD, clear_dead_holds, is_held
 
 _FOLDER_THREADS = 4
 _MOST_RECHECKED = 16  # so that a save's calls do not grow with `keep`
@@ -136,7 +137,7 @@ def prune(root: Root, retention: Retention, fresh: Commit | None) -> Pruned:
 def _delete(
     root: Root, found: list[FolderInfo], decision: Decision, fresh: Commit | None
 ) -> set[str]:
-    """On a leader. Returns the folders that stay because they are no longer as they were found."""
+    """On a leader. Returns the folders that stay because they are held, or have changed."""
     catalog, expired, changed = root.catalog, set(decision.pruned.expired), set()
     links = catalog.links
 
@@ -161,9 +162,12 @@ def _delete(
                 _clear(root, now)
             elif info.name in expired:
                 catalog.forget(info.name)
-                folders.remove(folder, now.summary)
-                _settle(root, info.name)
-            else:
+                if folders.remove(folder, now.summary):
+                    _settle(root, info.name)
+                else:
+                    catalog.cache.folders[info.name] = now
+                    changed.add(info.name)
+            elif not is_held(folder, other_than=now.summary.token):
                 if folders.untouched(folder, now.summary):
                     folders.clean(folder, now.summary)
                 catalog.cache.folders[info.name] = now._replace(unfinished=False)
@@ -171,6 +175,8 @@ def _delete(
     if fresh is not None:
         _clean_up_after(root, fresh)
     for_each(delete, filter(is_due, found), _FOLDER_THREADS)
+    if any(path.startswith(HOLD) for path in catalog.listing):
+        clear_dead_holds(root.store)
     return changed
 
 
@@ -178,7 +184,9 @@ def _clean_up_after(root: Root, fresh: Commit) -> None:
     """Delete what the commit has replaced, and what killed jobs left at the top of the root."""
     catalog, folder = root.catalog, root.store.child(fresh.name)
     with _warning(f"removing files of {printable(folder.location)}"):
-        if (summary := catalog.cache.folders[fresh.name].summary) is not None:
+        summary = catalog.cache.folders[fresh.name].summary
+        # A follower may be reading the replaced save. Its files then stay, and so does the marker.
+        if summary is not None and not (fresh.replaced and is_held(folder, summary.token)):
             folders.clean(folder, summary, spare=fresh.replaced if root.store.write_back else None)
         catalog.cache.last_save = catalog.look(fresh.name).checkpoint
     with _warning(f"removing files of {printable(root.store.location)}"):

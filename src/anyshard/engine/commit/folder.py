@@ -3,6 +3,10 @@
 A marker file is there whenever a save or a removal is unfinished. So a folder without a manifest
 is unfinished if it has a marker, and a checkpoint that lost its manifest if it has none. The marker
 lists the files without a token that are ours to delete. Callers hold the root's lock.
+
+Followers take no lock. One writes its hold, and then looks for a *notice*, which is a marker that
+lists the manifest. A deleter writes the notice, and then looks for holds. So however they race, at
+least one sees the other, and gives way.
 """
 
 import re
@@ -31,6 +35,7 @@ from anyshard.format.schema import is_inside, parse
 from anyshard.ranks.watchdog import for_each, note_progress
 from anyshard.storage import FileInfo, Store, locate, read_metadata, read_range
 from anyshard.storage.base import NO_SPACE, TEMPORARY, UNKNOWN_SIZE
+from anyshard.storage.holds import is_held
 
 SCRATCH = ".anyshard-"  # markers, probes, locks and half-written files all start so
 
@@ -246,19 +251,41 @@ def _apple_double(path: str) -> str:
     return f"{above}{slash}._{name}"
 
 
-def remove(folder: Store, committed: Summary) -> None:
-    # That the marker lists the manifest tells a reader that this is a removal, and not a save.
+def give_notice(folder: Store, committed: Summary) -> bool:
+    """Before any file of a committed save is deleted. False if a follower holds it: then leave it.
+
+    After True, no follower takes the checkpoint until `clean` has deleted the marker.
+    """
+    notice = marker(committed.token)
+    folder.put(notice, msgspec.json.encode([*committed.fixed_names, MANIFEST]))
+    if is_held(folder):
+        folder.delete(notice)
+        return False
+    return True
+
+
+def has_notice(folder: Store, files: Iterable[str]) -> bool:
+    """Whether one of these files is a marker that says that the checkpoint is going."""
+    return any(MANIFEST in owned for owned in read_markers(folder, files).values())
+
+
+def remove(folder: Store, committed: Summary) -> bool:
+    """Delete a checkpoint, unless a follower holds it. Returns whether it has gone."""
     try:
-        folder.put(marker(committed.token), msgspec.json.encode([*committed.fixed_names, MANIFEST]))
+        if not give_notice(folder, committed):
+            return False
     except OSError as error:
         if error.errno not in NO_SPACE:
             raise
+        if is_held(folder):
+            return False
         # With no room for a marker, the manifest says what is ours until all of that has gone.
         for_each(folder.delete, [*committed.sizes(), *committed.fixed_names], _FILE_THREADS)
         _remove_subfolders(folder, committed.fixed_names)
     folder.delete(MANIFEST)
     folder.sync()
     clean(folder, None)
+    return True
 
 
 def abandon(folder: Store, token: str) -> None:

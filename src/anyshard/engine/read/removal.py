@@ -8,10 +8,9 @@ overwrites it, so a second look at the manifest tells which it was.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from anyshard.engine.commit.folder import SCRATCH, list_files, read_markers, read_summary
+from anyshard.engine.commit.folder import SCRATCH, has_notice, list_files, read_summary
 from anyshard.engine.read.source import Source
 from anyshard.errors import CorruptCheckpointError, RemovedError, printable
-from anyshard.format.manifest import MANIFEST
 from anyshard.ranks.team import Team
 from anyshard.storage import Store
 
@@ -21,7 +20,7 @@ ATTEMPTS = 10  # of a root's checkpoints in turn, if each is removed before it h
 def removed(path: str) -> RemovedError:
     return RemovedError(
         f"{printable(path)} was removed or replaced while it was being read. Read the run's root "
-        "again, or have the job that saves there keep more checkpoints"
+        "again, hold each checkpoint with anyshard.follow, or have the job keep more of them"
     )
 
 
@@ -40,7 +39,7 @@ def manifest_is_gone(folders: Sequence[Store], token: str) -> bool:
 
 def is_being_removed(folder: Store, files: dict[str, int]) -> bool:
     """Whether a folder that was listed with these files, and no manifest, is on its way out."""
-    if any(MANIFEST in owned for owned in read_markers(folder, files).values()):
+    if has_notice(folder, files):
         return True
     kept = {path for path in files if not path.startswith(SCRATCH)}
     return not (now := list_files(folder)) or not kept <= now.keys()

@@ -9,22 +9,19 @@ have not changed for its term is dead. Each side times that by its own clock. Ev
 files' names, because mounts cache contents and times for longer than they cache listings.
 """
 
-import errno
 import os
 import random
 import re
 import secrets
-import socket
 import threading
 import time
 from contextlib import suppress
-from functools import cache
 
 from anyshard.errors import CheckpointError
-from anyshard.format.schema import digest
 from anyshard.storage.base import NO_SPACE
 from anyshard.storage.local.descriptors import Descriptor, retry_stale
 from anyshard.storage.lock import LOCK, busy
+from anyshard.storage.processes import has_exited, this_host
 
 _SHORTEST_TERM, _LONGEST_TERM = 0.1, 20.0
 _NAME = re.compile(
@@ -35,28 +32,6 @@ _NAME = re.compile(
 # For the path of each claim that we have waited for: its files, and since when they have been
 # those. It outlives one wait, since a dead claim in a sticky folder may not be ours to delete.
 _watched: dict[str, tuple[set[str], float]] = {}
-
-
-@cache
-def _host() -> str:
-    """Equal for processes that can see each other's ids."""
-    try:
-        with open("/proc/sys/kernel/random/boot_id") as boot:
-            identity = f"{socket.gethostname()} {boot.read()} {os.readlink('/proc/self/ns/pid')}"
-    except OSError:
-        return secrets.token_hex(8)
-    return digest(identity.encode())
-
-
-os.register_at_fork(after_in_child=_host.cache_clear)
-
-
-def _has_exited(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except OSError as error:
-        return error.errno == errno.ESRCH
-    return False
 
 
 class FolderLease:
@@ -79,7 +54,7 @@ class FolderLease:
             time.sleep(0.2)  # each look lists the whole folder
             return False
         term = round(self._term * 1000)
-        self._claim = f"{LOCK}-{_host()}-{os.getpid()}-{secrets.token_hex(4)}-{term}ms"
+        self._claim = f"{LOCK}-{this_host()}-{os.getpid()}-{secrets.token_hex(4)}-{term}ms"
         began, taken = time.monotonic(), False
         try:
             os.makedirs(self._folder, exist_ok=True)  # a bucket's folder goes with its last file
@@ -160,7 +135,7 @@ class FolderLease:
     def _is_dead(self, claim: str, files: set[str]) -> bool:
         holder = _NAME.fullmatch(claim)
         assert holder is not None
-        if holder["host"] == _host() and _has_exited(int(holder["pid"])):
+        if holder["host"] == this_host() and has_exited(int(holder["pid"])):
             return True
         path = os.path.join(self._folder, claim)
         if path not in _watched or _watched[path][0] != files:
@@ -168,17 +143,20 @@ class FolderLease:
         return self._asked - _watched[path][1] > int(holder["term"]) / 1000
 
     def _create(self, name: str) -> None:
-        path = os.path.join(self._folder, name)
-        file = Descriptor.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW)
-        try:
-            os.write(file.fd, b"\n")  # rclone uploads an empty file only some time after its close
-            file.close()
-        except OSError as error:
-            if error.errno not in NO_SPACE:  # the name is enough
-                raise
-        finally:
-            file.discard()
+        touch_file(os.path.join(self._folder, name))
 
     def _delete(self, name: str) -> None:
         with suppress(OSError):  # what stays is dead after its term
             retry_stale(lambda: os.unlink(os.path.join(self._folder, name)))
+
+
+def touch_file(path: str) -> None:
+    file = Descriptor.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW)
+    try:
+        os.write(file.fd, b"\n")  # rclone uploads an empty file only some time after its close
+        file.close()
+    except OSError as error:
+        if error.errno not in NO_SPACE:  # the name is enough
+            raise
+    finally:
+        file.discard()

@@ -70,6 +70,11 @@ class Mount:
         return _CLUSTER.match(self.kind) is not None
 
     @property
+    def has_one_clock(self) -> bool:
+        """Whether one host stamps all files. On Lustre or through FUSE, each client may do it."""
+        return self.kind.startswith("nfs") or not (self.is_remote or self.is_fuse)
+
+    @property
     def is_bucket(self) -> bool:
         return self._program in _BUCKETS
 

@@ -20,6 +20,7 @@ from anyshard.storage.local.buckets import SinkWriter
 from anyshard.storage.local.claim import claim_file
 from anyshard.storage.local.descriptors import Descriptor, retry_stale
 from anyshard.storage.local.files import FileReader, FileWriter, OnceReader, copy_contents
+from anyshard.storage.local.lease import touch_file
 from anyshard.storage.local.lock import lock_folder
 from anyshard.storage.local.mounts import LATE_SECONDS, Mount, find_mount, running_kernel
 from anyshard.storage.lock import Fence
@@ -78,6 +79,9 @@ class LocalStore:
 
     def child(self, path: str) -> LocalStore:
         return LocalStore(self._path(path), self)
+
+    def parent(self) -> LocalStore:
+        return LocalStore(os.path.dirname(self.location))
 
     def list(self, path: str = "", brief: bool = False) -> dict[str, FileInfo]:
         return retry_stale(lambda: _list(self._path(path), brief))
@@ -186,6 +190,14 @@ class LocalStore:
             return len(data)
 
         self._publish(path, fill)
+
+    def touch(self, path: str) -> None:
+        touch_file(self._path(path))
+
+    def time_of(self, path: str) -> float | None:
+        if not self.mount.has_one_clock:
+            return None
+        return retry_stale(lambda: os.lstat(self._path(path))).st_mtime
 
     def copy(self, source: str, path: str, progress: Progress = lambda: None) -> None:
         def fill(temporary: str) -> int:

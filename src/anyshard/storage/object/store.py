@@ -50,6 +50,9 @@ class ObjectStore:
     def child(self, path: str) -> ObjectStore:
         return ObjectStore(self._bucket, self._key(path), self._fence)
 
+    def parent(self) -> ObjectStore:
+        return ObjectStore(self._bucket, self._prefix.rpartition("/")[0])
+
     def list(self, path: str = "", brief: bool = False) -> dict[str, FileInfo]:
         key = self._key(path)
         found = self._bucket.call(key, lambda c: c.list_with_delimiter(key or None))  # all pages
@@ -72,6 +75,15 @@ class ObjectStore:
 
     def put(self, path: str, data: bytes) -> None:
         self._write(path, len(data), lambda writer: writer.write(np.frombuffer(data, np.uint8)))
+
+    def touch(self, path: str) -> None:
+        key = self._key(path)
+        self._bucket.call(key, lambda client: client.put(key, b"\n"))
+
+    def time_of(self, path: str) -> float:
+        key = self._key(path)
+        meta = self._bucket.call(key, lambda client: client.head(key), absent=True)
+        return float(meta["last_modified"].timestamp())
 
     def _write(self, path: str, size: int, fill: Callable[[Writer], None]) -> None:
         def fill_and_check(writer: Writer) -> None:
