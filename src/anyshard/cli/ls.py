@@ -26,7 +26,7 @@ def ls(root: RunRoot, json: Json = False) -> None:
         total, listed = total_bytes(folders), list(map(_as_json, folders))
         out.result(root=location, newest=newest, best=best, bytes=total, checkpoints=listed)
         if not folders:
-            out.line(f"{location} holds no checkpoint-<step> folders")
+            out.line(f"{location} holds no checkpoint-<step> or *.ckpt folders")
             return
         rows = [_row(folder) for folder in folders]
         head = [title if any(row[i] for row in rows) else "" for i, title in enumerate(_TITLES)]

@@ -4,9 +4,10 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from anyshard.engine.commit.catalog import Catalog, CheckpointInfo, file_names, step_of
+from anyshard.engine.commit.catalog import Catalog, CheckpointInfo, file_names
 from anyshard.engine.commit.disks import Disks, find_disks, split_disks
 from anyshard.engine.commit.folder import has_marker, token_of
+from anyshard.engine.commit.named import RunCatalog, step_at_most
 from anyshard.engine.commit.survey import Survey, announce, left_behind, require_resumable, survey
 from anyshard.engine.read.native import NativeSource
 from anyshard.engine.read.opening import open_checkpoint
@@ -19,6 +20,7 @@ from anyshard.format.foreign import (
     CONFIG,
     DCP_DATA,
     DCP_METADATA,
+    ENTRY_FILE,
     MODEL_INDEX,
 )
 from anyshard.format.manifest import MANIFEST
@@ -36,6 +38,7 @@ class Candidate(NamedTuple):
     open: Callable[[], Source]
     token: str | None = None  # known if it was found in a run's root, with a readable manifest
     hint: str = ""  # ends the error, if this is the last candidate and none is whole
+    step: int | None = None  # known if `token` is
 
 
 def candidates(
@@ -56,7 +59,7 @@ def candidates(
         yield Candidate(locate(roots[0], name), partial(fail, reason), hint=hint)
     for save in checkpoints:
         opener = partial(whole, save.name, save.token)
-        yield Candidate(locate(roots[0], save.name), opener, save.token, hint)
+        yield Candidate(locate(roots[0], save.name), opener, save.token, hint, save.step)
 
 
 class _Signs(NamedTuple):
@@ -68,6 +71,7 @@ class _Signs(NamedTuple):
     is_no_file: bool = False
     is_no_model: bool = False
     has_dcp: bool = False  # which stays the checkpoint until a save of ours over it commits
+    has_entry: bool = False  # a file from which another tool's reader starts
 
 
 def _signs_of(files: Collection[str], is_file: bool) -> _Signs:
@@ -80,6 +84,7 @@ def _signs_of(files: Collection[str], is_file: bool) -> _Signs:
         is_no_file=not is_file,
         is_no_model=not is_model,
         has_dcp=has_index and any(map(DCP_DATA.fullmatch, files)),
+        has_entry=any(map(ENTRY_FILE.fullmatch, files)),
     )
 
 
@@ -139,13 +144,14 @@ def resolve(
         if one := _open_foreign(team, above, name):
             return [Candidate(one.path, lambda: one)]
         raise CheckpointError(f"{where} is no kind of checkpoint that anyshard knows")
-    found = survey(team, [Catalog(store)], disks)
+    # A model's folder stands for that model, even with `*.ckpt` folders in it.
+    found = survey(team, [Catalog(store) if signs.has_entry else RunCatalog(store)], disks)
     if found.checkpoints or found.unreadable:
         require_resumable(found, store.location)
         last = found.resumable[0].step if found.resumable else 0
         if found.resumable and team.rank == 0:
             announce(found, found.resumable[0], store.location)
-        later = [name for name in found.foreign if (step_of(name) or 0) > last]
+        later = [name for name in found.foreign if step_at_most(name) > last]
         if later and team.rank == 0:
             log.warning("passed over %s, which another tool wrote; give its own path", some(later))
         return list(candidates(team, [store], found, found.resumable))
@@ -202,7 +208,8 @@ def newest(found: Sequence[Candidate]) -> Candidate:
     """What a root stands for. Only its step can tell if an unreadable checkpoint is the newest."""
 
     def step(candidate: Candidate) -> int:
-        return step_of(candidate.path.rpartition("/")[2]) or 0
+        name = candidate.path.rpartition("/")[2]
+        return step_at_most(name) if candidate.step is None else candidate.step
 
     readable = [candidate for candidate in found if candidate.token is not None]
     return max([*readable[:1], *(c for c in found if c.token is None)], key=step)

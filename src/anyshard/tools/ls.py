@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from anyshard.engine.commit.catalog import Catalog, FolderInfo, committed_in, merge_disks, step_of
+from anyshard.engine.commit.catalog import Catalog, FolderInfo, committed_in, merge_disks
 from anyshard.engine.commit.lineage import newest, superseded
+from anyshard.engine.commit.named import RunCatalog, step_in
 from anyshard.errors import CheckpointError, printable, some
 from anyshard.format.manifest import MANIFEST, Summary
 from anyshard.ranks.team import Team
@@ -32,14 +33,17 @@ class RunFolder(NamedTuple):
 
 def list_run(location: Location) -> tuple[str, list[RunFolder]]:
     """A root's location and its folders. Given one checkpoint, its parent and that alone."""
-    team, catalog = Team(), Catalog(open_store(location))
+    team, catalog = Team(), RunCatalog(open_store(location))
     with team.together("ls"):
         if is_checkpoint(team, catalog.root):
             parent, name = split_location(location)
-            catalog = Catalog(open_store(parent), [name])
-            alone = run_folders(catalog.root, scan_root(team, catalog))
-            return catalog.root.location, [folder._replace(is_best=False) for folder in alone]
-        return catalog.root.location, run_folders(catalog.root, scan_root(team, catalog))
+            one = Catalog(open_store(parent), [name])
+            alone = run_folders(one.root, scan_root(team, one))
+            return one.root.location, [folder._replace(is_best=False) for folder in alone]
+        folders = run_folders(catalog.root, scan_root(team, catalog))
+    links = {name: f"{link} links to it" for link, name in catalog.aliases.items()}
+    noted = [f._replace(problem=f.problem or links.get(f.name, "")) for f in folders]
+    return catalog.root.location, noted
 
 
 def total_bytes(folders: Sequence[RunFolder]) -> int:
@@ -85,7 +89,7 @@ def run_folders(root: Store, found: Sequence[FolderInfo]) -> list[RunFolder]:
     best = find_best(None, checkpoints)
     folders = []
     for info in found:
-        step = info.summary.step if info.summary else step_of(info.name)
+        step = info.summary.step if info.summary else step_in(info.name)
         status, problem = _status(info, bad)
         if status == "committed" and info.name not in own:
             problem = "of another lineage than the newest"

@@ -2,14 +2,16 @@
 
 from typing import NamedTuple
 
-from anyshard.engine.commit.catalog import Catalog, CheckpointInfo
+from anyshard.engine.commit.catalog import CheckpointInfo
 from anyshard.engine.commit.cleanup import Expiry, expire, lock_and_prune, report_disk
+from anyshard.engine.commit.named import RunCatalog, without_repeats
 from anyshard.engine.commit.reports import RootReport
 from anyshard.engine.commit.root import Root
 from anyshard.errors import CheckpointError, printable
 from anyshard.ranks.team import Team
 from anyshard.run.retention import Keep, expired, unknown_metric
 from anyshard.storage import Location, open_store
+from anyshard.tools.in_use import in_use
 from anyshard.tools.ls import RunFolder, is_checkpoint, run_folders, scan_root
 
 
@@ -23,14 +25,21 @@ class Pruning(NamedTuple):
 
 
 def prune_run(location: Location, keep: Keep | None, dry_run: bool) -> Pruning:
-    """Remove what a `Checkpointer` with this policy would, and what killed saves left."""
-    team, catalog = Team(), Catalog(open_store(location))
+    """Remove what a `Checkpointer` with this policy would, and what killed saves left.
+
+    In a Lightning run, what ModelCheckpoint or a link refers to stays as well.
+    """
+    team, catalog = Team(), RunCatalog(open_store(location))
     where = printable(catalog.root.location)
+    needed: dict[str, str] = {}
 
     def retention(checkpoints: list[CheckpointInfo]) -> Expiry:
         if problem := unknown_metric(keep, checkpoints):
             raise CheckpointError(f"in {where}, {problem}")
-        return expired(keep, checkpoints)
+        expiry = expired(keep, without_repeats(checkpoints))
+        reasons = in_use(catalog, checkpoints) if expiry.expired else {}
+        needed.update((name, reasons[name]) for name in expiry.expired if name in reasons)
+        return expiry._replace(expired=[name for name in expiry.expired if name not in reasons])
 
     with team.together("prune"):
         if is_checkpoint(team, catalog.root):
@@ -50,6 +59,8 @@ def prune_run(location: Location, keep: Keep | None, dry_run: bool) -> Pruning:
     return Pruning(
         root=catalog.root.location,
         removed=[folder for folder in before if folder.name in going - remaining],
-        kept=[folder for folder in before if folder.name not in going],
+        kept=[
+            f._replace(problem=needed.get(f.name, f.problem)) for f in before if f.name not in going
+        ],
         failed=[folder for folder in before if folder.name in going & remaining],
     )

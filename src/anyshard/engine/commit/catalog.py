@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal, NamedTuple
@@ -163,6 +163,10 @@ class Catalog:
     def forget(self, name: str) -> None:
         """Have the next `update` look at a folder that is about to change."""
         self.cache.folders.pop(name, None)
+
+    def changing(self, name: str, timeout: float) -> AbstractContextManager[None]:
+        """Keep saves out of a folder. The root's lock, which the caller holds, already does."""
+        return nullcontext()
 
     def look(self, name: str) -> FolderInfo:
         try:

@@ -154,7 +154,8 @@ def _delete(
 
     def delete(info: FolderInfo) -> None:
         folder = root.store.child(info.name)
-        with _warning(f"removing files of {printable(folder.location)}"):
+        changing = catalog.changing(info.name, root.team.watchdog.timeout * 0.7)
+        with _warning(f"removing files of {printable(folder.location)}"), changing:
             now = catalog.look(info.name)
             if (now.status, now.checkpoint) != (info.status, info.checkpoint):
                 changed.add(info.name)

@@ -15,6 +15,7 @@ from anyshard.engine.commit.catalog import (
 )
 from anyshard.engine.commit.disks import MOST_SPLITS, Disks, find_disks, split_disks
 from anyshard.engine.commit.lineage import ancestors, heads, new_job, newest, superseded
+from anyshard.engine.commit.named import step_at_most
 from anyshard.errors import CheckpointError, CorruptCheckpointError, log, printable, some
 from anyshard.format.lineage import Lineage, TierNote
 from anyshard.format.manifest import MANIFEST
@@ -147,7 +148,7 @@ def _combine(disks: Disks, by_rank: list[list[_View]]) -> Survey:
 def _look(catalog: Catalog, is_durable: bool, thorough: bool) -> _View:
     if not thorough:
         catalog.cache.folders.clear()  # so that the next save does not rely on an older look
-        catalog = Catalog(catalog.root, brief=True)
+        catalog = type(catalog)(catalog.root, brief=True)
     found = catalog.scan()
     foreign = [info.name for info in found if info.status == "foreign"]
     if not any(info.summary for info in found):
@@ -215,7 +216,7 @@ def require_resumable(found: Survey, where: str) -> None:
     """Raise if the run's newest checkpoint may be out of reach, or only abandoned ones are left."""
     last = found.resumable[0].step if found.resumable else -1
     for name in found.denied:
-        if (step_of(name) or 0) > last:
+        if step_at_most(name) > last:
             raise CheckpointError(
                 f"{found.unreadable[name]}. It may be the newest checkpoint. Get permission to "
                 "read it, or choose another by its step"

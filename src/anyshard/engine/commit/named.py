@@ -1,0 +1,110 @@
+"""Runs whose trainer names the folders, as Lightning's ModelCheckpoint does.
+
+Each such folder is committed on its own, under its own lock, and its manifest knows nothing of the
+others. So they are put in order by when they were saved.
+"""
+
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+from anyshard.engine.commit import folder as folders
+from anyshard.engine.commit.catalog import Catalog, CheckpointInfo, FolderInfo, step_of
+from anyshard.format.lineage import Lineage
+from anyshard.storage import locate, open_store
+
+_NAME = re.compile(r"[^.].*\.ckpt|replaced-.*\.ckpt\.\d+")  # the second is from `set_aside`
+_LAST = re.compile(r"last(-v\d+)?\.ckpt")
+_STEP = re.compile(r"(?<![a-z_])step=(\d{1,18})")
+# A metric such as "val/loss" puts a slash in the name, as in `epoch=3-val/loss=0.1.ckpt`.
+_FIRST_HALF = re.compile(r"(.*-)?(epoch|step)=\d+-.*")
+
+
+def is_last(name: str) -> bool:
+    """Whether it is the name under which ModelCheckpoint saves its newest state once more."""
+    return bool(_LAST.fullmatch(name))
+
+
+def step_in(name: str) -> int | None:
+    """The step that a folder's name gives, whoever chose the name."""
+    found = _STEP.search(name) if _NAME.fullmatch(name) else None
+    return int(found[1]) if found else step_of(name)
+
+
+def step_at_most(name: str) -> int:
+    """For a folder that cannot be read. One such as `last.ckpt` may be the newest."""
+    step = step_in(name)
+    return sys.maxsize if step is None and _NAME.fullmatch(name) else step or 0
+
+
+def without_repeats(checkpoints: Iterable[CheckpointInfo]) -> list[CheckpointInfo]:
+    """Leave out a `last.ckpt` whose step is also there under another name, so it counts once."""
+    found = list(checkpoints)
+    steps = {info.step for info in found if not is_last(info.name)}
+    return [info for info in found if not (is_last(info.name) and info.step in steps)]
+
+
+class RunCatalog(Catalog):
+    """The checkpoints of any run: its `checkpoint-<step>` folders, or else all named `*.ckpt`.
+
+    Whatever takes a run from the user finds its checkpoints with this. A save and a `Checkpointer`
+    use a plain `Catalog`, so they never restore or prune a folder that a trainer has named.
+
+    Attributes:
+        is_named: Whether the root, as last listed, has no `checkpoint-<step>` folder.
+        aliases: The links to another of the root's checkpoints, each with that one's name. They
+            are not listed as checkpoints themselves.
+    """
+
+    is_named = False
+    aliases: dict[str, str] = {}  # noqa: RUF012
+
+    def names(self) -> list[str]:
+        names = super().names()
+        self.is_named, self.aliases = not names, {}
+        if names:
+            return names
+        for name, item in list(self.listing.items()):
+            if item.is_folder and _FIRST_HALF.fullmatch(name) and not _NAME.fullmatch(name):
+                with suppress(PermissionError):
+                    below = {} if item.is_link else self.root.list(name, brief=True)
+                    self.listing |= {f"{name}/{inner}": info for inner, info in below.items()}
+        names = sorted(name for name in self.listing if _NAME.fullmatch(name))
+        self.aliases = self._find_aliases(names)
+        return [name for name in names if name not in self.aliases]
+
+    def _find_aliases(self, names: list[str]) -> dict[str, str]:
+        links = [name for name in names if self.listing[name].is_link]
+        if not links:
+            return {}
+        places = {name: os.path.realpath(locate(self.root, name)) for name in names}
+        own = {place: name for name, place in places.items() if name not in links}
+        return {link: own[places[link]] for link in links if places[link] in own}
+
+    def _look(self, name: str) -> FolderInfo:
+        if not self.is_named:
+            return super()._look(name)
+        if name in self.listing and not self.listing[name].is_folder:
+            return FolderInfo(name, "foreign")
+        info = super()._look(name)
+        if info.is_leftover and not folders.has_marker(self.root.list(name, brief=True)):
+            return info._replace(unfinished=False)  # a job has just taken the name, for a save
+        if (checkpoint := info.checkpoint) is None:
+            return info
+        # As for checkpoints that record no lineage, `merge_disks` then links them by `sequence`.
+        clock = checkpoint.lineage.clock
+        lineage = Lineage(checkpoint.token, clock)
+        return info._replace(checkpoint=checkpoint._replace(lineage=lineage, sequence=clock))
+
+    @contextmanager
+    def changing(self, name: str, timeout: float) -> Iterator[None]:
+        if not self.is_named:
+            yield
+            return
+        with open_store(locate(self.root, name), timeout).lock(timeout):
+            yield
+        self.root.remove_folder(name)  # the lock's file has kept it from being empty
+        if "/" in name:
+            self.root.remove_folder(name.partition("/")[0])
