@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from anyshard.engine.commit.catalog import Catalog, CheckpointInfo, folder_name, step_of
@@ -17,7 +16,7 @@ from anyshard.run.best import require_best
 from anyshard.run.loading import LoadOptions, LoadReport, State, load_newest
 from anyshard.run.sources import Candidate, candidates
 from anyshard.run.teams import form_team, operation
-from anyshard.storage import Store, locate, obstacle, open_store
+from anyshard.storage import Store, locate, obstacle, open_store, read_metadata
 
 
 class Restored(NamedTuple):
@@ -140,7 +139,7 @@ def finished_checkpoints(root: str, *last_files: str) -> list[str]:
 def _order(root: str, found: Survey, last_files: Sequence[str]) -> list[str]:
     theirs = sorted(filter(step_of, found.foreign), key=lambda name: -(step_of(name) or 0))
     times = {
-        name: max(_written_at(Path(root, name, file)) for file in last_files)
+        name: max(_written_at(open_store(root).child(name), file) for file in last_files)
         for name in (*(info.name for info in found.checkpoints), *found.unreadable, *theirs)
     }
     line = [info for info in found.checkpoints if times[info.name]]  # saved by a trainer
@@ -158,15 +157,16 @@ def _order(root: str, found: Survey, last_files: Sequence[str]) -> list[str]:
     names = list(dict.fromkeys([*newer, *(info.name for info in ours), *finished]))
     tried = {info.name for info in (*line, *found.resumable)}
     for name in sorted({*tried, *found.unreadable, *theirs} - set(names)):
-        log.warning("passed over %s, which is incomplete", printable(Path(root, name)))
+        log.warning("passed over %s, which is incomplete", printable(os.path.join(root, name)))
     return names
 
 
-def _written_at(file: Path) -> float:
+def _written_at(folder: Store, name: str) -> float:
     """When a file was written. 0 if it is absent, or is JSON that cannot be read."""
     try:
-        if file.suffix == ".json":
-            json.loads(file.read_bytes())
-        return file.stat().st_mtime or 1
-    except (OSError, ValueError):
+        if name.endswith(".json"):
+            json.loads(read_metadata(folder, name))
+        above, _, name = name.rpartition("/")
+        return folder.list(above)[name].written or 1
+    except (FileNotFoundError, PermissionError, IsADirectoryError, KeyError, ValueError):
         return 0

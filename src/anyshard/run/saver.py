@@ -261,8 +261,8 @@ class Saver:
                     raise
                 cause = str(error)
             copy.wait()  # if it was the copy that failed, the root would do no better
-            root, retention = promoter.durable_root(team), promoter.retention.expired
-            saved = attempt(replace(to, root=root, retention=retention))
+            root, name, retention = promoter.bypass(team, to.folder)
+            saved = attempt(replace(to, root=root, name=name, retention=retention))
             text = "saves that the fast tier cannot take go straight to the root, more slowly: %s"
             tier.warn_once(text, cause)
             return saved

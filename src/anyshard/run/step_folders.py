@@ -24,6 +24,7 @@ from anyshard.ranks.team import Team
 from anyshard.run.assets import Assets
 from anyshard.run.saver import SaveTarget
 from anyshard.run.teams import form_team, operation
+from anyshard.run.trainer_files import delete_tree
 from anyshard.storage import Store, locate, open_store, read_metadata, split_location
 
 Kind = Literal["checkpoint", "export", "damaged", "unfinished", "unknown"]
@@ -162,13 +163,4 @@ def _delete(root: Store, name: str) -> None:
         folder.delete(entry_file)
     if info.is_leftover:
         folders.clean(folder, None)
-    _delete_tree(folder)
-
-
-def _delete_tree(folder: Store) -> None:
-    for name, item in folder.list(brief=True).items():
-        if item.is_folder and not item.is_link:
-            _delete_tree(folder.child(name))
-        else:
-            folder.delete(name)
-    folder.remove_folder()
+    delete_tree(folder)

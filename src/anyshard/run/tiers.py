@@ -2,10 +2,11 @@
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -67,6 +68,14 @@ def check_tier(fast: FastTier | None) -> FastTier | None:
     return fast
 
 
+class Destination(NamedTuple):
+    """A folder in a durable root, and the retention there."""
+
+    root: Root
+    name: str
+    retention: Retention
+
+
 class Promoter:
     """Copies checkpoints from the fast tier to the durable root, while later saves go on."""
 
@@ -76,11 +85,13 @@ class Promoter:
         """`durable` has a team of its own. Call `open` before the first save."""
         self._tier, self._durable, self.retention = tier, durable, retention
         self._fast, self._catalog = fast.root, fast
+        self._listed = durable.catalog  # all of the run's checkpoints in the durable root
         self._direct: Root | None = None  # the durable root again, for the saving team
         self._job: Lineage | None = None  # the last that `begin_job` has given
         self.highest_sequence = 0  # in either place, so that the next save is newer than both
         self.fast_only: str | None = None  # the last save, if it is not sent on
-        self._due: tuple[str, list[int]] | None = None  # else its name and its files' writers
+        self.was_bypassed = False  # the last save went straight to the durable root
+        self._unsent: tuple[str, list[int]] | None = None  # its name and its files' writers
         self._task: BackgroundTask | None = None
         self._copying: str | None = None
 
@@ -93,7 +104,7 @@ class Promoter:
         team = self._durable.team
         with operation(team, "listing the durable root"):
             team.call(self._claim, f"reading {printable(self._fast.location)}")
-            found = survey(team, [self._durable.catalog]).checkpoints
+            found = survey(team, [self._listed]).checkpoints
         self.highest_sequence = max((info.sequence for info in found), default=0)
 
     def _claim(self) -> None:
@@ -123,7 +134,7 @@ class Promoter:
             return lineage
         self._wait_for_copy(team)
         if lineage is None:
-            found = survey(team, [self._catalog, self._durable.catalog])
+            found = survey(team, [self._catalog, self._listed])
             lineage = found.continuing(likely_parent(step, found.without_orphans))
         self._job = team.broadcast(partial(next_save, lineage, []), Lineage)
         try:
@@ -139,8 +150,8 @@ class Promoter:
         root = self._durable
 
         def write() -> None:
-            root.catalog.update()
-            note = TierNote(lineage, root_was_empty=not committed_in(root.catalog.found))
+            self._listed.update()
+            note = TierNote(lineage, root_was_empty=not committed_in(self._listed.found))
             root.store.put(TIER_NOTE, msgspec.json.encode(note))
 
         with operation(root.team, "leaving a note in the durable root"):
@@ -148,12 +159,12 @@ class Promoter:
             if root.is_leader:
                 root.call(write, "writing to")
 
-    def durable_root(self, team: Team) -> Root:
+    def bypass(self, team: Team, name: str) -> Destination:
         """For a save that the tier cannot take. Waits for the copy in flight."""
         self._wait_for_copy(team)
         if self._direct is None:
             self._direct = Root(team, self._durable.catalog, self._durable.replicas, quiet=True)
-        return self._direct
+        return Destination(self._direct, name, self.retention.expired)
 
     def expired(self, checkpoints: list[CheckpointInfo]) -> Expiry:
         """The fast tier's retention. A checkpoint stays while it is being copied."""
@@ -184,29 +195,25 @@ class Promoter:
     def note_save(self, transaction: Transaction, plan: SavePlan, durable: bool) -> None:
         """Collective, on the saving team: agree on whether a committed save is sent on."""
         self.highest_sequence = transaction.order.sequence
-        self._due = self.fast_only = None
-        if not transaction.root.is_tier:
+        self._unsent = self.fast_only = None
+        self.was_bypassed = not transaction.root.is_tier
+        if self.was_bypassed:
             return
+        self._unsent = transaction.name, [file.writer for file in plan.files]
         asked = transaction.root.team.any(durable)
-        if asked or self.highest_sequence % self._tier.durable_every == 0:
-            self._due = transaction.name, [file.writer for file in plan.files]
-        else:
+        if not asked and self.highest_sequence % self._tier.durable_every:
             self.fast_only = transaction.name
 
     def start_if_due(self) -> None:
-        """Start the copy of the last save, and then raise if the copy before it has failed."""
-        if self._due is None:
+        if self.fast_only is None:
+            self.send_on()
+
+    def send_on(self) -> None:
+        """Collective: start the copy of the last save. Then raise if the one before has failed."""
+        if self._unsent is None:
             return
-        name, writers = self._due
-        team, path = self._durable.team, locate(self._durable.store, name)
-
-        def copy() -> str:
-            with operation(team, f"copying {name} to the durable root"):
-                mirror(self._fast, self._durable, name, writers, self.retention.expired)
-            if team.rank == 0:
-                log.info("copied %s to %s", name, printable(path))
-            return path
-
+        (name, writers), self._unsent, self.fast_only = self._unsent, None, None
+        copy = self._copier(name, writers)
         error = self.take_error()
         self._copying, self._task = name, BackgroundTask(copy)
         if error is not None:
@@ -215,6 +222,25 @@ class Promoter:
                 f"durable root: {error}"
             ) from error
 
+    def _copier(self, name: str, writers: Sequence[int]) -> Callable[[], str]:
+        """A collective function that copies the last save, and returns the path of the copy."""
+        to = Destination(self._durable, name, self.retention.expired)
+
+        def copy() -> str:
+            self._copy(name, to, writers)
+            return locate(to.root.store, name)
+
+        return copy
+
+    def _copy(self, name: str, to: Destination, writers: Sequence[int]) -> list[str]:
+        """Collective, in the background. Returns what has expired at the destination."""
+        team = to.root.team
+        with operation(team, f"copying {name} to the durable root"):
+            expired = mirror(self._fast.child(name), to, writers)
+        if team.rank == 0:
+            log.info("copied %s to %s", name, printable(locate(to.root.store, to.name)))
+        return expired
+
     def take_error(self) -> BaseException | None:
         """Wait for the copy in flight, and hand over its error, which is then forgotten."""
         error = None if self._task is None else self._task.wait()
@@ -222,11 +248,12 @@ class Promoter:
         return error
 
 
-def mirror(
-    source: Store, root: Root, name: str, writers: Sequence[int], retention: Retention
-) -> None:
-    """Collective: commit a checkpoint to a second root. Each rank copies the files it wrote."""
-    team, folder = root.team, source.child(name)
+def mirror(folder: Store, to: Destination, writers: Sequence[int]) -> list[str]:
+    """Collective: commit a checkpoint to a second root, and return what has expired there.
+
+    Each rank copies the files that it wrote.
+    """
+    team, (root, name, retention) = to.root.team, to
     checkpoint = open_checkpoint(team, [folder])
     checkpoint.share_reads(False)
     manifest = checkpoint.manifest
@@ -240,7 +267,7 @@ def mirror(
         if root.is_leader:
             extras = team.call(lambda: _read_extras(folder, manifest), "reading")
         transaction.publish(manifest, extras)
-        transaction.prune(retention)
+        return transaction.prune(retention)
 
 
 def _read_extras(folder: Store, manifest: Manifest) -> dict[str, bytes]:

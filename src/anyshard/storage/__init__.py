@@ -30,6 +30,7 @@ __all__ = [
     "TransientError",
     "Writer",
     "busy",
+    "is_url",
     "locate",
     "obstacle",
     "open_store",
@@ -59,6 +60,10 @@ def _normalize(location: Location) -> str:
             f"{printable(text)} has lost a slash, as a URL does in a pathlib.Path. Pass a string"
         )
     return os.path.abspath(os.path.expanduser(text))
+
+
+def is_url(location: Location) -> bool:
+    return _URL.fullmatch(_normalize(location)) is not None
 
 
 def open_store(location: Location, timeout: float = 600) -> Store:

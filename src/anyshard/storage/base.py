@@ -40,6 +40,7 @@ class FileInfo(NamedTuple):
     stamp: str = ""  # changes when the file is replaced, and differs between its copies
     is_link: bool = False
     modified: int = 0  # in nanoseconds, where `stamp` also changes with a file's mode or links
+    written: float = 0  # by the storage's clock, in seconds; too coarse to tell of a change
 
 
 class Reader(Protocol):

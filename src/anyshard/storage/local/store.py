@@ -273,7 +273,8 @@ def _describe(entry: os.DirEntry[str], brief: bool) -> FileInfo:
         return FileInfo(0, entry.is_dir())
     info = retry_stale(entry.stat)
     stamp = f"{info.st_ino}-{info.st_mtime_ns}-{info.st_ctime_ns}"
-    return FileInfo(info.st_size, entry.is_dir(), stamp, entry.is_symlink(), info.st_mtime_ns)
+    is_folder, is_link = entry.is_dir(), entry.is_symlink()
+    return FileInfo(info.st_size, is_folder, stamp, is_link, info.st_mtime_ns, info.st_mtime)
 
 
 def _sync_folder(folder: str) -> bool:

@@ -59,7 +59,10 @@ class ObjectStore:
         start = len(key) + 1 if key else 0
         items = {
             meta["path"][start:]: FileInfo(
-                meta["size"], False, f"{meta['e_tag']}-{meta['last_modified'].timestamp()}"
+                meta["size"],
+                is_folder=False,
+                stamp=f"{meta['e_tag']}-{meta['last_modified'].timestamp()}",
+                written=meta["last_modified"].timestamp(),
             )
             for meta in found["objects"]
         }
