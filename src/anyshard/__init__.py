@@ -18,6 +18,7 @@ Where to look, each with its own `help`:
     Keep, FastTier   Which checkpoints it keeps; a local disk in front of a slower root.
     save, load       One blocking save to a folder; one load, also of other tools' checkpoints.
     open             Reads a checkpoint's tensors in one process, without a model.
+    follow           Yields a run's new checkpoints to another process, and holds each for it.
     RNG, Sampler     Go into the state, so that random numbers and the data's order resume too.
     declare, Piece   Describe tensors that are sharded by hand. See also Split and Numbered.
     offload, reload  Keep an optimizer's state off the device, and bring it back.
@@ -34,6 +35,7 @@ from anyshard.errors import CheckpointError, CorruptCheckpointError, StateMismat
 
 if TYPE_CHECKING:
     from anyshard.run.checkpointer import Checkpointer
+    from anyshard.run.follower import follow
     from anyshard.run.loading import LoadReport, load
     from anyshard.run.offload import offload, reload
     from anyshard.run.reader import open
@@ -62,6 +64,7 @@ __all__ = [
     "Split",
     "StateMismatchError",
     "declare",
+    "follow",
     "load",
     "offload",
     "open",
@@ -75,6 +78,7 @@ _HOMES = {
     "state.markers": ("RNG", "Piece"),
     "run.offload": ("offload", "reload"),
     "run.checkpointer": ("Checkpointer",),
+    "run.follower": ("follow",),
     "run.loading": ("LoadReport", "load"),
     "run.reader": ("open",),
     "run.reports": ("SaveReport",),

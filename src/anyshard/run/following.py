@@ -14,7 +14,7 @@ from anyshard.storage import Location
 T = TypeVar("T")
 
 
-def follow(team: Team, location: Location, read: Callable[[Candidate], T]) -> T:
+def try_newest(team: Team, location: Location, read: Callable[[Candidate], T]) -> T:
     """`read` what the path stands for. For a root, start over whenever that has been removed."""
     attempts = ATTEMPTS
     while True:
@@ -45,4 +45,4 @@ def read_newest(location: Location, work: Callable[[Source], T]) -> T:
         with noticing_removal(team, source.path, source.is_gone):
             return work(source)
 
-    return follow(team, location, read)
+    return try_newest(team, location, read)

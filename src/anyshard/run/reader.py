@@ -12,7 +12,7 @@ from anyshard.errors import RemovedError
 from anyshard.format.dtypes import DTYPES, VALUE, Array
 from anyshard.interop.translate.quantized import warn_of_codes
 from anyshard.ranks.team import Team
-from anyshard.run.following import follow
+from anyshard.run.following import try_newest
 from anyshard.run.sources import Candidate
 from anyshard.storage import Location, open_store
 
@@ -26,7 +26,7 @@ class _Arrays(Mapping[str, Array]):
 
     def __init__(self, path: Location) -> None:
         self._team, self._location = Team(), open_store(path).location
-        self._source = follow(self._team, self._location, self._open)
+        self._source = try_newest(self._team, self._location, self._open)
         self._index = EntryIndex(self._source.entries)
         self._names = _tensor_names(self._source)
         self._lock = threading.Lock()
@@ -46,7 +46,7 @@ class _Arrays(Mapping[str, Array]):
             except RemovedError:
                 if not self._may_move:
                     raise
-            return follow(self._team, self._location, partial(self._read_newer, name))
+            return try_newest(self._team, self._location, partial(self._read_newer, name))
 
     def _read_newer(self, name: str, candidate: Candidate) -> Array:
         source = self._open(candidate)

@@ -30,7 +30,7 @@ from anyshard.format.schema import damaged, digest
 from anyshard.format.sidecar import ShardRecord, decode_sidecar
 from anyshard.ranks.team import Team
 from anyshard.ranks.watchdog import worker_tasks
-from anyshard.run.following import follow
+from anyshard.run.following import try_newest
 from anyshard.run.sources import Candidate
 from anyshard.storage import Location, Store, locate, open_store, read_metadata, read_range
 
@@ -72,7 +72,7 @@ def verify(location: Location, progress: Progress = QUIET) -> Verification:
 
     with team.together("verify"):
         try:
-            return follow(team, location, check)
+            return try_newest(team, location, check)
         except RemovedError:
             raise
         except CorruptCheckpointError as error:
