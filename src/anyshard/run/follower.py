@@ -86,7 +86,7 @@ class _Follower:
             for info in self._pending():
                 if self._take(info):
                     return locate(self.root, info.name)
-                if self._is_worth_waiting_for(info):
+                if self._is_worth_waiting_for(info) and time.monotonic() < deadline + _PATIENCE:
                     time.sleep(_LOCAL_POLL)
                     break
             else:

@@ -25,6 +25,7 @@ from anyshard.interop.translate.pretrained import LiveModels
 from anyshard.interop.translate.quantized import check_scales
 from anyshard.ranks.team import Team
 from anyshard.run.checks import advise
+from anyshard.run.progress import showing_progress
 from anyshard.run.sources import Candidate, resolve
 from anyshard.run.teams import form_team, operation
 from anyshard.state.options import Only, selector
@@ -285,9 +286,10 @@ def _load(
 
     # Only now, when every rank has found everything, touch the state.
     touched |= restore.touched
-    restore.read(team, load_plan)
-    require_unchanged(team, stored)
-    team.barrier()
+    with showing_progress(team, source.path, load_plan):
+        restore.read(team, load_plan)
+        require_unchanged(team, stored)
+        team.barrier()
     restore.install(state)
     report = LoadReport(step=source.step, path=source.path, missing=missing, unexpected=unexpected)
     return report, total
