@@ -6,9 +6,11 @@ import weakref
 from collections.abc import Generator
 
 from anyshard.engine.commit import folder as folders
-from anyshard.engine.commit.catalog import Catalog, FolderInfo, committed_in, merge_disks
+from anyshard.engine.commit.catalog import FolderInfo, committed_in, merge_disks
 from anyshard.engine.commit.lineage import newest
+from anyshard.engine.commit.named import RunCatalog, without_repeats
 from anyshard.errors import CheckpointError, CorruptCheckpointError, log, printable
+from anyshard.format.foreign import STEP_FOLDER
 from anyshard.format.manifest import MANIFEST, Summary
 from anyshard.storage import Location, Store, locate, obstacle, open_store
 from anyshard.storage.base import NO_SPACE
@@ -65,11 +67,18 @@ def _paths(follower: "_Follower", timeout: float) -> Generator[str, None, None]:
         follower.release()
 
 
+class _AnyCatalog(RunCatalog):
+    """Also finds the `step-<n>` folders of a torchtitan run."""
+
+    def names(self) -> list[str]:
+        return super().names() or sorted(filter(STEP_FOLDER.fullmatch, self.listing))
+
+
 class _Follower:
     """One loop's view of a root: which saves it has dealt with, and the one that it holds."""
 
     def __init__(self, root: Store) -> None:
-        self.root, self._catalog = root, Catalog(root)
+        self.root, self._catalog = root, _AnyCatalog(root)
         self._done: set[_Save] | None = None  # None before the first look
         self._waiting_since: dict[_Save, float] = {}
         self._next_scan = 0.0
@@ -121,14 +130,17 @@ class _Follower:
         """The checkpoints that are still to be yielded, the oldest first."""
         found = {info.name: info for info in self._catalog.found}
         checkpoints = merge_disks([committed_in(found.values())])
+        distinct = without_repeats(checkpoints)
         if self._done is None:
-            whole = [info for info in checkpoints if info.whole]
+            whole = [info for info in distinct if info.whole]
             first = newest(whole) if whole else None
             self._done = {
                 _save_in(found[info.name])
                 for info in checkpoints
                 if first and info != first and (info.whole or info.step < first.step)
             }
+        repeats = {info.name for info in checkpoints} - {info.name for info in distinct}
+        self._done.update(_save_in(found[name]) for name in repeats)
         damaged = {token for info in checkpoints for token in info.damaged}
         sound = [found[info.name] for info in reversed(checkpoints) if info.token not in damaged]
         return [info for info in sound if _save_in(info) not in self._done]

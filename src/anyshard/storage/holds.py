@@ -65,7 +65,7 @@ class Hold:
         if os.getpid() != self._pid:  # a forked worker neither has the hold nor ends it
             return
         self._released.set()
-        with suppress(OSError), self._changing:
+        with suppress(OSError), self._changing:  # the thread tries again
             self._delete_all_but(0)
 
     def _keep(self) -> None:

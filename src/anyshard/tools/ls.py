@@ -89,6 +89,8 @@ def run_folders(root: Store, found: Sequence[FolderInfo]) -> list[RunFolder]:
     best = find_best(None, checkpoints)
     folders = []
     for info in found:
+        if info.is_vacant:
+            continue
         step = info.summary.step if info.summary else step_in(info.name)
         status, problem = _status(info, bad)
         if status == "committed" and info.name not in own:

@@ -11,6 +11,7 @@ from anyshard.errors import CheckpointError, printable
 from anyshard.ranks.team import Team
 from anyshard.run.retention import Keep, expired, unknown_metric
 from anyshard.storage import Location, open_store
+from anyshard.storage.holds import HOLD, clear_dead_holds, is_held
 from anyshard.tools.in_use import in_use
 from anyshard.tools.ls import RunFolder, is_checkpoint, run_folders, scan_root
 
@@ -38,6 +39,9 @@ def prune_run(location: Location, keep: Keep | None, dry_run: bool) -> Pruning:
             raise CheckpointError(f"in {where}, {problem}")
         expiry = expired(keep, without_repeats(checkpoints))
         reasons = in_use(catalog, checkpoints) if expiry.expired else {}
+        if any(HOLD in path for path in catalog.listing):
+            held = [name for name in expiry.expired if is_held(catalog.root.child(name))]
+            reasons |= dict.fromkeys(held, "a follower holds it")
         needed.update((name, reasons[name]) for name in expiry.expired if name in reasons)
         return expiry._replace(expired=[name for name in expiry.expired if name not in reasons])
 
@@ -50,7 +54,11 @@ def prune_run(location: Location, keep: Keep | None, dry_run: bool) -> Pruning:
         names = expire(root, RootReport.of_one(report), retention).pruned.expired
         leftovers = {info.name for info in found if info.is_leftover}
         remaining: set[str] = set()
-        if not dry_run and (names or leftovers):
+        # A step that was saved again may still have the files that a follower was reading.
+        is_untidy = any(info.unfinished for info in found) and not report.write_back
+        if not dry_run and any(path.startswith(HOLD) for path in catalog.listing):
+            root.call(lambda: clear_dead_holds(catalog.root), "pruning")
+        if not dry_run and (names or leftovers or is_untidy):
             names = lock_and_prune(root, retention)  # decided again, under the lock
             after = team.call(catalog.scan, f"listing {where}")
             leftovers -= {info.name for info in after if info.summary}  # these were being saved
