@@ -7,7 +7,7 @@ from math import prod
 from typing import NamedTuple, TypeVar
 
 from anyshard.engine.read.index import EntryIndex
-from anyshard.engine.read.plan import ReadRequest, array_target, plan_load, read_whole
+from anyshard.engine.read.plan import ReadRequest, ReadTarget, array_target, plan_load, read_whole
 from anyshard.engine.read.source import ShardQuery, Source
 from anyshard.errors import CheckpointError, CorruptCheckpointError
 from anyshard.format import values
@@ -107,11 +107,15 @@ class Scanner:
         """A box of a tensor, by default all of it, as a new raw array."""
         array, target = array_target(box or Box.whole(copy.shape), copy.dtype)
         if array.size:
-            request = ReadRequest(copy.name, [target], copy.rank)
-            with self._lock:
-                plan_load(self.team, self.source, [request]).run(self.team)
+            self.fill(copy, target)
             self.progress.advance(array.nbytes)
         return array
+
+    def fill(self, copy: Copy, target: ReadTarget) -> None:
+        """Deliver a box of a tensor to a target, which gets each element once, and checked."""
+        request = ReadRequest(copy.name, [target], copy.rank)
+        with self._lock:
+            plan_load(self.team, self.source, [request]).run(self.team)
 
     def windows(self, copy: Copy, box: Box | None = None) -> Iterator[Array]:
         """What `read` gives, in row-major order, as flat arrays of at most `WINDOW` elements."""

@@ -195,9 +195,8 @@ def _write_file(job: Job, path: str, outputs: Mapping[str, Output], format_tag: 
 
     def fill(writer: Writer) -> None:
         writer.write(np.frombuffer(header, np.uint8))
-        for output in outputs.values():
-            for array in job.stream(output):
-                writer.write(as_bytes(array))
+        for array in job.stream_all(outputs.values()):
+            writer.write(as_bytes(array))
 
     write_file(job.folder, path, len(header) + size, fill)
 

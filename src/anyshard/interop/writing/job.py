@@ -136,7 +136,7 @@ class Job:
         """A whole tensor, with --dtype applied if it is a weight."""
         copy = self.copy_of(name, rank)
         is_weight = copy.dtype in CASTABLE and is_under(name, self.weights)
-        if not (self.dtype and is_weight) or self._is_quantized(name):
+        if not (self.dtype and is_weight) or self.is_quantized(name):
             return Output(copy.name, copy.dtype, copy.shape, None, copy.rank)
         if self.dtype != copy.dtype and (master := self.scanner.index.master_of(name)):
             wide = self.source.entries[master]
@@ -144,7 +144,7 @@ class Job:
                 return Output(master, self.dtype, copy.shape)  # it has the digits that were lost
         return Output(copy.name, self.dtype, copy.shape, None, copy.rank)
 
-    def _is_quantized(self, name: str) -> bool:
+    def is_quantized(self, name: str) -> bool:
         """Whether it holds bitsandbytes' codes or scales, which a cast would spoil."""
         found = _QUANTIZED.fullmatch(without_custom_state(name))
         return found is not None and found["layer"] in self._quantized_layers
@@ -174,22 +174,28 @@ class Job:
 
     def stream(self, output: Output) -> Iterator[Array]:
         """An output's raw elements in row-major order, in flat arrays of bounded size."""
+        return (read().reshape(-1) for read in self.reads(output, WINDOW))
+
+    def stream_all(self, outputs: Iterable[Output]) -> Iterator[Array]:
+        """The streams of several outputs, one after the other."""
+        return (array for output in outputs for array in self.stream(output))
+
+    def reads(self, output: Output, limit: int) -> Iterator[Callable[[], Array]]:
+        """Calls that give an output's elements in row-major order, at most `limit` each."""
         if output.parts:
-            yield from self._assemble(output)
-            return
+            windows = Box.whole(output.shape).chunks(limit)
+            return (partial(self._assemble, output, window) for window in windows)
         whole = output.box or Box.whole(self.copy_of(output.name, output.rank).shape)
         assert whole.size == prod(output.shape), f"{whole} does not fill {output}"
-        for window in whole.chunks(WINDOW):
-            yield self.read(output, window).reshape(-1)
+        return (partial(self.read, output, window) for window in whole.chunks(limit))
 
-    def _assemble(self, output: Output) -> Iterator[Array]:
+    def _assemble(self, output: Output, window: Box) -> Array:
         raw = DTYPES[output.dtype].raw
-        for window in Box.whole(output.shape).chunks(WINDOW):
-            data = np.zeros(window.size, raw)
-            for whole, place in output.parts:
-                for part in place.between(*window.extent(output.shape)):
-                    part.view(data, raw)[...] = self.read(whole, part.box)
-            yield data
+        data = np.zeros(window.size, raw)
+        for whole, place in output.parts:
+            for part in place.between(*window.extent(output.shape)):
+                part.view(data, raw)[...] = self.read(whole, part.box)
+        return data
 
     @contextmanager
     def local_folder(self) -> Iterator[str]:
