@@ -61,6 +61,8 @@ class LoadReport:
             `strict=True`, only those that `rename` dropped, and in a Hugging Face folder those of
             another head than the model's.
         skipped: The paths of damaged checkpoints that were passed over for an older one.
+        removed: Keys of the state's plain dicts and namespaces, such as a config's, that are gone
+            because the saved value, which replaced the live one, did not have them.
 
     Example:
         report = anyshard.load("pretrained", {"model": model}, strict=False)
@@ -72,6 +74,7 @@ class LoadReport:
     missing: list[str] = field(default_factory=list)
     unexpected: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
+    removed: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -274,7 +277,7 @@ def _load(
             raise CorruptCheckpointError(
                 f"{printable(source.path)} lacks {some(stale)}, which another has overwritten"
             )
-        missing, unexpected, has_ties = check_fit(team, restore, tree, options.strict)
+        missing, unexpected, removed, has_ties = check_fit(team, restore, tree, options.strict)
         if not options.strict:
             check_scales(source, unexpected)
         unexpected = sorted([*unexpected, *models.left_out])
@@ -291,7 +294,9 @@ def _load(
         require_unchanged(team, stored)
         team.barrier()
     restore.install(state)
-    report = LoadReport(step=source.step, path=source.path, missing=missing, unexpected=unexpected)
+    report = LoadReport(
+        step=source.step, path=source.path, missing=missing, unexpected=unexpected, removed=removed
+    )
     return report, total
 
 

@@ -20,6 +20,7 @@ class AgreedFit(NamedTuple):
 
     missing: list[str]
     unexpected: list[str]
+    removed: list[str]
     has_ties: bool  # some rank must compare entries that would fill one tensor
 
 
@@ -41,6 +42,7 @@ class _Part(NamedTuple):
     findings: _Findings | None = None
     missing: Sequence[str] = ()
     unexpected: Sequence[str] = ()  # within values, so that no entry stands for them
+    removed: Sequence[str] = ()
 
 
 def check_fit(team: Team, plan: RestorePlan, tree: StateTree, strict: bool) -> AgreedFit:
@@ -59,6 +61,7 @@ def check_fit(team: Team, plan: RestorePlan, tree: StateTree, strict: bool) -> A
     parts = [_Part(findings)]
     parts += [_Part(missing=names) for names in split_names(sorted(plan.missing))]
     parts += [_Part(unexpected=names) for names in split_names(sorted(plan.unexpected))]
+    parts += [_Part(removed=names) for names in split_names(sorted(plan.removed))]
     by_key = {key_of(part): part for part in parts}
     return reduce_unique(team, by_key, _Part, partial(_decide, saved, strict), AgreedFit)
 
@@ -97,8 +100,14 @@ def _decide(saved: CheckpointView, strict: bool, parts: list[_Part]) -> AgreedFi
     if (warning := leftovers.warning()) is not None:
         log.warning("loading %s %s", printable(saved.source.path), warning)
     _log_warnings(everyone)
+    if removed := sorted({name for part in parts for name in part.removed}):
+        log.warning(
+            "a saved value replaces the live one, and so removes: %s. To keep this run's own "
+            "settings, leave their key out of the state that is loaded",
+            some(removed),
+        )
     unread = sorted([*(saved.new.get(name, name) for name in left), *within])
-    return AgreedFit(missing, unread, has_ties=any(one.has_ties for one in everyone))
+    return AgreedFit(missing, unread, removed, has_ties=any(one.has_ties for one in everyone))
 
 
 def _log_warnings(everyone: list[_Findings]) -> None:

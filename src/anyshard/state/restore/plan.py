@@ -30,6 +30,7 @@ class RestorePlan:
     Attributes:
         missing: The names that the state has and the checkpoint lacks.
         unexpected: Names within saved values, such as fields, that the state lacks.
+        removed: Keys within live plain values that the saved ones lack, and so remove.
         misshapen: The entries among `problems` that have another shape here.
         problems: Why the load must be refused.
         warnings: Sentences to log, each with the names that it is true of.
@@ -45,6 +46,7 @@ class RestorePlan:
         self.requests: list[ReadRequest] = []
         self.missing: list[str] = []
         self.unexpected: list[str] = []
+        self.removed: list[str] = []
         self.misshapen: list[str] = []
         self.problems: list[str] = []
         self.warnings: dict[str, list[str]] = {}
@@ -154,6 +156,10 @@ class RestorePlan:
             return self.rebuild(entry, known, as_rank)
 
         return Decoder(self, child).plan(parsed, live, name)
+
+    def build_key(self, name: str, parsed: object) -> object:
+        """A key of the saved dict of that name. It refers to no tensor, so it can be built now."""
+        return parsed if type(parsed) in (str, int) else self.rebuild_parsed(parsed, name)()
 
     def decode(self, encoded: bytes, name: str, live: object = None) -> Any:
         """A value that refers to no entry, such as a group's settings, built now.

@@ -17,7 +17,8 @@ from anyshard.state.restore.modules import plan_members, plan_module
 from anyshard.state.restore.objects import plan_object
 from anyshard.state.restore.optimizers import plan_optimizer
 from anyshard.state.restore.plan import RestorePlan, Thunk, written
-from anyshard.state.restore.refill import Refiller, dropped_keys
+from anyshard.state.restore.refill import Refiller
+from anyshard.state.restore.removed import removed_keys
 from anyshard.state.restore.schedulers import plan_scheduler
 from anyshard.state.restore.streams import holds_position
 from anyshard.state.restore.view import CheckpointView
@@ -87,8 +88,7 @@ class _RestorePlanner:
         return None
 
     def _plain(self, leaf: Leaf, parsed: object) -> Thunk:
-        for name in dropped_keys(leaf.value, parsed, leaf.name, partial(self._key, leaf.name)):
-            self.plan.warn("a saved value replaces the live one, and so removes", name)
+        self.plan.removed += removed_keys(self.plan, leaf.value, parsed, leaf.name)
         if not self.saved.same_world and holds_position(self.saved, leaf.name):
             self.plan.warn(
                 "the number of ranks changed, so a stream would skip and repeat samples from the "
@@ -118,12 +118,9 @@ class _RestorePlanner:
         rank = saved.nearest_copy(name)
         if saved.form(name, rank)[0] != VALUE:
             return {}
-        children = parsed_children(parse(saved.encoded(name, rank), name), partial(self._key, name))
+        parsed = parse(saved.encoded(name, rank), name)
+        children = parsed_children(parsed, partial(self.plan.build_key, name))
         return {f"{name}/{s}": v for s, v in children.items() if type(v) is not values.Ref}
-
-    def _key(self, name: str, parsed: object) -> object:
-        """A key of the saved dict of that name. It refers to no tensor, so it can be built now."""
-        return parsed if type(parsed) in (str, int) else self.plan.rebuild_parsed(parsed, name)()
 
     def _generators(self, node: GeneratorNode) -> None:
         """Restore random generators, or give them new seeds if the number of ranks has changed."""

@@ -1,16 +1,14 @@
 """Loads a plain value into the live one, which the program may also know under another name."""
 
 import io
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from anyshard.errors import CheckpointError
 from anyshard.format import values
 from anyshard.state import building, instances
-from anyshard.state.categories import is_container, items_of
-from anyshard.state.instances import StoredInstance
+from anyshard.state.categories import items_of
 from anyshard.state.registry import is_instance, pack
-from anyshard.state.restore.decoding import parsed_children
 
 
 class Refiller:
@@ -74,23 +72,3 @@ def _are_equal(one: object, other: object) -> bool:
         return values.encode(one, "", pack) == values.encode(other, "", pack)
     except CheckpointError:
         return False
-
-
-def dropped_keys(
-    live: object, parsed: Any, name: str, build_key: Callable[[Any], Any]
-) -> Iterator[str]:
-    """The names in live dicts and namespaces that the saved ones lack, and that a load removes.
-
-    Fields are not among them: those that the checkpoint lacks are missing, and keep their values.
-    """
-    if not is_container(live) or isinstance(live, instances.SEQUENCES):
-        return
-    if type(parsed) is not StoredInstance and not isinstance(parsed, dict):
-        return
-    saved = parsed_children(parsed, build_key)
-    fields = instances.field_names(type(live))
-    for key, segment, child in items_of(live):
-        if segment in saved:
-            yield from dropped_keys(child, saved[segment], f"{name}/{segment}", build_key)
-        elif type(key) is str and key not in fields:
-            yield f"{name}/{segment}"
