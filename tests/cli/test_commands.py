@@ -12,7 +12,7 @@ from anyshard.cli.convert import OutputFormat
 from anyshard.tools.convert import TARGETS
 from support.shell import cli
 
-COMMANDS = ("ls", "inspect", "verify", "diff", "convert", "prune")
+COMMANDS = ("ls", "inspect", "verify", "diff", "convert", "average", "prune")
 
 
 def test_odd_paths(trained, tmp_path, monkeypatch):
@@ -75,6 +75,7 @@ def test_no_framework_is_imported_and_help_needs_no_engine(trained, tmp_path):
             call(command, run)
         call("convert", run, out + "/a")
         call("convert", run, out + "/b", "--to", "hf")
+        call("average", run, out + "/c", "--last", "2")
         call("diff", run, out + "/a")
         assert not {"torch", "transformers", "paddle"} & sys.modules.keys()
     """

@@ -12,6 +12,9 @@ def test_the_commands_over_s3(root, trained, server, tmp_path):
     assert report("verify", f"{url}/run")["path"] == f"{url}/run/checkpoint-3"
     assert report("inspect", f"{url}/run", "--stats")["not_finite"] == []
     cli("diff", root, f"{url}/run")
+    cli("average", f"{url}/run", f"{url}/mean", "--last", 2)
+    cli("average", root, tmp_path / "mean", "--last", 2)
+    cli("diff", f"{url}/mean", tmp_path / "mean")
     assert report("prune", f"{url}/run", "--keep", 1)["removed"] == ["checkpoint-2"]
     assert not [key for key in server.keys(url) if "checkpoint-2" in key]
 

@@ -116,6 +116,7 @@ def test_json_has_the_documented_keys(tmp_path):
         ("verify", damaged),
         ("diff", one, other),
         ("convert", one, tmp_path / "copy"),
+        ("average", one, one, tmp_path / "mean"),
         ("prune", tmp_path / "run"),
     ]:
         printed = CliRunner().invoke(app, [command, *map(str, arguments), "--json"]).stdout

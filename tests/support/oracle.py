@@ -55,3 +55,12 @@ def assert_same(actual, expected, where="state"):
             assert_same(actual[i], item, f"{where}[{i}]")
     else:
         assert actual == expected or repr(actual) == repr(expected), f"{where}: {actual!r}"
+
+
+def mean(states, factors=None, dtype=None):
+    """The weighted mean of state dicts, computed in float64."""
+    factors, result = factors or [1] * len(states), {}
+    for key, last in states[-1].items():
+        terms = [f * state[key].double() for f, state in zip(factors, states, strict=True)]
+        result[key] = (sum(terms) / sum(factors)).to(dtype or last.dtype)
+    return result

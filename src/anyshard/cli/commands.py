@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import anyshard
-from anyshard.cli import convert, diff, inspect, ls, prune, verify
+from anyshard.cli import average, convert, diff, inspect, ls, prune, verify
 
 # Plain help: rendering it with rich would take longer than everything else together.
 app = typer.Typer(
@@ -53,4 +53,5 @@ app.command(epilog=_examples(*inspect.EXAMPLES))(inspect.inspect)
 app.command(epilog=_examples(*verify.EXAMPLES))(verify.verify)
 app.command(epilog=_examples(*diff.EXAMPLES))(diff.diff)
 app.command(epilog=_examples(*convert.EXAMPLES))(convert.convert)
+app.command(epilog=_examples(*average.EXAMPLES))(average.average)
 app.command(epilog=_examples(*prune.EXAMPLES))(prune.prune)

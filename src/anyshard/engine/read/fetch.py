@@ -53,6 +53,7 @@ class Fetcher:
         self._holders, self._has_spares, self._size = holders, has_spares, size
         self._unseen: set[str] = set()  # listed on this rank's disk, but its mount shows them late
         self._ahead: ReadAhead | None = None
+        self.in_windows = False  # the caller's many small fetches are one pass over the files
 
     def start_reading_ahead(
         self,
@@ -121,6 +122,7 @@ class Fetcher:
             return
         # A cache serves ranks that read the same bytes, and callers that come back for more.
         is_single_pass = self._size / 8 <= demand.nbytes <= self._size * _OVERLAP
+        is_single_pass |= self.in_windows
         self.reader.once = is_single_pass and not (self._remote or share)
         try:
             if demand.any_asks:
