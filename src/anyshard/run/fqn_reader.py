@@ -17,10 +17,10 @@ from anyshard.format.values import Ref
 from anyshard.interop.translate.quantized import warn_of_codes
 from anyshard.layout import Box
 from anyshard.ranks.team import Team
-from anyshard.run.following import read_newest
 from anyshard.run.fqn_leaves import FqnLeaves as FqnLeaves
 from anyshard.run.fqn_leaves import TensorLeaf as TensorLeaf
 from anyshard.run.fqn_leaves import ValueLeaf as ValueLeaf
+from anyshard.run.newest import read_newest
 from anyshard.state import registry
 from anyshard.state.restore.classes import LiveClasses
 from anyshard.state.restore.decoding import Decoder, Mismatches, Thunk

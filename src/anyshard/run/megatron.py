@@ -22,8 +22,8 @@ from anyshard.interop.formats.megatron import VERSION as VERSION
 from anyshard.interop.formats.megatron import layout_of as layout_of
 from anyshard.layout import Shape
 from anyshard.ranks.team import Team
-from anyshard.run.following import read_newest
 from anyshard.run.loading import LoadOptions, load_newest
+from anyshard.run.newest import read_newest
 from anyshard.run.sources import Candidate, newest, resolve
 from anyshard.run.teams import form_team, operation
 from anyshard.state.markers import Unlisted

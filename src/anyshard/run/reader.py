@@ -12,7 +12,7 @@ from anyshard.errors import RemovedError
 from anyshard.format.dtypes import DTYPES, VALUE, Array
 from anyshard.interop.translate.quantized import warn_of_codes
 from anyshard.ranks.team import Team
-from anyshard.run.following import try_newest
+from anyshard.run.newest import try_newest
 from anyshard.run.sources import Candidate
 from anyshard.storage import Location, open_store
 

@@ -17,7 +17,7 @@ from anyshard.format.dtypes import DTYPES, VALUE, Array, as_bytes, convertible
 from anyshard.format.names import GROUP, SCHEDULE, join, lineage
 from anyshard.format.records import GroupRecord, ScheduleRecord, record_kind
 from anyshard.ranks.team import Team
-from anyshard.run.following import read_newest
+from anyshard.run.newest import read_newest
 from anyshard.storage import Location
 
 Kind = Literal[

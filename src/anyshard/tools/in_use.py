@@ -10,7 +10,7 @@ from anyshard.engine.read.scan import Scanner
 from anyshard.engine.read.source import Source
 from anyshard.errors import CorruptCheckpointError
 from anyshard.run.best import find_best
-from anyshard.run.following import read_newest
+from anyshard.run.newest import read_newest
 from anyshard.storage import locate
 
 _CALLBACKS = "lightning/callbacks"  # only a checkpoint that a run can resume from has it

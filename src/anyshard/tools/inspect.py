@@ -19,7 +19,7 @@ from anyshard.format.records import record_kind
 from anyshard.format.values import Brief
 from anyshard.layout import Shape
 from anyshard.ranks.team import Team
-from anyshard.run.following import read_newest
+from anyshard.run.newest import read_newest
 from anyshard.storage import Location
 
 _ROLES = ("parameters", "buffers", "masters", "optimizer", "other")

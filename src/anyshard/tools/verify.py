@@ -30,7 +30,7 @@ from anyshard.format.schema import damaged, digest
 from anyshard.format.sidecar import ShardRecord, decode_sidecar
 from anyshard.ranks.team import Team
 from anyshard.ranks.watchdog import worker_tasks
-from anyshard.run.following import try_newest
+from anyshard.run.newest import try_newest
 from anyshard.run.sources import Candidate
 from anyshard.storage import Location, Store, locate, open_store, read_metadata, read_range
 

@@ -9,7 +9,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 import anyshard
-from anyshard.run.following import read_newest
+from anyshard.run.newest import read_newest
 from support.models import build, train
 from support.oracle import assert_same, gathered
 from support.ranks import run

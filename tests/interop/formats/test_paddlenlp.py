@@ -14,7 +14,7 @@ import anyshard
 from anyshard.engine.read.source import ShardQuery
 from anyshard.interop.writing.job import Job
 from anyshard.ranks.team import Team
-from anyshard.run.following import read_newest
+from anyshard.run.newest import read_newest
 from anyshard.tools.convert import convert
 from support.paddle_ranks import SAMPLES, run
 

@@ -7,7 +7,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 from anyshard.format import values
 from anyshard.ranks.team import Team
-from anyshard.run.following import read_newest
+from anyshard.run.newest import read_newest
 from anyshard.state.tree import build_tree
 
 

@@ -10,7 +10,7 @@ from anyshard.engine.commit.survey import Survey, announce, survey
 from anyshard.engine.read.source import Source
 from anyshard.errors import CheckpointError, CorruptCheckpointError, log, printable, some
 from anyshard.ranks.team import Team
-from anyshard.run.following import read_newest
+from anyshard.run.newest import read_newest
 from anyshard.storage import Store, locate, open_store
 
 # What the Trainer, torchtitan, DeepSpeed, verl, Megatron and Accelerate call a run's folders.

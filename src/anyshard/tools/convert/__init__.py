@@ -15,7 +15,7 @@ from anyshard.interop.formats.base import FormatWriter
 from anyshard.interop.translate.quantized import warn_of_codes
 from anyshard.interop.writing.job import Job
 from anyshard.ranks.team import Team
-from anyshard.run.following import read_newest
+from anyshard.run.newest import read_newest
 from anyshard.tools.convert import native
 from anyshard.tools.convert.staging import Destination
 

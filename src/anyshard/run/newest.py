@@ -1,4 +1,4 @@
-"""Reads a path in one process, and follows a root whose writer removes what is being read."""
+"""Reads a path in one process, and starts over if a root's writer removes what is being read."""
 
 from collections.abc import Callable
 from functools import partial
