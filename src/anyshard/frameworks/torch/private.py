@@ -181,3 +181,18 @@ def is_initialised(module: nn.Module) -> bool:
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Without coalescing, which would change how later sums round."""
     return tensor._indices(), tensor._values()
+
+
+def storage_parts(storage: Any) -> tuple[torch.UntypedStorage, type, int]:
+    """A storage's memory, the class that `torch.save` names for it, and the size of an element."""
+    if isinstance(storage, torch.UntypedStorage):
+        return storage, torch.UntypedStorage, 1
+    kind = getattr(torch, storage._pickle_storage_type())
+    return storage._untyped_storage, kind, storage._element_size()
+
+
+def dcp_location(path: str, offset: int, length: int) -> Any:
+    """Where an item lies, as the index of a DCP folder records it."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(path, offset, length)

@@ -4,7 +4,6 @@ One such file is a checkpoint by itself. Most other formats are made of them, of
 that says which file has which key.
 """
 
-import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -23,6 +22,7 @@ from anyshard.interop.formats.base import Format, FormatWriter
 from anyshard.interop.pickles.torchfile import is_torch_file, read_torch
 from anyshard.interop.source import ForeignSource, source_of
 from anyshard.interop.tensors import LazyTensor
+from anyshard.interop.translate.converting import as_transformers
 from anyshard.interop.writing.job import Job, Output
 from anyshard.layout import Box, Shape
 from anyshard.storage import Writer, read_range, write_file
@@ -160,16 +160,12 @@ def read_file(folder: Folder, name: str) -> ForeignSource | None:
 
 
 def write_torch(job: Job) -> None:
-    """PyTorch writes the file itself, from a state that is all in memory."""
-    import torch
-
+    """One file, with a `state_dict` under each key."""
+    from anyshard.interop.writing.torchfile import save_file
     from anyshard.interop.writing.torchstate import build_state
 
-    state = build_state(job, by_name=False)
-    with job.local_folder() as folder, open(os.path.join(folder, job.name), "wb") as file:
-        torch.save(state, file)
-        file.flush()
-        os.fsync(file.fileno())
+    job = job.translated(as_transformers)
+    save_file(job, job.name, build_state(job, by_name=False))
 
 
 def write_safetensors(job: Job, files: Mapping[str, Mapping[str, Output]], format_tag: str) -> None:

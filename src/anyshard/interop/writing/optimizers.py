@@ -5,14 +5,19 @@ from typing import Any
 
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.records import METADATA
-from anyshard.frameworks.torch.optimizers import memory
+from anyshard.interop.writing.job import Job
+from anyshard.interop.writing.unread import restore_placement
 from anyshard.state.optimizer_dicts import COLLECTIONS, LEFT_OUT, SplitDict, pop_left_out
 from anyshard.state.optimizer_dicts.joining import join
 from anyshard.state.optimizer_dicts.metadata import LABELS
 
 
 def optimizer_state_dict(
-    name: str, state: dict[Any, Any], groups: list[dict[str, Any]], rests: list[dict[str, Any]]
+    job: Job,
+    name: str,
+    state: dict[Any, Any],
+    groups: list[dict[str, Any]],
+    rests: list[dict[str, Any]],
 ) -> Any:
     """`state` and `groups` are as in a usual state dict, and `rests` has one for each stage.
 
@@ -35,7 +40,7 @@ def optimizer_state_dict(
                 "the weights alone with --to hf, or keep everything with --to anyshard"
             )
     parts = SplitDict(state, list(groups), rest)
-    memory.restore(parts, metadata)
+    restore_placement(job, parts, metadata)
     for key in (key for group in groups for key in group["params"]):
         parts.labels[key] = ({} if collections else {"": key}) | metadata.get(key, {}).get(
             LABELS, {}

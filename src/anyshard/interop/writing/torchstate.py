@@ -15,7 +15,6 @@ import numpy as np
 import torch
 
 from anyshard.engine.read.index import NameTree
-from anyshard.engine.read.removal import require_unchanged
 from anyshard.engine.read.scan import R
 from anyshard.errors import CheckpointError, CorruptCheckpointError, printable, some
 from anyshard.format import values
@@ -33,9 +32,9 @@ from anyshard.format.names import (
 from anyshard.format.records import METADATA, GroupRecord, ScheduleRecord, Settings, record_kind
 from anyshard.frameworks.torch import private
 from anyshard.frameworks.torch.tensors import torch_dtype
-from anyshard.interop.translate.converting import as_transformers
 from anyshard.interop.writing.job import Job, Output
 from anyshard.interop.writing.optimizers import optimizer_state_dict
+from anyshard.interop.writing.unread import UnreadTensor, read_within
 from anyshard.layout import Box
 from anyshard.state import registry
 from anyshard.state.fqns import BY_RANK, top_name
@@ -48,13 +47,11 @@ def build_state(job: Job, by_name: bool) -> dict[str, Any]:
     """`by_name` gives optimizers the shape of `get_state_dict`, and not of `state_dict`."""
     manifest = job.source.manifest
     builder = _FqnStateBuilder if manifest is not None and manifest.by_fqn else StateBuilder
-    state = builder(job.translated(as_transformers), by_name).build()
-    require_unchanged(job.scanner.team, job.source)  # a file in a bucket counts once it is written
-    return state
+    return builder(job, by_name).build()
 
 
 class StateBuilder:
-    """Walks the entries' names as a tree, and reads each tensor once, so that ties stay ties."""
+    """Walks the entries' names as a tree. Each tensor becomes one `UnreadTensor`, so ties stay."""
 
     def __init__(self, job: Job, by_name: bool) -> None:
         self.job, self.by_name = job, by_name
@@ -65,8 +62,6 @@ class StateBuilder:
 
     def build(self) -> dict[str, Any]:
         job = self.job
-        stored = (copy for copy in job.scanner.stored() if copy.dtype != VALUE)
-        job.expect(job.output(copy.name, copy.rank) for copy in stored)
         job.note_refused()
         keys = dict.fromkeys(map(top, self.entries))
         state = {_key(n): self._node(n, None) for n in keys if n not in job.scanner.refused}
@@ -139,15 +134,13 @@ class StateBuilder:
     def _unpack(self, name: str, packed: values.Packed) -> Any:
         if packed.framework == values.PYTHON:
             self._note("dataclasses, enums and their like became dicts and values in", name)
+        else:  # a sparse or a quantized tensor, which is made of real ones
+            packed = packed._replace(content=read_within(self.job, packed.content))
         return registry.unpack_plain(packed)
 
     def _tensor(self, output: Output) -> object:
         if output not in self._tensors:
-            memory, at = torch.empty(output.nbytes, dtype=torch.uint8), 0
-            for array in self.job.stream(output):
-                memory.numpy()[at : at + array.nbytes] = as_bytes(array)
-                at += array.nbytes
-            self._tensors[output] = _typed(memory, output.dtype, output.shape)
+            self._tensors[output] = UnreadTensor.of(output)
         return self._tensors[output]
 
     def _plain(self, value: Any, name: str) -> Any:
@@ -227,7 +220,7 @@ class StateBuilder:
                 if fields := self._names.children(f"{name}/{parameter}"):
                     state[key] = {_key(field): self._node(field, None) for field in fields}
         rests = [self._rest(child) for child in self._names.children(f"{name}/{EXTRA}")]
-        return optimizer_state_dict(name, state, list(groups.values()), rests)
+        return optimizer_state_dict(self.job, name, state, list(groups.values()), rests)
 
     def _rest(self, name: str) -> dict[str, Any]:
         """What an optimizer keeps for no parameter, with its metadata."""

@@ -4,12 +4,10 @@
 """
 
 import re
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from anyshard.engine.read.source import LiveKey, StateOutline
-from anyshard.errors import CheckpointError, printable
 from anyshard.format.foreign import DCP_METADATA as METADATA
 from anyshard.format.names import escape
 from anyshard.interop.contents import ForeignState, step_in
@@ -23,6 +21,7 @@ from anyshard.interop.formats.dcp.nesting import nest
 from anyshard.interop.formats.dcp.per_rank import RANK_INDEX, read_joined
 from anyshard.interop.pickles.torchfile import TORCH_NAMES
 from anyshard.interop.source import ForeignSource, add_state, source_of
+from anyshard.interop.translate.converting import as_transformers
 from anyshard.interop.translate.fitting import merged
 from anyshard.interop.translate.outlines import gather_keys, gather_outlines
 from anyshard.interop.writing.job import Job
@@ -112,23 +111,13 @@ def _stands_for_folder(name: str) -> bool:
 
 
 def write(job: Job) -> None:
-    """PyTorch writes the files itself, from a state that is all in memory."""
-    from torch.distributed.checkpoint.api import CheckpointException
-    from torch.distributed.checkpoint.state_dict_saver import save
-
+    """The state as `get_state_dict` would have given it to DCP."""
+    from anyshard.interop.writing.dcpfolder import save_folder
     from anyshard.interop.writing.torchstate import build_state
 
     job.note_positional()
-    state = build_state(job, by_name=True)
-    with job.local_folder() as folder, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is")  # that this is one process
-        try:
-            save(state, checkpoint_id=folder, no_dist=True)
-        except CheckpointException as error:  # which is no `Exception`
-            cause = next(iter(error.failures.values()))[0]
-            if not isinstance(cause, Exception):
-                raise cause from None
-            raise CheckpointError(f"DCP could not save this state: {printable(cause)}") from cause
+    job = job.translated(as_transformers)
+    save_folder(job, build_state(job, by_name=True))
 
 
 _WRITER = FormatWriter("dcp", write, needs_torch=True)
