@@ -14,18 +14,24 @@ EXAMPLES = (
     "convert runs/llama ema-export --to hf --weights ema",
     "convert deepspeed-run/global_step900 runs/llama/checkpoint-900",
     "convert s3://bucket/llama state.pt --to torch",
+    "convert runs/llama stock/checkpoint-900 --to trainer",
 )
-OutputFormat = StrEnum("OutputFormat", ["anyshard", "hf", "dcp", "torch", "paddlenlp"])
+OutputFormat = StrEnum(
+    "OutputFormat", ["anyshard", "hf", "dcp", "torch", "paddlenlp", "trainer", "lightning"]
+)
 
 
 def convert(
     source: Annotated[str, typer.Argument(metavar="SRC", help=READABLE)],
     destination: Annotated[
-        str, typer.Argument(metavar="DST", help="The new folder; for torch, the new file.")
+        str, typer.Argument(metavar="DST", help="The new folder; for torch and lightning, a file.")
     ],
     to: Annotated[
         OutputFormat,
-        typer.Option(help="The format. hf is the weights alone, as save_pretrained's."),
+        typer.Option(
+            help="The format. hf is the weights alone, as save_pretrained's. "
+            "trainer and lightning are what the stock Trainers resume from."
+        ),
     ] = OutputFormat.anyshard,
     dtype: Annotated[
         str | None,

@@ -65,6 +65,7 @@ class GroupRecord(Record, frozen=True, kw_only=True):
         position: The group's place in its optimizer. This and `order` serve only for exporting to
             formats that go by position, and are None if unknown.
         order: The group's parameters in their original order, as indices into `params`.
+        kernel: How the step was computed, such as `fused`. It too serves only for exporting.
         saved_from: Where the state came from. "attributes" is left out of the stored value.
     """
 
@@ -73,6 +74,7 @@ class GroupRecord(Record, frozen=True, kw_only=True):
         "algorithm": "",
         "position": None,
         "order": None,
+        "kernel": None,
         "saved_from": "attributes",
     }
 
@@ -81,6 +83,7 @@ class GroupRecord(Record, frozen=True, kw_only=True):
     settings: Settings
     position: int | None = None
     order: list[int] | None = None
+    kernel: Settings | None = None
     saved_from: SavedFrom = "attributes"
 
     @classmethod

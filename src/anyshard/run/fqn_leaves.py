@@ -17,11 +17,12 @@ from anyshard.format.names import SCHEDULE, lineage, unescape, without_custom_st
 from anyshard.format.values import Ref
 from anyshard.interop.contents import is_optimizer
 from anyshard.interop.writing.job import Job, Output
-from anyshard.interop.writing.torchstate import KERNEL_SETTINGS, StateBuilder
+from anyshard.interop.writing.torchstate import StateBuilder
 from anyshard.layout import Shape
 from anyshard.ranks.team import Team
 from anyshard.state.fqns import BY_RANK
 from anyshard.state.instances import StoredInstance
+from anyshard.state.optimizer_dicts import KERNEL_SETTINGS
 from anyshard.state.restore.decoding import parse
 from anyshard.state.restore.fqns import Derived
 

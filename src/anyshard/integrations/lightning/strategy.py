@@ -117,6 +117,9 @@ class Checkpointing(_Strategy):  # type: ignore[misc]
             state |= self._training_state(*counts) | {"gradients": gradients}
             notes |= {"counts": counts, "gradients": list(gradients), "layout": self._layout()}
             notes["positions"] = data.positions(trainer)
+        # For `convert --to lightning`, which has no module to ask.
+        notes["compiled"] = [n for n, _ in module.named_modules() if n.endswith("_orig_mod")]
+        notes["as_text"] = {key: _objects_in(record.get(key)) for key in _SETTINGS}
         for key in [k for k in record if k.startswith(_SETTINGS) or k.endswith("hparams_type")]:
             record[key] = _plain(record[key])
         record["anyshard"] = notes
@@ -324,9 +327,16 @@ def _pending_gradients(module: Any) -> dict[str, Any]:
 
 def _plain(setting: Any) -> Any:
     """Nothing is pickled, so a hyperparameter that is an object is recorded as text."""
+    if is_plain(setting):
+        return setting
     if isinstance(setting, Mapping):
         return {str(key): _plain(value) for key, value in setting.items()}
-    return setting if is_plain(setting) else repr(setting)
+    return repr(setting)
+
+
+def _objects_in(settings: Any) -> list[str]:
+    found = settings.items() if isinstance(settings, Mapping) else ()
+    return [str(name) for name, value in found if not is_plain(value)]
 
 
 def _saves_on_sigterm(trainer: Any) -> bool:

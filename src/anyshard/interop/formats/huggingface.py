@@ -202,11 +202,24 @@ def write(job: Job) -> None:
         shown = (name.replace(CUSTOM_STATE, "<any plain values>") for name in plain)
         job.note(f"left out, since safetensors holds only tensors: {some(shown)}")
     outputs = outputs_of(job, model._replace(keys=keys))
-    parameters = sum(prod(entries[n].shape) for n in keys if entries[n].role == "parameter")
-    job.expect(outputs.values())
+    put_assets(job, assets)
+    write_weights(job, outputs, single, keys)
+
+
+def put_assets(job: Job, assets: Mapping[str, bytes]) -> None:
+    """Those that belong to a model, and not to its training."""
     for path, data in assets.items():
         if not _TRAINING.fullmatch(path):
             job.folder.put(path, data)
+
+
+def write_weights(
+    job: Job, outputs: dict[str, Output], single: str | None, names: Iterable[str]
+) -> None:
+    """Write the entries `names` as these tensors: to the file `single`, or split as usual."""
+    entries = job.source.entries
+    parameters = sum(prod(entries[n].shape) for n in names if entries[n].role == "parameter")
+    job.expect(outputs.values())
     files = {single: outputs} if single else _split(outputs, job.max_shard_size)
     tensorfiles.write_safetensors(job, files, "pt")
     if len(files) > 1:

@@ -35,7 +35,8 @@ class ModelFiles(NamedTuple):
     renamed: bool = False  # transformers itself has chosen keys that differ from the paths
 
 
-def _paths(source: Source, prefix: str) -> dict[str, str]:
+def paths_of(source: Source, prefix: str) -> dict[str, str]:
+    """By name, the key that each tensor under a prefix has in its model's `state_dict`."""
     return {
         name: unescape(without_custom_state(name).removeprefix(f"{prefix}/").replace("/", "."))
         for name, entry in source.entries.items()
@@ -46,8 +47,8 @@ def _paths(source: Source, prefix: str) -> dict[str, str]:
 def model_of(job: Job) -> ModelFiles:
     """The config stays only if the chosen weights have the paths of those that it describes."""
     source, assets = job.source, job.assets()
-    paths = _paths(source, job.weights)
-    own = _paths(source, source.weights) if source.weights else paths
+    paths = paths_of(source, job.weights)
+    own = paths_of(source, source.weights) if source.weights else paths
     by_path = {path: name for name, path in paths.items()}
     # An average of the model, such as `AveragedModel`, holds it as `module`.
     twins = {name: by_path.get(p) or by_path.get(f"module.{p}") for name, p in own.items()}

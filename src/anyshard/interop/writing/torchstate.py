@@ -38,9 +38,9 @@ from anyshard.interop.writing.unread import UnreadTensor, read_within
 from anyshard.layout import Box
 from anyshard.state import registry
 from anyshard.state.fqns import BY_RANK, top_name
+from anyshard.state.optimizer_dicts import KERNEL_SETTINGS
 
-# A checkpoint leaves out how the step is computed; DCP insists on finding it.
-KERNEL_SETTINGS = ("foreach", "fused", "capturable", "differentiable")
+_FOR_EXPORT = dict.fromkeys(("order", "position", "kernel"))  # a record's fields that no load reads
 
 
 def build_state(job: Job, by_name: bool) -> dict[str, Any]:
@@ -52,6 +52,8 @@ def build_state(job: Job, by_name: bool) -> dict[str, Any]:
 
 class StateBuilder:
     """Walks the entries' names as a tree. Each tensor becomes one `UnreadTensor`, so ties stay."""
+
+    names_parameters = True  # whether an optimizer's groups get `param_names`
 
     def __init__(self, job: Job, by_name: bool) -> None:
         self.job, self.by_name = job, by_name
@@ -65,9 +67,13 @@ class StateBuilder:
         job.note_refused()
         keys = dict.fromkeys(map(top, self.entries))
         state = {_key(n): self._node(n, None) for n in keys if n not in job.scanner.refused}
-        for sentence, names in self._notes.items():
-            job.note(f"{sentence}: {some(names)}")
+        self.report_notes()
         return state
+
+    def report_notes(self) -> None:
+        """Warn of what was changed on the way."""
+        for sentence, names in self._notes.items():
+            self.job.note(f"{sentence}: {some(names)}")
 
     def state_at(self, name: str) -> Any:
         """One part of the state, such as an optimizer's state dict."""
@@ -164,7 +170,7 @@ class StateBuilder:
             self.job.record(child, kind)  # checks that it is one
             encoded = [scanner.encoded(copy) for copy in scanner.copies(child)]
             found = [values.decode(data, child, unpack=registry.unpack_plain) for data in encoded]
-            if len({_encoded({**r, "order": None, "position": None}) for r in found}) > 1:
+            if len({_encoded({**r, **_FOR_EXPORT}) for r in found}) > 1:
                 raise self._per_rank([name])
             if len(found) > 1:
                 found[0].pop("order", None)
@@ -207,7 +213,7 @@ class StateBuilder:
         groups: dict[object, Settings] = {}
         count = 0
         for i, record in enumerate(records):
-            settings = _kernel(record.algorithm) | record.settings
+            settings = self._kernel(record, name) | record.settings
             # Stages' groups are one of the whole model. Left apart, a load by position refuses.
             same = (record.position, _encoded(settings)) if self.by_name else i
             group = groups.setdefault(same, {**settings, "params": []})
@@ -215,12 +221,21 @@ class StateBuilder:
                 key = count if numbered else label(parameter)
                 count += 1
                 group["params"].append(key)
-                if numbered or self.by_name:  # DCP insists on them if the live optimizer has them
+                # DCP insists on them if the live optimizer has them.
+                if self.names_parameters and (numbered or self.by_name):
                     group.setdefault("param_names", []).append(label(parameter))
                 if fields := self._names.children(f"{name}/{parameter}"):
                     state[key] = {_key(field): self._node(field, None) for field in fields}
         rests = [self._rest(child) for child in self._names.children(f"{name}/{EXTRA}")]
         return optimizer_state_dict(self.job, name, state, list(groups.values()), rests)
+
+    def _kernel(self, record: GroupRecord, name: str) -> Settings:
+        """The defaults of `KERNEL_SETTINGS`, which suit any device, for PyTorch's optimizers."""
+        kind = getattr(torch.optim, str(record.algorithm), None)
+        if not (isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)):
+            return {}
+        parameters = inspect.signature(kind).parameters
+        return {key: parameters[key].default for key in KERNEL_SETTINGS if key in parameters}
 
     def _rest(self, name: str) -> dict[str, Any]:
         """What an optimizer keeps for no parameter, with its metadata."""
@@ -310,15 +325,6 @@ def _in_order(record: GroupRecord, name: str) -> list[str]:
     if sorted(record.order) != list(range(len(names))):
         raise CorruptCheckpointError(f"a group of {printable(name)} has an impossible order")
     return [names[i] for i in record.order]
-
-
-def _kernel(algorithm: str | None) -> Settings:
-    """The defaults of the settings in `KERNEL_SETTINGS`, for the PyTorch optimizer of that name."""
-    kind = getattr(torch.optim, str(algorithm), None)
-    if not (isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)):
-        return {}
-    parameters = inspect.signature(kind).parameters
-    return {key: parameters[key].default for key in KERNEL_SETTINGS if key in parameters}
 
 
 def _generators(found: Mapping[str, Any]) -> dict[str, Any]:

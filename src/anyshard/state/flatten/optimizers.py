@@ -71,7 +71,12 @@ def add_optimizer(collector: Collector, prefix: str, cache: DescriptionCache | N
             )
         collector.request.lossy |= described.lossy
         for group, (name, record) in zip(view.groups(), described.records, strict=True):
-            record = replace(record, settings=group.settings, saved_from=extras.saved_from)
+            record = replace(
+                record,
+                settings=group.settings,
+                kernel=group.kernel or None,
+                saved_from=extras.saved_from,
+            )
             collector.add_value(name or next(empty_names), record.to_value())
         if extras.rest:
             everything = [name for _, record in described.records for name in record.params]

@@ -17,6 +17,7 @@ class ParamGroup(NamedTuple):
 
     settings: dict[str, Any]  # such as the learning rate
     parameters: list[Hashable]  # identities, also of those whose state another rank keeps
+    kernel: dict[str, Any] | None = None  # such as `fused`; it serves only for exporting
 
 
 class Allocation(NamedTuple):

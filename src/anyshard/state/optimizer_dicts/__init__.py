@@ -16,8 +16,10 @@ from typing import Any, NamedTuple
 from anyshard.format.records import Settings
 from anyshard.layout import Shape
 
-# A group's keys that are not saved: its parameters, and how this machine computes the step.
-NOT_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+KERNEL_SETTINGS = ("foreach", "fused", "capturable", "differentiable")
+# A group's keys that are not loaded: its parameters, and how this machine computes the step.
+NOT_SETTINGS = ("params", "param_names", *KERNEL_SETTINGS)
+_FLAGS = (bool, type(None))
 NESTED = " / "  # between the keys that lead to a field within an item
 # Keys of the rest, unless the state dict is a usual one. Then the rest is that, less its groups.
 COLLECTIONS, REST = "per-parameter collections", "rest of the state dict"
@@ -60,6 +62,11 @@ class SplitDict:
 
 def settings_of(group: Mapping[str, Any]) -> Settings:
     return {key: value for key, value in group.items() if key not in NOT_SETTINGS}
+
+
+def kernel_of(group: Mapping[str, Any]) -> Settings:
+    """How a group's step is computed. A load leaves that to the live optimizer."""
+    return {key: group[key] for key in KERNEL_SETTINGS if type(group.get(key, 0)) in _FLAGS}
 
 
 def pop_left_out(fields: Fields) -> Fields:

@@ -19,8 +19,26 @@ from anyshard.run.newest import read_newest
 from anyshard.tools.convert import native
 from anyshard.tools.convert.staging import Destination
 
-TARGETS = {"anyshard": FormatWriter("anyshard", native.write, sharded=True)}
-TARGETS |= {format.writer.name: format.writer for format in FORMATS if format.writer}
+
+def _write_trainer(job: Job) -> None:
+    from anyshard.tools.convert import trainer
+
+    trainer.write(job)
+
+
+def _write_lightning(job: Job) -> None:
+    from anyshard.tools.convert import lightning
+
+    lightning.write(job)
+
+
+_WRITERS = (
+    FormatWriter("anyshard", native.write, sharded=True),
+    FormatWriter("trainer", _write_trainer, sharded=True, needs_torch=True),
+    FormatWriter("lightning", _write_lightning, is_file=True, needs_torch=True),
+    *(format.writer for format in FORMATS if format.writer),
+)
+TARGETS = {writer.name: writer for writer in _WRITERS}
 
 
 class Converted(NamedTuple):

@@ -28,7 +28,7 @@ from anyshard.state.frontend.optimizers import (
     OptimizerView,
     ParamGroup,
 )
-from anyshard.state.optimizer_dicts import NESTED, settings_of
+from anyshard.state.optimizer_dicts import NESTED, kernel_of, settings_of
 from anyshard.state.optimizer_dicts.metadata import NUMBER
 
 SCALARS = frozenset({"step", "mu_product", "eta", "mu"})  # even when the parameter is a scalar too
@@ -202,7 +202,10 @@ def _algorithm_of(optimizer: Optimizer) -> str:
 
 
 def groups_of(optimizer: Optimizer) -> list[ParamGroup]:
-    return [ParamGroup(settings_of(g), list(map(id, g["params"]))) for g in optimizer.param_groups]
+    return [
+        ParamGroup(settings_of(g), list(map(id, g["params"])), kernel_of(g))
+        for g in optimizer.param_groups
+    ]
 
 
 def update_settings(optimizer: Optimizer, settings: LoadedSettings) -> None:

@@ -30,7 +30,7 @@ from anyshard.frameworks.torch.parallel import distributed
 from anyshard.state import optimizer_dicts as dicts
 from anyshard.state.bytecode import patches_of
 from anyshard.state.frontend.optimizers import Extras, LoadedSettings, OptimizerCode, ParamGroup
-from anyshard.state.optimizer_dicts import Fields, SplitDict, leaves, settings_of
+from anyshard.state.optimizer_dicts import Fields, SplitDict, kernel_of, leaves, settings_of
 from anyshard.state.optimizer_dicts.joining import join, nested
 from anyshard.state.optimizer_dicts.metadata import CAST, LABELS, metadata_of
 
@@ -51,7 +51,10 @@ class TorchOptimizerCode(OptimizerCode):
 
     def __init__(self, optimizer: Any, param_groups: list[dict[str, Any]]) -> None:
         self.optimizer, self.param_groups = optimizer, param_groups
-        self.groups = [ParamGroup(settings_of(g), list(map(id, g["params"]))) for g in param_groups]
+        self.groups = [
+            ParamGroup(settings_of(g), list(map(id, g["params"])), kernel_of(g))
+            for g in param_groups
+        ]
         self.fields: Mapping[Hashable, Fields] | None = None
         self.loaded = Extras("attributes", {}, {})
         self.prepared: Callable[[], AbstractContextManager[object]] = nullcontext

@@ -117,7 +117,7 @@ class FlatOptimizer(OptimizerView):
         self._inner = inner
         self.algorithm, self.label, self.extra = inner.algorithm, inner.label, inner.extra
         groups = inner.groups()
-        self._groups = [ParamGroup(g.settings, c) for g, c in zip(groups, contents, strict=True)]
+        self._groups = [g._replace(parameters=c) for g, c in zip(groups, contents, strict=True)]
         self._direct = {identity for group in groups for identity in group.parameters}
         self._states: dict[FlatBuffer, Mapping[str, Any]] = {}
         self._allocated: dict[tuple[FlatBuffer, str], Allocation] = {}  # by field
