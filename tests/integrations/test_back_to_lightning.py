@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, RandomSampler
 
 import anyshard
 from support.oracle import assert_same, gathered
@@ -82,13 +82,13 @@ def fit(root, epochs, *, ours=False, resume=None, every=None, state=None, **sett
     as_if_launched()
     world = dist.get_world_size() if dist.is_initialized() else 1
     data, counter = Numbers(12, noise=0), Counter()
-    sampler = torch.utils.data.DistributedSampler(data, world, dist.get_rank() if world > 1 else 0)
     strategy = "ddp" if world > 1 else "auto"
     trainer = (Trainer if ours else lightning.Trainer)(
         accelerator="cpu",
         devices=world,
         strategy=ModelParallelStrategy(world, 1) if settings.get("fsdp") else strategy,
         logger=False,
+        use_distributed_sampler=False,
         enable_progress_bar=False,
         enable_model_summary=False,
         max_epochs=epochs,
@@ -96,7 +96,9 @@ def fit(root, epochs, *, ours=False, resume=None, every=None, state=None, **sett
     )
     torch.manual_seed(1 if resume else 0)
     module = module_class()(4, {1: "one"}, **settings)
-    trainer.fit(module, DataLoader(data, 2, sampler=sampler), ckpt_path=resume)
+    # A resume makes its first iterator before the epoch is seeded, so that must draw nothing.
+    loader = DataLoader(data, 2, sampler=RandomSampler(data), generator=torch.Generator())
+    trainer.fit(module, loader, ckpt_path=resume)
     assert is_sharded(module) == module.fsdp
     state = gathered(module, trainer.optimizers[0])
     rates = trainer.lr_scheduler_configs[0].scheduler.get_last_lr()

@@ -56,7 +56,7 @@ def train(root, model=llama, *, ours=False, stop=None, resume=None, fsdp=False, 
             control.should_training_stop |= state.global_step == stop
 
     as_if_launched()
-    settings = {"use_cpu": True, "disable_tqdm": True, "report_to": [], "learning_rate": 0.01}
+    settings = {"use_cpu": True, "data_seed": 1, "disable_tqdm": True, "report_to": [], "learning_rate": 0.01}
     settings |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
     settings |= {"max_steps": 14, "save_steps": stop or 99, "logging_steps": 1, "weight_decay": 0.1}
     args = transformers.TrainingArguments(str(root), **settings | options)
@@ -71,8 +71,7 @@ def train(root, model=llama, *, ours=False, stop=None, resume=None, fsdp=False, 
         trainer.is_fsdp_enabled = True
     else:
         trainer.accelerator.scaler = torch.amp.GradScaler("cpu", 2.0, growth_interval=3)
-    if not resume:
-        torch.manual_seed(args.process_index)
+    torch.manual_seed(args.process_index)
     trainer.train(resume_from_checkpoint=resume and str(resume))
     assert is_sharded(trainer.model) == fsdp
     logged = [(e["loss"], e["learning_rate"]) for e in trainer.state.log_history if "loss" in e]
@@ -148,7 +147,7 @@ def save_like_the_trainer(path, *, masters=False, without=(), **options):
     model = torch.nn.Linear(128, 64).to(torch.bfloat16 if masters else torch.float32)
     optimizer = torch.optim.AdamW(model.parameters())
     if masters:
-        anyshard.offload(optimizer, "cpu", master_weights=True)
+        anyshard.offload(optimizer, master_weights=True)
     model(torch.ones(128, dtype=model.bias.dtype)).sum().backward()
     optimizer.step()
     state = {"model": model, "optimizer": optimizer, "rng": anyshard.RNG()}
