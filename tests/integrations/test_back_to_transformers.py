@@ -56,7 +56,13 @@ def train(root, model=llama, *, ours=False, stop=None, resume=None, fsdp=False, 
             control.should_training_stop |= state.global_step == stop
 
     as_if_launched()
-    settings = {"use_cpu": True, "data_seed": 1, "disable_tqdm": True, "report_to": [], "learning_rate": 0.01}
+    settings = {
+        "use_cpu": True,
+        "data_seed": 1,
+        "disable_tqdm": True,
+        "report_to": [],
+        "learning_rate": 0.01,
+    }
     settings |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
     settings |= {"max_steps": 14, "save_steps": stop or 99, "logging_steps": 1, "weight_decay": 0.1}
     args = transformers.TrainingArguments(str(root), **settings | options)

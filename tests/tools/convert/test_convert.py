@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import pathlib
+import re
 import signal
 import tracemalloc
 
@@ -423,6 +424,29 @@ def test_no_command_holds_a_whole_tensor(tmp_path, monkeypatch):
             assert tracemalloc.get_traced_memory()[1] < size / 2
         finally:
             tracemalloc.stop()
+
+
+def resident_growth(*args):
+    """By how many bytes a command raises the peak. `tracemalloc` does not see PyTorch's memory."""
+
+    def peak():
+        return int(re.search(r"VmHWM:\s*(\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+
+    job.WINDOW = 1 << 19
+    cli(*args, "--help")
+    before = peak()
+    cli(*args)
+    return (peak() - before) << 10
+
+
+@pytest.mark.parametrize("to", ["torch", "dcp"])
+def test_torchs_formats_hold_no_whole_tensor(tmp_path, to):
+    size = 256 << 20
+    model = {"a": np.broadcast_to(np.float32(1), (1, size // 4))}
+    source = anyshard.save(tmp_path / "src", {"model": model})
+    args = ("convert", source, tmp_path / "out", "--to", to)
+    assert ranks.run(1, resident_growth, *args, backend=None)[0] < size / 2
+    assert anyshard.open(tmp_path / "out")["model/a"].all()
 
 
 def test_bad_options(trained, tmp_path):

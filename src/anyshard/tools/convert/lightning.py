@@ -71,7 +71,7 @@ def _drop_our_loaders(checkpoint: dict[str, Any]) -> None:
 def _note_place_in_epoch(job: Job, checkpoint: Mapping[str, Any], notes: Mapping[str, Any]) -> None:
     progress = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.batch_progress")
     within = progress and progress["current"]["ready"] and not progress["is_last_batch"]
-    if within and any(notes.get("positions", ())):
+    if within and (any(notes.get("positions", ())) or notes.get("streams")):
         job.note(
             "this was saved within an epoch. As from its own checkpoints, Lightning starts the "
             "loaders over for the rest of that epoch. Convert an epoch's end to avoid that"
