@@ -1,4 +1,4 @@
-"""A reader of versions 1 and 2, written from docs/format.md alone. It must not import anyshard."""
+"""A reader of versions 1 to 3, written from docs/format.md alone. It must not import anyshard."""
 
 import json
 from pathlib import Path
@@ -7,7 +7,7 @@ import numpy as np
 from safetensors import safe_open
 from xxhash import xxh3_64_hexdigest as checksum
 
-STARTS = tuple(b'{"format":"anyshard","version":%d,"checksum":"' % number for number in (1, 2))
+STARTS = tuple(b'{"format":"anyshard","version":%d,"checksum":"' % number for number in (1, 2, 3))
 BLOCK = 1_048_576
 
 
@@ -44,7 +44,7 @@ def read(folder):
     """Check the checkpoint and return its tensors by name. NumPy must know their dtypes."""
     folder = Path(folder)
     raw, at = (folder / "anyshard.json").read_bytes(), len(STARTS[0])
-    require(raw.startswith(STARTS), "anyshard.json is not a manifest of version 1 or 2")
+    require(raw.startswith(STARTS), "anyshard.json is not a manifest of version 1 to 3")
     zeroed = raw[:at] + b"0" * 16 + raw[at + 16 :]
     require(checksum(zeroed).encode() == raw[at : at + 16], "damaged: anyshard.json")
     manifest = json.loads(raw)

@@ -59,7 +59,7 @@ def test_a_flipped_byte_is_refused(copy, pattern, position):
 
 def test_an_unknown_version_is_refused_despite_a_right_checksum(copy):
     path = copy / "anyshard.json"
-    start = b'{"format":"anyshard","version":3,"checksum":"'
+    start = b'{"format":"anyshard","version":9,"checksum":"'
     rest = path.read_bytes()[len(start) + 16 :]
     path.write_bytes(start + xxh3_64_hexdigest(start + b"0" * 16 + rest).encode() + rest)
     with pytest.raises(ValueError, match="version 1"):

@@ -96,3 +96,16 @@ def test_the_trainers_resume_from_released_checkpoints(name, version, tmp_path):
 
 def test_version_one_is_among_them():
     assert VERSIONS[0].name == "v1"
+
+
+@pytest.mark.parametrize("name", ["shrunk", "shrunk-masters"])
+def test_released_weights_load_and_never_pass_for_more(name):
+    """These are `v1/sharded` and `v1/masters-alone` after `anyshard shrink`."""
+    folder = Path(__file__).parent / "v3" / name
+    assert (folder / "anyshard.json").read_bytes().startswith(b'{"format":"anyshard","version":3,')
+    state = build("sharded")
+    anyshard.load(folder, {"model": state["model"]})
+    for i, parameter in enumerate(state["model"].parameters()):
+        assert_same(whole(parameter), pattern(parameter.shape, i))
+    with pytest.raises(anyshard.StateMismatchError, match="is weights only"):
+        anyshard.load(folder, state, strict=False)

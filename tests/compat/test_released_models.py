@@ -14,7 +14,7 @@ from .model_specimens import build
 from .reader import read
 
 pytestmark = pytest.mark.parametrize(
-    "specimen", ["v1/stacked", "v1/renamed", "v2/experts", "v2/rearranged"]
+    "specimen", ["v1/stacked", "v1/renamed", "v2/experts", "v2/rearranged", "v3/experts"]
 )
 HERE = Path(__file__).parent
 

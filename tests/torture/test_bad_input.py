@@ -44,7 +44,7 @@ def manifest(tmp_path):
 
 
 def test_a_newer_format_is_refused_and_neither_passed_over_nor_pruned(tmp_path, manifest):
-    text = b'{"format":"anyshard","version":3,"checksum":"%s","all":"different"}\n'
+    text = b'{"format":"anyshard","version":99,"checksum":"%s","all":"different"}\n'
     future = text % xxhash.xxh3_64_hexdigest(text % (b"0" * 16)).encode()
     manifest.write_bytes(future)
     state = {"x": np.zeros(4, int)}
@@ -54,7 +54,7 @@ def test_a_newer_format_is_refused_and_neither_passed_over_nor_pruned(tmp_path, 
         lambda: anyshard.Checkpointer(tmp_path).restore(state),
         lambda: anyshard.Checkpointer(tmp_path, keep=1).save(2, state).result(),
     ):
-        with pytest.raises(CheckpointError, match=r"version 3.*Upgrade anyshard") as caught:
+        with pytest.raises(CheckpointError, match=r"version 99.*Upgrade anyshard") as caught:
             call()
         assert not isinstance(caught.value, CorruptCheckpointError)
     assert manifest.read_bytes() == future

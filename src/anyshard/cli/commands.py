@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import anyshard
-from anyshard.cli import average, convert, diff, inspect, ls, prune, verify
+from anyshard.cli import average, convert, diff, inspect, ls, prune, shrink, verify
 
 # Plain help: rendering it with rich would take longer than everything else together.
 app = typer.Typer(
@@ -55,3 +55,4 @@ app.command(epilog=_examples(*diff.EXAMPLES))(diff.diff)
 app.command(epilog=_examples(*convert.EXAMPLES))(convert.convert)
 app.command(epilog=_examples(*average.EXAMPLES))(average.average)
 app.command(epilog=_examples(*prune.EXAMPLES))(prune.prune)
+app.command(epilog=_examples(*shrink.EXAMPLES))(shrink.shrink)

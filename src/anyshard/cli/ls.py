@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 _TITLES = ("CHECKPOINT", "SAVED", "SIZE", "RANKS", "LAYOUT", "METRICS", "STATUS")
 _STYLES = {"damaged": "red", "incomplete": "red", "unfinished": "dim", "foreign": "dim"}
-_SUMMARY_KEYS = ("sequence", "created", "world_size", "layout", "metrics", "lossy")
+_SUMMARY_KEYS = ("sequence", "created", "world_size", "layout", "metrics", "lossy", "weights_only")
 EXAMPLES = ("ls runs/llama", "ls s3://bucket/llama --json")
 
 
@@ -52,6 +52,8 @@ def _row(folder: "RunFolder") -> list[str]:
     status = f"{folder.status}: {folder.problem}" if folder.problem else folder.status
     if (summary := folder.summary) is None:
         return [folder.name, "", "", "", "", "", status]
+    if summary.weights_only:
+        status += ", weights only"
     if folder.is_best:
         status += ", best"
     metrics = (f"{k}={v if v is None else format(v, '.6g')}" for k, v in summary.metrics.items())

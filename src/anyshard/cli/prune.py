@@ -34,6 +34,10 @@ def prune(
     ] = None,
     mode: Annotated[Mode, typer.Option(help="Whether the best is the lowest.")] = Mode.min,
     top: Annotated[int, typer.Option(min=1, metavar="N", help="How many of the best.")] = 1,
+    weights_every: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Shrink the other steps that N divides to weights."),
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
     json: Json = False,
 ) -> None:
@@ -48,24 +52,35 @@ def prune(
     with reporting(json) as out:
         if keep is None and (every is not None or best is not None):
             raise CheckpointError("--every and --best add to --keep N; give that too")
+        if keep is None and weights_every is not None:
+            raise CheckpointError("--weights-every adds to --keep N; give that too")
         if best is None and (mode, top) != ("min", 1):
             raise CheckpointError("--mode and --top describe --best METRIC; give that too")
         policy = None
         if keep is not None:
-            policy = Keep(last=keep, every=every, best=best, mode=mode.value, top=top)
-        location, removed, kept, failed = prune_run(root, policy, dry_run)
+            policy = Keep(
+                last=keep,
+                every=every,
+                best=best,
+                mode=mode.value,
+                top=top,
+                weights_every=weights_every,
+            )
+        location, removed, kept, failed, shrunk = prune_run(root, policy, dry_run)
         freed = sum(folder.nbytes for folder in removed)
         out.result(
             root=location,
             dry_run=dry_run,
             removed=[folder.name for folder in removed],
             kept=[folder.name for folder in kept],
+            shrunk=[folder.name for folder in shrunk],
             failed=[folder.name for folder in failed],
             bytes=freed,
         )
         verb = "would remove" if dry_run else "removed"
         rows = []
-        for action, folders in ((verb, removed), ("could not remove", failed), ("kept", kept)):
+        actions = {verb: removed, "would shrink" if dry_run else "shrank": shrunk}
+        for action, folders in (actions | {"could not remove": failed, "kept": kept}).items():
             for folder in folders:
                 size = size_text(folder.nbytes) if folder.summary else ""
                 rows.append([action, folder.name, size, folder.problem])

@@ -195,6 +195,7 @@ class SaveRequest:
     transformed: bool = False  # see `Manifest.transformed`
     model_files: str | None = None  # see `Manifest.model_files`
     by_fqn: bool = False  # see `Manifest.by_fqn`
+    weights_only: bool = False  # see `Manifest.weights_only`
     twins: Mapping[str, str] = field(default_factory=dict)  # weights on another's memory; whose
     replicas_may_differ: bool = False  # also those of a sharded tensor: any one is then stored
     is_guarded: bool = True  # the owners of the LATER tensors are sure to wait for their copies

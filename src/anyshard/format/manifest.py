@@ -18,7 +18,7 @@ from anyshard.layout import Box, Shape
 from anyshard.layout.strided import StridedBox
 
 MANIFEST = "anyshard.json"
-VERSION = 2  # the newest. A checkpoint gets the oldest that can describe it.
+VERSION = 3  # the newest. A checkpoint gets the oldest that can describe it.
 
 # The values of `Manifest.model_files`.
 EXPORTED = "exported"  # from a live model, so the entries are its tensors
@@ -120,10 +120,11 @@ class Summary(msgspec.Struct, kw_only=True):
     best: Best | None = None
     layout: str = ""
     weights: str | None = None
+    weights_only: bool = False  # it was shrunk, so no run can resume from it; needs version 3
     lossy: list[str] = []
     frozen: str | None = None  # a hash of everything in the files of frozen weights
     damaged: list[Token] = []  # saves in the same root that a restore found damaged
-    files: list[DataFile]  # first one state file a rank, in rank order
+    files: list[DataFile]  # first one state file a rank, in rank order, unless `weights_only`
     extras: dict[str, Blob] = {}
     copies: dict[str, Count] = {}  # second names of data files, for readers that need a fixed one
 
@@ -176,10 +177,14 @@ def seal(body: bytes, version: int = 1) -> bytes:
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
+    return seal(msgspec.json.encode(manifest), _oldest_version(manifest))
+
+
+def _oldest_version(manifest: Manifest) -> int:
+    if manifest.weights_only:  # an older release would count it among those that it must keep
+        return 3
     any_mapped = any(entry.mapped for entry in manifest.tensors.values())
-    return seal(
-        msgspec.json.encode(manifest), version=2 if any_mapped or manifest.transformed else 1
-    )
+    return 2 if any_mapped or manifest.transformed else 1
 
 
 def _unseal(data: bytes, kind: type[S], path: str) -> S:
@@ -200,7 +205,8 @@ def _unseal(data: bytes, kind: type[S], path: str) -> S:
     for name in (*paths, *summary.fixed_names):
         if not schema.is_inside(name):
             raise damaged(path, f"it names a file outside its folder: {name}")
-    if len(paths) < summary.world_size or len(summary.sizes()) != 2 * len(paths):
+    lacks_ranks = len(paths) < summary.world_size and not summary.weights_only
+    if lacks_ranks or len(summary.sizes()) != 2 * len(paths):
         raise damaged(path, "it lacks a rank's file, or lists a file twice")
     if any(index >= len(paths) for index in summary.copies.values()):
         raise damaged(path, "it names a copy of a file that is not listed")
@@ -217,7 +223,8 @@ def decode_manifest(data: bytes, path: str) -> Manifest:
     manifest = _unseal(data, Manifest, path)
     if any(shard.file >= len(manifest.files) for cut in manifest.cuts for shard in cut):
         raise damaged(path, "a piece lies in a file that is not listed")
-    if any(not ranks or max(ranks) >= manifest.world_size for ranks in manifest.rank_sets):
+    with_files = min(manifest.world_size, len(manifest.files))
+    if any(not ranks or max(ranks) >= with_files for ranks in manifest.rank_sets):
         raise damaged(path, "it lists a rank that did not take part")
     check_entries(manifest, manifest.tensors, path)
     return manifest

@@ -29,7 +29,7 @@ from anyshard.run.progress import showing_progress
 from anyshard.run.sources import Candidate, resolve
 from anyshard.run.teams import form_team, operation
 from anyshard.state.options import Only, selector
-from anyshard.state.restore.agree import check_fit
+from anyshard.state.restore.agree import check_fit, require_only_weights
 from anyshard.state.restore.former import choose_rename
 from anyshard.state.restore.fqns import ByFqn, plan_by_fqn
 from anyshard.state.restore.loaders import run_loaders, set_loaders, wanted_loaders
@@ -269,6 +269,8 @@ def _load(
         models = LiveModels(team, tree)
         restore = plan_by_fqn(team, source, state, options.by_fqn, expect, derived_leaves)
     source = restore.saved.source
+    if stored.manifest is not None and stored.manifest.weights_only:
+        require_only_weights(restore, tree, () if options.by_fqn is None else state)
 
     # Check everything. Only a module's own loading code can say which keys it takes.
     matching = Matching(options.only, options.strict, options.cast, models.optional)

@@ -7,7 +7,14 @@ from typing import NamedTuple
 
 from anyshard.engine.commit.catalog import Catalog, CheckpointInfo, folder_name, step_of
 from anyshard.engine.commit.lineage import ancestors, newest
-from anyshard.engine.commit.survey import Survey, announce, require_resumable, survey
+from anyshard.engine.commit.survey import (
+    Survey,
+    announce,
+    refuse_weights_only,
+    require_newest,
+    require_resumable,
+    survey,
+)
 from anyshard.errors import CheckpointError, log, printable, some
 from anyshard.format.lineage import Lineage
 from anyshard.format.manifest import MANIFEST, Best
@@ -84,7 +91,7 @@ def restore_run(
 def _of_step(team: Team, roots: Sequence[Store], found: Survey, step: int) -> list[Candidate]:
     """Tiers and disks may hold several saves of one step. The run's own stands for it."""
     name = folder_name(step)
-    saves = [info for info in found.resumable if info.name == name]
+    saves = [info for info in found.line if info.name == name]
     saves = saves or [info for info in found.checkpoints if info.name == name][:1]
     choices = _of_saves(team, roots, found, saves, name)
     if not choices:
@@ -97,6 +104,12 @@ def _of_saves(
     team: Team, roots: Sequence[Store], found: Survey, saves: list[CheckpointInfo], name: str
 ) -> list[Candidate]:
     path = locate(roots[0], name)
+    if saves and all(info.weights_only for info in saves):
+        raise CheckpointError(
+            f"{printable(locate(roots[-1], name))} is weights only, so no run can resume from it. "
+            'Restore another step, or read its weights with anyshard.load(path, {"model": model})'
+        )
+    saves = [info for info in saves if not info.weights_only]
     return [c._replace(hint="") for c in candidates(team, roots, found, saves) if c.path == path]
 
 
@@ -131,8 +144,10 @@ def finished_checkpoints(root: str, *last_files: str) -> list[str]:
     team = form_team()
     with operation(team, "resume"):
         found = survey(team, [Catalog(open_store(root))], thorough=True)
-        require_resumable(found, root)
+        require_newest(found, root)
         names = team.broadcast(lambda: _order(root, found, last_files), list[str])
+        if not names:
+            refuse_weights_only(found, root)
     return [os.path.join(root, name) for name in names]
 
 
@@ -145,7 +160,7 @@ def _order(root: str, found: Survey, last_files: Sequence[str]) -> list[str]:
     line = [info for info in found.checkpoints if times[info.name]]  # saved by a trainer
     if line:
         line = ancestors(newest(line).lineage, found.checkpoints)
-    ours = [info for info in line if info.whole and times[info.name]]
+    ours = [info for info in line if info.can_resume and times[info.name]]
     if ours:
         announce(found, ours[0], root)
     finished = [name for name in theirs if times[name]]
@@ -155,9 +170,11 @@ def _order(root: str, found: Survey, last_files: Sequence[str]) -> list[str]:
         if ours and (step_of(name) or 0) > ours[0].step and times[name] > times[ours[0].name]
     ]
     names = list(dict.fromkeys([*newer, *(info.name for info in ours), *finished]))
-    tried = {info.name for info in (*line, *found.resumable)}
+    tried = {info.name for info in (*line, *found.resumable) if not info.weights_only}
     for name in sorted({*tried, *found.unreadable, *theirs} - set(names)):
         log.warning("passed over %s, which is incomplete", printable(os.path.join(root, name)))
+    if names and not ours and (shrunk := [info.name for info in line if info.weights_only]):
+        log.warning("passed over what is weights only in %s: %s", printable(root), some(shrunk))
     return names
 
 

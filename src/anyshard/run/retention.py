@@ -23,6 +23,8 @@ class Keep:
         best: The name of a metric given to `save`. Keep the `top` checkpoints by it.
         mode: "min" if lower values of the metric are better, "max" if higher ones are.
         top: How many of the best to keep.
+        weights_every: Of those that no other rule keeps, shrink to their weights those whose step
+            is a multiple of this. 1 keeps the weights of all. No run can resume from them.
 
     Example:
         >>> keep = anyshard.Keep(last=2, every=10_000, best="loss", top=3)
@@ -34,12 +36,15 @@ class Keep:
     best: str | None = None
     mode: Literal["min", "max"] = "min"
     top: int = 1
+    weights_every: int | None = None
 
     def __post_init__(self) -> None:
         check_count("last", self.last)
         check_count("top", self.top)
         if self.every is not None:
             check_count("every", self.every)
+        if self.weights_every is not None:
+            check_count("weights_every", self.weights_every)
         if self.mode not in ("min", "max"):
             raise ValueError(f"Keep's `mode` must be 'min' or 'max', not {self.mode!r}")
         if not isinstance(self.best, str | None):
@@ -68,15 +73,17 @@ def unknown_metric(keep: Keep | None, checkpoints: Sequence[CheckpointInfo]) -> 
 def expired(
     keep: Keep | None, checkpoints: Sequence[CheckpointInfo], damaged: Collection[str] = ()
 ) -> Expiry:
-    """The folders to remove, given one lineage's checkpoints, newest first.
+    """The folders to remove and to shrink, given one lineage's checkpoints, newest first.
 
-    A damaged one takes no place among the kept, and stays until it is older than the last ones.
-    After a roll-back the last ancestors stay too, since a restore falls back only to those.
+    One that is damaged or weights only takes no place among the kept, and stays until it is older
+    than the last ones. After a roll-back the last ancestors stay too, since a restore falls back
+    only to those.
     """
     if keep is None:
         return Expiry()
     bad = {*damaged, *(token for info in checkpoints for token in info.damaged)}
-    good = [info for info in checkpoints if info.whole and info.token not in bad]
+    readable = [info for info in checkpoints if info.whole and info.token not in bad]
+    good = [info for info in readable if not info.weights_only]
     line = (
         {info.token for info in ancestors(checkpoints[0].lineage, checkpoints)} if good else set()
     )
@@ -90,15 +97,25 @@ def expired(
     if keep.every is not None:
         kept.update(info.name for info in checkpoints if info.step % keep.every == 0)
     if keep.best is not None:
-        best = [info.name for info in ranked(Best(keep.best, keep.mode), good)[: keep.top]]
+        rule = Best(keep.best, keep.mode)
+        best = [info.name for info in ranked(rule, good)[: keep.top]]
+        kept.update(info.name for info in ranked(rule, readable)[: keep.top])
+    kept.update(best, last)
+    others = [info for info in checkpoints if info.name not in kept]
+    as_weights = [i for i in others if keep.weights_every and i.step % keep.weights_every == 0]
     return Expiry(
-        sorted({info.name for info in checkpoints} - {*kept, *best, *last}), [*best, *last]
+        expired=sorted({info.name for info in others} - {info.name for info in as_weights}),
+        counted=[*best, *last],
+        shrunk=[info.name for info in as_weights if not info.weights_only],
     )
 
 
 def over_limit(limit: int | None, best: str, checkpoints: Sequence[CheckpointInfo]) -> Expiry:
-    """The same under a trainer's total limit: `best` counts towards it, and the newest stays."""
-    whole = [info.name for info in checkpoints if info.whole]
+    """The same under a trainer's total limit: `best` counts towards it, and the newest stays.
+
+    One that is weights only does not count. It stays if it is the best, or among the recent.
+    """
+    whole = [info.name for info in checkpoints if info.can_resume]
     if limit is None or limit <= 0 or not whole:
         return Expiry()
     kept = {whole[0], best}.intersection(whole)
@@ -106,6 +123,11 @@ def over_limit(limit: int | None, best: str, checkpoints: Sequence[CheckpointInf
         if len(kept) < limit:
             kept.add(name)
     counted = sorted((name for name in whole if name in kept), key=lambda name: name != best)
+    full_at = min(info.lineage.clock for info in checkpoints if info.name in whole[:limit])
+    for info in checkpoints:
+        is_recent = len(whole) < limit or info.lineage.clock > full_at
+        if info.weights_only and (is_recent or info.name == best):
+            kept.add(info.name)
     return Expiry([info.name for info in checkpoints if info.name not in kept], counted)
 
 
@@ -140,8 +162,12 @@ class RunRetention:
                 "pruned, but a save of the same step replaces one, and `restore` now takes this "
                 "run's saves for the newest"
             )
-        names, counted = expired(keep, checkpoints, self.damaged)
-        return Expiry([name for name in names if name not in protected], counted)
+        names, counted, shrunk = expired(keep, checkpoints, self.damaged)
+        return Expiry(
+            [name for name in names if name not in protected],
+            counted,
+            [name for name in shrunk if name not in protected],
+        )
 
     def _warn_once(self, text: str) -> None:
         if text not in self._warned:

@@ -28,10 +28,12 @@ from anyshard.errors import CheckpointError, printable
 from anyshard.format.codecs import Compress
 from anyshard.format.lineage import Lineage
 from anyshard.format.manifest import Best
+from anyshard.format.weights_only import Entries
 from anyshard.ranks.team import Team
 from anyshard.run.assets import Assets
 from anyshard.run.background import BackgroundTask
 from anyshard.run.checks import check_metrics, check_step
+from anyshard.run.replacing import shrunk_by_save
 from anyshard.run.reports import OnSave, SaveReport, send
 from anyshard.run.staging import StateStager
 from anyshard.run.teams import operation
@@ -57,6 +59,7 @@ class SaveTarget:
     damaged: Collection[str] = ()  # tokens of checkpoints that a restore has passed over
     resumed: str | None = None  # the folder in the root that a trainer has resumed from
     durable: bool = False  # send it on from a fast tier, whether or not it is its turn
+    may_shrink: bool = False  # see `run/replacing.py`
     last_check: Callable[[], None] = lambda: None  # once all is written; it may raise to abort
     on_save: OnSave | None = None
 
@@ -282,7 +285,7 @@ class Saver:
         root.find_leaders()
         metadata = agree_on_metadata(root, request, staged.plan)
         above = 0 if promoter is None else promoter.highest_sequence
-        choose = partial(self._next_lineage, to)
+        choose = partial(self._next_lineage, to, staged.plan.tensors)
         names, token = metadata.file_names(), metadata.token
         with begin(root, to.folder, names, choose, token=token, above=above) as transaction:
             self.lineage = transaction.order.lineage
@@ -312,7 +315,11 @@ class Saver:
             promoter.note_save(transaction, staged.plan, to.durable)
         return _Saved(to.path, transaction.nbytes)
 
-    def _next_lineage(self, to: SaveTarget, older: list[CheckpointInfo]) -> Lineage:
+    def _next_lineage(
+        self, to: SaveTarget, entries: Entries, older: list[CheckpointInfo]
+    ) -> Lineage:
+        if to.may_shrink and (old := shrunk_by_save(to.root, to.folder, entries, older)):
+            return old.lineage
         if self.lineage is not None:
             return next_save(self.lineage, older)
         last = to.root.catalog.cache.last_save

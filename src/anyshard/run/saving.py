@@ -61,7 +61,7 @@ def save(
     """
     options, files = SaveOptions(weights, only, omit, compress), Assets(assets)
     saver = Saver(form_team(group, timeout), memory=0)  # the caller waits, so nothing is copied
-    to = replace(target_at(saver.team, path), assets=files)
+    to = replace(target_at(saver.team, path), assets=files, may_shrink=True)
     if isinstance(state, Mapping) and "train_state" in state:  # torchtitan's
         to = as_step_folder(to)
     saver.save(state, options, to)

@@ -8,10 +8,10 @@ from anyshard.engine.commit.catalog import Catalog, CheckpointInfo, file_names
 from anyshard.engine.commit.disks import Disks, find_disks, split_disks
 from anyshard.engine.commit.folder import has_marker, token_of
 from anyshard.engine.commit.named import RunCatalog, step_at_most
-from anyshard.engine.commit.survey import Survey, announce, left_behind, require_resumable, survey
+from anyshard.engine.commit.survey import Survey, announce, left_behind, require_newest, survey
 from anyshard.engine.read.native import NativeSource
 from anyshard.engine.read.opening import open_checkpoint
-from anyshard.engine.read.removal import is_being_removed, raise_if_removed
+from anyshard.engine.read.removal import is_being_removed, raise_if_removed, removed
 from anyshard.engine.read.source import Source
 from anyshard.errors import CheckpointError, CorruptCheckpointError, log, printable, some
 from anyshard.format.foreign import (
@@ -49,8 +49,11 @@ def candidates(
     def fail(reason: str) -> Source:
         raise CorruptCheckpointError(reason)
 
-    def whole(name: str, token: str) -> NativeSource:
-        checkpoint = open_checkpoint(team, [root.child(name) for root in roots], token, found.disks)
+    def whole(save: CheckpointInfo) -> NativeSource:
+        folders = [root.child(save.name) for root in roots]
+        checkpoint = open_checkpoint(team, folders, save.token, found.disks)
+        if checkpoint.manifest.weights_only and not save.weights_only:
+            raise removed(checkpoint.path)
         checkpoint.require_all_files()
         return checkpoint
 
@@ -58,7 +61,7 @@ def candidates(
     for name, reason in found.unreadable.items():
         yield Candidate(locate(roots[0], name), partial(fail, reason), hint=hint)
     for save in checkpoints:
-        opener = partial(whole, save.name, save.token)
+        opener = partial(whole, save)
         yield Candidate(locate(roots[0], save.name), opener, save.token, hint, save.step)
 
 
@@ -147,14 +150,17 @@ def resolve(
     # A model's folder stands for that model, even with `*.ckpt` folders in it.
     found = survey(team, [Catalog(store) if signs.has_entry else RunCatalog(store)], disks)
     if found.checkpoints or found.unreadable:
-        require_resumable(found, store.location)
-        last = found.resumable[0].step if found.resumable else 0
-        if found.resumable and team.rank == 0:
-            announce(found, found.resumable[0], store.location)
+        require_newest(found, store.location)
+        line = found.line
+        if 0 < len(found.resumable) < len(line) and team.any(not _is_modules(state)):
+            line = found.resumable
+        last = line[0].step if line else 0
+        if line and team.rank == 0:
+            announce(found, line[0], store.location)
         later = [name for name in found.foreign if step_at_most(name) > last]
         if later and team.rank == 0:
             log.warning("passed over %s, which another tool wrote; give its own path", some(later))
-        return list(candidates(team, [store], found, found.resumable))
+        return list(candidates(team, [store], found, line))
     source = _open_foreign(team, store)
     if source is not None:
         return [Candidate(source.path, lambda: source)]
@@ -165,6 +171,10 @@ def resolve(
         f"{where} is no kind of checkpoint that anyshard knows; it holds {some(sorted(contents))}"
         + (f". Did you mean {some(found.foreign, 3)}?" if found.foreign else "")
     )
+
+
+def _is_modules(state: Mapping[Any, Any]) -> bool:
+    return all(category_of(value) == "module" for value in state.values())
 
 
 def _open_foreign(team: Team, store: Store, file: str | None = None) -> Source | None:
@@ -192,8 +202,7 @@ def _model_without_manifest(
     team: Team, store: Store, files: Collection[str], state: Mapping[Any, Any]
 ) -> Source | None:
     """Collective: a folder of ours as a Hugging Face folder, if just a model is wanted of it."""
-    wants_more = len(state) > 1 or any(category_of(v) != "module" for v in state.values())
-    if team.any(wants_more):
+    if team.any(len(state) > 1 or not _is_modules(state)):
         return None
     where = printable(store.location)
     source = _open_foreign(team, store)

@@ -15,7 +15,6 @@ from anyshard.format.foreign import (
     NOTICE_TO_DCP,
     STEP_FOLDER,
 )
-from anyshard.format.manifest import MANIFEST, decode_manifest
 from anyshard.format.names import top
 from anyshard.interop.files import Folder
 from anyshard.interop.translate.configs import encode_json, parse_config
@@ -25,17 +24,18 @@ from anyshard.run.assets import Assets
 from anyshard.run.saver import SaveTarget
 from anyshard.run.teams import form_team, operation
 from anyshard.run.trainer_files import delete_tree
-from anyshard.storage import Store, locate, open_store, read_metadata, split_location
+from anyshard.storage import Store, open_store, split_location
 
-Kind = Literal["checkpoint", "export", "damaged", "unfinished", "unknown"]
+Kind = Literal["checkpoint", "export", "shrunk", "damaged", "unfinished", "unknown"]
 
 
 class StepFolder(NamedTuple):
     """One folder in the root.
 
     Its kind is "checkpoint" if it is ours or DCP's and committed; "export" if it is a model in
-    Hugging Face's format; "damaged" if it is ours and has lost files; "unfinished" if it is what a
-    killed save or removal of ours left; and "unknown" for anything else that may hold state.
+    Hugging Face's format; "shrunk" if it was cut down to its weights; "damaged" if it is ours and
+    has lost files; "unfinished" if it is what a killed save or removal of ours left; and "unknown"
+    for anything else that may hold state.
     """
 
     step: int
@@ -76,11 +76,11 @@ def agree_on_folders(root: str) -> list[StepFolder]:
     with operation(team, "resume"):
         found: list[StepFolder] = []
         if team.rank == 0:
-            found = team.call(lambda: _list(open_store(root)), f"listing {printable(root)}")
+            found = team.call(lambda: list_folders(open_store(root)), f"listing {printable(root)}")
         return team.broadcast(lambda: found, list[StepFolder])
 
 
-def _list(root: Store) -> list[StepFolder]:
+def list_folders(root: Store) -> list[StepFolder]:
     catalog, found = Catalog(root), []
     for name, item in root.list(brief=True).items():
         if not item.is_folder:
@@ -99,6 +99,8 @@ def _kind(catalog: Catalog, name: str) -> Kind:
     if info.status == "damaged":
         return "damaged"
     if info.checkpoint is not None:
+        if info.checkpoint.weights_only:
+            return "shrunk"
         if not info.checkpoint.whole:
             return "damaged"
         is_export = MODEL_INDEX in info.files and _has_only_weights(catalog.root.child(name))
@@ -113,7 +115,7 @@ def _kind(catalog: Catalog, name: str) -> Kind:
 
 
 def _has_only_weights(folder: Store) -> bool:
-    manifest = decode_manifest(read_metadata(folder, MANIFEST), locate(folder, MANIFEST))
+    manifest = folders.read_manifest(folder)
     return all(top(name) == manifest.weights for name in manifest.tensors)
 
 
@@ -130,7 +132,7 @@ def prune(
         links = {name for name, item in store.list(brief=True).items() if item.is_link}
         # On a write-back mount the newest may not be uploaded yet, so nothing goes on its word.
         last = saved - 1 if store.write_back else saved
-        found = [folder for folder in _list(store) if folder.step <= last]
+        found = [folder for folder in list_folders(store) if folder.step <= last]
         whole = [f.step for f in found if f.kind in ("checkpoint", "export")]
         whole = [step for step in whole if step not in damaged]
         oldest_kept = whole[keep - 1] if 0 < keep <= len(whole) else 0

@@ -59,7 +59,11 @@ class FastTier:
 
     def __post_init__(self) -> None:
         check_count("durable_every", self.durable_every)
-        as_policy(self.keep)
+        if (keep := as_policy(self.keep)) is not None and keep.weights_every is not None:
+            raise ValueError(
+                "a fast tier keeps only checkpoints to resume from. Give `weights_every` to the "
+                "Checkpointer's own `keep`"
+            )
 
 
 def check_tier(fast: FastTier | None) -> FastTier | None:
@@ -168,7 +172,7 @@ class Promoter:
 
     def expired(self, checkpoints: list[CheckpointInfo]) -> Expiry:
         """The fast tier's retention. A checkpoint stays while it is being copied."""
-        names, counted = self.retention.expired_under(as_policy(self._tier.keep), checkpoints)
+        names, counted, _ = self.retention.expired_under(as_policy(self._tier.keep), checkpoints)
         in_use = None if self._task is None or self._task.done() else self._copying
         return Expiry([name for name in names if name != in_use], counted)
 

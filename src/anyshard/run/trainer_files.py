@@ -63,6 +63,12 @@ def is_committed(path: str) -> bool:
     return _look(path).status in ("committed", "damaged")
 
 
+def is_weights_only(path: str) -> bool:
+    """Whether this rank sees a shrunk checkpoint at a path."""
+    summary = _look(path).summary
+    return summary is not None and summary.weights_only
+
+
 def is_foreign_anywhere(path: str) -> bool:
     """Collective: whether any rank sees another tool's checkpoint at a path."""
     team = form_team()

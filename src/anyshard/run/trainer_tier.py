@@ -127,4 +127,4 @@ class TrainerTier(Promoter):
         own = [info for info in found.without_orphans if info.token in found.in_tier_only]
         line = ancestors(own[0].lineage, found.checkpoints) if own else []
         newer = [info for info in line if info in own and info.lineage.clock > clock]
-        return [locate(self._fast, info.name) for info in newer if info.whole]
+        return [locate(self._fast, info.name) for info in newer if info.can_resume]

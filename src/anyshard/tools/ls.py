@@ -8,6 +8,7 @@ from anyshard.engine.commit.lineage import newest, superseded
 from anyshard.engine.commit.named import RunCatalog, step_in
 from anyshard.errors import CheckpointError, printable, some
 from anyshard.format.manifest import MANIFEST, Summary
+from anyshard.format.weights_only import STATE_IS_GONE, lacks_state
 from anyshard.ranks.team import Team
 from anyshard.run.best import find_best
 from anyshard.storage import Location, Store, locate, obstacle, open_store, split_location
@@ -104,6 +105,8 @@ def run_folders(root: Store, found: Sequence[FolderInfo]) -> list[RunFolder]:
 def _status(info: FolderInfo, damaged_tokens: set[str]) -> tuple[Status, str]:
     if (summary := info.summary) is not None:
         if lost := [path for path, size in summary.sizes().items() if info.files.get(path) != size]:
+            if lacks_state(summary, lost):
+                return "incomplete", STATE_IS_GONE
             return "incomplete", f"{some(lost, 2)} missing here or of the wrong size"
         if summary.token in damaged_tokens:
             return "damaged", "a restore found it damaged"

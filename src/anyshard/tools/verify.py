@@ -157,7 +157,7 @@ class _Verifier:
                 del result.damaged[path]
                 result.interrupted.append(path)
         if result.damaged or result.interrupted:
-            is_gone = partial(manifest_is_gone, [folder], manifest.token)
+            is_gone = partial(manifest_is_gone, [folder], manifest)
             raise_if_removed(self.team, folder.location, is_gone)
         result.damaged = dict(sorted(result.damaged.items()))
         return result

@@ -16,7 +16,7 @@ from anyshard.format.lineage import Lineage
 from anyshard.format.manifest import MANIFEST, Best, Summary
 from anyshard.ranks.watchdog import for_each
 from anyshard.storage import FileInfo, Store, locate
-from anyshard.storage.base import UNKNOWN_SIZE
+from anyshard.storage.base import TEMPORARY, UNKNOWN_SIZE
 
 _NAME = re.compile(r"checkpoint-(0|[1-9][0-9]{0,18})")
 _REPORT = re.compile(r".*\.(jsonl?|txt|log|md|[ct]sv|ya?ml|html|png|jpg|svg)|events\.out\..*")
@@ -47,11 +47,21 @@ class CheckpointInfo(NamedTuple):
     present: bytes  # a bit for each of them: whether it is there, at the right size
     disks: int = 1  # how many have its manifest
     best: Best | None = None
+    weights_only: bool = False
+
+    @property
+    def key(self) -> tuple[str, str, bool]:
+        """Equal for the disks that have the same manifest. Shrinking keeps the token."""
+        return self.name, self.token, self.weights_only
 
     @property
     def whole(self) -> bool:
         """False also if it comes from a `brief` catalog, which does not know."""
         return int.from_bytes(self.present).bit_count() == self.total
+
+    @property
+    def can_resume(self) -> bool:
+        return self.whole and not self.weights_only
 
     @property
     def records_lineage(self) -> bool:
@@ -90,6 +100,7 @@ class CatalogCache:
     folders: dict[str, FolderInfo] = field(default_factory=dict)
     last_save: CheckpointInfo | None = None  # the last that was committed with this cache
     counted: Collection[str] = ()  # the folders that retention then counted among the kept
+    unshrinkable: set[str] = field(default_factory=set)  # tokens; one failure is enough
 
 
 class Catalog:
@@ -200,7 +211,8 @@ class Catalog:
                 name,
                 "committed",
                 summary,
-                unfinished=unfinished,
+                # A kill may also come while the marker itself is being written.
+                unfinished=unfinished or any(path.startswith(TEMPORARY) for path in top),
                 files=files,
                 checkpoint=_describe(name, summary, {} if self._brief else files),
                 stamp=stamp,
@@ -262,6 +274,7 @@ def _describe(name: str, summary: Summary, files: dict[str, int]) -> CheckpointI
         total=2 * len(summary.files),
         present=presence(summary, files),
         best=summary.best,
+        weights_only=summary.weights_only,
     )
 
 
@@ -279,14 +292,20 @@ def committed_in(found: Iterable[FolderInfo]) -> list[CheckpointInfo]:
 
 
 def merge_disks(reports: Iterable[Sequence[CheckpointInfo]]) -> list[CheckpointInfo]:
-    """The checkpoints that the disks hold between them, newest first."""
-    checkpoints: dict[tuple[str, str], CheckpointInfo] = {}
+    """The checkpoints that the disks hold between them, newest first.
+
+    One is weights only if no disk and no tier still has its whole manifest.
+    """
+    checkpoints: dict[tuple[str, str, bool], CheckpointInfo] = {}
     for of_disk in reports:
         for info in of_disk:
-            if (other := checkpoints.get((info.name, info.token))) is not None:
+            if (other := checkpoints.get(info.key)) is not None:
                 present = bytes(a | b for a, b in zip(info.present, other.present, strict=False))
                 info = info._replace(present=present, disks=other.disks + 1)
-            checkpoints[info.name, info.token] = info
+            checkpoints[info.key] = info
+    for name, token, weights_only in list(checkpoints):
+        if not weights_only:
+            checkpoints.pop((name, token, True), None)
     known = [info for info in checkpoints.values() if info.records_lineage]
     unknown = [info for info in checkpoints.values() if not info.records_lineage]
     return sorted(

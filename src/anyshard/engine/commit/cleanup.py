@@ -14,6 +14,7 @@ from anyshard.engine.commit.catalog import (
 from anyshard.engine.commit.lineage import newest, superseded
 from anyshard.engine.commit.reports import DiskReport, RootReport, decide_for_disks
 from anyshard.engine.commit.root import PROBE, Root
+from anyshard.engine.commit.shrink import shrink_or_warn
 from anyshard.engine.commit.survey import TIER_NOTE, read_tier_note, resumable
 from anyshard.errors import log, printable
 from anyshard.format.lineage import Lineage
@@ -30,6 +31,7 @@ class Expiry(NamedTuple):
 
     expired: Sequence[str] = ()
     counted: Sequence[str] = ()  # those that are kept in their place, the most needed first
+    shrunk: Sequence[str] = ()  # those that are kept as weights only, and are still more than that
 
 
 # Given one lineage's checkpoints, newest first. Only rank 0 asks.
@@ -61,6 +63,7 @@ class Decision(NamedTuple):
 
     pruned: Pruned
     last_tokens: dict[str, str]  # by committed folder; empty if that save lacks files
+    to_shrink: dict[str, str] = {}  # noqa: RUF012  # tokens by folder
 
 
 def lock_and_prune(root: Root, retention: Retention = keep_all) -> list[str]:
@@ -87,10 +90,11 @@ def expire(
         return Decision(Pruned([], [], []), last_tokens={})
     lineage = lineage or newest(checkpoints).lineage
     own = superseded(lineage, checkpoints)
-    expired, counted = retention(own)
+    expired, counted, shrunk = retention(own)
     if report.write_back:
         before = retention(own[1:])  # the newest may not be uploaded yet: nothing goes on its word
         expired, counted = sorted({*expired} & {*before.expired}), [*counted, *before.counted]
+        shrunk = [name for name in shrunk if name in before.shrunk]
     tokens = {info.token for info in own}
     others = [info.name for info in checkpoints if info.token not in tokens]
     spared = {*others, *(info.name for info in root.whole_on_one_disk(own, lineage))}
@@ -102,7 +106,9 @@ def expire(
         counted=list(dict.fromkeys(counted))[:_MOST_RECHECKED],
     )
     last_tokens = {info.name: info.token if info.whole else "" for info in reversed(checkpoints)}
-    return Decision(pruned, last_tokens)
+    due, failed = {*shrunk} - spared - root.catalog.links, root.catalog.cache.unshrinkable
+    to_shrink = {i.name: i.token for i in reversed(own) if i.name in due and i.token not in failed}
+    return Decision(pruned, last_tokens, to_shrink)
 
 
 def prune(root: Root, retention: Retention, fresh: Commit | None) -> Pruned:
@@ -130,6 +136,8 @@ def prune(root: Root, retention: Retention, fresh: Commit | None) -> Pruned:
         catalog.cache.counted = decision.pruned.counted
         with _warning(f"pruning {where}"):
             changed = root.call(lambda: _delete(root, found, decision, fresh), "pruning")
+    for name, token in decision.to_shrink.items():
+        shrink_or_warn(root, name, token)
     expired = [name for name in decision.pruned.expired if name not in changed]
     return decision.pruned._replace(expired=expired)
 
@@ -169,7 +177,7 @@ def _delete(
                     catalog.cache.folders[info.name] = now
                     changed.add(info.name)
             elif not is_held(folder, other_than=now.summary.token):
-                if folders.untouched(folder, now.summary):
+                if folders.untouched(folder, now.summary, now.files):
                     folders.clean(folder, now.summary)
                 catalog.cache.folders[info.name] = now._replace(unfinished=False)
 

@@ -29,6 +29,7 @@ from anyshard.format.manifest import (
     Blob,
     Manifest,
     Summary,
+    decode_manifest,
     decode_summary,
 )
 from anyshard.format.schema import is_inside, parse
@@ -100,6 +101,10 @@ def list_files(folder: Store, top: Mapping[str, FileInfo] | None = None) -> dict
 
 def read_summary(folder: Store) -> Summary:
     return decode_summary(read_metadata(folder, MANIFEST), locate(folder, MANIFEST))
+
+
+def read_manifest(folder: Store) -> Manifest:
+    return decode_manifest(read_metadata(folder, MANIFEST), locate(folder, MANIFEST))
 
 
 def read_markers(folder: Store, files: Iterable[str]) -> dict[str, list[str]]:
@@ -198,8 +203,10 @@ def read_extra(folder: Store, path: str, blob: Blob) -> bytes | None:
     return data if Blob.of(data) == blob else None
 
 
-def untouched(folder: Store, committed: Summary) -> bool:
-    """Whether a killed replacement ended before it had published any of its extras."""
+def untouched(folder: Store, committed: Summary, files: Iterable[str]) -> bool:
+    """Whether no killed replacement has published any extras. `files` are those in the folder."""
+    if not has_marker(path for path in files if path != marker(committed.token)):
+        return True
     try:
         same = all(read_extra(folder, *extra) is not None for extra in committed.extras.items())
     except (FileNotFoundError, CorruptCheckpointError):
@@ -216,7 +223,9 @@ def clean(folder: Store, committed: Summary | None, spare: str | None = None) ->
     markers = read_markers(folder, files)
     token, extras = (committed.token, committed.fixed_names) if committed else (None, [])
     owned = {name for names in markers.values() for name in names if name not in extras}
-    stale = [p for p in files if token_of(p) not in (None, token, spare) or TEMPORARY in p]
+    listed = committed.sizes() if committed else {}  # a shrunk one needs few of its token's files
+    stale = [p for p in files if p not in listed and token_of(p) not in (None, spare)]
+    stale += [p for p in files if TEMPORARY in p]
     going = [*stale, *sorted(owned - {MANIFEST})]
     if any(map(is_litter, files)):
         gone = [*going, *([MANIFEST, "state", *map(marker, markers)] if committed is None else [])]

@@ -44,7 +44,7 @@ def heads(checkpoints: Sequence[CheckpointInfo]) -> list[CheckpointInfo]:
 def newest(checkpoints: Sequence[CheckpointInfo]) -> CheckpointInfo:
     """The checkpoint that a root stands for: as a rule, the one that was saved last.
 
-    If that save knew nothing of an unrelated, whole one with a higher step, one was moved in.
+    If that save knew nothing of an unrelated, resumable one with a higher step, one was moved in.
     Going on from the lower would overwrite the other's checkpoints, so the higher is taken.
     """
     last = checkpoints[0]
@@ -53,8 +53,8 @@ def newest(checkpoints: Sequence[CheckpointInfo]) -> CheckpointInfo:
     known = {*_history(last.lineage, checkpoints, with_rolled_back=True), *last.lineage.beside}
 
     def reach(head: CheckpointInfo) -> int:
-        whole = (info.step for info in ancestors(head.lineage, checkpoints) if info.whole)
-        return next(whole, -1)
+        line = ancestors(head.lineage, checkpoints)
+        return next((info.step for info in line if info.can_resume), -1)
 
     unknown = [head for head in heads(checkpoints) if known.isdisjoint(_jobs(head.lineage))]
     return max((head for head in unknown if reach(head) > last.step), key=reach, default=last)

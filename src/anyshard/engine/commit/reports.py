@@ -14,7 +14,7 @@ from anyshard.ranks.team import Team
 
 R = TypeVar("R", bound=tuple[object, ...])
 
-_Key = tuple[str, str]  # a checkpoint's name and token
+_Key = tuple[str, str, bool]  # `CheckpointInfo.key`
 
 
 class DiskReport(NamedTuple):
@@ -50,7 +50,7 @@ def decide_for_disks(
     team: Team, mine: DiskReport, decide: Callable[[RootReport], R], result: type[R]
 ) -> R:
     """Collective: what rank 0 decides, given all disks' reports. As a rule it takes one round."""
-    known = {(info.name, info.token): info for info in mine.checkpoints}
+    known = {info.key: info for info in mine.checkpoints}
     briefs: list[_Brief] = []
 
     def decide_or_ask(everyones: list[_Brief]) -> tuple[R | None, dict[_Key, int]]:
@@ -59,7 +59,7 @@ def decide_for_disks(
         return None if ask else decide(_merge(briefs, known)), ask
 
     def decide_with(answers: list[list[CheckpointInfo]]) -> R:
-        known.update(((info.name, info.token), info) for infos in answers for info in infos)
+        known.update((info.key, info) for infos in answers for info in infos)
         return decide(_merge(briefs, known))
 
     present = {key: zlib.compress(info.present, 1) for key, info in known.items()}

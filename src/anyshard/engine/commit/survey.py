@@ -33,7 +33,7 @@ class Survey(NamedTuple):
 
     Attributes:
         checkpoints: All that are committed.
-        resumable: The run's newest save and its ancestors, which a restore tries in turn.
+        line: The run's newest save and its ancestors.
         orphans: Those in a fast tier that are of a run which the durable root knows nothing of.
         in_tier_only: The tokens of all that the durable root lacks.
         clock: The highest that any save is known to have had.
@@ -45,7 +45,7 @@ class Survey(NamedTuple):
     """
 
     checkpoints: list[CheckpointInfo]
-    resumable: list[CheckpointInfo]
+    line: list[CheckpointInfo]
     orphans: list[CheckpointInfo]
     in_tier_only: set[str]
     clock: int
@@ -54,6 +54,11 @@ class Survey(NamedTuple):
     foreign: list[str]
     unfinished: list[str]
     disks: Disks
+
+    @property
+    def resumable(self) -> list[CheckpointInfo]:
+        """Those that a restore tries in turn."""
+        return [info for info in self.line if not info.weights_only]
 
     @property
     def without_orphans(self) -> list[CheckpointInfo]:
@@ -133,7 +138,7 @@ def _combine(disks: Disks, by_rank: list[list[_View]]) -> Survey:
     unfinished = {name for view in views for name in view.unfinished} - readable
     return Survey(
         checkpoints=checkpoints,
-        resumable=resumable(others, note),
+        line=line_of(others, note),
         orphans=orphans,
         in_tier_only=in_tier_only,
         clock=max([0, *(x.clock for x in notes), *(info.lineage.clock for info in checkpoints)]),
@@ -202,6 +207,10 @@ def _orphans(
 
 
 def resumable(checkpoints: list[CheckpointInfo], note: Lineage | None) -> list[CheckpointInfo]:
+    return [info for info in line_of(checkpoints, note) if not info.weights_only]
+
+
+def line_of(checkpoints: list[CheckpointInfo], note: Lineage | None) -> list[CheckpointInfo]:
     """The run's newest checkpoint and its ancestors. `note` is of a job with a fast tier."""
     if not checkpoints:
         return []
@@ -213,15 +222,34 @@ def resumable(checkpoints: list[CheckpointInfo], note: Lineage | None) -> list[C
 
 
 def require_resumable(found: Survey, where: str) -> None:
+    """Raise unless the run goes on from one of `found.resumable`, or has not begun."""
+    require_newest(found, where)
+    if not found.resumable:
+        refuse_weights_only(found, where)
+
+
+def refuse_weights_only(found: Survey, where: str) -> None:
+    """For a root with nothing to resume from: raise if the run has left weights there."""
+    if shrunk := [info.name for info in found.line if info.weights_only]:
+        damage = "".join(f"; {why}" for why in list(found.unreadable.values())[:3])
+        raise CheckpointError(
+            f"the run in {printable(where)} has no checkpoint to resume from, and is not a fresh "
+            f"run: what it has is weights only ({some(shrunk)}){damage}"
+            f"{left_behind(found)}. To start a new run from those weights, choose an empty root, "
+            'and call anyshard.load(path, {"model": model})'
+        )
+
+
+def require_newest(found: Survey, where: str) -> None:
     """Raise if the run's newest checkpoint may be out of reach, or only abandoned ones are left."""
-    last = found.resumable[0].step if found.resumable else -1
+    last = found.line[0].step if found.line else -1
     for name in found.denied:
         if step_at_most(name) > last:
             raise CheckpointError(
                 f"{found.unreadable[name]}. It may be the newest checkpoint. Get permission to "
                 "read it, or choose another by its step"
             )
-    if not found.resumable and not found.unreadable and found.without_orphans:
+    if not found.line and not found.unreadable and found.without_orphans:
         raise CorruptCheckpointError(
             f"the last saves of the run in {printable(where)} were only in a fast tier, and are "
             f"gone{left_behind(found)}"
@@ -230,8 +258,8 @@ def require_resumable(found: Survey, where: str) -> None:
 
 def left_behind(found: Survey) -> str:
     """For an error's end: the checkpoints that a restore takes only when it is asked to."""
-    tokens = {info.token for info in found.resumable}
-    others = [info.name for info in found.checkpoints if info.token not in tokens]
+    tokens = {info.token for info in found.line}
+    others = [i.name for i in found.checkpoints if i.token not in tokens and not i.weights_only]
     if not others:
         return ""
     return (
@@ -241,7 +269,14 @@ def left_behind(found: Survey) -> str:
 
 
 def announce(found: Survey, chosen: CheckpointInfo | None, where: str) -> None:
-    """Warn of the other lineages beside the checkpoint that was taken."""
+    """Warn of the other lineages beside the checkpoint that was taken, and of later weights."""
+    if chosen in found.resumable[:1] and chosen != found.line[0]:
+        later = found.line[: found.line.index(chosen)]
+        log.warning(
+            "passed over what is weights only in %s: %s. A save of the same step replaces one",
+            printable(where),
+            some(info.name for info in later),
+        )
     if orphans := [info.name for info in found.orphans if info != chosen]:
         log.warning(
             "the fast tier holds %s of a run that %s knows nothing of, as after that root "

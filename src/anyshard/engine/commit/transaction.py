@@ -42,12 +42,14 @@ class SaveOrder(NamedTuple):
         sequence: Above that of every other.
         previous: The newest checkpoint that it supersedes.
         damaged: The tokens that a restore has passed over, for as long as the root has them.
+        shrinks: The checkpoint that it replaces, if it keeps that one's lineage as weights only.
     """
 
     lineage: Lineage
     sequence: int
     previous: Previous | None
     damaged: list[str]
+    shrinks: CheckpointInfo | None
 
 
 class Transaction:
@@ -102,7 +104,7 @@ class Transaction:
         assert self.committed
         fresh = Commit(self.name, self.order.lineage, self._replaced)
         expired, others, _ = prune(self.root, retention, fresh)
-        if others:
+        if others and self.order.shrinks is None:
             self.root.warn_once(
                 "%s holds %s, which this run does not continue: they come from another root or "
                 "job, or this run did not call `restore`. They are not pruned, but a save of the "
@@ -149,6 +151,7 @@ class Transaction:
             sequence=1 + max([above, *(info.sequence for info in older)]),
             previous=None if last is None else Previous(last.name, last.token, last.frozen),
             damaged=sorted(listed & {info.token for info in older}),
+            shrinks=next((info for info in older if info.lineage is lineage), None),
         )
 
     def _check_disks(self, whole: list[CheckpointInfo]) -> None:

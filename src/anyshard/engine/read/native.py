@@ -27,6 +27,7 @@ from anyshard.format.manifest import CutShard, Manifest, MappedShard
 from anyshard.format.names import shard_key
 from anyshard.format.schema import damaged
 from anyshard.format.sidecar import BLOCK_BYTES, ShardRecord, decode_sidecar
+from anyshard.format.weights_only import STATE_IS_GONE, lacks_state
 from anyshard.layout import Box, BoxIndex, Shape
 from anyshard.ranks.team import Team
 from anyshard.storage import Store, locate
@@ -65,7 +66,7 @@ class NativeSource(FileSource):
         self._indices: dict[tuple[int, Shape] | str, BoxIndex] = {}  # by cut, or by mapped entry
 
     def is_gone(self) -> bool:
-        return manifest_is_gone(self._committed_in, self.manifest.token)
+        return manifest_is_gone(self._committed_in, self.manifest)
 
     def require_stored(self, name: str) -> None:
         """`check_shapes` goes by the sizes in the manifest, which an absent file does not prove."""
@@ -75,6 +76,8 @@ class NativeSource(FileSource):
                 self.require_all_files()
 
     def require_all_files(self) -> None:
+        if lacks_state(self.manifest, self.absent):
+            raise CorruptCheckpointError(f"{printable(self.path)} is damaged: {STATE_IS_GONE}")
         if self.absent:
             raise CorruptCheckpointError(
                 f"{printable(self.path)} is damaged: {some(self.absent)} missing or of the wrong "
@@ -195,6 +198,8 @@ class NativeSource(FileSource):
 
     def read_details(self, team: Team, files: Iterable[int]) -> None:
         """Collective: check the files' headers, and read their sidecars."""
+        if lacks_state(self.manifest, self.absent):
+            self.require_all_files()
         blocks, buffers = self._detail_blocks(files)
         self.fetcher.try_here(team, blocks)
         self.fetch(team, [block for block in blocks if block.problem is not None])

@@ -16,7 +16,7 @@ from anyshard.engine.commit.folder import list_files
 from anyshard.engine.read.fetch import Fetcher
 from anyshard.engine.read.messages import tree_broadcast
 from anyshard.engine.read.native import NativeSource
-from anyshard.engine.read.removal import raise_if_removed, removed
+from anyshard.engine.read.removal import is_same, raise_if_removed, removed
 from anyshard.engine.read.shapes import check_shapes
 from anyshard.errors import CorruptCheckpointError, printable
 from anyshard.format.manifest import MANIFEST, Manifest, decode_manifest
@@ -69,7 +69,7 @@ def _open(team: Team, folders: Sequence[Store], token: str | None, disks: Disks)
         bitmaps = [(scan.disk, presence(manifest, scan.files)) for scan in scans]
         places = team.all_reduce(bitmaps, list[tuple[_Disk, bytes]], _merge_bitmaps, _Places)
     fetcher, absent = _make_fetcher(team.rank, folders, disks, manifest, found, places)
-    committed_in = [s.folder for s in scans if s.manifest and s.manifest.token == manifest.token]
+    committed_in = [s.folder for s in scans if s.manifest and is_same(s.manifest, manifest)]
     return NativeSource(manifest, fetcher, absent, committed_in)
 
 
@@ -77,7 +77,7 @@ class _Report(NamedTuple):
     """What a leader tells rank 0 of one folder."""
 
     disk: _Disk
-    save: tuple[int, str, str] | None  # its manifest's sequence, token and digest
+    save: tuple[int, str, bool, str] | None  # see `_FolderScan.save`
     data: bytes | None  # the manifest, unless it is large
     present: bytes  # as `CheckpointInfo.present`
     has_files: bool
@@ -120,7 +120,7 @@ class _FolderScan:
         manifest = self.manifest
         return _Report(
             disk=self.disk,
-            save=None if manifest is None else (manifest.sequence, manifest.token, self.digest),
+            save=self.save,
             data=self.data if manifest and len(self.data) * ranks <= _ROUND_BYTES else None,
             present=b"" if manifest is None else presence(manifest, self.files),
             has_files=bool(self.files),
@@ -128,6 +128,13 @@ class _FolderScan:
             remote=self.remote,
             problem=self.problem,
         )
+
+    @property
+    def save(self) -> tuple[int, str, bool, str] | None:
+        """Highest for the manifest to go by. Of one save, the whole one is above the shrunk one."""
+        if (manifest := self.manifest) is None:
+            return None
+        return manifest.sequence, manifest.token, not manifest.weights_only, self.digest
 
     @property
     def digest(self) -> str:
@@ -171,7 +178,7 @@ def _choose(folder: Store, by_rank: list[list[_Report]]) -> _Choice:
     if not any(report.has_files and report.save != newest for report in reports):
         places = _merge_bitmaps([[(report.disk, report.present) for report in informed]])
     return _Choice(
-        digest=newest[2],
+        digest=newest[-1],
         data=informed[0].data,
         sender=informed[0].disk[1],
         places=places,

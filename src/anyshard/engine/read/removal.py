@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from anyshard.engine.commit.folder import SCRATCH, has_notice, list_files, read_summary
 from anyshard.engine.read.source import Source
 from anyshard.errors import CorruptCheckpointError, RemovedError, printable
+from anyshard.format.manifest import Summary
 from anyshard.ranks.team import Team
 from anyshard.storage import Store
 
@@ -24,11 +25,16 @@ def removed(path: str) -> RemovedError:
     )
 
 
-def manifest_is_gone(folders: Sequence[Store], token: str) -> bool:
-    """Whether any of these folders, which all had that save's manifest, has none or another's."""
+def is_same(one: Summary, other: Summary) -> bool:
+    """Whether two manifests are of one save, which has not been shrunk between them."""
+    return (one.token, one.weights_only) == (other.token, other.weights_only)
+
+
+def manifest_is_gone(folders: Sequence[Store], manifest: Summary) -> bool:
+    """Whether any of these folders, which all had that manifest, has none or another."""
     for folder in folders:
         try:
-            if read_summary(folder).token != token:
+            if not is_same(read_summary(folder), manifest):
                 return True
         except FileNotFoundError:
             return True

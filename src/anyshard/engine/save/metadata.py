@@ -107,6 +107,8 @@ class SaveMetadata:
         elif self.has_weights:
             extras[MODEL_INDEX] = _weight_index(plan, token)
         order = transaction.order
+        if order.shrinks is not None:
+            metrics, best = order.shrinks.metrics, order.shrinks.best
         manifest = Manifest(
             step=step,
             sequence=order.sequence,
@@ -118,6 +120,7 @@ class SaveMetadata:
             best=best,
             layout=self.request.layout,
             weights=self.request.weights if self.has_weights else None,
+            weights_only=self.request.weights_only or order.shrinks is not None,
             lossy=self.facts.lossy,
             frozen=frozen_hash,
             damaged=sorted({*damaged, *order.damaged}),

@@ -36,7 +36,7 @@ def _find_latest(*args: Any, **kwargs: Any) -> str | None:
     step = steps.newest_finished(place.root, place.step, steps.roles_in(place.root, place.step))
     if step is None or step == place.step:  # with none, the load fails and says why
         return named
-    log.warning("passed over %s, whose save never finished", printable(named))
+    log.warning("passed over %s, whose save never finished or was shrunk", printable(named))
     with suppress(OSError):  # a job that only evaluates may not be allowed to write
         steps.write_tracker(place.root, step)  # or a second kill could leave a mix of two saves
     return str(steps.step_folder(Path(named).parent, step))

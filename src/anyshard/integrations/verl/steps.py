@@ -10,7 +10,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from anyshard.run.trainers import is_committed, is_foreign, put_file
+from anyshard.run.trainer_files import is_committed, is_foreign, is_weights_only, put_file
 
 TRACKER = "latest_checkpointed_iteration.txt"
 MODEL_FOLDER = "huggingface"
@@ -47,10 +47,10 @@ def roles_in(root: Path, step: int) -> set[str]:
 
 
 def is_finished(folder: Path) -> bool:
-    """Whether it holds a finished save of ours, or another manager's files."""
+    """Whether it holds a save of ours that can be resumed, or another manager's files."""
     if is_foreign(str(folder)):
         return not all(_BESIDE.fullmatch(item.name) for item in folder.iterdir())
-    return is_committed(str(folder))
+    return is_committed(str(folder)) and not is_weights_only(str(folder))
 
 
 def newest_finished(root: Path, up_to: int, roles: Collection[str]) -> int | None:

@@ -1,12 +1,12 @@
 """Joins what all ranks found, and decides whether the state and the checkpoint fit."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from anyshard.errors import StateMismatchError, log, printable, some
-from anyshard.format.names import top
+from anyshard.format.names import MASTER, top, unescape
 from anyshard.ranks.team import Team
 from anyshard.state.restore.leftovers import Leftovers
 from anyshard.state.restore.plan import RestorePlan
@@ -43,6 +43,24 @@ class _Part(NamedTuple):
     missing: Sequence[str] = ()
     unexpected: Sequence[str] = ()  # within values, so that no entry stands for them
     removed: Sequence[str] = ()
+
+
+def require_only_weights(plan: RestorePlan, tree: StateTree, fqns: Iterable[object]) -> None:
+    """For a shrunk checkpoint: raise if more is asked of it. `strict=False` does not excuse that.
+
+    `fqns` are the keys of a state that is loaded by DCP's rules.
+    """
+    kept = {unescape(top(name)) for name in plan.saved.old}
+    modules = {top(name) for name in tree.modules}
+    asked = {unescape(key) for key in map(top, plan.missing) if key not in modules}
+    asked.update(str(fqn).partition(".")[0] for fqn in fqns)
+    lacking = {*tree.optimizers, *(asked - kept - {key.partition(".")[0] for key in kept})}
+    if lacking:
+        raise StateMismatchError(
+            f"{printable(plan.saved.source.path)} is weights only, and nothing was loaded: it was "
+            f"shrunk to {some(sorted(kept - {MASTER}))}, and has no {some(sorted(lacking))}. Leave "
+            "that out of the state, or resume from another checkpoint"
+        )
 
 
 def check_fit(team: Team, plan: RestorePlan, tree: StateTree, strict: bool) -> AgreedFit:

@@ -68,7 +68,7 @@ def _lineage(found: Survey, where: str) -> dict[str, int]:
 
     Those that hold only weights count too. So do another tool's from before the first of ours.
     """
-    line = without_repeats(found.resumable)
+    line = without_repeats(found.line)
     announce(found, line[0] if line else None, where)
     ours = {info.name: info.step for info in reversed(line)}
     first = min(info.step for info in found.checkpoints)

@@ -98,6 +98,7 @@ def _describe(job: Job, device: _SourceDevice) -> SaveRequest:
         modules=dict(source.modules or {}) if source.manifest is None else source.manifest.modules,
         transformed=_is_transformed(source),
         by_fqn=source.manifest is not None and source.manifest.by_fqn,
+        weights_only=source.manifest is not None and source.manifest.weights_only,
     )
     if CONFIG in model.assets and job.weights == source.weights:
         request.model_files = source.model_files
