@@ -272,3 +272,20 @@ def test_a_subfolder_that_may_be_state_is_still_foreign(tmp_path):
     (tmp_path / "checkpoint-1/params/d").mkdir(parents=True)
     (tmp_path / "checkpoint-1/params/d/0a1b").touch()
     assert [c["status"] for c in report("ls", tmp_path)["checkpoints"]] == ["foreign"]
+
+
+def test_a_held_checkpoint_is_shrunk_later_and_not_yielded_again(tmp_path):
+    def save_with_state(step):
+        run.save(step, {"model": {"w": np.full(4, step)}, "buffer": np.ones(9)}).result()
+
+    keep = anyshard.Keep(weights_every=1)
+    with anyshard.Checkpointer(tmp_path, keep=keep) as run, following(tmp_path) as paths:
+        save_with_state(1)
+        first = next(paths)
+        save_with_state(2)
+        save_with_state(3)
+        assert anyshard.open(first)["buffer"].all()
+        steps = [anyshard.open(next(paths))["model/w"][0]]
+        save_with_state(4)
+        assert list(anyshard.open(first)) == ["model/w"]
+        assert steps + [anyshard.open(path)["model/w"][0] for path in paths] == [2, 3, 4]
