@@ -1,0 +1,135 @@
+"""All that an accelerator has prepared, as a state whose keys follow the stock files."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.scheduler import AcceleratedScheduler  # type: ignore[import-untyped]
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import IterableDataset
+
+from anyshard import RNG
+from anyshard.integrations._prepared import Resumable
+from anyshard.run.introspect import is_plain
+
+HEADER = "accelerator"  # what is read first: the other keys, `step`, and the folder's name
+CUSTOM, LOADER = "custom_checkpoint", "data"
+
+
+def state_of(accelerator: Any) -> dict[str, Any]:
+    registered = custom_objects(accelerator)
+    parts = {
+        "model": accelerator._models,
+        "optimizer": accelerator._optimizers,
+        "scheduler": list(map(_unless_in_engine, accelerator._schedulers)),
+        "scaler": [accelerator.scaler],
+        LOADER: [None if it in registered else _saved_of(it) for it in accelerator._dataloaders],
+    }
+    state = {
+        f"{kind}_{number}" if number else kind: value
+        for kind, values in parts.items()
+        for number, value in enumerate(values)
+        if value is not None
+    }
+    state |= {f"{CUSTOM}_{number}": value for number, value in enumerate(registered)}
+    return state | {"rng": RNG()}
+
+
+def custom_objects(accelerator: Any) -> list[Any]:
+    """A scheduler is often registered before it is prepared. Only its wrapper knows its pace."""
+    wrappers = {id(wrapper.scheduler): wrapper for wrapper in accelerator._schedulers}
+    return [wrappers.get(id(value), value) for value in accelerator._custom_objects]
+
+
+def needs_classes(accelerator: Any) -> bool:
+    """Whether a registered object's state would load only into one that has the same classes.
+
+    A pickle finds them by name. We take them from the live state, which may have none yet.
+    """
+    described = torch.nn.Module | torch.optim.Optimizer | LRScheduler | AcceleratedScheduler
+    objects = (it for it in accelerator._custom_objects if not isinstance(it, described))
+    return not all(_is_data(it.state_dict()) for it in objects)
+
+
+def _is_data(value: Any) -> bool:
+    if type(value) in (dict, OrderedDict):
+        return is_plain(list(value)) and all(map(_is_data, value.values()))
+    if type(value) in (list, tuple):
+        return all(map(_is_data, value))
+    return isinstance(value, torch.Tensor | np.ndarray) or is_plain(value)
+
+
+def _unless_in_engine(scheduler: Any) -> Any:
+    """One from DeepSpeed's config is saved with its optimizer."""
+    return None if type(scheduler.scheduler).__module__.startswith("deepspeed.") else scheduler
+
+
+def _saved_of(loader: Any) -> Any:
+    """As in the stock methods, only a stateful loader skips by itself what it has served."""
+    if getattr(loader, "use_stateful_dataloader", False):
+        return loader
+    if isinstance(loader, Resumable) and not isinstance(loader.dataset, IterableDataset):  # type: ignore[attr-defined]
+        return EpochOrder(loader)
+    return None
+
+
+class EpochOrder:
+    """Restores a loader's epoch and its order. Skipping the served batches is the program's job."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = self._loader.state_dict()
+        if state["batches"] and not self._loader.end_of_dataloader:
+            state["now"] = state["start"]  # so the next iteration shuffles as this one did
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._loader.load_state_dict(state)
+        position = self._loader.position
+        position.resuming = False
+        self._loader._anyshard_restored = position.batches > 0
+
+    def load_rank_state_dicts(self, states: Sequence[Mapping[str, Any]]) -> None:
+        self.load_state_dict(states[0])  # Accelerate takes the order from rank 0 too
+
+
+def rest_of_epoch(loader: Any, count: int, stock: Any) -> Any:
+    """The result of `skip_first_batches`, given the stock one."""
+    if (
+        count
+        and vars(loader).get("_anyshard_restored")
+        and loader._loaded_epoch == loader.iteration
+    ):
+        return _RestOfEpoch(loader, count, stock)
+    return stock
+
+
+class _RestOfEpoch:
+    """Iterates the restored loader itself once, where the stock result would iterate a copy.
+
+    The global generators then continue exactly, and a save in this epoch knows its place.
+    """
+
+    def __init__(self, loader: Any, count: int, stock: Any) -> None:
+        self._loader, self._count, self._stock = loader, count, stock
+
+    def __iter__(self) -> Iterator[Any]:
+        if vars(self._loader).pop("_anyshard_restored", False):
+            self._loader.seek(self._count)
+            yield from self._loader
+        else:
+            yield from self._stock
+
+    def __len__(self) -> int:
+        return len(self._stock)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._loader.set_epoch(epoch)
+        self._stock.set_epoch(epoch)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_stock"), name)

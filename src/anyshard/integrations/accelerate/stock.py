@@ -1,0 +1,151 @@
+"""Writes and reads folders with Accelerate's own `save_state` and `load_state`."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import accelerate  # type: ignore[import-untyped]
+from torch.utils.data import IterableDataset, SequentialSampler
+
+from anyshard.errors import StateMismatchError, log, printable
+from anyshard.frameworks.torch.pace import TorchPacing
+from anyshard.integrations._position import sampler_of
+from anyshard.integrations._prepared import Resumable
+from anyshard.integrations.accelerate.state import custom_objects
+
+# The main process writes it when it saves alone, since the files then do not show how many ran.
+_PROCESSES = "num_processes.txt"
+_FILES = re.compile(
+    r"model(_\d+)?\.safetensors|scaler\.pt|(random_states|custom_checkpoint)_\d+\.pkl"
+    r"|(pytorch_model(_fsdp)?|optimizer|scheduler|sampler|dl_state_dict)(_\d+)?(_rank\d+)?\.bin"
+    rf"|(pytorch_model_fsdp|optimizer)_\d+|pytorch_model(_\d+)?|{re.escape(_PROCESSES)}"
+)
+
+
+def save(
+    accelerator: Any, path: str, *, weights: list[Any] | None, alone: bool, **arguments: Any
+) -> None:
+    """`weights` are the models' state dicts as the pre-hooks left them, if those have run."""
+
+    def hand_over(models: list[Any], theirs: list[Any], folder: str) -> None:
+        theirs[:] = weights or []
+
+    with ExitStack() as stack:
+        naming = accelerator.project_configuration
+        stack.enter_context(_swapped(naming, automatic_checkpoint_naming=False, iteration=0))
+        if weights is not None:
+            hooks = {0: hand_over} if accelerator._save_model_state_pre_hook else {}
+            stack.enter_context(_swapped(accelerator, _save_model_state_pre_hook=hooks))
+        accelerate.Accelerator.save_state(accelerator, path, **arguments)
+    if accelerator.is_main_process and alone:
+        Path(path, _PROCESSES).write_text(str(accelerator.num_processes))
+    elif accelerator.is_main_process:
+        Path(path, _PROCESSES).unlink(missing_ok=True)
+
+
+def load(accelerator: Any, path: str, **arguments: Any) -> None:
+    """Load a stock folder, with schedulers that continue on any number of processes."""
+    ranks = _processes_of(path) or accelerator.num_processes
+    paced = {
+        id(scheduler): _Scheduler(scheduler, ranks, accelerator.is_main_process)
+        for scheduler in accelerator._schedulers
+        if type(scheduler) is accelerate.scheduler.AcceleratedScheduler
+        and accelerator.distributed_type.value != "XLA"  # whose processes are in no torch group
+    }
+    with _swapped(
+        accelerator,
+        _schedulers=[paced.get(id(value), value) for value in accelerator._schedulers],
+        _custom_objects=[paced.get(id(value), value) for value in custom_objects(accelerator)],
+        _dataloaders=[_for_stock_state(loader) for loader in accelerator._dataloaders],
+    ):
+        accelerate.Accelerator.load_state(accelerator, path, **arguments)
+
+
+def files_in(path: str) -> dict[str, int]:
+    """If the folder has a stock checkpoint: when each of its files and folders was written."""
+    if not _processes_of(path):
+        return {}
+    return {e.path: e.stat().st_mtime_ns for e in os.scandir(path) if _FILES.fullmatch(e.name)}
+
+
+def remove(files: Mapping[str, int]) -> None:
+    """Delete those of `files_in` that no hook has written again. Another host may be doing so."""
+    for path, written in files.items():
+        with suppress(FileNotFoundError):
+            if os.path.isdir(path) and os.stat(path).st_mtime_ns == written:
+                shutil.rmtree(path, ignore_errors=True)
+            elif os.stat(path).st_mtime_ns == written:
+                os.remove(path)
+
+
+def _processes_of(path: str) -> int:
+    """How many processes the job had that saved a stock folder, or 0 if it is none."""
+    with suppress(OSError, ValueError):
+        return int(Path(path, _PROCESSES).read_text())
+    return len(list(Path(path).glob("random_states_*.pkl")))
+
+
+@contextmanager
+def _swapped(owner: Any, **values: Any) -> Iterator[None]:
+    before = {name: getattr(owner, name) for name in values}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        vars(owner).update(before)
+
+
+class _Scheduler:
+    """Loads a prepared scheduler from the state that `ranks` processes gave it."""
+
+    def __init__(self, scheduler: Any, ranks: int, warns: bool) -> None:
+        self._scheduler, self._ranks, self._warns = scheduler, ranks, warns
+        self._is_loaded = False  # it may be registered too
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._is_loaded:
+            return
+        inner, self._is_loaded = self._scheduler.scheduler, True
+        convert, warning = TorchPacing(self._scheduler, inner).retime(state, None, [], self._ranks)
+        if warning is not None and self._warns:
+            log.warning("%s: %s", warning, printable(type(inner).__name__))
+        inner.load_state_dict(state if convert is None else convert(state))
+
+
+def _for_stock_state(loader: Any) -> Any:
+    is_indexed = not isinstance(loader.dataset, IterableDataset)
+    return _Loader(loader) if is_indexed and isinstance(loader, Resumable) else loader
+
+
+class _Loader:
+    """Loads one of our loaders from its own state, or from that of a stock stateful loader."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader, self.dataset = loader, loader.dataset
+        self.use_stateful_dataloader = loader.use_stateful_dataloader
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        loader = self._loader
+        if "epoch" in state:
+            loader.load_state_dict(state)
+            return
+        if state["_iterator_finished"]:
+            return
+        if isinstance(loader, accelerate.data_loader.DataLoaderDispatcher):
+            raise StateMismatchError(
+                "with dispatch_batches=True, a stock loader's state counts the batches that it has "
+                "read ahead. Delete dl_state_dict.bin from the folder, and call skip_first_batches"
+            )
+        if "_snapshot" in state:  # it had workers
+            loader.seek(state["_snapshot"]["_snapshot_step"] + state["_steps_since_snapshot"])
+        else:
+            loader.seek(state["_num_yielded"])
+        if not isinstance(sampler_of(loader), SequentialSampler):
+            log.warning(
+                "a stock loader's state gives only its count of batches, so the rest of this epoch "
+                "may come in another order, and repeat some samples in place of others"
+            )
