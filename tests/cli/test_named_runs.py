@@ -147,3 +147,9 @@ def test_a_model_or_a_checkpoint_with_such_folders_in_it_is_still_itself(tmp_pat
     cli("convert", tmp_path / "one", tmp_path / "model", "--to", "hf")
     assert step_of(make_run(tmp_path / "one")) == step_of(make_run(tmp_path / "model")) == 1
     assert "is one checkpoint" in error("prune", tmp_path / "one", "--keep", 1)
+
+
+def test_the_automatic_names_of_accelerate_make_a_run(tmp_path):
+    make_run(tmp_path, (9, 10), name="checkpoint_{}")
+    assert [row[:2] for row in listed(tmp_path)] == [("checkpoint_9", 9), ("checkpoint_10", 10)]
+    assert step_of(tmp_path) == 10

@@ -15,9 +15,10 @@ from anyshard.engine.commit.catalog import Catalog, CheckpointInfo, FolderInfo, 
 from anyshard.format.lineage import Lineage
 from anyshard.storage import locate, open_store
 
-_NAME = re.compile(r"[^.].*\.ckpt|replaced-.*\.ckpt\.\d+")  # the second is from `set_aside`
+# Lightning's, one of those after `set_aside`, and Accelerate's automatic ones.
+_NAME = re.compile(r"[^.].*\.ckpt|replaced-.*\.ckpt\.\d+|checkpoint_\d{1,18}")
 _LAST = re.compile(r"last(-v\d+)?\.ckpt")
-_STEP = re.compile(r"(?<![a-z_])step=(\d{1,18})")
+_STEP = re.compile(r"(?:(?<![a-z_])step=|^checkpoint_(?=\d+$))(\d{1,18})")
 # A metric such as "val/loss" puts a slash in the name, as in `epoch=3-val/loss=0.1.ckpt`.
 _FIRST_HALF = re.compile(r"(.*-)?(epoch|step)=\d+-.*")
 
@@ -47,7 +48,7 @@ def without_repeats(checkpoints: Iterable[CheckpointInfo]) -> list[CheckpointInf
 
 
 class RunCatalog(Catalog):
-    """The checkpoints of any run: its `checkpoint-<step>` folders, or else all named `*.ckpt`.
+    """The checkpoints of any run: its `checkpoint-<step>` folders, or else a trainer's own names.
 
     Whatever takes a run from the user finds its checkpoints with this. A save and a `Checkpointer`
     use a plain `Catalog`, so they never restore or prune a folder that a trainer has named.
