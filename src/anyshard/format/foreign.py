@@ -25,6 +25,15 @@ NOTICE_TO_DCP = (
     b"`anyshard convert --to dcp`\nMetadata\n."
 )
 
+# Lightning's own classes fail on a folder with nothing but "Is a directory", so ours have this.
+NOTICE_TO_LIGHTNING = {
+    "HOW_TO_LOAD.txt": (
+        b"anyshard wrote this checkpoint. Resume it with anyshard.integrations.lightning.Trainer.\n"
+        b"For load_from_checkpoint or Lightning's own Trainer, make a .ckpt file of it:\n\n"
+        b"    anyshard convert THIS_FOLDER OUT.ckpt --to lightning\n"
+    )
+}
+
 # Any of these shows that a folder holds another tool's checkpoint.
 CHECKPOINT_FILE = re.compile(
     r".*\.(safetensors|pt|pth|ckpt|distcp|pdparams|pdopt|index\.json)|\.metadata|latest"

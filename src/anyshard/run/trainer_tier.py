@@ -71,13 +71,16 @@ class TrainerTier(Promoter):
         self._every, self._steps, self._last_step = options.fast.durable_every, 0, -1
         self._tier_root = Root(team, catalog, options.replicas, is_tier=True)
         self._target: SaveTarget | None = None  # of the last save, at the trainer's path
+        self._other_names: list[SaveTarget] = []  # its step's earlier saves that were not sent on
         self._arrival = Future[Arrival]()
         self.open()
 
     def route(self, to: SaveTarget) -> tuple[SaveTarget, Future[Arrival]]:
         """The save's target in the tier, and a future that is done if it reaches `to`."""
         if to.step != self._last_step:
-            self._steps, self._last_step = self._steps + 1, to.step
+            self._steps, self._last_step, self._other_names = self._steps + 1, to.step, []
+        elif self._target is not None and self.fast_only and self._target.path != to.path:
+            self._other_names.append(self._target)
         # The trainer may ask for its best checkpoint at any time.
         is_ranked = to.best is not None and to.best.metric in (to.metrics or {})
         durable = to.durable or is_ranked or (self._steps - 1) % self._every == 0
@@ -102,7 +105,15 @@ class TrainerTier(Promoter):
 
     def _copier(self, name: str, writers: Sequence[int]) -> Callable[[], str]:
         assert self._target is not None
-        return partial(self._copy_to, self._target, self._arrival, name, writers)
+        others, self._other_names = self._other_names, []
+        last = partial(self._copy_to, self._target, self._arrival, name, writers)
+
+        def copy() -> str:  # a step that is sent on gets all of its names
+            for to in others:
+                self._copy_to(to, Future(), name, writers)
+            return last()
+
+        return copy
 
     def _copy_to(
         self, to: SaveTarget, arrival: Future[Arrival], name: str, writers: Sequence[int]

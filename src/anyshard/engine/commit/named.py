@@ -23,6 +23,11 @@ _STEP = re.compile(r"(?:(?<![a-z_])step=|^checkpoint_(?=\d+$))(\d{1,18})")
 _FIRST_HALF = re.compile(r"(.*-)?(epoch|step)=\d+-.*")
 
 
+def is_named(name: str) -> bool:
+    """Whether a file or a folder has a name that Lightning gives its checkpoints."""
+    return bool(_NAME.fullmatch(name))
+
+
 def is_last(name: str) -> bool:
     """Whether it is the name under which ModelCheckpoint saves its newest state once more."""
     return bool(_LAST.fullmatch(name))
@@ -30,14 +35,14 @@ def is_last(name: str) -> bool:
 
 def step_in(name: str) -> int | None:
     """The step that a folder's name gives, whoever chose the name."""
-    found = _STEP.search(name) if _NAME.fullmatch(name) else None
+    found = _STEP.search(name) if is_named(name) else None
     return int(found[1]) if found else step_of(name)
 
 
 def step_at_most(name: str) -> int:
     """For a folder that cannot be read. One such as `last.ckpt` may be the newest."""
     step = step_in(name)
-    return sys.maxsize if step is None and _NAME.fullmatch(name) else step or 0
+    return sys.maxsize if step is None and is_named(name) else step or 0
 
 
 def without_repeats(checkpoints: Iterable[CheckpointInfo]) -> list[CheckpointInfo]:
@@ -60,19 +65,20 @@ class RunCatalog(Catalog):
     """
 
     is_named = False
+    _is_own = False
     aliases: dict[str, str] = {}  # noqa: RUF012
 
     def names(self) -> list[str]:
         names = super().names()
-        self.is_named, self.aliases = not names, {}
-        if names:
+        self.is_named, self.aliases = self._is_own or not names, {}
+        if not self.is_named:
             return names
         for name, item in list(self.listing.items()):
-            if item.is_folder and _FIRST_HALF.fullmatch(name) and not _NAME.fullmatch(name):
+            if item.is_folder and _FIRST_HALF.fullmatch(name) and not is_named(name):
                 with suppress(PermissionError):
                     below = {} if item.is_link else self.root.list(name, brief=True)
                     self.listing |= {f"{name}/{inner}": info for inner, info in below.items()}
-        names = sorted(name for name in self.listing if _NAME.fullmatch(name))
+        names = sorted(filter(is_named, self.listing))
         self.aliases = self._find_aliases(names)
         return [name for name in names if name not in self.aliases]
 
@@ -90,8 +96,9 @@ class RunCatalog(Catalog):
         if name in self.listing and not self.listing[name].is_folder:
             return FolderInfo(name, "foreign")
         info = super()._look(name)
-        if info.is_leftover and not folders.has_marker(self.root.list(name, brief=True)):
-            return info._replace(unfinished=False)  # a job has just taken the name, for a save
+        may_be_running = info.is_leftover and not self._is_own
+        if may_be_running and not folders.has_marker(self.root.list(name, brief=True)):
+            return info._replace(unfinished=False)  # a job may have just taken the name, for a save
         if (checkpoint := info.checkpoint) is None:
             return info
         # As for checkpoints that record no lineage, `merge_disks` then links them by `sequence`.
@@ -109,3 +116,9 @@ class RunCatalog(Catalog):
         self.root.remove_folder(name)  # the lock's file has kept it from being empty
         if "/" in name:
             self.root.remove_folder(name.partition("/")[0])
+
+
+class OwnCatalog(RunCatalog):
+    """For the trainer as it starts: only `*.ckpt` counts, and an empty one is a leftover."""
+
+    _is_own = True

@@ -11,16 +11,15 @@ from functools import cache
 from typing import Any
 
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
-from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import Strategy
-from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
+from lightning.pytorch.trainer.states import TrainerFn
 
 from anyshard import RNG, load
 from anyshard.errors import CheckpointError, StateMismatchError, log, some
 from anyshard.integrations._generators import States, assign, states_of
-from anyshard.integrations.lightning import data, hooks
+from anyshard.integrations.lightning import callbacks, data, hooks, metrics, options
 from anyshard.run.introspect import global_generators, is_plain, model_tensors, tensor_forms
+from anyshard.run.named_runs import NOTICE_TO_LIGHTNING, reserve
 from anyshard.run.separate import names_only
 from anyshard.run.trainers import PathSaver, is_foreign, set_aside
 from anyshard.run.workers import WorkerShield
@@ -75,7 +74,8 @@ class Checkpointing(_Strategy):  # type: ignore[misc]
     `load_optimizer_state_dict` and `on_train_start`. A `_Resume` passes from each to the next.
     """
 
-    _path_saver: PathSaver
+    path_saver: PathSaver
+    _metrics: metrics.Metrics
     _resume: _Resume | None = None
     _shield: WorkerShield | None = None
     _shown: Mapping[str, Any] = {}
@@ -83,6 +83,14 @@ class Checkpointing(_Strategy):  # type: ignore[misc]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _blank, (type(self).__bases__[1],), self.__getstate__()
+
+    def take_options(self) -> None:
+        """Before a run or a save by hand. `trainer.checkpoint_options` may have been set since."""
+        trainer = self.lightning_module.trainer
+        chosen, root = options.checked(trainer.checkpoint_options), options.root_of(trainer)
+        if (chosen, root) != (self.path_saver.options, self.path_saver.root):
+            self.path_saver.close()
+            self.path_saver = PathSaver(chosen, root)
 
     def lightning_module_state_dict(self) -> Any:
         if self.saving and not hooks.has_hook(self.lightning_module, "on_save_checkpoint"):
@@ -100,8 +108,19 @@ class Checkpointing(_Strategy):  # type: ignore[misc]
     ) -> None:
         if storage_options is not None:
             raise TypeError("anyshard's Trainer takes no `storage_options`")
-        module, saver = self.lightning_module, self._path_saver
-        trainer, path = module.trainer, self.broadcast(os.fspath(filepath))
+        module, saver = self.lightning_module, self.path_saver
+        trainer, own_path = module.trainer, os.fspath(filepath)
+        may_lag = callbacks.may_lag(trainer, own_path)
+        if may_lag:
+            options.require_fit(saver.options, trainer)
+        # Ranks may differ in these, and each disk's manifest must not.
+        path, scores, best = self.broadcast(
+            (
+                own_path,
+                self._metrics.of_save(trainer, own_path),
+                metrics.best_rule(trainer, own_path),
+            )
+        )
         saver.wait()
         record = dict(checkpoint)
         weights, shown, self._shown = record.pop("state_dict", {}), self._shown, {}
@@ -124,21 +143,40 @@ class Checkpointing(_Strategy):  # type: ignore[misc]
             record[key] = _plain(record[key])
         record["anyshard"] = notes
 
-        replaced = self._make_room(path)
+        is_scored = best is not None and best.metric in scores
+        is_resumable, is_needed = "rng" in state, is_scored or not may_lag
+        may_stay_in_tier = saver.options.fast is not None and is_resumable and not is_needed
+        replaced = self._make_room(path, reserves=not may_stay_in_tier)
         only = (lambda name: name not in left_out) if left_out else None
-        saver.save(path, trainer.global_step, state, only=only)
+        saver.save(
+            path,
+            trainer.global_step,
+            state,
+            only=only,
+            assets=NOTICE_TO_LIGHTNING,
+            metrics=scores,
+            best=best,
+            durable=is_needed,
+            resumable=is_resumable,
+        )
         if replaced is not None:
             self.remove_checkpoint(replaced)
-        if not _may_lag(trainer, os.fspath(filepath)):
-            saver.wait()
+        if not may_lag:
+            saver.wait(for_copy=True)
+            metrics.log_reports(trainer, saver.take_reports())
 
-    def _make_room(self, path: str) -> str | None:
+    def _make_room(self, path: str, reserves: bool) -> str | None:
         """Returns the new path of the stock checkpoint or the link that was there, if any."""
-        if not self.is_global_zero or "://" in path:
+        if not self.is_global_zero:
             return None
-        stock = os.path.isfile(path) or os.path.isfile(os.path.join(path, "meta.pt"))
+        if "://" in path:
+            stock = is_foreign(path)
+            callbacks.forget_listings(self.lightning_module.trainer)
+        else:
+            stock = os.path.isfile(path) or os.path.isfile(os.path.join(path, "meta.pt"))
         replaced = set_aside(path) if stock or os.path.islink(path) else None
-        os.makedirs(path, exist_ok=True)  # now, since ModelCheckpoint looks for a free name
+        if reserves:
+            reserve(path)
         return replaced
 
     def _training_state(self, optimizers: int, schedulers: int) -> dict[str, Any]:
@@ -158,10 +196,10 @@ class Checkpointing(_Strategy):  # type: ignore[misc]
 
     def remove_checkpoint(self, filepath: Any) -> None:
         """Not before the checkpoint that takes its place is durable."""
-        self._path_saver.delete(os.fspath(filepath), self.is_global_zero)
+        self.path_saver.delete(os.fspath(filepath), self.is_global_zero)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
-        self._path_saver.wait()
+        self.path_saver.wait()
         path, self._resume = self.broadcast(os.fspath(checkpoint_path)), None
         if is_foreign(path):
             return super().load_checkpoint(checkpoint_path, weights_only=weights_only)
@@ -272,9 +310,13 @@ class Checkpointing(_Strategy):  # type: ignore[misc]
             assign(global_generators(), resume.generators)
         elif trainer.ckpt_path is not None:
             data.resume(trainer, (), whole_steps=False)
-        if _saves_on_sigterm(trainer):
+        if trainer.ckpt_path is not None:
+            callbacks.catch_up(trainer)
+        if callbacks.saves_on_exception(trainer):
             self._shield = WorkerShield()
-        if any(map(_saves_whole_state, trainer.checkpoint_callbacks)):
+        if callbacks.model_checkpoints(trainer):
+            options.require_fit(self.path_saver.options, trainer)
+        if callbacks.resumable_savers(trainer):
             self._prepare_saves()
 
     def _prepare_saves(self) -> None:
@@ -282,14 +324,31 @@ class Checkpointing(_Strategy):  # type: ignore[misc]
         state = self._training_state(len(self.optimizers), len(self.lr_scheduler_configs))
         # The hook may leave out frozen weights, for which no memory must be taken.
         has_hook = hooks.has_hook(module, "on_save_checkpoint")
-        self._path_saver.prepare({"model": module, **state}, "trainable" if has_hook else None)
+        self.path_saver.prepare({"model": module, **state}, "trainable" if has_hook else None)
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        super().on_train_batch_start(batch, batch_idx)
+        metrics.log_reports(self.lightning_module.trainer, self.path_saver.take_reports())
+
+    def on_validation_start(self) -> None:
+        super().on_validation_start()
+        self._metrics.validation_starts(self.lightning_module.trainer)
+
+    def on_validation_end(self) -> None:
+        super().on_validation_end()
+        self._metrics.validation_ends(self.lightning_module.trainer)
+
+    def on_train_end(self) -> None:
+        super().on_train_end()
+        self.path_saver.flush()
+        metrics.log_reports(self.lightning_module.trainer, self.path_saver.take_reports())
 
     def teardown(self) -> None:
         if self._shield is not None:
             self._shield.close()
         self._resume = self._shield = None
         try:
-            self._path_saver.close()
+            self.path_saver.close()
         finally:
             super().teardown()
 
@@ -308,7 +367,7 @@ def adopt(strategy: Any) -> None:
     if not isinstance(strategy, Checkpointing):
         kind: type = type(strategy)
         strategy.__class__ = _mixed(kind)
-        strategy._path_saver = PathSaver()
+        strategy.path_saver, strategy._metrics = PathSaver(), metrics.Metrics()
 
 
 def _pending_gradients(module: Any) -> dict[str, Any]:
@@ -337,33 +396,3 @@ def _plain(setting: Any) -> Any:
 def _objects_in(settings: Any) -> list[str]:
     found = settings.items() if isinstance(settings, Mapping) else ()
     return [str(name) for name, value in found if not is_plain(value)]
-
-
-def _saves_on_sigterm(trainer: Any) -> bool:
-    """Lightning turns SIGTERM into an exception at the end of the batch."""
-    return any(
-        isinstance(callback, OnExceptionCheckpoint) or getattr(callback, "save_on_exception", False)
-        for callback in trainer.checkpoint_callbacks
-    )
-
-
-def _saves_whole_state(callback: Any) -> bool:
-    if not isinstance(callback, ModelCheckpoint) or callback.save_weights_only:
-        return False
-    return bool(callback.save_top_k or callback.save_last)
-
-
-def _may_lag(trainer: Any, path: str) -> bool:
-    """Whether a ModelCheckpoint asked for this save, and nothing is about to use the folder."""
-    callbacks = [c for c in trainer.checkpoint_callbacks if isinstance(c, ModelCheckpoint)]
-    uploads = any(
-        type(logger).after_save_checkpoint is not Logger.after_save_checkpoint
-        and getattr(logger, "_log_model", True)
-        for logger in trainer.loggers
-    )
-    return (
-        trainer.state.status == TrainerStatus.RUNNING
-        and any(path in (c.best_model_path, c.last_model_path, *c.best_k_models) for c in callbacks)
-        and not any(c.save_last == "link" for c in callbacks)
-        and not uploads
-    )

@@ -9,7 +9,13 @@ from anyshard.engine.commit.folder import list_files, looks_like_checkpoint, rea
 from anyshard.engine.read.blocks import BATCH_BYTES
 from anyshard.engine.read.source import Source
 from anyshard.errors import CheckpointError, RemovedError, log, printable, some
-from anyshard.format.foreign import DCP_METADATA, MODEL_INDEX, NOTICE_TO_DCP, TRAINER_STATE
+from anyshard.format.foreign import (
+    DCP_METADATA,
+    MODEL_INDEX,
+    NOTICE_TO_DCP,
+    NOTICE_TO_LIGHTNING,
+    TRAINER_STATE,
+)
 from anyshard.format.manifest import Blob
 from anyshard.format.schema import damaged, is_inside
 from anyshard.interop.files import Folder, opened
@@ -33,8 +39,9 @@ def read_assets(team: Team, source: Source) -> dict[str, bytes]:
     folder, activity = Folder(team, store), f"reading {printable(store.location)}"
     if source.manifest is not None:
         extras = {p: blob for p, blob in source.manifest.extras.items() if p != MODEL_INDEX}
-        if extras.get(DCP_METADATA) == Blob.of(NOTICE_TO_DCP):  # it is about that folder alone
-            del extras[DCP_METADATA]
+        for path, notice in {DCP_METADATA: NOTICE_TO_DCP, **NOTICE_TO_LIGHTNING}.items():
+            if extras.get(path) == Blob.of(notice):  # it is about that folder alone
+                del extras[path]
         token = source.manifest.token
         return team.call(
             lambda: {p: _checked(folder, p, b, token) for p, b in extras.items()}, activity
