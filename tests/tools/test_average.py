@@ -50,7 +50,7 @@ def steps_taken(folder, count):
 
 @pytest.mark.parametrize("factors", [None, (0.2, 0.3, 0.5), (1, 2, 4), (-1, 0, 2)])
 def test_every_float_is_averaged_as_torch_would(tmp_path, monkeypatch, factors):
-    monkeypatch.setattr(summing, "WINDOW", 50)
+    monkeypatch.setattr(summing, "WINDOW_BYTES", 200)
     torch.manual_seed(0)
     dtypes = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
     shapes = ((), (0, 3), (2, 61))
@@ -204,7 +204,7 @@ def test_a_checkpoint_that_is_pruned_meanwhile_is_not_called_damaged(tmp_path, m
 
 
 def test_memory_does_not_grow_with_a_tensor(tmp_path, monkeypatch):
-    monkeypatch.setattr(summing, "WINDOW", 1 << 18)
+    monkeypatch.setattr(summing, "WINDOW_BYTES", 1 << 20)
     weights = np.broadcast_to(np.float32(1), (16 << 20,))
     paths = saved(tmp_path, {"w": weights}, {"w": weights})
     tracemalloc.start()

@@ -29,7 +29,7 @@ def test_the_same_bits_whatever_the_layouts(tmp_path, monkeypatch):
     torch.save({"model": states[2]}, tmp_path / "last.pt")
     cli("average", tmp_path / "fsdp2", tmp_path / "a", "--last", 3)
     oracle.assert_same(load_file(tmp_path / "a" / "model.safetensors"), oracle.mean(states))
-    monkeypatch.setattr(summing, "WINDOW", 20)
+    monkeypatch.setattr(summing, "WINDOW_BYTES", 160)
     cli("average", tmp_path / "tp", tmp_path / "b", "--last", 3)
     mixed = [tmp_path / name for name in ("tp/checkpoint-0", "dcp", "last.pt")]
     cli("average", *mixed, tmp_path / "c")

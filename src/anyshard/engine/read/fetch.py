@@ -53,7 +53,13 @@ class Fetcher:
         self._holders, self._has_spares, self._size = holders, has_spares, size
         self._unseen: set[str] = set()  # listed on this rank's disk, but its mount shows them late
         self._ahead: ReadAhead | None = None
-        self.in_windows = False  # the caller's many small fetches are one pass over the files
+        self._in_windows = False
+
+    def read_in_windows(self) -> None:
+        """For a caller whose many small fetches are one pass, and who brings its own threads."""
+        self._in_windows = True
+        if not self._remote:
+            self._threads = 1
 
     def start_reading_ahead(
         self,
@@ -122,7 +128,7 @@ class Fetcher:
             return
         # A cache serves ranks that read the same bytes, and callers that come back for more.
         is_single_pass = self._size / 8 <= demand.nbytes <= self._size * _OVERLAP
-        is_single_pass |= self.in_windows
+        is_single_pass |= self._in_windows
         self.reader.once = is_single_pass and not (self._remote or share)
         try:
             if demand.any_asks:

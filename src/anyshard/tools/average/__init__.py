@@ -62,7 +62,7 @@ def average(
     for source, factor in zip(sources, factors, strict=True):
         place.check(source.path, by_commit=False)
         if isinstance(source, FileSource):
-            source.fetcher.in_windows = True
+            source.fetcher.read_in_windows()
         if factor:  # zero times infinity would be NaN
             job = Job(source, place.store, weights=_prefix(source, weights), transpose=transpose)
             with noticing_removal(Team(), source.path, source.is_gone):

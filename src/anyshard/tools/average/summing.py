@@ -21,8 +21,9 @@ from anyshard.interop.writing.job import Job, Output
 from anyshard.layout import Box
 from anyshard.tools.average.matching import Tensor, Term
 
-WINDOW = 4 << 20  # elements
-_WORKERS = 2  # windows that are summed at once
+WINDOW_BYTES = 16 << 20  # of a window's sum
+_WORKERS = 4  # windows that are summed at once
+_EXTREMES = 1 << 18  # elements that `_mend_extremes` takes at once
 
 
 @dataclass
@@ -53,7 +54,8 @@ class AveragingJob(Job):
         """Works ahead of the writer, so that reading, summing and writing overlap."""
         pending: deque[Future[Array]] = deque()
         for output in outputs:
-            for read in self.reads(output, WINDOW):
+            width = DTYPES[_sum_dtype(self.tensors[output.name])].size
+            for read in self.reads(output, WINDOW_BYTES // width):
                 pending.append(self.workers.submit(read))
                 if len(pending) > _WORKERS:
                     yield pending.popleft().result()
@@ -61,19 +63,30 @@ class AveragingJob(Job):
             yield pending.popleft().result()
 
 
-def _average(tensor: Tensor, box: Box, is_buffer: bool) -> Array:
-    """A box of the result, as raw elements."""
+def _sum_dtype(tensor: Tensor) -> str:
+    """float32 has 13 bits to spare for a plain sum of 16-bit floats. All else needs float64."""
     if "complex" in tensor.dtype:
-        return _round(_mean(tensor, box, "complex128"), tensor.dtype)
-    # float32 has 13 bits to spare for a plain sum of 16-bit floats.
+        return "complex128"
     dtypes = (tensor.dtype, *(term.copy.dtype for term in tensor.terms))
     is_narrow = all(DTYPES[dtype].size == 2 for dtype in dtypes)
     is_plain = all(term.input.factor == 1 for term in tensor.terms)
-    mean = _mean(tensor, box, "float32" if is_narrow and is_plain else "float64")
-    largest = float(ml_dtypes.finfo(DTYPES[tensor.dtype].numpy).max)  # type: ignore[no-untyped-call]
-    if mean.size and not -largest <= mean.min() <= mean.max() <= largest:  # or one is NaN
-        return _with_extremes(tensor, box, mean, is_buffer)
-    return _round(mean, tensor.dtype)
+    return "float32" if is_narrow and is_plain else "float64"
+
+
+def _average(tensor: Tensor, box: Box, is_buffer: bool) -> Array:
+    """A box of the result, as raw elements."""
+    mean = _mean(tensor, box, _sum_dtype(tensor))
+    raw = _round(mean, tensor.dtype)
+    if "complex" not in tensor.dtype and not _fits(mean, tensor.dtype):
+        for part in box.chunks(_EXTREMES):
+            _mend_extremes(tensor, part, raw[part.within(box).slices()], is_buffer)
+    return raw
+
+
+def _fits(mean: Array, dtype: str) -> bool:
+    """Whether it is all within the dtype's finite range. NaN is not."""
+    largest = float(ml_dtypes.finfo(DTYPES[dtype].numpy).max)  # type: ignore[no-untyped-call]
+    return bool(-largest <= mean.min() and mean.max() <= largest)
 
 
 def _mean(tensor: Tensor, box: Box, dtype: str) -> Array:
@@ -89,9 +102,8 @@ def _mean(tensor: Tensor, box: Box, dtype: str) -> Array:
 
 
 def _add(total: Array, box: Box, term: Term, is_first: bool, part: Box, raw: Array) -> None:
-    into, values = total[part.within(box).slices()], _values(raw, term.copy.dtype)
-    if term.copy.dtype == "bfloat16":  # the upper half of a float32; this is faster than a cast
-        values = np.left_shift(raw, 16, dtype=np.uint32).view(np.float32)
+    into, dtype = total[part.within(box).slices()], term.copy.dtype
+    values = _widened(raw) if dtype == "bfloat16" else _values(raw, dtype)
     with np.errstate(all="ignore"):
         if term.input.factor != 1:
             values = np.multiply(values, term.input.factor, dtype=total.dtype)
@@ -99,6 +111,18 @@ def _add(total: Array, box: Box, term: Term, is_first: bool, part: Box, raw: Arr
             into[...] = values
         else:
             np.add(into, values, out=into)
+
+
+def _widened(raw: Array) -> Array:
+    """Raw bfloat16 as float32, in half the time of a cast, which would dominate an average.
+
+    A bfloat16 is the upper half of a float32. So each is written as a 32-bit integer two bytes
+    further on, where its own upper half, which is zero, becomes the lower half of the next.
+    """
+    memory = np.empty(raw.size + 1, np.float32)
+    memory[0] = 0
+    np.ndarray(raw.shape, np.uint32, memory, offset=2)[...] = raw
+    return memory[:-1].reshape(raw.shape)
 
 
 def _values(raw: Array, dtype: str) -> Array:
@@ -109,14 +133,15 @@ def _round(mean: Array, dtype: str) -> Array:
     return convert(mean.view(DTYPES[mean.dtype.name].raw), mean.dtype.name, dtype)
 
 
-def _with_extremes(tensor: Tensor, box: Box, mean: Array, is_buffer: bool) -> Array:
-    """The result where some of `mean` is not finite, or may not fit the result's dtype.
+def _mend_extremes(tensor: Tensor, box: Box, raw: Array, is_buffer: bool) -> None:
+    """Correct the elements of a box of the result that are not finite, or raise.
 
     A mask holds infinities, or the largest floats, whose sum overflows. So such elements are summed
     again with each term scaled first. Only a buffer may have NaN, and only if all terms have it.
     """
-    raw = _round(mean, tensor.dtype)
     extreme = np.flatnonzero(~np.isfinite(_values(raw, tensor.dtype)))
+    if not extreme.size:
+        return
     total = math.fsum(term.input.factor for term in tensor.terms)
 
     def values_of(term: Term) -> Array:
@@ -144,4 +169,3 @@ def _with_extremes(tensor: Tensor, box: Box, mean: Array, is_buffer: bool) -> Ar
             "wider range, such as bf16 or fp32"
         )
     raw.flat[extreme] = rounded
-    return raw
