@@ -3,9 +3,11 @@
     python benchmarks/average.py [--megabytes 100] [--dtype bfloat16] [--folder DIR] [--quick]
 
 Reading is `anyshard verify --all`, which reads every byte once and checks it. The checkpoints hold
-only weights, so both read the same bytes; `average` also writes and syncs its result. Each command
-runs in a fresh process, and is timed from after its imports. Memory is its peak resident size, with
-the imports. Half of each model is one tensor. Exits with 1 on a miss.
+only weights, so both read the same bytes; `average` also writes and syncs its result. The target is
+for reads from the disk. From the page cache the arithmetic dominates, and that is shown too.
+
+Each command runs in a fresh process, and is timed from after its imports. Memory is its peak
+resident size, with the imports. Half of each model is one tensor. Exits with 1 on a miss.
 """
 
 import argparse
@@ -75,11 +77,15 @@ def set_cache(root: Path, warm: bool) -> None:
 def compare(root: Path, warm: bool, repeats: int) -> tuple[float, float, float]:
     """The median seconds of `average` and of reading, and the highest peak of `average`."""
     out, averages, reads = root.with_name("out"), [], []
+
+    def run(*args: object) -> tuple[float, float]:
+        if not (warm and reads):
+            set_cache(root, warm)
+        return measure(*args)
+
     for _ in range(repeats):
-        set_cache(root, warm)
-        reads.append(measure("verify", root, "--all")[1])
-        set_cache(root, warm)
-        averages.append(measure("average", root, out, "--last", COUNT))
+        reads.append(run("verify", root, "--all")[1])
+        averages.append(run("average", root, out, "--last", COUNT))
         shutil.rmtree(out)
     seconds = statistics.median(seconds for _, seconds in averages)
     return seconds, statistics.median(reads), max(peak for peak, _ in averages)

@@ -172,6 +172,20 @@ def test_last_follows_the_newest_lineage(tmp_path):
     assert "not the root" in error("average", tmp_path / "out", tmp_path / "new", "--last", 1)
 
 
+def test_last_counts_checkpoints_that_were_shrunk(tmp_path):
+    save_steps(tmp_path / "run", [1, 2, 3, 6])
+    for step in (2, 6):
+        cli("shrink", tmp_path / "run" / f"checkpoint-{step}", "--force")
+    assert steps_taken(tmp_path, 3) == [2, 3, 6]
+
+
+def test_last_counts_lightnings_last_checkpoint_once(tmp_path):
+    for name, step in (("epoch=0-step=9", 9), ("epoch=1-step=11", 11), ("last", 11)):
+        save_steps(tmp_path / name, [step])
+        shutil.copytree(tmp_path / name / f"checkpoint-{step}", tmp_path / "run" / f"{name}.ckpt")
+    assert (averaged(tmp_path, tmp_path / "run", "--last", 2)[0]["w"] == 10).all()
+
+
 @pytest.mark.parametrize("lost", ["anyshard.json", "*.safetensors"])
 def test_last_does_not_pass_over_damage(tmp_path, lost):
     save_steps(tmp_path / "run", [1, 2, 3, 4])

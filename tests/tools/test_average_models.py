@@ -1,5 +1,7 @@
 """`anyshard average` of real models, from any layout and format, read back by `transformers`."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -115,3 +117,31 @@ def test_an_ema_is_averaged_with_the_models_config(tmp_path):
     cli("average", tmp_path / "run", tmp_path / "out", *options)
     result = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     oracle.assert_same(dict(result.state_dict()), oracle.mean(emas))
+
+
+def test_paddles_weights_meet_pytorchs(tmp_path):
+    import transformers
+
+    paddle = Path(__file__).parents[1] / "data/paddlenlp/fp32/checkpoint"
+    cli("convert", paddle, tmp_path / "hf", "--to", "hf")
+    first = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf")
+    second = transformers.AutoModelForCausalLM.from_config(first.config)
+    anyshard.save(tmp_path / "ours", {"model": second})
+    cli("average", tmp_path / "ours", paddle, tmp_path / "out")
+    result = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict()
+    oracle.assert_same(dict(result), oracle.mean([second.state_dict(), first.state_dict()]))
+
+
+def test_weights_that_save_pretrained_renames_meet_by_their_keys(tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "image_size": 8, "patch_size": 4}
+    config = transformers.ViTConfig(num_hidden_layers=1, num_attention_heads=2, **sizes)
+    inputs = [transformers.ViTForImageClassification(config) for _ in range(2)]
+    anyshard.save(tmp_path / "ours", {"model": inputs[0]})
+    inputs[1].save_pretrained(tmp_path / "hf")
+    assert load_file(tmp_path / "hf/model.safetensors").keys() != inputs[1].state_dict().keys()
+    for out, paths in (("a", ("ours", "hf")), ("b", ("hf", "ours"))):
+        cli("average", *(tmp_path / path for path in paths), tmp_path / out)
+        result = transformers.ViTForImageClassification.from_pretrained(tmp_path / out).state_dict()
+        oracle.assert_same(dict(result), oracle.mean([model.state_dict() for model in inputs]))

@@ -16,13 +16,14 @@ import numpy as np
 
 from anyshard.engine.read.plan import ReadTarget
 from anyshard.errors import CheckpointError, printable
-from anyshard.format.dtypes import DTYPES, Array, convert
+from anyshard.format.dtypes import DTYPES, Array
 from anyshard.interop.writing.job import Job, Output
-from anyshard.layout import Box
+from anyshard.layout import Box, Shape
+from anyshard.storage.pages import allocate
 from anyshard.tools.average.matching import Tensor, Term
 
-WINDOW_BYTES = 16 << 20  # of a window's sum
-_WORKERS = 4  # windows that are summed at once
+WINDOW_BYTES = 8 << 20  # of a window's sum
+_WORKERS = 3  # windows that are summed at once
 _EXTREMES = 1 << 18  # elements that `_mend_extremes` takes at once
 
 
@@ -90,7 +91,7 @@ def _fits(mean: Array, dtype: str) -> bool:
 
 
 def _mean(tensor: Tensor, box: Box, dtype: str) -> Array:
-    total = np.empty(box.shape, dtype)
+    total = _empty(box.shape, dtype)
     for number, term in enumerate(tensor.terms):
         # Each block is added as soon as it has been checked, while it is in the processor's cache.
         add = partial(_add, total, box, term, number == 0)
@@ -130,7 +131,16 @@ def _values(raw: Array, dtype: str) -> Array:
 
 
 def _round(mean: Array, dtype: str) -> Array:
-    return convert(mean.view(DTYPES[mean.dtype.name].raw), mean.dtype.name, dtype)
+    rounded = _empty(mean.shape, dtype)
+    with np.errstate(all="ignore"):
+        rounded[...] = mean
+    return rounded.view(DTYPES[dtype].raw)
+
+
+def _empty(shape: Shape, dtype: str) -> Array:
+    """Not from malloc, which would keep freed windows for each thread, and so grow with time."""
+    kind = DTYPES[dtype]
+    return allocate(math.prod(shape) * kind.size).view(kind.numpy).reshape(shape)
 
 
 def _mend_extremes(tensor: Tensor, box: Box, raw: Array, is_buffer: bool) -> None:
