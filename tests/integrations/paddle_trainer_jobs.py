@@ -113,6 +113,8 @@ def train(
     stall_at=None,
     export_at=None,
     stream=False,
+    seed_model=None,
+    checkpoint_options=None,
     **options,
 ):
     """Each step's samples and loss, the weights at the end, and anyshard's warnings.
@@ -128,7 +130,7 @@ def train(
         # By default stage 3 leaves whole what has fewer than a million elements.
         sharded = partial(paddle.distributed.sharding.group_sharded_parallel, segment_size=20)
         paddle.distributed.sharding.group_sharded_parallel = sharded
-    result = SimpleNamespace(samples={}, losses={}, warnings=[])
+    result = SimpleNamespace(samples={}, losses={}, warnings=[], reported=[])
     handler = logging.Handler(logging.WARNING)
     handler.emit = lambda record: result.warnings.append(record.getMessage())
     logging.getLogger("anyshard").addHandler(handler)
@@ -165,8 +167,19 @@ def train(
         options |= {"evaluation_strategy": "steps", "eval_steps": 1}
     arguments = _arguments(library, str(out), sharding, options)
     seed, data = 1 if resume else 0, Stream() if stream else Words()
+    seed = seed if seed_model is None else seed_model
     model = Narrow(seed) if arguments.bf16 else _model(library, seed, lora)
-    trainer = Recording(model=model, args=arguments, train_dataset=data, eval_dataset=Words())
+    own = {} if checkpoint_options is None else {"checkpoint_options": checkpoint_options}
+    trainer = Recording(
+        model=model, args=arguments, train_dataset=data, eval_dataset=Words(), **own
+    )
+
+    class Logger(import_module(f"{library}.trainer").TrainerCallback):
+        def on_log(self, args, state, control, logs, **_):
+            if "checkpoint/step" in logs:
+                result.reported.append(logs["checkpoint/step"])
+
+    trainer.add_callback(Logger())
     with ExitStack() as stack:
         result.allocating_threads = stack.enter_context(allocating_threads())
         if kill_at or stall_at:

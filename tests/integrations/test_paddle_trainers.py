@@ -306,3 +306,53 @@ def test_what_would_resume_wrongly_is_said(tmp_path):
 def test_an_option_that_saves_by_itself_is_refused(tmp_path):
     with pytest.raises(AssertionError, match="does not support `zcc_save_ema_coef`"):
         train(1, tmp_path, "paddleformers", zcc_save_ema_coef=0.9)
+
+
+@pytest.mark.parametrize("library", BOTH)
+def test_auto_with_options_and_metrics(tmp_path, library):
+    root, whole = tmp_path / "saves", unbroken(1, library, dropout=0.3)
+    options = {"resume": "auto", "seed_model": 0, "dropout": 0.3, "save_steps": 3}
+    options["checkpoint_options"] = {"root": str(root), "overlap": True}
+    with pytest.raises(AssertionError, match="no result"):
+        train(1, tmp_path, library, kill_at=6, **options)
+    with pytest.raises(AssertionError, match=r'CorruptCheckpointError: .*never finished.*="auto"'):
+        train(1, tmp_path, library, resume=root / "checkpoint-6")
+    resumed = train(1, tmp_path, library, **options)
+    assert_continues(resumed, whole, after=3)
+    assert (resumed[0].reported, steps_in(root), steps_in(tmp_path)) == ([6], [3, 6], [])
+    assert train(1, tmp_path, library, max_steps=6, resume=root / "checkpoint-6")[0].losses == {}
+
+
+def test_metrics_reach_the_manifest(tmp_path):
+    train(1, tmp_path, max_steps=2, scores=(0.5, 0.25), metric_for_best_model="loss")
+    manifest = json.loads((tmp_path / "checkpoint-2/anyshard.json").read_text())
+    assert manifest["metrics"] == {"eval_loss": 0.25}
+    assert manifest["best"] == {"metric": "eval_loss", "mode": "min"}
+    with pytest.raises(AssertionError, match=r"remove `overlap`.*`offload_optim`"):
+        train(1, tmp_path, offload_optim=True, checkpoint_options={"overlap": True})
+
+
+def test_a_fast_tier_is_resumed_from(tmp_path):
+    fast = anyshard.FastTier(tmp_path / "fast", durable_every=10)
+    options = {"resume": "auto", "seed_model": 0}
+    options["checkpoint_options"] = {"fast": fast, "root": tmp_path / "run"}
+    with pytest.raises(AssertionError, match="no result"):
+        train(1, tmp_path, kill_at=7, **options)
+    assert_continues(train(1, tmp_path, **options), unbroken(1), after=6)
+    assert steps_in(tmp_path / "run")[-2:] == [7, 8]
+
+
+@pytest.mark.parametrize(
+    ("library", "ranks", "options", "error"),
+    [
+        ("paddlenlp", 1, {}, "Can't find a valid checkpoint"),
+        ("paddlenlp", 1, {"unified_checkpoint": True}, "Can't find a optimizer index"),
+        formers(2, {"sharding": "stage1"}, "FileNotFoundError.*model_state"),
+    ],
+)
+def test_the_stock_trainer_does_not_resume_our_folder(tmp_path, library, ranks, options, error):
+    train(1, tmp_path, library, max_steps=1)
+    with pytest.raises(AssertionError, match=error):
+        train(
+            ranks, tmp_path, library, stock=True, resume=str(tmp_path / "checkpoint-1"), **options
+        )

@@ -2,12 +2,14 @@
 
 import os
 import signal
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
+from anyshard.errors import log
 from support.oracle import assert_same, gathered
 from support.ranks import run
 from support.signalling import signal_my_group
@@ -27,9 +29,13 @@ def _train(root, signal_in=None, resume=None, **options):
 
     os.setpgid(0, 0)
     options |= {"dataloader_num_workers": 1, "noisy": False, "num_train_epochs": 1}
-    trainer = test_trainer.build(root, enable_jit_checkpoint=True, save_strategy="no", **options)
+    trainer = test_trainer.build(
+        root, enable_jit_checkpoint=True, **{"save_strategy": "no"} | options
+    )
     trainer.add_callback(Signal())
-    trainer.train(resume_from_checkpoint=resume)
+    with mock.patch.object(log, "warning") as warning:
+        trainer.train(resume_from_checkpoint=resume)
+    warning.assert_not_called()  # such as that the total batch size changed
     assert signal.getsignal(signal.SIGTERM) == signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL
     state = gathered(trainer.model, trainer.optimizer)
     return {"step": trainer.state.global_step, "seen": trainer.seen, "state": state}
@@ -48,13 +54,19 @@ def _stop_and_resume(train, root, signal_in, resume, **options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("world", "options"), [(2, {}), (1, {"eval_strategy": "steps", "eval_steps": 3})]
+    ("world", "options"),
+    [
+        (2, {}),
+        (1, {"eval_strategy": "steps", "eval_steps": 3}),
+        (1, {"eval_strategy": "epoch", "save_strategy": "epoch"}),
+    ],
 )
 def test_a_jit_checkpoint_is_of_a_whole_step_on_all_ranks(world, options, tmp_path):
     backend = backend_for(world)
     steps = run(world, _stop_and_resume, _train, tmp_path, 3, True, backend=backend, **options)
     assert steps in ([3] * world, [4] * world)
-    assert test_trainer.folders(tmp_path / "run") == steps[:1]
+    at_the_end = [12] if options.get("save_strategy") == "epoch" else []
+    assert test_trainer.folders(tmp_path / "run") == steps[:1] + at_the_end
 
 
 def _fit(root, layout, signal_in=None, resume=None):

@@ -82,6 +82,8 @@ def build(root, *, kind="ours", model=llama, seed=0, stop=None, fsdp=False, nois
     parts = {"train_dataset": rows(), "eval_dataset": rows()[:4]}
     parts["data_collator"] = lambda batch: collate(batch, noisy)
     parts["processing_class"] = transformers.ByT5Tokenizer(extra_ids=0)
+    if "checkpoint_options" in options:
+        parts["checkpoint_options"] = options.pop("checkpoint_options")
     base, arguments = Trainer, transformers.TrainingArguments
     if kind == "stock":
         base = transformers.Trainer

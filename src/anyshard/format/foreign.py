@@ -34,6 +34,25 @@ NOTICE_TO_LIGHTNING = {
     )
 }
 
+# transformers' Trainer resumes a folder without these two files with a fresh optimizer, and says
+# nothing. So ours have them. Each is a pickle of `torch.device(text)`, which `torch.load` allows
+# even with `weights_only`, and whose error quotes the text. Under FSDP and DeepSpeed the Trainer
+# fails before it opens them, so the text has a file of its own too.
+_TO_TRAINER = (
+    "anyshard wrote this checkpoint, and the stock Trainer cannot read its optimizer. Resume with "
+    "anyshard.integrations.transformers.Trainer, or from the result of "
+    "`anyshard convert RUN OUT --to trainer`"
+)
+_FAILING_PICKLE = b"\x80\x02ctorch\ndevice\nX%b%b\x85R." % (
+    len(_TO_TRAINER).to_bytes(4, "little"),
+    _TO_TRAINER.encode(),
+)
+NOTICES_TO_TRAINER = {
+    "optimizer.pt": _FAILING_PICKLE,
+    "scheduler.pt": _FAILING_PICKLE,
+    "HOW_TO_LOAD.txt": _TO_TRAINER.encode() + b"\n",
+}
+
 # Any of these shows that a folder holds another tool's checkpoint.
 CHECKPOINT_FILE = re.compile(
     r".*\.(safetensors|pt|pth|ckpt|distcp|pdparams|pdopt|index\.json)|\.metadata|latest"

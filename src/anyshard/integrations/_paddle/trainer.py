@@ -1,11 +1,10 @@
 """The methods that replace a Paddle Trainer's saving and resuming."""
 
-import json
-import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -15,7 +14,7 @@ from anyshard.integrations import _trainers as trainers
 from anyshard.integrations._paddle import adapters
 from anyshard.integrations._paddle.randomness import Randomness
 from anyshard.run.assets import Assets
-from anyshard.run.trainers import PathSaver, is_foreign_anywhere, step_path
+from anyshard.run.trainers import is_foreign_anywhere, step_path
 
 _LOOP_ARGUMENTS = [
     *("args", "model", "train_dataloader", "len_dataloader", "max_steps", "num_train_epochs"),
@@ -34,13 +33,12 @@ _Stock: Any = object  # the stock Trainer, which follows this class among a Trai
 
 
 @dataclass
-class _PaddleTrainCall:
+class _PaddleTrainCall(trainers.TrainCall):
     """What lasts for one call of `train`."""
 
     candidates: list[str] = field(default_factory=list)  # to load once everything is wrapped
-    saver: PathSaver = field(default_factory=PathSaver)
+    resume: Any = None  # `resume_from_checkpoint`, as the user gave it
     randomness: Randomness = field(default_factory=Randomness)
-    assets: dict[str, bytes] | None = None
     stock_generators: str | None = None  # the stock checkpoint to take them from
     loads_best: bool = False  # `load_best_model_at_end`, as the user set it
     offloaded: bool = False
@@ -53,45 +51,65 @@ class PaddleCheckpoints(_Stock):  # type: ignore[misc]
     one load then fills each rank's shards of everything, just before the training loop.
 
     Attributes:
+        checkpoint_options: `Checkpointer`'s options by name, and `root` for where checkpoints go
+            in place of `output_dir`. A mixin that takes no further keywords can set it instead.
         _callback_base: The library's `TrainerCallback`.
         _offload_argument: The option that keeps the optimizer's state in host memory.
         _stock_state_files: The names that the library gives its state file, if not ours.
         _refused_arguments: Options that save or resume behind the overridden methods' backs.
     """
 
+    checkpoint_options: Mapping[str, Any] | None = None
     _callback_base: ClassVar[Any]
     _offload_argument: ClassVar[str]
     _stock_state_files: ClassVar[tuple[str, ...]] = ()
     _refused_arguments: ClassVar[tuple[str, ...]] = ("enable_auto_parallel", "pdc_download_ckpt")
 
+    def __init__(
+        self, *args: Any, checkpoint_options: Mapping[str, Any] | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        if checkpoint_options is not None:
+            self.checkpoint_options = checkpoint_options
+        self._new_train_call()  # so that a wrong option shows now
+
     @cached_property
     def _anyshard(self) -> _PaddleTrainCall:
-        return _PaddleTrainCall()
+        return self._new_train_call()
+
+    def _new_train_call(self) -> _PaddleTrainCall:
+        unfit = {}
+        if getattr(self.args, self._offload_argument, False):
+            unfit["overlap"] = (
+                f"`{self._offload_argument}` moves the optimizer's state between steps"
+            )
+        if any(
+            type(c).__name__ == "FP8QuantWeightCallback" for c in self.callback_handler.callbacks
+        ):
+            unfit["overlap"] = "FP8QuantWeightCallback frees and moves weights between steps"
+        return _PaddleTrainCall.of(self, unfit)
 
     def _anyshard_loads(self, path: str) -> bool:
         """Collective: whether anyshard loads this checkpoint, and not the stock Trainer."""
         return not is_foreign_anywhere(path)
 
     @contextmanager
-    def _stock_state_folder(self, path: str) -> Iterator[str]:
+    def _stock_state_folder(self, path: str, state: Mapping[str, Any]) -> Iterator[str]:
         """A folder from which the stock training loop can read this checkpoint's `TrainerState`."""
-        yield path
+        with trainers.state_folder(path, state) as folder:
+            yield folder
 
     def train(
         self, resume_from_checkpoint: Any = None, ignore_keys_for_eval: list[str] | None = None
     ) -> Any:
         args = self.args
         self._check_arguments()
-        paths = trainers.resume_candidates(
-            resume_from_checkpoint, args.output_dir, *self._stock_state_files
-        )
-        stock = paths[0] if paths and not self._anyshard_loads(paths[0]) else None
-        run = self._anyshard = _PaddleTrainCall(
-            candidates=[] if stock else paths,
-            stock_generators=stock,
-            loads_best=args.load_best_model_at_end,
-        )
+        run = self._anyshard = self._new_train_call()
+        run.resume, run.loads_best = resume_from_checkpoint, args.load_best_model_at_end
         try:
+            paths = trainers.resume_candidates(run.resume, run, *self._stock_state_files)
+            stock = paths[0] if paths and not self._anyshard_loads(paths[0]) else None
+            run.candidates, run.stock_generators = [] if stock else paths, stock
             with self._anyshard_callbacks():
                 return super().train(stock, ignore_keys_for_eval)
         finally:
@@ -116,16 +134,11 @@ class PaddleCheckpoints(_Stock):  # type: ignore[misc]
     @contextmanager
     def _anyshard_callbacks(self) -> Iterator[None]:
         """Act before the user's callbacks at the end of training, and after them otherwise."""
-        first, last = self._callback_base(), self._callback_base()
-        first.on_train_end = lambda *_, **__: self._end_training()
-        last.on_train_begin = lambda *_, **__: self._withhold_best_model()
-        last.on_epoch_begin = lambda *_, **__: self._anyshard.randomness.begin_epoch()
-        handler = self.callback_handler
-        handler.callbacks = [first, *handler.callbacks, last]
-        try:
+        with trainers.own_callbacks(self, self._callback_base, _barrier) as (first, last):
+            first.on_train_end = lambda *_, **__: self._end_training()
+            last.on_train_begin = lambda *_, **__: self._withhold_best_model()
+            last.on_epoch_begin = lambda *_, **__: self._anyshard.randomness.begin_epoch()
             yield
-        finally:
-            handler.callbacks = [c for c in handler.callbacks if c not in (first, last)]
 
     def _inner_training_loop(self, *arguments: Any) -> Any:
         run, given = self._anyshard, dict(zip(_LOOP_ARGUMENTS, arguments, strict=True))
@@ -142,7 +155,10 @@ class PaddleCheckpoints(_Stock):  # type: ignore[misc]
             trainers.prepare_saves(self, run.saver, self._checkpointed_state(), only)
         if path is None:
             return super()._inner_training_loop(*arguments)
-        with self._stock_state_folder(path) as folder:
+        saved = {} if self.args.ignore_load_lr_and_optim else _trainer_state(path)
+        if saved.get("global_step", 0) >= given["max_steps"]:
+            given["num_train_epochs"] = 0  # the stock loop would train one more step
+        with self._stock_state_folder(path, saved) as folder:
             given["resume_from_checkpoint"] = folder
             return super()._inner_training_loop(*given.values())
 
@@ -164,7 +180,7 @@ class PaddleCheckpoints(_Stock):  # type: ignore[misc]
                 return path
             except CorruptCheckpointError as error:
                 if not older or not self._anyshard_loads(older[0]):
-                    raise
+                    raise trainers.cannot_resume(error, self._anyshard.resume) from None
                 log.warning("passed over %s: %s", printable(path), error)
                 path = older.pop(0)
 
@@ -195,12 +211,13 @@ class PaddleCheckpoints(_Stock):  # type: ignore[misc]
             trainers.warn_of_another_batch_size()
 
     def _load_state(self, path: str, state: dict[str, Any]) -> None:
-        load(path, state, only=adapters.selection(self.model, self.model_wrapped))
+        only = adapters.selection(self.model, self.model_wrapped)
+        load(path, state, only=only, timeout=self._anyshard.saver.options.timeout)
         adapters.keep_loaded_adapters(self.model)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: Any = None) -> None:
         paths = trainers.resume_candidates(
-            resume_from_checkpoint, self.args.output_dir, *self._stock_state_files
+            resume_from_checkpoint, self._anyshard, *self._stock_state_files
         )
         if not paths:
             return
@@ -234,20 +251,21 @@ class PaddleCheckpoints(_Stock):  # type: ignore[misc]
     def _save_checkpoint(self, model: Any, metrics: dict[str, float] | None = None) -> None:
         run, args = self._anyshard, self.args
         self.runtime_timer.start("checkpoint saving time")
-        run.saver.wait()
+        run.wait()
+        run.log_reports(self)
         if metrics is not None and args.metric_for_best_model is not None:
             self._track_best(metrics)
         model_only = {"model": self.model_wrapped}
         trainers.save_step(
             self,
-            run.saver,
-            args.output_dir,
+            run,
+            run.root,
             model_only if args.ignore_save_lr_and_optim else self._checkpointed_state(),
             only=adapters.selection(self.model, self.model_wrapped),
             assets=self._checkpointed_files(),
+            metrics=metrics,
+            callback_base=self._callback_base,
         )
-        if trainers.needs_the_files_now(self, self._callback_base):
-            run.saver.wait()
         self.runtime_timer.stop()
 
     def _track_best(self, metrics: dict[str, float]) -> None:
@@ -260,7 +278,7 @@ class PaddleCheckpoints(_Stock):  # type: ignore[misc]
             if not better:
                 return
         state.best_metric = value
-        state.best_model_checkpoint = step_path(args.output_dir, state.global_step)
+        state.best_model_checkpoint = step_path(self._anyshard.root, state.global_step)
         self._withhold_best_model(is_ours=True)
 
     def _withhold_best_model(self, is_ours: bool = False) -> None:
@@ -271,7 +289,8 @@ class PaddleCheckpoints(_Stock):  # type: ignore[misc]
 
     def _end_training(self) -> None:
         run = self._anyshard
-        run.saver.wait()
+        run.finish(self)
+        run.log_reports(self)
         if run.loads_best and not self.args.load_best_model_at_end:
             self.args.load_best_model_at_end = True
             self._load_state(self.state.best_model_checkpoint, {"model": self.model_wrapped})
@@ -288,13 +307,11 @@ def _has_weights_alone(path: str, stock: bool) -> bool:
 
 
 def _trainer_state(path: str) -> dict[str, Any]:
-    """Without this file the stock loop would count from step 0, and say nothing."""
-    file = os.path.join(path, trainers.TRAINER_STATE)
-    try:
-        return dict(json.loads(Path(file).read_bytes()))
-    except (OSError, ValueError) as error:
-        raise CorruptCheckpointError(
-            f"{printable(file)}, which has the step to resume from, cannot be read: "
-            f"{printable(error)}. Use another checkpoint, or set ignore_load_lr_and_optim to "
-            "start from this one's weights"
-        ) from error
+    cure = "Use another checkpoint, or set ignore_load_lr_and_optim to start from its weights"
+    return trainers.saved_state(path, cure)
+
+
+def _barrier() -> None:
+    distributed = import_module("paddle.distributed")
+    if distributed.get_world_size() > 1:
+        distributed.barrier()

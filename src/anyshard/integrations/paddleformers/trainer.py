@@ -2,13 +2,12 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from anyshard.integrations._packages import extra, require_methods
 from anyshard.integrations._paddle.trainer import OVERRIDDEN, PaddleCheckpoints
-from anyshard.integrations._trainers import TRAINER_STATE
 
 with extra("paddleformers"):
     import paddleformers.trainer
@@ -26,7 +25,7 @@ class Trainer(PaddleCheckpoints, _Stock):  # type: ignore[misc]
     Example:
         >>> from anyshard.integrations.paddleformers import Trainer
         >>> trainer = Trainer(model=model, args=TrainingArguments("run"), train_dataset=data)
-        >>> trainer.train(resume_from_checkpoint=True)
+        >>> trainer.train(resume_from_checkpoint="auto")
     """
 
     _callback_base = paddleformers.trainer.TrainerCallback
@@ -41,9 +40,10 @@ class Trainer(PaddleCheckpoints, _Stock):  # type: ignore[misc]
     )
 
     @contextmanager
-    def _stock_state_folder(self, path: str) -> Iterator[str]:
+    def _stock_state_folder(self, path: str, state: Mapping[str, Any]) -> Iterator[str]:
         """The stock loop reads a pickle, which our checkpoints never hold."""
-        state = paddleformers.trainer.TrainerState.load_from_json(os.path.join(path, TRAINER_STATE))
         with tempfile.TemporaryDirectory() as folder:
-            state.save(os.path.join(folder, TRAINER_STATE_NAME))
+            paddleformers.trainer.TrainerState(**state).save(
+                os.path.join(folder, TRAINER_STATE_NAME)
+            )
             yield folder

@@ -31,7 +31,7 @@ class Trainer(PaddleCheckpoints, _Stock):  # type: ignore[misc]
     Example:
         >>> from anyshard.integrations.paddlenlp import Trainer
         >>> trainer = Trainer(model=model, args=TrainingArguments("run"), train_dataset=data)
-        >>> trainer.train(resume_from_checkpoint=True)
+        >>> trainer.train(resume_from_checkpoint="auto")
     """
 
     _callback_base = paddlenlp.trainer.TrainerCallback

@@ -21,6 +21,7 @@ class StopOnSignal(_Callback):  # type: ignore[misc]
 
     def __init__(self, stock: Any, trigger: SaveTrigger) -> None:
         self._stock, self._trigger = stock, trigger
+        self._stopped = False
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         manager, trainer = self._stock.jit_manager, self._stock.trainer
@@ -29,9 +30,22 @@ class StopOnSignal(_Callback):  # type: ignore[misc]
             self._trigger.request_stop()
         if self._trigger.check(state.global_step, None) is None:
             return
-        control.should_training_stop = control.should_save = True
+        self._stopped = control.should_training_stop = control.should_save = True
         if control.should_evaluate:  # that comes before the save, and may outlast the grace period
             trainer._save_checkpoint(trainer.model, trial=None)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """The Trainer also calls this when it stops in the middle of an epoch.
+
+        An evaluation draws random numbers and may step the scheduler. So the checkpoint must come
+        after one exactly if an unbroken run has it.
+        """
+        if not self._stopped:
+            return
+        if state.epoch % 1 and state.global_step < state.max_steps:
+            control.should_evaluate = control.should_save = False
+        elif control.should_evaluate:
+            control.should_save = True
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
         self._stock.on_train_end(*args, **kwargs)  # removes its handler

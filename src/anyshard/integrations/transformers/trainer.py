@@ -3,24 +3,27 @@
 import dataclasses
 import os
 import tempfile
-from collections.abc import Callable
-from functools import cached_property, partial
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, closing
+from functools import cached_property
 from typing import Any
 
 from anyshard import RNG, load
-from anyshard.errors import CorruptCheckpointError, log, printable
+from anyshard.errors import CheckpointError, CorruptCheckpointError, log, printable
 from anyshard.integrations import _trainers as trainers
 from anyshard.integrations._generators import States, assign, states_of
 from anyshard.integrations._packages import extra, require_methods
 from anyshard.run.assets import Assets
 from anyshard.run.introspect import adapter_tensors, global_generators
-from anyshard.run.trainers import PathSaver, is_foreign, step_path
+from anyshard.run.trainer_folders import NOTICES_TO_TRAINER
+from anyshard.run.trainers import is_committed, is_foreign, step_path
 
 with extra("transformers"):
     import transformers
     from transformers.trainer_callback import ExportableState, TrainerCallback
 
     from anyshard.integrations._prepared import Resumable, make_resumable
+    from anyshard.integrations.transformers.logs import following_log_level
     from anyshard.integrations.transformers.preemption import stopping_on_signals
 
 
@@ -30,6 +33,11 @@ require_methods(
     {
         "_save_checkpoint": ["model", "trial"],
         "_get_output_dir": ["trial"],
+        "_determine_best_metric": ["metrics", "trial"],
+        "_init_training_state": [
+            *("max_steps", "num_update_steps_per_epoch", "num_train_epochs"),
+            *("resume_from_checkpoint", "trial"),
+        ],
         "_push_from_checkpoint": ["checkpoint_folder"],
         "_prepare_for_training": ["max_steps", "train_dataloader", "resume_from_checkpoint"],
         "_load_from_checkpoint": ["resume_from_checkpoint", "model"],
@@ -44,11 +52,13 @@ require_methods(
 
 
 @dataclasses.dataclass
-class _TrainCall:
+class _TrainCall(trainers.TrainCall):
     """What lasts for one call of `train`."""
 
-    saver: PathSaver = dataclasses.field(default_factory=PathSaver)
-    assets: dict[str, bytes] | None = None
+    path: str | None = None  # of the checkpoint to resume from
+    remote_best: str | None = None  # its `best_model_checkpoint`, if that is in an object store
+    has_resumed: bool = False  # before that, an older checkpoint can take a damaged one's place
+    evaluated: tuple[int, Mapping[str, Any]] = (-1, {})  # the last evaluation's step and metrics
     loader: Resumable | None = None
     contents: list[str] | None = None  # the keys in the checkpoint resumed from, if it is ours
     deferred: bool = False  # that checkpoint is loaded whole, once everything is wrapped
@@ -58,17 +68,36 @@ class _TrainCall:
 class Trainer(_Stock):  # type: ignore[misc]
     """Replaces `transformers.Trainer`: saves in the background, and resumes under any layout.
 
-    It takes the same arguments. It is also a mixin: `class Mine(SFTTrainer, Trainer): pass`.
+    It takes the same arguments, and `checkpoint_options`. It is also a mixin:
+    `class Mine(SFTTrainer, Trainer): pass`.
+
+    Attributes:
+        checkpoint_options: `Checkpointer`'s options by name, and `root` for where checkpoints go
+            in place of `output_dir`. A mixin that takes no further keywords can set it instead.
 
     Example:
         >>> from anyshard.integrations.transformers import Trainer
         >>> trainer = Trainer(model=model, args=TrainingArguments("run"), train_dataset=data)
-        >>> trainer.train(resume_from_checkpoint=True)
+        >>> trainer.train(resume_from_checkpoint="auto")
     """
+
+    checkpoint_options: Mapping[str, Any] | None = None
+
+    def __init__(
+        self, *args: Any, checkpoint_options: Mapping[str, Any] | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        if checkpoint_options is not None:
+            self.checkpoint_options = checkpoint_options
+        self._new_train_call()  # so that a wrong option shows now
 
     @cached_property
     def _anyshard(self) -> _TrainCall:
-        return _TrainCall()
+        return self._new_train_call()
+
+    def _new_train_call(self) -> _TrainCall:
+        reason = _changes_weights_between_steps(self)
+        return _TrainCall.of(self, unfit={"overlap": reason} if reason else {})
 
     def train(
         self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any
@@ -78,25 +107,80 @@ class Trainer(_Stock):  # type: ignore[misc]
                 "anyshard's Trainer does not push checkpoint folders to the Hub. Set hub_strategy "
                 "to 'every_save' or 'end'"
             )
-        paths = trainers.resume_candidates(resume_from_checkpoint, self.args.output_dir)
-        for path in paths[:-1]:
-            try:
-                return self._train_from(path, args, kwargs)
-            except _DamagedAtResume as error:
-                log.warning("passed over %s: %s", printable(path), error)
-        return self._train_from(paths[-1] if paths else None, args, kwargs)
+        with following_log_level():
+            with closing((run := self._new_train_call()).saver):
+                path, *older = trainers.resume_candidates(resume_from_checkpoint, run) or [""]
+            while True:
+                run = self._new_train_call()
+                try:
+                    return self._train_from(run, path or None, args, kwargs)
+                except CorruptCheckpointError as error:
+                    if run.has_resumed:
+                        raise
+                    if not older:
+                        raise trainers.cannot_resume(error, resume_from_checkpoint) from None
+                    log.warning("passed over %s: %s", printable(path), error)
+                    path = older.pop(0)
 
-    def _train_from(self, path: str | None, args: Any, kwargs: Any) -> Any:
-        run = self._anyshard = _TrainCall()
-        run.saver.resumed = path
+    def _train_from(self, run: _TrainCall, path: str | None, args: Any, kwargs: Any) -> Any:
+        self._anyshard = run
+        run.path = run.saver.resumed = path
         try:
-            if path is not None and not is_foreign(path):
-                run.contents, run.deferred = _resuming(trainers.saved_keys, path), True
-            with stopping_on_signals(self):
-                return super().train(path, *args, **kwargs)
+            with ExitStack() as stack:
+                folder = None if path is None else stack.enter_context(self._open_for_resume(path))
+                barrier = self.accelerator.wait_for_everyone
+                stack.enter_context(trainers.own_callbacks(self, TrainerCallback, barrier))
+                stack.enter_context(stopping_on_signals(self))
+                return super().train(folder, *args, **kwargs)
         finally:
             del self._anyshard
             run.saver.close()
+
+    def _open_for_resume(self, path: str) -> AbstractContextManager[str]:
+        """Collective. Gives the folder to pass to the stock `train`."""
+        run = self._anyshard
+        if not is_foreign(path):
+            run.contents, run.deferred = trainers.saved_keys(path), True
+        elif not os.path.exists(path):
+            raise CheckpointError(
+                f"{printable(path)} is the stock Trainer's checkpoint, which resumes only from a "
+                "local folder. Copy it to one, and give that path"
+            )
+        state = trainers.saved_state(path)
+        best = state.get("best_model_checkpoint")
+        if best is None or os.path.isdir(best) or not is_committed(best):
+            return trainers.state_folder(path, state)
+        run.remote_best = best  # the stock Trainer would say that it is gone
+        return trainers.state_folder(None, state | {"best_model_checkpoint": None})
+
+    def _init_training_state(
+        self,
+        max_steps: int,
+        num_update_steps_per_epoch: int,
+        num_train_epochs: int,
+        resume_from_checkpoint: str | None,
+        trial: Any,
+    ) -> Any:
+        place = super()._init_training_state(
+            max_steps, num_update_steps_per_epoch, num_train_epochs, resume_from_checkpoint, trial
+        )
+        if self._anyshard.remote_best is not None:
+            self.state.best_model_checkpoint = self._anyshard.remote_best
+        if self.state.global_step >= max_steps:  # the stock loop would train one more step
+            return num_train_epochs, 0
+        return place
+
+    def _determine_best_metric(self, metrics: dict[str, float], trial: Any) -> Any:
+        self._anyshard.evaluated = self.state.global_step, metrics
+        return super()._determine_best_metric(metrics, trial)
+
+    def _checkpoint_root(self, trial: Any) -> str:
+        """The trials of a hyperparameter search each have a folder in the root."""
+        folder, root = str(self._get_output_dir(trial=trial)), self._anyshard.root
+        if (self.checkpoint_options or {}).get("root") is None:
+            return folder
+        below = os.path.relpath(folder, self.args.output_dir)
+        return root if below == "." else os.path.join(root, below)
 
     def _checkpointed_state(self) -> dict[str, Any]:
         state = {"model": self.model_wrapped, "optimizer": self.optimizer, "rng": RNG()}
@@ -106,21 +190,34 @@ class Trainer(_Stock):  # type: ignore[misc]
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         run, args = self._anyshard, self.args
-        run.saver.wait()
+        run.wait()
+        if self.state.log_history:  # an `on_log` may expect that
+            run.log_reports(self)
         if self.hp_search_backend is None and trial is None:
             self.store_flos()
-        root, step = self._get_output_dir(trial=trial), self.state.global_step
+        root, step = self._checkpoint_root(trial), self.state.global_step
         path = step_path(root, step)
         if self.state.best_global_step:
             best = step_path(root, self.state.best_global_step)
-            if best == path or os.path.exists(best):
+            is_known = best in (path, self.state.best_model_checkpoint)
+            if is_known or os.path.exists(best) or is_committed(best):
                 self.state.best_model_checkpoint = best
         model_only = {"model": self.model_wrapped}
         state = model_only if args.save_only_model else self._checkpointed_state()
         only, assets = _selection(self.model), self._checkpointed_files()
-        trainers.save_step(self, run.saver, root, state, only=only, assets=assets)
-        if trainers.needs_the_files_now(self, TrainerCallback):
-            run.saver.wait()
+        if assets and not args.save_only_model:
+            assets |= NOTICES_TO_TRAINER
+        metrics = run.evaluated[1] if run.evaluated[0] == step else None
+        trainers.save_step(
+            self,
+            run,
+            root,
+            state,
+            only=only,
+            assets=assets,
+            metrics=metrics,
+            callback_base=TrainerCallback,
+        )
         if args.push_to_hub and args.hub_strategy.value == "every_save":
             # Our file names differ at each save, and would pile up in the repository.
             self.save_model(_internal_call=True)
@@ -146,26 +243,31 @@ class Trainer(_Stock):  # type: ignore[misc]
         return run.assets | trainers.state_file(self)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        if self._anyshard.deferred:
+            return
         if is_foreign(resume_from_checkpoint):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
-        elif not self._anyshard.deferred:
+        else:
             state = {"model": self.model_wrapped if model is None else model}
             load(resume_from_checkpoint, state, only=_selection(self.model))
 
     def _prepare_for_training(
         self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None
     ) -> Any:
-        run, path = self._anyshard, resume_from_checkpoint
+        run = self._anyshard
+        path = resume_from_checkpoint if run.contents is None else run.path
         # The stock Trainer cannot shard the state that it saved unsharded.
         unsharded = path is not None and os.path.isfile(os.path.join(path, "optimizer.pt"))
         reshard = unsharded and (self.is_fsdp_enabled or self.is_deepspeed_enabled)
         stock = None if reshard or run.contents is not None else path
         model, loader = super()._prepare_for_training(max_steps, train_dataloader, stock)
+        self._new_train_call()  # checks the options against the optimizer, which exists only now
         run.deferred = False
         make_resumable(loader)
         run.loader = loader if isinstance(loader, Resumable) else None
         if path is not None and stock is None:
             self._load_checkpointed_state(path)
+        run.has_resumed = True
         if not self.args.save_only_model:
             state = self._checkpointed_state()
             trainers.prepare_saves(self, run.saver, state, _selection(self.model))
@@ -175,7 +277,7 @@ class Trainer(_Stock):  # type: ignore[misc]
         run = self._anyshard
         keys = run.contents or ["model", "optimizer", "scheduler"]
         state = {key: value for key, value in self._checkpointed_state().items() if key in keys}
-        _resuming(partial(load, state=state, only=_selection(self.model)), path)
+        load(path, state, only=_selection(self.model), timeout=run.saver.options.timeout)
         if run.contents is None and self.accelerator.scaler is not None:
             self._load_scaler(path)
         if "optimizer" not in state:
@@ -205,8 +307,18 @@ class Trainer(_Stock):  # type: ignore[misc]
         run.generators = {}
 
     def _finalize_training(self, trial: Any, num_train_samples: int, start_time: float) -> Any:
-        self._anyshard.saver.wait()
-        return super()._finalize_training(trial, num_train_samples, start_time)
+        run, args, best = self._anyshard, self.args, self.state.best_model_checkpoint
+        run.finish(self)
+        # Under a limit of 1 the stock Trainer now deletes all but the best, in `output_dir`.
+        limit, args.save_total_limit = args.save_total_limit, None
+        try:
+            output = super()._finalize_training(trial, num_train_samples, start_time)
+        finally:
+            args.save_total_limit = limit
+        if limit == 1 and args.should_save and best and run.saved:
+            if os.path.basename(best) != os.path.basename(run.saved):
+                run.saver.delete(run.saved, is_first_rank=True)
+        return output
 
     def _load_best_model(self) -> None:
         path = self.state.best_model_checkpoint
@@ -216,15 +328,16 @@ class Trainer(_Stock):  # type: ignore[misc]
             self._load_from_checkpoint(path)
 
 
-class _DamagedAtResume(CorruptCheckpointError):
-    """Damage found before any step was trained, so an older checkpoint can take its place."""
-
-
-def _resuming(read: Callable[[str], Any], path: str) -> Any:
-    try:
-        return read(path)
-    except CorruptCheckpointError as error:
-        raise _DamagedAtResume(str(error)) from error
+def _changes_weights_between_steps(trainer: Any) -> str | None:
+    """Why the weights would change under an overlapped copy, if they would."""
+    name = getattr(trainer.args.optim, "value", trainer.args.optim)
+    if "lomo" in name or "layerwise" in name:
+        return f"optim={name!r} updates the weights during the backward pass"
+    optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)  # under Accelerate's
+    kind = (trainer.optimizer_cls_and_kwargs or [optimizer])[0]
+    if "schedule_free" in name or callable(getattr(kind, "eval", None)):
+        return "a schedule-free optimizer changes the weights whenever the Trainer evaluates"
+    return None
 
 
 def _selection(model: Any) -> Callable[[str], bool] | None:

@@ -120,7 +120,11 @@ def read_model(folder: Folder) -> ForeignState | None:
 def with_training(folder: Folder, state: ForeignState) -> ForeignState:
     """Adds the optimizer, the scheduler and the rest, if the Trainer or Accelerate left them."""
     for key, names in _BESIDE.items():
-        if key not in state.tree and (name := folder.first(*names)):
+        if (
+            key not in state.tree
+            and (name := folder.first(*names))
+            and not _is_notice(folder, name)
+        ):
             state.tree[key] = tensorfiles.read_tensors(folder, name).value
     if TRAINER_STATE in folder.files:
         state.step = folder.json(TRAINER_STATE, _TrainerState).global_step
@@ -129,6 +133,12 @@ def with_training(folder: Folder, state: ForeignState) -> ForeignState:
     elif "training_args.bin" in folder.files and "optimizer" in state.tree:
         raise folder.incomplete(f"{NAME} Trainer", [TRAINER_STATE])  # which it writes last
     return state
+
+
+def _is_notice(folder: Folder, name: str) -> bool:
+    """Whether the file is our own stand-in, in a folder that has lost its manifest."""
+    notice = foreign.NOTICES_TO_TRAINER.get(name)
+    return notice is not None and folder.size(name) == len(notice) and folder.read(name) == notice
 
 
 def _read_fsdp(folder: Folder) -> ForeignState | None:

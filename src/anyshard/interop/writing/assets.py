@@ -10,10 +10,12 @@ from anyshard.engine.read.blocks import BATCH_BYTES
 from anyshard.engine.read.source import Source
 from anyshard.errors import CheckpointError, RemovedError, log, printable, some
 from anyshard.format.foreign import (
+    ADAPTER_FILE,
     DCP_METADATA,
     MODEL_INDEX,
     NOTICE_TO_DCP,
     NOTICE_TO_LIGHTNING,
+    NOTICES_TO_TRAINER,
     TRAINER_STATE,
 )
 from anyshard.format.manifest import Blob
@@ -29,6 +31,11 @@ _DATA = re.compile(
     r"\..*|.*\.(bin|pkl|h5|msgpack|gguf|onnx|onnx_data|ot|tflite|npz|pdz|pdstates)|zero_to_fp32\.py"
 )
 _FOLDERS = ("additional_chat_templates",)
+_NOTICES = [
+    (DCP_METADATA, NOTICE_TO_DCP),
+    *NOTICE_TO_LIGHTNING.items(),
+    *NOTICES_TO_TRAINER.items(),
+]
 _LARGEST = 100 << 20  # tokenizers reach a third of this
 
 
@@ -38,8 +45,10 @@ def read_assets(team: Team, source: Source) -> dict[str, bytes]:
         return given or {}
     folder, activity = Folder(team, store), f"reading {printable(store.location)}"
     if source.manifest is not None:
-        extras = {p: blob for p, blob in source.manifest.extras.items() if p != MODEL_INDEX}
-        for path, notice in {DCP_METADATA: NOTICE_TO_DCP, **NOTICE_TO_LIGHTNING}.items():
+        extras = dict(source.manifest.extras)
+        for path in (MODEL_INDEX, ADAPTER_FILE):  # the target's weights bring their own
+            extras.pop(path, None)
+        for path, notice in _NOTICES:
             if extras.get(path) == Blob.of(notice):  # it is about that folder alone
                 del extras[path]
         token = source.manifest.token

@@ -93,7 +93,7 @@ def _stand_for(source: Source, twins: Mapping[str, str | None]) -> bool:
 
 def _keys(manifest: Manifest, paths: dict[str, str]) -> dict[str, str]:
     """The keys of a checkpoint of ours. What its export kept out of the model files stays out."""
-    tensors, adapter = manifest.tensors, ADAPTER_FILE in manifest.copies
+    tensors, adapter = manifest.tensors, ADAPTER_FILE in manifest.fixed_names
     keys = {}
     for name, path in paths.items():
         entry = tensors[name]

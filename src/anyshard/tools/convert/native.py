@@ -21,7 +21,14 @@ from anyshard.engine.shards import (
 )
 from anyshard.errors import CheckpointError, printable
 from anyshard.format.dtypes import VALUE, Array, widens
-from anyshard.format.foreign import CONFIG, DCP_METADATA, NOTICE_TO_DCP, STEP_FOLDER
+from anyshard.format.foreign import (
+    CONFIG,
+    DCP_METADATA,
+    NOTICE_TO_DCP,
+    NOTICES_TO_TRAINER,
+    STEP_FOLDER,
+    TRAINER_STATE,
+)
 from anyshard.format.names import EXTRA, escape
 from anyshard.format.records import METADATA
 from anyshard.interop.writing.job import Job, Output
@@ -141,6 +148,8 @@ def write(job: Job) -> None:
     request = _describe(job, device)
     if STEP_FOLDER.fullmatch(job.final_name):
         request.extras = {**request.extras, DCP_METADATA: NOTICE_TO_DCP}
+    if TRAINER_STATE in request.extras and any(n.startswith("optimizer/") for n in source.entries):
+        request.extras = {**NOTICES_TO_TRAINER, **request.extras}
     job.note_positional()
     job.note_refused()
     step = step_of(job.name)
