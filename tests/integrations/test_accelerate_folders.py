@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import anyshard
+from anyshard.tools.shrink import shrink_checkpoint
 from support.oracle import assert_same
 from support.ranks import run
 
@@ -111,6 +112,22 @@ def test_unfinished_and_damaged_folders_are_passed_over(tmp_path):
     assert ["checkpoint_2" in warnings[0], "checkpoint_1" in warnings[1]] == [True, True]
     assert resumed.save_state() == unfinished
     loads_as(unfinished, first)
+
+
+@on_ranks(1)
+def test_a_shrunk_folder_is_neither_counted_nor_resumed(tmp_path):
+    accelerator = numbered(tmp_path, limit=2)
+    whole, shrunk = accelerator.save_state(), accelerator.save_state()
+    shrink_checkpoint(shrunk, force=True, dry_run=False)
+    with pytest.raises(anyshard.CheckpointError, match="weights"):
+        accelerator.load_state(shrunk)
+    resumed = numbered(tmp_path, 1)
+    resumed.load_state()
+    assert_same(state_of(resumed), state_of(accelerator))
+    accelerator.save_state()
+    assert is_ours(whole)
+    accelerator.save_state()
+    assert not whole.exists() and is_ours(shrunk)
 
 
 @on_ranks(1)

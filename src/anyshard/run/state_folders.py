@@ -21,9 +21,10 @@ from anyshard.run.teams import form_team, operation
 from anyshard.storage import open_store
 
 T = TypeVar("T")
-Kind = Literal["none", "unfinished", "stock", "anyshard"]
+Kind = Literal["none", "unfinished", "shrunk", "stock", "anyshard"]
 
-_PRECEDENCE: tuple[Kind, ...] = ("none", "unfinished", "stock", "anyshard")  # between disks
+# Where disks differ, the later one counts.
+_PRECEDENCE: tuple[Kind, ...] = ("none", "unfinished", "shrunk", "stock", "anyshard")
 _NUMBERED = re.compile(r"checkpoint_(0|[1-9][0-9]{0,17})")
 _GENERATORS = re.compile(r"random_states_\d+\.pkl")  # written after the models and optimizers
 _MODEL_FILES = {MODEL_FILE, MODEL_INDEX, ADAPTER_FILE, *DESCRIPTIONS}
@@ -109,7 +110,8 @@ class StateFolders:
         if stock:
             return "stock"
         if MANIFEST in names:
-            return "anyshard"
+            summary = self._look(path).summary
+            return "shrunk" if summary is not None and summary.weights_only else "anyshard"
         if folders.has_marker(names):
             return "unfinished"
         return "anyshard" if self._look(path).status in ("damaged", "denied") else "none"

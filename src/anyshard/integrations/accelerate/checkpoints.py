@@ -153,7 +153,7 @@ class Checkpoints:
                 paths.append(numbered_path(root, number))
             elif not paths:
                 path = printable(numbered_path(root, number))
-                log.warning("passed over %s, which is incomplete", path)
+                log.warning("passed over %s, which is incomplete or has only weights", path)
         if paths := self._with_tier(root, paths):
             return paths
         raise FileNotFoundError(f"there is no finished checkpoint in {printable(root)}")
@@ -224,14 +224,15 @@ def _numbered_root(accelerator: Any) -> str | None:
 def _make_room(folders: StateFolders, root: str, naming: Any) -> list[str]:
     """Collective: the folders that `total_limit` drops once the next one is saved."""
     number, limit = naming.iteration, naming.total_limit
-    if folders.kind(path := numbered_path(root, number)) in _FINISHED:
+    if folders.kind(path := numbered_path(root, number)) in (*_FINISHED, "shrunk"):
         raise ValueError(
             f"Checkpoint directory {printable(path)} ({number}) already exists. Call "
             "`load_state()` first, or set `project_configuration.iteration` to the next number"
         )
     if limit is None:
         return []
-    others = {n: kind in _FINISHED for n, kind in folders.numbered(root).items() if n != number}
+    counted = {n: kind for n, kind in folders.numbered(root).items() if kind != "shrunk"}
+    others = {n: kind in _FINISHED for n, kind in counted.items() if n != number}
     kept = [number, *(n for n in reversed(others) if others[n])][: max(limit, 1)]
     # An unfinished one among the kept may be on its way from the fast tier.
     dropped = (n for n in others if n not in kept and (others[n] or n < min(kept)))
