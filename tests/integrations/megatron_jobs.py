@@ -70,10 +70,13 @@ def save_all(root):
 
     job = Job(2, 1, seed=SEED, steps=2, sharding="dp_reshardable")
     group = parallel_state.get_data_parallel_group()
-    spread = fully_parallel.FullyParallelSaveStrategyWrapper(SaveStrategy(), group)
+    reports = []
+    options = {"compress": "lossless", "memory": "4kB", "timeout": 200, "on_save": reports.append}
+    small = SaveStrategy(checkpoint_options=options)
+    spread = fully_parallel.FullyParallelSaveStrategyWrapper(small, group)
     for name, strategy in (("our-buckets", spread), ("their-buckets", None)):
         _save(job.sharded_state_dict(), root / name, strategy, content_metadata=job.metadata)
-    found["buckets"] = job.gathered()
+    found["buckets"], found["reported"] = job.gathered(), [report.path for report in reports]
     return found
 
 

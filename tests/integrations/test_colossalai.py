@@ -18,6 +18,7 @@ from support import colossal
 from support.boosted import SETUPS, Job, Net, Setup, differences
 from support.boosted_ranks import no_gathering, on_ranks, run  # noqa: F401
 from support.needs import REPOSITORY
+from support.oracle import codecs_in
 
 pytestmark = pytest.mark.colossalai
 ZERO = Setup(2, "zero", "bf16", {"stage": 2})
@@ -29,10 +30,10 @@ TWO = {
 }
 
 
-def _ours(job):
+def _ours(job, **options):
     from anyshard.integrations.colossalai import CheckpointIO
 
-    job.booster.checkpoint_io = CheckpointIO()
+    job.booster.checkpoint_io = CheckpointIO(checkpoint_options=options)
     return job
 
 
@@ -65,6 +66,24 @@ def test_a_resume_from_a_background_save_is_an_unbroken_run(folder, name):
         _load(second, folder)
     assert differences(second.train(2, 3).memory(), first.memory()) == []
     assert {key.split("/")[0] for key in anyshard.open(folder / "optimizer")} == {"optimizer"}
+
+
+@on_ranks("ddp", "zero2-bf16")
+def test_the_options_reach_both_kinds_of_save(folder, setup):
+    reports, options = [], {"compress": "lossless", "omit": "weights"}
+    first = _ours(Job(TWO[setup]), on_save=reports.append, **options).train(0)
+    for name, use_async in (("blocking", False), ("background", True)):
+        _save(first, folder / name, use_async=use_async)
+        first.booster.checkpoint_io.wait()
+        if setup == "ddp":  # ZeRO's shards are too small to compress
+            assert codecs_in(folder / name / "optimizer") == {"zstd"}
+        else:
+            assert not (folder / name / "model/model.safetensors.index.json").exists()
+        second = _load(_ours(Job(TWO[setup], seed=1)), folder / name)
+        assert differences(second.memory(), first.memory()) == []
+    assert len(reports) == 4
+    with pytest.raises(ValueError, match="remove `overlap`"):
+        _ours(first, overlap=True)
 
 
 def _save_each(root, setups):

@@ -13,6 +13,7 @@ import torch
 import anyshard
 from anyshard.tools.convert import convert
 from support import needs, shell, stack_ranks
+from support.oracle import codecs_in
 
 pytestmark = pytest.mark.megatron
 
@@ -76,6 +77,12 @@ def loaded(saved):
 
 def test_training_goes_on_bit_for_bit(saved):
     assert_same(saved[1]["resumed"], saved[1]["next"])
+
+
+def test_the_options_reach_the_save(saved):
+    root, found = saved
+    assert codecs_in(root / "our-buckets") == {"zstd"} and not codecs_in(root / "ours")
+    assert found["reported"] == [str(root / "our-buckets")]
 
 
 @pytest.mark.parametrize("case", MOVES | BUCKET_MOVES | EXPERT_MOVES)

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 import anyshard
 from anyshard.tools.convert import convert
 from support import needs, shell, stack_ranks
+from support.oracle import codecs_in
 
 pytestmark = pytest.mark.torchtitan
 PIPELINE = {"pipeline_parallel_degree": 2, "pipeline_parallel_schedule": "1F1B"}
@@ -91,8 +92,9 @@ def test_a_run_that_is_killed_in_a_save_resumes_bit_for_bit(train, unbroken, tmp
     assert list(tmp_path.glob("checkpoint/step-6/state/*.safetensors"))
     assert not (tmp_path / "checkpoint/step-6/anyshard.json").exists()
 
-    assert run() == between(unbroken, 4)
+    assert run(checkpoint_options={"compress": "lossless"}) == between(unbroken, 4)
     assert names(tmp_path) == ["step-6", "step-8"]
+    assert codecs_in(tmp_path / "checkpoint/step-6") == {"zstd"}
     assert json.loads((tmp_path / "checkpoint/step-8/anyshard.json").read_bytes())["step"] == 8
 
 

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, Qwen2ForCausalLM
 
 import anyshard
 from support import shell, stack_ranks
-from support.oracle import assert_same
+from support.oracle import assert_same, codecs_in
 
 pytestmark = pytest.mark.verl
 
@@ -85,6 +85,11 @@ def actor(root, name):
 
 def weights(state):
     return {k.removeprefix("model/"): v for k, v in state.items() if k.startswith("model/")}
+
+
+def test_the_options_of_the_class_reach_the_save(root, saved):
+    assert codecs_in(actor(root, "ours-fsdp1")) == {"zstd"}
+    assert not codecs_in(actor(root, "ours-fsdp2"))
 
 
 def assert_moves_to_three_ranks(root, saved, moves):

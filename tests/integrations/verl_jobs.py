@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 from unittest.mock import MagicMock
 
 import numpy as np
@@ -163,7 +164,11 @@ def save_each(root, cases):
     """For each (layout, stock, config): the state that was saved, and how the run went on."""
     results = {}
     for name, (layout, stock, config) in cases.items():
-        one, path = engine(layout, stock=stock, **config), f"{root}/{name}/global_step_2/actor"
+        options = {"compress": "lossless"} if name == "ours-fsdp1" else None
+        with mock.patch.object(
+            transformer_impl.FSDPCheckpointManager, "checkpoint_options", options
+        ):
+            one, path = engine(layout, stock=stock, **config), f"{root}/{name}/global_step_2/actor"
         train(one, 2)
         torch.manual_seed(dist.get_rank())
         results[name] = {"saved": gathered(one)}

@@ -1,5 +1,7 @@
 """Whole tensors gathered by PyTorch itself, and comparison bit for bit."""
 
+import json
+
 import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
@@ -35,6 +37,12 @@ def _bits(value):
         data = flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b""
         return str(value.dtype).removeprefix("torch."), tuple(value.shape), data
     return value.dtype.name, value.shape, value.tobytes()
+
+
+def codecs_in(folder):
+    """The codecs that a checkpoint's sidecars name."""
+    sidecars = (json.loads(file.read_bytes()) for file in folder.glob("state/*.sums.json"))
+    return {shard.get("codec") for sidecar in sidecars for shard in sidecar.values()} - {None}
 
 
 def assert_same(actual, expected, where="state"):

@@ -28,6 +28,7 @@ from anyshard.run.saver import Saver, SaveTarget
 from anyshard.run.sources import resolve
 from anyshard.run.step_folders import as_step_folder
 from anyshard.run.teams import operation, start_of_call
+from anyshard.run.trainer_options import TrainerOptions
 from anyshard.state.fqns import BY_RANK, fqn_of, parents_of
 from anyshard.state.fqns import OwnEntry as OwnEntry
 from anyshard.state.fqns import StateDicts as StateDicts
@@ -65,6 +66,7 @@ class FqnSave:
     weights: tuple[str, ...] | None
     assets: Any
     overwrite: bool
+    options: TrainerOptions
 
 
 class SavedLeaf(NamedTuple):
@@ -100,6 +102,7 @@ class FqnSaver:
     def __init__(self) -> None:
         # A blocking save writes from the live tensors, so its plan has no snapshot.
         self._savers: dict[bool, Saver] = {}  # by whether they save in the background
+        self._last: Saver | None = None  # they share its team
         self._lock = threading.RLock()
         self._warned: set[str] = set()
 
@@ -107,7 +110,7 @@ class FqnSaver:
         """Collective: save, and wait until that is durable."""
         self._wait()
         with self._lock:
-            saver = self._idle_saver(save.ranks, background=False)
+            saver = self._idle_saver(save, background=False)
             saver.save(*self._prepare(saver.team, save))
             return self._saved(saver, save)
 
@@ -115,7 +118,7 @@ class FqnSaver:
         """Collective: take a snapshot, and commit it in the background."""
         self._wait()
         with self._lock, gc_paused():
-            saver = self._idle_saver(save.ranks, background=True)
+            saver = self._idle_saver(save, background=True)
             task = saver.start(*self._prepare(saver.team, save))
             return task, self._saved(saver, save)
 
@@ -135,14 +138,21 @@ class FqnSaver:
             if (task := saver.task) is not None:
                 task.wait()
 
-    def _idle_saver(self, ranks: Ranks, background: bool) -> Saver:
+    def _idle_saver(self, save: FqnSave, background: bool) -> Saver:
         self._wait()
-        saver = self._savers.get(background)
-        if saver is None or saver.team.watchdog.failure is not None:
-            team = ranks.team(one_call=False)
-            saver = self._savers[background] = Saver(team, memory=None if background else 0)
+        if self._last is not None:
+            self._last.raise_late_failure()
+        if self._last is None or self._last.team.watchdog.failure is not None:
+            team = save.ranks.team(one_call=False)
+            self._savers.clear()
+        else:
+            team = self._last.team
+        saver, memory = self._savers.get(background), save.options.memory if background else 0
+        if saver is None or saver.stager.budget != memory:
+            saver = self._savers[background] = Saver(team, memory)
+        self._last = saver
         saver.take_error()
-        saver.team.watchdog.timeout = ranks.timeout  # a job may change it as it runs
+        team.watchdog.timeout = save.ranks.timeout  # a job may change it as it runs
         saver.lineage = None  # each path may be in another root
         return saver
 
@@ -151,7 +161,7 @@ class FqnSaver:
             to = _target(team, save)
             if not save.overwrite and team.rank == 0:
                 _refuse_existing(team, save.path)
-            dicts, options = save.state(), SaveOptions(save.weights)
+            dicts, options = save.state(), SaveOptions(save.weights, compress=save.options.compress)
         # Any key would do, but a save warns of a state that lacks the one for the weights.
         key = options.weights_key if options.weights_key in dicts.nested else None
         return {key: dicts}, options, to
@@ -175,9 +185,10 @@ class FqnSaver:
 def _target(team: Team, save: FqnSave) -> SaveTarget:
     """As in DCP, the folder stands alone, even if it is named like one of a run's."""
     root = Root(team, Catalog(open_store(save.path, team.watchdog.timeout), [""]))
-    root.over_dcp = True
+    root.over_dcp, root.replicas = True, save.options.replicas
     step = step_of(split_location(save.path)[1]) or 0
-    return as_step_folder(SaveTarget(root, step, name="", assets=Assets(save.assets)))
+    to = SaveTarget(root, step, name="", assets=Assets(save.assets), on_save=save.options.on_save)
+    return as_step_folder(to)
 
 
 def _refuse_existing(team: Team, path: Location) -> None:

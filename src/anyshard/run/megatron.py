@@ -64,7 +64,7 @@ def _keys_of(source: Source) -> StoredKeys:
 
 
 def begin_save(
-    path: str, describe: Callable[[], State], layout: Mapping[str, str]
+    path: str, describe: Callable[[], State], layout: Mapping[str, str], timeout: float
 ) -> tuple[State, int, dict[str, bytes]]:
     """Collective: the state, the step, and on rank 0 the files to commit with them.
 
@@ -72,7 +72,7 @@ def begin_save(
     folder again, and puts back that of the checkpoint which the save is going to replace.
     `layout` is saved with optimizer buckets.
     """
-    team = form_team()
+    team = form_team(None, timeout)
     with operation(team, "save"):
         step, extras = 0, dict[str, bytes]()
         if team.rank == 0:

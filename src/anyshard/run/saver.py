@@ -221,14 +221,14 @@ class Saver:
 
     def save(self, state: Mapping[Any, Any], options: SaveOptions, to: SaveTarget) -> None:
         """Collective: stage and commit on this thread."""
-        began, events = time.monotonic(), StagingEvents.new()
+        began, events, self._has_saved = time.monotonic(), StagingEvents.new(), False
         try:
             with operation(self.team, f"save({to.folder})"):
                 request, staged = self._staging.stage(state, options, to.assets, events, once=True)
                 saved = self._commit(request, staged, to, options.compress)
         finally:
             events.set()
-        elapsed = time.monotonic() - began
+        elapsed, self._has_saved = time.monotonic() - began, True
         self._report(to, saved, blocked=elapsed, durable=elapsed)
 
     def save_request(self, request: SaveRequest, to: SaveTarget, task: str) -> None:
@@ -358,6 +358,15 @@ class Saver:
         """A timeout breaks a team for good. Only a `Checkpointer` keeps its saver after one."""
         if (failure := self.team.watchdog.failure) is not None:
             raise CheckpointError(f"this Checkpointer is closed; make a new one. Cause: {failure}")
+
+    def raise_late_failure(self) -> None:
+        """Raise, once, what broke the team at the end of a save that had already succeeded.
+
+        The other ranks raise it in this same call, so a new team would wait for them in vain.
+        """
+        if self._has_saved and (failure := self.team.watchdog.failure) is not None:
+            self._has_saved = False
+            raise CheckpointError(f"this save was not made. Cause: {failure}")
 
     def start_warmup(self, state: Mapping[Any, Any], options: SaveOptions) -> None:
         """Have the next optimizer step prepare the first save. All ranks call it after a round."""

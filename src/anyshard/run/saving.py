@@ -13,6 +13,7 @@ from anyshard.run.assets import Assets
 from anyshard.run.saver import Saver, SaveTarget
 from anyshard.run.step_folders import as_step_folder
 from anyshard.run.teams import form_team
+from anyshard.run.trainer_options import TrainerOptions
 from anyshard.state.options import Omit, Only, SaveOptions
 from anyshard.storage import Location, open_store, split_location
 
@@ -59,9 +60,25 @@ def save(
     Example:
         >>> anyshard.save("final", {"model": model, "optimizer": optimizer})
     """
-    options, files = SaveOptions(weights, only, omit, compress), Assets(assets)
-    saver = Saver(form_team(group, timeout), memory=0)  # the caller waits, so nothing is copied
-    to = replace(target_at(saver.team, path), assets=files, may_shrink=True)
+    options = TrainerOptions(omit=omit, compress=compress, timeout=timeout)
+    return save_with(options, path, state, weights=weights, only=only, assets=assets, group=group)
+
+
+def save_with(
+    given: TrainerOptions,
+    path: Location,
+    state: Mapping[Any, Any],
+    *,
+    weights: str | None = "model",
+    only: Only = None,
+    assets: Any = None,
+    group: Any = None,
+) -> str:
+    """Collective: `save`, with an integration's `checkpoint_options`."""
+    options, files = SaveOptions(weights, only, given.omit, given.compress), Assets(assets)
+    saver = Saver(form_team(group, given.timeout), memory=0)  # the caller waits: no snapshot
+    to = replace(target_at(saver.team, path), assets=files, may_shrink=True, on_save=given.on_save)
+    to.root.replicas = given.replicas
     if isinstance(state, Mapping) and "train_state" in state:  # torchtitan's
         to = as_step_folder(to)
     saver.save(state, options, to)

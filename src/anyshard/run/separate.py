@@ -31,7 +31,10 @@ def names_only(model: Any) -> NamesOnly:
 
 
 def optimizer_state(
-    optimizer: Any, find_model: Callable[[], Any], whole: Sequence[Sequence[Hashable]] | None = None
+    optimizer: Any,
+    find_model: Callable[[], Any],
+    whole: Sequence[Sequence[Hashable]] | None = None,
+    timeout: float = 600,
 ) -> dict[str, Any]:
     """Collective: the state of an optimizer alone.
 
@@ -41,8 +44,9 @@ def optimizer_state(
         whole: For a load, if ranks have different parameters: the identities in each group before
             the model was divided. They show ties between stages, and give names to files that know
             parameters only by position.
+        timeout: Seconds without progress after which every rank raises.
     """
-    team = form_team()
+    team = form_team(None, timeout)
     with operation(team, "name the optimizer's parameters"):
         model = names_only(find_model())
         if whole is not None:
@@ -72,9 +76,9 @@ def _join_stages(
             found[0].extend(name for name in names if name not in found[0])
 
 
-def on_any_rank(flag: bool) -> bool:
+def on_any_rank(flag: bool, timeout: float) -> bool:
     """Collective: whether it is true on any rank."""
-    team = form_team()
+    team = form_team(None, timeout)
     with operation(team, "load"):
         return team.any(flag)
 
@@ -89,12 +93,12 @@ def absolute(path: Location) -> str:
     return open_store(path).location
 
 
-def checkpoint_at(path: Location) -> Location:
+def checkpoint_at(path: Location, timeout: float) -> Location:
     """Collective: our checkpoint if `path` is its index, which lists no masters. Else `path`."""
     folder, name = split_location(path)
     if name != MODEL_INDEX:
         return path
-    team = form_team()
+    team = form_team(None, timeout)
     with operation(team, "load"):
         is_ours = MANIFEST in team.call(open_store(folder).list, f"listing {printable(folder)}")
         return folder if team.any(is_ours) else path
@@ -111,12 +115,12 @@ def read_file(path: Location) -> bytes:
     return read_metadata(open_store(folder), name)
 
 
-def claim(path: Location, call: str) -> Mapping[str, bytes]:
+def claim(path: Location, call: str, timeout: float) -> Mapping[str, bytes]:
     """Collective: the assets that mark a checkpoint as that of one `call`, such as "save_model".
 
     Raises if a file or another call's checkpoint is at `path`, since a save would replace it.
     """
-    team, store = form_team(), open_store(path)
+    team, store = form_team(None, timeout), open_store(path)
 
     def check() -> None:
         where = printable(store.location)

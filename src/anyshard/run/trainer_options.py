@@ -61,3 +61,21 @@ def trainer_options(
         timeout=check_seconds("timeout", raw.timeout),
         on_save=check_on_save(raw.on_save),
     )
+
+
+def state_dict_options(
+    given: Mapping[str, Any] | None, unfit: Mapping[str, str] = {}
+) -> TrainerOptions:
+    """`trainer_options` for an integration that gets tensors, and not a model and an optimizer."""
+    reasons = {
+        "overlap": "a state dict has no optimizer whose step could wait for the copy",
+        "omit": "a state dict does not say which tensors are master weights",
+        "fast": "the program names the folder that it loads, so it would not look in the tier",
+    }
+    options = trainer_options(given, unfit={**reasons, **unfit})
+    if options.compress not in (None, "lossless"):
+        raise ValueError(
+            f"a state dict does not say which tensors are Adam's moments, so `compress` cannot be "
+            f"{options.compress!r}. Give 'lossless'"
+        )
+    return options

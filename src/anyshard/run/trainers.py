@@ -156,6 +156,8 @@ class PathSaver:
     def _live_saver(self) -> Saver:
         """Raise the last save's error, or return a saver that is idle and whose teams work."""
         self.wait()
+        if self._saver is not None:
+            self._saver.raise_late_failure()
         is_broken = self._tier is not None and self._tier.is_broken
         if self._saver is None or self._saver.team.watchdog.failure is not None or is_broken:
             self.wait(for_copy=True)

@@ -4,6 +4,7 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,6 +19,8 @@ import anyshard
 from anyshard.engine.shards import LocalShard
 from anyshard.integrations import dcp
 from anyshard.integrations.dcp import groups
+from anyshard.ranks.rounds import Rounds
+from anyshard.ranks.watchdog import Stalled
 from anyshard.run import sources
 from anyshard.run.saver import Saver
 from support import ranks
@@ -236,6 +239,25 @@ def _the_groups_timeout(path):
             dcp.save({"step": 2}, checkpoint_id=path, process_group=group)
 
 
+def _a_stall_at_the_end_of_a_save_is_raised_by_the_next(path):
+    """With a new team, rank 0 would wait out a second timeout for ranks that have given up."""
+    group, end_call = dist.new_group(timeout=timedelta(seconds=60)), Rounds.end_call
+
+    def stall(rounds, finished):
+        end_call(rounds, finished)
+        if dist.get_rank() == 0:
+            raise Stalled
+
+    where = {"checkpoint_id": path, "process_group": group}
+    with mock.patch.object(Rounds, "end_call", stall):
+        dcp.async_save({"step": 1}, **where).result()
+    with pytest.raises(dcp.CheckpointException, match=r"after save.*died or stalled"):
+        dcp.save({"step": 2}, **where)
+    dcp.save({"step": 3}, **where)
+    dcp.load(state := {"step": 0}, **where)
+    assert state == {"step": 3}
+
+
 def _in_turn(path, cases):
     for case in cases:
         case(path / case.__name__)
@@ -255,6 +277,7 @@ def test_on_two_ranks(tmp_path):
         _a_folder_for_each_rank,
         _one_save_in_a_folder_for_each_rank,
         _a_foreign_folder_that_one_rank_cannot_read,
+        _a_stall_at_the_end_of_a_save_is_raised_by_the_next,
         _the_groups_timeout,
     ]
     ranks.run(2, _in_turn, tmp_path, cases)

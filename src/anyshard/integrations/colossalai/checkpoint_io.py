@@ -4,6 +4,7 @@ import io
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,6 +15,8 @@ import anyshard
 from anyshard.errors import log
 from anyshard.integrations._packages import extra
 from anyshard.run import separate
+from anyshard.run.saving import save_with
+from anyshard.run.trainer_options import trainer_options
 from anyshard.run.trainers import PathSaver, is_foreign
 
 with extra("colossalai"):
@@ -28,6 +31,11 @@ _SAME_TP_SIZE = (
     "under this tp_size, which its files do not record"
 )
 
+_UNFIT = {
+    "overlap": "the model is saved without the optimizer whose step could wait for the copy",
+    "fast": "the program names the folders that it loads, so it would not look in the tier",
+}
+
 # The saves in the background, by path. One Booster may load what another is still writing.
 _in_flight: dict[str, PathSaver] = {}
 
@@ -39,6 +47,10 @@ class CheckpointIO(LayoutCalls):
     with `shard=False`. The arguments that choose ColossalAI's file layout or tune its loader have
     no effect. Loads also read what ColossalAI itself has saved.
 
+    Args:
+        checkpoint_options: A dict with any of `Checkpointer`'s `compress`, `omit`, `memory`,
+            `replicas`, `timeout` and `on_save`.
+
     Example:
         booster.checkpoint_io = CheckpointIO()
         booster.save_model(model, "run/model", use_async=True)
@@ -46,8 +58,10 @@ class CheckpointIO(LayoutCalls):
         booster.checkpoint_io.wait()
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, checkpoint_options: Mapping[str, Any] | None = None) -> None:
         super().__init__()
+        self._options = trainer_options(checkpoint_options, unfit=_UNFIT)
+        self._timeout = self._options.timeout
         # A saver for each model and optimizer, so that none waits for another's files.
         self._savers: WeakKeyDictionary[Any, PathSaver] = WeakKeyDictionary()
         self._models: WeakKeyDictionary[torch.nn.Module, None] = WeakKeyDictionary()  # in order
@@ -79,7 +93,8 @@ class CheckpointIO(LayoutCalls):
         use_async: bool = False,
     ) -> None:
         """Collective: save the optimizer's state and loss scale, by its parameters' names."""
-        state = separate.optimizer_state(optimizer, partial(self._model_of, optimizer))
+        find_model = partial(self._model_of, optimizer)
+        state = separate.optimizer_state(optimizer, find_model, timeout=self._timeout)
         self._save(optimizer, state, checkpoint, _call("save_optimizer", prefix), use_async)
 
     def _save(
@@ -89,13 +104,13 @@ class CheckpointIO(LayoutCalls):
         for other, saver in list(_in_flight.items()):
             if other == path or saver is self._savers.get(owner):
                 _in_flight.pop(other).wait()
-        assets = separate.claim(path, call)
+        assets = separate.claim(path, call, self._timeout)
         if use_async:
-            saver = self._savers.setdefault(owner, PathSaver())
+            saver = self._savers.setdefault(owner, PathSaver(self._options))
             saver.save(path, separate.step_in(path), state, assets=assets)
             _in_flight[path] = saver
         else:
-            anyshard.save(path, state, assets=assets)
+            save_with(self._options, path, state, assets=assets)
 
     def load_model(
         self,
@@ -108,8 +123,9 @@ class CheckpointIO(LayoutCalls):
         """Collective: load the weights and masters. As ColossalAI does, it casts to their dtype."""
         self.wait()
         self._models[model] = None
-        path, rename = separate.checkpoint_at(checkpoint), models.lora_names(model)
-        anyshard.load(path, {"model": model}, strict=strict, cast=True, rename=rename)
+        path, rename = separate.checkpoint_at(checkpoint, self._timeout), models.lora_names(model)
+        state = {"model": model}
+        anyshard.load(path, state, strict=strict, cast=True, rename=rename, timeout=self._timeout)
         return model
 
     def load_optimizer(
@@ -122,14 +138,15 @@ class CheckpointIO(LayoutCalls):
     ) -> None:
         """Collective: load the optimizer's state. The weights and masters stay as they are."""
         self.wait()
-        own = models.own_loader(optimizer)
-        if own is not None and separate.on_any_rank(is_foreign(os.fspath(checkpoint))):
+        own, path = models.own_loader(optimizer, self._timeout), os.fspath(checkpoint)
+        if own is not None and separate.on_any_rank(is_foreign(path), self._timeout):
             if dist.get_rank() == 0:
-                log.warning(_SAME_TP_SIZE, os.fspath(checkpoint))
-            own.load_optimizer(optimizer, os.fspath(checkpoint))
+                log.warning(_SAME_TP_SIZE, path)
+            own.load_optimizer(optimizer, path)
             return
         find_model, whole = partial(self._model_of, optimizer), models.original_groups(optimizer)
-        anyshard.load(checkpoint, separate.optimizer_state(optimizer, find_model, whole), cast=True)
+        state = separate.optimizer_state(optimizer, find_model, whole, timeout=self._timeout)
+        anyshard.load(checkpoint, state, cast=True, timeout=self._timeout)
 
     def _model_of(self, optimizer: Any) -> torch.nn.Module:
         model = models.model_of(optimizer, self._models)
@@ -163,8 +180,9 @@ class CheckpointIO(LayoutCalls):
         if (adapted := models.peft_model(model)) is None:
             raise anyshard.CheckpointError("the model has no LoRA adapters; call enable_lora first")
         if state_dict is None:
-            assets = separate.claim(checkpoint, "save_lora_as_pretrained")
-            anyshard.save(checkpoint, {"model": model}, only="trainable", assets=assets)
+            assets = separate.claim(checkpoint, "save_lora_as_pretrained", self._timeout)
+            options = replace(self._options, omit=None)  # PEFT needs the weights themselves
+            save_with(options, checkpoint, {"model": model}, only="trainable", assets=assets)
         elif not dist.is_initialized() or dist.get_rank() == 0:  # the caller has gathered it
             adapted.save_pretrained(checkpoint, use_safetensors, state_dict=state_dict)
 

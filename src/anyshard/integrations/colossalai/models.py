@@ -49,7 +49,7 @@ def original_groups(optimizer: Any) -> list[list[int]] | None:
     return [[info["id2param"][n] for n in group["params"]] for group in info["param_groups"]]
 
 
-def own_loader(optimizer: Any) -> Any:
+def own_loader(optimizer: Any, timeout: float) -> Any:
     """Collective: ColossalAI's own `CheckpointIO`, if only that can read its optimizer files here.
 
     Under tensor parallelism it saves the moments of a fused layer in the order of the ranks, and
@@ -58,7 +58,8 @@ def own_loader(optimizer: Any) -> Any:
     if not hasattr(optimizer, "param_info") or optimizer.model.shard_config.ep_group is not None:
         return None
     model = optimizer.model
-    if not on_any_rank(any(hasattr(parameter, "shard_fn") for parameter in model.parameters())):
+    is_fused = any(hasattr(parameter, "shard_fn") for parameter in model.parameters())
+    if not on_any_rank(is_fused, timeout):
         return None
     zero_stage = int(hasattr(optimizer, "working_to_master_param"))
     groups = model.dp_group, optimizer.pp_pg, model.tp_group, model.sp_group

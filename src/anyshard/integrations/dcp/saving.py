@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,8 @@ from anyshard.integrations.dcp.arguments import PathLike
 from anyshard.integrations.dcp.exceptions import as_dcp_error, dcp_errors
 from anyshard.integrations.dcp.groups import note_save, ranks_of, saver_for, wait_for_saves
 from anyshard.integrations.dcp.results import metadata_of
-from anyshard.run.fqns import FqnSave, OwnEntry, Saved, StateDicts
+from anyshard.run.fqns import FqnSave, OwnEntry, Ranks, Saved, StateDicts
+from anyshard.run.trainer_options import state_dict_options
 
 
 def save(
@@ -30,6 +32,7 @@ def save(
     use_collectives: bool = True,
     weights: str | None = "model",
     assets: Any = None,
+    checkpoint_options: Mapping[str, Any] | None = None,
 ) -> Metadata:
     """Save a state dict, and wait until it is durable. Every rank calls it.
 
@@ -46,6 +49,8 @@ def save(
         weights: The key of the dict of tensors that is written as model files. It may also be in
             a top-level `Stateful`'s state dict. DCP has no such argument.
         assets: Files to commit beside the weights, as for `anyshard.save`. Nor has DCP this one.
+        checkpoint_options: A dict with any of `Checkpointer`'s `compress="lossless"`, `memory`,
+            `replicas`, `timeout` and `on_save`. This too is anyshard's own.
 
     Returns:
         The FQN, shape, dtype and stored chunks of everything that the ranks have saved.
@@ -56,7 +61,7 @@ def save(
     Example:
         dcp.save({"app": AppState(model, optimizer)}, checkpoint_id="checkpoint")
     """
-    walk = leaves.Walk()
+    walk, options = leaves.Walk(), state_dict_options(checkpoint_options)
     with dcp_errors():
         to = arguments.destination(checkpoint_id, storage_writer, planner)
         wait_for_saves(to.path)
@@ -64,10 +69,11 @@ def save(
         request = FqnSave(
             path=to.path,
             overwrite=to.overwrite,
-            ranks=ranks_of(process_group, no_dist),
+            ranks=_ranks(process_group, no_dist, checkpoint_options),
             state=partial(_take_apart, walk, state, by_rank=not use_collectives),
             weights=_weights_path(state_dict, state, weights),
             assets=assets,
+            options=options,
         )
         return metadata_of(saver_for(process_group, no_dist).save(request), walk)
 
@@ -85,6 +91,7 @@ def async_save(
     use_collectives: bool = True,
     weights: str | None = "model",
     assets: Any = None,
+    checkpoint_options: Mapping[str, Any] | None = None,
 ) -> Future[Metadata] | AsyncSaveResponse:
     """Copy a state dict, and save the copy in the background. Every rank calls it.
 
@@ -105,7 +112,7 @@ def async_save(
     Example:
         future = dcp.async_save(state_dict, checkpoint_id=f"run/step-{step}")
     """
-    walk = leaves.Walk()
+    walk, options = leaves.Walk(), state_dict_options(checkpoint_options)
     with dcp_errors():
         to = arguments.destination(checkpoint_id, storage_writer, planner)
         wait_for_saves(to.path)
@@ -113,10 +120,11 @@ def async_save(
         request = FqnSave(
             path=to.path,
             overwrite=to.overwrite,
-            ranks=ranks_of(process_group, no_dist),
+            ranks=_ranks(process_group, no_dist, checkpoint_options),
             state=partial(_take_apart, walk, state, by_rank=not use_collectives),
             weights=_weights_path(state_dict, state, weights),
             assets=assets,
+            options=options,
         )
         task, saved = saver_for(process_group, no_dist).start(request)
     note_save(task, to.path)
@@ -142,6 +150,12 @@ def save_state_dict(
     return save(
         state_dict, storage_writer, planner=planner, process_group=process_group, no_dist=no_dist
     )
+
+
+def _ranks(group: Any, no_dist: bool, options: Mapping[str, Any] | None) -> Ranks:
+    """With the group's timeout, unless the options have one."""
+    ranks = ranks_of(group, no_dist)
+    return replace(ranks, timeout=(options or {}).get("timeout", ranks.timeout))
 
 
 def _with_state_dicts(state_dict: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+from collections.abc import Mapping
 from concurrent.futures import Future
 from functools import partial
 from multiprocessing.connection import Connection, wait
@@ -11,6 +12,7 @@ from anyshard.errors import CheckpointError, printable
 from anyshard.integrations._packages import extra, require_methods
 from anyshard.integrations.megatron.shards import LocalShards, parallel_sizes
 from anyshard.run.megatron import BACKEND, TORCH_DIST, VERSION, begin_save, load_keys, stored_keys
+from anyshard.run.trainer_options import state_dict_options
 from anyshard.run.trainers import PathSaver
 
 with extra("megatron"):
@@ -43,14 +45,19 @@ class SaveStrategy(base.AsyncSaveShardedStrategy):  # type: ignore[misc]
     Keep one for the run, since it reuses its plan and its staging buffer. One save is in flight at
     a time, and the next waits for it.
 
+    Args:
+        checkpoint_options: A dict with any of `Checkpointer`'s `compress="lossless"`, `memory`,
+            `timeout` and `on_save`.
+
     Example:
         strategy = SaveStrategy()
         dist_checkpointing.save(model.sharded_state_dict(), folder, sharded_strategy=strategy)
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, checkpoint_options: Mapping[str, Any] | None = None) -> None:
         super().__init__(BACKEND, VERSION)
-        self._saver = PathSaver()
+        unfit = {"replicas": "Megatron needs a folder that all ranks see"}
+        self._saver = PathSaver(state_dict_options(checkpoint_options, unfit))
         self._unfinalized: tuple[str, Future[str]] | None = None  # a folder, and the save to it
 
     @property
@@ -87,7 +94,8 @@ class SaveStrategy(base.AsyncSaveShardedStrategy):  # type: ignore[misc]
                 )
             return LocalShards(sharded_state_dict, only_main_replicas=True).to_save()
 
-        state, step, files = begin_save(path, describe, parallel_sizes())
+        timeout = self._saver.options.timeout
+        state, step, files = begin_save(path, describe, parallel_sizes(), timeout)
         task = self._saver.save(path, step, state, weights=None, assets=files, over_dcp=True)
         self._unfinalized = path, task
         return task

@@ -7,7 +7,7 @@ and delete old steps ourselves, since it would delete before the new one is dura
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 from anyshard.errors import (
     CheckpointError,
@@ -20,10 +20,12 @@ from anyshard.errors import (
 from anyshard.integrations._packages import extra, require_methods
 from anyshard.run import step_folders
 from anyshard.run.background import BackgroundTask
+from anyshard.run.trainer_options import state_dict_options
 
 with extra("torchtitan"):
     import torch
     import torch.distributed as dist
+    import tyro
     from torchtitan.components.checkpointer import CheckpointManager as TitanManager
 
 from anyshard.integrations import dcp
@@ -55,7 +57,8 @@ _CURES = (
 class CheckpointManager(TitanManager):  # type: ignore[misc]
     """Saves torchtitan's `step-<n>` folders with anyshard, and resumes from those or from DCP's.
 
-    Its `Config` has the fields of torchtitan's own.
+    Its `Config` has the fields of torchtitan's own, and `checkpoint_options`: a dict with any of
+    `Checkpointer`'s `compress="lossless"`, `memory`, `timeout` and `on_save`.
 
     Example:
         >>> config.checkpointer = CheckpointManager.Config(interval=500, async_mode="async")
@@ -65,12 +68,16 @@ class CheckpointManager(TitanManager):  # type: ignore[misc]
     class Config(TitanManager.Config):  # type: ignore[misc]
         """torchtitan builds the class that declares the config."""
 
+        checkpoint_options: Annotated[dict[str, Any] | None, tyro.conf.Suppress] = None
+
     def __init__(self, config: Config, **components: Any) -> None:
         self.save_future: Future[str] | None = None
         self._step = -1  # the one that is being loaded or saved
         self._resumable: int | None = None  # the last step loaded or saved that is no export
         self._damaged: set[int] = set()  # steps that the load passed over
+        self._options: Any = config.checkpoint_options
         super().__init__(config, **components)
+        state_dict_options(self._options, {"replicas": "all ranks must see one `folder`"})
 
     def load(self, step: int = -1) -> bool:
         """Collective: restore `step`, or the highest that is whole. False on a fresh run."""
@@ -170,15 +177,16 @@ class CheckpointManager(TitanManager):  # type: ignore[misc]
         to_hf: bool = False,
     ) -> None:
         """Collective: save and then prune, in the background unless the mode is "disabled"."""
+        where = {"checkpoint_id": checkpoint_id, "checkpoint_options": self._options}
         if to_hf:
             state = {"model": self.sd_adapter.to_hf(state_dict)}
-            dcp.save(state, checkpoint_id=checkpoint_id, assets=self._export_assets())
+            dcp.save(state, assets=self._export_assets(), **where)
             self._prune()
         elif async_mode == "disabled":
-            dcp.save(state_dict, checkpoint_id=checkpoint_id)
+            dcp.save(state_dict, **where)
             self._prune()
         else:
-            saving = dcp.async_save(state_dict, checkpoint_id=checkpoint_id)
+            saving = dcp.async_save(state_dict, **where)
             self.save_future = BackgroundTask(partial(self._prune_after, saving, checkpoint_id))
 
     def _export_assets(self) -> dict[str, bytes]:

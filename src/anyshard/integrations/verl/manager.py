@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from functools import cached_property, partial
 from pathlib import Path
@@ -19,6 +19,7 @@ from anyshard.integrations._packages import require_methods
 from anyshard.integrations.verl import steps
 from anyshard.run.assets import Assets
 from anyshard.run.introspect import adapter_tensors
+from anyshard.run.trainer_options import trainer_options
 from anyshard.run.trainers import PathSaver, is_committed, is_foreign, set_aside
 
 TESTED = "verl==0.9.1"
@@ -35,6 +36,11 @@ require_methods(
 
 _CONTENTS = ("model", "optimizer", "extra", "hf_model")
 _CONFIGS = ("config.json", "generation_config.json")
+_UNFIT = {
+    "overlap": "verl may offload the model and the optimizer as soon as a save returns",
+    "fast": "verl resumes the step that its tracker names, so it would not look in the tier",
+    "replicas": "verl needs a folder that all ranks see",
+}
 _savers: WeakSet[PathSaver] = WeakSet()  # of all managers in this process
 
 
@@ -43,13 +49,20 @@ class FSDPCheckpointManager(_Stock):  # type: ignore[misc]
 
     It saves in the background, and resumes on any number of ranks, also from verl's own files.
 
+    Attributes:
+        checkpoint_options: A dict with any of `Checkpointer`'s `compress`, `memory`, `timeout` and
+            `on_save`. Give it as a keyword, or set it on the class where verl builds the manager.
+
     Example:
         manager = FSDPCheckpointManager(model, optimizer, scheduler, processing_class=tokenizer)
         manager.save_checkpoint("run/global_step_10/actor", global_step=10, max_ckpt_to_keep=2)
         manager.load_checkpoint("run/global_step_10/actor")
     """
 
+    checkpoint_options: Mapping[str, Any] | None = None
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.checkpoint_options = kwargs.pop("checkpoint_options", self.checkpoint_options)
         super().__init__(*args, **kwargs)
         for option in ("save_contents", "load_contents"):
             if unknown := [c for c in getattr(self, f"checkpoint_{option}") if c not in _CONTENTS]:
@@ -57,7 +70,7 @@ class FSDPCheckpointManager(_Stock):  # type: ignore[misc]
                     f"anyshard does not know {some(unknown)} in {option}. Choose among "
                     f"{', '.join(_CONTENTS)}"
                 )
-        self._saver = PathSaver()
+        self._saver = PathSaver(trainer_options(self.checkpoint_options, unfit=_UNFIT))
         self._keep: int | None = None
         self._newest_step = 0
         _savers.add(self._saver)
@@ -87,7 +100,8 @@ class FSDPCheckpointManager(_Stock):  # type: ignore[misc]
         described = self._described
         assets = {name: data for name, data in described.items() if name not in _CONFIGS}
         if self.should_save_hf_model:
-            save(os.path.join(path, steps.MODEL_FOLDER), {"model": self.model}, assets=assets)
+            folder = os.path.join(path, steps.MODEL_FOLDER)
+            save(folder, {"model": self.model}, assets=assets, timeout=self._saver.options.timeout)
         else:
             assets |= {f"{steps.MODEL_FOLDER}/{name}": data for name, data in described.items()}
         state["global_step"] = global_step  # also keeps the state from being empty
@@ -123,11 +137,12 @@ class FSDPCheckpointManager(_Stock):  # type: ignore[misc]
         only: Callable[[str], bool] | None = _is_lora if self._is_peft else None
         place = steps.place_of(path)
         is_tracked = place is not None and steps.read_tracker(place.root) == place.step
+        load_into = partial(load, only=only, timeout=self._saver.options.timeout)
         try:
             if state:
-                load(path, state, only=only)
+                load_into(path, state)
             if self.should_load_hf_model and not self.should_load_model:
-                load(os.path.join(path, steps.MODEL_FOLDER), {"model": self.model}, only=only)
+                load_into(os.path.join(path, steps.MODEL_FOLDER), {"model": self.model})
         except CheckpointError as error:
             if place is None or not is_tracked or steps.is_finished(Path(path)):
                 raise
