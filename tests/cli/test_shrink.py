@@ -64,6 +64,21 @@ def test_asking_for_more_than_the_weights_says_why_not(run, key, strict):
     check_weights(run / "checkpoint-1", 1)
 
 
+def test_so_does_the_drop_in_for_dcp(tmp_path):
+    from anyshard.integrations import dcp
+
+    def dicts(seed):
+        return {key: build(seed)[key].state_dict() for key in ("model", "optimizer")}
+
+    dcp.save(dicts(1), checkpoint_id=tmp_path)
+    assert report("shrink", tmp_path)["dropped"] == ["optimizer"]
+    found = dicts(2)
+    with pytest.raises(BaseException, match=r"weights only.*has no optimizer"):  # DCP's base class
+        dcp.load(found, checkpoint_id=tmp_path)
+    dcp.load({"model": found["model"]}, checkpoint_id=tmp_path)
+    oracle.assert_same(found["model"], dicts(1)["model"])
+
+
 def test_a_new_head_or_module_is_still_only_missing(run):
     cli("shrink", run / "checkpoint-1")
     state = {"net": build()["model"].append(torch.nn.Linear(2, 2)), "critic": torch.nn.PReLU()}
@@ -242,8 +257,11 @@ def test_a_write_back_mount_keeps_the_state_until_the_next_cleaning(run, monkeyp
     check_weights(run / "checkpoint-1", 1)
 
 
-def test_deleting_the_state_by_hand_is_reported_and_cured(run, tmp_path):
+@pytest.mark.parametrize("was_shrunk", [False, True])
+def test_deleting_the_state_by_hand_is_reported_and_cured(run, tmp_path, was_shrunk):
     path = run / "checkpoint-1"
+    if was_shrunk:
+        cli("shrink", path)
     shutil.rmtree(path / "state")
     cure = "`anyshard shrink`"
     assert cure in error("convert", path, tmp_path / "hf", "--to", "hf")

@@ -100,6 +100,7 @@ class _OnOneDisk:
         self._entries: Entries = {}
         self._encoded = b""
         self._present: dict[str, int] = {}
+        self._is_shrunk = False  # as after a kill between the new manifest and the deletions
         self.is_held = False
         self.files: dict[str, DataFile] = {}
 
@@ -114,13 +115,14 @@ class _OnOneDisk:
                 "may be that save's. Save the step again, or take its weights out with "
                 "`anyshard convert`"
             )
-        self._entries = old.tensors if old.weights_only else self._select(old)
+        self._entries = self._select(old)
+        self._is_shrunk = old.weights_only and self._entries == old.tensors
         if not self._entries:
             raise CheckpointError(
                 f"{printable(folder.location)} holds no module, and nothing that was saved as "
                 "`weights`, so shrinking would leave nothing of it"
             )
-        self.is_held = not (old.weights_only or folders.give_notice(folder, old))
+        self.is_held = not (self._is_shrunk or folders.give_notice(folder, old))
         self._old = None if self.is_held else old
 
     def write(self) -> None:
@@ -131,7 +133,7 @@ class _OnOneDisk:
         here = [file for file in needed if file_sizes([file]).items() <= present.items()]
 
         def take(file: DataFile) -> None:
-            is_shared = not old.weights_only and file.path.startswith("state/rank-")
+            is_shared = not self._is_shrunk and file.path.startswith("state/rank-")
             self.files[_stem(file)] = _extract(folder, file, self._entries) if is_shared else file
 
         for_each(take, here, _FILE_THREADS)
@@ -140,7 +142,7 @@ class _OnOneDisk:
             folder.sync("state")
 
     def build_manifest(self, everywhere: dict[str, DataFile]) -> None:
-        if (old := self._old) is None or old.weights_only:  # a killed shrink has got that far here
+        if (old := self._old) is None or self._is_shrunk:
             self._new = old
             return
         needed = {number: old.files[number] for number in files_of(old, self._entries)}
@@ -154,7 +156,7 @@ class _OnOneDisk:
         self._encoded = checked_manifest(self._new)
 
     def roll_back(self) -> None:
-        if self._old is not None and not self._old.weights_only:
+        if self._old is not None and not self._is_shrunk:
             with suppress(OSError):  # the next pruning tries again
                 folders.clean(self._folder, self._old)
 
