@@ -78,7 +78,8 @@ def test_the_options_reach_both_kinds_of_save(folder, setup):
         if setup == "ddp":  # ZeRO's shards are too small to compress
             assert codecs_in(folder / name / "optimizer") == {"zstd"}
         else:
-            assert not (folder / name / "model/model.safetensors.index.json").exists()
+            index = (folder / name / "model/model.safetensors.index.json").read_text()
+            assert "frozen.weight" in index and "embed.weight" not in index  # it has a master
         second = _load(_ours(Job(TWO[setup], seed=1)), folder / name)
         assert differences(second.memory(), first.memory()) == []
     assert len(reports) == 4
