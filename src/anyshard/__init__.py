@@ -16,6 +16,7 @@ Example:
 Where to look, each with its own `help`:
     Checkpointer     Saves a run in the background, and restores its newest checkpoint.
     Keep, FastTier   Which checkpoints it keeps; a local disk in front of a slower root.
+    SaveReport       What a save has cost, for its `on_save`.
     save, load       One blocking save to a folder; one load, also of other tools' checkpoints.
     open             Reads a checkpoint's tensors in one process, without a model.
     follow           Yields a run's new checkpoints to another process, and holds each for it.
@@ -25,7 +26,8 @@ Where to look, each with its own `help`:
     CheckpointError  The base of the errors, which are raised on every rank.
 
 `anyshard.integrations` has a `Trainer` for transformers and for Lightning, and an `Accelerator`.
-The command `anyshard` lists, inspects, verifies, compares, prunes and converts checkpoints.
+The command `anyshard` lists, inspects, verifies, compares, converts, averages, prunes and shrinks
+checkpoints.
 """
 
 from importlib import import_module
