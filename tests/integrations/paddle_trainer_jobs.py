@@ -7,6 +7,7 @@ import threading
 from contextlib import ExitStack
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -121,7 +122,8 @@ def train(
 
     `scores` are the evaluation losses, by step. The save of step `kill_at` dies while it writes.
     The save of step `stall_at` cannot write until the next step has been trained.
-    `save_model` is called just before the save of step `export_at`.
+    `save_model` is called just before the save of step `export_at`, by a subclass that also keeps
+    a file of its own in each checkpoint.
     """
     paddle.distributed.parallel._global_parallel_env = None  # cached by an import before the fork
     paddle.device.synchronize = lambda *_: None  # it refuses a CPU
@@ -148,13 +150,21 @@ def train(
                 trained_on.set()
             return loss
 
+        def evaluate(self, *_, **__):
+            return {"eval_loss": scores[self.state.global_step - 1]}
+
+    class Extending(Recording):
         def _save_checkpoint(self, model, metrics=None):
             if self.state.global_step == export_at:
                 self.save_model("exported")
             super()._save_checkpoint(model, metrics)
+            if self.args.should_save:
+                Path(out, f"checkpoint-{self.state.global_step}/own.txt").write_text("state")
 
-        def evaluate(self, *_, **__):
-            return {"eval_loss": scores[self.state.global_step - 1]}
+        def _load_optimizer_and_scheduler(self, checkpoint):
+            super()._load_optimizer_and_scheduler(checkpoint)
+            if checkpoint is not None:
+                result.own_state = Path(checkpoint, "own.txt").read_text()
 
     def interfere(name, path, proceed):
         if name == "write" and f"checkpoint-{kill_at}/" in path and "safetensors" in path:
@@ -170,9 +180,8 @@ def train(
     seed = seed if seed_model is None else seed_model
     model = Narrow(seed) if arguments.bf16 else _model(library, seed, lora)
     own = {} if checkpoint_options is None else {"checkpoint_options": checkpoint_options}
-    trainer = Recording(
-        model=model, args=arguments, train_dataset=data, eval_dataset=Words(), **own
-    )
+    kind = Recording if export_at is None else Extending
+    trainer = kind(model=model, args=arguments, train_dataset=data, eval_dataset=Words(), **own)
 
     class Logger(import_module(f"{library}.trainer").TrainerCallback):
         def on_log(self, args, state, control, logs, **_):

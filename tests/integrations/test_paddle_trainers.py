@@ -109,7 +109,10 @@ def test_bf16_with_clipping_and_accumulation(tmp_path, library, sharding, option
     options = REALISTIC | options | {"library": library, "sharding": sharding}
     whole = unbroken(2, **options)
     assert_continues(train(2, tmp_path, save_steps=5, **options), whole, after=0)
-    assert_continues(train(2, tmp_path, resume=tmp_path / "checkpoint-5", **options), whole, 5)
+    resumed = train(2, tmp_path, resume=tmp_path / "checkpoint-5", **options)
+    assert_continues(resumed, whole, 5)
+    if "export_at" in options:
+        assert [rank.own_state for rank in resumed] == ["state", "state"]
 
 
 @pytest.mark.parametrize("library", BOTH)

@@ -3,15 +3,20 @@
 import json
 import os
 import shutil
+from contextlib import closing
+from unittest import mock
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 import anyshard
+from anyshard.errors import log
 from anyshard.tools.convert import convert
 from anyshard.tools.verify import verify
 from support.oracle import assert_same, gathered
 from support.ranks import run
+from support.shell import cli
 
 from .launch import backend_for
 from .test_trainer import _train, _with_deepspeed, alone, build, flip_a_bit, folders, llama, lora
@@ -109,10 +114,12 @@ def test_auto_serves_the_first_launch_and_every_restart(tmp_path):
 def _not_fresh(root):
     _train(root / "damaged", stop=4)
     path = root / "damaged/checkpoint-4"
-    for name in ("no-manifest", "no-file", "no-state", "stock"):
+    for name in ("no-manifest", "no-file", "no-state", "shrunk", "stock"):
         shutil.copytree(path, root / name / "checkpoint-4")
     shutil.copytree(path, root / "set-aside/replaced-checkpoint-4.1")
     shutil.copytree(path, root / "a-checkpoint")
+    llama(0).save_pretrained(root / "from-the-hub/last-checkpoint")
+    cli("shrink", root / "shrunk/checkpoint-4", "--force")
     flip_a_bit(path)
     (root / "no-manifest/checkpoint-4/anyshard.json").unlink()
     next((root / "no-file/checkpoint-4/state").glob("rank-*.safetensors")).unlink()
@@ -125,10 +132,45 @@ def _not_fresh(root):
         assert type(caught.value).__name__ in anyshard.__all__
     with pytest.raises(anyshard.CorruptCheckpointError, match=r'trainer_state\.json.*="auto"'):
         _train(root / "stock", root / "stock/checkpoint-4")
+    with pytest.raises(anyshard.CheckpointError, match="not a fresh run"):
+        _train(root / "damaged", "auto", checkpoint_options={"root": root / "new"})
+    with pytest.raises(anyshard.CheckpointError, match=r"weights only.*from_pretrained"):
+        _train(root / "shrunk", root / "shrunk/checkpoint-4")
+    _stock_fails(root / "shrunk")
 
 
 def test_a_root_with_checkpoints_is_never_a_fresh_run(tmp_path):
     alone(_not_fresh, tmp_path)
+
+
+def _followed(root):
+    from transformers import TrainerCallback
+
+    held, kept = [], {}
+
+    class Evaluate(TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            if state.global_step in (2, 8):
+                held.append(next(paths))
+                torch.save([], f"{held[-1]}/outputs.pt")
+            assert verify(held[-1]).ok
+            kept[state.global_step] = folders(root)
+
+    options = {"save_steps": 2, "save_total_limit": 1}
+    with closing(anyshard.follow(root, timeout=0)) as paths:
+        trainer = build(root, stop=10, **options)
+        trainer.add_callback(Evaluate())
+        trainer.train("auto")
+    assert kept == {2: [2], 4: [2, 4], 6: [2, 6], 8: [2, 8], 10: [8, 10]}
+    cli("prune", root, "--keep", 1)
+    assert os.listdir(root / "checkpoint-8") == ["outputs.pt"]
+    with mock.patch.object(log, "warning") as warning:
+        assert _train(root, "auto", stop=11, **options)["start"] == 10
+    warning.assert_not_called()
+
+
+def test_a_follower_holds_against_the_limit_and_its_files_trouble_no_resume(tmp_path):
+    alone(_followed, tmp_path)
 
 
 def _exporting(root, model, resume=None, **options):

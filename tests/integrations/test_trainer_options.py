@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import signal
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from unittest import mock
@@ -12,9 +13,10 @@ import pytest
 import anyshard
 from support.oracle import assert_same, gathered
 from support.ranks import run
+from support.shell import cli
 
 from .launch import backend_for
-from .test_trainer import _train, alone, build, folders
+from .test_trainer import _train, alone, build, folders, llama
 
 pytestmark = pytest.mark.slow
 EVALUATED = {"save_steps": 2, "eval_steps": 2, "eval_strategy": "steps"}
@@ -61,6 +63,36 @@ def test_metrics_reach_the_manifest_and_reports_the_loggers(tmp_path):
         manifest = json.loads((tmp_path / f"checkpoint-{step}/anyshard.json").read_text())
         assert manifest["metrics"] == {"eval_loss": losses[step], "eval_score": SCORES[step]}
         assert manifest["best"] == {"metric": "eval_score", "mode": "max"}
+    assert alone(_best_step, tmp_path) == 4
+
+
+def _best_step(root):
+    with anyshard.Checkpointer(root) as checkpoints:
+        return checkpoints.restore({"model": llama(5)}, step="best").step
+
+
+def _last_and_best(root):
+    from transformers import TrainerCallback
+
+    class Preempt(TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            if state.global_step == 6:
+                signal.raise_signal(signal.SIGTERM)
+
+    options = {"max_steps": 10, "save_total_limit": 1}
+    trainer = scored(root / "run", enable_jit_checkpoint=True, **options)
+    trainer.add_callback(Preempt())
+    trainer.train("auto")
+    assert folders(root / "run") == [4, 7]
+    scored(root / "branch", **options).train(root / "run/checkpoint-7")
+    assert folders(root / "branch") == [10]  # its best is in the other run
+    cli("shrink", root / "run/checkpoint-4")
+    scored(root / "run", **options).train("auto")
+    assert folders(root / "run") == [4, 10]
+
+
+def test_a_limit_of_one_keeps_the_last_checkpoint_if_a_restart_needs_it(tmp_path):
+    alone(_last_and_best, tmp_path)
 
 
 def _log_levels(root):

@@ -16,7 +16,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from anyshard import SaveReport, load
-from anyshard.errors import CorruptCheckpointError, log, printable
+from anyshard.errors import CorruptCheckpointError, StateMismatchError, log, printable, some
+from anyshard.integrations._subclasses import Overrides, overrides_of
 from anyshard.run import trainer_folders as folders
 from anyshard.run.resume import finished_checkpoints
 from anyshard.run.retention import over_limit
@@ -45,7 +46,9 @@ class TrainCall:
 
     saver: PathSaver
     root: str  # where the checkpoints go
+    overrides: Overrides
     assets: dict[str, bytes] | None = None
+    loaded: str | None = None  # the folder whose optimizer anyshard has loaded
     reports: list[SaveReport] = dataclasses.field(default_factory=list)  # not yet logged
     saved: str | None = None  # the path of the last save
     edits: folders.CallbackEdits | None = None  # to that checkpoint
@@ -53,13 +56,33 @@ class TrainCall:
     @classmethod
     def of(cls, trainer: Any, unfit: Mapping[str, str] = {}) -> Self:
         """Check the trainer's `checkpoint_options`. `unfit` is as for `trainer_options`."""
-        given = trainer.checkpoint_options
+        given, overrides = trainer.checkpoint_options, overrides_of(trainer)
+        if overrides.reads_files:
+            why = f"{type(trainer).__name__} keeps files of its own in `output_dir`'s checkpoints"
+            unfit = {**unfit, "root": why, "fast": why}
         options = trainer_options(given, own=["root"], unfit=unfit)
         root = (given or {}).get("root")
+        if root is not None and "root" in unfit:
+            raise ValueError(f"remove `root` from `checkpoint_options`: {unfit['root']}")
         if not isinstance(root, str | os.PathLike | None) or root == "":
             raise TypeError("`root` in `checkpoint_options` is a folder, or an object store's URL")
         root = os.path.expanduser(trainer.args.output_dir if root is None else root)
-        return cls(PathSaver(options, root), root)
+        return cls(PathSaver(options, root), root, overrides)
+
+    def warn_of_bypassed_methods(self) -> None:
+        if self.overrides.bypassed:
+            log.warning(
+                "anyshard's Trainer never calls %s, so checkpoints lack what that saves. Write it "
+                "in a `_save_checkpoint` that calls super(), and put our Trainer last among the "
+                "bases",
+                some(self.overrides.bypassed),
+            )
+
+    def resume_subclasses(self, trainer: Any, folder: str) -> None:
+        """After our load: let the trainer's subclasses read the files that they have written."""
+        self.loaded = folder
+        if self.overrides.reads_files:
+            trainer._load_optimizer_and_scheduler(folder)
 
     def wait(self) -> None:
         """Wait for the last save. Only here do all ranks surely have the same reports."""
@@ -92,7 +115,7 @@ class TrainCall:
             trainer.control = trainer.callback_handler.call_event(*event, logs=logs)
 
 
-def resume_candidates(resume: Any, run: TrainCall, *state_files: str) -> list[str]:
+def resume_candidates(trainer: Any, resume: Any, run: TrainCall, *state_files: str) -> list[str]:
     """Collective: the paths that `resume_from_checkpoint` stands for, in the order to try them."""
     if not resume:
         return []
@@ -109,7 +132,8 @@ def resume_candidates(resume: Any, run: TrainCall, *state_files: str) -> list[st
             f"No valid checkpoint found in output directory ({printable(root)}). To start afresh "
             'when there is none, pass resume_from_checkpoint="auto"'
         )
-    folders.require_fresh(root)
+    # A run that began without the option `root` has its checkpoints in `output_dir`.
+    folders.require_fresh(root, os.path.expanduser(trainer.args.output_dir))
     return []
 
 
@@ -151,7 +175,14 @@ def state_folder(path: str | None, state: Mapping[str, Any]) -> Iterator[str]:
 def saved_keys(path: str) -> list[str]:
     """Collective: the keys of the state that `save_step` saved at this path."""
     state: dict[str, Any] = {"contents": []}
-    load(path, state)
+    try:
+        load(path, state)
+    except StateMismatchError:
+        raise StateMismatchError(
+            f"{printable(path)} is weights only, or was not saved by a Trainer, so no Trainer can "
+            "resume from it. Resume another checkpoint, or open this one with from_pretrained to "
+            "start a new run from its weights"
+        ) from None
     return list(state["contents"])
 
 
@@ -182,17 +213,19 @@ def save_step(
     """Collective: start to save the trainer's current step, under its `save_total_limit`.
 
     `metrics` are those of this step's evaluation, if it had one. It waits for the save if training
-    ends here, or if a callback may want the files.
+    ends here, or if a callback or a subclass may want the files.
     """
     args, step = trainer.args, trainer.state.global_step
     path, replaced = step_path(root, step), None
     run.record_edits()
+    writes_files = run.overrides.writes_files  # which may be in the folder already
     if args.should_save and is_foreign(path):
-        replaced = set_aside(path)
+        if not writes_files or folders.has_stock_files(path):
+            replaced = set_aside(path)
     elif args.should_save:
         folders.remove_exported_model(path)
     best = os.path.basename(trainer.state.best_model_checkpoint or "")
-    is_needed = _needs_the_files_now(trainer, callback_base)
+    is_needed = writes_files or _needs_the_files_now(trainer, callback_base)
     run.saver.save(
         path,
         step,
@@ -200,6 +233,7 @@ def save_step(
         only=only,
         assets=assets,
         retention=partial(over_limit, args.save_total_limit, best),
+        over_dcp=writes_files,
         metrics=_scores(metrics or {}),
         best=_best(args),
         durable=is_needed,

@@ -171,7 +171,10 @@ def _order(root: str, found: Survey, last_files: Sequence[str]) -> list[str]:
     ]
     names = list(dict.fromkeys([*newer, *(info.name for info in ours), *finished]))
     tried = {info.name for info in (*line, *found.resumable) if not info.weights_only}
-    for name in sorted({*tried, *found.unreadable, *theirs} - set(names)):
+    # An earlier one is not passed over. It may be what an evaluator left in a pruned folder.
+    step = (step_of(names[0]) or 0) if names else 0
+    later = [name for name in theirs if (step_of(name) or 0) > step]
+    for name in sorted({*tried, *found.unreadable, *later} - set(names)):
         log.warning("passed over %s, which is incomplete", printable(os.path.join(root, name)))
     if names and not ours and (shrunk := [info.name for info in line if info.weights_only]):
         log.warning("passed over what is weights only in %s: %s", printable(root), some(shrunk))

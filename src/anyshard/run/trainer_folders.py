@@ -7,7 +7,7 @@ from anyshard.engine.commit.amend import Amendment
 from anyshard.engine.commit.catalog import Catalog, step_of
 from anyshard.engine.commit.survey import survey
 from anyshard.errors import CheckpointError, log, printable, some
-from anyshard.format.foreign import MODEL_FILE
+from anyshard.format.foreign import MODEL_FILE, REPLACEABLE_FILE
 from anyshard.format.foreign import NOTICES_TO_TRAINER as NOTICES_TO_TRAINER
 from anyshard.format.manifest import MANIFEST
 from anyshard.run.teams import form_team, operation
@@ -18,24 +18,37 @@ def is_step_folder(path: str) -> bool:
     return step_of(split_location(path)[1]) is not None
 
 
-def require_fresh(root: str) -> None:
-    """Collective, for a root with nothing to resume: raise if it holds checkpoints all the same.
+def require_fresh(root: str, output_dir: str) -> None:
+    """Collective, for a root with nothing to resume: raise if either folder holds checkpoints.
 
     What a killed first save of ours has left is none, and nor is a model from `save_model`.
     """
     team = form_team()
     with operation(team, "resume"):
-        found = survey(team, [Catalog(open_store(root))])
-        names = {*(info.name for info in found.checkpoints), *found.unreadable}
-        names.update(name for name in found.foreign if name == MANIFEST or "checkpoint-" in name)
-        if names:
-            raise CheckpointError(
-                f"{printable(root)} holds {some(sorted(names))}, so this is not a fresh run, but "
-                "it has no whole checkpoint of a Trainer to resume. Give the path of one, or move "
-                "these away to start afresh"
-            )
+        for folder in dict.fromkeys([root, output_dir]):
+            found = survey(team, [Catalog(open_store(folder))])
+            names = {*(info.name for info in found.checkpoints), *found.unreadable}
+            names.update(filter(_is_more_than_a_model, found.foreign))
+            if names:
+                raise CheckpointError(
+                    f"{printable(folder)} holds {some(sorted(names))}, so this is not a fresh "
+                    f"run, but {printable(root)} has no whole checkpoint of a Trainer to resume. "
+                    "Give the path of one, or move these away to start afresh"
+                )
         if team.rank == 0:
             log.info("no checkpoint in %s, so this is a fresh run", printable(root))
+
+
+def _is_more_than_a_model(name: str) -> bool:
+    return name == MANIFEST or "checkpoint" in name or name.startswith("optimizer")
+
+
+def has_stock_files(path: str) -> bool:
+    """Whether a folder has a stock Trainer's save, or the start of one."""
+    return any(
+        REPLACEABLE_FILE.fullmatch(name) or name.startswith(("trainer_state", "model_state"))
+        for name in open_store(path).list(brief=True)
+    )
 
 
 def remove_exported_model(path: str) -> None:

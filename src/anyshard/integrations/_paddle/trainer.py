@@ -26,6 +26,7 @@ OVERRIDDEN = {
     "_inner_training_loop": _LOOP_ARGUMENTS,
     "_save_checkpoint": ["model", "metrics"],
     "_load_from_checkpoint": ["resume_from_checkpoint"],
+    "_load_optimizer_and_scheduler": ["checkpoint"],
     "_load_rng_state": ["checkpoint"],
 }
 
@@ -107,7 +108,8 @@ class PaddleCheckpoints(_Stock):  # type: ignore[misc]
         run = self._anyshard = self._new_train_call()
         run.resume, run.loads_best = resume_from_checkpoint, args.load_best_model_at_end
         try:
-            paths = trainers.resume_candidates(run.resume, run, *self._stock_state_files)
+            paths = trainers.resume_candidates(self, run.resume, run, *self._stock_state_files)
+            run.warn_of_bypassed_methods()
             stock = paths[0] if paths and not self._anyshard_loads(paths[0]) else None
             run.candidates, run.stock_generators = [] if stock else paths, stock
             with self._anyshard_callbacks():
@@ -155,6 +157,7 @@ class PaddleCheckpoints(_Stock):  # type: ignore[misc]
             trainers.prepare_saves(self, run.saver, self._checkpointed_state(), only)
         if path is None:
             return super()._inner_training_loop(*arguments)
+        run.resume_subclasses(self, path)
         saved = {} if self.args.ignore_load_lr_and_optim else _trainer_state(path)
         if saved.get("global_step", 0) >= given["max_steps"]:
             given["num_train_epochs"] = 0  # the stock loop would train one more step
@@ -217,7 +220,7 @@ class PaddleCheckpoints(_Stock):  # type: ignore[misc]
 
     def _load_from_checkpoint(self, resume_from_checkpoint: Any = None) -> None:
         paths = trainers.resume_candidates(
-            resume_from_checkpoint, self._anyshard, *self._stock_state_files
+            self, resume_from_checkpoint, self._anyshard, *self._stock_state_files
         )
         if not paths:
             return
@@ -225,6 +228,10 @@ class PaddleCheckpoints(_Stock):  # type: ignore[misc]
             self._load_state(paths[0], {"model": self.model_wrapped})
         else:
             super()._load_from_checkpoint(paths[0])
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is None or checkpoint != self._anyshard.loaded:
+            super()._load_optimizer_and_scheduler(checkpoint)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         super()._load_rng_state(self._anyshard.stock_generators)

@@ -21,7 +21,7 @@ class StopOnSignal(_Callback):  # type: ignore[misc]
 
     def __init__(self, stock: Any, trigger: SaveTrigger) -> None:
         self._stock, self._trigger = stock, trigger
-        self._stopped = False
+        self.has_stopped = False
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         manager, trainer = self._stock.jit_manager, self._stock.trainer
@@ -30,7 +30,7 @@ class StopOnSignal(_Callback):  # type: ignore[misc]
             self._trigger.request_stop()
         if self._trigger.check(state.global_step, None) is None:
             return
-        self._stopped = control.should_training_stop = control.should_save = True
+        self.has_stopped = control.should_training_stop = control.should_save = True
         if control.should_evaluate:  # that comes before the save, and may outlast the grace period
             trainer._save_checkpoint(trainer.model, trial=None)
 
@@ -40,7 +40,7 @@ class StopOnSignal(_Callback):  # type: ignore[misc]
         An evaluation draws random numbers and may step the scheduler. So the checkpoint must come
         after one exactly if an unbroken run has it.
         """
-        if not self._stopped:
+        if not self.has_stopped:
             return
         if state.epoch % 1 and state.global_step < state.max_steps:
             control.should_evaluate = control.should_save = False
@@ -68,3 +68,9 @@ def stopping_on_signals(trainer: Any) -> Iterator[None]:
             yield
         finally:
             callbacks[callbacks.index(ours)] = stock
+
+
+def was_preempted(trainer: Any) -> bool:
+    """Whether a signal has stopped this call of `train`, so that a restart will follow."""
+    callbacks = trainer.callback_handler.callbacks
+    return any(isinstance(c, StopOnSignal) and c.has_stopped for c in callbacks)

@@ -15,6 +15,7 @@ from anyshard.integrations._generators import States, assign, states_of
 from anyshard.integrations._packages import extra, require_methods
 from anyshard.run.assets import Assets
 from anyshard.run.introspect import adapter_tensors, global_generators
+from anyshard.run.trainer_files import is_weights_only
 from anyshard.run.trainer_folders import NOTICES_TO_TRAINER
 from anyshard.run.trainers import is_committed, is_foreign, step_path
 
@@ -24,7 +25,7 @@ with extra("transformers"):
 
     from anyshard.integrations._prepared import Resumable, make_resumable
     from anyshard.integrations.transformers.logs import following_log_level
-    from anyshard.integrations.transformers.preemption import stopping_on_signals
+    from anyshard.integrations.transformers.preemption import stopping_on_signals, was_preempted
 
 
 _Stock: Any = transformers.Trainer
@@ -41,6 +42,7 @@ require_methods(
         "_push_from_checkpoint": ["checkpoint_folder"],
         "_prepare_for_training": ["max_steps", "train_dataloader", "resume_from_checkpoint"],
         "_load_from_checkpoint": ["resume_from_checkpoint", "model"],
+        "_load_optimizer_and_scheduler": ["checkpoint"],
         "_load_rng_state": ["checkpoint"],
         "_load_scaler": ["checkpoint"],
         "_load_best_model": [],
@@ -109,7 +111,8 @@ class Trainer(_Stock):  # type: ignore[misc]
             )
         with following_log_level():
             with closing((run := self._new_train_call()).saver):
-                path, *older = trainers.resume_candidates(resume_from_checkpoint, run) or [""]
+                path, *older = trainers.resume_candidates(self, resume_from_checkpoint, run) or [""]
+            run.warn_of_bypassed_methods()
             while True:
                 run = self._new_train_call()
                 try:
@@ -267,11 +270,16 @@ class Trainer(_Stock):  # type: ignore[misc]
         run.loader = loader if isinstance(loader, Resumable) else None
         if path is not None and stock is None:
             self._load_checkpointed_state(path)
+            run.resume_subclasses(self, path)
         run.has_resumed = True
         if not self.args.save_only_model:
             state = self._checkpointed_state()
             trainers.prepare_saves(self, run.saver, state, _selection(self.model))
         return model, loader
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint != self._anyshard.loaded:
+            super()._load_optimizer_and_scheduler(checkpoint)
 
     def _load_checkpointed_state(self, path: str) -> None:
         run = self._anyshard
@@ -315,8 +323,8 @@ class Trainer(_Stock):  # type: ignore[misc]
             output = super()._finalize_training(trial, num_train_samples, start_time)
         finally:
             args.save_total_limit = limit
-        if limit == 1 and args.should_save and best and run.saved:
-            if os.path.basename(best) != os.path.basename(run.saved):
+        if limit == 1 and args.should_save and best and run.saved and not was_preempted(self):
+            if _can_take_the_place_of(best, run.saved):
                 run.saver.delete(run.saved, is_first_rank=True)
         return output
 
@@ -326,6 +334,12 @@ class Trainer(_Stock):  # type: ignore[misc]
             super()._load_best_model()
         else:
             self._load_from_checkpoint(path)
+
+
+def _can_take_the_place_of(best: str, last: str) -> bool:
+    """Whether the run still has a checkpoint to resume from if the last is deleted."""
+    is_beside = best != last and os.path.dirname(best) == os.path.dirname(last)
+    return is_beside and not is_weights_only(best)
 
 
 def _changes_weights_between_steps(trainer: Any) -> str | None:
