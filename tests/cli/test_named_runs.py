@@ -71,11 +71,13 @@ def test_steps_that_were_rolled_back_are_neither_taken_nor_pruned(tmp_path):
 
 
 def test_a_slash_in_a_metrics_name_makes_no_other_run(tmp_path):
-    make_run(tmp_path, (1, 2), "step={}-val/loss=0.5.ckpt")
-    save(tmp_path / "lr=0.1" / "last.ckpt", 5)
+    name = "step={}-val/loss=0.5-val/acc=1.ckpt"
+    make_run(tmp_path, (1, 2), name)
+    for other in ("last.ckpt", "step=5.ckpt"):
+        save(tmp_path / "epoch=9-lr=0.1" / other, 5)
     assert step_of(tmp_path) == 2
-    assert report("prune", tmp_path, "--keep", 1)["removed"] == ["step=1-val/loss=0.5.ckpt"]
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["lr=0.1", "step=2-val"]
+    assert report("prune", tmp_path, "--keep", 1)["removed"] == [name.format(1)]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["epoch=9-lr=0.1", "step=2-val"]
 
 
 def test_prune_leaves_what_model_checkpoint_or_a_link_refers_to(tmp_path):

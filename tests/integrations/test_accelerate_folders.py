@@ -13,7 +13,7 @@ from anyshard.tools.shrink import shrink_checkpoint
 from support.oracle import assert_same
 from support.ranks import run
 
-from .accelerate_jobs import small, state_of, warnings_of_anyshard
+from .accelerate_jobs import make_accelerator, small, state_of, warnings_of_anyshard
 from .launch import backend_for
 
 pytestmark = pytest.mark.slow
@@ -128,6 +128,55 @@ def test_a_shrunk_folder_is_neither_counted_nor_resumed(tmp_path):
     assert is_ours(whole)
     accelerator.save_state()
     assert not whole.exists() and is_ours(shrunk)
+    for path in set(shrunk.parent.iterdir()) - {shrunk}:
+        shrink_checkpoint(path, force=True, dry_run=False)
+    with pytest.raises(anyshard.CheckpointError, match="not a fresh run"):
+        resumed.load_state()
+
+
+@on_ranks(1)
+def test_after_a_roll_back_the_next_save_is_the_newest(tmp_path):
+    accelerator = numbered(tmp_path)
+    first, _, shrunk = (accelerator.save_state() for _ in range(3))
+    shrink_checkpoint(shrunk, force=True, dry_run=False)
+    resumed = numbered(tmp_path, 1)
+    resumed.load_state(first)
+    assert resumed.save_state().name == "checkpoint_3"
+
+
+@on_ranks(1)
+def test_an_export_in_the_folder_stays_whole_and_up_to_date(tmp_path):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    config = LlamaConfig(num_hidden_layers=1, tie_word_embeddings=True, **sizes)
+    accelerator, stock = make_accelerator(), make_accelerator(stock=True)
+    model, other = accelerator.prepare(LlamaForCausalLM(config)), LlamaForCausalLM(config)
+    stock.prepare(other)
+    accelerator.save_state(tmp_path)
+    model.save_pretrained(tmp_path)
+    for _ in range(2):
+        torch.nn.init.normal_(model.lm_head.weight)
+        assert is_ours(accelerator.save_state(tmp_path))
+        assert_same(LlamaForCausalLM.from_pretrained(tmp_path).state_dict(), model.state_dict())
+        stock.load_state(tmp_path)
+        assert_same(other.state_dict(), model.state_dict())
+        stock.save_state(tmp_path)
+
+
+def _with_a_holder(path, saves):
+    accelerator = small()
+    holder = Holder(10 + accelerator.process_index if saves else None)
+    accelerator.register_for_checkpointing(holder)
+    with warnings_of_anyshard() as warnings:
+        assert is_ours(accelerator.save_state(path) if saves else path)
+        accelerator.load_state(path)
+    return holder.value, sum("all get rank 0's" in text for text in warnings)
+
+
+def test_objects_get_their_own_ranks_state_or_else_rank_0s_with_a_warning(tmp_path):
+    assert run(2, _with_a_holder, tmp_path, True) == [(10, 0), (11, 0)]
+    assert run(1, _with_a_holder, tmp_path, False, backend=None) == [(10, 1)]
 
 
 @on_ranks(1)
@@ -242,6 +291,8 @@ def test_a_background_save_returns_early_and_reaches_the_trackers(tmp_path):
     loads_as(path, accelerator)
     accelerator.save_state(tmp_path / "step_8")
     accelerator.end_training()
+    accelerator.save_state(tmp_path / "step_9")  # the trackers have finished
+    accelerator.wait_for_checkpoint()
     assert rows[-1][1]["checkpoint/step"] == 8
 
 
@@ -265,6 +316,22 @@ def test_a_fast_tier_has_the_newest_and_the_end_of_training_sends_it_on(tmp_path
     resumed.wait_for_everyone()
     assert os.listdir(tmp_path / "checkpoints") == ["checkpoint_4"]
     loads_as(last, accelerator)
+
+
+@on_ranks(1)
+def test_a_fast_tier_loses_no_named_folder_and_leaves_other_runs_alone(tmp_path):
+    options = {"fast": anyshard.FastTier(tmp_path / "fast", durable_every=10, keep=1)}
+    start = small(1).save_state(tmp_path / "other" / "step_2")
+    accelerator, states = small(checkpoint_options=options), {}
+    accelerator.load_state(start)
+    for name in ("step_1", "best", "step_2"):
+        accelerator._optimizers[0].param_groups[0]["params"][0].data += 1
+        accelerator.save_state(tmp_path / "run" / name)
+        states[tmp_path / "run" / name] = state_of(accelerator)
+    assert sorted(os.listdir(tmp_path / "run")) == ["best", "step_1"]
+    for path, state in {**states, start: state_of(small(1))}.items():
+        accelerator.load_state(path)
+        assert_same(state_of(accelerator), state)
 
 
 def _in_a_bucket(url, environment):

@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint import CheckpointException
 
 from support.oracle import assert_same
 from support.ranks import run
@@ -32,9 +33,8 @@ def _there_and_back(root, fsdp):
         accelerate.Accelerator.save_state(third.train(10).accelerator, root / "back")
     third.accelerator.wait_for_everyone()
     last = Job(3, stock=True, fsdp=fsdp)
-    if not fsdp:
-        with pytest.raises(FileNotFoundError):
-            last.accelerator.load_state(root / "ours")
+    with pytest.raises(CheckpointException if fsdp else FileNotFoundError, match="pytorch_model"):
+        last.accelerator.load_state(root / "ours")
     last.accelerator.load_state(root / "back")
     assert_same(last.train().state(), unbroken.state())
     assert first.seen + second.seen + third.seen + last.seen == unbroken.seen
@@ -127,7 +127,8 @@ def _leg(root, loads, until, saves=None, **options):
 )
 def test_on_other_ranks_the_rates_and_the_samples_go_on(before, after, tmp_path):
     (world, options), (new_world, new_options) = before, after
-    first = run(world, _leg, tmp_path, None, 8, "saved", backend=backend_for(world), **options)
+    # After 7 steps, two ranks have had half the batches that one would take for a step.
+    first = run(world, _leg, tmp_path, None, 7, "saved", backend=backend_for(world), **options)
     rest = run(
         new_world, _leg, tmp_path, "saved", 12, backend=backend_for(new_world), **new_options
     )
@@ -170,6 +171,22 @@ def test_calls_on_the_main_process_alone_work_as_the_stock_ones_do(tmp_path):
     run(2, _main_process_only, tmp_path)
 
 
+def _on_two_hosts():
+    from anyshard.integrations.accelerate import callers
+
+    is_local_main, patience = dist.get_rank() != 1, callers.PATIENCE
+    answers = [callers.all_are_calling("all", is_local_main, 60)]
+    callers.PATIENCE = patience / 50
+    if is_local_main:
+        answers.append(callers.all_are_calling("some", is_local_main, 60))
+    dist.barrier()
+    return answers
+
+
+def test_each_hosts_main_process_is_not_taken_for_all():
+    assert run(3, _on_two_hosts) == [[True, False], [True], [True, False]]
+
+
 def _with_deepspeed(root):
     import accelerate
 
@@ -204,6 +221,8 @@ def _with_deepspeed(root):
     unbroken, second = train(*first), prepared(1)
     second[0].load_state(root)
     assert_same(train(*second), unbroken)
+    with pytest.raises(AssertionError):
+        accelerate.Accelerator.load_state(second[0], root)
 
 
 @pytest.mark.deepspeed

@@ -77,6 +77,23 @@ def test_auto_on_two_ranks(tmp_path):
     run(2, _auto_on_two_ranks, tmp_path, backend=backend_for(2))
 
 
+def _with_slashes(root):
+    unbroken = _fit(root / "unbroken", **SHORT)
+    for number, name in enumerate(
+        ["{step}-{val/loss:.2f}-{val/acc}", "best-{val/loss:.2f}-{step}", "[a]/{epoch}/{step}"]
+    ):
+        options = SHORT | {"saving": {"filename": name, "every_n_train_steps": 4}}
+        stopped = _fit(root / str(number), "auto", stop=(0, 18), **options)
+        Path(stopped["best"].replace("step=8", "step=9")).mkdir(parents=True)  # as a kill leaves it
+        resumed = _fit(root / str(number), "auto", seed=5, **options)
+        assert resumed["seen"] == unbroken["seen"][32:], name
+        assert_same(resumed["state"], unbroken["state"])
+
+
+def test_auto_finds_names_with_slashes(tmp_path):
+    alone(_with_slashes, tmp_path)
+
+
 def _never_fresh(root):
     from lightning.pytorch.callbacks import ModelCheckpoint
 
@@ -230,6 +247,8 @@ def _in_a_bucket(root, url, environment):
         {n: (r["step"], r["metrics"]) for n, r in rows(place).items()} for place in (url, root)
     ]
     assert found[0] == found[1] and len(found[0]) == 3
+    with pytest.raises((EOFError, FileNotFoundError), match="--to lightning"):
+        module_class().load_from_checkpoint(f"{url}/last.ckpt")
 
 
 def test_dirpath_may_be_a_url(server, tmp_path):
@@ -250,6 +269,8 @@ def _stock_readers(root):
     assert "--to lightning" in Path(path, "HOW_TO_LOAD.txt").read_text()
     cli("convert", root / "run", root / "model", "--to", "hf")
     assert "HOW_TO_LOAD.txt" not in names(root / "model")
+    with pytest.raises(ValueError, match=cure):
+        _fit(root / "run", path, "fsdp", stock=True)
 
 
 def test_the_stock_classes_name_the_cure(tmp_path):

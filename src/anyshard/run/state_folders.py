@@ -7,17 +7,20 @@ import os
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import Literal, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from anyshard.engine.commit import folder as folders
 from anyshard.engine.commit.catalog import Catalog, FolderInfo
 from anyshard.errors import log, printable
 from anyshard.format.foreign import ADAPTER_FILE, DESCRIPTIONS, MODEL_FILE, MODEL_INDEX
 from anyshard.format.manifest import MANIFEST
+from anyshard.format.names import top
 from anyshard.ranks.team import Team
 from anyshard.run.loading import LoadOptions, State, load_newest
 from anyshard.run.sources import resolve
 from anyshard.run.teams import form_team, operation
+from anyshard.run.tiers import FastTier, serves
+from anyshard.run.trainer_files import small_file
 from anyshard.storage import open_store
 
 T = TypeVar("T")
@@ -28,6 +31,13 @@ _PRECEDENCE: tuple[Kind, ...] = ("none", "unfinished", "shrunk", "stock", "anysh
 _NUMBERED = re.compile(r"checkpoint_(0|[1-9][0-9]{0,17})")
 _GENERATORS = re.compile(r"random_states_\d+\.pkl")  # written after the models and optimizers
 _MODEL_FILES = {MODEL_FILE, MODEL_INDEX, ADAPTER_FILE, *DESCRIPTIONS}
+
+
+class SavedKeys(NamedTuple):
+    """The top-level keys of a checkpoint's state."""
+
+    saved: list[str]
+    of_other_ranks: list[str]  # those that differed between ranks, if their number has changed
 
 
 class StateFolders:
@@ -82,6 +92,29 @@ class StateFolders:
             return [name for name in names if name in _MODEL_FILES and name not in ours]
 
         return bool(self._gather(look, str))
+
+    def our_descriptions(self, path: str) -> dict[str, bytes]:
+        """The files such as `config.json` that a save which replaces ours would delete."""
+
+        def look() -> list[str]:
+            summary = self._look(path).summary
+            return [name for name in DESCRIPTIONS if summary and name in summary.fixed_names]
+
+        found = {name: small_file(path, name) for name in self._gather(look, str)}
+        return {name: content for name, content in found.items() if content is not None}
+
+    def has_tier(self, root: str, fast: FastTier) -> bool:
+        """Whether a job has saved to this root through that tier."""
+        stores = open_store(fast.root, self._timeout), open_store(root, self._timeout)
+        return True in self._gather(lambda: [serves(*stores)], bool)
+
+    def keys(self, path: str) -> SavedKeys:
+        team = self._team()
+        with operation(team, "load"):
+            source = resolve(team, path)[0].open()
+        entries = {} if source.world_size == team.size else source.entries
+        differing = {top(name) for name, entry in entries.items() if entry.ranks is not None}
+        return SavedKeys(sorted(set(map(top, source.entries))), sorted(differing))
 
     def load(self, path: str, state: State, *, strict: bool = True) -> None:
         """As `load_state_dict` does, it casts to the live dtypes."""

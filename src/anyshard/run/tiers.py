@@ -66,6 +66,19 @@ class FastTier:
             )
 
 
+def serves(fast: Store, root: Store) -> bool:
+    """Whether a tier has been claimed for this root."""
+    try:
+        return read_metadata(fast, _OWNER) == _as_owner(root)
+    except FileNotFoundError:
+        return False
+
+
+def _as_owner(root: Store) -> bytes:
+    location = root.location
+    return os.fsencode(location if "://" in location else os.path.realpath(location))
+
+
 def check_tier(fast: FastTier | None) -> FastTier | None:
     if fast is not None and not isinstance(fast, FastTier):
         raise TypeError(f"`fast` is an anyshard.FastTier or None, not {type(fast).__name__}")
@@ -113,8 +126,7 @@ class Promoter:
 
     def _claim(self) -> None:
         """Scratch disks outlive runs, and a new run must not resume an old one's checkpoints."""
-        location = self._durable.store.location
-        ours = os.fsencode(location if "://" in location else os.path.realpath(location))
+        ours = _as_owner(self._durable.store)
         try:
             owner = read_metadata(self._fast, _OWNER)
         except FileNotFoundError:

@@ -20,7 +20,9 @@ _NAME = re.compile(r"[^.].*\.ckpt|replaced-.*\.ckpt\.\d+|checkpoint_\d{1,18}")
 _LAST = re.compile(r"last(-v\d+)?\.ckpt")
 _STEP = re.compile(r"(?:(?<![a-z_])step=|^checkpoint_(?=\d+$))(\d{1,18})")
 # A metric such as "val/loss" puts a slash in the name, as in `epoch=3-val/loss=0.1.ckpt`.
-_FIRST_HALF = re.compile(r"(.*-)?(epoch|step)=\d+-.*")
+_FIRST_PART = re.compile(r"(.*-)?(epoch|step)=\d+-.*")
+# What follows such a slash. A folder with other names in it, such as `last.ckpt`, is another run.
+_LATER_PART = re.compile(r"(?!epoch=|step=)[^=]+=.*")
 
 
 def is_named(name: str) -> bool:
@@ -73,14 +75,21 @@ class RunCatalog(Catalog):
         self.is_named, self.aliases = self._is_own or not names, {}
         if not self.is_named:
             return names
-        for name, item in list(self.listing.items()):
-            if item.is_folder and _FIRST_HALF.fullmatch(name) and not is_named(name):
-                with suppress(PermissionError):
-                    below = {} if item.is_link else self.root.list(name, brief=True)
-                    self.listing |= {f"{name}/{inner}": info for inner, info in below.items()}
+        for name in list(filter(_FIRST_PART.fullmatch, self.listing)):
+            self._list_below(name)
         names = sorted(filter(is_named, self.listing))
         self.aliases = self._find_aliases(names)
         return [name for name in names if name not in self.aliases]
+
+    def _list_below(self, name: str) -> None:
+        """Add to the listing the rest of the names that begin with this folder."""
+        if is_named(name) or not self.listing[name].is_folder or self.listing[name].is_link:
+            return
+        with suppress(PermissionError):
+            for inner, item in self.root.list(name, brief=True).items():
+                if _LATER_PART.fullmatch(inner):
+                    self.listing |= {f"{name}/{inner}": item}
+                    self._list_below(f"{name}/{inner}")
 
     def _find_aliases(self, names: list[str]) -> dict[str, str]:
         links = [name for name in names if self.listing[name].is_link]
@@ -114,8 +123,8 @@ class RunCatalog(Catalog):
         with open_store(locate(self.root, name), timeout).lock(timeout):
             yield
         self.root.remove_folder(name)  # the lock's file has kept it from being empty
-        if "/" in name:
-            self.root.remove_folder(name.partition("/")[0])
+        while name := name.rpartition("/")[0]:
+            self.root.remove_folder(name)
 
 
 class OwnCatalog(RunCatalog):

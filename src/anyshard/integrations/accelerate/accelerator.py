@@ -46,6 +46,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     checkpoint_options: Mapping[str, Any] | None = None
     _anyshard: Checkpoints | None = None
     _logged_step: int | None = None
+    _finished_trackers: Any = None
 
     def __init__(
         self, *args: Any, checkpoint_options: Mapping[str, Any] | None = None, **kwargs: Any
@@ -56,7 +57,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
 
     def _checkpoints(self) -> Checkpoints:
-        if self._anyshard is None or self._anyshard.given is not self.checkpoint_options:
+        if self._anyshard is None or self._anyshard.given != self.checkpoint_options:
             self._end_saves()
             self._anyshard = Checkpoints(self.checkpoint_options)
         return self._anyshard
@@ -83,6 +84,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def end_training(self) -> None:
         self._end_saves()
+        self._finished_trackers = list(self.trackers)
         super().end_training()
 
     def _end_saves(self) -> None:
@@ -102,7 +104,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         # At the program's latest step, since some trackers drop what is logged for an earlier one.
         if self._anyshard is not None:
             for report in self._anyshard.saver.take_reports():
-                super().log(report.as_metrics(), self._logged_step)
+                if self.trackers != self._finished_trackers:  # some raise after their `finish`
+                    super().log(report.as_metrics(), self._logged_step)
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
         stock = super().skip_first_batches(dataloader, num_batches)

@@ -19,17 +19,19 @@ _TOGETHER, _ALONE = "together", "alone"
 _counts: WeakKeyDictionary[object, Counter[str]] = WeakKeyDictionary()
 
 
-def all_are_calling(call: str) -> bool:
+def all_are_calling(call: str, is_local_main: bool, timeout: float) -> bool:
     """Every process that makes this call for the nth time gets the same answer.
 
-    The first process besides the main one decides that all are, unless the main one has given up.
+    The first process that is no host's main one decides that all are, unless the main one has
+    given up. Where each host has one process, rank 1 does.
     """
     store, counts = private.default_store(), _counts.setdefault(dist.group.WORLD, Counter())
     counts[call] += 1
     key, proposal = f"anyshard/accelerate/{call}/{counts[call]}", _TOGETHER
-    if dist.get_rank() == 0:
-        was_alone = counts[f"{call} alone"] > 0
-        deadline, proposal = time.monotonic() + PATIENCE / (10 if was_alone else 1), _ALONE
+    if is_local_main and dist.get_rank() != 1:
+        patience = PATIENCE / 10 if counts[f"{call} alone"] else PATIENCE
+        deadline = time.monotonic() + (patience if dist.get_rank() == 0 else timeout)
+        proposal = _ALONE
         while not store.check([key]) and time.monotonic() < deadline:
             time.sleep(0.005)
     is_together: bool = store.compare_set(key, "", proposal).decode() == _TOGETHER

@@ -10,15 +10,23 @@ from typing import Any
 
 import torch.distributed as dist
 
-from anyshard.errors import CheckpointError, CorruptCheckpointError, log, printable
+from anyshard.errors import CheckpointError, CorruptCheckpointError, log, printable, some
 from anyshard.integrations.accelerate import stock
 from anyshard.integrations.accelerate.callers import all_are_calling
-from anyshard.integrations.accelerate.state import CUSTOM, HEADER, LOADER, needs_classes, state_of
+from anyshard.integrations.accelerate.state import (
+    CUSTOM,
+    HEADER,
+    LOADER,
+    first_rank_fallbacks,
+    needs_classes,
+    state_of,
+)
 from anyshard.run.state_folders import StateFolders, numbered_path
 from anyshard.run.trainer_options import trainer_options
 from anyshard.run.trainers import PathSaver
 
 _FINISHED = ("anyshard", "stock")
+_TAKEN = (*_FINISHED, "shrunk")
 _TRAILING_NUMBER = re.compile(r"(?<!\d)\d{1,18}$")
 # With these, Accelerate leaves the models to another library, and gives the hooks none.
 _ENGINES = ("FSDP", "DEEPSPEED", "MEGATRON_LM")
@@ -32,7 +40,8 @@ class Checkpoints:
     """
 
     def __init__(self, given: Mapping[str, Any] | None) -> None:
-        self.given, options = given, trainer_options(given, own=["background"])
+        options = trainer_options(given, own=["background"])
+        self.given = None if given is None else dict(given)
         self._in_background = bool((given or {}).get("background", options.overlap))
         if options.memory is None and not self._in_background:
             options = dataclasses.replace(options, memory=0)  # the caller waits, so copy nothing
@@ -63,11 +72,12 @@ class Checkpoints:
         return Path(path) if _is_local(path) else path
 
     def _folders(self, accelerator: Any, call: str, may_be_alone: bool) -> StateFolders:
+        timeout, is_local_main = self.saver.options.timeout, accelerator.is_local_main_process
         alone = accelerator.num_processes > 1 and not dist.is_initialized()
-        if may_be_alone and accelerator.distributed_type.value.startswith("MULTI_"):
-            alone = alone or (accelerator.num_processes > 1 and not all_are_calling(call))
-        timeout = self.saver.options.timeout
-        return StateFolders(timeout, looks=accelerator.is_local_main_process, alone=alone)
+        if may_be_alone and not alone and accelerator.num_processes > 1:
+            is_ddp = accelerator.distributed_type.value.startswith("MULTI_")
+            alone = is_ddp and not all_are_calling(call, is_local_main, timeout)
+        return StateFolders(timeout, looks=is_local_main, alone=alone)
 
     def _write(
         self, accelerator: Any, folders: StateFolders, path: str, arguments: dict[str, Any]
@@ -94,11 +104,14 @@ class Checkpoints:
                     "local path and no `checkpoint_options`"
                 )
             self._write_stock(accelerator, folders, path, reason, weights=weights, **arguments)
-        elif replaces:  # the stock `load_state` would take the old files
+            return
+        if replaces:  # the stock `load_state` would take the old files
             self.saver.flush()
             stock.remove(replaced)
         elif not self._in_background:
             self.saver.wait()
+        if _is_local(path) and accelerator.distributed_type.value not in _ENGINES:
+            stock.update_model_file(accelerator, path)
 
     def _write_stock(
         self, accelerator: Any, folders: StateFolders, path: str, reason: str, **arguments: Any
@@ -114,11 +127,24 @@ class Checkpoints:
 
     def _start(self, accelerator: Any, folders: StateFolders, path: str) -> None:
         state, (parent, name) = state_of(accelerator), _split(path)
-        has_model_files = "model" in state and not folders.has_model_files(path)
-        state[HEADER] = {"keys": list(state), "step": accelerator.step, "name": name}
+        has_export = folders.has_model_files(path)
+        state[HEADER] = {
+            "keys": list(state),
+            "step": accelerator.step,
+            "accumulation": accelerator.gradient_accumulation_steps,
+            "name": name,
+        }
         self.saver.root = self.saver.root or parent
-        weights = "model" if has_model_files else None
-        self.saver.save(path, _number_in(name), state, weights=weights, over_dcp=True)
+        self.saver.save(
+            path,
+            _number_in(name),
+            state,
+            weights="model" if "model" in state and not has_export else None,
+            assets=folders.our_descriptions(path) if has_export else None,
+            over_dcp=True,
+            # No later step stands in for a folder such as `best`, so it must not stay in a tier.
+            resumable=bool(_TRAILING_NUMBER.search(name)),
+        )
 
     def load(self, accelerator: Any, input_dir: Any, **arguments: Any) -> None:
         """`arguments` are the stock method's others."""
@@ -142,13 +168,14 @@ class Checkpoints:
         self.saver.resumed = path
         if root is not None and (input_dir is None or _split(input_dir)[0] == _absolute(root)):
             # The stock method leaves it at 0, and the next save then fails or counts as the oldest.
-            last = max(_number_in(_split(other)[1]) for other in paths)
+            taken = [n for n, kind in folders.numbered(root).items() if kind in _TAKEN]
+            last = max(taken + [_number_in(_split(other)[1]) for other in paths])
             naming = accelerator.project_configuration
             naming.iteration = max(naming.iteration, last + 1)
 
     def _newest_first(self, folders: StateFolders, root: str) -> list[str]:
-        paths = []
-        for number, kind in reversed(folders.numbered(root).items()):
+        paths, kinds = [], folders.numbered(root)
+        for number, kind in reversed(kinds.items()):
             if kind in _FINISHED:
                 paths.append(numbered_path(root, number))
             elif not paths:
@@ -156,16 +183,22 @@ class Checkpoints:
                 log.warning("passed over %s, which is incomplete or has only weights", path)
         if paths := self._with_tier(root, paths):
             return paths
+        if "shrunk" in kinds.values():  # programs take a FileNotFoundError for a fresh run
+            raise CheckpointError(
+                f"the run in {printable(root)} has no checkpoint to resume from, and is not a "
+                "fresh run: what it has is weights only. To start a new run from those, choose "
+                'another `project_dir`, and call anyshard.load(path, {"model": model})'
+            )
         raise FileNotFoundError(f"there is no finished checkpoint in {printable(root)}")
 
     def _copies_of(self, folders: StateFolders, path: str) -> list[str]:
         """The path, after any later save to it that is still only in the fast tier."""
-        if self.saver.options.fast is None:
+        fast, (parent, name) = self.saver.options.fast, _split(path)
+        if fast is None or not folders.has_tier(parent, fast):  # it may be another run's folder
             return [path]
-        parent, name = _split(path)
         there = [path] if folders.kind(path) in _FINISHED else []
         newer = (other for other in self._with_tier(parent, there) if other != path)
-        return [*(other for other in newer if _header(folders, other)["name"] == name), path]
+        return [*(other for other in newer if _header(folders, other)[0]["name"] == name), path]
 
     def _with_tier(self, root: str, paths: list[str]) -> list[str]:
         # A saver of its own, since the one that saves may yet be given another root.
@@ -178,7 +211,7 @@ class Checkpoints:
         if _is_local(path) and folders.kind(path) in ("stock", "none"):
             stock.load(accelerator, path, **arguments)
             return
-        strict, header = _is_strict(arguments), _header(folders, path)
+        strict, (header, per_rank) = _is_strict(arguments), _header(folders, path)
         state, keys = state_of(accelerator), header["keys"]
         saved, live = (sum(key.startswith(CUSTOM) for key in side) for side in (keys, state))
         if saved != live:
@@ -189,12 +222,23 @@ class Checkpoints:
             )
         # Programs prepare loaders as they need them.
         state = {k: v for k, v in state.items() if k in keys or not k.startswith(LOADER)}
+        if fallbacks := first_rank_fallbacks(state, per_rank):
+            state |= fallbacks
+            if accelerator.is_main_process:
+                log.warning(
+                    "the state of %s differed between the ranks that saved it, and their number "
+                    "has changed, so all get rank 0's. To divide the saved states anew, give the "
+                    "object load_rank_state_dicts(states)",
+                    some(fallbacks),
+                )
         if folders.alone:
             del state["rng"]
             log.warning("not all processes called `load_state`, so the generators are not restored")
         with _running_load_hooks(accelerator, path):
             folders.load(path, state, strict=strict)
-        accelerator.step = header["step"]
+        # It counts this rank's batches, and another number of them may now make up a step.
+        old, new = header["accumulation"], accelerator.gradient_accumulation_steps
+        accelerator.step = header["step"] if old == new else header["step"] // old * new
 
 
 def _is_local(path: Any) -> bool:
@@ -224,7 +268,7 @@ def _numbered_root(accelerator: Any) -> str | None:
 def _make_room(folders: StateFolders, root: str, naming: Any) -> list[str]:
     """Collective: the folders that `total_limit` drops once the next one is saved."""
     number, limit = naming.iteration, naming.total_limit
-    if folders.kind(path := numbered_path(root, number)) in (*_FINISHED, "shrunk"):
+    if folders.kind(path := numbered_path(root, number)) in _TAKEN:
         raise ValueError(
             f"Checkpoint directory {printable(path)} ({number}) already exists. Call "
             "`load_state()` first, or set `project_configuration.iteration` to the next number"
@@ -301,10 +345,17 @@ def _running_load_hooks(accelerator: Any, path: str) -> Iterator[None]:
         tensor.copy_(copy)
 
 
-def _header(folders: StateFolders, path: str) -> dict[str, Any]:
+def _header(folders: StateFolders, path: str) -> tuple[dict[str, Any], list[str]]:
+    """Collective: the header, and the keys whose states were those of other ranks, one by one."""
+    keys = folders.keys(path)
+    if HEADER not in keys.saved:
+        raise CheckpointError(
+            f"{printable(path)} has only weights, or `save_state` did not write it. Load what it "
+            'has with anyshard.load(path, {"model": model, ...})'
+        )
     state: dict[str, Any] = {HEADER: None}
     folders.load(path, state)
-    return dict(state[HEADER])
+    return dict(state[HEADER]), keys.of_other_ranks
 
 
 def _is_strict(arguments: Mapping[str, Any]) -> bool:

@@ -1,20 +1,21 @@
 """All that an accelerator has prepared, as a state whose keys follow the stock files."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from accelerate.scheduler import AcceleratedScheduler  # type: ignore[import-untyped]
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from anyshard import RNG
 from anyshard.integrations._prepared import Resumable
 from anyshard.run.introspect import is_plain
 
 HEADER = "accelerator"  # what is read first: the other keys, `step`, and the folder's name
+_DESCRIBED = (torch.nn.Module, torch.optim.Optimizer, LRScheduler, AcceleratedScheduler)
 CUSTOM, LOADER = "custom_checkpoint", "data"
 
 
@@ -48,8 +49,7 @@ def needs_classes(accelerator: Any) -> bool:
 
     A pickle finds them by name. We take them from the live state, which may have none yet.
     """
-    described = torch.nn.Module | torch.optim.Optimizer | LRScheduler | AcceleratedScheduler
-    objects = (it for it in accelerator._custom_objects if not isinstance(it, described))
+    objects = (it for it in accelerator._custom_objects if not isinstance(it, _DESCRIBED))
     return not all(_is_data(it.state_dict()) for it in objects)
 
 
@@ -59,6 +59,31 @@ def _is_data(value: Any) -> bool:
     if type(value) in (list, tuple):
         return all(map(_is_data, value))
     return isinstance(value, torch.Tensor | np.ndarray) or is_plain(value)
+
+
+def first_rank_fallbacks(state: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
+    """Stand-ins for the registered objects under `keys` that cannot divide several ranks' states.
+
+    The stock `load_state` gives them rank 0's. Loaders and streams get none, and so are refused.
+    """
+    return {
+        key: _FromFirstRank(value)
+        for key, value in state.items()
+        if key in keys and key.startswith(CUSTOM)
+        if not isinstance(value, (*_DESCRIBED, DataLoader, IterableDataset))
+        if not hasattr(value, "load_rank_state_dicts")
+    }
+
+
+class _FromFirstRank:
+    """Loads an object from the first of the ranks' saved states."""
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+        self.state_dict, self.load_state_dict = target.state_dict, target.load_state_dict
+
+    def load_rank_state_dicts(self, states: Sequence[Any]) -> None:
+        self.load_state_dict(states[0])
 
 
 def _unless_in_engine(scheduler: Any) -> Any:

@@ -19,8 +19,9 @@ from anyshard.integrations.accelerate.state import custom_objects
 
 # The main process writes it when it saves alone, since the files then do not show how many ran.
 _PROCESSES = "num_processes.txt"
+_MODEL = "model.safetensors"
 _FILES = re.compile(
-    r"model(_\d+)?\.safetensors|scaler\.pt|(random_states|custom_checkpoint)_\d+\.pkl"
+    r"model_\d+\.safetensors|scaler\.pt|(random_states|custom_checkpoint)_\d+\.pkl"
     r"|(pytorch_model(_fsdp)?|optimizer|scheduler|sampler|dl_state_dict)(_\d+)?(_rank\d+)?\.bin"
     rf"|(pytorch_model_fsdp|optimizer)_\d+|pytorch_model(_\d+)?|{re.escape(_PROCESSES)}"
 )
@@ -63,10 +64,29 @@ def load(accelerator: Any, path: str, **arguments: Any) -> None:
         _dataloaders=[_for_stock_state(loader) for loader in accelerator._dataloaders],
     ):
         accelerate.Accelerator.load_state(accelerator, path, **arguments)
+    if ranks != accelerator.num_processes:  # it counts batches, of which a step may now have more
+        accelerator.step -= accelerator.step % accelerator.gradient_accumulation_steps
+
+
+def update_model_file(accelerator: Any, path: str) -> None:
+    """Overwrite the folder's `model.safetensors`, if it has one, as the stock `save_state` does.
+
+    `from_pretrained` and the stock `load_state` prefer that file, and would get old weights.
+    """
+    on_each_node = accelerator.project_configuration.save_on_each_node
+    writes = accelerator.is_local_main_process if on_each_node else accelerator.is_main_process
+    if writes and accelerator._models and Path(path, _MODEL).is_file():
+        weights = accelerator.get_state_dict(accelerator._models[0], unwrap=False)
+        temporary = Path(path, f".{_MODEL}.{accelerator.process_index}")
+        accelerate.utils.save(weights, temporary, on_each_node, safe_serialization=True)
+        temporary.replace(Path(path, _MODEL))
 
 
 def files_in(path: str) -> dict[str, int]:
-    """If the folder has a stock checkpoint: when each of its files and folders was written."""
+    """If the folder has a stock checkpoint: when each of its files and folders was written.
+
+    `model.safetensors` is not among them, since it may be the user's export too.
+    """
     if not _processes_of(path):
         return {}
     return {e.path: e.stat().st_mtime_ns for e in os.scandir(path) if _FILES.fullmatch(e.name)}

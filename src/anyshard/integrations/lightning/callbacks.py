@@ -1,6 +1,7 @@
 """What a trainer's callbacks mean for its saves."""
 
 import os
+import re
 from typing import Any
 
 from lightning.fabric.utilities.cloud_io import get_filesystem
@@ -25,6 +26,32 @@ def resumable_savers(trainer: Any) -> list[Any]:
     """The ModelCheckpoints that save more than the weights."""
     savers = model_checkpoints(trainer)
     return [c for c in savers if (c.save_top_k or c.save_last) and not c.save_weights_only]
+
+
+def folders_of(saver: Any) -> list[str]:
+    """A ModelCheckpoint's `dirpath`, after those in it that slashes in its `filename` have made."""
+    root = str(saver.dirpath)
+    if "/" not in (saver.filename or ""):
+        return [root]
+    # A field is written as `name=value`, so a metric such as "val/loss" has a slash too.
+    field = r"\1*" if saver.auto_insert_metric_name else "*"
+    pattern = re.sub(r"\*+", "*", re.sub(r"\{([^:}]*)[^}]*\}", field, saver.filename))
+    fs, folders = get_filesystem(root), [root]
+    for part in pattern.split("/")[:-1]:
+        inside = (
+            (folder, os.path.basename(item["name"].rstrip("/")))
+            for folder in filter(fs.isdir, folders)
+            for item in fs.ls(folder, detail=True)
+            if item["type"] == "directory"
+        )
+        matches = re.compile(".*".join(map(re.escape, part.split("*")))).fullmatch
+        folders = [
+            os.path.join(folder, name)
+            for folder, name in inside
+            if matches(name) and not name.endswith(saver.FILE_EXTENSION)
+        ]
+    # Deletions leave the folders above a checkpoint behind.
+    return [*sorted(filter(fs.ls, folders)), root]
 
 
 def saves_on_exception(trainer: Any) -> bool:

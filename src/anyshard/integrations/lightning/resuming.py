@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 from lightning.fabric.utilities.cloud_io import _load as load_stock
@@ -103,8 +104,9 @@ class _Search:
         trainer, found = self._trainer, Contents([], [])
         savers = callbacks.resumable_savers(trainer) or callbacks.model_checkpoints(trainer)
         roots = list(dict.fromkeys(str(saver.dirpath) for saver in savers))
-        for root in roots:
-            saves, others = contents_of(root, self._timeout, clear=self._is_fitting)
+        folders = map(callbacks.folders_of, savers) if trainer.is_global_zero else ()
+        for folder in trainer.strategy.broadcast(list(dict.fromkeys(chain(*folders)))):
+            saves, others = contents_of(folder, self._timeout, clear=self._is_fitting)
             found = Contents(found.saves + saves, found.others + others)
         found.saves.extend(save for save in self._lone_saves(requeued) if save not in found.saves)
         newest = self._newest(found.saves)
