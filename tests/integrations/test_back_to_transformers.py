@@ -45,7 +45,7 @@ def lora(seed):
     return get_peft_model(base, config)
 
 
-def train(root, model=llama, *, ours=False, stop=None, resume=None, fsdp=False, **options):
+def train(root, model=llama, *, ours=False, stop=None, resume=None, fsdp=None, **options):
     """Six steps are an epoch. A resumed model starts from other weights."""
     import transformers
 
@@ -74,20 +74,22 @@ def train(root, model=llama, *, ours=False, stop=None, resume=None, fsdp=False, 
     trainer.remove_callback(transformers.PrinterCallback)
     if fsdp:
         force_fsdp(trainer.accelerator)
+        trainer.accelerator.state.fsdp_plugin.set_state_dict_type(fsdp)
         trainer.is_fsdp_enabled = True
     else:
         trainer.accelerator.scaler = torch.amp.GradScaler("cpu", 2.0, growth_interval=3)
     torch.manual_seed(args.process_index)
     trainer.train(resume_from_checkpoint=resume and str(resume))
-    assert is_sharded(trainer.model) == fsdp
+    assert is_sharded(trainer.model) == bool(fsdp)
     logged = [(e["loss"], e["learning_rate"]) for e in trainer.state.log_history if "loss" in e]
     scale = None if fsdp else trainer.accelerator.scaler.state_dict()
     return {"state": gathered(trainer.model, trainer.optimizer), "log": logged, "scale": scale}
 
 
-def convert(source, destination):
+def convert(source, destination, to="trainer", warning=""):
     if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
-        assert not cli("convert", source, destination, "--to", "trainer").stderr
+        warnings = cli("convert", source, destination, "--to", to).stderr
+        assert warning in warnings if warning else not warnings
     if torch.distributed.is_initialized():
         torch.distributed.barrier()
 
@@ -120,15 +122,31 @@ def test_stock_to_anyshard_to_stock_is_an_unbroken_run(world, model, leave, tmp_
 
 def leave_fsdp(root):
     """DDP's sums round otherwise, so the oracle is our own resume under DDP."""
-    convert(root / "fsdp", root / "stock/checkpoint-9")
+    convert(root / "fsdp/checkpoint-9", root / "stock/checkpoint-9", warning="--to trainer-fsdp")
     ours = train(root / "ours", ours=True, resume=root / "fsdp/checkpoint-9")
     return ours, train(root / "stock", resume=root / "stock/checkpoint-9")
 
 
-def test_what_fsdp_saved_resumes_unsharded(tmp_path):
-    run(2, train, tmp_path / "fsdp", ours=True, stop=9, fsdp=True)
-    for ours, stock in run(2, leave_fsdp, tmp_path):
-        assert_same(stock, ours)
+def stay_with_fsdp(root, model, kind):
+    unbroken = train(root / "fsdp", model, ours=True, fsdp=kind, save_steps=9)
+    convert(root / "fsdp/checkpoint-9", root / "sharded", to="trainer-fsdp")
+    return unbroken, train(root / "last", model, resume=root / "sharded", fsdp=kind)
+
+
+@pytest.mark.parametrize(
+    ("model", "kind"),
+    [
+        (llama, "SHARDED_STATE_DICT"),
+        (llama, "FULL_STATE_DICT"),
+        (lora, "SHARDED_STATE_DICT"),
+    ],
+)
+def test_what_fsdp_saved_resumes_with_it_and_without(model, kind, tmp_path):
+    for unbroken, resumed in run(2, stay_with_fsdp, tmp_path, model, kind):
+        assert_same(resumed, unbroken)
+    if kind == "FULL_STATE_DICT":
+        for ours, stock in run(2, leave_fsdp, tmp_path):
+            assert_same(stock, ours)
 
 
 def test_a_released_checkpoint_takes_the_kind_of_step_from_its_arguments(tmp_path):

@@ -17,7 +17,8 @@ EXAMPLES = (
     "convert runs/llama stock/checkpoint-900 --to trainer",
 )
 OutputFormat = StrEnum(
-    "OutputFormat", ["anyshard", "hf", "dcp", "torch", "paddlenlp", "trainer", "lightning"]
+    "OutputFormat",
+    ["anyshard", "hf", "dcp", "torch", "paddlenlp", "trainer", "trainer-fsdp", "lightning"],
 )
 
 
@@ -30,7 +31,7 @@ def convert(
         OutputFormat,
         typer.Option(
             help="The format. hf is the weights alone, as save_pretrained's. "
-            "trainer and lightning are what the stock Trainers resume from."
+            "trainer, trainer-fsdp and lightning are what the stock Trainers resume from."
         ),
     ] = OutputFormat.anyshard,
     dtype: Annotated[

@@ -20,10 +20,10 @@ from anyshard.tools.convert import native
 from anyshard.tools.convert.staging import Destination
 
 
-def _write_trainer(job: Job) -> None:
+def _write_trainer(job: Job, for_fsdp: bool = False) -> None:
     from anyshard.tools.convert import trainer
 
-    trainer.write(job)
+    trainer.write(job, for_fsdp)
 
 
 def _write_lightning(job: Job) -> None:
@@ -35,6 +35,7 @@ def _write_lightning(job: Job) -> None:
 _WRITERS = (
     FormatWriter("anyshard", native.write, sharded=True),
     FormatWriter("trainer", _write_trainer, sharded=True, needs_torch=True),
+    FormatWriter("trainer-fsdp", partial(_write_trainer, for_fsdp=True), needs_torch=True),
     FormatWriter("lightning", _write_lightning, is_file=True, needs_torch=True),
     *(format.writer for format in FORMATS if format.writer),
 )

@@ -58,10 +58,9 @@ class StockState(StateBuilder):
         assumed: How the optimizers stepped, for checkpoints that do not record it.
     """
 
-    names_parameters = False  # an optimizer with names would refuse a new group without them
-
-    def __init__(self, job: Job) -> None:
-        super().__init__(job, by_name=False)
+    def __init__(self, job: Job, by_name: bool = False) -> None:
+        super().__init__(job, by_name)
+        self.names_parameters = by_name  # an optimizer with names refuses a new group without them
         self.assumed: Settings = {}
 
     def has(self, name: str) -> bool:
@@ -72,22 +71,17 @@ class StockState(StateBuilder):
         return self._node(name, rank)
 
     def optimizer(self, name: str) -> Any:
-        """Its state dict, by position."""
+        """Its state dict."""
         records = self._records(name, GROUP, GroupRecord)
-        positions = sorted(-1 if record.position is None else record.position for record in records)
-        if not records or positions != list(range(len(records))):
-            raise self._unordered(name)
-        if any(record.order is None for record in records):
-            raise self._unordered(name)
+        positions = {record.position for record in records if record.order is not None}
+        if not records or positions != set(range(len(records))):
+            raise refusal(
+                self.job,
+                f"does not record one order for the parameters of {printable(name)}, and a stock "
+                "checkpoint goes by position",
+                "Resume it with anyshard in one process, save, and convert that",
+            )
         return self._optimizer(name)
-
-    def _unordered(self, name: str) -> CheckpointError:
-        return refusal(
-            self.job,
-            f"does not record one order for the parameters of {printable(name)}, and a stock "
-            "checkpoint goes by position",
-            "Resume it with anyshard in one process, save, and convert that",
-        )
 
     def scheduler(self, name: str) -> Any:
         state = self._node(name, 0)

@@ -1,6 +1,7 @@
-"""`--to trainer`: the folder that transformers' own `Trainer` would have saved at that step."""
+"""`--to trainer` and `trainer-fsdp`: what transformers' own `Trainer` would have saved."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from anyshard.format.dtypes import VALUE
@@ -8,6 +9,7 @@ from anyshard.format.foreign import ADAPTER_FILE, CONFIG, MODEL_FILE, TRAINER_ST
 from anyshard.format.names import natural
 from anyshard.interop.formats import huggingface
 from anyshard.interop.translate.configs import parse_config
+from anyshard.interop.writing.dcpfolder import save_folder
 from anyshard.interop.writing.job import Job
 from anyshard.interop.writing.model import ModelFiles, model_of, outputs_of, paths_of
 from anyshard.interop.writing.torchfile import save_file
@@ -17,30 +19,59 @@ _ARGUMENTS = "training_args.json"
 _ACCELERATORS = ("cuda", "npu", "hpu", "mlu", "musa")  # whose generators the Trainer restores
 
 
-def write(job: Job) -> None:
-    state = StockState(job)
+def write(job: Job, for_fsdp: bool) -> None:
+    """The Trainer reads other files under FSDP, and without it refuses a folder that has those."""
+    state = StockState(job, by_name=for_fsdp)
     _require_trainers(job, state)
     require_exact(job)
     model = model_of(job)
     if _ARGUMENTS in model.assets:
         optim = parse_config(model.assets[_ARGUMENTS]).get("optim")
         state.assumed = {"fused": True} if optim == "adamw_torch_fused" else {}
-    files = {
-        "optimizer.pt": state.optimizer("optimizer"),
-        "scheduler.pt": state.scheduler("scheduler"),
-    }
+    optimizer, files = state.optimizer("optimizer"), _small_files(job, state)
+    state.report_notes()
+    for name, value in files.items():
+        save_file(job, name, value)
+    huggingface.put_assets(job, model.assets)
+    if for_fsdp:
+        _write_for_fsdp(job, "optimizer", "optimizer", optimizer)
+        _write_for_fsdp(job, "pytorch_model_fsdp", "model", _weights_for_fsdp(job, state, model))
+    else:
+        if "FSDP" in job.source.layout:
+            job.note("the result resumes without FSDP. To go on under FSDP, use --to trainer-fsdp")
+        save_file(job, "optimizer.pt", optimizer)
+        _write_weights(job, model)
+    job.folder.put(TRAINER_STATE, model.assets[TRAINER_STATE])  # no resume starts without it
+
+
+def _small_files(job: Job, state: StockState) -> dict[str, Any]:
+    files = {"scheduler.pt": state.scheduler("scheduler")}
     if state.has("scaler"):
         files["scaler.pt"] = state.of_rank("scaler")
     ranks = job.source.world_size
     for rank in range(ranks):
         name = f"rng_state_{rank}.pth" if ranks > 1 else "rng_state.pth"
         files[name] = _generators(state.of_rank("rng", rank), distributed=ranks > 1)
-    state.report_notes()
-    for name, value in files.items():
-        save_file(job, name, value)
-    huggingface.put_assets(job, model.assets)
-    _write_weights(job, model)
-    job.folder.put(TRAINER_STATE, model.assets[TRAINER_STATE])  # no resume starts without it
+    return files
+
+
+def _write_for_fsdp(job: Job, stem: str, key: str, state_dict: Any) -> None:
+    """For both values of `state_dict_type`, which the launcher of the next job may choose."""
+    save_folder(replace(job, folder=job.folder.child(f"{stem}_0")), {key: state_dict})
+    save_file(job, f"{stem}.bin", state_dict)
+
+
+def _weights_for_fsdp(job: Job, state: StockState, model: ModelFiles) -> Any:
+    if model.single_file != ADAPTER_FILE:
+        return state.of_rank("model")
+    if not _is_all_in_files(job, model):
+        reason = "has weights besides one adapter's, and under FSDP the Trainer loads only those"
+        raise refusal(job, reason, "Use --to trainer")
+    return {key: state.of_rank(name) for name, key in (model.keys | model.ties).items()}
+
+
+def _is_all_in_files(job: Job, model: ModelFiles) -> bool:
+    return paths_of(job.source, job.weights).keys() <= {*model.keys, *model.ties}
 
 
 def _require_trainers(job: Job, state: StockState) -> None:
@@ -63,7 +94,7 @@ def _write_weights(job: Job, model: ModelFiles) -> None:
     paths = paths_of(job.source, job.weights)
     if model.single_file == ADAPTER_FILE:
         huggingface.write_weights(job, outputs_of(job, model), ADAPTER_FILE, model.keys)
-        if paths.keys() <= {*model.keys, *model.ties}:
+        if _is_all_in_files(job, model):
             return
         # Such as a second adapter. The Trainer prefers this file, and loads it into any model.
     elif CONFIG in model.assets:
