@@ -27,12 +27,13 @@ def backend_for(world):
     return "gloo" if world > 1 else None
 
 
-def force_fsdp(accelerator):
+def force_fsdp(accelerator, **settings):
     """On a CPU, Accelerate would silently run DDP in its place."""
     from accelerate import DistributedType, FullyShardedDataParallelPlugin
     from accelerate.state import AcceleratorState
 
-    plugin = FullyShardedDataParallelPlugin(fsdp_version=2, cpu_ram_efficient_loading=False)
+    settings = {"fsdp_version": 2, "cpu_ram_efficient_loading": False} | settings
+    plugin = FullyShardedDataParallelPlugin(**settings)
     AcceleratorState._shared_state.update(distributed_type=DistributedType.FSDP, fsdp_plugin=plugin)
     assert accelerator.is_fsdp2
 

@@ -73,9 +73,9 @@ def train(root, model=llama, *, ours=False, stop=None, resume=None, fsdp=None, *
     trainer = kind(model(seed=1 if resume else 0), args, train_dataset=data, callbacks=[Stop()])
     trainer.remove_callback(transformers.PrinterCallback)
     if fsdp:
-        force_fsdp(trainer.accelerator)
-        trainer.accelerator.state.fsdp_plugin.set_state_dict_type(fsdp)
-        trainer.is_fsdp_enabled = True
+        force_fsdp(trainer.accelerator, state_dict_type=fsdp)
+        # Accelerate's state falls back to the CPU's after `prepare`, and a full load asks it.
+        trainer.is_fsdp_enabled = type(trainer.accelerator).is_fsdp2 = True
     else:
         trainer.accelerator.scaler = torch.amp.GradScaler("cpu", 2.0, growth_interval=3)
     torch.manual_seed(args.process_index)
@@ -130,7 +130,8 @@ def leave_fsdp(root):
 def stay_with_fsdp(root, model, kind):
     unbroken = train(root / "fsdp", model, ours=True, fsdp=kind, save_steps=9)
     convert(root / "fsdp/checkpoint-9", root / "sharded", to="trainer-fsdp")
-    return unbroken, train(root / "last", model, resume=root / "sharded", fsdp=kind)
+    options = {"fsdp": kind, "save_strategy": "no"}  # its full save fails on CPUs
+    return unbroken, train(root / "last", model, resume=root / "sharded", **options)
 
 
 @pytest.mark.parametrize(
@@ -139,12 +140,13 @@ def stay_with_fsdp(root, model, kind):
         (llama, "SHARDED_STATE_DICT"),
         (llama, "FULL_STATE_DICT"),
         (lora, "SHARDED_STATE_DICT"),
+        (lora, "FULL_STATE_DICT"),
     ],
 )
 def test_what_fsdp_saved_resumes_with_it_and_without(model, kind, tmp_path):
     for unbroken, resumed in run(2, stay_with_fsdp, tmp_path, model, kind):
         assert_same(resumed, unbroken)
-    if kind == "FULL_STATE_DICT":
+    if (model, kind) == (llama, "FULL_STATE_DICT"):
         for ours, stock in run(2, leave_fsdp, tmp_path):
             assert_same(stock, ours)
 

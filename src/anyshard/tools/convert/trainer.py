@@ -34,8 +34,9 @@ def write(job: Job, for_fsdp: bool) -> None:
         save_file(job, name, value)
     huggingface.put_assets(job, model.assets)
     if for_fsdp:
-        _write_for_fsdp(job, "optimizer", "optimizer", optimizer)
-        _write_for_fsdp(job, "pytorch_model_fsdp", "model", _weights_for_fsdp(job, state, model))
+        sharded, full = _weights_for_fsdp(job, state, model)
+        _write_for_fsdp(job, "pytorch_model_fsdp", "model", sharded, full)
+        _write_for_fsdp(job, "optimizer", "optimizer", optimizer, optimizer)
     else:
         if "FSDP" in job.source.layout:
             job.note("the result resumes without FSDP. To go on under FSDP, use --to trainer-fsdp")
@@ -55,19 +56,24 @@ def _small_files(job: Job, state: StockState) -> dict[str, Any]:
     return files
 
 
-def _write_for_fsdp(job: Job, stem: str, key: str, state_dict: Any) -> None:
+def _write_for_fsdp(job: Job, stem: str, key: str, sharded: Any, full: Any) -> None:
     """For both values of `state_dict_type`, which the launcher of the next job may choose."""
-    save_folder(replace(job, folder=job.folder.child(f"{stem}_0")), {key: state_dict})
-    save_file(job, f"{stem}.bin", state_dict)
+    save_folder(replace(job, folder=job.folder.child(f"{stem}_0")), {key: sharded})
+    save_file(job, f"{stem}.bin", full)
 
 
-def _weights_for_fsdp(job: Job, state: StockState, model: ModelFiles) -> Any:
+def _weights_for_fsdp(job: Job, state: StockState, model: ModelFiles) -> tuple[Any, Any]:
+    """The sharded state dict and the full one. Only FSDP2's full one has an adapter's own paths."""
     if model.single_file != ADAPTER_FILE:
-        return state.of_rank("model")
+        weights = state.of_rank("model")
+        return weights, weights
     if not _is_all_in_files(job, model):
         reason = "has weights besides one adapter's, and under FSDP the Trainer loads only those"
         raise refusal(job, reason, "Use --to trainer")
-    return {key: state.of_rank(name) for name, key in (model.keys | model.ties).items()}
+    keys, paths = model.keys | model.ties, paths_of(job.source, job.weights)
+    by_key = {key: state.of_rank(name) for name, key in keys.items()}
+    by_path = {paths[name]: state.of_rank(name) for name in keys}
+    return by_key, by_key if "FSDP1" in job.source.layout else by_path
 
 
 def _is_all_in_files(job: Job, model: ModelFiles) -> bool:
