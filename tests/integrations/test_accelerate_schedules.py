@@ -27,6 +27,10 @@ def _warm_then_down(step, *, warm, total):
     return min(step / warm, (total - step) / (total - warm))
 
 
+def _warm_then_level(step, *, warm):
+    return min(step / warm, 1)
+
+
 class OwnLengths(lr.LRScheduler):
     def __init__(self, optimizer, total):
         self.total = total
@@ -89,7 +93,8 @@ UNSIZED = {
     "function object": lambda o, n: lr.LambdaLR(o, Function(30 * n)),
 }
 MIXED = {"mixed": lambda o, n: lr.LambdaLR(o, partial(_warm_then_down, warm=n, total=40))}
-ALL = SIZED | UNSIZED | MIXED
+CONSTANT = {"constant": lambda o, n: lr.LambdaLR(o, partial(_warm_then_level, warm=n))}
+ALL = SIZED | UNSIZED | MIXED | CONSTANT
 
 
 def _schedules(folder, saves, names, stock_folder=False, accumulate=1, **options):
@@ -113,7 +118,10 @@ def _schedules(folder, saves, names, stock_folder=False, accumulate=1, **options
         state[f"optimizer{suffix}"], state[f"scheduler{suffix}"] = prepared
     if not saves:
         logging.getLogger("anyshard").addHandler(heard)
-        anyshard.load(folder, state)
+        try:
+            anyshard.load(folder, state)
+        except anyshard.StateMismatchError as error:
+            return {"error": str(error)}
     rates = {name: [] for name in names}
     for step in range(0 if saves else STOP, STEPS):
         if saves and step == STOP:
@@ -135,7 +143,7 @@ def _jobs(root, saves):
 
 # Accelerate cannot accumulate with a scheduler of schedulers, and ends a cycle early.
 ACCUMULATED = {"names": ["lambda", "cosine", "step"], "accumulate": 2}
-NUMBERED = {"names": ["lambda", "cosine", "milestones", "warmed", "level"], "stock_folder": True}
+NUMBERED = {"names": ["lambda", "cosine", "milestones", "warmed"], "stock_folder": True}
 CASES = {  # the options of the job that saves, and of the one that loads
     "sized": ({"names": SIZED},) * 2,
     **{name: ({"names": [name]},) * 2 for name in UNSIZED | MIXED},
@@ -145,6 +153,7 @@ CASES = {  # the options of the job that saves, and of the one that loads
     "now split": ({"names": SIZED}, {"names": SIZED, "split": True}),
     "was split": ({"names": SIZED, "split": True}, {"names": SIZED}),
     "stock folder": (NUMBERED,) * 2,
+    **{f"stock {n}": ({"names": [n], "stock_folder": True},) * 2 for n in ("level", "constant")},
 }
 
 
@@ -190,10 +199,13 @@ def test_a_function_that_changed_in_another_way_is_named(outcome):
     assert warning.endswith(f"{JUMP}: scheduler")
 
 
-def test_without_a_record_the_saved_ranks_give_the_pace_and_a_level_rate_is_named(outcome):
+def test_without_a_record_the_saved_ranks_give_the_pace(outcome):
     unbroken, resumed = (result["stock folder"] for result in outcome[:2])
-    for name in NUMBERED["names"][:-1]:
+    for name in NUMBERED["names"]:
         assert resumed["rates"][name] == pytest.approx(unbroken["rates"][name][STOP:], rel=1e-9)
-    [warning] = resumed["warnings"]
-    assert NEW_PACE in warning
-    assert warning.endswith(": scheduler_4")
+    assert resumed["warnings"] == []
+
+
+def test_without_a_record_a_level_rate_is_refused_if_it_is_to_change(outcome):
+    assert "could change at the wrong step" in outcome[1]["stock level"]["error"]
+    assert outcome[1]["stock constant"]["rates"]["constant"] == [1] * (STEPS - STOP)

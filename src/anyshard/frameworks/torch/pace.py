@@ -36,6 +36,12 @@ _JUMP = (
     "function gives the saved learning rate neither at the saved count nor at the converted one. "
     "It goes on from the nearer, so the rate jumps"
 )
+_UNKNOWN = (
+    "now takes {new} steps for each of the optimizer's, where it took {old}, and the checkpoint "
+    "does not show whether its lengths follow that number, so its rate could change at the wrong "
+    "step (load it on as many ranks as before and save it with anyshard; or call "
+    "anyshard.load without the scheduler, and step that to its place)"
+)
 
 
 class TorchPacing:
@@ -76,10 +82,19 @@ class TorchPacing:
             is_nearer = evidence.converted_error < evidence.kept_error and not evidence.against
             return Retiming(convert if is_nearer else None, _JUMP.format(old=old, new=new))
         if not (evidence.follows or evidence.against):  # the rate is level, and tells nothing
+            if pace is None and self._changes_later(saved):
+                return Retiming(problem=_UNKNOWN.format(old=old, new=new))
             evidence.add_lengths(arguments, self.arguments())
         if evidence.follows and not evidence.against:
             return Retiming(convert)
         return Retiming(None, _ANOTHER_PACE.format(old=old, new=new))
+
+    def _changes_later(self, saved: State) -> bool:
+        """Whether a function has left its level rate by the end of the lengths bound to it."""
+        if "lr_lambdas" not in saved:
+            return False
+        end = sum(self.arguments())
+        return 0 < saved["last_epoch"] < end and _rate_error(self._scheduler, saved, end) > 1e-6
 
 
 class _Evidence:

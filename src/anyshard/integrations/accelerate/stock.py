@@ -130,9 +130,12 @@ class _Scheduler:
         if self._is_loaded:
             return
         inner, self._is_loaded = self._scheduler.scheduler, True
-        convert, warning = TorchPacing(self._scheduler, inner).retime(state, None, [], self._ranks)
+        pacing, name = TorchPacing(self._scheduler, inner), printable(type(inner).__name__)
+        convert, warning, problem = pacing.retime(state, None, [], self._ranks)
+        if problem is not None:
+            raise StateMismatchError(f"the {name} {problem}")
         if warning is not None and self._warns:
-            log.warning("%s: %s", warning, printable(type(inner).__name__))
+            log.warning("%s: %s", warning, name)
         inner.load_state_dict(state if convert is None else convert(state))
 
 

@@ -174,6 +174,7 @@ class Retiming(NamedTuple):
 
     convert: Callable[[dict[str, Any]], dict[str, Any]] | None = None
     warning: str | None = None  # the scheduler's name follows it
+    problem: str | None = None  # why it must not be loaded; this follows the name
 
 
 class Pacing(Protocol):

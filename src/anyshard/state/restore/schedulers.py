@@ -89,7 +89,9 @@ def _retimed(
     if view.pacing is None or plan.problems:
         return view
     ranks = plan.saved.source.world_size
-    convert, warning = view.pacing.retime(state, record.pace, record.arguments, ranks)
+    convert, warning, problem = view.pacing.retime(state, record.pace, record.arguments, ranks)
+    if problem is not None:
+        plan.problems.append(f"{printable(name)} {problem}")
     if warning is not None:
         plan.warn(warning, name)
     if convert is None:
