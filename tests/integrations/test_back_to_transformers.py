@@ -45,6 +45,16 @@ def lora(seed):
     return get_peft_model(base, config)
 
 
+def added(seed):
+    """An adapter in a model that is no `PeftModel`."""
+    from peft import LoraConfig
+
+    model = llama(0)
+    torch.manual_seed(seed)
+    model.add_adapter(LoraConfig(r=2, target_modules=["q_proj"]))
+    return model
+
+
 def train(root, model=llama, *, ours=False, stop=None, resume=None, fsdp=None, **options):
     """Six steps are an epoch. A resumed model starts from other weights."""
     import transformers
@@ -120,6 +130,17 @@ def test_stock_to_anyshard_to_stock_is_an_unbroken_run(world, model, leave, tmp_
     assert files - stock <= {"training_args.json"}
 
 
+def leave_unusual(root):
+    unbroken = train(root / "ours", added, ours=True, save_steps=9, optim="adafactor")
+    convert(root / "ours/checkpoint-9", root / "out")
+    return unbroken, train(root / "last", added, resume=root / "out", optim="adafactor")
+
+
+def test_an_added_adapter_and_an_optimizer_that_is_not_pytorchs(tmp_path):
+    ((unbroken, resumed),) = run(1, leave_unusual, tmp_path, backend=None)
+    assert_same(resumed, unbroken)
+
+
 def leave_fsdp(root):
     """DDP's sums round otherwise, so the oracle is our own resume under DDP."""
     convert(root / "fsdp/checkpoint-9", root / "stock/checkpoint-9", warning="--to trainer-fsdp")
@@ -139,7 +160,7 @@ def stay_with_fsdp(root, model, kind):
     [
         (llama, "SHARDED_STATE_DICT"),
         (llama, "FULL_STATE_DICT"),
-        (lora, "SHARDED_STATE_DICT"),
+        pytest.param(lora, "SHARDED_STATE_DICT", marks=pytest.mark.exhaustive),
         (lora, "FULL_STATE_DICT"),
     ],
 )
@@ -194,6 +215,8 @@ def test_what_would_not_resume_exactly_is_refused(tmp_path):
     assert "is lossy" in refused(save_like_the_trainer(tmp_path / "int8", compress="int8"))
     alone = save_like_the_trainer(tmp_path / "alone", without=("optimizer", "scheduler", "rng"))
     assert "has no optimizer" in refused(alone)
+    cli("shrink", whole, "--force")
+    assert "was shrunk to its weights" in refused(whole)
     assert "Use --to lightning" in refused(RELEASED / "lightning")
     assert "was not saved by" in refused(RELEASED / "lossless")
     masters = save_like_the_trainer(tmp_path / "masters", masters=True)

@@ -74,7 +74,7 @@ def add_optimizer(collector: Collector, prefix: str, cache: DescriptionCache | N
             record = replace(
                 record,
                 settings=group.settings,
-                kernel=group.kernel or None,
+                kernel=group.kernel,
                 saved_from=extras.saved_from,
             )
             collector.add_value(name or next(empty_names), record.to_value())

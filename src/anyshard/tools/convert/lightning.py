@@ -13,13 +13,14 @@ from anyshard.errors import some
 from anyshard.frameworks.torch import private
 from anyshard.interop.writing.job import Job
 from anyshard.interop.writing.torchfile import save_file
-from anyshard.tools.convert.stock import StockState, refusal, require_exact
+from anyshard.tools.convert.stock import StockState, refusal, require_exact, require_unshrunk
 
 _SETTINGS = ("hyper_parameters", "datamodule_hyper_parameters")
 _LIKE_REPR = re.compile(r"<.+>|[\w.]+\(.*\)", re.DOTALL)
 
 
 def write(job: Job) -> None:
+    require_unshrunk(job)
     state = StockState(job)
     checkpoint = state.of_rank("lightning") if state.has("lightning") else None
     if not isinstance(checkpoint, dict) or "anyshard" not in checkpoint:

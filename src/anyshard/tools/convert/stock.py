@@ -22,6 +22,11 @@ def refusal(job: Job, reason: str, cure: str) -> CheckpointError:
     return CheckpointError(f"{printable(job.source.path)} {reason}. {cure}")
 
 
+def require_unshrunk(job: Job) -> None:
+    if job.source.manifest is not None and job.source.manifest.weights_only:
+        raise refusal(job, "was shrunk to its weights", WEIGHTS_ALONE)
+
+
 def require_exact(job: Job) -> None:
     """Refuse a source, or options, with which training would not go on as it was."""
     if job.weights != "model":

@@ -13,14 +13,22 @@ from anyshard.interop.writing.dcpfolder import save_folder
 from anyshard.interop.writing.job import Job
 from anyshard.interop.writing.model import ModelFiles, model_of, outputs_of, paths_of
 from anyshard.interop.writing.torchfile import save_file
-from anyshard.tools.convert.stock import WEIGHTS_ALONE, StockState, refusal, require_exact
+from anyshard.tools.convert.stock import (
+    WEIGHTS_ALONE,
+    StockState,
+    refusal,
+    require_exact,
+    require_unshrunk,
+)
 
 _ARGUMENTS = "training_args.json"
+_OF_PEFT_MODEL = ("base_model.model.", "prompt_encoder.")
 _ACCELERATORS = ("cuda", "npu", "hpu", "mlu", "musa")  # whose generators the Trainer restores
 
 
 def write(job: Job, for_fsdp: bool) -> None:
     """The Trainer reads other files under FSDP, and without it refuses a folder that has those."""
+    require_unshrunk(job)
     state = StockState(job, by_name=for_fsdp)
     _require_trainers(job, state)
     require_exact(job)
@@ -30,6 +38,7 @@ def write(job: Job, for_fsdp: bool) -> None:
         state.assumed = {"fused": True} if optim == "adamw_torch_fused" else {}
     optimizer, files = state.optimizer("optimizer"), _small_files(job, state)
     state.report_notes()
+    _note_layout(job, for_fsdp)
     for name, value in files.items():
         save_file(job, name, value)
     huggingface.put_assets(job, model.assets)
@@ -38,11 +47,16 @@ def write(job: Job, for_fsdp: bool) -> None:
         _write_for_fsdp(job, "pytorch_model_fsdp", "model", sharded, full)
         _write_for_fsdp(job, "optimizer", "optimizer", optimizer, optimizer)
     else:
-        if "FSDP" in job.source.layout:
-            job.note("the result resumes without FSDP. To go on under FSDP, use --to trainer-fsdp")
         save_file(job, "optimizer.pt", optimizer)
         _write_weights(job, model)
     job.folder.put(TRAINER_STATE, model.assets[TRAINER_STATE])  # no resume starts without it
+
+
+def _note_layout(job: Job, for_fsdp: bool) -> None:
+    if "FSDP" in job.source.layout and not for_fsdp:
+        job.note("the result resumes without FSDP. To go on under FSDP, use --to trainer-fsdp")
+    if "DeepSpeed" in job.source.layout:
+        job.note("the result resumes without DeepSpeed, which reads only files of its own")
 
 
 def _small_files(job: Job, state: StockState) -> dict[str, Any]:
@@ -100,9 +114,11 @@ def _write_weights(job: Job, model: ModelFiles) -> None:
     paths = paths_of(job.source, job.weights)
     if model.single_file == ADAPTER_FILE:
         huggingface.write_weights(job, outputs_of(job, model), ADAPTER_FILE, model.keys)
-        if _is_all_in_files(job, model):
+        is_peft_model = all(path.startswith(_OF_PEFT_MODEL) for path in paths.values())
+        if is_peft_model and _is_all_in_files(job, model):
             return
-        # Such as a second adapter. The Trainer prefers this file, and loads it into any model.
+        # For a second adapter, or one that `add_adapter` put into a transformers model: the
+        # Trainer prefers the next file, and loads it into any model.
     elif CONFIG in model.assets:
         paths = {name: path for name, path in paths.items() if name not in model.ties}
     outputs = {paths[name]: job.output(name) for name in sorted(paths, key=natural)}
