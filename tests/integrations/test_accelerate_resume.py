@@ -90,12 +90,14 @@ def _from_a_stock_stateful_loader(root):
 
     loaders = {"use_stateful_dataloader": True}
     first = Job(stock=True, loaders=loaders).train(2)
-    first.accelerator.save_state(root)
+    with first.accelerator.main_process_first():  # all ranks write the loader's one file
+        first.accelerator.save_state(root)
     first.accelerator.wait_for_everyone()
     second = Job(1, loaders=loaders)
     second.accelerator.load_state(root)
     assert first.seen + second.train(7).seen == Job(stock=True).train(7).seen
-    accelerate.Accelerator.save_state(second.accelerator, root / "back")
+    with second.accelerator.main_process_first():
+        accelerate.Accelerator.save_state(second.accelerator, root / "back")
     second.accelerator.wait_for_everyone()
     first.accelerator.load_state(root / "back")
     with pytest.raises(AssertionError, match="_num_yielded"):  # it cannot misread our position
