@@ -108,6 +108,22 @@ def test_modules_and_averages_in_state_files_stay(tmp_path, options):
     oracle.assert_same(found["average"], average)
 
 
+def test_so_do_weights_that_no_module_holds(tmp_path):
+    model, prompt = build()["model"], torch.nn.Parameter(torch.randn(3))
+    optimizer = torch.optim.AdamW([*model.parameters(), prompt])
+    prompt.sum().backward()
+    optimizer.step()
+    critic = dict(torch.nn.Linear(5, 7).state_dict())
+    train = {"actor": model, "critic": critic, "optimizer": optimizer, "epoch": 3}
+    anyshard.save(tmp_path, {"train": train, "prompt": prompt, "replay": torch.ones(9)})
+    assert report("shrink", tmp_path)["dropped"] == ["replay", "train/epoch", "train/optimizer"]
+    found = {"train": {"critic": {k: v * 0 for k, v in critic.items()}}, "prompt": torch.zeros(3)}
+    anyshard.load(tmp_path, found, strict=False)
+    oracle.assert_same(found, {"train": {"critic": critic}, "prompt": prompt.detach()})
+    with pytest.raises(anyshard.StateMismatchError, match=r"weights only.*has no train/epoch"):
+        anyshard.load(tmp_path, {"train": {"actor": model, "epoch": 0}}, strict=False)
+
+
 @pytest.mark.parametrize(
     ("specimen", "kept"),
     [("masters", ["model"]), ("masters-alone", ["master", "model"]), ("int4", ["model"])],
@@ -153,7 +169,10 @@ def test_it_opens_in_transformers(tmp_path, kind, by_hand):
     anyshard.save(path, {"model": model, "optimizer": torch.optim.AdamW(model.parameters())})
     if by_hand:
         shutil.rmtree(path / "state")
-    cli("shrink", path)
+    size = report("shrink", path)["bytes"]
+    assert size == sum(
+        len(data) for n, data in files(path).items() if data and n != "anyshard.json"
+    )
     cli("verify", path)
     if kind == "lora":
         opened = peft.PeftModel.from_pretrained(base(0), path)
@@ -166,6 +185,9 @@ def test_what_it_refuses_stays_as_it_is(run, tmp_path):
     anyshard.save(tmp_path / "values", {"x": np.ones(3)})
     for name in ("step-1", "step-2", "b.ckpt", "a.ckpt"):
         anyshard.save(tmp_path / name[-1].replace("2", "1") / name, build())
+    for name in ("checkpoint_0", "checkpoint_1", "global_step_1/actor", "global_step_2/actor"):
+        anyshard.save(tmp_path / "numbered" / name, build())
+    anyshard.save(tmp_path / "t/c.ckpt", {"model": build()["model"]})
     (tmp_path / "latest").symlink_to(run / "checkpoint-1")
     next(run.glob("checkpoint-3/state/rank-*.safetensors")).unlink()
     before = files(tmp_path)
@@ -179,12 +201,14 @@ def test_what_it_refuses_stays_as_it_is(run, tmp_path):
         tmp_path / "values": "would leave nothing",
         tmp_path / "1/step-2": "would resume from",
         tmp_path / "t/a.ckpt": "would resume from",
+        tmp_path / "numbered/checkpoint_1": "would resume from",
+        tmp_path / "numbered/global_step_2/actor": "would resume from",
     }.items():
         assert why in error("shrink", path)
     assert "has weights in" in error("shrink", run / "checkpoint-3", "--force")
     assert files(tmp_path) == before
-    cli("shrink", tmp_path / "1/step-1")
-    cli("shrink", tmp_path / "t/b.ckpt")
+    for name in ("1/step-1", "t/b.ckpt", "numbered/checkpoint_0", "numbered/global_step_1/actor"):
+        cli("shrink", tmp_path / name)
 
 
 def test_damaged_weights_are_not_copied(run):

@@ -63,10 +63,11 @@ def test_a_damaged_best_is_an_error_and_not_the_second_best(tmp_path):
         best(tmp_path)
 
 
-def test_the_total_of_ls_counts_shared_frozen_weights_once(tmp_path):
+@pytest.mark.parametrize("weights", ["model", None])
+def test_the_total_of_ls_counts_shared_frozen_weights_once(tmp_path, weights):
     model = torch.nn.Sequential(torch.nn.Linear(1500, 1500), torch.nn.Linear(2, 2))
     model[0].requires_grad_(False)
-    with anyshard.Checkpointer(tmp_path) as checkpoints:
+    with anyshard.Checkpointer(tmp_path, weights=weights) as checkpoints:
         for step in (1, 2, 3):
             checkpoints.save(step, {"model": model})
     files = [path.stat() for path in tmp_path.glob("checkpoint-*/**/*") if path.is_file()]

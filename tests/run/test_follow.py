@@ -17,6 +17,7 @@ from anyshard.run.retention import over_limit
 from anyshard.run.trainers import PathSaver, step_path
 from anyshard.storage.local.store import LocalStore
 from support.shell import cli, report
+from support.shrinking import kills
 
 
 def state_at(value):
@@ -248,7 +249,7 @@ def test_a_checkpoint_that_lacks_files_is_passed_over(tmp_path, monkeypatch, cap
     assert "checkpoint-2 lacks files on this host" in caplog.text
 
 
-@pytest.mark.parametrize("left", ["eval.json", "scores.npy", "eval/mmlu/results.json"])
+@pytest.mark.parametrize("left", ["eval.json", "outputs.pt", "export/model.safetensors"])
 def test_an_evaluators_files_stay_and_are_no_checkpoint(tmp_path, left, caplog):
     save(tmp_path, 1, 5)
     (file := tmp_path / "checkpoint-5" / left).parent.mkdir(parents=True, exist_ok=True)
@@ -266,6 +267,28 @@ def test_an_evaluators_files_stay_and_are_no_checkpoint(tmp_path, left, caplog):
         assert (restored.step, restored.skipped, caplog.text) == (3, [], "")
         run.save(5, state_at(5))
     assert json.loads(file.read_text()) == {} and value_in(tmp_path) == 5
+    assert not list(tmp_path.glob("*/.anyshard-*"))
+
+
+def test_a_pruned_folder_may_get_another_tools_checkpoint_or_be_emptied(tmp_path):
+    def statuses():
+        return [row["status"] for row in report("ls", tmp_path)["checkpoints"]]
+
+    save(tmp_path, 1, 2)
+    (folder := tmp_path / "checkpoint-1").joinpath("outputs.pt").touch()
+    with kills(tmp_path, tmp_path.with_name(f"{tmp_path.name}-kills")) as copies:
+        cli("prune", tmp_path, "--keep", 1)
+    for copy in copies:
+        cli("prune", copy, "--keep", 1)
+        assert [row["name"] for row in report("ls", copy)["checkpoints"]] == ["checkpoint-2"]
+    (folder / "trainer_state.json").touch()
+    assert statuses() == ["foreign", "committed"]
+    with pytest.raises(anyshard.CheckpointError, match="did not write"):
+        save(tmp_path, 1)
+    for name in ("outputs.pt", "trainer_state.json"):
+        (folder / name).unlink()
+    cli("prune", tmp_path)
+    assert not folder.exists()
 
 
 def test_a_subfolder_that_may_be_state_is_still_foreign(tmp_path):

@@ -58,6 +58,11 @@ CHECKPOINT_FILE = re.compile(
     r".*\.(safetensors|pt|pth|ckpt|distcp|pdparams|pdopt|index\.json)|\.metadata|latest"
     r"|(pytorch_|adapter_|optimizer|model).*\.bin|trainer_state\.json"
 )
+# These show it even in a folder that we have pruned, where an `outputs.pt` is an evaluator's.
+TRAINING_FILE = re.compile(
+    r"(adapter_|pytorch_|peft_)?model\.(safetensors|bin|pt)|.*\.(index\.json|ckpt|pdparams)"
+    r"|\.metadata|latest|trainer_state\.json|optimizer\.(pt|bin)|random_states_\d+\.pkl"
+)
 # verl's SFT trainer puts its data loaders' positions in a folder while the save there is running.
 LOADER_FILE = re.compile(r"data_\d+\.pt")
 # A reader starts from one of these, so a writer puts it in place last.

@@ -139,7 +139,8 @@ class Summary(msgspec.Struct, kw_only=True):
 
     @property
     def nbytes(self) -> int:
-        return sum(self.sizes().values()) + sum(blob.size for blob in self.extras.values())
+        copies = (self.files[number].size for number in self.copies.values())
+        return sum([*self.sizes().values(), *copies, *(blob.size for blob in self.extras.values())])
 
 
 class Manifest(Summary, kw_only=True):

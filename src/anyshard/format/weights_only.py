@@ -27,7 +27,7 @@ def lacks_state(summary: Summary, absent: Collection[str]) -> bool:
 
 
 def weight_entries(manifest: Manifest) -> Entries:
-    """What a shrunk checkpoint keeps: all modules, the `weights`, and copies of the weights.
+    """What a shrunk checkpoint keeps: all modules, the `weights`, and other weights beside them.
 
     Also whatever those are stored as. That is a master, if the weight itself was omitted.
     """
@@ -36,7 +36,8 @@ def weight_entries(manifest: Manifest) -> Entries:
     owners = {manifest.weights, *(name.rpartition("/")[0] or name for name in members)}
     names = {name for name in entries if not owners.isdisjoint(lineage(name))}
     copies = _copies_of_weights(entries, names)
-    names.update(name for name in entries if top(name) in copies)
+    others = copies | _weights_without_module(entries) if names else set()
+    names.update(name for name in entries if not others.isdisjoint(lineage(name)))
     names.update([alias for name in names if (alias := entries[name].alias)])
     names.update([master for name in names if (master := entries[name].rounded)])
     return {name: entry for name, entry in entries.items() if name in names}
@@ -60,6 +61,20 @@ def _copies_of_weights(entries: Entries, weights: set[str]) -> set[str]:
         elif entry.shape and top(name) not in others:
             rest[top(name)][entry.shape] += 1
     return {key for key, shapes in rest.items() if any(shapes <= m for m in models.values())}
+
+
+def _weights_without_module(entries: Entries) -> set[str]:
+    """Dicts that look like a module's state dict, and tensors that an optimizer has state for."""
+    optimizers, found = optimizers_in(entries), set()
+    for name, entry in entries.items():
+        parent = name.rpartition("/")[0]
+        if optimizer := next((above for above in lineage(name) if above in optimizers), None):
+            parameter = parent.removeprefix(f"{optimizer}/")
+            if parameter != parent and parameter in entries:
+                found.add(parameter)
+        elif entry.shape and top(name) != MASTER and name.endswith(("/weight", ".weight")):
+            found.add(parent or name)
+    return found
 
 
 def model_file_entries(manifest: Manifest) -> Entries:

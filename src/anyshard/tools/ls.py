@@ -11,7 +11,7 @@ from anyshard.format.manifest import MANIFEST, Summary
 from anyshard.format.weights_only import STATE_IS_GONE, lacks_state
 from anyshard.ranks.team import Team
 from anyshard.run.best import find_best
-from anyshard.storage import Location, Store, locate, obstacle, open_store, split_location
+from anyshard.storage import Location, Store, is_url, locate, obstacle, open_store, split_location
 
 Status = Literal["committed", "incomplete", "damaged", "unfinished", "foreign"]
 
@@ -52,9 +52,10 @@ def total_bytes(folders: Sequence[RunFolder]) -> int:
     total, seen = 0, set()
     for folder in folders:
         total += folder.nbytes
-        if folder.summary is None or folder.summary.frozen is None:
-            continue
-        files = open_store(folder.path).list()
+        if folder.summary is None or folder.summary.frozen is None or is_url(folder.path):
+            continue  # an object store has copies, not links
+        store = open_store(folder.path)
+        files = store.list() | {f"state/{name}": f for name, f in store.list("state").items()}
         for file in (files[f.path] for f in folder.summary.files if f.path in files):
             if file.stamp and (file.stamp, file.size) in seen:  # a hard link
                 total -= file.size

@@ -1,13 +1,15 @@
 """Shrinks one checkpoint to its weights, from outside the run."""
 
 import os
+import re
 from contextlib import ExitStack, closing
+from itertools import islice
 from typing import NamedTuple
 
 from anyshard.engine.commit import folder as folders
-from anyshard.engine.commit.catalog import Catalog, FolderInfo
+from anyshard.engine.commit.catalog import Catalog, FolderInfo, committed_in
 from anyshard.engine.commit.cleanup import report_disk
-from anyshard.engine.commit.named import RunCatalog
+from anyshard.engine.commit.named import RunCatalog, is_named
 from anyshard.engine.commit.reports import RootReport
 from anyshard.engine.commit.root import Root
 from anyshard.engine.commit.shrink import shrink
@@ -16,10 +18,16 @@ from anyshard.errors import CheckpointError, CorruptCheckpointError, log, printa
 from anyshard.format.foreign import STEP_FOLDER
 from anyshard.format.header import decode_header
 from anyshard.format.manifest import Blob, DataFile, Manifest
-from anyshard.format.names import top, unescape
+from anyshard.format.names import lineage, top, unescape
 from anyshard.format.schema import damaged, digest
 from anyshard.format.sidecar import ShardRecord, encode_sidecar
-from anyshard.format.weights_only import Entries, lacks_state, model_file_entries, weight_entries
+from anyshard.format.weights_only import (
+    Entries,
+    lacks_state,
+    model_file_entries,
+    optimizers_in,
+    weight_entries,
+)
 from anyshard.ranks.team import Team
 from anyshard.ranks.watchdog import for_each, note_progress
 from anyshard.run.saving import target_at
@@ -27,6 +35,7 @@ from anyshard.run.step_folders import list_folders
 from anyshard.storage import Location, Store, locate, open_store, read_range, split_location
 
 _FILE_THREADS = 4
+_VERL_FOLDER = re.compile(r"(?P<run>.*)/global_step_(?P<step>[0-9]{1,18})(/(?P<role>[^/]+))?")
 
 
 class Shrinking(NamedTuple):
@@ -34,7 +43,7 @@ class Shrinking(NamedTuple):
 
     path: str
     kept: list[str]  # top-level keys of the state
-    dropped: list[str]  # those that have lost any entry
+    dropped: list[str]  # the same, or what goes from within a kept one
     before: int  # bytes
     after: int | None  # None in a dry run
 
@@ -70,10 +79,16 @@ def shrink_checkpoint(location: Location, force: bool, dry_run: bool) -> Shrinki
     return Shrinking(
         path=folder.location,
         kept=sorted({unescape(top(entry)) for entry in entries}),
-        dropped=sorted({unescape(top(entry)) for entry in manifest.tensors.keys() - entries}),
+        dropped=_dropped(manifest, entries),
         before=manifest.nbytes,
         after=after,
     )
+
+
+def _dropped(manifest: Manifest, entries: Entries) -> list[str]:
+    kept = {above for name in entries for above in lineage(name)}
+    gone = ([above for above in lineage(name) if above not in kept] for name in manifest.tensors)
+    return sorted({unescape(names[-1]) for names in gone if names})
 
 
 def _require_checkpoint(info: FolderInfo, folder: Store) -> None:
@@ -130,19 +145,38 @@ def _is_resumed(root: Root, name: str) -> bool:
         if STEP_FOLDER.fullmatch(name):
             steps = [f.name for f in list_folders(open_store(parent)) if f.kind == "checkpoint"]
             return name in steps[: 1 + root.store.write_back]
-        if not name.endswith(".ckpt"):
+        if found := _VERL_FOLDER.fullmatch(root.store.location):
+            return not _has_later_step(found["run"], int(found["step"]), found["role"] or "")
+        if not is_named(name):
             return False
         catalog = RunCatalog(open_store(parent))
     catalog.scan()
     report = RootReport.of_one(report_disk(catalog))
     bad = {token for info in report.checkpoints for token in info.damaged}
+
+    def has_optimizer(other: str) -> bool:
+        return bool(optimizers_in(folders.read_manifest(catalog.root.child(other)).tensors))
+
     for note in (None, *report.notes):
         line = resumable(report.checkpoints, note)
         names = [info.name for info in line if info.whole and info.token not in bad]
-        # On a write-back mount the newest may not be uploaded yet.
-        if name in names[: 1 + report.write_back]:
+        if name not in names:
+            continue
+        newer = iter(names[: names.index(name)])
+        if has_optimizer(name):  # a later save of just the model does not stand in for it
+            newer = filter(has_optimizer, newer)
+        needed = 1 + report.write_back  # on such a mount, the newest may not be uploaded yet
+        if len(list(islice(newer, needed))) < needed:
             return True
     return False
+
+
+def _has_later_step(run: str, step: int, role: str) -> bool:
+    """Whether a verl run has a later checkpoint of this role that it can resume from."""
+    store = open_store(run)
+    matches = (_VERL_FOLDER.fullmatch(f"/{name}") for name in store.list(brief=True))
+    later = [f"{m[0]}/{role}".strip("/") for m in matches if m and int(m["step"]) > step]
+    return any(info.can_resume for info in committed_in(Catalog(store, later).scan()))
 
 
 def _lost_state(manifest: Manifest, absent: list[str]) -> bool:

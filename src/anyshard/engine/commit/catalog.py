@@ -19,7 +19,6 @@ from anyshard.storage import FileInfo, Store, locate
 from anyshard.storage.base import TEMPORARY, UNKNOWN_SIZE
 
 _NAME = re.compile(r"checkpoint-(0|[1-9][0-9]{0,18})")
-_REPORT = re.compile(r".*\.(jsonl?|txt|log|md|[ct]sv|ya?ml|html|png|jpg|svg)|events\.out\..*")
 _MOST_PASSES = 10
 
 
@@ -223,7 +222,7 @@ class Catalog:
             problem = f"{printable(locate(folder, MANIFEST))} is missing"
             return FolderInfo(name, "damaged", problem=problem)
         others = [n for n in top if not n.startswith(folders.SCRATCH) and not folders.is_litter(n)]
-        if not unfinished and any(_may_be_foreign(folder, n, top[n]) for n in others):
+        if not unfinished and folders.is_foreign(folder, top):
             return FolderInfo(name, "foreign")
         is_vacant = bool(others) and not unfinished
         return FolderInfo(name, "uncommitted", unfinished=not is_vacant, is_vacant=is_vacant)
@@ -236,25 +235,6 @@ def file_names(folder: Store, top: dict[str, FileInfo]) -> dict[str, int]:
         below = folder.list("state", brief=True)
         names += [f"state/{name}" for name, item in below.items() if not item.is_folder]
     return dict.fromkeys(names, UNKNOWN_SIZE)
-
-
-def _may_be_foreign(folder: Store, name: str, item: FileInfo) -> bool:
-    if not item.is_folder or name == "lost+found":
-        return folders.looks_like_checkpoint(name)
-    return folders.looks_like_checkpoint(name) or not _has_only_reports(folder.child(name))
-
-
-def _has_only_reports(folder: Store, depth: int = 3) -> bool:
-    """Whether a subfolder has only such files as an evaluator leaves. Any other may be state."""
-
-    def is_report(name: str, item: FileInfo) -> bool:
-        if folders.looks_like_checkpoint(name) or name == MANIFEST:
-            return False
-        if item.is_folder:
-            return depth > 0 and _has_only_reports(folder.child(name), depth - 1)
-        return folders.is_litter(name) or bool(_REPORT.fullmatch(name))
-
-    return all(is_report(*entry) for entry in folder.list(brief=True).items())
 
 
 def presence(summary: Summary, files: dict[str, int]) -> bytes:

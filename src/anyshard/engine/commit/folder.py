@@ -23,6 +23,7 @@ from anyshard.format.foreign import (
     LOADER_FILE,
     MODEL_FILE,
     MODEL_INDEX,
+    TRAINING_FILE,
 )
 from anyshard.format.manifest import (
     MANIFEST,
@@ -39,6 +40,7 @@ from anyshard.storage.base import NO_SPACE, TEMPORARY, UNKNOWN_SIZE
 from anyshard.storage.holds import is_held
 
 SCRATCH = ".anyshard-"  # markers, probes, locks and half-written files all start so
+PRUNED = f"{SCRATCH}pruned"  # what is left in this folder lay beside a checkpoint, and is not one
 
 _FILE_THREADS = 4
 _MARKER = re.compile(r"\.anyshard-unfinished-([0-9a-f]{12})")
@@ -60,6 +62,21 @@ def token_of(path: str) -> str | None:
 def looks_like_checkpoint(name: str) -> bool:
     """Whether a file's name is one that other checkpoint tools use."""
     return bool(CHECKPOINT_FILE.fullmatch(name)) and token_of(name) is None and not is_litter(name)
+
+
+def is_foreign(folder: Store, top: Mapping[str, FileInfo]) -> bool:
+    """Whether these entries of a folder without a manifest may be another tool's checkpoint."""
+    if PRUNED in top:
+        return any(map(TRAINING_FILE.fullmatch, top))
+
+    def may_be_state(name: str) -> bool:
+        if looks_like_checkpoint(name):
+            return True
+        if not top[name].is_folder or name == "lost+found":
+            return False
+        return not all(map(is_litter, folder.list(name)))
+
+    return any(may_be_state(n) for n in top if not n.startswith(SCRATCH) and not is_litter(n))
 
 
 def is_litter(path: str) -> bool:
@@ -150,6 +167,8 @@ def begin(
         foreign = [p for p in files if p not in owned and p in extras]
     else:
         theirs = {p for p in files if looks_like_checkpoint(p) and not LOADER_FILE.fullmatch(p)}
+        if PRUNED in files:
+            theirs = set(filter(TRAINING_FILE.fullmatch, theirs))
         foreign = [p for p in files if p not in owned and (p in extras or p in theirs)]
     if foreign:
         raise CheckpointError(
@@ -219,7 +238,8 @@ def clean(folder: Store, committed: Summary | None, spare: str | None = None) ->
 
     The data files with the token `spare` stay, and so does a marker, until the next cleaning.
     """
-    files = list_files(folder)
+    top = folder.list()
+    files = list_files(folder, top)
     markers = read_markers(folder, files)
     token, extras = (committed.token, committed.fixed_names) if committed else (None, [])
     owned = {name for names in markers.values() for name in names if name not in extras}
@@ -235,13 +255,27 @@ def clean(folder: Store, committed: Summary | None, spare: str | None = None) ->
     _remove_subfolders(folder, owned)
     if committed is None:
         folder.remove_folder("state")
+        if MANIFEST in owned or PRUNED in top:
+            _mark_pruned(folder, {n: top[n] for n in top.keys() - {*going, "state"}})
         with suppress(FileNotFoundError):
             folder.sync()  # or a power cut could bring back the data without its marker
+    elif PRUNED in top:
+        folder.delete(PRUNED)
     for unfinished in markers:
         if spare is None or unfinished != token:
             folder.delete(marker(unfinished))
     if committed is None:
         folder.remove_folder()
+
+
+def _mark_pruned(folder: Store, left: dict[str, FileInfo]) -> None:
+    """Have `PRUNED` there only if what is `left` would pass for a checkpoint without it."""
+    is_marked = left.pop(PRUNED, None) is not None
+    with suppress(OSError):  # such as a full disk; the folder is then just called foreign
+        if is_foreign(folder, left) and not any(map(TRAINING_FILE.fullmatch, left)):
+            folder.put(PRUNED, b"")
+        elif is_marked:
+            folder.delete(PRUNED)
 
 
 def _remove_subfolders(folder: Store, paths: Iterable[str]) -> None:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from anyshard.errors import StateMismatchError, log, printable, some
-from anyshard.format.names import MASTER, top, unescape
+from anyshard.format.names import MASTER, lineage, top, unescape
 from anyshard.ranks.team import Team
 from anyshard.state.restore.leftovers import Leftovers
 from anyshard.state.restore.plan import RestorePlan
@@ -55,6 +55,8 @@ def require_only_weights(plan: RestorePlan, tree: StateTree, fqns: Iterable[obje
     asked = {unescape(key) for key in map(top, plan.missing) if key not in modules}
     asked.update(str(fqn).partition(".")[0] for fqn in fqns)
     lacking = {*tree.optimizers, *(asked - kept - {key.partition(".")[0] for key in kept})}
+    beside = (name for name in plan.missing if top(name) in modules)  # nested with a module
+    lacking.update(n for n in beside if not any(above in tree.modules for above in lineage(n)))
     if lacking:
         raise StateMismatchError(
             f"{printable(plan.saved.source.path)} is weights only, and nothing was loaded: it was "
