@@ -9,7 +9,7 @@ import torch.distributed as dist
 import anyshard
 from support.ranks import run
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.datasets
 
 SAMPLES = 48
 KINDS = ("stream", "loader", "wrapper", "holder")
@@ -96,6 +96,7 @@ def interrupted(path):
     state["trainer"].step, state["own"].at = 15, 7
     before = serve(state, 15)
     copies = {"copy": state["stream"].state_dict(), "late": Late(state["loader"].state_dict())}
+    copies["beside"] = {"weight": torch.ones(2), "copy": copies["copy"]}
     anyshard.save(path, state | copies)
     anyshard.load(path, resumed := build())
     return {kind: before[kind] + after for kind, after in serve(resumed).items()}
@@ -119,3 +120,10 @@ def test_each_sample_is_served_once_or_the_load_is_refused(tmp_path, caplog):
     assert "some are now skipped or repeated" in caplog.text
     anyshard.load(tmp_path, {"copy": None})
     assert "repeat samples from the position in: copy" in caplog.text
+    anyshard.load(tmp_path, {"beside": {"weight": torch.zeros(2), "copy": None}})
+    assert "repeat samples from the position in: beside/copy" in caplog.text
+    weight, position = torch.zeros(2), stream().state_dict()
+    for copy in ({"copy": position}, {"beside": {"weight": weight, "copy": position}}):
+        with pytest.raises(anyshard.StateMismatchError, match="copy counts the batches"):
+            anyshard.load(tmp_path, copy)
+    assert not weight.any()

@@ -13,6 +13,7 @@ REPOSITORY = Path(__file__).parents[2]
 PACKAGES = {
     "bitsandbytes": [],
     "colossalai": [],
+    "datasets": ["datasets", "transformers.trainer"],
     "deepspeed": ["deepspeed.ops:__compatible_ops__", "deepspeed.runtime.zero.muon.muon_optimizer"],
     "lightning": ["lightning"],
     "pytorch_optimizer": [],

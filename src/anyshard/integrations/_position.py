@@ -1,15 +1,20 @@
 """A data loader's place in its epoch, for loaders that do not record it."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain, islice
 from typing import Any
 
 import torch
 
 from anyshard.errors import log
 from anyshard.integrations._generators import States, assign, states_of
-from anyshard.run.introspect import global_generators, torch_generator
+from anyshard.run.introspect import Generators, global_generators, torch_generator
 
 _ON_DEVICES = ("cuda", "xpu", "npu")  # generators that no data loader draws from
+
+
+def host_generators() -> Generators:
+    return {key: g for key, g in global_generators().items() if key not in _ON_DEVICES}
 
 
 def sampler_of(loader: Any) -> Any:
@@ -46,9 +51,19 @@ class Position:
             if isinstance(getattr(owner, "generator", None), torch.Generator)
         }
 
-    def follow(self, batches_from: Callable[[int], Iterable[Any]]) -> Iterator[Any]:
-        """One epoch, or the rest of it. `batches_from(n)` passes over n batches."""
-        shared = {key: g for key, g in global_generators().items() if key not in _ON_DEVICES}
+    def follow(
+        self,
+        batches_from: Callable[[int], Iterable[Any]],
+        *,
+        is_there: bool = False,
+        repeat_latest: bool = False,
+    ) -> Iterator[Any]:
+        """One epoch, or the rest of it. `batches_from(n)` passes over n batches.
+
+        With `is_there`, the loader has found its place by itself. With `repeat_latest`, the latest
+        batch was fetched and never used.
+        """
+        shared = host_generators()
         if not self.resuming:
             self.batches = 0
         self.resuming = False
@@ -56,13 +71,18 @@ class Position:
         if not (self.batches and self._start):
             self._start = live | states_of(self._own)
         assign(shared | self._own, self._start)
-        iterator = iter(batches_from(max(self.batches - 2, 0)))
-        if self.batches:
+        iterator = iter(batches_from(0 if is_there else max(self.batches - 2, 0)))
+        if self.batches and is_there:
+            iterator = chain(list(islice(iterator, 1)), iterator)  # starting it draws a seed
+            assign(shared, live)
+        elif self.batches:
             if self.batches > 1:
                 next(iterator, None)
                 assign(shared, self._latest)
-            next(iterator, None)
+            latest = list(islice(iterator, 1))
             assign(shared, live)
+            if repeat_latest:
+                yield from latest
         before = states_of(shared)
         for batch in iterator:
             self.batches, self._latest = self.batches + 1, before
@@ -79,10 +99,14 @@ class Position:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.batches, self.resuming = state["batches"], True
+        self.batches = self.in_own_batches(state["batches"], state["width"], self.width)
+        self.resuming = True
         self._start, self._latest = state["start"], state["latest"]
         assign(self._own, state["now"])
-        if state["width"] != self.width:
-            self.batches, again = divmod(self.batches * state["width"], self.width)
-            if again:
-                log.warning("the batch size changed, so %d samples will be seen again", again)
+
+    @staticmethod
+    def in_own_batches(batches: int, saved_width: int, width: int) -> int:
+        batches, again = divmod(batches * saved_width, width)
+        if again:
+            log.warning("the batch size changed, so %d samples will be seen again", again)
+        return batches

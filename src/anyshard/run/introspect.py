@@ -9,6 +9,7 @@ from anyshard.state import registry
 from anyshard.state.frontend.modules import ModuleTensor
 from anyshard.state.frontend.objects import Generator
 from anyshard.state.registry import global_generators as global_generators
+from anyshard.state.restore.streams import has_position as has_position
 from anyshard.state.tree import build_tree
 
 Generators = dict[str, Generator]

@@ -12,6 +12,7 @@ with extra("accelerate"):
 
     from anyshard.integrations._position import sampler_of
     from anyshard.integrations._prepared import make_resumable
+    from anyshard.integrations._prepared_order import note_division
     from anyshard.integrations.accelerate.checkpoints import Checkpoints
     from anyshard.integrations.accelerate.state import rest_of_epoch
 
@@ -109,7 +110,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
         stock = super().skip_first_batches(dataloader, num_batches)
-        return rest_of_epoch(dataloader, num_batches, stock)
+        return rest_of_epoch(dataloader, num_batches, stock, self._checkpoints().other_ranks)
 
     def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
         loader = super().prepare_data_loader(data_loader, *args, **kwargs)
@@ -118,5 +119,6 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             # Accelerate does this only for several ranks, so one rank would shuffle another way.
             seed = int(torch.empty((), dtype=torch.int64).random_())
             sampler.generator = torch.Generator(torch.get_default_device()).manual_seed(seed)
+        note_division(loader, data_loader, self)
         make_resumable(loader)
         return loader

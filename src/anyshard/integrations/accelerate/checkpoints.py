@@ -47,6 +47,7 @@ class Checkpoints:
             options = dataclasses.replace(options, memory=0)  # the caller waits, so copy nothing
         self.saver = PathSaver(options)
         self._warned: set[str] = set()
+        self.other_ranks: int | None = None  # how many saved the last load, unless as many run now
 
     def save(self, accelerator: Any, output_dir: Any, **arguments: Any) -> Any:
         """`arguments` are the stock method's others."""
@@ -133,6 +134,7 @@ class Checkpoints:
             "step": accelerator.step,
             "accumulation": accelerator.gradient_accumulation_steps,
             "name": name,
+            "ranks": accelerator.num_processes,
         }
         self.saver.root = self.saver.root or parent
         self.saver.save(
@@ -159,13 +161,14 @@ class Checkpoints:
             paths = self._copies_of(folders, os.path.expanduser(input_dir))
         for path in paths:
             try:
-                self._read(accelerator, folders, path, arguments)
+                ranks = self._read(accelerator, folders, path, arguments)
                 break
             except CorruptCheckpointError as error:
                 if input_dir is not None or path == paths[-1]:
                     raise
                 log.warning("passed over %s: %s", printable(path), error)
         self.saver.resumed = path
+        self.other_ranks = None if ranks == accelerator.num_processes else ranks
         if root is not None and (input_dir is None or _split(input_dir)[0] == _absolute(root)):
             # The stock method leaves it at 0, and the next save then fails or counts as the oldest.
             taken = [n for n, kind in folders.numbered(root).items() if kind in _TAKEN]
@@ -207,10 +210,10 @@ class Checkpoints:
 
     def _read(
         self, accelerator: Any, folders: StateFolders, path: str, arguments: dict[str, Any]
-    ) -> None:
+    ) -> int:
+        """Returns the number of processes that saved it."""
         if _is_local(path) and folders.kind(path) in ("stock", "none"):
-            stock.load(accelerator, path, **arguments)
-            return
+            return stock.load(accelerator, path, **arguments)
         strict, (header, per_rank) = _is_strict(arguments), _header(folders, path)
         state, keys = state_of(accelerator), header["keys"]
         saved, live = (sum(key.startswith(CUSTOM) for key in side) for side in (keys, state))
@@ -239,6 +242,7 @@ class Checkpoints:
         # It counts this rank's batches, and another number of them may now make up a step.
         old, new = header["accumulation"], accelerator.gradient_accumulation_steps
         accelerator.step = header["step"] if old == new else header["step"] // old * new
+        return int(header["ranks"])
 
 
 def _is_local(path: Any) -> bool:

@@ -11,8 +11,9 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, IterableDataset
 
 from anyshard import RNG
-from anyshard.integrations._prepared import Resumable
-from anyshard.run.introspect import is_plain
+from anyshard.integrations._prepared import Resumable, ResumableStream
+from anyshard.integrations.accelerate.streams import REGISTERED_POSITION, StreamOrder, check_skip
+from anyshard.run.introspect import has_position, is_plain
 
 HEADER = "accelerator"  # what is read first: the other keys, `step`, and the folder's name
 _DESCRIBED = (torch.nn.Module, torch.optim.Optimizer, LRScheduler, AcceleratedScheduler)
@@ -85,6 +86,9 @@ class _FromFirstRank:
     def load_rank_state_dicts(self, states: Sequence[Any]) -> None:
         self.load_state_dict(states[0])
 
+    def _anyshard_refusal(self, states: Sequence[Any], same_world: bool) -> str | None:
+        return REGISTERED_POSITION if not same_world and has_position(states) else None
+
 
 def _unless_in_engine(scheduler: Any) -> Any:
     """One from DeepSpeed's config is saved with its optimizer."""
@@ -95,9 +99,9 @@ def _saved_of(loader: Any) -> Any:
     """As in the stock methods, only a stateful loader skips by itself what it has served."""
     if getattr(loader, "use_stateful_dataloader", False):
         return loader
-    if isinstance(loader, Resumable) and not isinstance(loader.dataset, IterableDataset):  # type: ignore[attr-defined]
-        return EpochOrder(loader)
-    return None
+    if isinstance(loader, ResumableStream):
+        return StreamOrder(loader)
+    return EpochOrder(loader) if isinstance(loader, Resumable) else None
 
 
 class EpochOrder:
@@ -122,14 +126,15 @@ class EpochOrder:
         self.load_state_dict(states[0])  # Accelerate takes the order from rank 0 too
 
 
-def rest_of_epoch(loader: Any, count: int, stock: Any) -> Any:
-    """The result of `skip_first_batches`, given the stock one."""
-    if (
-        count
-        and vars(loader).get("_anyshard_restored")
-        and loader._loaded_epoch == loader.iteration
-    ):
+def rest_of_epoch(loader: Any, count: int, stock: Any, saved_ranks: int | None) -> Any:
+    """The result of `skip_first_batches`, given the stock one.
+
+    `saved_ranks` saved what was loaded last. It is None unless this job has another number.
+    """
+    if count and vars(loader).get("_anyshard_restored") and loader.loaded_epoch == loader.iteration:
         return _RestOfEpoch(loader, count, stock)
+    if count and isinstance(loader, ResumableStream):
+        check_skip(loader, saved_ranks)
     return stock
 
 

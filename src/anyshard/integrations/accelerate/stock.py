@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import accelerate  # type: ignore[import-untyped]
-from torch.utils.data import IterableDataset, SequentialSampler
+from torch.utils.data import SequentialSampler
 
 from anyshard.errors import StateMismatchError, log, printable
 from anyshard.frameworks.torch.pace import TorchPacing
 from anyshard.integrations._position import sampler_of
-from anyshard.integrations._prepared import Resumable
+from anyshard.integrations._prepared import Resumable, ResumableStream
 from anyshard.integrations.accelerate.state import custom_objects
+from anyshard.integrations.accelerate.streams import StockObject, StockStream
 
 # The main process writes it when it saves alone, since the files then do not show how many ran.
 _PROCESSES = "num_processes.txt"
@@ -48,8 +49,8 @@ def save(
         Path(path, _PROCESSES).unlink(missing_ok=True)
 
 
-def load(accelerator: Any, path: str, **arguments: Any) -> None:
-    """Load a stock folder, with schedulers that continue on any number of processes."""
+def load(accelerator: Any, path: str, **arguments: Any) -> int:
+    """Load a stock folder on any number of processes. Returns the number that saved it."""
     ranks = _processes_of(path) or accelerator.num_processes
     paced = {
         id(scheduler): _Scheduler(scheduler, ranks, accelerator.is_main_process)
@@ -57,15 +58,19 @@ def load(accelerator: Any, path: str, **arguments: Any) -> None:
         if type(scheduler) is accelerate.scheduler.AcceleratedScheduler
         and accelerator.distributed_type.value != "XLA"  # whose processes are in no torch group
     }
+    registered = [paced.get(id(value), value) for value in custom_objects(accelerator)]
+    if ranks != accelerator.num_processes:
+        registered = list(map(StockObject, registered))
     with _swapped(
         accelerator,
         _schedulers=[paced.get(id(value), value) for value in accelerator._schedulers],
-        _custom_objects=[paced.get(id(value), value) for value in custom_objects(accelerator)],
-        _dataloaders=[_for_stock_state(loader) for loader in accelerator._dataloaders],
+        _custom_objects=registered,
+        _dataloaders=[_for_stock_state(it, ranks, accelerator) for it in accelerator._dataloaders],
     ):
         accelerate.Accelerator.load_state(accelerator, path, **arguments)
     if ranks != accelerator.num_processes:  # it counts batches, of which a step may now have more
         accelerator.step -= accelerator.step % accelerator.gradient_accumulation_steps
+    return ranks
 
 
 def update_model_file(accelerator: Any, path: str) -> None:
@@ -139,9 +144,10 @@ class _Scheduler:
         inner.load_state_dict(state if convert is None else convert(state))
 
 
-def _for_stock_state(loader: Any) -> Any:
-    is_indexed = not isinstance(loader.dataset, IterableDataset)
-    return _Loader(loader) if is_indexed and isinstance(loader, Resumable) else loader
+def _for_stock_state(loader: Any, ranks: int, accelerator: Any) -> Any:
+    if isinstance(loader, ResumableStream):
+        return StockStream(loader, ranks, same_world=ranks == accelerator.num_processes)
+    return _Loader(loader) if isinstance(loader, Resumable) else loader
 
 
 class _Loader:

@@ -17,7 +17,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from anyshard import RNG, load
 from anyshard.errors import CheckpointError, StateMismatchError, log, some
 from anyshard.integrations._generators import States, assign, states_of
-from anyshard.integrations.lightning import callbacks, data, hooks, metrics, options
+from anyshard.integrations.lightning import callbacks, data, hooks, metrics, options, streams
 from anyshard.run.introspect import global_generators, is_plain, model_tensors, tensor_forms
 from anyshard.run.named_runs import NOTICE_TO_LIGHTNING, reserve
 from anyshard.run.separate import names_only
@@ -135,7 +135,7 @@ class Checkpointing(_Strategy):  # type: ignore[misc]
             gradients = _pending_gradients(module)
             state |= self._training_state(*counts) | {"gradients": gradients}
             notes |= {"counts": counts, "gradients": list(gradients), "layout": self._layout()}
-            notes["positions"] = data.positions(trainer)
+            notes |= {"positions": data.positions(trainer), "streams": data.stream_states(trainer)}
         # For `convert --to lightning`, which has no module to ask.
         notes["compiled"] = [n for n, _ in module.named_modules() if n.endswith("_orig_mod")]
         notes["as_text"] = {key: _objects_in(record.get(key)) for key in _SETTINGS}
@@ -208,6 +208,8 @@ class Checkpointing(_Strategy):  # type: ignore[misc]
         load(path, {"lightning": record})
         checkpoint = record.contents
         resume = self._resume = _Resume(path, checkpoint.pop("anyshard"))
+        if not hooks.has_hook(module, "on_load_checkpoint"):  # which may choose a way out
+            streams.check(checkpoint, resume.notes, trainer)
         self._load_model(resume)
         is_needed = resume.notes["edits"] or hooks.has_hook(module, "on_load_checkpoint")
         checkpoint["state_dict"] = module.state_dict() if is_needed else {}
@@ -248,6 +250,7 @@ class Checkpointing(_Strategy):  # type: ignore[misc]
         if resume is None:
             super().load_model_state_dict(checkpoint, strict)
             return
+        streams.check(checkpoint, resume.notes, self.lightning_module.trainer)
         parameters = self.lightning_module.named_parameters(remove_duplicate=False)
         frozen = {name for name, parameter in parameters if not parameter.requires_grad}
         if gone := sorted(resume.shown.keys() - weights.keys() - frozen):
@@ -305,11 +308,13 @@ class Checkpointing(_Strategy):  # type: ignore[misc]
         trainer, resume, self._resume = self.lightning_module.trainer, self._resume, None
         if resume is not None:
             data.resume(trainer, resume.notes.get("positions", ()), not resume.gradients)
+            data.resume_stream(trainer, resume.notes.get("streams", ()), not resume.gradients)
             for parameter, gradient in resume.gradients:  # Lightning has just cleared them
                 parameter.grad = gradient
             assign(global_generators(), resume.generators)
         elif trainer.ckpt_path is not None:
             data.resume(trainer, (), whole_steps=False)
+            data.resume_stream(trainer, (), whole_steps=False)
         if trainer.ckpt_path is not None:
             callbacks.catch_up(trainer)
         if callbacks.saves_on_exception(trainer):

@@ -24,6 +24,7 @@ with extra("transformers"):
     from transformers.trainer_callback import ExportableState, TrainerCallback
 
     from anyshard.integrations._prepared import Resumable, make_resumable
+    from anyshard.integrations.transformers import streams
     from anyshard.integrations.transformers.logs import following_log_level
     from anyshard.integrations.transformers.preemption import stopping_on_signals, was_preempted
 
@@ -43,6 +44,7 @@ require_methods(
         "_prepare_for_training": ["max_steps", "train_dataloader", "resume_from_checkpoint"],
         "_load_from_checkpoint": ["resume_from_checkpoint", "model"],
         "_load_optimizer_and_scheduler": ["checkpoint"],
+        "_run_epoch": streams.RUN_EPOCH,
         "_load_rng_state": ["checkpoint"],
         "_load_scaler": ["checkpoint"],
         "_load_best_model": [],
@@ -62,6 +64,7 @@ class _TrainCall(trainers.TrainCall):
     has_resumed: bool = False  # before that, an older checkpoint can take a damaged one's place
     evaluated: tuple[int, Mapping[str, Any]] = (-1, {})  # the last evaluation's step and metrics
     loader: Resumable | None = None
+    epochs_ahead: int = 0  # those of a stream without a length, which the Trainer cannot count
     contents: list[str] | None = None  # the keys in the checkpoint resumed from, if it is ours
     deferred: bool = False  # that checkpoint is loaded whole, once everything is wrapped
     generators: States = dataclasses.field(default_factory=dict)  # loaded, and not yet in use
@@ -134,6 +137,7 @@ class Trainer(_Stock):  # type: ignore[misc]
                 barrier = self.accelerator.wait_for_everyone
                 stack.enter_context(trainers.own_callbacks(self, TrainerCallback, barrier))
                 stack.enter_context(stopping_on_signals(self))
+                stack.enter_context(streams.noting_divisions(self.accelerator))
                 return super().train(folder, *args, **kwargs)
         finally:
             del self._anyshard
@@ -268,6 +272,8 @@ class Trainer(_Stock):  # type: ignore[misc]
         run.deferred = False
         make_resumable(loader)
         run.loader = loader if isinstance(loader, Resumable) else None
+        if path is not None:
+            streams.resume_without_position(self, loader, path, run.contents)
         if path is not None and stock is None:
             self._load_checkpointed_state(path)
             run.resume_subclasses(self, path)
@@ -285,6 +291,8 @@ class Trainer(_Stock):  # type: ignore[misc]
         run = self._anyshard
         keys = run.contents or ["model", "optimizer", "scheduler"]
         state = {key: value for key, value in self._checkpointed_state().items() if key in keys}
+        if streams.starts_over(self, run.loader):
+            state.pop("data", None)
         load(path, state, only=_selection(self.model), timeout=run.saver.options.timeout)
         if run.contents is None and self.accelerator.scaler is not None:
             self._load_scaler(path)
@@ -295,13 +303,22 @@ class Trainer(_Stock):  # type: ignore[misc]
         if run.loader is not None:
             run.loader.position.resuming = False  # the Trainer decides how much to skip
 
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> Any:
+        run, given = self._anyshard, dict(zip(streams.RUN_EPOCH, args, strict=False)) | kwargs
+        if given["epoch"] == given["epochs_trained"]:
+            run.epochs_ahead = streams.epochs_ahead(run.loader, given["epoch"])
+        given["epoch"] += run.epochs_ahead
+        given["epochs_trained"] += run.epochs_ahead
+        return super()._run_epoch(**given)
+
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         run = self._anyshard
         if run.loader is None or run.loader is not dataloader:
             return super().get_resumed_dataloader(dataloader, num_batches)
-        if run.loader.position.batches not in (0, num_batches):
-            trainers.warn_of_another_batch_size()
-        run.loader.seek(num_batches)
+        if not streams.continue_from_position(run.loader):
+            if run.loader.position.batches not in (0, num_batches):
+                trainers.warn_of_another_batch_size()
+            run.loader.seek(num_batches)
         if run.contents is not None:
             # Earlier than the Trainer would, so that a random collator continues its stream too.
             self._load_rng_state(None)

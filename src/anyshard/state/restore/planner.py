@@ -20,7 +20,7 @@ from anyshard.state.restore.plan import RestorePlan, Thunk, written
 from anyshard.state.restore.refill import Refiller
 from anyshard.state.restore.removed import removed_keys
 from anyshard.state.restore.schedulers import plan_scheduler
-from anyshard.state.restore.streams import holds_position
+from anyshard.state.restore.streams import check_copy
 from anyshard.state.restore.view import CheckpointView
 from anyshard.state.tree import StateTree
 
@@ -89,12 +89,8 @@ class _RestorePlanner:
 
     def _plain(self, leaf: Leaf, parsed: object) -> Thunk:
         self.plan.removed += removed_keys(self.plan, leaf.value, parsed, leaf.name)
-        if not self.saved.same_world and holds_position(self.saved, leaf.name):
-            self.plan.warn(
-                "the number of ranks changed, so a stream would skip and repeat samples from the "
-                "position in",
-                leaf.name,
-            )
+        if not self.saved.same_world:
+            check_copy(self.plan, leaf, parsed)
         rebuilt = self.plan.rebuild_parsed(parsed, leaf.name, leaf.value)
         return lambda: self._refiller.refill(leaf.value, rebuilt())
 

@@ -8,14 +8,18 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from anyshard.errors import printable
 from anyshard.format.dtypes import VALUE
 from anyshard.state import instances
 from anyshard.state.categories import is_container, items_of
+from anyshard.state.nodes import Leaf
+from anyshard.state.restore.plan import RestorePlan
 from anyshard.state.restore.view import CheckpointView
 
 _PACKAGES = ("datasets", "torchdata")  # whose streams and loaders are known to count so
-# A key that is in the states of those, as a saved value spells it.
-_POSITION = re.compile(rb'\["(examples_iterable|_sampler_iter_yielded|_steps_since_snapshot)",')
+# One of these keys is in each of their states.
+_KEYS = ("examples_iterable", "_sampler_iter_yielded", "_steps_since_snapshot")
+_POSITION = re.compile(rb'\["(%s)",' % "|".join(_KEYS).encode())  # in a saved value
 _DEPTH = 4  # enough for a prefetcher around a loader over a mixture of streams
 _MOST_ITEMS = 256  # a longer list holds samples, not streams
 
@@ -41,6 +45,30 @@ def holds_position(saved: CheckpointView, name: str) -> bool:
         if saved.form(entry, rank)[0] == VALUE and _POSITION.search(saved.encoded(entry, rank)):
             return True
     return False
+
+
+def check_copy(plan: RestorePlan, leaf: Leaf, parsed: object) -> None:
+    """On another number of ranks, for a plain value that may be a copy of such a stream's state."""
+    if not (holds_position(plan.saved, leaf.name) or has_position(parsed)):
+        return
+    if has_position(leaf.value):  # this job's stream gave it, and is to get the saved one
+        plan.problems.append(
+            f"{printable(leaf.name)} counts the batches of one of {plan.saved.source.world_size} "
+            "ranks, so here it would skip some samples and repeat others (resume on as many ranks; "
+            "leave it out of the state to start it over; or use anyshard.Sampler on a data set "
+            "with indices)"
+        )
+    else:
+        plan.warn(
+            "the number of ranks changed, so a stream would skip and repeat samples from the "
+            "position in",
+            leaf.name,
+        )
+
+
+def has_position(value: object) -> bool:
+    """Whether the state of such a stream is within a live value."""
+    return any(key in one for one in _dicts(value) for key in _KEYS)
 
 
 def is_iterable_dataset(source: object) -> bool:

@@ -1,0 +1,139 @@
+"""Continues an epoch over a `datasets` stream, which Lightning would start over."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from lightning.pytorch.trainer.states import TrainerFn
+from torch.utils.data import DataLoader, IterableDataset
+
+from anyshard.errors import StateMismatchError, printable
+from anyshard.integrations._stream_order import (
+    Order,
+    has_loaded_state,
+    node_of,
+    order_of,
+    skipped_by,
+)
+from anyshard.integrations._stream_position import StreamPosition, rewound, ways_out
+from anyshard.run.introspect import has_position
+
+RESUME_STREAMS = "resume_streams"  # `on_load_checkpoint` may set this key to False
+_WAYS_OUT = ways_out(f'by setting checkpoint["{RESUME_STREAMS}"] = False in on_load_checkpoint')
+
+_Loader: Any = DataLoader
+
+
+class StreamLoader(_Loader):  # type: ignore[misc]
+    """A loader over a stream, which after a resume reads it again up to its position."""
+
+    position: StreamPosition
+    epoch = 0  # the stream's own, when the iteration began
+    has_fetched_ahead = False  # the saved run had, so its latest batch is still due
+
+    def attach(self, ranks: int) -> None:
+        order, node = order_of(self, self.dataset), node_of(self.dataset)
+        if node is None:  # in Lightning, a stream divides itself
+            order = replace(order, unknown=ranks)
+        reader = (0, 1) if node is None else (node.rank, node.world_size)
+        self.position = StreamPosition(
+            self, order.width * order.unknown, self.dataset, order, reader
+        )
+
+    def __iter__(self) -> Iterator[Any]:
+        self.epoch = self.dataset.epoch
+        repeat, self.has_fetched_ahead = self.has_fetched_ahead, False
+        yield from self.position.follow(self._batches_from, repeat_latest=repeat)
+
+    def _batches_from(self, count: int) -> Iterable[Any]:
+        if self.position.remainder is not None:
+            return self.position.remaining(self, self.epoch, count)
+        return islice(super().__iter__(), count, None)
+
+
+class StatefulStreamLoader(_Loader):  # type: ignore[misc]
+    """torchdata's loader over a stream, whose state leaves out what Lightning fetched ahead."""
+
+    trainer: Any
+    _before_fetch: Any = None
+
+    def __iter__(self) -> Iterator[Any]:
+        iterator, end = super().__iter__(), object()
+        while True:
+            self._before_fetch = super().state_dict()
+            if (batch := next(iterator, end)) is end:
+                return
+            yield batch
+
+    def state_dict(self) -> Any:
+        return self._before_fetch if _fetched_ahead(self.trainer) else super().state_dict()
+
+
+def _fetched_ahead(trainer: Any) -> int:
+    return len(getattr(trainer.fit_loop._data_fetcher, "batches", ()))
+
+
+def state_of(loader: StreamLoader, trainer: Any, progress: Any) -> dict[str, Any]:
+    pending = progress.current.ready % trainer.accumulate_grad_batches
+    notes = {"ahead": _fetched_ahead(trainer), "pending": pending, "epoch": loader.epoch}
+    return notes | {"skipped": skipped_by(loader.dataset), "state": loader.position.state_dict()}
+
+
+def starts_over(loader: Any) -> bool:
+    """Whether it is a loader over a stream, and has no state that Lightning restores."""
+    is_stream = isinstance(getattr(loader, "dataset", None), IterableDataset)
+    return is_stream and not hasattr(loader, "state_dict")
+
+
+def check(checkpoint: Mapping[str, Any], notes: dict[str, Any], trainer: Any) -> None:
+    """Refuse what the checkpoint alone shows to be impossible, or drop what is not wanted."""
+    if trainer.state.fn != TrainerFn.FITTING or "layout" not in notes:
+        return
+    loop, ranks = checkpoint.get("loops", {}).get("fit_loop", {}), notes["layout"][0]
+    states = loop.get("state_dict", {}).get("combined_loader", [])
+    has_moved = ranks != trainer.world_size
+    is_over = loop.get("epoch_loop.batch_progress", {}).get("is_last_batch", True)
+    if not checkpoint.get(RESUME_STREAMS, True) or (is_over and has_moved):
+        states[:] = [{} if has_position(state) else state for state in states]
+        notes["streams"] = []
+    if not has_moved:
+        return
+    counts = f"counts the batches of one of {ranks} ranks"
+    if has_position(states):
+        raise StateMismatchError(f"the training loader's own state {counts}{_WAYS_OUT}")
+    for key in checkpoint.keys() - {"loops", "state_dict"}:
+        if has_position(checkpoint[key]):
+            name = f"checkpoint[{printable(repr(key))}]"
+            cure = ways_out("by removing that position in on_load_checkpoint")
+            raise StateMismatchError(f"a stream's position in {name} {counts}{cure}")
+    for saved in notes.get("streams", ()):
+        if Order(**saved["state"]["order"]).unknown > 1:
+            raise StateMismatchError(
+                f"the training stream {counts}, and split_dataset_by_node did not divide it"
+                + _WAYS_OUT
+            )
+
+
+def resume(
+    loader: StreamLoader, trainer: Any, progress: Any, saved: Mapping[str, Any], whole_steps: bool
+) -> int:
+    """Put the loader where the saved one was. Returns what that is in this job's batches."""
+    position, state = loader.position, saved["state"]
+    done: int = progress.current.ready
+    if has_loaded_state(loader.dataset) or skipped_by(loader.dataset) != saved["skipped"]:
+        return done  # the program has moved the stream itself
+    lost = saved["pending"] if whole_steps else 0
+    is_same = Order(**state["order"]) == position.order and not lost
+    if not is_same:
+        state = rewound(state, saved["ahead"] + lost)
+    if reason := position.refusal([state]):
+        raise StateMismatchError(f"the training stream {reason}{_WAYS_OUT}")
+    position.load_state_dict(state)
+    loader.has_fetched_ahead = is_same and bool(saved["ahead"])
+    loader.dataset.set_epoch(saved["epoch"])  # the hook that did so is not called again
+    iter(trainer.fit_loop._data_fetcher)  # it has already fetched the epoch's first batch
+    if is_same:
+        return done
+    now: int = (done - lost) * state["width"] // position.width
+    return now - now % trainer.accumulate_grad_batches if whole_steps else now
