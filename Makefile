@@ -43,7 +43,7 @@ bench: .venv/bench .venv/slow
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 
 bench-all: bench .venv-paddlenlp/ready
-	for name in scale shared_reads offload compression convert colossalai_speed; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in scale shared_reads offload compression convert average colossalai_speed; do $(BIN)/python benchmarks/$$name.py || exit; done
 	.venv-paddlenlp/bin/python benchmarks/paddlenlp_speed.py
 	for name in paddle_sharding paddle_speed; do .venv-paddle/bin/python benchmarks/$$name.py || exit; done
 
