@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from itertools import chain, islice
-from typing import Any
+from typing import Any, cast
 
 from accelerate import PartialState, skip_first_batches  # type: ignore[import-untyped]
 from accelerate.data_loader import (  # type: ignore[import-untyped]
@@ -132,7 +132,7 @@ class ResumableStream(Resumable):
         self._copy.base_dataloader = DataLoader(
             _Batches(batches), None, collate_fn=lambda batch: batch, pin_memory=self.pin_memory
         )
-        return iter(self._copy)
+        return cast(Iterator[Any], iter(self._copy))
 
     def state_dict(self) -> dict[str, Any]:
         if not self._is_counted:

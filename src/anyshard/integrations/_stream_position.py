@@ -95,7 +95,7 @@ class StreamPosition(Position):
             batches = 0
         else:
             fields = {key: value for key, value in state["remainder"].items() if key != "batches"}
-            rest = Remainder(**fields | {"order": Order(**fields["order"])})
+            rest = Remainder(order=Order(**fields.pop("order")), **fields)
             if saved != live:
                 rest.served, batches = rest.served + batches * saved.width, 0
         if rest.order == live and rest.is_even and rest.served % live.width == 0:

@@ -14,7 +14,7 @@ def order_of(loader: Any) -> dict[str, Any] | None:
     """What rebuilds this epoch's order of indices, or None if the sampler is not a plain one."""
     if type(loader.batch_sampler) is not BatchSampler:
         return None
-    sampler = loader.batch_sampler.sampler
+    sampler: object = loader.batch_sampler.sampler
     order: dict[str, Any] = {"sampler": type(sampler).__name__}
     if type(sampler) is DistributedSampler:
         return order | {"shuffle": sampler.shuffle, "seed": sampler.seed, "epoch": sampler.epoch}

@@ -51,9 +51,10 @@ def continue_from_position(loader: Any) -> bool:
     """Let a stream go on from its loaded position, if that says more than the Trainer's step."""
     if not isinstance(loader, ResumableStream) or loader.loaded_epoch is None:
         return False
-    if has_length(loader) and loader.position.remainder is None:
+    position = loader.position
+    if has_length(loader) and position.remainder is None:
         return False
-    loader.position.resuming = True
+    position.resuming = True
     return True
 
 
@@ -100,8 +101,9 @@ def _place_by_step(trainer: Any, loader: Any, ranks: int) -> bool:
         return False
     width = state.train_batch_size * (1 if trainer.accelerator.split_batches else ranks)
     batches, rest = divmod(steps * per_step * loader.position.width, width)
-    saved = {"epoch": epoch, "batches": batches, "width": width}
-    states = [saved | {"seed": None, "start": {}, "latest": {}, "now": {}}] * ranks
+    saved: dict[str, Any] = {"epoch": epoch, "batches": batches, "width": width}
+    saved |= {"seed": None, "start": {}, "latest": {}, "now": {}}
+    states = [saved] * ranks
     if rest or loader.refusal(states, same_world=False):
         return False
     loader.load_rank_state_dicts(states)

@@ -1,7 +1,6 @@
 """Tensors whose data stays in the source until a file is ready to take it."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,8 +12,8 @@ from anyshard.format.dtypes import Array, as_bytes
 from anyshard.frameworks.torch.tensors import torch_dtype
 from anyshard.interop.writing.job import Job, Output
 from anyshard.layout import Box
-from anyshard.state.optimizer_dicts import SplitDict, replaced
-from anyshard.state.optimizer_dicts.metadata import ORDER, SHARED
+from anyshard.state.optimizer_dicts import SplitDict
+from anyshard.state.optimizer_dicts.metadata import apply_placements
 
 
 class UnreadTensor(torch.Tensor):
@@ -73,15 +72,7 @@ def restore_placement(
     job: Job, parts: SplitDict, metadata: Mapping[Hashable, dict[str, Any]]
 ) -> None:
     """Give an optimizer's unread tensors the strides and the sharing that they were saved with."""
-    shared: dict[int, UnreadTensor] = {}
-    for key, own in metadata.items():
-        if own and (root := parts.rest if key is None else parts.fields.get(key)):
-            for path, order in own.get(ORDER, {}).items():
-                with suppress(LookupError):
-                    replaced(root, path, partial(_in_order, order))
-            for path, number in own.get(SHARED, {}).items():
-                with suppress(LookupError):
-                    replaced(root, path, partial(_shared, job, shared, number))
+    apply_placements(parts, metadata, _in_order, partial(_shared, job, {}))
 
 
 def _in_order(order: list[int], value: Any) -> Any:

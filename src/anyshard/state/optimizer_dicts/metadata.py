@@ -6,10 +6,12 @@ all parameters share must not become one for each.
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from anyshard.layout import Shape
-from anyshard.state.optimizer_dicts import SplitDict, leaves
+from anyshard.state.optimizer_dicts import SplitDict, leaves, replaced
 
 # The keys of one parameter's metadata. The first two lead to dicts by the path to a tensor.
 ORDER = "order"  # its dimensions from slowest to fastest, unless they are the expected ones
@@ -64,3 +66,23 @@ def metadata_of(
     for key, labels in parts.labels.items():
         metadata[key][LABELS] = labels
     return dict(metadata)
+
+
+def apply_placements(
+    parts: SplitDict,
+    metadata: Mapping[Hashable, dict[str, Any]],
+    in_order: Callable[[list[int], Any], Any],
+    shared: Callable[[int, Any], Any],
+) -> None:
+    """Replace each tensor that has an order or is shared, by what those functions make of it.
+
+    The metadata may be about fields that this layout has otherwise, which are passed over.
+    """
+    for key, own in metadata.items():
+        if own and (root := parts.rest if key is None else parts.fields.get(key)):
+            for path, order in own.get(ORDER, {}).items():
+                with suppress(LookupError):
+                    replaced(root, path, partial(in_order, order))
+            for path, number in own.get(SHARED, {}).items():
+                with suppress(LookupError):
+                    replaced(root, path, partial(shared, number))

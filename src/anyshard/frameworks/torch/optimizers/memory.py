@@ -10,7 +10,7 @@ from torch import Tensor
 
 from anyshard.frameworks.torch import tensors
 from anyshard.state.optimizer_dicts import SplitDict, leaves, replaced
-from anyshard.state.optimizer_dicts.metadata import ORDER, SHARED, Placement
+from anyshard.state.optimizer_dicts.metadata import Placement, apply_placements
 
 
 def placement(value: object) -> Placement | None:
@@ -20,16 +20,8 @@ def placement(value: object) -> Placement | None:
 
 
 def restore(parts: SplitDict, metadata: Mapping[Hashable, dict[str, Any]]) -> None:
-    """Apply the metadata, in place. It may be about fields that this layout has otherwise."""
-    shared: dict[int, Tensor] = {}
-    for key, own in metadata.items():
-        if own and (root := parts.rest if key is None else parts.fields.get(key)):
-            for path, order in own.get(ORDER, {}).items():
-                with suppress(LookupError):
-                    replaced(root, path, partial(_in_order, order))
-            for path, number in own.get(SHARED, {}).items():
-                with suppress(LookupError):
-                    replaced(root, path, partial(_shared, shared, number))
+    """Apply the metadata, in place."""
+    apply_placements(parts, metadata, _in_order, partial(_shared, {}))
 
 
 def _in_order(order: list[int], value: Any) -> Any:
