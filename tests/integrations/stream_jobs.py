@@ -27,6 +27,8 @@ FIRST, SECOND, LATE = 3, 5, EPOCH + 2  # the steps that are saved
 class Case:
     kind: str = "datasets"  # or "map", or "own"
     shards: int = 12
+    is_uneven: bool = False  # two shards, of which the first ends at step `FIRST` on two ranks
+    total_batch: int = TOTAL_BATCH
     shuffled: bool = False
     by_node: bool = False
     workers: int = 0
@@ -37,6 +39,8 @@ class Case:
     registers: bool = False  # an object with the stream's state, for those methods
     as_released: bool = False  # the loader's state is as the first release saved it
     moves_itself: str = ""  # the program gives the stream its position, with "skip" or "state"
+    sets_epoch: bool = True  # in Lightning's hook
+    saves_at_epoch_end: bool = False  # in Lightning, and not after the epoch's last batch
 
 
 def rank_and_world():
@@ -64,7 +68,8 @@ def dataset(case):
         return [{"n": n} for n in range(SIZE)]
     if case.kind == "own":
         return Own(*rank_and_world()) if case.by_node else Own()
-    shards = [tuple(part.tolist()) for part in torch.arange(SIZE).tensor_split(case.shards)]
+    cuts = [FIRST * TOTAL_BATCH // 2] if case.is_uneven else case.shards
+    shards = [tuple(part.tolist()) for part in torch.arange(SIZE).tensor_split(cuts)]
     data = datasets.IterableDataset.from_generator(_generate, gen_kwargs={"shards": shards})
     if case.shuffled:
         data = data.shuffle(seed=1, buffer_size=10, max_buffer_input_shards=1)
@@ -99,7 +104,7 @@ def transformers_job(case, root, resume, saves, log, over=False, stock=False):
             control.should_save = state.global_step in saves
 
     settings = {"use_cpu": True, "disable_tqdm": True, "report_to": [], "max_steps": STEPS}
-    size = TOTAL_BATCH // rank_and_world()[1] // case.accumulation
+    size = case.total_batch // rank_and_world()[1] // case.accumulation
     settings |= {"per_device_train_batch_size": size}
     settings |= {"gradient_accumulation_steps": case.accumulation}
     settings |= {"accelerator_config": {"dispatch_batches": case.dispatch}}
@@ -124,8 +129,8 @@ def accelerate_job(case, root, resume, saves, log, over=False, stock=False):
     log.model, optimizer = model, torch.optim.SGD(model.parameters(), lr=0.01)
     # A prepared scheduler takes a step for each rank.
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, STEPS * world)
-    shuffle = case.kind == "map"
-    loader = DataLoader(dataset(case), TOTAL_BATCH // world, shuffle, num_workers=case.workers)
+    size, shuffle = case.total_batch // world, case.kind == "map"
+    loader = DataLoader(dataset(case), size, shuffle, num_workers=case.workers)
     model, optimizer, scheduler, loader = accelerator.prepare(model, optimizer, scheduler, loader)
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "step": 0}
     state |= {} if over else {"data": loader}
@@ -209,7 +214,7 @@ def lightning_job(case, root, resume, saves, log, over=False):
             return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
         def on_train_epoch_start(self):
-            if case.kind == "datasets":
+            if case.kind == "datasets" and case.sets_epoch:
                 data.set_epoch(self.current_epoch)
 
         def training_step(self, batch):
@@ -217,6 +222,14 @@ def lightning_job(case, root, resume, saves, log, over=False):
             return self.model(**batch)
 
         def on_train_batch_end(self, *_):
+            if not case.saves_at_epoch_end:
+                self.save()
+
+        def on_train_epoch_end(self):
+            if case.saves_at_epoch_end:
+                self.save()
+
+        def save(self):
             if self.global_step in saves:
                 self.trainer.save_checkpoint(root / f"checkpoint-{self.global_step}")
 
@@ -228,7 +241,9 @@ def lightning_job(case, root, resume, saves, log, over=False):
     settings |= {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
     kind = StatefulDataLoader if case.stateful else DataLoader
     loader = kind(data, TOTAL_BATCH // world, case.kind == "map", num_workers=case.workers)
-    trainer = Trainer(**settings, enable_checkpointing=False, max_epochs=2, max_steps=STEPS)
+    if not case.saves_at_epoch_end:  # with it, Lightning would skip the next epoch's hook
+        settings["max_steps"] = STEPS
+    trainer = Trainer(**settings, enable_checkpointing=False, max_epochs=2)
     trainer.fit(StartingOver() if over else Module(), loader, ckpt_path=resume)
 
 

@@ -69,6 +69,46 @@ SELF_RESTORING = {
     "state": Case(moves_itself="state"),
     "own": Case("own"),
 }
+# These are resumed twice in one process. At the second save, one worker has served nothing.
+TWICE = {
+    "transformers": {},
+    "accelerate": {
+        "twice-own": Case("own", stateful=True),
+        "twice-workers": Case(stateful=True, workers=2),
+    },
+    "lightning": {
+        "twice-own": Case("own", stateful=True),
+        "twice-own-workers": Case("own", stateful=True, workers=2),
+        "twice-workers": Case(stateful=True, workers=2),
+        "twice-one-order": Case(stateful=True, sets_epoch=False),
+    },
+}
+RESIZED = Case(save_state=True, dispatch=True)
+RAGGED = Case(is_uneven=True, dispatch=True, workers=2, total_batch=8)
+AT_EPOCH_END = Case(shuffled=True, saves_at_epoch_end=True)
+# Each has its launch's index, name, label and case, what it resumes, and the steps that it saves.
+SINGLE_JOBS = {
+    "transformers": [
+        (0, "uneven", "unbroken", Case(is_uneven=True), (), (FIRST,)),
+        (2, "uneven", "one", Case(is_uneven=True), ("unbroken", FIRST), ()),
+        (2, "stock", "resized", Case(shuffled=True, total_batch=4), ("unbroken", FIRST), ()),
+    ],
+    "accelerate": [
+        (0, "resized", "unbroken", RESIZED, (), (FIRST,)),
+        (2, "resized", "one", replace(RESIZED, total_batch=6), ("unbroken", FIRST), (SECOND,)),
+        (2, "resized", "again", replace(RESIZED, total_batch=6), ("one", SECOND), ()),
+        (0, "ragged", "unbroken", RAGGED, (), (FIRST,)),
+        (3, "ragged", "no-workers", replace(RAGGED, workers=0), ("unbroken", FIRST), (7,)),
+        (3, "ragged", "back", RAGGED, ("no-workers", 7), ()),
+    ],
+    "lightning": [
+        (2, "epoch-end", "unbroken", AT_EPOCH_END, (), (EPOCH,)),
+        (2, "epoch-end", "between", AT_EPOCH_END, ("unbroken", EPOCH), ()),
+        (2, "torchdata", "unbroken", Case(stateful=True), (), (EPOCH, LATE)),
+        (2, "torchdata", "between", Case(stateful=True), ("unbroken", EPOCH), ()),
+        (2, "torchdata", "late", Case(stateful=True), ("unbroken", LATE), ()),
+    ],
+}
 
 
 class Run(NamedTuple):
@@ -128,7 +168,10 @@ def all_runs(trainer, root):
             | jobs("from-stock", stock, "unbroken", FIRST)
             | jobs("from-late-stock", stock, "unbroken", LATE)
             | jobs("unbroken", alone, saves=(FIRST,))
-            | jobs("alone", alone, "unbroken", FIRST),
+            | jobs("alone", alone, "unbroken", FIRST)
+            | jobs("unbroken", TWICE[trainer], saves=(FIRST,))
+            | jobs("once", TWICE[trainer], "unbroken", FIRST, saves=(FIRST + 1,))
+            | jobs("twice", TWICE[trainer], "once", FIRST + 1),
         ),
         (
             2,
@@ -137,6 +180,8 @@ def all_runs(trainer, root):
             | jobs("back", in_process, "three", SECOND),
         ),
     ]
+    for index, name, label, case, source, saves in SINGLE_JOBS[trainer]:
+        launches[index][1].update(jobs(label, {name: case}, *source, saves=saves))
     found = {"trainer": trainer}
     for world, some in launches:
         found |= launch(trainer, world, some)
@@ -208,6 +253,15 @@ def check_what_cannot_move_is_refused_before_the_load_and_can_start_over(runs):
         assert over.rates[FIRST] == pytest.approx(whole.rates[FIRST]), name
 
 
+def check_a_second_resume_goes_on_step_for_step(runs):
+    for name, again, whole in resumed(runs, "twice", TWICE):
+        assert again.samples == between(whole.samples, FIRST + 1, len(whole.samples)), name
+
+
+def samples_of(run, first, last):
+    return [n for step in range(first, last) for n in run.samples[step]]
+
+
 def checked_runs(trainer, root):
     runs = all_runs(trainer, root)
     check_an_unbroken_run_sees_each_sample_once_an_epoch(runs)
@@ -226,10 +280,22 @@ def test_transformers(tmp_path):
     again, whole = runs["stock", "from-stock"], runs["stock", "unbroken"]
     assert between(again.samples, FIRST, EPOCH) == between(whole.samples, FIRST, EPOCH)
     assert "saved by 2 ranks with no position" in runs["stock", "from-late-stock"].error
+    assert "Unless its run had" not in again.warnings
+    assert "Unless its run had 4 samples in a step" in runs["stock", "resized"].warnings
+    # Rank 0's share ended at the save, and the other's goes on.
+    assert samples_of(runs["uneven", "one"], FIRST, EPOCH) == list(range(36, SIZE))
 
 
 def test_accelerate(tmp_path):
     runs = checked_runs("accelerate", tmp_path)
+    check_a_second_resume_goes_on_step_for_step(runs)
+    # The program skips its count of steps, of which the first were twice as large.
+    assert samples_of(runs["resized", "one"], FIRST, 13) == list(range(36, SIZE))
+    assert samples_of(runs["resized", "again"], SECOND, 13) == list(range(48, SIZE))
+    # Only the rank that dispatches has seen a worker's short batch.
+    before = samples_of(runs["ragged", "unbroken"], 0, FIRST)
+    before += samples_of(runs["ragged", "no-workers"], FIRST, 7)
+    assert sorted(before + samples_of(runs["ragged", "back"], 7, 12)) == list(range(SIZE))
     assert "the position of one rank's stream" in runs["registered", "refused"].error
     assert "the position of one rank's stream" in runs["stock-registered", "from-stock"].error
     # A stock folder resumes only where a count of batches suffices.
@@ -242,6 +308,11 @@ def test_accelerate(tmp_path):
 @pytest.mark.lightning
 def test_lightning(tmp_path):
     runs = checked_runs("lightning", tmp_path)
+    check_a_second_resume_goes_on_step_for_step(runs)
+    for name, label in (("epoch-end", "between"), ("torchdata", "late")):
+        whole = runs[name, "unbroken"]
+        assert runs[name, label].samples == between(whole.samples, STARTS[label], STEPS), name
+    assert sorted(samples_of(runs["torchdata", "between"], EPOCH, STEPS)) == list(range(SIZE))
     # A stream that the program may have moved is left alone.
     for name in ("skip", "state"):
         again, whole = runs[name, "alone"], runs[name, "unbroken"]

@@ -10,7 +10,6 @@ from accelerate.data_loader import (  # type: ignore[import-untyped]
     BatchSamplerShard,
     DataLoaderDispatcher,
     DataLoaderShard,
-    IterableDatasetShard,
     SeedableRandomSampler,
 )
 from accelerate.utils import broadcast_object_list  # type: ignore[import-untyped]
@@ -19,8 +18,9 @@ from torch.utils.data import DataLoader, IterableDataset
 from anyshard.errors import StateMismatchError, log
 from anyshard.integrations._position import Position, sampler_of
 from anyshard.integrations._prepared_order import division_of, former_order
-from anyshard.integrations._stream_order import has_shuffle_buffer
+from anyshard.integrations._stream_order import has_shuffle_buffer, is_from_datasets
 from anyshard.integrations._stream_position import StreamPosition, ways_out
+from anyshard.integrations._stream_torchdata import Correction, has_stream_state
 
 _START_OVER = "by leaving it out of the state, or with ignore_data_skip=True in a Trainer"
 _EXACT = "anyshard_is_exact"
@@ -80,6 +80,7 @@ class ResumableStream(Resumable):
     position: StreamPosition
     _copy: Any = None  # the loader that reads in this one's place, to skip batches
     _shortcut: Any = None  # torchdata's state after the latest batch that was served
+    _correction: Correction | None = None  # for such states, if this iteration began from one
     _is_there = False  # torchdata has been given that state
     _is_counted = True  # False while only that state tells the place
     _is_exact = False  # we took that state, and not Accelerate
@@ -88,7 +89,7 @@ class ResumableStream(Resumable):
     def _follow(self: Any) -> Iterator[Any]:
         if not self.position.resuming and self._is_counted:
             if self._is_there and not self.has_own_state():
-                self.base_dataloader.load_state_dict({})
+                self._give_torchdata(None)
             self._is_over = False
         is_there, self._is_there = self._is_there, False
         self._copy = None
@@ -97,7 +98,7 @@ class ResumableStream(Resumable):
         else:
             for batch in self.position.follow(self._batches_from, is_there=is_there):
                 self._is_over = (self if self._copy is None else self._copy).end_of_dataloader
-                self._shortcut = self._torchdata_state() if self._copy is None else None
+                self._shortcut = self._corrected_state() if self._copy is None else None
                 self._is_exact = True
                 yield batch
         self.position.remainder, self._is_over, self._is_counted = None, False, True
@@ -109,21 +110,40 @@ class ResumableStream(Resumable):
             batches = self.position.batches
         elif batches != self.position.batches:
             if self._is_there:
-                self.base_dataloader.load_state_dict({})
+                self._give_torchdata(None)
             self._is_there = self._is_over = False
         super().seek(batches)
+
+    def _give_torchdata(self: Any, state: Any) -> None:
+        self.base_dataloader.load_state_dict(state or {})
+        self.base_dataloader.next_iter_state = state  # an empty state leaves the last one in place
+
+    def _start_torchdata(self: Any) -> None:
+        loader, self._correction = self.base_dataloader, None
+        if self.use_stateful_dataloader and (loaded := loader.next_iter_state):
+            self.set_epoch(self.iteration)
+            first = loader.state_dict()  # which makes the iterator that the next `iter` gives
+            self._correction = Correction(
+                loaded=loaded, first=first, is_from_datasets=is_from_datasets(self.dataset)
+            )
+
+    def _corrected_state(self) -> Any:
+        state = self._torchdata_state()
+        return state if self._correction is None else self._correction.apply(state)
 
     def _torchdata_state(self: Any) -> Any:
         return self.dl_state_dict if self.use_stateful_dataloader else None
 
     def _batches_from(self: Any, count: int) -> Iterable[Any]:
         if self.position.remainder is None:
+            self._start_torchdata()
             batches: Iterable[Any] = super()._batches_from(count)
             self._copy = None if isinstance(batches, islice) else batches
             return batches
         self.set_epoch(self.iteration)
         batches = self.position.remaining(self, self.iteration, count)
         if isinstance(self, DataLoaderDispatcher):  # which fails if there is nothing to dispatch
+            self.position.remainder.is_even = False  # only one rank finds out, and all must agree
             first = list(islice(batches, int(PartialState().is_main_process)))
             if not broadcast_object_list([bool(first)])[0]:
                 return ()
@@ -151,8 +171,10 @@ class ResumableStream(Resumable):
         self._is_over, self._is_there = state.get("is_over", False), self._shortcut is not None
         if self._is_there:
             self.position.remainder = None
+        if (rest := self.position.remainder) and rest.order.files * rest.order.nodes > 1:
+            self._is_over = False  # that was one share's end, and the others may be longer
         if self.use_stateful_dataloader:
-            self.base_dataloader.load_state_dict(self._shortcut or {})
+            self._give_torchdata(self._shortcut)
 
     def _load_torchdata_alone(self: Any, state: Mapping[str, Any]) -> None:
         """The state of Accelerate's own loader, which is what earlier releases saved."""
@@ -169,7 +191,7 @@ class ResumableStream(Resumable):
     def _takes_shortcut(self: Any, state: Mapping[str, Any]) -> bool:
         if not self.use_stateful_dataloader or state.get("torchdata") is None:
             return False
-        if isinstance(self.dataset, IterableDatasetShard):  # which hides the stream's state
+        if not has_stream_state(state["torchdata"]):  # an `IterableDatasetShard` hides it too
             return False
         if self.has_own_state():
             return True

@@ -26,10 +26,11 @@ class StreamPosition(Position):
         super().__init__(loader, width)
         self.stream, self.order, self._reader = stream, order, reader
         self.remainder: Remainder | None = None
+        self.is_resized = False  # the total batch size has changed in this epoch
 
     def follow(self, batches_from: Callable[[int], Iterable[Any]], **how: bool) -> Iterator[Any]:
         if not self.resuming:
-            self.remainder = None
+            self.remainder, self.is_resized = None, False
         yield from super().follow(batches_from, **how)
 
     def remaining(self, loader: Any, epoch: int, count: int) -> Iterator[Any]:
@@ -44,7 +45,7 @@ class StreamPosition(Position):
         return batches_for(loader, samples, *self._reader)
 
     def state_dict(self) -> dict[str, Any]:
-        state = super().state_dict() | {"order": asdict(self.order)}
+        state = super().state_dict() | {"order": asdict(self.order), "is_resized": self.is_resized}
         if self.remainder is not None:
             # Without "batches", so that a release that knows no remainder cannot take it.
             state["remainder"] = asdict(self.remainder) | {"batches": state.pop("batches")}
@@ -75,11 +76,12 @@ class StreamPosition(Position):
         return saved.has_same_shares(live) and (is_whole or live.unknown > 1)
 
     def load_state_dict(self, state: State) -> None:
-        self.remainder = None
+        self.remainder, self.is_resized = None, False
         if "order" not in state:  # an earlier release saved it, on as many ranks
             super().load_state_dict(state)
             return
         saved, batches = Order(**state["order"]), batches_in(state)
+        self.is_resized = state.get("is_resized", False) or saved.width != self.order.width
         if self._is_countable(state):
             batches = self.in_own_batches(batches, saved.width, self.order.width)
         else:

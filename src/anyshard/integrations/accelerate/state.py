@@ -132,6 +132,8 @@ def rest_of_epoch(loader: Any, count: int, stock: Any, saved_ranks: int | None) 
     `saved_ranks` saved what was loaded last. It is None unless this job has another number.
     """
     if count and vars(loader).get("_anyshard_restored") and loader.loaded_epoch == loader.iteration:
+        if isinstance(loader, ResumableStream) and loader.position.is_resized:
+            count = loader.position.batches  # the program has counted batches of another size
         return _RestOfEpoch(loader, count, stock)
     if count and isinstance(loader, ResumableStream):
         check_skip(loader, saved_ranks)

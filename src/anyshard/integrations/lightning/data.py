@@ -192,13 +192,14 @@ def stream_states(trainer: Any) -> list[dict[str, Any]]:
 def resume_stream(trainer: Any, saved: Sequence[Mapping[str, Any]], whole_steps: bool) -> None:
     """The same as `resume`, for what `stream_states` gave."""
     loaders, progress = _loaders(trainer), batch_progress(trainer)
-    if progress.is_last_batch or not progress.current.ready:
-        return
-    if saved and len(loaders) == 1 and isinstance(loaders[0], streams.StreamLoader):
+    is_inside = progress.current.ready and not progress.is_last_batch
+    if is_inside and saved and len(loaders) == 1 and isinstance(loaders[0], streams.StreamLoader):
         now = streams.resume(loaders[0], trainer, progress, saved[0], whole_steps)
         _move(progress, now - progress.current.ready)
-    elif any(map(streams.starts_over, loaders)):
+    elif is_inside and any(map(streams.starts_over, loaders)):
         log.warning(
             "an IterableDataset starts its epoch over, so some samples are seen again unless the "
             "program restores its position"
         )
+    if len(loaders) == 1 and isinstance(getattr(loaders[0], "dataset", None), IterableDataset):
+        streams.watch_epoch_start(trainer)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -12,11 +13,13 @@ from anyshard.errors import StateMismatchError, printable
 from anyshard.integrations._stream_order import (
     Order,
     has_loaded_state,
+    is_from_datasets,
     node_of,
     order_of,
     skipped_by,
 )
 from anyshard.integrations._stream_position import StreamPosition, rewound, ways_out
+from anyshard.integrations._stream_torchdata import Correction, epoch_in, has_stream_state
 from anyshard.run.introspect import has_position
 
 RESUME_STREAMS = "resume_streams"  # `on_load_checkpoint` may set this key to False
@@ -56,18 +59,43 @@ class StatefulStreamLoader(_Loader):  # type: ignore[misc]
     """torchdata's loader over a stream, whose state leaves out what Lightning fetched ahead."""
 
     trainer: Any
+    epoch = 0  # a `datasets` stream's own, when the iteration began
+    next_iter_state: Any  # torchdata's name for a state that is loaded and not yet in use
     _before_fetch: Any = None
+    _correction: Correction | None = None
+    _has_loaded = False  # the stream has been given a state
 
     def __iter__(self) -> Iterator[Any]:
+        if is_from_datasets(self.dataset):
+            self._prepare_stream()
+        loaded, self._correction = self.next_iter_state, None
         iterator, end = super().__iter__(), object()
+        if loaded:
+            self._correction = Correction(
+                loaded=loaded,
+                first=super().state_dict(),
+                is_from_datasets=is_from_datasets(self.dataset),
+            )
         while True:
             self._before_fetch = super().state_dict()
             if (batch := next(iterator, end)) is end:
                 return
             yield batch
 
+    def _prepare_stream(self) -> None:
+        """A `datasets` stream starts from a loaded state whenever it is in that state's epoch."""
+        if self._has_loaded:
+            self.dataset.load_state_dict({})
+        if self.next_iter_state and self.next_iter_state["_iterator_finished"]:
+            self.next_iter_state = None
+        self._has_loaded = bool(self.next_iter_state)
+        if self._has_loaded:
+            self.dataset.set_epoch(epoch_in(self.next_iter_state))
+        self.epoch = self.dataset.epoch
+
     def state_dict(self) -> Any:
-        return self._before_fetch if _fetched_ahead(self.trainer) else super().state_dict()
+        state = self._before_fetch if _fetched_ahead(self.trainer) else super().state_dict()
+        return state if self._correction is None else self._correction.apply(state)
 
 
 def _fetched_ahead(trainer: Any) -> int:
@@ -84,6 +112,26 @@ def starts_over(loader: Any) -> bool:
     """Whether it is a loader over a stream, and has no state that Lightning restores."""
     is_stream = isinstance(getattr(loader, "dataset", None), IterableDataset)
     return is_stream and not hasattr(loader, "state_dict")
+
+
+def watch_epoch_start(trainer: Any) -> None:
+    """After a resume, Lightning starts its loader before the hook that sets a stream's epoch."""
+    trainer.fit_loop.epoch_loop.on_run_start = partial(_on_run_start, trainer)
+
+
+def _on_run_start(trainer: Any, data_fetcher: Any) -> None:
+    loop = trainer.fit_loop.epoch_loop
+    type(loop).on_run_start(loop, data_fetcher)
+    if loop.batch_progress.current.ready:  # the saved epoch goes on, if only to end
+        return
+    del loop.on_run_start
+    loader = trainer.fit_loop._combined_loader.flattened[0]
+    if isinstance(loader, StatefulStreamLoader):
+        if loader.next_iter_state and not has_stream_state(loader.next_iter_state):
+            loader.next_iter_state = None  # it counts the batches of the epoch that has ended
+    if isinstance(loader, StreamLoader | StatefulStreamLoader) and is_from_datasets(loader.dataset):
+        if loader.epoch != loader.dataset.epoch:
+            iter(data_fetcher)
 
 
 def check(checkpoint: Mapping[str, Any], notes: dict[str, Any], trainer: Any) -> None:

@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset
 from transformers.trainer_utils import has_length
 
 from anyshard import load
-from anyshard.errors import StateMismatchError, printable
+from anyshard.errors import StateMismatchError, log, printable
 from anyshard.integrations._prepared import ResumableStream
 from anyshard.integrations._prepared_order import note_division
 from anyshard.integrations._stream_order import is_from_datasets, node_of, whole
@@ -106,6 +106,12 @@ def _place_by_step(trainer: Any, loader: Any, ranks: int) -> bool:
     states = [saved] * ranks
     if rest or loader.refusal(states, same_world=False):
         return False
+    if batches and width != loader.position.width:  # the accumulation may or may not make up for it
+        log.warning(
+            "the checkpoint has no position in the stream. Unless its run had %d samples in a step "
+            "too, some samples are now skipped or repeated",
+            per_step * loader.position.width,
+        )
     loader.load_rank_state_dicts(states)
     loader.position.resuming = False  # until the Trainer asks for the rest of the epoch
     return True
