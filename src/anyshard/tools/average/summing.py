@@ -5,6 +5,7 @@ depend on how they are cut into shards, blocks or windows, nor on which thread c
 """
 
 import math
+import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -92,38 +93,43 @@ def _fits(mean: Array, dtype: str) -> bool:
 
 def _mean(tensor: Tensor, box: Box, dtype: str) -> Array:
     total = _empty(box.shape, dtype)
+    scratch, lock = _empty((total.size + 1,), "float32"), threading.Lock()
+
+    def add(term: Term, is_first: bool, part: Box, raw: Array) -> None:
+        with lock:  # several threads read from an object store
+            stored = term.copy.dtype
+            values = _widened(raw, scratch) if stored == "bfloat16" else _values(raw, stored)
+            _add(total[part.within(box).slices()], values, term.input.factor, is_first)
+
     for number, term in enumerate(tensor.terms):
         # Each block is added as soon as it has been checked, while it is in the processor's cache.
-        add = partial(_add, total, box, term, number == 0)
+        target = ReadTarget(box, term.copy.dtype, partial(add, term, number == 0))
         with term.input.reading():
-            term.input.job.scanner.fill(term.copy, ReadTarget(box, term.copy.dtype, add))
+            term.input.job.scanner.fill(term.copy, target)
     with np.errstate(all="ignore"):
         total /= math.fsum(term.input.factor for term in tensor.terms)
     return total
 
 
-def _add(total: Array, box: Box, term: Term, is_first: bool, part: Box, raw: Array) -> None:
-    into, dtype = total[part.within(box).slices()], term.copy.dtype
-    values = _widened(raw) if dtype == "bfloat16" else _values(raw, dtype)
+def _add(into: Array, values: Array, factor: float, is_first: bool) -> None:
     with np.errstate(all="ignore"):
-        if term.input.factor != 1:
-            values = np.multiply(values, term.input.factor, dtype=total.dtype)
+        if factor != 1:
+            values = np.multiply(values, factor, dtype=into.dtype)
         if is_first:
             into[...] = values
         else:
             np.add(into, values, out=into)
 
 
-def _widened(raw: Array) -> Array:
+def _widened(raw: Array, scratch: Array) -> Array:
     """Raw bfloat16 as float32, in half the time of a cast, which would dominate an average.
 
     A bfloat16 is the upper half of a float32. So each is written as a 32-bit integer two bytes
     further on, where its own upper half, which is zero, becomes the lower half of the next.
     """
-    memory = np.empty(raw.size + 1, np.float32)
-    memory[0] = 0
-    np.ndarray(raw.shape, np.uint32, memory, offset=2)[...] = raw
-    return memory[:-1].reshape(raw.shape)
+    scratch[0] = 0
+    np.ndarray(raw.shape, np.uint32, scratch, offset=2)[...] = raw
+    return scratch[: raw.size].reshape(raw.shape)
 
 
 def _values(raw: Array, dtype: str) -> Array:
