@@ -4,6 +4,7 @@ Each saves after every step in `saves`, so that one run is both the unbroken and
 """
 
 import logging
+import random
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -38,7 +39,9 @@ class Case:
     save_state: bool = False  # Accelerate's methods, in place of a state
     registers: bool = False  # an object with the stream's state, for those methods
     as_released: bool = False  # the loader's state is as the first release saved it
-    moves_itself: str = ""  # the program gives the stream its position, with "skip" or "state"
+    moves_itself: str = ""  # the program gives the stream its position: "skip", "state" or "files"
+    noise: str = ""  # a transform draws from "torch", or from the "system"
+    insists: bool = False  # on Lightning's resume of the stream
     sets_epoch: bool = True  # in Lightning's hook
     saves_at_epoch_end: bool = False  # in Lightning, and not after the epoch's last batch
 
@@ -60,7 +63,11 @@ class Own(IterableDataset):
         return ({"n": n} for n in self.numbers)
 
 
-def dataset(case):
+def _with_noise(sample, source):
+    return {"noise": torch.rand(()).item() if source == "torch" else random.SystemRandom().random()}
+
+
+def dataset(case, first_shard=0):
     import datasets
     from datasets.distributed import split_dataset_by_node
 
@@ -70,7 +77,10 @@ def dataset(case):
         return Own(*rank_and_world()) if case.by_node else Own()
     cuts = [FIRST * TOTAL_BATCH // 2] if case.is_uneven else case.shards
     shards = [tuple(part.tolist()) for part in torch.arange(SIZE).tensor_split(cuts)]
+    shards = shards[first_shard:]
     data = datasets.IterableDataset.from_generator(_generate, gen_kwargs={"shards": shards})
+    if case.noise:
+        data = data.map(_with_noise, fn_kwargs={"source": case.noise})
     if case.shuffled:
         data = data.shuffle(seed=1, buffer_size=10, max_buffer_input_shards=1)
     return split_dataset_by_node(data, *rank_and_world()) if case.by_node else data
@@ -202,6 +212,8 @@ def lightning_job(case, root, resume, saves, log, over=False):
     elif resume and case.moves_itself == "state":
         list(islice(data, FIRST * TOTAL_BATCH))
         data.load_state_dict(data.state_dict())
+    elif resume and case.moves_itself == "files":
+        data = dataset(case, first_shard=FIRST)
 
     class Module(lightning.LightningModule):
         def __init__(self):
@@ -219,7 +231,7 @@ def lightning_job(case, root, resume, saves, log, over=False):
 
         def training_step(self, batch):
             log(self.global_step, self.optimizers(), batch)
-            return self.model(**batch)
+            return self.model(batch["n"])
 
         def on_train_batch_end(self, *_):
             if not case.saves_at_epoch_end:
@@ -233,9 +245,9 @@ def lightning_job(case, root, resume, saves, log, over=False):
             if self.global_step in saves:
                 self.trainer.save_checkpoint(root / f"checkpoint-{self.global_step}")
 
-    class StartingOver(Module):
+    class Deciding(Module):
         def on_load_checkpoint(self, checkpoint):
-            checkpoint["resume_streams"] = False
+            checkpoint["resume_streams"] = case.insists
 
     settings = {"accelerator": "cpu", "devices": world, "strategy": "ddp" if world > 1 else "auto"}
     settings |= {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
@@ -244,7 +256,7 @@ def lightning_job(case, root, resume, saves, log, over=False):
     if not case.saves_at_epoch_end:  # with it, Lightning would skip the next epoch's hook
         settings["max_steps"] = STEPS
     trainer = Trainer(**settings, enable_checkpointing=False, max_epochs=2)
-    trainer.fit(StartingOver() if over else Module(), loader, ckpt_path=resume)
+    trainer.fit(Deciding() if over or case.insists else Module(), loader, ckpt_path=resume)
 
 
 class Log(logging.Handler):

@@ -67,6 +67,11 @@ STOCK = {
 SELF_RESTORING = {
     "skip": Case(moves_itself="skip"),
     "state": Case(moves_itself="state"),
+    "fewer-files": Case(moves_itself="files", shards=EPOCH),
+    "random": Case(noise="torch"),
+    "random-worker": Case(noise="torch", workers=1),
+    "unseeded": Case(noise="system"),
+    "insisting": Case(noise="system", insists=True),
     "own": Case("own"),
 }
 # These are resumed twice in one process. At the second save, one worker has served nothing.
@@ -313,9 +318,12 @@ def test_lightning(tmp_path):
         whole = runs[name, "unbroken"]
         assert runs[name, label].samples == between(whole.samples, STARTS[label], STEPS), name
     assert sorted(samples_of(runs["torchdata", "between"], EPOCH, STEPS)) == list(range(SIZE))
-    # A stream that the program may have moved is left alone.
-    for name in ("skip", "state"):
+    # A stream that the program may have moved is left alone. Random transforms move none.
+    for name in ("skip", "state", "fewer-files", "random", "random-worker", "insisting"):
         again, whole = runs[name, "alone"], runs[name, "unbroken"]
         assert between(again.samples, FIRST, EPOCH) == between(whole.samples, FIRST, EPOCH), name
-    assert runs["own", "alone"].samples[FIRST] == list(range(12))
+        assert ("begins with another batch" in again.warnings) == (name == "fewer-files"), name
+    assert '["resume_streams"] = True' in runs["unseeded", "alone"].warnings
+    for name in ("own", "unseeded"):
+        assert runs[name, "alone"].samples[FIRST] == list(range(12))
     assert "starts its epoch over" in runs["own", "alone"].warnings

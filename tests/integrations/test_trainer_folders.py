@@ -163,7 +163,7 @@ def _followed(root):
         trainer.train("auto")
     assert kept == {2: [2], 4: [2, 4], 6: [2, 6], 8: [2, 8], 10: [8, 10]}
     cli("prune", root, "--keep", 1)
-    assert os.listdir(root / "checkpoint-8") == ["outputs.pt"]
+    assert sorted(os.listdir(root / "checkpoint-8")) == [".anyshard-pruned", "outputs.pt"]
     with mock.patch.object(log, "warning") as warning:
         assert _train(root, "auto", stop=11, **options)["start"] == 10
     warning.assert_not_called()

@@ -89,6 +89,15 @@ class Position:
             yield batch
             before = states_of(shared)
 
+    def first_batch(self, batches: Callable[[], Iterable[Any]], start: States) -> Any:
+        """That of an epoch that began with the generators at `start`, which stay as they are."""
+        generators = host_generators() | self._own
+        live = states_of(generators)
+        assign(generators, start)
+        batch = next(iter(batches()), None)
+        assign(generators, live)
+        return batch
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "batches": self.batches,

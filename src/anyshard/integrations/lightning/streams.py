@@ -1,5 +1,6 @@
 """Continues an epoch over a `datasets` stream, which Lightning would start over."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -9,7 +10,8 @@ from typing import Any
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.utils.data import DataLoader, IterableDataset
 
-from anyshard.errors import StateMismatchError, printable
+from anyshard.errors import StateMismatchError, log, printable
+from anyshard.integrations._generators import States
 from anyshard.integrations._stream_order import (
     Order,
     has_loaded_state,
@@ -22,7 +24,7 @@ from anyshard.integrations._stream_position import StreamPosition, rewound, ways
 from anyshard.integrations._stream_torchdata import Correction, epoch_in, has_stream_state
 from anyshard.run.introspect import has_position
 
-RESUME_STREAMS = "resume_streams"  # `on_load_checkpoint` may set this key to False
+RESUME_STREAMS = "resume_streams"  # `on_load_checkpoint` may set this key to False or True
 _WAYS_OUT = ways_out(f'by setting checkpoint["{RESUME_STREAMS}"] = False in on_load_checkpoint')
 
 _Loader: Any = DataLoader
@@ -34,6 +36,7 @@ class StreamLoader(_Loader):  # type: ignore[misc]
     position: StreamPosition
     epoch = 0  # the stream's own, when the iteration began
     has_fetched_ahead = False  # the saved run had, so its latest batch is still due
+    first_hash: str | None = None  # of the epoch's first batch, if that was in this job's order
 
     def attach(self, ranks: int) -> None:
         order, node = order_of(self, self.dataset), node_of(self.dataset)
@@ -47,12 +50,34 @@ class StreamLoader(_Loader):  # type: ignore[misc]
     def __iter__(self) -> Iterator[Any]:
         self.epoch = self.dataset.epoch
         repeat, self.has_fetched_ahead = self.has_fetched_ahead, False
-        yield from self.position.follow(self._batches_from, repeat_latest=repeat)
+        is_first = not self.position.resuming
+        for batch in self.position.follow(self._batches_from, repeat_latest=repeat):
+            if is_first:
+                self.first_hash, is_first = _hash(batch), False
+            yield batch
 
     def _batches_from(self, count: int) -> Iterable[Any]:
         if self.position.remainder is not None:
             return self.position.remaining(self, self.epoch, count)
         return islice(super().__iter__(), count, None)
+
+    def first_hash_of(self, epoch: int, start: States) -> str | None:
+        """The hash of the batch with which the stream would now begin that epoch."""
+        loader, live_epoch = copy.copy(self), self.dataset.epoch
+        loader.__dict__["persistent_workers"] = False
+        self.dataset.set_epoch(epoch)
+        batch = self.position.first_batch(super(StreamLoader, loader).__iter__, start)
+        self.dataset.set_epoch(live_epoch)
+        return _hash(batch)
+
+
+def _hash(batch: Any) -> str | None:
+    from datasets.fingerprint import Hasher  # type: ignore[import-untyped]
+
+    try:
+        return str(Hasher.hash(batch))
+    except Exception:  # a batch that cannot be pickled is no reason to stop training
+        return None
 
 
 class StatefulStreamLoader(_Loader):  # type: ignore[misc]
@@ -105,7 +130,8 @@ def _fetched_ahead(trainer: Any) -> int:
 def state_of(loader: StreamLoader, trainer: Any, progress: Any) -> dict[str, Any]:
     pending = progress.current.ready % trainer.accumulate_grad_batches
     notes = {"ahead": _fetched_ahead(trainer), "pending": pending, "epoch": loader.epoch}
-    return notes | {"skipped": skipped_by(loader.dataset), "state": loader.position.state_dict()}
+    notes |= {"skipped": skipped_by(loader.dataset), "first_hash": loader.first_hash}
+    return notes | {"state": loader.position.state_dict()}
 
 
 def starts_over(loader: Any) -> bool:
@@ -145,6 +171,9 @@ def check(checkpoint: Mapping[str, Any], notes: dict[str, Any], trainer: Any) ->
     if not checkpoint.get(RESUME_STREAMS, True) or (is_over and has_moved):
         states[:] = [{} if has_position(state) else state for state in states]
         notes["streams"] = []
+    elif checkpoint.get(RESUME_STREAMS):
+        for saved in notes.get("streams", ()):
+            saved["first_hash"] = None
     if not has_moved:
         return
     counts = f"counts the batches of one of {ranks} ranks"
@@ -163,6 +192,11 @@ def check(checkpoint: Mapping[str, Any], notes: dict[str, Any], trainer: Any) ->
             )
 
 
+def _has_same_batches(order: Order, state: Mapping[str, Any]) -> bool:
+    """Whether the saved job cut its stream into batches in this way, whatever its files."""
+    return replace(Order(**state["order"]), shards=order.shards) == order
+
+
 def resume(
     loader: StreamLoader, trainer: Any, progress: Any, saved: Mapping[str, Any], whole_steps: bool
 ) -> int:
@@ -171,6 +205,16 @@ def resume(
     done: int = progress.current.ready
     if has_loaded_state(loader.dataset) or skipped_by(loader.dataset) != saved["skipped"]:
         return done  # the program has moved the stream itself
+    first_hash = saved["first_hash"] if _has_same_batches(position.order, state) else None
+    if first_hash and loader.first_hash_of(saved["epoch"], state["start"]) != first_hash:
+        log.warning(
+            "the stream begins with another batch than in the saved run, so it starts where the "
+            "program has put it. If only random transforms differ, set "
+            'checkpoint["%s"] = True in on_load_checkpoint',
+            RESUME_STREAMS,
+        )
+        iter(trainer.fit_loop._data_fetcher)  # two iterators of one stream share a state
+        return done
     lost = saved["pending"] if whole_steps else 0
     is_same = Order(**state["order"]) == position.order and not lost
     if not is_same:
@@ -178,7 +222,7 @@ def resume(
     if reason := position.refusal([state]):
         raise StateMismatchError(f"the training stream {reason}{_WAYS_OUT}")
     position.load_state_dict(state)
-    loader.has_fetched_ahead = is_same and bool(saved["ahead"])
+    loader.has_fetched_ahead, loader.first_hash = is_same and bool(saved["ahead"]), first_hash
     loader.dataset.set_epoch(saved["epoch"])  # the hook that did so is not called again
     iter(trainer.fit_loop._data_fetcher)  # it has already fetched the epoch's first batch
     if is_same:
