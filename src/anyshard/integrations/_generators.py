@@ -1,5 +1,7 @@
 """Holds the states of random generators until a trainer is ready to use them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from anyshard.run.introspect import Generators
@@ -14,3 +16,13 @@ def states_of(generators: Generators) -> States:
 def assign(generators: Generators, states: States) -> None:
     for key in generators.keys() & states.keys():
         generators[key].set(states[key])
+
+
+@contextmanager
+def restoring(generators: Generators) -> Iterator[None]:
+    """After the block, the generators are as they were before it."""
+    before = states_of(generators)
+    try:
+        yield
+    finally:
+        assign(generators, before)

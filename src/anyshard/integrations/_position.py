@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from anyshard.errors import log
-from anyshard.integrations._generators import States, assign, states_of
+from anyshard.integrations._generators import States, assign, restoring, states_of
 from anyshard.run.introspect import Generators, global_generators, torch_generator
 
 _ON_DEVICES = ("cuda", "xpu", "npu")  # generators that no data loader draws from
@@ -92,11 +92,9 @@ class Position:
     def first_batch(self, batches: Callable[[], Iterable[Any]], start: States) -> Any:
         """That of an epoch that began with the generators at `start`, which stay as they are."""
         generators = host_generators() | self._own
-        live = states_of(generators)
-        assign(generators, start)
-        batch = next(iter(batches()), None)
-        assign(generators, live)
-        return batch
+        with restoring(generators):
+            assign(generators, start)
+            return next(iter(batches()), None)
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -14,7 +14,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from anyshard.errors import log
-from anyshard.integrations._generators import States, assign, states_of
+from anyshard.integrations._generators import States, assign, restoring
 from anyshard.integrations._position import host_generators
 
 Turn = list[list[Any]]  # a batch of each share, which is empty if that share has ended
@@ -53,6 +53,10 @@ class Order:
     @property
     def width(self) -> int:
         return self.batch_size * self.batches * self.files * self.nodes
+
+    def has_same_batches(self, other: "Order") -> bool:
+        """Whether both cut a stream into batches in the same way, whatever its number of shards."""
+        return replace(self, shards=other.shards) == other
 
     def has_same_shares(self, other: "Order") -> bool:
         """Whether both read the same shares straight through, so that a count of samples moves."""
@@ -149,13 +153,11 @@ class Remainder:
     def samples(self, loader: Any, stream: Any, epoch: int, more: int) -> Iterator["_Sample"]:
         """All ranks' samples, without the first `more`. `loader` has the workers' settings."""
         generators = host_generators()
-        live = states_of(generators)
-        assign(generators, self.start)
-        samples = islice(
-            self._unserved(self._turns(loader, stream, epoch)), self.served + more, None
-        )
-        first = list(islice(samples, 1))
-        assign(generators, live)
+        with restoring(generators):
+            assign(generators, self.start)
+            unserved = self._unserved(self._turns(loader, stream, epoch))
+            samples = islice(unserved, self.served + more, None)
+            first = list(islice(samples, 1))
         yield from first
         yield from samples
 

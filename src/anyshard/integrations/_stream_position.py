@@ -70,7 +70,7 @@ class StreamPosition(Position):
         if "remainder" in state:
             return False
         saved, live = Order(**state["order"]), self.order
-        if not state["batches"] or asdict(saved) | {"shards": live.shards} == asdict(live):
+        if not state["batches"] or saved.has_same_batches(live):
             return True
         is_whole = state["batches"] * saved.width % live.width == 0
         return saved.has_same_shares(live) and (is_whole or live.unknown > 1)

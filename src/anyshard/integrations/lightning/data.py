@@ -10,7 +10,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, IterableDataset
 
 from anyshard.errors import log
-from anyshard.integrations._generators import assign, states_of
+from anyshard.integrations._generators import restoring
 from anyshard.integrations._position import Position, sampler_of
 from anyshard.integrations._stream_order import is_from_datasets
 from anyshard.integrations.lightning import shuffling, streams
@@ -58,11 +58,8 @@ class _ValidationLoader(_Loader):  # type: ignore[misc]
 
     def __iter__(self) -> Any:
         # Lightning skips a validation that was due at the resumed step, so it must draw nothing.
-        generators = global_generators()
-        before = states_of(generators)
-        iterator = super().__iter__()
-        assign(generators, before)
-        return iterator
+        with restoring(global_generators()):
+            return super().__iter__()
 
 
 class _SkippingSampler:

@@ -192,11 +192,6 @@ def check(checkpoint: Mapping[str, Any], notes: dict[str, Any], trainer: Any) ->
             )
 
 
-def _has_same_batches(order: Order, state: Mapping[str, Any]) -> bool:
-    """Whether the saved job cut its stream into batches in this way, whatever its files."""
-    return replace(Order(**state["order"]), shards=order.shards) == order
-
-
 def resume(
     loader: StreamLoader, trainer: Any, progress: Any, saved: Mapping[str, Any], whole_steps: bool
 ) -> int:
@@ -205,7 +200,8 @@ def resume(
     done: int = progress.current.ready
     if has_loaded_state(loader.dataset) or skipped_by(loader.dataset) != saved["skipped"]:
         return done  # the program has moved the stream itself
-    first_hash = saved["first_hash"] if _has_same_batches(position.order, state) else None
+    order = Order(**state["order"])
+    first_hash = saved["first_hash"] if order.has_same_batches(position.order) else None
     if first_hash and loader.first_hash_of(saved["epoch"], state["start"]) != first_hash:
         log.warning(
             "the stream begins with another batch than in the saved run, so it starts where the "
@@ -216,7 +212,7 @@ def resume(
         iter(trainer.fit_loop._data_fetcher)  # two iterators of one stream share a state
         return done
     lost = saved["pending"] if whole_steps else 0
-    is_same = Order(**state["order"]) == position.order and not lost
+    is_same = order == position.order and not lost
     if not is_same:
         state = rewound(state, saved["ahead"] + lost)
     if reason := position.refusal([state]):
